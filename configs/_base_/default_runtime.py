@@ -1,0 +1,16 @@
+default_scope = 'hopmm'
+
+# 'auto' is bf16 autocast over fp32 weights where the hardware has bf16, and fp32 elsewhere.
+precision = 'auto'
+# Host memory, in each process, for the frozen features of frames already seen.
+feature_cache = dict(max_gb=4)
+
+default_hooks = dict(
+    logger=dict(type='LoggerHook', interval=10, log_metric_by_epoch=False),
+    checkpoint=dict(type='CheckpointHook', interval=1, by_epoch=True, max_keep_ckpts=2))
+log_processor = dict(by_epoch=False)
+visualizer = dict(type='Visualizer', vis_backends=[dict(type='LocalVisBackend')])
+
+randomness = dict(seed=0)
+load_from = None
+resume = False

@@ -1,0 +1,7 @@
+# SmolVLM-256M without hints, fine-tuned on CamVid-QA.
+_base_ = [
+    '../_base_/models/smolvlm-256m.py',
+    '../_base_/datasets/camvid.py',
+    '../_base_/schedules/small_1e.py',
+    '../_base_/default_runtime.py',
+]

@@ -1,0 +1,1 @@
+"""What the command line does, for use from Python."""

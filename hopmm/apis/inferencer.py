@@ -1,0 +1,118 @@
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+
+from hopmm.config.loading import import_plugins, load_config
+from hopmm.datasets.images import read_frame
+from hopmm.datasets.records import as_history, as_text
+from hopmm.engine import build_model
+from hopmm.errors import UserError, first_line, require_positive_int
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.structures import Sample
+
+
+class HoPInferencer:
+    """Answers questions about a clip. A frame's frozen features are kept between calls.
+
+    Args:
+        model: A name from `list_models()`, a config or its path, or a checkpoint or work folder.
+        weights: A checkpoint for a config. With none, the pretrained weights answer.
+        device: By default a GPU, if there is one.
+        batch_size: How many questions run at once.
+
+    Example:
+        >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
+        >>> ask('frame.jpg', 'Is there a cyclist on the left?')
+        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.'}]
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike | Config,
+        weights: str | os.PathLike | None = None,
+        device: str | torch.device | None = None,
+        batch_size: int = 8,
+    ) -> None:
+        require_positive_int('batch_size', batch_size)
+        _check_device(device)
+        cfg: Any
+        if isinstance(model, Config):
+            cfg = model
+        elif Path(model).is_dir() or Path(model).name == LAST_CHECKPOINT:
+            cfg = {**Checkpoint.open(model).meta['config'], 'load_from': model}
+        else:
+            cfg = load_config(model)
+        weights = weights or cfg.get('load_from')
+        checkpoint = Checkpoint.open(weights) if weights else None
+        import_plugins(cfg.get('custom_imports'))
+        self.model = build_model(
+            cfg['model'], device, cfg.get('precision', 'auto'), cfg.get('feature_cache')
+        ).eval()
+        if checkpoint is not None:
+            checkpoint.load_into(self.model)
+        self.batch_size = batch_size
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        images: Any,
+        questions: str | Sequence[str],
+        max_new_tokens: int = 128,
+        history: Sequence | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, str]]:
+        """Answers each question on its own.
+
+        Args:
+            images: One clip: a path, a PIL image or a uint8 RGB array, or a list of those.
+                None asks without frames.
+            history: Earlier turns, as (question, answer) pairs or as this call's results.
+            fields: What a table's other columns would hold, for hints that read them.
+        """
+        require_positive_int('max_new_tokens', max_new_tokens)
+        samples = build_samples(images, questions, history, fields)
+        results = []
+        for start in range(0, len(samples), self.batch_size):
+            batch = samples[start : start + self.batch_size]
+            predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
+            results += [
+                {'question': sample.question, 'answer': prediction.answer}
+                for sample, prediction in zip(batch, predictions, strict=True)
+            ]
+        return results
+
+
+def build_samples(
+    images: Any,
+    questions: str | Sequence[str],
+    history: Sequence | None = None,
+    fields: Mapping[str, Any] | None = None,
+) -> list[Sample]:
+    """Checks a call's arguments, and makes one sample of each question."""
+    is_clip = isinstance(images, list | tuple) or (isinstance(images, np.ndarray) and images.ndim == 4)
+    frames = [read_frame(x) for x in (images if is_clip else [] if images is None else [images])]
+    turns = as_history(history)
+    return [
+        Sample(
+            as_text(question, 'question'),
+            frames,
+            history=turns,
+            fields=fields or {},
+            origin=f'question {number}',
+        )
+        for number, question in enumerate(
+            questions if isinstance(questions, list | tuple) else [questions], start=1
+        )
+    ]
+
+
+def _check_device(device: str | torch.device | None) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f'cannot use the device {device!r}: {first_line(error)}') from error

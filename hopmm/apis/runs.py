@@ -1,0 +1,85 @@
+"""Training and testing from a config."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+
+from hopmm.engine import HoPRunner
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+
+
+def train(cfg: Config) -> Path:
+    """Trains, and returns the last checkpoint. Under torchrun, every process calls this."""
+    cfg = _prepare(cfg, needs=('train_dataloader', 'train_cfg', 'optim_wrapper'))
+    if Path(cfg.work_dir, LAST_CHECKPOINT).exists() and not cfg.get('resume'):
+        raise UserError(
+            f'{cfg.work_dir} holds an earlier run; go on with --resume, or give another --work-dir'
+        )
+    if any(key in cfg and cfg[key] is None for key in _VALIDATION):
+        cfg.merge_from_dict(dict.fromkeys(_VALIDATION))
+    with _runner(cfg) as runner:
+        runner.train()
+    pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
+    return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
+
+
+def test(
+    cfg: Config, checkpoint: str | os.PathLike | None = None, out: str | os.PathLike | None = None
+) -> dict[str, float]:
+    """Scores a checkpoint, or with none the pretrained weights. `out` gets the predictions."""
+    cfg = deepcopy(cfg)
+    cfg.resume = False
+    if checkpoint is not None:
+        cfg.load_from = os.fspath(checkpoint)
+    cfg = _prepare(cfg, needs=('test_dataloader', 'test_cfg', 'test_evaluator'))
+    if out is not None:
+        _direct_predictions(cfg, Path(out))
+    with _runner(cfg) as runner:
+        return runner.test()
+
+
+_VALIDATION = ('val_cfg', 'val_dataloader', 'val_evaluator')
+
+
+def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
+    cfg = deepcopy(cfg)
+    for key in needs:
+        if cfg.get(key) is None:
+            raise UserError(f'{cfg.filename}: the config has no `{key}`')
+    if cfg.get('load_from'):
+        Checkpoint.open(cfg.load_from)  # a wrong path should not wait for the model to load
+    if not cfg.get('work_dir'):
+        cfg.work_dir = str(Path('work_dirs', Path(cfg.filename or 'run').stem))
+    _make_folder(Path(cfg.work_dir))
+    cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
+    return cfg
+
+
+def _direct_predictions(cfg: Config, out: Path) -> None:
+    table = cfg.test_dataloader.dataset.get('ann_file')
+    if out.is_dir() or (table and out.resolve() == Path(table).resolve()):
+        raise UserError(f'--out {out} is a folder or the test table itself; name a new file')
+    _make_folder(out.parent)
+    evaluator = cfg.test_evaluator
+    (evaluator[0] if isinstance(evaluator, list) else evaluator).out_file = str(out)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f'cannot make the folder {folder}: {error.strerror}') from error
+
+
+@contextmanager
+def _runner(cfg: Config) -> Iterator[HoPRunner]:
+    had_group = torch.distributed.is_initialized()
+    yield HoPRunner.from_cfg(cfg)
+    if torch.distributed.is_initialized() and not had_group:
+        torch.distributed.destroy_process_group()

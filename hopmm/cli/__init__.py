@@ -1,0 +1,42 @@
+"""The `hopmm` command. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from hopmm.cli import ask, list_, test, train
+from hopmm.errors import UserError
+from hopmm.version import __version__
+
+_COMMANDS = {'ask': ask, 'train': train, 'test': test, 'list': list_}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog='hopmm', description='Question answering about driving scenes with Hints of Prompt.'
+    )
+    parser.add_argument('--version', action='version', version=__version__)
+    commands = parser.add_subparsers(required=True, metavar='COMMAND')
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return run_command(parser.parse_args(argv))
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Calls `args.run`. What it returns goes to stdout, and all that it prints to stderr."""
+    try:
+        with redirect_stdout(sys.stderr):
+            result = args.run(args)
+    except UserError as error:
+        # A loader's worker re-raises with its traceback in front of the message.
+        message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()
+        print(f'hopmm: error: {message}', file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    if result:
+        print(result)
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from hopmm.cli import main
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""The arguments that `train` and `test` share."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from hopmm.errors import UserError
+
+
+def add_run_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('config', help='a config file, or a name from `hopmm list`')
+    parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/CONFIG)')
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help='overrides, such as model.fusion.balance=True or model.hints.semantic=None',
+    )
+    parser.add_argument(
+        '--tiny', action='store_true', help='shrink the model to a few random layers; no download'
+    )
+
+
+def read_config(args: Namespace) -> Any:
+    from mmengine.config import DictAction
+
+    from hopmm.config.loading import load_config
+    from hopmm.models.tiny import shrink
+
+    options = {}
+    for option in args.cfg_options:
+        key, equals, value = option.partition('=')
+        if not equals:
+            raise UserError(f'--cfg-options {option}: write it as KEY=VALUE')
+        try:
+            options[key] = DictAction._parse_iterable(value)
+        except AssertionError as error:
+            raise UserError(f'--cfg-options {key}: the brackets in {value} do not pair') from error
+    cfg = load_config(args.config, options)
+    if args.work_dir:
+        cfg.work_dir = args.work_dir
+    if args.tiny:
+        cfg.model = shrink(cfg.model)
+    return cfg
+
+
+def once(result: str) -> str:
+    """Under torchrun, only the first process reports."""
+    return result if os.environ.get('RANK', '0') == '0' else ''

@@ -1,0 +1,29 @@
+"""The configs that ship with hopmm."""
+
+from fnmatch import fnmatch
+from os import PathLike
+from pathlib import Path
+
+from hopmm.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_INSTALLED = _PACKAGE / '.mim' / 'configs'
+CONFIG_ROOT = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / 'configs'
+
+
+def list_models(pattern: str = '*') -> list[str]:
+    """Names that work wherever a config does. `pattern` is a part of one, with `*` as wildcard."""
+    return sorted(name for name in _shipped() if fnmatch(name, f'*{pattern}*'))
+
+
+def find_config(name_or_path: str | PathLike) -> Path:
+    path = Path(name_or_path)
+    if path.is_file():
+        return path
+    if shipped := _shipped().get(str(name_or_path).removesuffix('.py')):
+        return shipped
+    raise UserError(f'{path}: no such config file or model name; `hopmm list` shows the names')
+
+
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in CONFIG_ROOT.glob('[!_]*/**/*.py')}

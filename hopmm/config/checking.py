@@ -1,0 +1,127 @@
+"""Refuses config keys that nothing would take, before anything is built.
+
+The model's parts check their own keys as they are built.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import Registry
+from mmengine.runner import Runner
+from torch.utils.data import DataLoader
+
+from hopmm import registry
+from hopmm.config.components import arguments_of, check_keys, resolve
+from hopmm.errors import UserError, require_positive_int
+
+_TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
+    'activation_checkpointing',
+    'compile',
+    'custom_imports',
+    'feature_cache',
+    'find_unused_parameters',
+    'model_wrapper_cfg',
+    'precision',
+    'sync_bn',
+}
+
+# `*` stands for each item of a list or a dict. The default type is that of a dict without one.
+_COMPONENTS: dict[str, tuple[Registry, str | None]] = {
+    'model': (registry.MODELS, None),
+    'train_cfg': (registry.LOOPS, 'QATrainLoop'),
+    'val_cfg': (registry.LOOPS, 'ValLoop'),
+    'test_cfg': (registry.LOOPS, 'TestLoop'),
+    'optim_wrapper.optimizer': (registry.OPTIMIZERS, None),
+    'param_scheduler': (registry.PARAM_SCHEDULERS, None),
+    'default_hooks.*': (registry.HOOKS, None),
+    'custom_hooks': (registry.HOOKS, None),
+    'log_processor': (registry.LOG_PROCESSORS, 'LogProcessor'),
+    'visualizer': (registry.VISUALIZERS, 'Visualizer'),
+    'visualizer.vis_backends': (registry.VISBACKENDS, None),
+    'model_wrapper_cfg': (registry.MODEL_WRAPPERS, 'MMDistributedDataParallel'),
+    'val_evaluator': (registry.METRICS, None),
+    'test_evaluator': (registry.METRICS, None),
+}
+_LOADER_KEYS = (arguments_of(DataLoader) or set()) | {'num_batch_per_epoch'}
+_PLAIN_KEYS: dict[str, set[str]] = {
+    'custom_imports': {'imports', 'allow_failed_imports'},
+    'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
+    'env_cfg.dist_cfg': {'backend', 'timeout'},
+    'env_cfg.mp_cfg': {'mp_start_method', 'opencv_num_threads'},
+    'feature_cache': {'max_gb'},
+    'optim_wrapper': {'type', 'constructor', 'optimizer', 'clip_grad', 'paramwise_cfg'},
+    'optim_wrapper.clip_grad': {'type', 'max_norm', 'norm_type', 'clip_value', 'foreach'},
+    'optim_wrapper.paramwise_cfg': {'custom_keys', 'bypass_duplicate', 'bias_lr_mult'}
+    | {f'{kind}_decay_mult' for kind in ('bias', 'norm', 'dwconv', 'flat')},
+    'optim_wrapper.paramwise_cfg.custom_keys.*': {'lr_mult', 'decay_mult'},
+    'randomness': {'seed', 'diff_rank_seed', 'deterministic'},
+}
+for _loader in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
+    _PLAIN_KEYS[_loader] = _LOADER_KEYS
+    _COMPONENTS[f'{_loader}.sampler'] = (registry.DATA_SAMPLERS, None)
+    _COMPONENTS[f'{_loader}.dataset'] = (registry.DATASETS, None)
+    _COMPONENTS[f'{_loader}.dataset.pipeline'] = (registry.TRANSFORMS, None)
+
+# Keys that mmengine takes out of a dict before it calls the class.
+_CONSUMED = {'priority', 'convert_to_iter_based'}
+
+
+def check_option(cfg: Config, key: str, value: Any) -> None:
+    """Refuses a `--cfg-options` key that would be merged and then never read."""
+    top, *inner = key.split('.')
+    if top not in _TOP_LEVEL:
+        raise UserError(
+            f'--cfg-options {key}: nothing takes {top!r}; the keys are '
+            f'{", ".join(sorted(_TOP_LEVEL))}'
+        )
+    if top == 'model' and inner[:-1] == ['hints'] and value is None:
+        hints = cfg.get('model', {}).get('hints') or {}
+        if inner[-1] not in hints:
+            raise UserError(
+                f'--cfg-options {key}: no such hint to drop; the config has '
+                f'{", ".join(hints) or "none"}'
+            )
+
+
+def check_config(cfg: Config) -> None:
+    if 'model' not in cfg:
+        raise UserError(f'{cfg.filename}: the config has no `model`')
+    if 'accumulative_counts' in (cfg.get('optim_wrapper') or {}):
+        raise UserError(
+            'optim_wrapper.accumulative_counts: set train_cfg.global_batch_size instead'
+        )
+    for path, keys in _PLAIN_KEYS.items():
+        for where, section in _sections(cfg, path.split('.')):
+            if not isinstance(section, Mapping):
+                raise UserError(f'{where} must be a dict, not {section!r}')
+            check_keys(section.keys(), keys, where, where)
+            if 'batch_size' in section:
+                require_positive_int(f'{where}.batch_size', section['batch_size'])
+    for path, (components, default_type) in _COMPONENTS.items():
+        for where, section in _sections(cfg, path.split('.')):
+            _check_component(components, section, where, default_type)
+
+
+def _check_component(
+    components: Registry, section: Any, where: str, default_type: str | Callable | None
+) -> None:
+    if isinstance(section, Mapping):
+        if where == 'train_cfg' and 'by_epoch' in section:  # mmengine's way to its stock loops
+            return
+        section = {key: value for key, value in section.items() if key not in _CONSUMED}
+        if default_type:
+            section.setdefault('type', default_type)
+    resolve(components, section, where)
+
+
+def _sections(node: Any, path: list[str], where: str = '') -> Iterator[tuple[str, Any]]:
+    """The values at a dotted path, with their own paths. A list gives each of its items."""
+    if isinstance(node, list | tuple):
+        for index, item in enumerate(node):
+            yield from _sections(item, path, f'{where}.{index}')
+    elif node is not None and not path:
+        yield where.lstrip('.'), node
+    elif isinstance(node, Mapping | Config):
+        for key in node if path[0] == '*' else path[:1]:
+            yield from _sections(node.get(key), path[1:], f'{where}.{key}')

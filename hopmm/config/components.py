@@ -1,0 +1,76 @@
+"""From a `dict(type=..., ...)` to its class, with errors that name the key."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from mmengine.registry import Registry
+
+from hopmm.errors import UserError
+
+
+def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> Any:
+    """The class that `cfg`, the config's value at `where`, names. Checks the keys beside it."""
+    if not isinstance(cfg, Mapping) or 'type' not in cfg:
+        raise UserError(f"{where} must be a dict with a 'type', not {cfg!r}")
+    name = cfg['type']
+    component = registry.get(name) if isinstance(name, str) else name
+    if not callable(component) or not _is_a(component, base):
+        known = {**getattr(registry.parent, 'module_dict', {}), **registry.module_dict}
+        choices = ', '.join(sorted(key for key, value in known.items() if _is_a(value, base)))
+        raise UserError(f'{where}.type: unknown type {name!r}; the registered ones are {choices}')
+    taken = arguments_of(component)
+    if taken is not None:
+        check_keys(cfg.keys() - {'type', '_scope_'}, taken, where, component.__name__)
+    return component
+
+
+def build(registry: Registry, cfg: Any, where: str, base: type = object, **told: Any) -> Any:
+    """Builds a component. Of `told`, it gets what its constructor asks for by name."""
+    component = resolve(registry, cfg, where, base)
+    parameters = inspect.signature(component).parameters
+    asked = arguments_of(component) or parameters
+    arguments = {key: value for key, value in told.items() if key in asked}
+    if repeated := arguments.keys() & cfg.keys():
+        raise UserError(f'{where}.{min(repeated)} follows from the other parts; leave it out')
+    arguments.update((key, value) for key, value in cfg.items() if key not in ('type', '_scope_'))
+    try:
+        inspect.signature(component).bind(**arguments)
+    except TypeError as error:
+        raise UserError(f'{where}: {component.__name__} is {error}') from error
+    try:
+        return component(**arguments)
+    except UserError as error:
+        if str(error).startswith(f'{where}.'):  # an inner component has already said where
+            raise
+        raise type(error)(f'{where}: {error}') from error
+
+
+def check_keys(keys: Collection[str], taken: Collection[str], where: str, taker: str) -> None:
+    if unknown := sorted(set(keys) - set(taken)):
+        raise UserError(
+            f'{where}.{unknown[0]}: {taker} takes no such key, only '
+            f'{", ".join(sorted(taken)) or "type"} (to swap a type, add _delete_=True)'
+        )
+
+
+def arguments_of(component: Callable) -> set[str] | None:
+    """The keywords that it takes, following `**kwargs` to base classes. None means any."""
+    if inspect.isclass(component):
+        chain = [vars(cls)['__init__'] for cls in component.__mro__[:-1] if '__init__' in vars(cls)]
+    else:
+        chain = [component]
+    names: set[str] = set()
+    for function in chain:
+        if function.__module__ == 'torch.nn.modules.module':  # its **kwargs take nothing
+            return names
+        parameters = inspect.signature(function).parameters.values()
+        names |= {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        names.discard('self')
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return names
+    return None if chain else names
+
+
+def _is_a(component: Any, base: type) -> bool:
+    return base is object or (inspect.isclass(component) and issubclass(component, base))

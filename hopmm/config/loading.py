@@ -1,0 +1,52 @@
+import importlib
+import io
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+from mmengine.config import Config
+
+from hopmm.config.catalog import find_config
+from hopmm.config.checking import check_config, check_option
+from hopmm.errors import UserError, first_line
+
+
+def load_config(
+    name_or_path: str | os.PathLike, options: Mapping[str, Any] | None = None
+) -> Config:
+    """Reads a config, applies `--cfg-options`, imports its plugins and checks its keys."""
+    path = find_config(name_or_path)
+    try:
+        with redirect_stdout(io.StringIO()):  # mmengine announces each environment variable
+            cfg = Config.fromfile(str(path), import_custom_modules=False)
+    except Exception as error:  # a config is a program, and may raise anything
+        raise UserError(f'{path}: {type(error).__name__}: {first_line(error)}') from error
+    for key, value in (options or {}).items():
+        check_option(cfg, key, value)
+        try:
+            cfg.merge_from_dict({key: value})
+        except (KeyError, TypeError) as error:
+            raise UserError(f'--cfg-options {key}: {first_line(error)}') from error
+    import_plugins(cfg.get('custom_imports'))
+    check_config(cfg)
+    return cfg
+
+
+def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
+    """Imports the modules of a config's `custom_imports`, from the current folder too."""
+    if not custom_imports:
+        return
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    modules = custom_imports.get('imports') or []
+    for module in [modules] if isinstance(modules, str) else modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            if not custom_imports.get('allow_failed_imports'):
+                raise UserError(
+                    f'custom_imports: cannot import {module} ({first_line(error)}); '
+                    'install it, or run from the folder that holds it'
+                ) from error

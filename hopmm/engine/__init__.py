@@ -1,0 +1,21 @@
+"""What mmengine's Runner lacks."""
+
+from hopmm.engine.building import build_model
+from hopmm.engine.feature_cache import MemoryFeatureCache
+from hopmm.engine.hooks import CheckpointHook, LengthCheckHook
+from hopmm.engine.loop import QATrainLoop
+from hopmm.engine.metric import QAMetric
+from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
+from hopmm.engine.runner import HoPRunner
+
+__all__ = [
+    'CheckpointHook',
+    'HoPRunner',
+    'LengthCheckHook',
+    'MemoryFeatureCache',
+    'QAMetric',
+    'QATrainLoop',
+    'TrainableOptimWrapperConstructor',
+    'WarmupCosineLR',
+    'build_model',
+]

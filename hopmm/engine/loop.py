@@ -1,0 +1,152 @@
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.dist import all_reduce
+from mmengine.runner import EpochBasedTrainLoop
+from torch import Tensor, nn
+
+from hopmm.config.components import build
+from hopmm.datasets import GlobalBatchSampler
+from hopmm.errors import UserError, require_positive_int
+from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
+from hopmm.structures import Sample
+
+
+@LOOPS.register_module()
+class QATrainLoop(EpochBasedTrainLoop):
+    """Trains on answers. An iteration is one optimizer step, on one global batch.
+
+    The loss is the mean over that batch's answer tokens, however processes and accumulation
+    divide it. `train_dataloader.batch_size` is the most that one process runs at once.
+
+    Args:
+        max_epochs, max_iters: Give one of them. `max_iters` wins over a base config's epochs.
+        global_batch_size: By default, `batch_size` times the number of processes.
+        val_begin, val_interval: In steps with `max_iters`, else in epochs. The last step is
+            always validated.
+    """
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: dict,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        global_batch_size: int | None = None,
+        val_begin: int = 1,
+        val_interval: int | None = None,
+    ) -> None:
+        loader_cfg = dict(dataloader)
+        self.micro_batch_size = loader_cfg.pop('batch_size', 1)
+        if global_batch_size is None:
+            global_batch_size = self.micro_batch_size * runner.world_size
+        self.by_epoch = max_iters is None
+        length: Any = max_epochs if self.by_epoch else max_iters
+        require_positive_int(f'train_cfg.max_{"epochs" if self.by_epoch else "iters"}', length)
+        require_positive_int('train_cfg.global_batch_size', global_batch_size)
+        if val_interval is None:
+            val_interval = 1 if self.by_epoch else length
+        require_positive_int('train_cfg.val_interval', val_interval)
+        if global_batch_size < runner.world_size:
+            raise UserError(
+                f'train_cfg.global_batch_size is {global_batch_size}, which leaves some of the '
+                f'{runner.world_size} processes idle; raise it'
+            )
+
+        dataset = build(DATASETS, loader_cfg['dataset'], 'train_dataloader.dataset')
+        self.sampler: GlobalBatchSampler = build(
+            DATA_SAMPLERS,
+            loader_cfg.get('sampler') or {'type': GlobalBatchSampler},
+            'train_dataloader.sampler',
+            GlobalBatchSampler,
+            dataset=dataset,
+            global_batch_size=global_batch_size,
+            seed=runner.seed,
+        )
+        loader_cfg.update(dataset=dataset, sampler=None, batch_sampler=self.sampler)
+        loader = runner.build_dataloader(loader_cfg, runner.seed)
+        self.sampler = loader.batch_sampler  # build_dataloader copies what it is given
+        steps = length * len(loader) if self.by_epoch else length
+        super().__init__(runner, loader, math.ceil(steps / len(loader)), val_begin, val_interval)
+        self._max_iters = steps
+        self._epoch: int
+        self._iter: int
+
+    def run(self) -> nn.Module:
+        self.runner.logger.info(
+            f'{self.sampler.size} samples, {self.max_iters} steps of '
+            f'{self.sampler.global_batch_size}'
+        )
+        self.runner.call_hook('before_train')
+        while self._iter < self.max_iters and not self.stop_training:
+            self.run_epoch()
+        self.runner.call_hook('after_train')
+        return self.runner.model
+
+    def run_epoch(self) -> None:
+        """Runs from the current step, which a resumed run has in mid-epoch, to the epoch's end."""
+        self.runner.call_hook('before_train_epoch')
+        end = (self._epoch + 1) * len(self.sampler)
+        self.sampler.start_step = self._iter
+        for samples in self.dataloader if self._iter < end else ():
+            self.run_iter(self._iter, samples)
+            if not self.by_epoch:
+                self._validate_if_due(self._iter)
+            if self._iter < end and (self._iter == self.max_iters or self.stop_training):
+                return
+        self.runner.call_hook('after_train_epoch')
+        self._epoch += 1
+        if self.by_epoch:
+            self._validate_if_due(self._epoch)
+
+    def run_iter(self, idx: int, data_batch: Sequence[Sample]) -> None:
+        runner = self.runner
+        runner.model.train()
+        # Dropout then depends on the step alone, and a resumed run needs no generator's state.
+        torch.manual_seed(np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0])
+        runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
+        loss = self._accumulate_gradients(data_batch)
+        if not loss.isfinite():
+            raise UserError(
+                f'the loss is {loss.item()} at step {idx + 1}; stopped with the saved checkpoints '
+                'as they were: lower the learning rate, or look for NaN in a hint'
+            )
+        runner.optim_wrapper.step()
+        runner.optim_wrapper.zero_grad()
+        outputs = {'loss': loss}
+        runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)
+        self._iter += 1
+
+    def _accumulate_gradients(self, samples: Sequence[Sample]) -> Tensor:
+        """Leaves the global batch's gradient on every process, and returns its loss."""
+        wrapper, model = self.runner.model, self.runner.bare_model
+        share = samples[: len(self.sampler.share(self._iter))]
+        # Each process makes as many passes as the busiest, so that their collectives match.
+        most = math.ceil(len(self.sampler.global_batch(self._iter)) / self.runner.world_size)
+        size = self.micro_batch_size
+        chunks = [share[start : start + size] for start in range(0, most, size)]
+        counts = [model.count_answer_tokens(chunk) for chunk in chunks]
+        total = torch.tensor(sum(counts), device=self.runner.device)
+        all_reduce(total)
+
+        loss = torch.zeros((), device=self.runner.device)
+        for number, (chunk, count) in enumerate(zip(chunks, counts, strict=True), start=1):
+            defer_sync = number < len(chunks) and hasattr(wrapper, 'no_sync')
+            with wrapper.no_sync() if defer_sync else nullcontext():
+                inputs = model.data_preprocessor(chunk or samples[:1], True)
+                mean, _ = model.parse_losses(wrapper(**inputs, mode='loss'))
+                weighted = mean * count / total
+                # The wrapper averages gradients over the processes, and these are to be summed.
+                self.runner.optim_wrapper.backward(weighted * self.runner.world_size)
+            loss += weighted.detach()
+        all_reduce(loss)
+        return loss
+
+    def _validate_if_due(self, done: int) -> None:
+        is_due = done >= self.val_begin and done % self.val_interval == 0
+        if self.runner.val_loop is not None and (is_due or self._iter == self.max_iters):
+            self.runner.val_loop.run()

@@ -1,0 +1,40 @@
+"""bf16 autocast over fp32 weights where the hardware has bf16, and plain fp32 elsewhere."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from hopmm.errors import UserError
+
+
+def choose_precision(precision: str, device: torch.device) -> str:
+    if precision not in ('auto', 'bf16', 'fp32'):
+        raise UserError(f"precision must be 'auto', 'bf16' or 'fp32', not {precision!r}")
+    if precision != 'auto':
+        return precision
+    return 'bf16' if has_native_bf16(device) else 'fp32'
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 also runs, but trains many times slower than fp32."""
+    if device.type == 'cuda':
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == 'cpu' and torch.cpu._is_avx512_bf16_supported()
+
+
+class Bf16Autocast:
+    """Hooks that run a model's `forward` under autocast, whichever loop or API calls it."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device_type = device.type
+        self._open: list[torch.autocast] = []
+        model.register_forward_pre_hook(self._enter)
+        model.register_forward_hook(self._exit, always_call=True)
+
+    def _enter(self, *_: Any) -> None:
+        self._open.append(torch.autocast(self.device_type, torch.bfloat16))
+        self._open[-1].__enter__()
+
+    def _exit(self, *_: Any) -> None:
+        self._open.pop().__exit__(None, None, None)

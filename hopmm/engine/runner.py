@@ -1,0 +1,167 @@
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import barrier, is_main_process
+from mmengine.logging import MMLogger
+from mmengine.model import is_model_wrapper
+from mmengine.runner import Runner
+from torch import nn
+
+from hopmm.compat.glibc_malloc import keep_freed_memory
+from hopmm.compat.mmengine_logs import keep_console_short
+from hopmm.engine.building import build_model, default_device
+from hopmm.engine.precision import choose_precision
+from hopmm.errors import UserError
+from hopmm.files import write_text
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, save_checkpoint
+from hopmm.registry import MODEL_WRAPPERS
+
+_STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
+
+
+class HoPRunner(Runner):
+    """mmengine's Runner, with hopmm's way to launch, build, wrap, save and load any `BaseModel`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get('default_scope', 'mmengine') == 'mmengine':
+            kwargs['default_scope'] = 'hopmm'
+        super().__init__(*args, **kwargs)
+
+    @property
+    def bare_model(self) -> Any:
+        return self.model.module if is_model_wrapper(self.model) else self.model
+
+    def setup_env(self, env_cfg: dict) -> None:
+        if self.distributed and not torch.distributed.is_initialized():
+            _join_process_group(**env_cfg.get('dist_cfg', {}))
+        self.device = default_device()
+        if self.device.type == 'cpu':
+            keep_freed_memory()
+        super().setup_env(env_cfg)
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        keep_console_short(logger)
+        return logger
+
+    def build_model(self, model: nn.Module | Mapping) -> nn.Module:
+        if isinstance(model, nn.Module):
+            return model
+        precision = choose_precision(self.cfg.get('precision', 'auto'), self.device)
+        self.logger.info(
+            f'{self.world_size} process(es) on {self.device.type} in {precision}; '
+            f'logs in {self.log_dir}'
+        )
+        return build_model(model, self.device, precision, self.cfg.get('feature_cache'))
+
+    def _init_model_weights(self) -> None:
+        """`build_model` has done it, for testing as well as training."""
+
+    def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
+        if not self.distributed:
+            return super().wrap_model(model_wrapper_cfg, model)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        defaults = {
+            'type': 'MMDistributedDataParallel',
+            'module': model,
+            'device_ids': [self.device.index] if self.device.type == 'cuda' else None,
+            'broadcast_buffers': False,
+            'find_unused_parameters': self.cfg.get('find_unused_parameters', False),
+        }
+        return MODEL_WRAPPERS.build({**defaults, **(model_wrapper_cfg or {})})
+
+    def build_train_loop(self, loop: Any) -> Any:
+        if isinstance(loop, dict) and 'by_epoch' not in loop:
+            loop = {'type': 'QATrainLoop', **loop}
+        return super().build_train_loop(loop)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if isinstance(optim_wrapper, dict) and 'optimizer' in optim_wrapper:
+            optim_wrapper = {'constructor': 'TrainableOptimWrapperConstructor', **optim_wrapper}
+        return super().build_optim_wrapper(optim_wrapper)
+
+    def register_default_hooks(self, hooks: dict | None = None) -> None:
+        super().register_default_hooks({'length_check': {'type': 'LengthCheckHook'}, **(hooks or {})})
+
+    def load_or_resume(self) -> None:
+        if self._has_loaded:
+            return
+        if not self._resume:
+            if self._load_from is not None:
+                self.load_checkpoint(self._load_from)
+        elif self._load_from is not None:
+            self.resume(self._load_from)
+        elif Path(self.work_dir, LAST_CHECKPOINT).is_file():
+            self.resume(self.work_dir)
+        else:
+            self.logger.info(f'{self.work_dir} has no checkpoint to resume; starting anew')
+        self._has_loaded: bool = True
+
+    def load_checkpoint(self, filename: str) -> Checkpoint:
+        checkpoint = Checkpoint.open(filename)
+        checkpoint.load_into(self.bare_model)
+        self._has_loaded = True
+        self.logger.info(f'Loaded {checkpoint.folder}')
+        return checkpoint
+
+    def resume(self, filename: str) -> None:
+        checkpoint = self.load_checkpoint(filename)
+        for key, now in self._data_order().items():
+            if (then := checkpoint.meta.get(key)) != now:
+                raise UserError(
+                    f'{checkpoint.folder} was trained with {key} {then}, and now it is {now}; '
+                    'resume with the same seed, data and batch, or start anew with load_from'
+                )
+        state = checkpoint.read_training_state()
+        self.optim_wrapper.load_state_dict(state['optimizer'])
+        for scheduler, saved in zip(self.param_schedulers or [], state['schedulers'], strict=True):
+            scheduler.load_state_dict(saved)
+        self.train_loop._iter = checkpoint.meta['iter']
+        self.train_loop._epoch = checkpoint.meta['epoch']
+        self.logger.info(f'Resumed after step {self.iter}')
+
+    def save_checkpoint(
+        self, out_dir: str, filename: str, save_optimizer: bool = True, meta: dict | None = None
+    ) -> None:
+        """Every process calls this, so that a sharded model can gather its weights here."""
+        folder = Path(out_dir, filename).absolute()
+        if is_main_process():
+            cfg = self.cfg.to_dict()
+            config = {key: cfg[key] for key in _STORED_CONFIG if key in cfg}
+            progress = {'iter': self.iter, 'epoch': self.epoch, **self._data_order()}
+            state = self._training_state() if save_optimizer else None
+            save_checkpoint(
+                folder, self.bare_model, {**progress, **(meta or {}), 'config': config}, state
+            )
+            write_text(Path(self.work_dir, LAST_CHECKPOINT), str(folder))
+            self.logger.info(f'Saved {folder}')
+        barrier()
+
+    def _training_state(self) -> dict[str, Any]:
+        return {
+            'optimizer': self.optim_wrapper.state_dict(),
+            'schedulers': [scheduler.state_dict() for scheduler in self.param_schedulers or []],
+        }
+
+    def _data_order(self) -> dict[str, int]:
+        """What decides which samples a step gets."""
+        loader = self.train_dataloader
+        return {'seed': self.seed, 'samples': len(loader.dataset), 'steps_per_epoch': len(loader)}
+
+
+def _join_process_group(backend: str | None = None, timeout: float = 7200) -> None:
+    """Joins torchrun's group. mmengine's own launcher needs a GPU.
+
+    The timeout is long because processes finish their shares of a test at different times.
+    """
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
+        backend = backend or 'nccl'
+    elif backend in (None, 'nccl'):
+        backend = 'gloo'
+    torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))

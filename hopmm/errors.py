@@ -1,0 +1,22 @@
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A fault that the user can mend. The message is one line: where, what, and the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another package's error, to quote in a `UserError`."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def some_of(names: Iterable[str], limit: int = 3) -> str:
+    """`a, b, c and 5 more`"""
+    ordered = sorted(names)
+    rest = f' and {len(ordered) - limit} more' if len(ordered) > limit else ''
+    return ', '.join(ordered[:limit]) + rest
+
+
+def require_positive_int(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise UserError(f'{name} must be a whole number above 0, not {value!r}')

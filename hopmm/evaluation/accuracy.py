@@ -1,0 +1,20 @@
+import re
+from collections.abc import Sequence
+
+# Only what ends a sentence: "50%" is not "50".
+_FINAL_PUNCTUATION = re.compile(r'[\s.,;:!?\u2026\u3002\uff01\uff1f]+$')
+
+
+def is_correct(answer: str, references: Sequence[str]) -> bool:
+    """Whether it equals a reference, but for case, outer spaces and final punctuation."""
+    return _normalise(answer) in map(_normalise, references)
+
+
+def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The percentage of correct answers."""
+    correct = [is_correct(*pair) for pair in zip(answers, references, strict=True)]
+    return 100 * sum(correct) / len(correct)
+
+
+def _normalise(text: str) -> str:
+    return _FINAL_PUNCTUATION.sub('', text.strip()).casefold()

@@ -1,0 +1,48 @@
+"""Writes that leave either the old content or the new, never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hopmm.errors import UserError
+
+
+@contextmanager
+def atomic_path(target: Path) -> Iterator[Path]:
+    """Yields a path to write a file or a folder at, which then takes the place of `target`."""
+    draft = target.with_name(f'.{target.name}.partial')
+    replaced = target.with_name(f'.{target.name}.replaced')
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove(draft)
+        yield draft
+        _flush(draft)
+        if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder with content
+            _remove(replaced)
+            target.rename(replaced)
+        draft.replace(target)
+        _remove(replaced)
+    except OSError as error:
+        raise UserError(f'cannot write {target}: {error.strerror or error}') from error
+    finally:
+        _remove(draft)
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomic_path(target) as draft:
+        draft.write_text(text, encoding='utf-8')
+
+
+def _flush(path: Path) -> None:
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with file.open('rb+') as handle:
+            os.fsync(handle.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()

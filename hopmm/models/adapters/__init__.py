@@ -1,0 +1,5 @@
+from hopmm.models.adapters.base import Adapter
+from hopmm.models.adapters.mlp import MLPAdapter
+from hopmm.models.adapters.pixel_shuffle import PixelShuffleAdapter
+
+__all__ = ['Adapter', 'MLPAdapter', 'PixelShuffleAdapter']

@@ -1,0 +1,55 @@
+from torch import nn
+
+from hopmm.errors import UserError, require_positive_int
+from hopmm.models.adapters.base import Adapter
+from hopmm.models.checkpoints.hub import SMOLVLM, read_config
+from hopmm.models.checkpoints.pretrained import Pretrained
+from hopmm.registry import ADAPTERS
+from hopmm.structures import Tokens
+
+_LAYOUTS = ({'model.connector.modality_projection.proj.': ''},)
+
+
+@ADAPTERS.register_module()
+class PixelShuffleAdapter(Adapter):
+    """SmolVLM's connector: each square of patches becomes one token, through one linear layer.
+
+    Args:
+        scale_factor: The square's side. By default, that of `pretrained`.
+    """
+
+    def __init__(
+        self,
+        visual_width: int,
+        text_width: int,
+        off_grid_tokens: bool = False,
+        pretrained: str | None = SMOLVLM,
+        scale_factor: int | None = None,
+    ) -> None:
+        super().__init__()
+        if scale_factor is None and pretrained is not None:
+            scale_factor = getattr(read_config(pretrained), 'scale_factor', None)
+        if scale_factor is None:
+            raise UserError('give a SmolVLM as `pretrained`, or `scale_factor`')
+        require_positive_int('scale_factor', scale_factor)
+        self.scale_factor = scale_factor
+        projection = nn.Linear(visual_width * scale_factor**2, text_width, bias=False)
+        self.projector = Pretrained(projection, pretrained, _LAYOUTS)
+        self.off_grid = nn.Linear(visual_width, text_width) if off_grid_tokens else None
+
+    def forward(self, visual: Tokens) -> Tokens:
+        grids, side = set(visual.grids or ()), self.scale_factor
+        if len(grids) != 1 or any(length % side for grid in grids for length in grid):
+            raise UserError(
+                f'model.adapter needs one grid that scale_factor {side} divides, '
+                f'and the encoder gives {sorted(grids)}'
+            )
+        ((height, width),) = grids
+        rows, count = len(visual.values), height * width
+        squares = visual.values[:, :count].reshape(rows, height // side, side, width // side, -1)
+        merged = squares.transpose(2, 3).reshape(rows, count // side**2, -1)
+        patches = Tokens.dense(self.projector(merged), [(height // side, width // side)] * rows)
+        if self.off_grid is None:
+            return patches
+        appended = Tokens(self.off_grid(visual.values[:, count:]), visual.mask[:, count:])
+        return Tokens.join([patches, appended])

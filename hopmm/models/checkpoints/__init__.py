@@ -1,0 +1,1 @@
+"""Weights in and out: other people's (`hub`, `pretrained`) and hopmm's own (`folder`)."""

@@ -1,0 +1,144 @@
+"""hopmm's checkpoint: a folder with meta.json, model.safetensors and, to resume, training.pt."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from hopmm.errors import UserError, first_line, some_of
+from hopmm.files import atomic_path
+from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
+from hopmm.version import __version__
+
+FORMAT_VERSION = 1
+LAST_CHECKPOINT = 'last_checkpoint'
+_META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    meta: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | PathLike) -> 'Checkpoint':
+        """`path` is a checkpoint folder, or a work folder or its `last_checkpoint` file."""
+        folder = _follow_pointer(Path(path))
+        if not (folder / _META).is_file():
+            raise UserError(
+                f'{folder}: not a hopmm checkpoint; give a folder such as work_dirs/NAME/iter_100'
+            )
+        try:
+            meta = json.loads((folder / _META).read_bytes())
+            version = meta['format_version']
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f'{folder / _META} is damaged: {first_line(error)}') from error
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f'{folder} has format version {version}, and this hopmm reads {FORMAT_VERSION}; '
+                'upgrade hopmm'
+            )
+        return cls(folder, meta)
+
+    def load_into(self, model: nn.Module) -> None:
+        """Changes nothing unless all of it fits."""
+        try:
+            stored = load_file(self.folder / _WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f'{self.folder / _WEIGHTS} is damaged: {first_line(error)}') from error
+        own = _unique_tensors(model)
+        parts = pretrained_parts(model)
+        frozen = self.meta['frozen']
+        left_out = tuple(f'{name}.' for name in frozen)
+        faults = {
+            'the model has no place for': [name for name in stored if name not in own]
+            + [name for name in frozen if name not in parts],
+            'it lacks': [n for n in own if n not in stored and not n.startswith(left_out)],
+            'another shape in': shape_mismatches(stored, own),
+            'it was trained with other frozen weights in': [
+                f'{name} (then {record["source"]}, now {parts[name].source or "random"})'
+                for name, record in frozen.items()
+                if name in parts and parts[name].fingerprint != record['fingerprint']
+            ],
+        }
+        for fault, names in faults.items():
+            if names:
+                raise UserError(
+                    f'{self.folder} does not fit this model: {fault} {some_of(names)}; '
+                    'use the config that it was trained with'
+                )
+        model.load_state_dict(stored, strict=False)
+        for prefix, part in parts.items():
+            part.overwritten |= {n for n in part.state_dict() if f'{prefix}.{n}' in stored}
+        if (cache := getattr(model, 'feature_cache', None)) is not None:
+            cache.clear()
+
+    def read_training_state(self) -> dict[str, Any]:
+        path = self.folder / _TRAINING
+        if not path.is_file():
+            raise UserError(f'{self.folder} has no optimizer state to resume; use it as load_from')
+        try:
+            return torch.load(path, map_location='cpu', weights_only=True)
+        except Exception as error:  # torch raises whatever its unpickler meets
+            raise UserError(f'{path} is damaged: {first_line(error)}') from error
+
+
+def save_checkpoint(
+    folder: Path, model: nn.Module, meta: Mapping[str, Any], training_state: Mapping | None = None
+) -> None:
+    """Stores every tensor but the frozen ones that came from a file; of those, a fingerprint."""
+    tensors = _unique_tensors(model)
+    frozen = {}
+    for prefix, part in pretrained_parts(model).items():
+        if part.fingerprint is None:
+            continue
+        trains = any(parameter.requires_grad for parameter in part.parameters())
+        # Buffers, such as running means, change only in a part that trains.
+        for name, tensor in part.state_dict(keep_vars=True).items():
+            changes = tensor.requires_grad if isinstance(tensor, nn.Parameter) else trains
+            if not changes and name not in part.overwritten:
+                tensors.pop(f'{prefix}.{name}', None)
+                frozen[prefix] = {'source': part.source, 'fingerprint': part.fingerprint}
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise UserError(f'not saved: NaN or infinity in {some_of(broken)}; lower the learning rate')
+
+    meta = {'format_version': FORMAT_VERSION, 'hopmm': __version__, **meta, 'frozen': frozen}
+    with atomic_path(folder) as draft:
+        draft.mkdir()
+        (draft / _META).write_text(json.dumps(meta, indent=2, default=_plain), encoding='utf-8')
+        try:
+            save_file({n: t.detach().contiguous() for n, t in tensors.items()}, draft / _WEIGHTS)
+            if training_state is not None:
+                torch.save(training_state, draft / _TRAINING)
+        except (SafetensorError, RuntimeError) as error:  # how these two report a full disk
+            raise OSError(first_line(error)) from error
+
+
+def _follow_pointer(path: Path) -> Path:
+    pointer = path if path.name == LAST_CHECKPOINT else path / LAST_CHECKPOINT
+    if not pointer.is_file():
+        return path
+    target = Path(pointer.read_text(encoding='utf-8').strip())
+    # In a work folder that was moved or copied, the checkpoint meant is the one beside the file.
+    beside = pointer.with_name(target.name)
+    return beside if beside.is_dir() else target
+
+
+def _unique_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with tied weights under their first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def _plain(value: Any) -> str:
+    """A config may hold a class as its `type`, or a path."""
+    return f'{value.__module__}.{value.__qualname__}' if isinstance(value, type) else str(value)

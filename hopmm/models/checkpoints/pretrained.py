@@ -1,0 +1,145 @@
+"""Modules that are built from an architecture first, and get a file's weights afterwards."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hopmm.compat.transformers_logs import quiet_transformers
+from hopmm.errors import UserError, first_line, some_of
+from hopmm.models.checkpoints.hub import Layout, read_tensors
+
+
+class Pretrained(nn.Module):
+    """Holds `model`, whose weights come from `source`; with no source they stay random.
+
+    Args:
+        source: A hub name or a local folder.
+        layouts: The places where checkpoints keep this module's tensors.
+        ignored: Tensors whose names contain one of these may go unused.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        source: str | None,
+        layouts: Sequence[Layout] = ({'': ''},),
+        ignored: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.source = source
+        self.layouts = layouts
+        self.ignored = ignored
+        self.fingerprint: str | None = None
+        """A hash of the source's tensors, once they are loaded."""
+        self.overwritten: set[str] = set()
+        """The tensors that a checkpoint has since replaced."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.source is not None and self.fingerprint is None:
+            raise RuntimeError(f'{self.source} is not loaded yet: call init_weights() on the model')
+        return self.model(*args, **kwargs)
+
+    def load(self) -> None:
+        if self.source is None or self.fingerprint is not None:
+            return
+        tensors = read_tensors(self.source, self.layouts)
+        tensors = {name: tensor for name, tensor in tensors.items() if self._is_wanted(name)}
+        fingerprint = _fingerprint(tensors)
+        for fault, names in self._adopt(tensors).items():
+            if names:
+                raise UserError(f'{self.source} does not fit: {fault} {some_of(names)}')
+        self.fingerprint = fingerprint
+
+    def _is_wanted(self, name: str) -> bool:
+        return not any(part in name for part in self.ignored)
+
+    def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+        """Makes the tensors the model's weights, and returns the names that did not fit."""
+        own = self.model.state_dict()
+        faults = {
+            'it lacks': [name for name in own if name not in tensors],
+            'nothing takes': [name for name in tensors if name not in own],
+            'another shape in': shape_mismatches(tensors, own),
+        }
+        if not any(faults.values()):
+            self.model.load_state_dict(tensors)
+        return faults
+
+
+class Backbone(Pretrained):
+    """A transformers model. One with a source waits on the meta device until it is loaded."""
+
+    def __init__(
+        self,
+        model_class: Any,
+        config: Any,
+        source: str | None,
+        layouts: Sequence[Layout] = ({'': ''},),
+        ignored: Sequence[str] = (),
+        frozen: bool = True,
+    ) -> None:
+        with torch.device('meta') if source else nullcontext(), quiet_transformers():
+            model = model_class(config)
+        super().__init__(model.requires_grad_(not frozen), source, layouts, ignored)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if 'pixel_values' in kwargs:
+            kwargs['pixel_values'] = kwargs['pixel_values'].to(self.model.dtype)
+        return super().forward(*args, **kwargs)
+
+    def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+        # Through from_pretrained, since transformers renames tensors from version to version.
+        try:
+            with quiet_transformers(), torch.random.fork_rng(devices=[]):
+                loaded, report = type(self.model).from_pretrained(
+                    None,
+                    config=self.model.config,
+                    state_dict=tensors,
+                    torch_dtype=self.model.dtype,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                )
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f'{self.source} does not fit: {first_line(error)}') from error
+        for name, parameter in self.model.named_parameters():
+            loaded.get_parameter(name).requires_grad_(parameter.requires_grad)
+        self.model = loaded.train(self.training)
+        mismatched = report['mismatched_keys']
+        return {
+            'it lacks': [name for name in report['missing_keys'] if self._is_wanted(name)],
+            'nothing takes': list(report['unexpected_keys']),
+            'another shape in': [key if isinstance(key, str) else key[0] for key in mismatched],
+        }
+
+
+def load_pretrained(model: nn.Module) -> None:
+    for name, part in pretrained_parts(model).items():
+        try:
+            part.load()
+        except UserError as error:
+            raise type(error)(f'model.{name.rpartition(".")[0]}: {error}') from error
+
+
+def pretrained_parts(model: nn.Module) -> dict[str, Pretrained]:
+    return {name: part for name, part in model.named_modules() if isinstance(part, Pretrained)}
+
+
+def shape_mismatches(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f'{name} ({list(tensor.shape)} there, {list(own[name].shape)} here)'
+        for name, tensor in given.items()
+        if name in own and tensor.shape != own[name].shape
+    ]
+
+
+def _fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,49 @@
+from collections.abc import Mapping
+
+from PIL import Image
+from transformers import SiglipVisionConfig, SiglipVisionModel
+
+from hopmm.models.checkpoints.hub import SMOLVLM, read_architecture
+from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.encoders.base import Encoder, tower_layouts
+from hopmm.registry import MODELS
+from hopmm.structures import Context, Features, Frame, View
+from hopmm.structures.view import stack_images
+
+_LAYOUTS = tower_layouts('model.vision_model.')
+
+
+@MODELS.register_module()
+class SigLIPEncoder(Encoder):
+    """SigLIP's frozen vision tower, from a SigLIP or a SmolVLM checkpoint.
+
+    Args:
+        view: `stretch`, as SmolVLM sees a frame that it does not split, or `pad`.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | None = SMOLVLM,
+        architecture: Mapping | None = None,
+        view: str = 'stretch',
+    ) -> None:
+        super().__init__()
+        settings = read_architecture(pretrained, architecture, 'vision_config')
+        settings.pop('model_type', None)  # SmolVLM's tower is SigLIP under another name
+        config = SiglipVisionConfig(**{**settings, 'vision_use_head': False})
+        self.tower = Backbone(SiglipVisionModel, config, pretrained, _LAYOUTS, ['.head.'])
+        self.view = View(view, config.image_size, config.patch_size)
+        self.out_width = config.hidden_size
+
+    def extract(self, context: Context) -> Features:
+        images = stack_images([self._resize(frame) for frame in context.frames], context.device)
+        return {'patches': self.tower(pixel_values=images * 2 - 1).last_hidden_state}
+
+    def _resize(self, frame: Frame) -> Image.Image:
+        """As SmolVLM's processor does: the long side to four times the size, then to the square."""
+        image, size = self.view.arrange(frame), self.view.size
+        short = max(4 * size * min(image.size) // max(image.size), 1)
+        short += short % 2
+        large = (4 * size, short) if image.width >= image.height else (short, 4 * size)
+        lanczos = Image.Resampling.LANCZOS
+        return image.resize(large, lanczos).resize((size, size), lanczos)

@@ -1,0 +1,57 @@
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from hopmm.errors import UserError, require_positive_int
+from hopmm.structures import Tokens
+
+
+class CrossAttention(nn.Module):
+    """One multi-head attention layer with biases, and no norm or feed-forward.
+
+    Args:
+        balance: Lowers each key's logit by the log of its source's count of real tokens, so that
+            every source starts with an equal share of the attention.
+        zero_output: Starts the output at zero, so that a new model answers as its base does.
+    """
+
+    def __init__(self, width: int, num_heads: int, balance: bool, zero_output: bool) -> None:
+        super().__init__()
+        require_positive_int('num_heads', num_heads)
+        if width % num_heads:
+            raise UserError(f"num_heads {num_heads} does not divide the encoder's width {width}")
+        self.num_heads = num_heads
+        self.balance = balance
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+        if zero_output:
+            nn.init.zeros_(self.output.weight)
+            nn.init.zeros_(self.output.bias)
+
+    def forward(self, queries: Tensor, sources: Iterable[Tokens]) -> Tensor:
+        """A row in which the sources have no real token gives zeros."""
+        sources = list(sources)
+        keys = Tokens.join(sources)
+        query, key, value = (
+            layer(tokens).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)  # (rows, heads, ...)
+            for layer, tokens in (
+                (self.query, queries),
+                (self.key, keys.values),
+                (self.value, keys.values),
+            )
+        )
+        has_keys = keys.mask.any(dim=1, keepdim=True)
+        bias = torch.cat([self._key_bias(source) for source in sources], dim=1)
+        bias = bias.masked_fill(~keys.mask & has_keys, -torch.inf).to(query.dtype)
+        mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias[:, None, None])
+        return self.output(mixed.transpose(1, 2).flatten(2)) * has_keys[..., None]
+
+    def _key_bias(self, source: Tokens) -> Tensor:
+        if not self.balance:
+            return torch.zeros_like(source.mask, dtype=torch.float32)
+        counts = source.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        return -counts.log().expand_as(source.mask)

@@ -1,0 +1,167 @@
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from mmengine.model import BaseDataPreprocessor, BaseModel
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from hopmm.config.components import build
+from hopmm.errors import UserError, require_positive_int
+from hopmm.models.adapters import Adapter
+from hopmm.models.checkpoints.pretrained import load_pretrained
+from hopmm.models.encoders import Encoder
+from hopmm.models.fusions import Fusion
+from hopmm.models.hints import Hint
+from hopmm.models.llms import LLM
+from hopmm.models.token_source import FeatureCache, TokenSource, run_source
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
+from hopmm.structures import Clip, Context, Frame, Prediction, Sample, Tokens
+
+
+@MODELS.register_module()
+class HoPDataPreprocessor(BaseDataPreprocessor):
+    """Names a batch for `forward`. Frames stay on the CPU: a cache hit never needs their pixels."""
+
+    def forward(self, data: Sequence[Sample], training: bool = False) -> dict[str, Any]:
+        return {'samples': data}
+
+
+@MODELS.register_module()
+class HoP(BaseModel):
+    """A vision-language model whose visual tokens are fused with hints. With none, a baseline.
+
+    Building reads architectures only; `init_weights` then loads the pretrained weights.
+
+    Args:
+        encoder, fusion, adapter, llm: Each part's config.
+        hints: Configs by name, in the order that the fusion takes them. None drops one.
+        max_new_tokens: The longest answer, unless a call asks for another length.
+    """
+
+    def __init__(
+        self,
+        encoder: Mapping,
+        adapter: Mapping,
+        llm: Mapping,
+        hints: Mapping[str, Mapping | None] | None = None,
+        fusion: Mapping | None = None,
+        max_new_tokens: int = 128,
+        data_preprocessor: Mapping | None = None,
+    ) -> None:
+        preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
+        super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
+        require_positive_int('model.max_new_tokens', max_new_tokens)
+        hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
+        if hints and fusion is None:
+            raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
+
+        self.llm: LLM = build(LLMS, llm, 'model.llm', LLM)
+        told: dict[str, Any] = {'text_width': self.llm.width}
+        self.encoder: Encoder = build(MODELS, encoder, 'model.encoder', Encoder, **told)
+        told['visual_width'] = self.encoder.out_width
+        self.hints: Any = nn.ModuleDict()
+        for name, hint in hints.items():
+            self.hints[name] = build(HINTS, hint, f'model.hints.{name}', Hint, **told)
+        for source in self._token_sources():
+            source.check_declarations()
+        told['hint_widths'] = {name: hint.out_width for name, hint in self.hints.items()}
+        self.fusion: Fusion | None = None
+        if fusion is not None:
+            self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **told)
+        self.appends_tokens = bool(hints and self.fusion and self.fusion.appends_tokens)
+        told['off_grid_tokens'] = self.appends_tokens
+        self.adapter: Adapter = build(ADAPTERS, adapter, 'model.adapter', Adapter, **told)
+
+        self.max_new_tokens = max_new_tokens
+        self.feature_cache: FeatureCache | None = None
+        self.train()
+
+    def forward(
+        self, samples: Sequence[Sample], mode: str = 'tensor', max_new_tokens: int | None = None
+    ) -> Any:
+        """Gives the answer tokens' logits (`tensor`), their mean `loss`, or answers (`predict`)."""
+        visual = self.embed_frames(samples)  # (frames, tokens, LLM width)
+        if mode == 'predict':
+            answers = self.llm.generate(samples, visual, max_new_tokens or self.max_new_tokens)
+            return [Prediction(answer) for answer in answers]
+        logits, targets = self.llm(samples, visual)  # (answer tokens, vocabulary), (answer tokens)
+        if mode == 'loss':
+            return {'loss': cross_entropy(logits.float(), targets)}
+        if mode == 'tensor':
+            return logits
+        raise ValueError(f"mode must be 'tensor', 'loss' or 'predict', not {mode!r}")
+
+    def embed_frames(self, samples: Sequence[Sample]) -> Tokens:
+        """The LLM's input for each frame of each sample, in order."""
+        if not any(sample.frames for sample in samples):
+            # Every trainable part must run on every rank, or the gradient exchange hangs.
+            unused = self.embed_frames([replace(samples[0], frames=[Frame.blank()])])
+            return replace(unused, mask=torch.zeros_like(unused.mask))
+        visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
+        if self.fusion is not None:
+            visual = self.fusion(visual, hints)
+        return self.adapter(visual)
+
+    def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
+        """The encoder's tokens, and each hint's by name."""
+        context = self._build_context(samples)
+        visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
+        context = context.adding(visual=visual)
+        return visual, {
+            name: run_source(hint, context, self.encoder, self.feature_cache)
+            for name, hint in self.hints.items()
+        }
+
+    def init_weights(self) -> None:
+        """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
+        load_pretrained(self)
+
+    def train(self, mode: bool = True) -> 'HoP':
+        super().train(mode)
+        _keep_frozen_in_eval(self)
+        return self
+
+    def count_answer_tokens(self, samples: Iterable[Sample]) -> int:
+        """How many tokens the loss of these samples is a mean over."""
+        return sum(len(self.llm.encode(sample, with_answer=True).answer) for sample in samples)
+
+    @torch.no_grad()
+    def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
+        """Refuses a sample too long for the LLM. It counts the frames, and does not read them."""
+        frame_lengths: dict[int, int] = {}
+        for sample in samples:
+            # Only where hints are appended does a frame's length depend on its question's.
+            kind = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
+            if sample.frames and kind not in frame_lengths:
+                probe = self.embed_frames([replace(sample, frames=[Frame.blank()])])
+                frame_lengths[kind] = int(probe.mask.sum())
+            prompt = self.llm.encode(sample, with_answer=training)
+            prompt = prompt.with_frames([frame_lengths.get(kind, 0)] * len(sample.frames))
+            self.llm.check_length(sample, prompt, 0 if training else self.max_new_tokens)
+
+    def _build_context(self, samples: Sequence[Sample]) -> Context:
+        owners = [index for index, sample in enumerate(samples) for _ in sample.frames]
+        inputs: dict[str, Any] = {
+            'frames': [frame for sample in samples for frame in sample.frames],
+            'clips': [Clip(s.frames, i) for s in samples for i in range(len(s.frames))],
+            'questions': [samples[owner].question for owner in owners],
+            'fields': [samples[owner].fields for owner in owners],
+        }
+        if any('question_embeddings' in source.reads for source in self._token_sources()):
+            questions = self.llm.embed_texts([sample.question for sample in samples])
+            inputs['question_embeddings'] = questions.take(owners)
+        return Context(self.encoder.view, next(self.encoder.parameters()).device, inputs)
+
+    def _token_sources(self) -> list[TokenSource]:
+        return [self.encoder, *self.hints.values()]
+
+
+def _keep_frozen_in_eval(module: nn.Module) -> None:
+    """Dropout or drop-path in a frozen part would make its cached features one random draw."""
+    for child in module.children():
+        if any(parameter.requires_grad for parameter in child.parameters()):
+            _keep_frozen_in_eval(child)
+        elif any(True for _ in child.parameters()):
+            child.eval()

@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from hopmm.errors import UserError
+from hopmm.models.llms.prompt import Prompt
+from hopmm.structures import Sample, Tokens
+
+
+class LLM(nn.Module):
+    """Owns the prompt, the splicing of frames into it, positions and decoding. In `LLMS`.
+
+    `visual` has one row for each frame of the samples, in order.
+    """
+
+    width: int
+    max_length: int | None
+    """How many positions it has."""
+
+    def tokenize(self, text: str) -> list[int]:
+        """A user's text, in which a special token's name is just text."""
+        raise NotImplementedError
+
+    def embed_texts(self, texts: Sequence[str]) -> Tokens:
+        raise NotImplementedError
+
+    def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        raise NotImplementedError
+
+    def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
+        """The logits that predict the answers' tokens, end to end, and those tokens."""
+        raise NotImplementedError
+
+    def generate(self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int) -> list[str]:
+        raise NotImplementedError
+
+    def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:
+        length = len(prompt.ids) + len(prompt.answer) + new_tokens
+        if self.max_length is not None and length > self.max_length:
+            answer = f' and max_new_tokens={new_tokens}' if new_tokens else ''
+            raise UserError(
+                f'{sample.origin}: {length} tokens with its {len(sample.frames)} frame(s){answer}, '
+                f'and the LLM takes {self.max_length}; use fewer frames or less text'
+            )

@@ -1,0 +1,152 @@
+import inspect
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.hub import LLAVA, read_architecture, read_config, read_tokenizer
+from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.llms.base import LLM
+from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
+from hopmm.models.llms.templates import choose_template
+from hopmm.registry import LLMS
+from hopmm.structures import Sample, Tokens
+
+_LAYOUTS = (
+    {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
+    {'language_model.': ''},  # llava-hf
+    {'model.language_model.': 'model.', 'lm_head.': 'lm_head.'},  # the same, as newly saved
+    {'': ''},
+)
+_DERIVED_BUFFERS = ('inv_freq', '.attn.masked_bias', '.attention.masked_bias')
+
+
+@LLMS.register_module()
+class HFCausalLM(LLM):
+    """A causal LM of transformers, on its own or inside a SmolVLM or llava-hf checkpoint.
+
+    Args:
+        tokenizer: By default that of `pretrained`; with neither, one token a byte.
+        template: A name from `TEMPLATES`, or a `Template`'s fields. See `choose_template`.
+        freeze: Keeps the whole LLM as it is.
+        freeze_embeddings: Keeps the input embeddings and the output layer as they are.
+        max_length: The longest sequence, by default the model's number of positions.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | None = LLAVA,
+        architecture: Mapping | None = None,
+        tokenizer: str | None = None,
+        template: str | Mapping | None = None,
+        freeze: bool = False,
+        freeze_embeddings: bool = False,
+        max_length: int | None = None,
+    ) -> None:
+        super().__init__()
+        config = _causal_config(read_architecture(pretrained, architecture, 'text_config'))
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        self.lm = Backbone(model_class, config, pretrained, _LAYOUTS, _DERIVED_BUFFERS, freeze)
+        embeddings = self.lm.model.get_input_embeddings()
+        if freeze_embeddings:
+            embeddings.requires_grad_(False)
+            self.lm.model.get_output_embeddings().requires_grad_(False)
+        self.width = embeddings.embedding_dim
+        self.max_length = max_length or getattr(config, 'max_position_embeddings', None)
+        self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
+
+        vocabulary = tokenizer or pretrained
+        self.tokenizer = read_tokenizer(vocabulary) if vocabulary else build_byte_tokenizer()
+        base = read_config(pretrained).model_type if pretrained and template is None else ''
+        self.prompts = PromptEncoder(
+            self.tokenizer, choose_template(template, base, self.tokenizer)
+        )
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.prompts.tokenize(text)
+
+    def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        return self.prompts.encode(sample, with_answer)
+
+    def embed_texts(self, texts: Sequence[str]) -> Tokens:
+        ids, mask = self._pad([self.tokenize(text) for text in texts])
+        return Tokens(self._embed(ids), mask)
+
+    def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
+        prompts = self._prompts(samples, visual, new_tokens=0)
+        inputs = self._splice([p.ids + p.answer[:-1] for p in prompts], visual)
+        # Rows end together, so an answer of n tokens is predicted at its row's last n positions.
+        targets, is_target = self._pad([prompt.answer for prompt in prompts])
+        wanted = pad(is_target, (inputs.mask.shape[1] - is_target.shape[1], 0))
+        output = self._run(inputs.values, inputs.mask, wanted, use_cache=False)
+        return output.logits[0], targets[is_target]
+
+    @torch.no_grad()
+    def generate(self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int) -> list[str]:
+        inputs = self._splice([p.ids for p in self._prompts(samples, visual, max_new_tokens)], visual)
+        embeddings, mask, cache = inputs.values, inputs.mask, None
+        stop_ids = {self.prompts.stop_id, self.tokenizer.eos_token_id}
+        answers: list[list[int]] = [[] for _ in samples]
+        unfinished = set(range(len(samples)))
+        for _ in range(max_new_tokens):
+            last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
+            output = self._run(embeddings, mask, last, past_key_values=cache, use_cache=True)
+            chosen = output.logits[0].argmax(-1)
+            for row, token in enumerate(chosen.tolist()):
+                if token in stop_ids:
+                    unfinished.discard(row)
+                elif row in unfinished:
+                    answers[row].append(token)
+            if not unfinished:
+                break
+            embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
+            cache = output.past_key_values
+        return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
+
+    def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
+        lengths = iter(visual.mask.sum(dim=1).tolist())
+        prompts = []
+        for sample in samples:
+            prompt = self.encode(sample, with_answer=new_tokens == 0)
+            prompts.append(prompt.with_frames(list(islice(lengths, len(sample.frames)))))
+            self.check_length(sample, prompts[-1], new_tokens)
+        return prompts
+
+    def _splice(self, rows: Sequence[list[int]], visual: Tokens) -> Tokens:
+        ids, mask = self._pad(rows)
+        text = self._embed(ids.clamp(min=0))
+        frames = visual.values[visual.mask].to(text.dtype)
+        return Tokens(text.masked_scatter((ids == FRAME)[..., None], frames), mask)
+
+    def _run(self, embeddings: Tensor, mask: Tensor, wanted: Tensor, **options: Any) -> Any:
+        """Runs the LM with logits at the `wanted` positions only, as (1, wanted, vocabulary)."""
+        if self._takes_positions:
+            options['position_ids'] = (mask.cumsum(1) - 1).clamp(min=0)[:, -embeddings.shape[1] :]
+        # A hook, not a call of the head: some models scale or cap their logits after it.
+        head = self.lm.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, states: states[0][wanted][None]):
+            return self.lm(inputs_embeds=embeddings, attention_mask=mask.long(), **options)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.lm.model.get_input_embeddings()(ids)
+
+    def _pad(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        """Ids and mask, padded on the left so that every row's next token comes at the end."""
+        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+        ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side='left')
+        ids = ids.to(self.lm.model.device)
+        return ids.masked_fill(ids == -1, 0), ids != -1
+
+
+def _causal_config(settings: dict[str, Any]) -> Any:
+    kind = settings.pop('model_type', None)
+    if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f'model_type {kind!r} is no causal language model of transformers')
+    return CONFIG_MAPPING[kind](**settings)

@@ -1,0 +1,90 @@
+"""From a sample to token ids, with users' text kept as text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.models.llms.templates import Template
+from hopmm.structures import Sample
+
+FRAME = -200
+"""Stands in the ids where a frame's tokens go."""
+
+_Pieces = list[str | list[int]]  # text that is still to be tokenized, or finished ids
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    answer: list[int]
+    """With the stop token. Empty when the answer is to be generated."""
+
+    def with_frames(self, lengths: Sequence[int]) -> 'Prompt':
+        """Widens each `FRAME` to as many slots as that frame has tokens."""
+        widths = iter(lengths)
+        ids = [slot for i in self.ids for slot in ([i] * next(widths) if i == FRAME else [i])]
+        return Prompt(ids, self.answer)
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, template: Template) -> None:
+        self.tokenizer = tokenizer
+        self.template = template
+        self.stop = template.stop or tokenizer.eos_token
+        stop_ids = self._encode(self.stop or '')
+        if len(stop_ids) != 1:
+            raise UserError(f'the tokenizer has no stop token {self.stop!r}; set `template`')
+        self.stop_id = stop_ids[0]
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special} | {self.stop}
+        longest_first = sorted(special, key=len, reverse=True)
+        self._special = re.compile(f'({"|".join(map(re.escape, longest_first))})')
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._join(self._quote(text))
+
+    def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        template, bos = self.template, self.tokenizer.bos_token_id
+        pieces: _Pieces = [[bos]] if template.bos and bos is not None else []
+        pieces.append(template.start)
+        frame: _Pieces = [template.before_frame, [FRAME], template.after_frame]
+        pieces += frame * len(sample.frames) or [template.without_frames]
+        for question, answer in sample.history:
+            pieces += [*self._quote(question), template.ask, template.before_answer]
+            pieces += [*self._quote(answer), self.stop, template.next_turn]
+        pieces += [*self._quote(sample.question), template.ask]
+        ids = self._join(pieces)
+        if not with_answer:
+            return Prompt(ids, [])
+        if not sample.references:
+            raise UserError(f'{sample.origin}: no answer to learn')
+        reply: _Pieces = [template.before_answer, *self._quote(sample.references[0])]
+        # In context where possible: alone, SentencePiece would put a space of its own in front.
+        whole = self._join(pieces + reply)
+        answer_ids = whole[len(ids) :] if whole[: len(ids)] == ids else self._join(reply)
+        return Prompt(ids, [*answer_ids, self.stop_id])
+
+    def _quote(self, text: str) -> _Pieces:
+        """Spells out the special tokens that a user's text names."""
+        return [
+            self._spell(part) if index % 2 else part
+            for index, part in enumerate(self._special.split(text))
+        ]
+
+    def _spell(self, name: str) -> list[int]:
+        # In two halves, neither of which the tokenizer can take for the token.
+        return self._encode(name[:1]) + self._encode(name[1:])
+
+    def _join(self, pieces: _Pieces) -> list[int]:
+        """Neighbouring text is tokenized as one string, as the model saw it in training."""
+        ids: list[int] = []
+        for is_text, group in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+            run: list[Any] = list(group)
+            ids += self._encode(''.join(run)) if is_text else [i for part in run for i in part]
+        return ids
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,0 +1,82 @@
+"""The fixed text around a conversation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hopmm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Template:
+    """A prompt is `start`, the frames, a question and `ask`; an answer ends with `stop`.
+
+    An earlier turn adds `before_answer`, its answer, `stop` and `next_turn`.
+    """
+
+    start: str
+    ask: str
+    next_turn: str
+    stop: str | None = None
+    """One token. None means the tokenizer's end-of-sequence token."""
+    before_answer: str = ' '
+    before_frame: str = ''
+    after_frame: str = '\n'
+    without_frames: str = ''
+    """Stands where the frames would."""
+    bos: bool = False
+    """Whether the tokenizer's begin-of-sequence token, if it has one, comes first."""
+
+
+TEMPLATES = {
+    'smolvlm': Template(
+        start='<|im_start|>User:',
+        before_frame='<fake_token_around_image><global-img>',
+        after_frame='<fake_token_around_image>',
+        without_frames=' ',
+        ask='<end_of_utterance>\nAssistant:',
+        stop='<end_of_utterance>',
+        next_turn='\nUser: ',
+    ),
+    'vicuna_v1': Template(
+        bos=True,
+        start='A chat between a curious user and an artificial intelligence assistant. The '
+        "assistant gives helpful, detailed, and polite answers to the user's questions. USER: ",
+        ask=' ASSISTANT:',
+        stop='</s>',
+        next_turn='USER: ',
+    ),
+    'plain': Template(bos=True, start='Question: ', ask='\nAnswer:', next_turn='\nQuestion: '),
+}
+_BY_MODEL_TYPE = {'idefics3': 'smolvlm', 'smolvlm': 'smolvlm', 'llava': 'vicuna_v1'}
+
+
+def choose_template(choice: str | Mapping | None, model_type: str, tokenizer: Any) -> Template:
+    """By default: the base model's own, else the tokenizer's chat template, else `plain`."""
+    choice = choice or _BY_MODEL_TYPE.get(model_type)
+    if choice is None:
+        return _from_chat_template(tokenizer) if tokenizer.chat_template else TEMPLATES['plain']
+    if isinstance(choice, Mapping):
+        try:
+            return Template(**choice)
+        except TypeError as error:
+            raise UserError(f'template: {error}') from error
+    if choice not in TEMPLATES:
+        raise UserError(f'unknown template {choice!r}; the names are {", ".join(TEMPLATES)}')
+    return TEMPLATES[choice]
+
+
+def _from_chat_template(tokenizer: Any) -> Template:
+    """Renders marks in place of the messages, so that users' text never passes through Jinja."""
+    mark = '\ue000'
+    messages = [{'role': role, 'content': mark} for role in ('user', 'assistant', 'user')]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    pieces = text.split(mark)
+    if len(pieces) == 4:
+        start, to_answer, to_question, ask = pieces
+        stops = [t for t in tokenizer.get_added_vocab() if to_question.lstrip(' ').startswith(t)]
+        if stops and to_answer.startswith(ask):
+            stop = max(stops, key=len)
+            next_turn = to_question.partition(stop)[2]
+            return Template(start, ask, next_turn, stop, before_answer=to_answer.removeprefix(ask))
+    raise UserError(f"cannot follow {tokenizer.name_or_path}'s chat template; set `template`")

@@ -1,0 +1,139 @@
+"""What encoders and hints have in common: a frozen half that is cached, then a trainable half."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hopmm.errors import UserError
+from hopmm.structures import Context, Features, Tokens
+from hopmm.structures.context import READABLE
+
+
+class FeatureCache(Protocol):
+    """Keeps one frame's frozen features for each key. It may forget any of them."""
+
+    def get(self, key: Hashable) -> Features | None: ...
+
+    def put(self, key: Hashable, features: Features) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class TokenSource(nn.Module):
+    """Turns a `Context` into tokens, one row a frame.
+
+    A constructor that has a `text_width` argument is told the LLM's width; a hint's may also ask
+    for `visual_width`, the encoder's.
+    """
+
+    reads: Collection[str] = ('frames',)
+    """The attributes of `Context` that it uses. Its features are cached under exactly these."""
+    out_width: int
+    """The width of its tokens."""
+
+    def extract(self, context: Context) -> Features:
+        """The frozen half, run without gradients and only for frames that are not yet cached.
+
+        The frames of one call have one size. A row must not depend on the other rows. Rows from
+        different calls are padded with zeros along their first axis, so a `mask` stays true.
+        """
+        return {}
+
+    def forward(self, features: Features, context: Context) -> Tokens:
+        """The trainable half. It must use each trainable parameter in every call."""
+        raise NotImplementedError
+
+    def check_declarations(self) -> None:
+        name = type(self).__name__
+        if not isinstance(getattr(self, 'out_width', None), int):
+            raise UserError(f'{name} must set `out_width` to the width of its tokens')
+        if not set(self.reads) <= set(READABLE):
+            raise UserError(f'{name}.reads is {self.reads!r}; it must be a tuple from {READABLE}')
+
+
+def run_source(
+    source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
+) -> Tokens:
+    """Runs both halves. `encoder` is the source that `context.visual` comes from."""
+    name = type(source).__name__
+    has_frozen_half = type(source).extract is not TokenSource.extract
+    features = _frozen_features(source, context, encoder, cache) if has_frozen_half else {}
+    tokens = source(features, context.only(source.reads, name))
+    rows = len(context.frames)
+    if not isinstance(tokens, Tokens):
+        raise UserError(f'{name}.forward must return Tokens, such as Tokens.dense(values)')
+    if tokens.values.shape != (rows, tokens.mask.shape[-1], source.out_width):
+        raise UserError(
+            f'{name} gave tokens of shape {tuple(tokens.values.shape)}, not (frames, tokens, '
+            f'out_width) = ({rows}, {tokens.mask.shape[-1]}, {source.out_width})'
+        )
+    return tokens
+
+
+def _frozen_features(
+    source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
+) -> Features:
+    readable = set(source.reads) - {'question_embeddings'}
+    depends_on = set(readable)
+    if 'visual' in readable:
+        depends_on |= set(encoder.reads)
+        if any(parameter.requires_grad for parameter in encoder.parameters()):
+            cache = None  # P changes with every step
+    precision = torch.is_autocast_enabled(context.device.type)
+    keys = [(source, precision, *_row_key(context, row, depends_on)) for row in _rows(context)]
+
+    found: dict[Hashable, Features] = {}
+    wanted: dict[tuple, list[int]] = defaultdict(list)  # rows to extract, by frame size
+    for key, row in {key: row for row, key in enumerate(keys)}.items():
+        if cache is not None and (hit := cache.get(key)) is not None:
+            found[key] = hit
+        else:
+            wanted[context.frames[row].pixels.shape].append(row)
+
+    for rows in wanted.values():
+        reader = f'{type(source).__name__}.extract'
+        with torch.no_grad():
+            batch = source.extract(context.only(readable, reader).take(rows))
+        if wrong := [name for name, tensor in batch.items() if tensor.shape[:1] != (len(rows),)]:
+            raise UserError(f'{reader} must give one row for each frame, and {wrong[0]!r} does not')
+        for index, row in enumerate(rows):
+            found[keys[row]] = {name: tensor[index] for name, tensor in batch.items()}
+            if cache is not None:
+                cache.put(keys[row], found[keys[row]])
+
+    return {
+        name: _stack([found[key][name].to(context.device) for key in keys])
+        for name in found[keys[0]]
+    }
+
+
+def _rows(context: Context) -> range:
+    return range(len(context.frames))
+
+
+def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]:
+    key: list[Hashable] = []
+    if 'frames' in depends_on:
+        key.append(context.frames[row].digest)
+    if 'clips' in depends_on:
+        clip = context.clips[row]
+        key.append((clip.position, *(frame.digest for frame in clip.frames)))
+    if depends_on & {'questions', 'question_embeddings'}:
+        key.append(context.questions[row])
+    if 'fields' in depends_on:
+        key.append(json.dumps(dict(context.fields[row]), sort_keys=True, default=_as_plain))
+    return key
+
+
+def _as_plain(value: object) -> object:
+    # An array's repr leaves out its middle, and so would match other arrays.
+    return value.tolist() if hasattr(value, 'tolist') else repr(value)
+
+
+def _stack(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True) if rows[0].ndim else torch.stack(rows)

@@ -1,0 +1,41 @@
+"""Where a config's `type` names are looked up."""
+
+from mmengine import registry as root
+from mmengine.registry import Registry
+
+from hopmm.compat.opencv import require_opencv
+
+require_opencv()
+
+
+def _own(name: str, location: str) -> Registry:
+    # These cannot hang under mmengine's MODELS: a parent takes one child for each scope.
+    return Registry(name, scope='hopmm', locations=[location])
+
+
+def _child(parent: Registry, location: str = 'hopmm.engine') -> Registry:
+    return Registry(parent.name, parent=parent, scope='hopmm', locations=[location])
+
+
+HINTS = _own('hint', 'hopmm.models')
+FUSIONS = _own('fusion', 'hopmm.models')
+ADAPTERS = _own('adapter', 'hopmm.models')
+LLMS = _own('llm', 'hopmm.models')
+MODELS = _child(root.MODELS, 'hopmm.models')
+
+DATASETS = _child(root.DATASETS, 'hopmm.datasets')
+DATA_SAMPLERS = _child(root.DATA_SAMPLERS, 'hopmm.datasets')
+TRANSFORMS = _child(root.TRANSFORMS, 'hopmm.datasets')
+
+EVALUATOR = _child(root.EVALUATOR)
+HOOKS = _child(root.HOOKS)
+LOG_PROCESSORS = _child(root.LOG_PROCESSORS)
+LOOPS = _child(root.LOOPS)
+METRICS = _child(root.METRICS)
+MODEL_WRAPPERS = _child(root.MODEL_WRAPPERS)
+OPTIMIZERS = _child(root.OPTIMIZERS)
+OPTIM_WRAPPERS = _child(root.OPTIM_WRAPPERS)
+OPTIM_WRAPPER_CONSTRUCTORS = _child(root.OPTIM_WRAPPER_CONSTRUCTORS)
+PARAM_SCHEDULERS = _child(root.PARAM_SCHEDULERS)
+VISBACKENDS = _child(root.VISBACKENDS)
+VISUALIZERS = _child(root.VISUALIZERS)

@@ -1,0 +1,78 @@
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopmm.errors import UserError
+from hopmm.structures.sample import Clip, Frame
+from hopmm.structures.tokens import Tokens
+from hopmm.structures.view import View, stack_images
+
+READABLE = ('frames', 'clips', 'visual', 'questions', 'question_embeddings', 'fields')
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that an encoder or a hint may look at, with one row for each frame of the batch.
+
+    A part gets only what its `reads` names. Answers and other turns are never here.
+    """
+
+    view: View
+    device: torch.device
+    inputs: Mapping[str, Any]
+    reader: str = 'this part'
+
+    @property
+    def frames(self) -> Sequence[Frame]:
+        return self._read('frames')
+
+    @property
+    def clips(self) -> Sequence[Clip]:
+        return self._read('clips')
+
+    @property
+    def visual(self) -> Tokens:
+        """The encoder's tokens, P. For hints only."""
+        return self._read('visual')
+
+    @property
+    def questions(self) -> Sequence[str]:
+        return self._read('questions')
+
+    @property
+    def question_embeddings(self) -> Tokens:
+        """From the LLM's input embeddings. They may train, so the frozen half cannot read them."""
+        return self._read('question_embeddings')
+
+    @property
+    def fields(self) -> Sequence[Mapping[str, Any]]:
+        return self._read('fields')
+
+    def images(self, size: int | None = None) -> Tensor:
+        """The frames in the encoder's view: (frames, 3, size, size), from 0 to 1."""
+        return stack_images([self.view.render(frame, size) for frame in self.frames], self.device)
+
+    def adding(self, **inputs: Any) -> 'Context':
+        return replace(self, inputs={**self.inputs, **inputs})
+
+    def only(self, names: Collection[str], reader: str) -> 'Context':
+        kept = {name: value for name, value in self.inputs.items() if name in names}
+        return replace(self, inputs=kept, reader=reader)
+
+    def take(self, rows: Sequence[int]) -> 'Context':
+        taken = {
+            name: value.take(rows) if isinstance(value, Tokens) else [value[row] for row in rows]
+            for name, value in self.inputs.items()
+        }
+        return replace(self, inputs=taken)
+
+    def _read(self, name: str) -> Any:
+        if name not in self.inputs:
+            raise UserError(
+                f'{self.reader} cannot read context.{name}: list {name!r} in its `reads` '
+                '(extract never gets question_embeddings, and an encoder never gets visual)'
+            )
+        return self.inputs[name]

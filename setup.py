@@ -1,0 +1,44 @@
+from pathlib import Path
+from runpy import run_path
+from shutil import copytree, ignore_patterns
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithConfigs(build_py):
+    """Ships configs/ where OpenMMLab packages keep theirs, so that configs work by name."""
+
+    def run(self) -> None:
+        super().run()
+        target = Path(self.build_lib, 'hopmm', '.mim', 'configs')
+        copytree('configs', target, ignore=ignore_patterns('__pycache__'), dirs_exist_ok=True)
+
+
+setup(
+    name='hopmm',
+    version=run_path('hopmm/version.py')['__version__'],
+    description='Question answering about driving scenes with Hints of Prompt',
+    long_description=Path('README.md').read_text(encoding='utf-8'),
+    long_description_content_type='text/markdown',
+    license='Apache-2.0',
+    packages=find_packages(include=['hopmm', 'hopmm.*']),
+    python_requires='>=3.10',
+    install_requires=[
+        'charset-normalizer>=3.3',
+        'huggingface-hub>=0.24',
+        'mmcv-lite>=2.1.0,<2.2.0',
+        'mmengine>=0.10.6,<0.12',
+        'numpy',
+        'pillow>=10',
+        'safetensors>=0.4.3',
+        'scipy',  # transformers' Mask2Former does not build without it
+        'timm',  # DETR's ResNet
+        'torch>=2.6',
+        'torchvision',
+        'transformers>=4.48.0,<6',
+    ],
+    extras_require={'dev': ['hypothesis', 'mypy', 'pytest', 'ruff']},
+    entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
+    cmdclass={'build_py': BuildWithConfigs},
+)
