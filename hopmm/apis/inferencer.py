@@ -94,7 +94,9 @@ def build_samples(
     fields: Mapping[str, Any] | None = None,
 ) -> list[Sample]:
     """Checks a call's arguments, and makes one sample of each question."""
-    is_clip = isinstance(images, list | tuple) or (isinstance(images, np.ndarray) and images.ndim == 4)
+    is_clip = isinstance(images, list | tuple) or (
+        isinstance(images, np.ndarray) and images.ndim == 4
+    )
     frames = [read_frame(x) for x in (images if is_clip else [] if images is None else [images])]
     turns = as_history(history)
     return [

@@ -65,7 +65,9 @@ class CheckpointHook(Hook):
         )
         self._saved_step = step
         if self.max_keep_ckpts > 0 and is_main_process():
-            names = (path.name.removeprefix('iter_') for path in Path(runner.work_dir).glob('iter_*'))
+            names = (
+                path.name.removeprefix('iter_') for path in Path(runner.work_dir).glob('iter_*')
+            )
             steps = sorted(int(name) for name in names if name.isdecimal() and int(name) <= step)
             for old in steps[: -self.max_keep_ckpts]:
                 shutil.rmtree(Path(runner.work_dir, f'iter_{old}'))

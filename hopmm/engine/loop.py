@@ -107,7 +107,9 @@ class QATrainLoop(EpochBasedTrainLoop):
         runner = self.runner
         runner.model.train()
         # Dropout then depends on the step alone, and a resumed run needs no generator's state.
-        torch.manual_seed(np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0])
+        torch.manual_seed(
+            np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0]
+        )
         runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
         loss = self._accumulate_gradients(data_batch)
         if not loss.isfinite():

@@ -33,7 +33,9 @@ class TrainableOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         except (TypeError, ValueError) as error:
             raise UserError(f'optim_wrapper: {first_line(error)}') from error
 
-    def add_params(self, params: list[dict], module: nn.Module, prefix: str = '', **kw: Any) -> None:
+    def add_params(
+        self, params: list[dict], module: nn.Module, prefix: str = '', **kw: Any
+    ) -> None:
         if any(parameter.requires_grad for parameter in module.parameters()):
             super().add_params(params, module, prefix, **kw)
         if not prefix:

@@ -86,7 +86,9 @@ class HoPRunner(Runner):
         return super().build_optim_wrapper(optim_wrapper)
 
     def register_default_hooks(self, hooks: dict | None = None) -> None:
-        super().register_default_hooks({'length_check': {'type': 'LengthCheckHook'}, **(hooks or {})})
+        super().register_default_hooks(
+            {'length_check': {'type': 'LengthCheckHook'}, **(hooks or {})}
+        )
 
     def load_or_resume(self) -> None:
         if self._has_loaded:

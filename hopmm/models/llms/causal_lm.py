@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+from hopmm.compat.transformers_cache import kv_cache_name
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.hub import LLAVA, read_architecture, read_config, read_tokenizer
 from hopmm.models.checkpoints.pretrained import Backbone
@@ -60,6 +61,7 @@ class HFCausalLM(LLM):
             self.lm.model.get_output_embeddings().requires_grad_(False)
         self.width = embeddings.embedding_dim
         self.max_length = max_length or getattr(config, 'max_position_embeddings', None)
+        self._cache_name = kv_cache_name(model_class)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
 
         vocabulary = tokenizer or pretrained
@@ -90,14 +92,16 @@ class HFCausalLM(LLM):
 
     @torch.no_grad()
     def generate(self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int) -> list[str]:
-        inputs = self._splice([p.ids for p in self._prompts(samples, visual, max_new_tokens)], visual)
+        inputs = self._splice(
+            [p.ids for p in self._prompts(samples, visual, max_new_tokens)], visual
+        )
         embeddings, mask, cache = inputs.values, inputs.mask, None
         stop_ids = {self.prompts.stop_id, self.tokenizer.eos_token_id}
         answers: list[list[int]] = [[] for _ in samples]
         unfinished = set(range(len(samples)))
         for _ in range(max_new_tokens):
             last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
-            output = self._run(embeddings, mask, last, past_key_values=cache, use_cache=True)
+            output = self._run(embeddings, mask, last, use_cache=True, **{self._cache_name: cache})
             chosen = output.logits[0].argmax(-1)
             for row, token in enumerate(chosen.tolist()):
                 if token in stop_ids:
@@ -107,7 +111,7 @@ class HFCausalLM(LLM):
             if not unfinished:
                 break
             embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
-            cache = output.past_key_values
+            cache = output[self._cache_name]
         return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
 
     def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV := .venv
+# The versions that xtuner pins. The core has to work with them too.
+PINNED_VENV := .venv-pinned
+PINS := transformers==4.48.0 mmengine==0.10.6
+
+MODEL := small
+DATA :=
+# Recipes read these from the environment, so that any file name stays one argument.
+export MODEL DATA
+
+.PHONY: quickstart lint test test-slow test-pinned test-all
+
+quickstart: $(VENV)/.installed
+	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+test: lint
+	$(VENV)/bin/pytest -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(VENV)/bin/pytest -m slow
+
+test-pinned: $(PINNED_VENV)/.installed
+	$(PINNED_VENV)/bin/pytest -m "not slow"
+
+test-all: test test-slow test-pinned
+
+$(PINNED_VENV)/.installed: EXTRA_PINS := $(PINS)
+
+# mmengine and mmcv ask for opencv-python by name, which needs libGL; the headless build does not.
+%/.installed: setup.py
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --upgrade pip
+	$*/bin/python -m pip install --editable ".[dev]" $(EXTRA_PINS)
+	$*/bin/python -m pip uninstall --yes opencv-python opencv-python-headless
+	$*/bin/python -m pip install --no-deps opencv-python-headless
+	touch $@

@@ -1,0 +1,139 @@
+"""A first run that fits in minutes on a laptop: score, fine-tune briefly, score again, and ask."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmengine.config import Config
+
+from hopmm.apis.inferencer import HoPInferencer
+from hopmm.config.loading import load_config
+from hopmm.datasets.records import Record
+from hopmm.datasets.table import read_table
+from hopmm.datasets.toy import write_toy_table
+from hopmm.engine import HoPRunner
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.hub import DownloadError
+from hopmm.models.tiny import shrink
+
+
+@dataclass(frozen=True)
+class Budget:
+    """On a CPU the time goes into frames: each new one's features, and each one in a step."""
+
+    train_frames: int
+    test_frames: int
+    test_questions: int
+    steps: int
+    lr: float
+
+
+BUDGETS = {
+    'small': Budget(train_frames=16, test_frames=8, test_questions=24, steps=24, lr=1e-4),
+    'tiny': Budget(train_frames=160, test_frames=40, test_questions=120, steps=240, lr=1e-3),
+}
+
+
+def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | None = None) -> str:
+    """Runs on the table `data`, or on toy scenes, and returns the report."""
+    budget = BUDGETS[model]
+    work_dir = work_dir or Path('work_dirs', 'quickstart', time.strftime('%Y%m%d_%H%M%S'))
+    if any(work_dir.glob('iter_*')):
+        raise UserError(f'{work_dir} holds an earlier run; give another --work-dir')
+    table = data or write_toy_table(
+        work_dir / 'scenes', 'toy', budget.train_frames + budget.test_frames
+    )
+    records = read_table(table)
+    train, test = split_by_clip(records, budget, shuffle=data is not None)
+
+    cfg = _configure(table, records, train, test, budget)
+    cfg.work_dir = str(work_dir)
+    if model == 'tiny':
+        cfg.model = shrink(cfg.model)
+    try:
+        before, after = _train_between_tests(cfg)
+    except DownloadError as error:
+        raise UserError(f'{error}; `make quickstart MODEL=tiny` needs no download') from error
+
+    example = records[test[0]]
+    (result,) = HoPInferencer(work_dir)(
+        example['images'],
+        example['question'],
+        cfg.model.max_new_tokens,
+        example['history'],
+        example['fields'],
+    )
+    return '\n'.join(
+        [
+            f'Trained on {len(train)} of the {len(records)} questions in {table}',
+            f'Accuracy (exact match) on {len(test)} questions about other clips:',
+            f'  before: {before:.1f}%',
+            f'  after:  {after:.1f}%',
+            f'Frames:   {" ".join(example["images"])}',
+            f'Question: {result["question"]}',
+            f'Answer:   {result["answer"]}',
+            f'Expected: {example["references"][0]}',
+            f'Ask your own: .venv/bin/hopmm ask FRAME -q QUESTION --model {work_dir}',
+        ]
+    )
+
+
+def split_by_clip(
+    records: Sequence[Record], budget: Budget, shuffle: bool
+) -> tuple[list[int], list[int]]:
+    """Rows to train and to test on, from different clips, as far as the budget's frames reach."""
+    by_clip = defaultdict(list)
+    for index, record in enumerate(records):
+        by_clip[record['clip'] or tuple(record['images']) or index].append(index)
+    clips = list(by_clip.values())
+    if len(clips) < 2:
+        raise UserError(f'{records[0]["origin"]}: the table needs a second clip, to test on')
+    if shuffle:
+        random.Random(0).shuffle(clips)
+    held_out = max(1, len(clips) * budget.test_frames // (budget.train_frames + budget.test_frames))
+
+    def fill(candidates: list[list[int]], most_frames: int) -> list[int]:
+        rows: list[int] = []
+        frames: set[str] = set()
+        for row in (row for clip in candidates for row in clip):
+            frames.update(records[row]['images'])
+            if rows and len(frames) > most_frames:
+                break
+            rows.append(row)
+        return rows
+
+    test = fill(clips[:held_out], budget.test_frames)[: budget.test_questions]
+    return fill(clips[held_out:], budget.train_frames), test
+
+
+def _configure(
+    table: Path, records: Sequence[Record], train: list[int], test: list[int], budget: Budget
+) -> Config:
+    frames_a_question = max(1, sum(len(records[row]['images']) for row in train) // len(train))
+    batch_size = max(1, 8 // frames_a_question)
+    longest_answer = max(len(text.encode()) for row in test for text in records[row]['references'])
+    options = {
+        'model.max_new_tokens': min(longest_answer + 1, 64),
+        'optim_wrapper.optimizer.lr': budget.lr,
+        'train_cfg.max_iters': budget.steps,
+        'train_cfg.global_batch_size': batch_size,
+        'default_hooks.logger.interval': budget.steps // 8,
+        'default_hooks.checkpoint': dict(
+            by_epoch=False, interval=budget.steps, save_optimizer=False
+        ),
+        **dict.fromkeys(('val_cfg', 'val_dataloader', 'val_evaluator')),
+    }
+    for loader, rows in (('train_dataloader', train), ('test_dataloader', test)):
+        dataset = dict(ann_file=str(table), indices=rows)
+        options[loader] = dict(batch_size=batch_size, num_workers=0, dataset=dataset)
+    return load_config('hop_smolvlm-256m_camvid', options)
+
+
+def _train_between_tests(cfg: Config) -> tuple[float, float]:
+    runner = HoPRunner.from_cfg(cfg)  # one runner, so that the second test finds its frames cached
+    before = runner.test()['accuracy']
+    runner.train()
+    return before, runner.test()['accuracy']

@@ -1,0 +1,38 @@
+import re
+import sys
+
+import pytest
+
+from hopmm import UserError
+from hopmm.apis.quickstart import BUDGETS, quickstart, split_by_clip
+from hopmm.datasets.table import read_table
+from hopmm.datasets.toy import write_toy_table
+from tests.helpers import run_program
+
+
+@pytest.mark.slow
+def test_the_tiny_model_learns_the_toy_scenes(tmp_path):
+    done = run_program(
+        sys.executable, 'tools/quickstart.py', '--model', 'tiny', '--work-dir', tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r'([\d.]+)%', done.stdout))
+    assert before < 10 and after > 90
+
+
+def test_a_users_table_is_split_by_clip_within_the_budget(tmp_path):
+    records = read_table(write_toy_table(tmp_path, 'mine', scenes=40))
+    train, test = split_by_clip(records, BUDGETS['small'], shuffle=True)
+    train_clips, test_clips = ({records[row]['clip'] for row in rows} for rows in (train, test))
+    assert (len(train_clips), len(test_clips), train_clips & test_clips) == (16, 8, set())
+    with pytest.raises(UserError, match='a second clip'):
+        split_by_clip(records[:3], BUDGETS['small'], shuffle=True)
+
+
+def test_a_failed_download_names_the_way_without_one(toy_table, tmp_path, monkeypatch):
+    def offline(*args, **kwargs):
+        raise OSError('no network')
+
+    monkeypatch.setattr('transformers.AutoConfig.from_pretrained', offline)
+    with pytest.raises(UserError, match=r'cannot download .*SmolVLM.*make quickstart MODEL=tiny'):
+        quickstart('small', toy_table, tmp_path)

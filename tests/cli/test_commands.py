@@ -1,0 +1,109 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+from hopmm import list_models
+from hopmm.cli import main
+from tests.helpers import HOP, ROOT, read_rows, run_options, run_program
+
+CONFIGS = sorted([*ROOT.glob('configs/[!_]*/*.py'), *ROOT.glob('projects/*/configs/*.py')])
+
+
+def arguments(table, work_dir, *more):
+    options = [f'{key}={value}' for key, value in run_options(table, work_dir).items()]
+    return ['--tiny', '--cfg-options', *options, *more]
+
+
+def error_of(capsys, *argv):
+    capsys.readouterr()
+    assert main([str(word) for word in argv]) == 2
+    out, err = capsys.readouterr()
+    assert not out and 'Traceback' not in err
+    assert err.splitlines()[-1].startswith('hopmm: error: ')
+    return err.splitlines()[-1]
+
+
+@pytest.mark.parametrize('config', CONFIGS, ids=lambda path: path.stem)
+def test_every_config_trains_tests_and_answers(config, toy_table, tmp_path, capsys):
+    assert main(['train', str(config), *arguments(toy_table, tmp_path)]) == 0
+    out, err = capsys.readouterr()
+    assert out == f'{tmp_path / "iter_2"}\n'
+    assert 'eta: ' in err and 'Iter(val)' in err
+
+    predictions = tmp_path / 'new' / 'out.jsonl'
+    test = ['test', str(config), out.strip(), '--out', str(predictions)]
+    assert main([*test, *arguments(toy_table, tmp_path)]) == 0
+    assert 'accuracy/light' in json.loads(capsys.readouterr().out)
+
+    row = read_rows(toy_table)[0]
+    ask = ['ask', str(toy_table.parent / row['images'][0]), '-q', row['question'], '-q', 'Go?']
+    assert main([*ask, '--model', str(tmp_path), '--max-new-tokens', '8', '--json']) == 0
+    first, second = json.loads(capsys.readouterr().out)
+    assert first['answer'] == read_rows(predictions)[0]['answer']
+    assert second['question'] == 'Go?'
+
+
+def test_list(capsys):
+    assert main(['list']) == 0
+    assert capsys.readouterr().out.split() == list_models()
+    assert {HOP, 'smolvlm-256m_camvid'} <= set(list_models())
+    assert list_models('hop_smol*camvid') == [HOP]
+
+
+@pytest.mark.parametrize(
+    ('option', 'message'),
+    [
+        ('model.fusion.type=Joint', "unknown type 'Joint'; the registered ones are Concatenation"),
+        ('model.fusion.balanse=True', 'model.fusion.balanse: JointCrossAttention takes no such'),
+        ('model.fussion.balance=True', 'model.fussion: HoP takes no such key'),
+        ('model.hints.afinity=None', 'no such hint to drop'),
+        ('modle.fusion=None', "nothing takes 'modle'"),
+        ('train_cfg.max_epoch=2', 'train_cfg.max_epoch: QATrainLoop takes no such key'),
+        ('train_cfg.max_epochs=0', 'train_cfg.max_epochs must be a whole number'),
+        ('train_dataloader.batchsize=2', 'train_dataloader.batchsize'),
+        ('train_dataloader.sampler.type=DefaultSampler', 'GlobalBatchSampler'),
+        ('test_dataloader.dataset.annfile=x', 'test_dataloader.dataset.annfile'),
+        ('optim_wrapper.lr=1', 'optim_wrapper.lr'),
+        ('optim_wrapper.optimizer.learning_rate=1', 'AdamW takes no such key'),
+        ('optim_wrapper.accumulative_counts=2', 'global_batch_size'),
+        ('default_hooks.logger.every=2', 'default_hooks.logger.every'),
+        ('randomness.sead=2', 'randomness.sead'),
+        ('custom_imports.imports=no_such_plugin', 'cannot import no_such_plugin'),
+        ('load_from=nowhere', 'nowhere: not a hopmm checkpoint'),
+        ('resume', 'KEY=VALUE'),
+    ],
+)
+def test_an_option_that_nothing_takes(option, message, toy_table, tmp_path, capsys):
+    assert message in error_of(capsys, 'train', HOP, *arguments(toy_table, tmp_path, option))
+
+
+def test_a_corrupt_image_in_a_loaders_worker(toy_table, tmp_path, capsys):
+    data = shutil.copytree(toy_table.parent, tmp_path / 'data')
+    (data / 'images' / 'toy' / 'toy-0000.png').write_text('not a picture')
+    options = arguments(data / 'toy.jsonl', tmp_path, 'test_dataloader.num_workers=1')
+    message = error_of(capsys, 'test', HOP, *options)
+    assert 'toy.jsonl, line 1: cannot read the image' in message and 'toy-0000.png' in message
+
+
+def test_bad_questions_frames_and_models(toy_table, capsys):
+    picture = next(toy_table.parent.glob('images/toy/*'))
+    assert 'gone.jpg' in error_of(capsys, 'ask', 'gone.jpg', '-q', 'Go?', '--model', HOP)
+    assert 'is empty' in error_of(capsys, 'ask', picture, '-q', ' ', '--model', HOP)
+    assert 'hopmm list' in error_of(capsys, 'ask', picture, '-q', 'Go?', '--model', 'hop')
+
+
+def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
+    options = arguments(toy_table, tmp_path)
+    assert main(['train', 'smolvlm-256m_camvid', '--no-validate', *options]) == 0
+    assert 'iter_2 does not fit' in error_of(capsys, 'test', HOP, tmp_path, *options)
+    assert 'test table itself' in error_of(capsys, 'test', HOP, '--out', toy_table, *options)
+
+
+def test_a_model_that_cannot_be_downloaded(tmp_path):
+    options = ['--work-dir', tmp_path, '--cfg-options', 'model.llm.pretrained=nobody/nothing']
+    done = run_program(sys.executable, 'tools/test.py', HOP, *options)
+    assert (done.returncode, done.stdout) == (2, '')
+    assert 'Traceback' not in done.stderr
+    assert 'model.llm: cannot download nobody/nothing' in done.stderr.splitlines()[-1]

@@ -1,0 +1,39 @@
+"""Real weights and data for the tests. `python -m tests.pretrained` downloads the models."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
+SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct'
+DINOV2 = 'facebook/dinov2-small'
+DETR = 'facebook/detr-resnet-50'
+
+
+def downloaded(name):
+    """The model's local folder. Tests never download."""
+    from huggingface_hub import try_to_load_from_cache
+
+    weights = try_to_load_from_cache(name, 'model.safetensors')
+    if not isinstance(weights, str):
+        _absent(f'{name} is not downloaded; run: python -m tests.pretrained')
+    return str(Path(weights).parent)
+
+
+def real_data(name):
+    folder = Path(os.environ.get('HOPMM_DATA', 'data'), name)
+    if not folder.is_dir():
+        _absent(f'{folder} is absent; set HOPMM_DATA')
+    return folder
+
+
+def _absent(reason):
+    (pytest.fail if os.environ.get('CI') else pytest.skip)(reason)
+
+
+if __name__ == '__main__':
+    from huggingface_hub import snapshot_download
+
+    for model in (SMOLVLM, SMOLLM, DINOV2, DETR):
+        snapshot_download(model, allow_patterns=['*.json', '*.txt', 'model.safetensors'])
