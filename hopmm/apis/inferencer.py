@@ -54,7 +54,7 @@ class HoPInferencer:
             cfg['model'], device, cfg.get('precision', 'auto'), cfg.get('feature_cache')
         ).eval()
         if checkpoint is not None:
-            checkpoint.load_into(self.model)
+            checkpoint.load_into(self.model, cfg['model'])
         self.batch_size = batch_size
 
     @torch.no_grad()

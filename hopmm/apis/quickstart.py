@@ -32,7 +32,7 @@ class Budget:
 
 
 BUDGETS = {
-    'small': Budget(train_frames=16, test_frames=8, test_questions=24, steps=24, lr=1e-4),
+    'small': Budget(train_frames=16, test_frames=8, test_questions=24, steps=16, lr=1e-4),
     'tiny': Budget(train_frames=160, test_frames=40, test_questions=120, steps=240, lr=1e-3),
 }
 

@@ -4,6 +4,11 @@ Can go when its logger takes one level for the console and another for the file.
 """
 
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from mmengine.logging import MMLogger
 
 _FILE_ONLY = (
     'System environment:',
@@ -22,3 +27,19 @@ def keep_console_short(logger: logging.Logger) -> None:
     for handler in logger.handlers:
         if not isinstance(handler, logging.FileHandler):
             handler.addFilter(lambda record: not any(s in str(record.msg) for s in _FILE_ONLY))
+
+
+@contextmanager
+def quiet_config_parsing() -> Iterator[None]:
+    """mmengine announces, on stdout, each environment variable that a config reads."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return 'to replace item in config' not in str(record.msg)
+
+    with redirect_stdout(sys.stderr):
+        logger = MMLogger.get_current_instance()
+        logger.addFilter(is_news)
+        try:
+            yield
+        finally:
+            logger.removeFilter(is_news)

@@ -1,13 +1,12 @@
 import importlib
-import io
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import redirect_stdout
 from typing import Any
 
 from mmengine.config import Config
 
+from hopmm.compat.mmengine_logs import quiet_config_parsing
 from hopmm.config.catalog import find_config
 from hopmm.config.checking import check_config, check_option
 from hopmm.errors import UserError, first_line
@@ -19,7 +18,7 @@ def load_config(
     """Reads a config, applies `--cfg-options`, imports its plugins and checks its keys."""
     path = find_config(name_or_path)
     try:
-        with redirect_stdout(io.StringIO()):  # mmengine announces each environment variable
+        with quiet_config_parsing():
             cfg = Config.fromfile(str(path), import_custom_modules=False)
     except Exception as error:  # a config is a program, and may raise anything
         raise UserError(f'{path}: {type(error).__name__}: {first_line(error)}') from error

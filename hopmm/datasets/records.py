@@ -1,6 +1,6 @@
 """A record is what a reader gives for one sample: a `Sample`'s fields, with `images` as paths."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -42,9 +42,11 @@ def as_text(value: Any, name: str) -> str:
 def as_history(turns: Any) -> list[tuple[str, str]]:
     """Earlier turns, each a (question, answer) pair or a dict with those two keys."""
     history = []
-    for turn in [turns] if isinstance(turns, str | Mapping) else turns or ():
-        pair = (turn.get('question'), turn.get('answer')) if isinstance(turn, Mapping) else turn
-        if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+    for turn in turns if isinstance(turns, list | tuple) else [turns] if turns else []:
+        pair: Any = (
+            (turn.get('question'), turn.get('answer')) if isinstance(turn, Mapping) else turn
+        )
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise UserError(f'"history" must list [question, answer] pairs, not {turn!r:.60}')
         question, answer = pair
         # A model's own earlier answer may be empty.

@@ -65,7 +65,7 @@ class QATrainLoop(EpochBasedTrainLoop):
             GlobalBatchSampler,
             dataset=dataset,
             global_batch_size=global_batch_size,
-            seed=runner.seed,
+            seed=runner.shared_seed,
         )
         loader_cfg.update(dataset=dataset, sampler=None, batch_sampler=self.sampler)
         loader = runner.build_dataloader(loader_cfg, runner.seed)

@@ -1,6 +1,7 @@
 import os
 from collections.abc import Mapping
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, save_ch
 from hopmm.registry import MODEL_WRAPPERS
 
 _STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
+_run_numbers = count()
 
 
 class HoPRunner(Runner):
@@ -29,7 +31,15 @@ class HoPRunner(Runner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get('default_scope', 'mmengine') == 'mmengine':
             kwargs['default_scope'] = 'hopmm'
+        # mmengine gives runs of one name and second the same logger, and so the same log folder.
+        if number := next(_run_numbers):
+            kwargs['experiment_name'] = f'{kwargs.get("experiment_name") or "run"}{number}'
         super().__init__(*args, **kwargs)
+
+    @property
+    def shared_seed(self) -> int:
+        """The first process's seed. With `diff_rank_seed`, mmengine adds the rank to it."""
+        return self.seed - (self.rank if self._randomness_cfg.get('diff_rank_seed') else 0)
 
     @property
     def bare_model(self) -> Any:
@@ -106,7 +116,7 @@ class HoPRunner(Runner):
 
     def load_checkpoint(self, filename: str) -> Checkpoint:
         checkpoint = Checkpoint.open(filename)
-        checkpoint.load_into(self.bare_model)
+        checkpoint.load_into(self.bare_model, self.cfg.get('model'))
         self._has_loaded = True
         self.logger.info(f'Loaded {checkpoint.folder}')
         return checkpoint
@@ -153,7 +163,8 @@ class HoPRunner(Runner):
     def _data_order(self) -> dict[str, int]:
         """What decides which samples a step gets."""
         loader = self.train_dataloader
-        return {'seed': self.seed, 'samples': len(loader.dataset), 'steps_per_epoch': len(loader)}
+        sizes = {'samples': len(loader.dataset), 'steps_per_epoch': len(loader)}
+        return {'seed': self.shared_seed, **sizes}
 
 
 def _join_process_group(backend: str | None = None, timeout: float = 7200) -> None:

@@ -85,7 +85,10 @@ def _frozen_features(
         if any(parameter.requires_grad for parameter in encoder.parameters()):
             cache = None  # P changes with every step
     precision = torch.is_autocast_enabled(context.device.type)
-    keys = [(source, precision, *_row_key(context, row, depends_on)) for row in _rows(context)]
+    keys = [
+        (source, precision, *_row_key(context, row, depends_on))
+        for row in range(len(context.frames))
+    ]
 
     found: dict[Hashable, Features] = {}
     wanted: dict[tuple, list[int]] = defaultdict(list)  # rows to extract, by frame size
@@ -110,10 +113,6 @@ def _frozen_features(
         name: _stack([found[key][name].to(context.device) for key in keys])
         for name in found[keys[0]]
     }
-
-
-def _rows(context: Context) -> range:
-    return range(len(context.frames))
 
 
 def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]:

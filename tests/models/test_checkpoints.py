@@ -108,6 +108,17 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, changes, message):
         Checkpoint.open(tmp_path / 'c').load_into(tiny_model(**changes))
 
 
+def test_changes_that_the_tensors_do_not_show_are_reported(tmp_path):
+    cfg = shrink({**SMALL_PARTS, 'fusion': dict(type='ParallelCrossAttention')})
+    save_checkpoint(tmp_path / 'c', build(cfg), {'config': {'model': cfg}})
+    cfg['hints']['semantic']['top_k'] = 4
+    with pytest.warns(UserWarning, match=r'settings: model\.hints\.semantic\.top_k was not set'):
+        Checkpoint.open(tmp_path / 'c').load_into(build(cfg), cfg)
+    cfg['fusion']['type'] = 'SequentialCrossAttention'
+    with pytest.raises(UserError, match=r'fusion\.type was ParallelCrossAttention'):
+        Checkpoint.open(tmp_path / 'c').load_into(build(cfg), cfg)
+
+
 def test_a_newer_format_or_a_cut_file_is_refused(tmp_path):
     model = tiny_model()
     save_checkpoint(tmp_path / 'c', model, {})

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
+from hopmm.models.checkpoints.settings import check_settings
 from hopmm.version import __version__
 
 FORMAT_VERSION = 1
@@ -47,8 +48,11 @@ class Checkpoint:
             )
         return cls(folder, meta)
 
-    def load_into(self, model: nn.Module) -> None:
-        """Changes nothing unless all of it fits."""
+    def load_into(self, model: nn.Module, model_cfg: Mapping | None = None) -> None:
+        """Changes nothing unless all of it fits. `model_cfg` is what `model` was built from."""
+        trained_cfg = self.meta.get('config', {}).get('model')
+        if trained_cfg and model_cfg:
+            check_settings(trained_cfg, model_cfg, str(self.folder))
         try:
             stored = load_file(self.folder / _WEIGHTS)
         except (OSError, SafetensorError) as error:
