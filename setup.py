@@ -31,8 +31,10 @@ setup(
         'mmengine>=0.10.6,<0.12',
         'numpy',
         'pillow>=10',
+        'protobuf',  # with sentencepiece, for tokenizers that ship only tokenizer.model
         'safetensors>=0.4.3',
         'scipy',  # transformers' Mask2Former does not build without it
+        'sentencepiece',
         'timm',  # DETR's ResNet
         'torch>=2.6',
         'torchvision',

@@ -13,19 +13,22 @@ from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 
+# mmengine wants each of these groups whole or not at all.
+_TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')
+_VALIDATION = ('val_dataloader', 'val_cfg', 'val_evaluator')
+_TESTING = ('test_dataloader', 'test_cfg', 'test_evaluator')
+
 
 def train(cfg: Config) -> Path:
     """Trains, and returns the last checkpoint. Under torchrun, every process calls this."""
-    cfg = _prepare(cfg, needs=('train_dataloader', 'train_cfg', 'optim_wrapper'))
-    if Path(cfg.work_dir, LAST_CHECKPOINT).exists() and not cfg.get('resume'):
+    cfg = _prepare(cfg, needs=_TRAINING)
+    pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
+    if pointer.exists() and not _resumes_in_place(cfg):
         raise UserError(
             f'{cfg.work_dir} holds an earlier run; go on with --resume, or give another --work-dir'
         )
-    if any(key in cfg and cfg[key] is None for key in _VALIDATION):
-        cfg.merge_from_dict(dict.fromkeys(_VALIDATION))
     with _runner(cfg) as runner:
         runner.train()
-    pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
 
 
@@ -37,14 +40,22 @@ def test(
     cfg.resume = False
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)
-    cfg = _prepare(cfg, needs=('test_dataloader', 'test_cfg', 'test_evaluator'))
+    cfg = _prepare(cfg, needs=_TESTING)
     if out is not None:
         _direct_predictions(cfg, Path(out))
     with _runner(cfg) as runner:
         return runner.test()
 
 
-_VALIDATION = ('val_cfg', 'val_dataloader', 'val_evaluator')
+def work_dir_of(cfg: Config) -> str:
+    return cfg.get('work_dir') or str(Path('work_dirs', Path(cfg.filename or 'run').stem))
+
+
+def _resumes_in_place(cfg: Config) -> bool:
+    if not cfg.get('resume'):
+        return False
+    start = Checkpoint.open(cfg.get('load_from') or cfg.work_dir)
+    return start.folder.resolve().parent == Path(cfg.work_dir).resolve()
 
 
 def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
@@ -52,10 +63,14 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     for key in needs:
         if cfg.get(key) is None:
             raise UserError(f'{cfg.filename}: the config has no `{key}`')
+    for group in (_TRAINING, _VALIDATION, _TESTING):
+        if any(cfg.get(key) is None for key in group):
+            cfg.merge_from_dict(dict.fromkeys(group))
+    if cfg.optim_wrapper is None:
+        cfg.param_scheduler = None
     if cfg.get('load_from'):
         Checkpoint.open(cfg.load_from)  # a wrong path should not wait for the model to load
-    if not cfg.get('work_dir'):
-        cfg.work_dir = str(Path('work_dirs', Path(cfg.filename or 'run').stem))
+    cfg.work_dir = work_dir_of(cfg)
     _make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
     return cfg

@@ -1,13 +1,18 @@
 """The `hopmm` command. Heavy imports wait until a command runs, so that `--help` is quick."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from hopmm.cli import ask, list_, test, train
 from hopmm.errors import UserError
 from hopmm.version import __version__
+
+EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'
+"""Names a file by which one launched process tells the others that it has reported a mistake."""
 
 _COMMANDS = {'ask': ask, 'train': train, 'test': test, 'list': list_}
 
@@ -27,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(args: argparse.Namespace) -> int:
     """Calls `args.run`. What it returns goes to stdout, and all that it prints to stderr."""
+    mark = os.environ.get(EXPLAINED_MARK)
     try:
         with redirect_stdout(sys.stderr):
             result = args.run(args)
@@ -34,7 +40,13 @@ def run_command(args: argparse.Namespace) -> int:
         # A loader's worker re-raises with its traceback in front of the message.
         message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()
         print(f'hopmm: error: {message}', file=sys.stderr)
+        if mark:
+            Path(mark).touch()
         return 2
+    except RuntimeError:
+        if mark and Path(mark).exists():  # a collective has lost the process that made the report
+            return 2
+        raise
     except KeyboardInterrupt:
         return 130
     if result:

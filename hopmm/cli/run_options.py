@@ -26,6 +26,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
 def read_config(args: Namespace) -> Any:
     from mmengine.config import DictAction
 
+    from hopmm.apis.runs import work_dir_of
     from hopmm.config.loading import load_config
     from hopmm.models.tiny import shrink
 
@@ -39,8 +40,8 @@ def read_config(args: Namespace) -> Any:
         except AssertionError as error:
             raise UserError(f'--cfg-options {key}: the brackets in {value} do not pair') from error
     cfg = load_config(args.config, options)
-    if args.work_dir:
-        cfg.work_dir = args.work_dir
+    is_trial = args.tiny and not cfg.get('work_dir')  # which must not take the real run's folder
+    cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')
     if args.tiny:
         cfg.model = shrink(cfg.model)
     return cfg

@@ -1,6 +1,7 @@
 """Train a model, and print the path of its last checkpoint."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from hopmm.cli.run_options import add_run_arguments, once, read_config
 
@@ -19,11 +20,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> str:
     from hopmm.apis.runs import train
+    from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 
     cfg = read_config(args)
-    if args.resume:
-        cfg.resume = True
-        cfg.load_from = None if args.resume is True else args.resume
+    if isinstance(args.resume, str):
+        cfg.resume, cfg.load_from = True, args.resume
+    elif args.resume and Path(cfg.work_dir, LAST_CHECKPOINT).is_file():
+        cfg.resume, cfg.load_from = True, None  # with none yet, the run starts as configured
     if args.no_validate:
         cfg.val_cfg = None
     return once(str(train(cfg)))

@@ -14,7 +14,6 @@ _FILE_ONLY = (
     'System environment:',
     'Config:\n',
     'Hooks will be executed',
-    'Distributed training is not used',
     'paramwise_options --',
     'is skipped since',
     'is duplicate. It is skipped',

@@ -17,7 +17,6 @@ from hopmm.errors import UserError, require_positive_int
 
 _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'activation_checkpointing',
-    'compile',
     'custom_imports',
     'feature_cache',
     'find_unused_parameters',
@@ -43,7 +42,7 @@ _COMPONENTS: dict[str, tuple[Registry, str | None]] = {
     'val_evaluator': (registry.METRICS, None),
     'test_evaluator': (registry.METRICS, None),
 }
-_LOADER_KEYS = (arguments_of(DataLoader) or set()) | {'num_batch_per_epoch'}
+_LOADER_KEYS = (arguments_of(DataLoader) or set()) - {'shuffle'}  # that is the sampler's
 _PLAIN_KEYS: dict[str, set[str]] = {
     'custom_imports': {'imports', 'allow_failed_imports'},
     'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
@@ -96,6 +95,8 @@ def check_config(cfg: Config) -> None:
             if not isinstance(section, Mapping):
                 raise UserError(f'{where} must be a dict, not {section!r}')
             check_keys(section.keys(), keys, where, where)
+            if section.get('persistent_workers') and not section.get('num_workers'):
+                raise UserError(f'{where}.persistent_workers needs num_workers above 0')
             if 'batch_size' in section:
                 require_positive_int(f'{where}.batch_size', section['batch_size'])
     for path, (components, default_type) in _COMPONENTS.items():

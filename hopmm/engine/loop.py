@@ -41,6 +41,11 @@ class QATrainLoop(EpochBasedTrainLoop):
         val_interval: int | None = None,
     ) -> None:
         loader_cfg = dict(dataloader)
+        for key in ('drop_last', 'batch_sampler'):
+            if loader_cfg.get(key):
+                raise UserError(
+                    f'train_dataloader.{key}: the sampler makes the batches; leave it out'
+                )
         self.micro_batch_size = loader_cfg.pop('batch_size', 1)
         if global_batch_size is None:
             global_batch_size = self.micro_batch_size * runner.world_size

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from mmengine.dist import barrier, is_main_process
 from mmengine.logging import MMLogger
-from mmengine.model import is_model_wrapper
+from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import nn
 
@@ -72,8 +72,11 @@ class HoPRunner(Runner):
         """`build_model` has done it, for testing as well as training."""
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
+        model = model.to(self.device)  # mmengine would also choose MPS, where hopmm is untested
         if not self.distributed:
-            return super().wrap_model(model_wrapper_cfg, model)
+            return revert_sync_batchnorm(model)
+        if self.cfg.get('sync_bn'):
+            model = convert_sync_batchnorm(model, self.cfg.sync_bn)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return model
         defaults = {
@@ -123,11 +126,11 @@ class HoPRunner(Runner):
 
     def resume(self, filename: str) -> None:
         checkpoint = self.load_checkpoint(filename)
-        for key, now in self._data_order().items():
+        for key, now in self._plan().items():
             if (then := checkpoint.meta.get(key)) != now:
                 raise UserError(
                     f'{checkpoint.folder} was trained with {key} {then}, and now it is {now}; '
-                    'resume with the same seed, data and batch, or start anew with load_from'
+                    'resume with the same settings, or start a new run from it with load_from'
                 )
         state = checkpoint.read_training_state()
         self.optim_wrapper.load_state_dict(state['optimizer'])
@@ -145,7 +148,7 @@ class HoPRunner(Runner):
         if is_main_process():
             cfg = self.cfg.to_dict()
             config = {key: cfg[key] for key in _STORED_CONFIG if key in cfg}
-            progress = {'iter': self.iter, 'epoch': self.epoch, **self._data_order()}
+            progress = {'iter': self.iter, 'epoch': self.epoch, **self._plan()}
             state = self._training_state() if save_optimizer else None
             save_checkpoint(
                 folder, self.bare_model, {**progress, **(meta or {}), 'config': config}, state
@@ -160,11 +163,16 @@ class HoPRunner(Runner):
             'schedulers': [scheduler.state_dict() for scheduler in self.param_schedulers or []],
         }
 
-    def _data_order(self) -> dict[str, int]:
-        """What decides which samples a step gets."""
-        loader = self.train_dataloader
-        sizes = {'samples': len(loader.dataset), 'steps_per_epoch': len(loader)}
-        return {'seed': self.shared_seed, **sizes}
+    def _plan(self) -> dict[str, Any]:
+        """What decides a step's samples and learning rate, and so must not change on resuming."""
+        plan = {
+            'seed': self.shared_seed,
+            'samples': len(self.train_dataloader.dataset),
+            'steps_per_epoch': len(self.train_dataloader),
+            'max_iters': self.max_iters,
+        }
+        groups = getattr(self.optim_wrapper, 'param_groups', [])  # none before training starts
+        return {**plan, 'lr': sorted({group.get('initial_lr', group['lr']) for group in groups})}
 
 
 def _join_process_group(backend: str | None = None, timeout: float = 7200) -> None:
@@ -173,6 +181,12 @@ def _join_process_group(backend: str | None = None, timeout: float = 7200) -> No
     The timeout is long because processes finish their shares of a test at different times.
     """
     if torch.cuda.is_available():
+        processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
+        if processes > gpus:
+            raise UserError(
+                f'{processes} processes for {gpus} GPU(s); start fewer, '
+                'or set CUDA_VISIBLE_DEVICES= to run on CPUs'
+            )
         torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
         backend = backend or 'nccl'
     elif backend in (None, 'nccl'):

@@ -45,6 +45,19 @@ def test_every_config_trains_tests_and_answers(config, toy_table, tmp_path, caps
     assert second['question'] == 'Go?'
 
 
+def test_resume_goes_on_from_the_work_folder_or_else_starts_as_configured(
+    toy_table, tmp_path, capsys
+):
+    train = ['train', HOP, '--no-validate', '--resume']
+    assert main([*train, *arguments(toy_table, tmp_path / 'first')]) == 0
+    second = [*train, *arguments(toy_table, tmp_path / 'second', f'load_from={tmp_path / "first"}')]
+    assert main(second) == 0
+    assert f'Loaded {tmp_path / "first" / "iter_2"}' in capsys.readouterr().err
+    assert main(second) == 0
+    err = capsys.readouterr().err
+    assert f'Loaded {tmp_path / "second" / "iter_2"}' in err and 'Iter(train)' not in err
+
+
 def test_list(capsys):
     assert main(['list']) == 0
     assert capsys.readouterr().out.split() == list_models()
@@ -65,6 +78,8 @@ def test_list(capsys):
         ('train_dataloader.batchsize=2', 'train_dataloader.batchsize'),
         ('train_dataloader.sampler.type=DefaultSampler', 'GlobalBatchSampler'),
         ('test_dataloader.dataset.annfile=x', 'test_dataloader.dataset.annfile'),
+        ('train_dataloader.drop_last=True', 'train_dataloader.drop_last'),
+        ('test_dataloader.shuffle=True', 'test_dataloader.shuffle'),
         ('optim_wrapper.lr=1', 'optim_wrapper.lr'),
         ('optim_wrapper.optimizer.learning_rate=1', 'AdamW takes no such key'),
         ('optim_wrapper.accumulative_counts=2', 'global_batch_size'),

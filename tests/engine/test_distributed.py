@@ -67,7 +67,10 @@ def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_mistake_ends_every_process_without_a_traceback(setup):
-    done = run_program('bash', 'tools/dist_train.sh', setup[1], 2, '--cfg-options', 'lr=1')
+def test_one_processs_bad_image_ends_all_without_a_traceback(setup, tmp_path):
+    rows = read_rows(tmp_path / 't.jsonl')
+    rows[1]['images'] = ['t.jsonl']  # in the second process's share
+    write_rows(tmp_path / 't.jsonl', rows)
+    done = run_program('bash', 'tools/dist_train.sh', setup[1], 2)
     assert done.returncode == 2
-    assert "nothing takes 'lr'" in done.stderr and 'Traceback' not in done.stderr
+    assert 'line 2: cannot read the image' in done.stderr and 'Traceback' not in done.stderr

@@ -89,9 +89,22 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_table, tmp_path, step):
     for name, tensor in unbroken.items():
         assert torch.allclose(resumed[name], tensor, atol=1e-4), name
 
-    cfg.randomness.seed = 1
-    with pytest.raises(UserError, match='trained with seed 0, and now it is 1'):
+    with pytest.raises(UserError, match='holds an earlier run'):  # another than the one resumed
         runs.train(cfg)
+
+
+@pytest.mark.parametrize(
+    ('change', 'message'),
+    [
+        ({'randomness.seed': 1}, 'seed 0, and now it is 1'),
+        ({'train_cfg.max_epochs': 3}, 'max_iters 2, and now it is 6'),
+        ({'optim_wrapper.optimizer.lr': 1}, 'trained with lr'),
+    ],
+)
+def test_resuming_never_ignores_a_changed_setting(toy_table, tmp_path, change, message):
+    runs.train(tiny_config(toy_table, tmp_path, FAST))
+    with pytest.raises(UserError, match=message):
+        runs.train(tiny_config(toy_table, tmp_path, {**FAST, **change, 'resume': True}))
 
 
 @pytest.mark.parametrize(

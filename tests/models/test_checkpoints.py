@@ -167,6 +167,13 @@ def test_pretrained_weights_are_never_left_random_or_unused(sources, edit, messa
         build(config_from(sources))
 
 
+def test_a_swapped_type_that_keeps_the_old_pretrained_is_named(sources):
+    cfg = config_from(sources)
+    cfg['hints']['affinity'] = dict(type='DETRSemantic', pretrained=str(sources / 'affinity'))
+    with pytest.raises(UserError, match='holds a dinov2 model, not detr'):
+        build(cfg)
+
+
 def test_building_and_loading_are_two_steps(sources):
     weights = sources / 'llm' / 'model.safetensors'
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}

@@ -36,9 +36,12 @@ def test_untrained_hop_equals_its_base(fusion):
 @pytest.mark.parametrize('fusion', FUSIONS)
 def test_each_hint_changes_the_logits(parts, fusion):
     model = tiny_model(parts, fusion=dict(type=fusion))
-    for name, parameter in model.fusion.named_parameters():
-        if '.key.' in name:  # even attention would forget Sequential's earlier hints
+    for name, parameter in model.named_parameters():
+        # Even attention, or DETR queries that are all alike, would hide Sequential's first hint.
+        if name.startswith('fusion.') and '.key.' in name:
             torch.nn.init.normal_(parameter, std=1)
+        elif 'query_position_embeddings' in name:
+            torch.nn.init.normal_(parameter, std=10)
     logits = model(mixed_batch())
     for name, hint in model.hints.items():
         with hint.register_forward_hook(lambda _, __, out: replace(out, values=-3 * out.values)):

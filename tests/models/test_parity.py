@@ -6,6 +6,7 @@ import transformers
 from PIL import Image
 from torch.testing import assert_close
 
+from hopmm import UserError
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.structures import Sample
 from tests.helpers import build, frame
@@ -169,6 +170,10 @@ def test_other_causal_lms(tmp_path, kind, settings):
     peer.save_pretrained(tmp_path)
     build_byte_tokenizer().save_pretrained(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    if kind == 'gemma2' and transformers.__version__.startswith('4.'):
+        with pytest.raises(UserError, match='needs transformers 5'):
+            around_llm(tmp_path)
+        return
     model, sample = around_llm(tmp_path), Sample('Why?', [], ['A bus.'])
     text = '<s>Question: Why?\nAnswer:'
     ids = ids_of(tokenizer, text), ids_of(tokenizer, text + ' A bus.</s>')

@@ -1,6 +1,10 @@
+import string
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hopmm.models.checkpoints.hub import read_tokenizer
 from hopmm.models.llms import FRAME, TEMPLATES
@@ -33,6 +37,18 @@ def test_users_text_stays_text(encoder, question, answer, earlier):
     assert markup(prompt) == markup(harmless)
     assert encoder.tokenizer.decode(encoder.tokenize(question)) == question
     assert encoder.tokenizer.decode(prompt.answer) == f' {answer}<end_of_utterance>'
+
+
+def test_a_sentencepiece_tokenizer_adds_no_spaces():
+    symbols = ['\u2581', '\n', *string.ascii_letters, *string.punctuation]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme='first', split=False)
+    core.decoder = decoders.Metaspace(prepend_scheme='never')
+    core.add_special_tokens(['</s>', '<image>'])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token='</s>')
+    sample = Sample('Go?', [frame(0)], ['a<image>b </s>'])
+    answer = PromptEncoder(tokenizer, TEMPLATES['vicuna_v1']).encode(sample, True).answer
+    assert tokenizer.convert_ids_to_tokens(answer) == [*'\u2581a<image>b\u2581</s>', '</s>']
 
 
 def test_training_and_generation_share_the_prompt(encoder):

@@ -28,25 +28,37 @@ class DownloadError(UserError):
 
 
 def read_config(source: str) -> Any:
-    with _reading(source):
+    with _reading(source), quiet_transformers():
         return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
 def read_tokenizer(source: str) -> Any:
-    with _reading(source):
+    with _reading(source), quiet_transformers():
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def read_architecture(
-    source: str | None, architecture: Mapping | None, section: str | None = None
+    source: str | None,
+    architecture: Mapping | None,
+    section: str | None = None,
+    families: tuple[str, ...] = ('',),
 ) -> dict:
-    """`architecture` if it is given, else `source`'s config, or that config's `section`."""
+    """`architecture` if it is given, else `source`'s config, or that config's `section`.
+
+    The `model_type` that is read must start with one of `families`.
+    """
     if architecture is not None:
         return json.loads(json.dumps(architecture))  # a copy that transformers may change
     if source is None:
         raise UserError('give `pretrained`, or `architecture` for random weights')
     config = read_config(source)
-    return (getattr(config, section, config) if section else config).to_dict()
+    config = getattr(config, section, config) if section else config
+    if not config.model_type.startswith(families):
+        raise UserError(
+            f'{source} holds a {config.model_type} model, not {families[0]}; set `pretrained` too '
+            '(to swap a type, add _delete_=True)'
+        )
+    return config.to_dict()
 
 
 def read_tensors(source: str, layouts: Sequence[Layout]) -> dict[str, Tensor]:
@@ -105,12 +117,11 @@ def _load(path: Path) -> dict[str, Tensor]:
 @contextmanager
 def _reading(source: str) -> Iterator[None]:
     try:
-        with quiet_transformers():
-            yield
+        yield
     except UserError:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, vary by version
-        if Path(source).is_dir():
+        if Path(source).is_dir() or type(error) in (ValueError, KeyError, ImportError):
             raise UserError(f'cannot read the model in {source}: {first_line(error)}') from error
         raise DownloadError(
             f'cannot download {source}: check the name and the network, or give a local folder '

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hopmm.compat.transformers_logs import quiet_transformers
+from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.models.checkpoints.hub import Layout, read_tensors
 
@@ -83,7 +83,7 @@ class Backbone(Pretrained):
         ignored: Sequence[str] = (),
         frozen: bool = True,
     ) -> None:
-        with torch.device('meta') if source else nullcontext(), quiet_transformers():
+        with building_on('meta' if source else torch.empty(0).device), quiet_transformers():
             model = model_class(config)
         super().__init__(model.requires_grad_(not frozen), source, layouts, ignored)
 

@@ -36,7 +36,8 @@ class CLIPEncoder(Encoder):
         view: str = 'pad',
     ) -> None:
         super().__init__()
-        config = CLIPVisionConfig(**read_architecture(pretrained, architecture, 'vision_config'))
+        settings = read_architecture(pretrained, architecture, 'vision_config', ('clip',))
+        config = CLIPVisionConfig(**settings)
         if layer not in range(-config.num_hidden_layers - 1, config.num_hidden_layers + 1):
             raise UserError(f'layer is {layer}, in a tower of {config.num_hidden_layers} layers')
         self.tower = Backbone(CLIPVisionModel, config, pretrained, _LAYOUTS, ['position_ids'])

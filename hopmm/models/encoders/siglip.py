@@ -10,6 +10,7 @@ from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, Frame, View
 from hopmm.structures.view import stack_images
 
+_FAMILIES = ('siglip', 'idefics3', 'smolvlm')
 _LAYOUTS = tower_layouts('model.vision_model.')
 
 
@@ -28,7 +29,7 @@ class SigLIPEncoder(Encoder):
         view: str = 'stretch',
     ) -> None:
         super().__init__()
-        settings = read_architecture(pretrained, architecture, 'vision_config')
+        settings = read_architecture(pretrained, architecture, 'vision_config', _FAMILIES)
         settings.pop('model_type', None)  # SmolVLM's tower is SigLIP under another name
         config = SiglipVisionConfig(**{**settings, 'vision_use_head': False})
         self.tower = Backbone(SiglipVisionModel, config, pretrained, _LAYOUTS, ['.head.'])

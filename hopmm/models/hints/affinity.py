@@ -28,7 +28,7 @@ class DINOv2Affinity(Hint):
         image_size: int = 518,
     ) -> None:
         super().__init__()
-        config = Dinov2Config(**read_architecture(pretrained, architecture))
+        config = Dinov2Config(**read_architecture(pretrained, architecture, families=('dinov2',)))
         require_positive_int('image_size', image_size)
         if image_size % config.patch_size:  # the remainder would be cropped, shifting the grid
             raise UserError(f'image_size {image_size} is no multiple of {config.patch_size}')

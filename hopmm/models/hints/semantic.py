@@ -82,7 +82,7 @@ class DETRSemantic(QuerySemantic):
         top_k: int = 16,
         image_size: Sequence[int] = (800, 1333),
     ) -> None:
-        settings = read_architecture(pretrained, architecture)
+        settings = read_architecture(pretrained, architecture, families=('detr',))
         # Otherwise transformers 4 downloads an ImageNet ResNet, only to overwrite it.
         config = DetrConfig(**{**settings, 'use_pretrained_backbone': False})
         ignored = ['num_batches_tracked']
@@ -107,7 +107,8 @@ class Mask2FormerSemantic(QuerySemantic):
         top_k: int = 16,
         image_size: Sequence[int] = (512, 1024),
     ) -> None:
-        config = Mask2FormerConfig(**read_architecture(pretrained, architecture))
+        settings = read_architecture(pretrained, architecture, families=('mask2former',))
+        config = Mask2FormerConfig(**settings)
         ignored = ['relative_position_index', 'criterion.']
         teacher = Backbone(Mask2FormerForUniversalSegmentation, config, pretrained, ignored=ignored)
         super().__init__(teacher, top_k, image_size)

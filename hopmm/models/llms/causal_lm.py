@@ -61,7 +61,7 @@ class HFCausalLM(LLM):
             self.lm.model.get_output_embeddings().requires_grad_(False)
         self.width = embeddings.embedding_dim
         self.max_length = max_length or getattr(config, 'max_position_embeddings', None)
-        self._cache_name = kv_cache_name(model_class)
+        self._cache_name = kv_cache_name(model_class, config)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
 
         vocabulary = tokenizer or pretrained

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from hopmm.errors import UserError
@@ -13,7 +12,7 @@ from hopmm.structures import Sample
 FRAME = -200
 """Stands in the ids where a frame's tokens go."""
 
-_Pieces = list[str | list[int]]  # text that is still to be tokenized, or finished ids
+_Pieces = list[str | int | None]  # text, a finished id, or None to cut the text at that point
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,9 @@ class PromptEncoder:
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         template, bos = self.template, self.tokenizer.bos_token_id
-        pieces: _Pieces = [[bos]] if template.bos and bos is not None else []
+        pieces: _Pieces = [bos] if template.bos and bos is not None else []
         pieces.append(template.start)
-        frame: _Pieces = [template.before_frame, [FRAME], template.after_frame]
+        frame: _Pieces = [template.before_frame, FRAME, template.after_frame]
         pieces += frame * len(sample.frames) or [template.without_frames]
         for question, answer in sample.history:
             pieces += [*self._quote(question), template.ask, template.before_answer]
@@ -68,23 +67,29 @@ class PromptEncoder:
         return Prompt(ids, [*answer_ids, self.stop_id])
 
     def _quote(self, text: str) -> _Pieces:
-        """Spells out the special tokens that a user's text names."""
-        return [
-            self._spell(part) if index % 2 else part
-            for index, part in enumerate(self._special.split(text))
-        ]
-
-    def _spell(self, name: str) -> list[int]:
-        # In two halves, neither of which the tokenizer can take for the token.
-        return self._encode(name[:1]) + self._encode(name[1:])
+        """Cuts through each special token's name, so that the tokenizer never sees it whole."""
+        pieces: _Pieces = []
+        for index, part in enumerate(self._special.split(text)):
+            pieces += [part[:1], None, part[1:]] if index % 2 else [part]
+        return pieces
 
     def _join(self, pieces: _Pieces) -> list[int]:
         """Neighbouring text is tokenized as one string, as the model saw it in training."""
         ids: list[int] = []
-        for is_text, group in groupby(pieces, key=lambda piece: isinstance(piece, str)):
-            run: list[Any] = list(group)
-            ids += self._encode(''.join(run)) if is_text else [i for part in run for i in part]
+        text, follows_cut = '', False
+        for piece in [*pieces, None]:
+            if isinstance(piece, str):
+                text += piece
+                continue
+            ids += self._encode_continuation(text) if follows_cut else self._encode(text)
+            ids += [] if piece is None else [piece]
+            text, follows_cut = '', piece is None
         return ids
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts in front of a string."""
+        anchor, anchored = self._encode('\n'), self._encode(f'\n{text}')
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
