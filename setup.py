@@ -1,9 +1,17 @@
+from itertools import chain
 from pathlib import Path
 from runpy import run_path
 from shutil import copytree, ignore_patterns
 
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
+
+EXTRAS = {
+    'captions': ['pycocoevalcap==1.2'],
+    'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
+    'video': ['av>=14.1'],
+}
+TEST_TOOLS = ['hypothesis', 'mypy', 'pytest', 'ruff']
 
 
 class BuildWithConfigs(build_py):
@@ -27,10 +35,11 @@ setup(
     install_requires=[
         'charset-normalizer>=3.3',
         'huggingface-hub>=0.24',
+        'jinja2',
         'mmcv-lite>=2.1.0,<2.2.0',
         'mmengine>=0.10.6,<0.12',
         'numpy',
-        'pillow>=10',
+        'pillow>=10.1',
         'protobuf',  # with sentencepiece, for tokenizers that ship only tokenizer.model
         'safetensors>=0.4.3',
         'scipy',  # transformers' Mask2Former does not build without it
@@ -38,9 +47,11 @@ setup(
         'timm',  # DETR's ResNet
         'torch>=2.6',
         'torchvision',
+        'tqdm',
         'transformers>=4.48.0,<6',
     ],
-    extras_require={'dev': ['hypothesis', 'mypy', 'pytest', 'ruff']},
+    extras_require={**EXTRAS, 'dev': [*chain(*EXTRAS.values()), *TEST_TOOLS]},
+    package_data={'hopmm.visualization': ['*.html']},
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},
 )

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +33,11 @@ def atomic_path(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with atomic_path(target) as draft:
         draft.write_text(text, encoding='utf-8')
+
+
+def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
+    if target.is_dir() or any(target.resolve() == Path(path).resolve() for path in inputs):
+        raise UserError(f'{target} is a folder or one of the inputs; name a new file')
 
 
 def _flush(path: Path) -> None:

@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hopmm.cli import main
 from hopmm.config.loading import load_config
 from hopmm.engine import build_model
+from hopmm.media import Footage
 from hopmm.models.tiny import shrink
+from hopmm.readers import Record
 from hopmm.structures import Frame, Sample
 
 ROOT = Path(__file__).parents[1]
@@ -75,6 +78,10 @@ def mixed_batch():
     ]
 
 
+def record(number, *references, **labels):
+    return Record(str(number), f'row {number}', Footage(), 'Go?', references, **labels)
+
+
 def write_rows(path, rows):
     path.write_text(''.join(json.dumps(row) + '\n' for row in rows), encoding='utf-8')
     return path
@@ -101,6 +108,21 @@ def tiny_config(table, work_dir, options=None, config=HOP):
 def logged(work_dir, key='loss'):
     files = sorted(Path(work_dir).glob('*/vis_data/scalars.json'))
     return [row[key] for file in files for row in read_rows(file) if key in row]
+
+
+def output_of(capsys, *argv, status=0):
+    capsys.readouterr()
+    assert main([str(word) for word in argv]) == status, capsys.readouterr().err
+    return capsys.readouterr().out
+
+
+def error_of(capsys, *argv):
+    capsys.readouterr()
+    assert main([str(word) for word in argv]) == 2
+    out, err = capsys.readouterr()
+    assert not out and 'Traceback' not in err
+    assert err.splitlines()[-1].startswith('hopmm: error: ')
+    return err.splitlines()[-1]
 
 
 def run_program(*command, cwd=ROOT):

@@ -3,16 +3,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.config import Config
 
 from hopmm.config.loading import import_plugins, load_config
-from hopmm.datasets.images import read_frame
-from hopmm.datasets.records import as_history, as_text
 from hopmm.engine import build_model
 from hopmm.errors import UserError, first_line, require_positive_int
+from hopmm.media import VideoSampling
+from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.readers.values import as_history, as_text
 from hopmm.structures import Sample
 
 
@@ -50,7 +50,7 @@ class HoPInferencer:
         weights = weights or cfg.get('load_from')
         checkpoint = Checkpoint.open(weights) if weights else None
         import_plugins(cfg.get('custom_imports'))
-        self.model = build_model(
+        self.model: Any = build_model(
             cfg['model'], device, cfg.get('precision', 'auto'), cfg.get('feature_cache')
         ).eval()
         if checkpoint is not None:
@@ -69,13 +69,14 @@ class HoPInferencer:
         """Answers each question on its own.
 
         Args:
-            images: One clip: a path, a PIL image or a uint8 RGB array, or a list of those.
+            images: One clip: a path, a PIL image or a uint8 RGB array, or a list of those; a
+                video's path; or `Footage`, for a part of a video or to name times and cameras.
                 None asks without frames.
             history: Earlier turns, as (question, answer) pairs or as this call's results.
             fields: What a table's other columns would hold, for hints that read them.
         """
         require_positive_int('max_new_tokens', max_new_tokens)
-        samples = build_samples(images, questions, history, fields)
+        samples = build_samples(images, questions, self.model.video, history, fields)
         results = []
         for start in range(0, len(samples), self.batch_size):
             batch = samples[start : start + self.batch_size]
@@ -90,14 +91,12 @@ class HoPInferencer:
 def build_samples(
     images: Any,
     questions: str | Sequence[str],
+    video: VideoSampling,
     history: Sequence | None = None,
     fields: Mapping[str, Any] | None = None,
 ) -> list[Sample]:
     """Checks a call's arguments, and makes one sample of each question."""
-    is_clip = isinstance(images, list | tuple) or (
-        isinstance(images, np.ndarray) and images.ndim == 4
-    )
-    frames = [read_frame(x) for x in (images if is_clip else [] if images is None else [images])]
+    frames = read_clip(images, video)
     turns = as_history(history)
     return [
         Sample(

@@ -11,13 +11,14 @@ from mmengine.config import Config
 
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.config.loading import load_config
-from hopmm.datasets.records import Record
-from hopmm.datasets.table import read_table
 from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
+from hopmm.media import Footage, VideoSampling
+from hopmm.media.loading import outline_footage
 from hopmm.models.checkpoints.hub import DownloadError
 from hopmm.models.tiny import shrink
+from hopmm.readers import Record, read_records
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
     table = data or write_toy_table(
         work_dir / 'scenes', 'toy', budget.train_frames + budget.test_frames
     )
-    records = read_table(table)
+    records = read_records(table)
     train, test = split_by_clip(records, budget, shuffle=data is not None)
 
     cfg = _configure(table, records, train, test, budget)
@@ -60,11 +61,11 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
 
     example = records[test[0]]
     (result,) = HoPInferencer(work_dir)(
-        example['images'],
-        example['question'],
+        example.footage,
+        example.question,
         cfg.model.max_new_tokens,
-        example['history'],
-        example['fields'],
+        example.history,
+        example.fields,
     )
     return '\n'.join(
         [
@@ -72,10 +73,10 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
             f'Accuracy (exact match) on {len(test)} questions about other clips:',
             f'  before: {before:.1f}%',
             f'  after:  {after:.1f}%',
-            f'Frames:   {" ".join(example["images"])}',
+            f'Frames:   {" ".join(example.footage.files)}',
             f'Question: {result["question"]}',
             f'Answer:   {result["answer"]}',
-            f'Expected: {example["references"][0]}',
+            f'Expected: {example.references[0]}',
             f'Ask your own: .venv/bin/hopmm ask FRAME -q QUESTION --model {work_dir}',
         ]
     )
@@ -87,20 +88,22 @@ def split_by_clip(
     """Rows to train and to test on, from different clips, as far as the budget's frames reach."""
     by_clip = defaultdict(list)
     for index, record in enumerate(records):
-        by_clip[record['clip'] or tuple(record['images']) or index].append(index)
+        if record.follows is None:  # a conversation stays with its first turn
+            clip = record.clip_key
+        by_clip[clip].append(index)
     clips = list(by_clip.values())
     if len(clips) < 2:
-        raise UserError(f'{records[0]["origin"]}: the table needs a second clip, to test on')
+        raise UserError(f'{records[0].origin}: the table needs a second clip, to test on')
     if shuffle:
         random.Random(0).shuffle(clips)
     held_out = max(1, len(clips) * budget.test_frames // (budget.train_frames + budget.test_frames))
 
     def fill(candidates: list[list[int]], most_frames: int) -> list[int]:
         rows: list[int] = []
-        frames: set[str] = set()
+        clips: set[Footage] = set()
         for row in (row for clip in candidates for row in clip):
-            frames.update(records[row]['images'])
-            if rows and len(frames) > most_frames:
+            clips.add(records[row].footage)
+            if rows and sum(map(_count_frames, clips)) > most_frames:
                 break
             rows.append(row)
         return rows
@@ -109,14 +112,21 @@ def split_by_clip(
     return fill(clips[held_out:], budget.train_frames), test
 
 
+def _count_frames(footage: Footage) -> int:
+    return len(outline_footage(footage, VideoSampling()))
+
+
 def _configure(
     table: Path, records: Sequence[Record], train: list[int], test: list[int], budget: Budget
 ) -> Config:
-    frames_a_question = max(1, sum(len(records[row]['images']) for row in train) // len(train))
+    frames_a_question = max(
+        1, sum(_count_frames(records[row].footage) for row in train) // len(train)
+    )
     batch_size = max(1, 8 // frames_a_question)
-    longest_answer = max(len(text.encode()) for row in test for text in records[row]['references'])
+    longest_answer = max(len(text.encode()) for row in test for text in records[row].references)
     options = {
         'model.max_new_tokens': min(longest_answer + 1, 64),
+        'test_evaluator': dict(metrics=['accuracy'], block=1),
         'optim_wrapper.optimizer.lr': budget.lr,
         'train_cfg.max_iters': budget.steps,
         'train_cfg.global_batch_size': batch_size,

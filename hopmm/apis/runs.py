@@ -11,6 +11,7 @@ from mmengine.config import Config
 
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
+from hopmm.files import check_output
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 
 # mmengine wants each of these groups whole or not at all.
@@ -33,16 +34,28 @@ def train(cfg: Config) -> Path:
 
 
 def test(
-    cfg: Config, checkpoint: str | os.PathLike | None = None, out: str | os.PathLike | None = None
+    cfg: Config,
+    checkpoint: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
+    log_prob: bool = False,
+    probe: bool = False,
+    report: str | os.PathLike | None = None,
 ) -> dict[str, float]:
-    """Scores a checkpoint, or with none the pretrained weights. `out` gets the predictions."""
+    """Scores a checkpoint, or with none the pretrained weights. See `QATestLoop` for the rest."""
     cfg = deepcopy(cfg)
     cfg.resume = False
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)
     cfg = _prepare(cfg, needs=_TESTING)
-    if out is not None:
-        _direct_predictions(cfg, Path(out))
+    tables = cfg.test_dataloader.dataset.get('ann_file') or []
+    taken = list(tables) if isinstance(tables, list | tuple) else [tables]
+    for key, path in (('out_file', out), ('report', report)):
+        if path is not None:
+            check_output(Path(path), inputs=taken)
+            _make_folder(Path(path).parent)
+            cfg.test_cfg[key] = os.fspath(path)
+            taken.append(path)
+    cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
     with _runner(cfg) as runner:
         return runner.test()
 
@@ -74,15 +87,6 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     _make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
     return cfg
-
-
-def _direct_predictions(cfg: Config, out: Path) -> None:
-    table = cfg.test_dataloader.dataset.get('ann_file')
-    if out.is_dir() or (table and out.resolve() == Path(table).resolve()):
-        raise UserError(f'--out {out} is a folder or the test table itself; name a new file')
-    _make_folder(out.parent)
-    evaluator = cfg.test_evaluator
-    (evaluator[0] if isinstance(evaluator, list) else evaluator).out_file = str(out)
 
 
 def _make_folder(folder: Path) -> None:

@@ -7,14 +7,24 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from hopmm.cli import ask, list_, test, train
+from hopmm.cli import ask, compare, data, list_, score, test, train
+from hopmm.cli.outcome import Outcome
+from hopmm.cli.subcommands import add_subcommands
 from hopmm.errors import UserError
 from hopmm.version import __version__
 
 EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'
 """Names a file by which one launched process tells the others that it has reported a mistake."""
 
-_COMMANDS = {'ask': ask, 'train': train, 'test': test, 'list': list_}
+_COMMANDS = {
+    'ask': ask,
+    'train': train,
+    'test': test,
+    'score': score,
+    'compare': compare,
+    'data': data,
+    'list': list_,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,11 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog='hopmm', description='Question answering about driving scenes with Hints of Prompt.'
     )
     parser.add_argument('--version', action='version', version=__version__)
-    commands = parser.add_subparsers(required=True, metavar='COMMAND')
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    add_subcommands(parser, _COMMANDS)
     return run_command(parser.parse_args(argv))
 
 
@@ -49,6 +55,7 @@ def run_command(args: argparse.Namespace) -> int:
         raise
     except KeyboardInterrupt:
         return 130
-    if result:
-        print(result)
-    return 0
+    text, status = result if isinstance(result, Outcome) else (result, 0)
+    if text:
+        print(text)
+    return status

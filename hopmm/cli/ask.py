@@ -5,7 +5,11 @@ from argparse import ArgumentParser, Namespace
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('files', nargs='+', metavar='FILE', help="the clip's frames, in order")
+    parser.add_argument(
+        'files', nargs='+', metavar='FILE', help="a video, or the clip's frames in order"
+    )
+    parser.add_argument('--start', type=float, metavar='SECONDS', help='of the clip in the video')
+    parser.add_argument('--end', type=float, metavar='SECONDS')
     parser.add_argument(
         '-q', '--question', action='append', required=True, metavar='TEXT', help='may be repeated'
     )
@@ -20,10 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> str:
     from hopmm.apis.inferencer import HoPInferencer, build_samples
+    from hopmm.media import Footage, VideoSampling
 
-    frames = build_samples(args.files, args.question)[0].frames  # fails before the model loads
+    clip = Footage.of(args.files, args.start, args.end)
+    build_samples(clip, args.question, VideoSampling(1))  # fails before the model loads
     inferencer = HoPInferencer(args.model, args.weights, args.device)
-    results = inferencer(frames, args.question, args.max_new_tokens)
+    results = inferencer(clip, args.question, args.max_new_tokens)
     if args.json:
         return json.dumps(results, indent=2, ensure_ascii=False)
     return '\n'.join(result['answer'] for result in results)

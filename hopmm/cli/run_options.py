@@ -8,8 +8,12 @@ from hopmm.errors import UserError
 
 
 def add_run_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('config', help='a config file, or a name from `hopmm list`')
+    add_config_arguments(parser)
     parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/CONFIG)')
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('config', help='a config file, or a name from `hopmm list`')
     parser.add_argument(
         '--cfg-options',
         nargs='+',

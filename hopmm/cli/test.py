@@ -11,11 +11,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         'checkpoint', nargs='?', help='a checkpoint or work folder (default: pretrained weights)'
     )
-    parser.add_argument('--out', metavar='FILE', help='write the predictions, as JSON Lines')
+    parser.add_argument(
+        '--out', metavar='FILE', help='save the predictions as they are made; a rerun goes on'
+    )
+    parser.add_argument('--log-prob', action='store_true', help="add each answer's log-probability")
+    parser.add_argument(
+        '--probe',
+        action='store_true',
+        help="score again with blank frames, another clip's frames, and without each hint",
+    )
+    parser.add_argument('--report', metavar='FILE.html', help='write a page with every answer')
 
 
 def run(args: Namespace) -> str:
     from hopmm.apis.runs import test
 
-    scores = test(read_config(args), args.checkpoint, args.out)
+    scores = test(
+        read_config(args), args.checkpoint, args.out, args.log_prob, args.probe, args.report
+    )
     return once(json.dumps(scores, indent=2, ensure_ascii=False, default=float))

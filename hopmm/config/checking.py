@@ -29,8 +29,8 @@ _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
 _COMPONENTS: dict[str, tuple[Registry, str | None]] = {
     'model': (registry.MODELS, None),
     'train_cfg': (registry.LOOPS, 'QATrainLoop'),
-    'val_cfg': (registry.LOOPS, 'ValLoop'),
-    'test_cfg': (registry.LOOPS, 'TestLoop'),
+    'val_cfg': (registry.LOOPS, 'QAValLoop'),
+    'test_cfg': (registry.LOOPS, 'QATestLoop'),
     'optim_wrapper.optimizer': (registry.OPTIMIZERS, None),
     'param_scheduler': (registry.PARAM_SCHEDULERS, None),
     'default_hooks.*': (registry.HOOKS, None),
@@ -59,8 +59,9 @@ _PLAIN_KEYS: dict[str, set[str]] = {
 for _loader in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
     _PLAIN_KEYS[_loader] = _LOADER_KEYS
     _COMPONENTS[f'{_loader}.sampler'] = (registry.DATA_SAMPLERS, None)
-    _COMPONENTS[f'{_loader}.dataset'] = (registry.DATASETS, None)
-    _COMPONENTS[f'{_loader}.dataset.pipeline'] = (registry.TRANSFORMS, None)
+    for _dataset in ('dataset', 'dataset.dataset', 'dataset.datasets'):  # plain, repeated, mixed
+        _COMPONENTS[f'{_loader}.{_dataset}'] = (registry.DATASETS, None)
+        _COMPONENTS[f'{_loader}.{_dataset}.pipeline'] = (registry.TRANSFORMS, None)
 
 # Keys that mmengine takes out of a dict before it calls the class.
 _CONSUMED = {'priority', 'convert_to_iter_based'}

@@ -1,46 +1,151 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 from mmengine.dataset import BaseDataset
+from mmengine.logging import print_log
 
-from hopmm.datasets.records import Record, to_sample
-from hopmm.datasets.table import read_table
+from hopmm.datasets.packing import Packer, unpack
 from hopmm.datasets.transforms import LoadFrames
-from hopmm.errors import UserError
+from hopmm.errors import UserError, require_positive_int
+from hopmm.media import Footage, VideoSampling
+from hopmm.media.loading import outline_footage
+from hopmm.readers import Problem, Record, RecordFile
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
+
+_SAMPLE_FIELDS = [field.name for field in fields(Sample)]
 
 
 @DATASETS.register_module()
 class QADataset(BaseDataset):
-    """The questions of a table, as `Sample`s. It takes `BaseDataset`'s options, such as `indices`.
+    """The questions of a file in any format, as `Sample`s.
 
     Args:
-        pipeline: Transforms of a record, which must add `frames`. By default `LoadFrames`.
+        ann_file: A file, or a list of them to mix.
+        pipeline: Transforms of a record's dict, which must add `frames`. By default `LoadFrames`.
+        format, media_root, split: See `RecordFile`.
+        max_bad_rows: How many rows training may skip. One that turns out bad only as its frames
+            are read comes as a `Problem`, for the loop to count.
+        indices, data_root, metainfo, test_mode, lazy_init: As for `BaseDataset`.
     """
 
     def __init__(
         self,
-        ann_file: str | os.PathLike,
+        ann_file: str | os.PathLike | Sequence[str | os.PathLike],
         pipeline: Sequence[dict | Callable] | None = None,
-        **options: Any,
+        format: str | None = None,
+        media_root: str | None = None,
+        split: str | None = None,
+        max_bad_rows: int = 0,
+        indices: int | Sequence[int] | None = None,
+        data_root: str = '',
+        metainfo: dict | None = None,
+        test_mode: bool = False,
+        lazy_init: bool = False,
     ) -> None:
-        super().__init__(os.fspath(ann_file), pipeline=pipeline or [LoadFrames()], **options)
+        if max_bad_rows != 0:
+            require_positive_int('max_bad_rows', max_bad_rows)
+        names: Any = ann_file if isinstance(ann_file, list | tuple) else [ann_file]
+        if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+            raise UserError(f'ann_file must be a path or a list of paths, not {ann_file!r}')
+        self.files = [os.path.join(data_root, name) for name in names]
+        self.reading: dict[str, Any] = dict(format=format, media_root=media_root, split=split)
+        self.max_bad_rows = max_bad_rows
+        self.skipped: list[Problem] = []
+        self.video = VideoSampling()
+        """See `use_sampling`."""
+        super().__init__(
+            self.files[0],
+            metainfo,
+            indices=indices,
+            pipeline=pipeline or [LoadFrames()],
+            test_mode=test_mode,
+            lazy_init=lazy_init,
+        )
 
-    def load_data_list(self) -> list[Record]:
-        records = read_table(self.ann_file)
-        if isinstance(self._indices, int):
-            fits = 0 < abs(self._indices) <= len(records)
-        else:
-            fits = all(-len(records) <= index < len(records) for index in self._indices or ())
-        if not fits:
-            raise UserError(f'{self.ann_file}: `indices` do not fit its {len(records)} rows')
-        return records
+    def full_init(self) -> None:
+        """Packs each record as it is read, and each clip's paths once."""
+        if self._fully_initialized:
+            return
+        records, clips = Packer(), Packer()
+        places: dict[Footage, int] = {}
+        for record in self._read():
+            if (place := places.get(record.footage)) is None:
+                place = places[record.footage] = clips.add(tuple(record.footage))
+            records.add((*record[:2], place, *record[3:]))
+        self.data_bytes, self.data_address = records.arrays()
+        self._clips = clips.arrays()
+        self._fully_initialized: bool = True
+        if self._indices is not None:
+            self.get_subset_(self._checked_indices())
 
-    def prepare_data(self, idx: int) -> Sample:
-        record = super().prepare_data(idx)
-        if record is None or 'frames' not in record:
-            origin = self.get_data_info(idx)['origin']
+    def get_data_info(self, idx: int) -> dict[str, Any]:
+        """A `Record` as a dict, with `video`, the sampling."""
+        idx = range(len(self))[idx]
+        info = Record(*unpack(self.data_bytes, self.data_address, idx))._asdict()
+        footage = Footage(*unpack(*self._clips, info['footage']))
+        return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
+
+    def prepare_data(self, idx: int) -> Sample | Problem:
+        info = self.get_data_info(idx)
+        origin = info['origin']
+        try:
+            info = self.pipeline(info)
+        except UserError as error:
+            if self.max_bad_rows:
+                return Problem(origin, str(error))
+            raise UserError(f'{origin}: {error}') from error
+        if info is None or 'frames' not in info:
             raise UserError(f'{origin}: the pipeline gave no frames; start it with LoadFrames')
-        return to_sample(record)
+        return to_sample(info)
+
+    def _read(self) -> Iterator[Record]:
+        for path in self.files:
+            file = RecordFile(path, **self.reading)
+            # Only training skips rows. Without that, whoever needs the answers reports their lack.
+            needs_answers = self.max_bad_rows > 0
+            yield from file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
+            for note, count in file.source.notes.items():
+                print_log(f'{path}: {count} {note}', 'current')
+
+    def _checked_indices(self) -> list[int]:
+        rows, indices = range(len(self)), self._indices
+        if isinstance(indices, int) and 0 < abs(indices) <= len(rows):
+            return list(rows[:indices] if indices > 0 else rows[indices:])
+        if isinstance(indices, Sequence) and all(-len(rows) <= i < len(rows) for i in indices):
+            return [rows[index] for index in indices]
+        raise UserError(f'{self.ann_file}: `indices` do not fit its {len(rows)} rows')
+
+
+def to_sample(info: dict[str, Any]) -> Sample:
+    """From `get_data_info`'s dict, once it has `frames`."""
+    return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info})
+
+
+def to_record(info: dict[str, Any]) -> Record:
+    return Record(*(info[key] for key in Record._fields))
+
+
+def to_outline(info: dict[str, Any]) -> Sample:
+    """The sample with blanks for its frames, to measure it without decoding them."""
+    try:
+        return to_sample({**info, 'frames': outline_footage(info['footage'], info['video'])})
+    except UserError as error:
+        raise UserError(f'{info["origin"]}: {error}') from error
+
+
+def qa_datasets_in(dataset: Any) -> Iterator[QADataset]:
+    """Looks through mmengine's wrappers, such as `ConcatDataset` and `RepeatDataset`."""
+    if isinstance(dataset, QADataset):
+        yield dataset
+    for inner in getattr(dataset, 'datasets', None) or [getattr(dataset, 'dataset', None)]:
+        if inner is not None:
+            yield from qa_datasets_in(inner)
+
+
+def use_sampling(dataset: Any, video: VideoSampling) -> None:
+    """Makes the data set turn videos into frames as a model expects."""
+    for part in qa_datasets_in(dataset):
+        part.video = video

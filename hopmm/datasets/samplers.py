@@ -35,7 +35,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         end = (self.start_step // len(self) + 1) * len(self)
         for step in range(self.start_step, end):
-            # A process with no share still has to run the model. The loop gives that no weight.
+            # A loader cannot give an empty batch. The loop drops this stand-in.
             yield self.share(step) or self.global_batch(step)[:1]
 
     def global_batch(self, step: int) -> list[int]:

@@ -1,5 +1,6 @@
 """What mmengine's Runner lacks."""
 
+from hopmm.engine.answer_loops import QATestLoop, QAValLoop
 from hopmm.engine.building import build_model
 from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.hooks import CheckpointHook, LengthCheckHook
@@ -14,7 +15,9 @@ __all__ = [
     'LengthCheckHook',
     'MemoryFeatureCache',
     'QAMetric',
+    'QATestLoop',
     'QATrainLoop',
+    'QAValLoop',
     'TrainableOptimWrapperConstructor',
     'WarmupCosineLR',
     'build_model',

@@ -5,7 +5,7 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 
-from hopmm.datasets.records import to_outline
+from hopmm.datasets.dataset import to_outline
 from hopmm.errors import require_positive_int
 from hopmm.registry import HOOKS
 

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
+from hopmm.datasets.dataset import to_outline
+from hopmm.engine.bad_rows import BadRowCount
 from hopmm.errors import UserError, require_positive_int
+from hopmm.readers import Problem
 from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
 from hopmm.structures import Sample
 
@@ -78,6 +81,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         steps = length * len(loader) if self.by_epoch else length
         super().__init__(runner, loader, math.ceil(steps / len(loader)), val_begin, val_interval)
         self._max_iters = steps
+        self.bad_rows = BadRowCount(dataset, runner.logger)
         self._epoch: int
         self._iter: int
 
@@ -89,6 +93,8 @@ class QATrainLoop(EpochBasedTrainLoop):
         self.runner.call_hook('before_train')
         while self._iter < self.max_iters and not self.stop_training:
             self.run_epoch()
+        if self.bad_rows.limit:
+            self.runner.logger.info(f'{len(self.bad_rows.skipped)} bad rows were skipped')
         self.runner.call_hook('after_train')
         return self.runner.model
 
@@ -108,8 +114,9 @@ class QATrainLoop(EpochBasedTrainLoop):
         if self.by_epoch:
             self._validate_if_due(self._epoch)
 
-    def run_iter(self, idx: int, data_batch: Sequence[Sample]) -> None:
+    def run_iter(self, idx: int, loaded: Sequence[Sample | Problem]) -> None:
         runner = self.runner
+        data_batch = self.bad_rows.good_ones(loaded[: len(self.sampler.share(idx))])
         runner.model.train()
         # Dropout then depends on the step alone, and a resumed run needs no generator's state.
         torch.manual_seed(
@@ -128,10 +135,9 @@ class QATrainLoop(EpochBasedTrainLoop):
         runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)
         self._iter += 1
 
-    def _accumulate_gradients(self, samples: Sequence[Sample]) -> Tensor:
+    def _accumulate_gradients(self, share: Sequence[Sample]) -> Tensor:
         """Leaves the global batch's gradient on every process, and returns its loss."""
         wrapper, model = self.runner.model, self.runner.bare_model
-        share = samples[: len(self.sampler.share(self._iter))]
         # Each process makes as many passes as the busiest, so that their collectives match.
         most = math.ceil(len(self.sampler.global_batch(self._iter)) / self.runner.world_size)
         size = self.micro_batch_size
@@ -144,14 +150,18 @@ class QATrainLoop(EpochBasedTrainLoop):
         for number, (chunk, count) in enumerate(zip(chunks, counts, strict=True), start=1):
             defer_sync = number < len(chunks) and hasattr(wrapper, 'no_sync')
             with wrapper.no_sync() if defer_sync else nullcontext():
-                inputs = model.data_preprocessor(chunk or samples[:1], True)
+                inputs = model.data_preprocessor(chunk or [self._filler()], True)
                 mean, _ = model.parse_losses(wrapper(**inputs, mode='loss'))
-                weighted = mean * count / total
+                weighted = mean * count / total.clamp(min=1)
                 # The wrapper averages gradients over the processes, and these are to be summed.
                 self.runner.optim_wrapper.backward(weighted * self.runner.world_size)
             loss += weighted.detach()
         all_reduce(loss)
         return loss
+
+    def _filler(self) -> Sample:
+        """What a process with nothing left to learn runs, with no weight."""
+        return to_outline(self.dataloader.dataset.get_data_info(0))
 
     def _validate_if_due(self, done: int) -> None:
         is_due = done >= self.val_begin and done % self.val_interval == 0

@@ -1,58 +1,101 @@
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from mmengine.dist import all_gather_object, is_main_process
+from mmengine.dist import all_gather_object
 from mmengine.evaluator import BaseMetric
+from mmengine.logging import print_log
 
+from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
-from hopmm.evaluation import accuracy
-from hopmm.evaluation.predictions import write_predictions
+from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
+from hopmm.evaluation.lingo_judge import LINGO_JUDGE
+from hopmm.evaluation.tables import as_columns, probe_table, summary
+from hopmm.media import VideoSampling
+from hopmm.readers import Record
 from hopmm.registry import METRICS
 from hopmm.structures import Prediction, Sample
+from hopmm.visualization.report import write_report
 
 
 @METRICS.register_module()
 class QAMetric(BaseMetric):
-    """`accuracy` over all samples, and `accuracy/TAG` for each tag.
+    """`hopmm score` as a metric of mmengine. The first process scores, and all get the numbers.
+
+    They are named `accuracy`, `accuracy_low`, `accuracy_high`, `accuracy/TAG` and so on.
 
     Args:
-        out_file: Where to write the predictions.
+        metrics, judge: See `Scorer`.
+        unit, block: See `Resampling`.
     """
 
-    def __init__(self, out_file: str | None = None, prefix: str | None = None) -> None:
+    def __init__(
+        self,
+        metrics: Sequence[str] | None = None,
+        unit: str = 'clip',
+        block: int = 1,
+        judge: str = LINGO_JUDGE,
+        prefix: str | None = None,
+    ) -> None:
         super().__init__(prefix=prefix)
-        self.out_file = out_file
+        self.names, self.resampling, self.judge = metrics, Resampling(unit, block), judge
+        self._records: Sequence[Record] = ()
+        self._scorer: Scorer
+        self._card: Scorecard
+        self._probe_cards: dict[str, Scorecard] = {}
+
+    def prepare(self, records: Sequence[Record]) -> None:
+        """Takes the questions that are to be answered, and refuses a metric that cannot run."""
+
+        def build_scorer() -> None:
+            self._scorer = Scorer(records, self.names, self.resampling, self.judge)
+
+        self._records = records
+        on_main_process(build_scorer)
 
     def process(self, data_batch: Sequence[Sample], data_samples: Sequence[Prediction]) -> None:
         for sample, prediction in zip(data_batch, data_samples, strict=True):
-            row = {key: getattr(sample, key) for key in ('id', 'question', 'references', 'tag')}
-            self.results.append({**row, 'origin': sample.origin, 'answer': prediction.answer})
-
-    def compute_metrics(self, results: list[dict[str, Any]]) -> dict[str, float]:
-        groups = {'accuracy': results}
-        for tag in sorted({row['tag'] for row in results} - {None}):
-            groups[f'accuracy/{tag}'] = [row for row in results if row['tag'] == tag]
-        return {
-            name: accuracy([row['answer'] for row in rows], [row['references'] for row in rows])
-            for name, rows in groups.items()
-        }
+            self.results.append(((sample.id, sample.origin), prediction.answer))
 
     def evaluate(self, size: int) -> dict[str, float]:
-        """Gathers by id, with no shared disk; a sampler's padding repeats count once."""
-        shares = all_gather_object(self.results)
-        unique: dict[tuple[str, str], dict[str, Any]] = {}
-        for row in (row for rows in zip_longest(*shares) for row in rows if row):
-            unique.setdefault((row['id'], row['origin']), row)  # mixed tables may share ids
+        """Gathers by id and origin, since mixed tables may share ids."""
+        if not self._records:
+            raise UserError('QAMetric needs val_cfg and test_cfg of type QAValLoop and QATestLoop')
+        answers = dict(pair for share in all_gather_object(self.results) for pair in share)
         self.results.clear()
-        if len(unique) != size:
-            raise UserError(
-                f'{len(unique)} different samples were answered, of {size}; '
-                'the loader must not drop or repeat any'
-            )
-        results = list(unique.values())
-        if self.out_file and is_main_process():
-            write_predictions(Path(self.out_file), results)
+        if lacking := [r for r in self._records if (r.id, r.origin) not in answers]:
+            raise UserError(f'{lacking[0].origin} and {len(lacking) - 1} more rows got no answer')
+        return on_main_process(
+            self.compute_metrics, [answers[r.id, r.origin] for r in self._records]
+        )
+
+    def compute_metrics(self, results: list[str]) -> dict[str, float]:
+        self._card = self._scorer(results)
+        print_log(f'\n{summary(self._card)}', 'current')
+        scores = self._flatten('{}', self._card.metrics)
+        for tag, estimates in self._card.by_tag.items():
+            scores.update(self._flatten('{}', estimates, f'/{tag}'))
+        return scores
+
+    def score_probe(self, name: str, answers: Sequence[str]) -> dict[str, float]:
+        """`NAME/accuracy`, and `NAME/accuracy_change` from the last evaluation. Main process."""
+        card = self._probe_cards[name] = self._scorer(answers)
+        print_log(f'\n{as_columns(probe_table(self._card, self._probe_cards))}', 'current')
+        return {
+            **self._flatten(name + '/{}', card.metrics),
+            **self._flatten(name + '/{}_change', card.minus(self._card)),
+        }
+
+    def write_report(self, path: Path, sampling: VideoSampling | None) -> None:
+        """Of the last evaluation. Main process."""
+        write_report(path, self._card, sampling, self._probe_cards)
+
+    def _flatten(
+        self, pattern: str, estimates: Mapping[str, Estimate], suffix: str = ''
+    ) -> dict[str, float]:
         prefix = f'{self.prefix}/' if self.prefix else ''
-        return {prefix + name: value for name, value in self.compute_metrics(results).items()}
+        return {
+            f'{prefix}{pattern.format(name)}{end}{suffix}': number
+            for name, estimate in estimates.items()
+            for end, number in zip(('', '_low', '_high'), estimate, strict=True)
+            if number is not None
+        }

@@ -14,12 +14,13 @@ from torch import nn
 
 from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.compat.mmengine_logs import keep_console_short
+from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.building import build_model, default_device
 from hopmm.engine.precision import choose_precision
 from hopmm.errors import UserError
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, save_checkpoint
-from hopmm.registry import MODEL_WRAPPERS
+from hopmm.registry import METRICS, MODEL_WRAPPERS
 
 _STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
 _run_numbers = count()
@@ -92,6 +93,23 @@ class HoPRunner(Runner):
         if isinstance(loop, dict) and 'by_epoch' not in loop:
             loop = {'type': 'QATrainLoop', **loop}
         return super().build_train_loop(loop)
+
+    def build_val_loop(self, loop: Any) -> Any:
+        return super().build_val_loop(_with_default_type(loop, 'QAValLoop'))
+
+    def build_test_loop(self, loop: Any) -> Any:
+        return super().build_test_loop(_with_default_type(loop, 'QATestLoop'))
+
+    def build_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().build_dataloader(*args, **kwargs)
+        if hasattr(self.bare_model, 'video'):
+            use_sampling(loader.dataset, self.bare_model.video)
+        return loader
+
+    def build_evaluator(self, evaluator: Any) -> Any:
+        # mmengine takes any dict with `metrics` for an Evaluator, but QAMetric has that key too.
+        is_metric = isinstance(evaluator, dict) and METRICS.get(str(evaluator.get('type')))
+        return super().build_evaluator([evaluator] if is_metric else evaluator)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         if isinstance(optim_wrapper, dict) and 'optimizer' in optim_wrapper:
@@ -173,6 +191,10 @@ class HoPRunner(Runner):
         }
         groups = getattr(self.optim_wrapper, 'param_groups', [])  # none before training starts
         return {**plan, 'lr': sorted({group.get('initial_lr', group['lr']) for group in groups})}
+
+
+def _with_default_type(loop: Any, name: str) -> Any:
+    return {'type': name, **loop} if isinstance(loop, dict) else loop
 
 
 def _join_process_group(backend: str | None = None, timeout: float = 7200) -> None:

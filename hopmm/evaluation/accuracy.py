@@ -7,7 +7,7 @@ _FINAL_PUNCTUATION = re.compile(r'[\s.,;:!?\u2026\u3002\uff01\uff1f]+$')
 
 def is_correct(answer: str, references: Sequence[str]) -> bool:
     """Whether it equals a reference, but for case, outer spaces and final punctuation."""
-    return _normalise(answer) in map(_normalise, references)
+    return normalise(answer) in map(normalise, references)
 
 
 def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> float:
@@ -16,5 +16,5 @@ def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
     return 100 * sum(correct) / len(correct)
 
 
-def _normalise(text: str) -> str:
+def normalise(text: str) -> str:
     return _FINAL_PUNCTUATION.sub('', text.strip()).casefold()

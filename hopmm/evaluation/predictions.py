@@ -1,17 +1,70 @@
-import json
-from collections.abc import Iterable, Mapping
+"""Reads anyone's predictions, and lines them up with the references."""
+
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hopmm.files import write_text
+from hopmm.errors import UserError, some_of
+from hopmm.evaluation.benchmarks import is_scored
+from hopmm.readers import Record
+from hopmm.readers.lingoqa import lingoqa_id
+from hopmm.readers.values import as_text
+from hopmm.rows import Row, column_name, read_rows
 
 FORMAT_VERSION = 1
 
+_LISTED = 20
 
-def write_predictions(path: Path, predictions: Iterable[Mapping[str, Any]]) -> None:
-    """JSON Lines, each with `id`, `question`, `answer` and `format_version`."""
-    rows = (
-        {key: row[key] for key in ('id', 'question', 'answer')} | {'format_version': FORMAT_VERSION}
-        for row in predictions
-    )
-    write_text(path, ''.join(json.dumps(row, ensure_ascii=False) + '\n' for row in rows))
+
+def read_answers(
+    path: Path, records: Sequence[Record], allow_missing: bool = False
+) -> list[str | None]:
+    """The answer to each record. Rows that repeat an id and agree count once."""
+    questions = {record.id: record.question for record in records}
+    answers: dict[str, str] = {}
+    conflicting, reworded = set(), set()
+    for row in read_rows(path):
+        name, answer, question = _parse(row)
+        if answers.setdefault(name, answer) != answer:
+            conflicting.add(name)
+        if question and questions.get(name, '') not in question:
+            reworded.add(name)
+    missing = {record.id for record in records if is_scored(record)} - answers.keys()
+    faults = {
+        'ids with conflicting answers': conflicting,
+        'ids that the references lack': answers.keys() - questions.keys(),
+        'missing ids (--allow-missing counts them as wrong)': set() if allow_missing else missing,
+    }
+    if found := [
+        f'{len(ids)} {kind}: {some_of(ids, _LISTED)}' for kind, ids in faults.items() if ids
+    ]:
+        raise UserError(f'{path}: {"; ".join(found)}')
+    if reworded:
+        message = f'{path}: the question is not that of the references for {some_of(reworded)}'
+        warnings.warn(message, stacklevel=2)
+    return [answers.get(record.id, None if is_scored(record) else '') for record in records]
+
+
+def check_version(cells: dict[str, Any]) -> None:
+    version = cells.get('format_version') or FORMAT_VERSION
+    if str(version) != str(FORMAT_VERSION):
+        raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
+
+
+def _parse(row: Row) -> tuple[str, str, str]:
+    """(id, answer, question)"""
+    cells = {column_name(key): value for key, value in row.cells.items()}
+    try:
+        if row.fault:
+            raise UserError(row.fault)
+        check_version(cells)
+        if 'id' not in cells and 'segment_id' in cells:
+            name = lingoqa_id(*(as_text(cells.get(k), k) for k in ('question_id', 'segment_id')))
+        else:
+            name = as_text(cells.get('id'), 'id')
+        answer = cells.get('answer')
+        is_empty = isinstance(answer, str) and not answer.strip()
+        return name, '' if is_empty else as_text(answer, 'answer'), str(cells.get('question') or '')
+    except UserError as error:
+        raise UserError(f'{row.origin}: {error}') from error

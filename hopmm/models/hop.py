@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,17 @@ from torch.nn.functional import cross_entropy
 
 from hopmm.config.components import build
 from hopmm.errors import UserError, require_positive_int
+from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
 from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint
 from hopmm.models.llms import LLM
+from hopmm.models.llms.prompt import Prompt
 from hopmm.models.token_source import FeatureCache, TokenSource, run_source
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
-from hopmm.structures import Clip, Context, Frame, Prediction, Sample, Tokens
+from hopmm.structures import Clip, Context, Frame, Sample, Tokens
 
 
 @MODELS.register_module()
@@ -38,6 +40,7 @@ class HoP(BaseModel):
         encoder, fusion, adapter, llm: Each part's config.
         hints: Configs by name, in the order that the fusion takes them. None drops one.
         max_new_tokens: The longest answer, unless a call asks for another length.
+        video: How a video becomes frames, in training, testing and asking. See `VideoSampling`.
     """
 
     def __init__(
@@ -49,10 +52,12 @@ class HoP(BaseModel):
         fusion: Mapping | None = None,
         max_new_tokens: int = 128,
         data_preprocessor: Mapping | None = None,
+        video: Mapping | None = None,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
         require_positive_int('model.max_new_tokens', max_new_tokens)
+        self.video = VideoSampling.from_config(video)
         hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
         if hints and fusion is None:
             raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
@@ -79,13 +84,16 @@ class HoP(BaseModel):
         self.train()
 
     def forward(
-        self, samples: Sequence[Sample], mode: str = 'tensor', max_new_tokens: int | None = None
+        self,
+        samples: Sequence[Sample],
+        mode: str = 'tensor',
+        max_new_tokens: int | None = None,
+        without_hints: Collection[str] = (),
     ) -> Any:
         """Gives the answer tokens' logits (`tensor`), their mean `loss`, or answers (`predict`)."""
-        visual = self.embed_frames(samples)  # (frames, tokens, LLM width)
+        visual = self.embed_frames(samples, without_hints)  # (frames, tokens, LLM width)
         if mode == 'predict':
-            answers = self.llm.generate(samples, visual, max_new_tokens or self.max_new_tokens)
-            return [Prediction(answer) for answer in answers]
+            return self.llm.generate(samples, visual, max_new_tokens or self.max_new_tokens)
         logits, targets = self.llm(samples, visual)  # (answer tokens, vocabulary), (answer tokens)
         if mode == 'loss':
             return {'loss': cross_entropy(logits.float(), targets)}
@@ -93,13 +101,15 @@ class HoP(BaseModel):
             return logits
         raise ValueError(f"mode must be 'tensor', 'loss' or 'predict', not {mode!r}")
 
-    def embed_frames(self, samples: Sequence[Sample]) -> Tokens:
+    def embed_frames(
+        self, samples: Sequence[Sample], without_hints: Collection[str] = ()
+    ) -> Tokens:
         """The LLM's input for each frame of each sample, in order."""
         if not any(sample.frames for sample in samples):
             # Every trainable part must run on every rank, or the gradient exchange hangs.
-            unused = self.embed_frames([replace(samples[0], frames=[Frame.blank()])])
-            return replace(unused, mask=torch.zeros_like(unused.mask))
+            return self.embed_frames([replace(samples[0], frames=[Frame.blank()])]).masked_out()
         visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
+        hints.update({name: hints[name].masked_out() for name in without_hints})
         if self.fusion is not None:
             visual = self.fusion(visual, hints)
         return self.adapter(visual)
@@ -127,19 +137,27 @@ class HoP(BaseModel):
         """How many tokens the loss of these samples is a mean over."""
         return sum(len(self.llm.encode(sample, with_answer=True).answer) for sample in samples)
 
-    @torch.no_grad()
     def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
-        """Refuses a sample too long for the LLM. It counts the frames, and does not read them."""
+        """Refuses a sample too long for the LLM."""
         frame_lengths: dict[int, int] = {}
         for sample in samples:
-            # Only where hints are appended does a frame's length depend on its question's.
-            kind = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
-            if sample.frames and kind not in frame_lengths:
-                probe = self.embed_frames([replace(sample, frames=[Frame.blank()])])
-                frame_lengths[kind] = int(probe.mask.sum())
-            prompt = self.llm.encode(sample, with_answer=training)
-            prompt = prompt.with_frames([frame_lengths.get(kind, 0)] * len(sample.frames))
+            prompt = self.measure(sample, training, frame_lengths)
             self.llm.check_length(sample, prompt, 0 if training else self.max_new_tokens)
+
+    @torch.no_grad()
+    def measure(self, sample: Sample, with_answer: bool, frame_lengths: dict[int, int]) -> Prompt:
+        """The prompt at its full length. It counts the frames, and does not read them.
+
+        Args:
+            frame_lengths: Empty at first. It saves running the model again for the next sample.
+        """
+        # Only where hints are appended does a frame's length depend on its question's.
+        kind = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
+        if sample.frames and kind not in frame_lengths:
+            tokens = self.embed_frames([replace(sample, frames=[Frame.blank()])])
+            frame_lengths[kind] = int(tokens.mask.sum())
+        prompt = self.llm.encode(sample, with_answer)
+        return prompt.with_frames([frame_lengths.get(kind, 0)] * len(sample.frames))
 
     def _build_context(self, samples: Sequence[Sample]) -> Context:
         owners = [index for index, sample in enumerate(samples) for _ in sample.frames]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
-from hopmm.structures import Context, Features, Tokens
+from hopmm.structures import Context, Features, Frame, Tokens
 from hopmm.structures.context import READABLE
 
 
@@ -118,15 +118,19 @@ def _frozen_features(
 def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]:
     key: list[Hashable] = []
     if 'frames' in depends_on:
-        key.append(context.frames[row].digest)
+        key.append(_frame_key(context.frames[row]))
     if 'clips' in depends_on:
         clip = context.clips[row]
-        key.append((clip.position, *(frame.digest for frame in clip.frames)))
+        key.append((clip.position, *map(_frame_key, clip.frames)))
     if depends_on & {'questions', 'question_embeddings'}:
         key.append(context.questions[row])
     if 'fields' in depends_on:
         key.append(json.dumps(dict(context.fields[row]), sort_keys=True, default=_as_plain))
     return key
+
+
+def _frame_key(frame: Frame) -> Hashable:
+    return frame.digest, frame.time, frame.camera
 
 
 def _as_plain(value: object) -> object:

@@ -1,7 +1,8 @@
 """The types that cross folders."""
 
+from hopmm.media.frame import Frame
 from hopmm.structures.context import Context
-from hopmm.structures.sample import Clip, Frame, Prediction, Sample
+from hopmm.structures.sample import Clip, Prediction, Sample
 from hopmm.structures.tokens import Features, Tokens
 from hopmm.structures.view import View
 

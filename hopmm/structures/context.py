@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hopmm.errors import UserError
-from hopmm.structures.sample import Clip, Frame
+from hopmm.media.frame import Frame
+from hopmm.structures.sample import Clip
 from hopmm.structures.tokens import Tokens
 from hopmm.structures.view import View, stack_images
 

@@ -1,27 +1,8 @@
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-
-@dataclass(frozen=True, eq=False)
-class Frame:
-    """One picture, as uint8 RGB of shape (height, width, 3)."""
-
-    pixels: np.ndarray
-
-    @cached_property
-    def digest(self) -> str:
-        """Names the content, so that a frame is recognised whichever file it came from."""
-        content = hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()
-        return f'{self.pixels.shape}{content}'
-
-    @classmethod
-    def blank(cls) -> 'Frame':
-        return cls(np.zeros((64, 64, 3), np.uint8))
+from hopmm.media.frame import Frame
 
 
 @dataclass(frozen=True)
@@ -55,3 +36,5 @@ class Sample:
 @dataclass(frozen=True)
 class Prediction:
     answer: str
+    log_prob: float | None = field(default=None, compare=False)
+    """The natural log of the probability of its tokens, with the one that ends it."""

@@ -30,6 +30,10 @@ class Tokens:
         values = torch.cat([part.values for part in parts], dim=1)
         return cls(values, torch.cat([part.mask for part in parts], dim=1), parts[0].grids)
 
+    def masked_out(self) -> 'Tokens':
+        """The same values, all as padding."""
+        return Tokens(self.values, torch.zeros_like(self.mask), self.grids)
+
     def take(self, rows: Sequence[int]) -> 'Tokens':
         grids = None if self.grids is None else [self.grids[row] for row in rows]
         return Tokens(self.values[list(rows)], self.mask[list(rows)], grids)

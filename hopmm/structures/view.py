@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from hopmm.errors import UserError
-from hopmm.structures.sample import Frame
+from hopmm.media.frame import Frame
 
 _PAD_COLOUR = (122, 116, 104)  # CLIP's mean colour, as LLaVA pads
 

@@ -5,8 +5,8 @@ import pytest
 
 from hopmm import UserError
 from hopmm.apis.quickstart import BUDGETS, quickstart, split_by_clip
-from hopmm.datasets.table import read_table
 from hopmm.datasets.toy import write_toy_table
+from hopmm.readers import read_records
 from tests.helpers import run_program
 
 
@@ -21,9 +21,9 @@ def test_the_tiny_model_learns_the_toy_scenes(tmp_path):
 
 
 def test_a_users_table_is_split_by_clip_within_the_budget(tmp_path):
-    records = read_table(write_toy_table(tmp_path, 'mine', scenes=40))
+    records = read_records(write_toy_table(tmp_path, 'mine', scenes=40))
     train, test = split_by_clip(records, BUDGETS['small'], shuffle=True)
-    train_clips, test_clips = ({records[row]['clip'] for row in rows} for rows in (train, test))
+    train_clips, test_clips = ({records[row].clip for row in rows} for rows in (train, test))
     assert (len(train_clips), len(test_clips), train_clips & test_clips) == (16, 8, set())
     with pytest.raises(UserError, match='a second clip'):
         split_by_clip(records[:3], BUDGETS['small'], shuffle=True)

@@ -6,7 +6,7 @@ import pytest
 
 from hopmm import list_models
 from hopmm.cli import main
-from tests.helpers import HOP, ROOT, read_rows, run_options, run_program
+from tests.helpers import HOP, ROOT, error_of, read_rows, run_options, run_program
 
 CONFIGS = sorted([*ROOT.glob('configs/[!_]*/*.py'), *ROOT.glob('projects/*/configs/*.py')])
 
@@ -14,15 +14,6 @@ CONFIGS = sorted([*ROOT.glob('configs/[!_]*/*.py'), *ROOT.glob('projects/*/confi
 def arguments(table, work_dir, *more):
     options = [f'{key}={value}' for key, value in run_options(table, work_dir).items()]
     return ['--tiny', '--cfg-options', *options, *more]
-
-
-def error_of(capsys, *argv):
-    capsys.readouterr()
-    assert main([str(word) for word in argv]) == 2
-    out, err = capsys.readouterr()
-    assert not out and 'Traceback' not in err
-    assert err.splitlines()[-1].startswith('hopmm: error: ')
-    return err.splitlines()[-1]
 
 
 @pytest.mark.parametrize('config', CONFIGS, ids=lambda path: path.stem)
@@ -113,7 +104,7 @@ def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
     options = arguments(toy_table, tmp_path)
     assert main(['train', 'smolvlm-256m_camvid', '--no-validate', *options]) == 0
     assert 'iter_2 does not fit' in error_of(capsys, 'test', HOP, tmp_path, *options)
-    assert 'test table itself' in error_of(capsys, 'test', HOP, '--out', toy_table, *options)
+    assert 'one of the inputs' in error_of(capsys, 'test', HOP, '--out', toy_table, *options)
 
 
 def test_a_model_that_cannot_be_downloaded(tmp_path):

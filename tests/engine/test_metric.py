@@ -1,27 +1,30 @@
 import pytest
 
 from hopmm import UserError
+from hopmm.datasets.dataset import to_sample
 from hopmm.engine import QAMetric
-from hopmm.structures import Prediction, Sample
-from tests.helpers import read_rows
+from hopmm.structures import Prediction
+from tests.helpers import record
 
-SAMPLES = [
-    Sample('Go?', references=['Yes.'], id=str(index), tag=tag)
-    for index, tag in enumerate(['car', 'car', 'sign', None])
-]
+RECORDS = [record(n, 'Yes.', tag=tag) for n, tag in enumerate(['car', 'car', 'sign', None])]
+SAMPLES = [to_sample(entry._asdict()) for entry in RECORDS]
 
 
-def test_accuracy_overall_and_by_tag_with_padding_counted_once(tmp_path):
-    metric = QAMetric(out_file=str(tmp_path / 'out.jsonl'))
-    metric.process([*SAMPLES, SAMPLES[0]], list(map(Prediction, ['yes', 'No', 'No', 'No', 'yes'])))
-    assert metric.evaluate(4) == {'accuracy': 25, 'accuracy/car': 50, 'accuracy/sign': 0}
-    rows = read_rows(tmp_path / 'out.jsonl')
-    assert [row['id'] for row in rows] == ['0', '1', '2', '3']
-    assert rows[0] == {'id': '0', 'question': 'Go?', 'answer': 'yes', 'format_version': 1}
-
-
-def test_an_incomplete_run_is_not_scored():
+@pytest.fixture
+def metric():
     metric = QAMetric()
+    metric.prepare(RECORDS)
+    return metric
+
+
+def test_accuracy_overall_and_by_tag_whatever_the_order(metric):
+    metric.process(SAMPLES[::-1], list(map(Prediction, ['No', 'No', 'No', 'yes'])))
+    scores = metric.evaluate(4)
+    assert [scores[f'accuracy{tag}'] for tag in ('', '/car', '/sign')] == [25, 50, 0]
+    assert scores['accuracy_low'] < 25 < scores['accuracy_high']
+
+
+def test_an_incomplete_run_is_not_scored(metric):
     metric.process(SAMPLES[:3], [Prediction('Yes.')] * 3)
-    with pytest.raises(UserError, match='3 different samples were answered, of 4'):
+    with pytest.raises(UserError, match='row 3 and 0 more rows got no answer'):
         metric.evaluate(4)

@@ -58,11 +58,16 @@ def assert_same(model, sample, peer, tokenizer, prompt, whole, stop, **pixels):
         do_sample=False,
         eos_token_id=tokenizer.convert_tokens_to_ids(stop),
         pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
         **pixels,
     )
-    text = tokenizer.decode(generated[0, start:], skip_special_tokens=True).strip()
+    text = tokenizer.decode(generated.sequences[0, start:], skip_special_tokens=True).strip()
     assert text
-    assert model([sample], mode='predict', max_new_tokens=12)[0].answer == text
+    (prediction,) = model([sample], mode='predict', max_new_tokens=12)
+    assert prediction.answer == text
+    log_prob = sum(logits.log_softmax(-1).max().item() for logits in generated.logits)
+    assert prediction.log_prob == pytest.approx(log_prob, abs=5e-3)
 
 
 def ids_of(tokenizer, text):

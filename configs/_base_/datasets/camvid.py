@@ -8,13 +8,12 @@ train_dataloader = dict(
 val_dataloader = dict(
     batch_size=8,
     num_workers=1,
-    sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(type='QADataset', ann_file=_camvid + '/qa_val.jsonl'))
 test_dataloader = dict(
     batch_size=8,
     num_workers=1,
-    sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(type='QADataset', ann_file=_camvid + '/qa_test.jsonl'))
 
-val_evaluator = dict(type='QAMetric')
-test_evaluator = dict(type='QAMetric')
+# A clip is one frame here, and its neighbours look alike.
+val_evaluator = dict(type='QAMetric', block=10)
+test_evaluator = dict(type='QAMetric', block=10)

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from hopmm.errors import UserError
 from hopmm.models.llms.prompt import Prompt
-from hopmm.structures import Sample, Tokens
+from hopmm.structures import Prediction, Sample, Tokens
 
 
 class LLM(nn.Module):
@@ -21,6 +21,10 @@ class LLM(nn.Module):
         """A user's text, in which a special token's name is just text."""
         raise NotImplementedError
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """A prompt's ids as text, with its special tokens, and `<frame>` for each frame."""
+        raise NotImplementedError
+
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
         raise NotImplementedError
 
@@ -31,7 +35,9 @@ class LLM(nn.Module):
         """The logits that predict the answers' tokens, end to end, and those tokens."""
         raise NotImplementedError
 
-    def generate(self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int) -> list[str]:
+    def generate(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> list[Prediction]:
         raise NotImplementedError
 
     def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:

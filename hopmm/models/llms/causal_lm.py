@@ -1,6 +1,6 @@
 import inspect
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
 from hopmm.models.llms.templates import choose_template
 from hopmm.registry import LLMS
-from hopmm.structures import Sample, Tokens
+from hopmm.structures import Prediction, Sample, Tokens
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
@@ -74,6 +74,12 @@ class HFCausalLM(LLM):
     def tokenize(self, text: str) -> list[int]:
         return self.prompts.tokenize(text)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
+        return ''.join(
+            '<frame>' * len(r) if frame else self.tokenizer.decode(r) for frame, r in runs
+        )
+
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         return self.prompts.encode(sample, with_answer)
 
@@ -91,28 +97,35 @@ class HFCausalLM(LLM):
         return output.logits[0], targets[is_target]
 
     @torch.no_grad()
-    def generate(self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int) -> list[str]:
+    def generate(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> list[Prediction]:
         inputs = self._splice(
             [p.ids for p in self._prompts(samples, visual, max_new_tokens)], visual
         )
         embeddings, mask, cache = inputs.values, inputs.mask, None
         stop_ids = {self.prompts.stop_id, self.tokenizer.eos_token_id}
         answers: list[list[int]] = [[] for _ in samples]
+        log_probs = [0.0] * len(samples)
         unfinished = set(range(len(samples)))
         for _ in range(max_new_tokens):
             last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
             output = self._run(embeddings, mask, last, use_cache=True, **{self._cache_name: cache})
-            chosen = output.logits[0].argmax(-1)
-            for row, token in enumerate(chosen.tolist()):
-                if token in stop_ids:
-                    unfinished.discard(row)
-                elif row in unfinished:
-                    answers[row].append(token)
+            logits = output.logits[0].float()
+            best, chosen = logits.max(-1)
+            tokens, gains = chosen.tolist(), (best - logits.logsumexp(-1)).tolist()
+            for row in list(unfinished):
+                log_probs[row] += gains[row]
+                if tokens[row] in stop_ids:
+                    unfinished.remove(row)
+                else:
+                    answers[row].append(tokens[row])
             if not unfinished:
                 break
             embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
             cache = output[self._cache_name]
-        return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
+        texts = [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
+        return list(map(Prediction, texts, log_probs))
 
     def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
         lengths = iter(visual.mask.sum(dim=1).tolist())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hopmm import UserError
 from hopmm.datasets import QADataset
-from hopmm.datasets.table import read_table
+from hopmm.readers import read_records
 from tests.helpers import write_rows
 from tests.pretrained import real_data
 
@@ -48,7 +48,7 @@ def test_text_survives_however_it_is_saved(tmp_path_factory, pairs, encoding, li
     rows = [json.dumps({**ROW, 'question': q, 'answer': a}, ensure_ascii=False) for q, a in pairs]
     path = tmp_path_factory.mktemp('table') / 't.jsonl'
     path.write_bytes(line_end.join(rows).encode(encoding))
-    assert [(r['question'], *r['references']) for r in read_table(path)] == pairs
+    assert [(r.question, *r.references) for r in read_records(path)] == pairs
 
 
 @pytest.mark.parametrize(
@@ -59,12 +59,18 @@ def test_text_survives_however_it_is_saved(tmp_path_factory, pairs, encoding, li
         ({**ROW, 'answer': True}, '"answer" must be text'),
         ({**ROW, 'answer': '\ud800'}, 'broken character'),
         ({**ROW, 'images': ['gone.jpg']}, r'no image .*gone\.jpg'),
-        ({**ROW, 'image': 'a.jpg'}, '"image" is not read'),
-        ({**ROW, 'video': 'a.mp4'}, '"video" is not read'),
-        ({**ROW, 'Tag': 'car'}, 'write "Tag" as "tag"'),
+        ({**ROW, 'image_path': 'a.jpg'}, '"image_path" is not read'),
+        ({**ROW, 'video': 'a.mp4'}, r'no video .*a\.mp4'),
+        ({**ROW, 'video': 'a.mp4', 'start': 3, 'end': 2}, 'ends before it starts'),
+        ({**ROW, 'images': ['a.jpg'], 'start': 3}, 'there is none'),
+        ({**ROW, 'images': ['a.jpg'], 'cameras': ['a', 'b']}, '2 "cameras" for 1 file'),
+        ({**ROW, 'images': ['a.jpg'] * 2000}, '2000 frames in one clip, and the limit'),
+        ({**ROW, 'question': 'x' * 200_000}, '200000 characters, and the limit'),
+        ({**ROW, 'Answer': 'No.'}, '"answer" is given twice'),
+        ({**ROW, 'follows': 'other'}, 'directly above'),
         ({**ROW, 'history': ['Go?']}, 'pairs'),
         ({**ROW, 'history': 3}, 'pairs'),
-        ({**ROW, 'id': '0'}, "id '0' is already used at .*line 1"),
+        ({**ROW, 'id': '0'}, "id '0' is already used"),
         ('{"question": "a", "question": "b"}', '"question" is given twice'),
         ('{"question": "Go?",', 'not JSON'),
         ('[1]', 'not a JSON object'),
@@ -74,17 +80,17 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, message):
     path = tmp_path / 't.jsonl'
     path.write_text(f'{json.dumps(ROW)}\n\n{line if isinstance(line, str) else json.dumps(line)}\n')
     with pytest.raises(UserError, match=rf't\.jsonl, line 3: .*{message}'):
-        read_table(path)
+        read_records(path)
 
 
 def test_a_missing_empty_or_frameless_table_is_refused(tmp_path):
     path = tmp_path / 't.jsonl'
     with pytest.raises(UserError, match='HOPMM_DATA'):
-        read_table(path)
+        read_records(path)
     with pytest.raises(UserError, match='no rows'):
-        read_table(write_rows(path, []))
+        read_records(write_rows(path, []))
     with pytest.raises(UserError, match='no row has "images"'):
-        read_table(write_rows(path, [{'file': 'a.jpg', 'question': 'Go?', 'answer': 'No.'}]))
+        read_records(write_rows(path, [{'file': 'a.jpg', 'question': 'Go?', 'answer': 'No.'}]))
 
 
 @pytest.mark.parametrize(('split', 'size'), [('train', 1616), ('val', 266), ('test', 848)])

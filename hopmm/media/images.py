@@ -2,10 +2,12 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hopmm.errors import UserError, first_line
-from hopmm.structures import Frame
+from hopmm.limits import MAX_PIXELS, MAX_SIDE
+from hopmm.media.archives import open_file
+from hopmm.media.frame import Frame
 
 
 def read_frame(source: Any) -> Frame:
@@ -19,17 +21,28 @@ def read_frame(source: Any) -> Frame:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f'a frame is a path, a PIL image or an array, not {type(source).__name__}')
     try:
-        with Image.open(source) as image:
+        with open_file(os.fspath(source)) as file, Image.open(file) as image:
             # Cameras' MPO files are photos with a preview as their second picture.
             if getattr(image, 'is_animated', False) and image.format != 'MPO':
-                raise ValueError('it holds several frames; give each as a file of its own')
+                raise ValueError('it holds several frames; give it as a video')
             return _from_image(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except UnidentifiedImageError as error:
+        raise UserError(f'cannot read the image {source}: not a known image format') from error
+    except (OSError, ValueError, SyntaxError, UserError, Image.DecompressionBombError) as error:
         cause = getattr(error, 'strerror', None) or first_line(error)
         raise UserError(f'cannot read the image {source}: {cause}') from error
 
 
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise UserError(
+            f'{width} x {height} pixels, and the limit is {MAX_PIXELS:,} with {MAX_SIDE:,} a side; '
+            'scale it down'
+        )
+
+
 def _from_image(image: Image.Image) -> Frame:
+    check_size(*image.size)  # from the header, before any decoding
     upright = ImageOps.exif_transpose(image) or image
     if upright.mode.startswith('I'):  # 16-bit grey, which convert() would clip to white
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))

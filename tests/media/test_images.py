@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from hopmm import UserError
-from hopmm.datasets.images import read_frame
+from hopmm.media.images import read_frame
 from tests.helpers import frame
 
 GREY = frame(0).pixels[..., 0]
@@ -35,3 +35,17 @@ def test_what_is_not_one_whole_picture_is_refused(tmp_path):
     for array in (np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8)):
         with pytest.raises(UserError, match='uint8 of shape'):
             read_frame(array)
+
+
+def test_webp_and_cmyk_jpeg(tmp_path):
+    picture = Image.fromarray(frame(0).pixels)
+    picture.save(tmp_path / 'a.webp', lossless=True)
+    picture.convert('CMYK').save(tmp_path / 'a.jpg', quality=100)
+    for name in ('a.webp', 'a.jpg'):
+        assert np.allclose(read_frame(tmp_path / name).pixels, frame(0).pixels.astype(int), atol=4)
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
+    Image.new('1', (17_000, 8)).save(tmp_path / 'wide.png')
+    with pytest.raises(UserError, match=r'wide\.png: 17000 x 8 pixels, and the limit'):
+        read_frame(tmp_path / 'wide.png')

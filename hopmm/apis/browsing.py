@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+from mmengine.registry import DefaultScope
+
+from hopmm.config.components import build
+from hopmm.datasets.dataset import use_sampling
+from hopmm.errors import UserError
+from hopmm.files import atomic_path
+from hopmm.models import HoP
+from hopmm.registry import DATASETS, MODELS
+from hopmm.structures import Sample
+from hopmm.visualization.frames import contact_sheet, label_of
+
+
+def browse(cfg: Config, phase: str, folder: Path, start: int, number: int) -> str:
+    """Draws each sample's frames in the encoder's view, and returns the prompts."""
+    loader = cfg.get(f'{phase}_dataloader')
+    if loader is None:
+        raise UserError(f'{cfg.filename}: the config has no `{phase}_dataloader`')
+    with DefaultScope.overwrite_default_scope('hopmm'):
+        dataset = build(DATASETS, loader['dataset'], f'{phase}_dataloader.dataset')
+    if not 0 <= start < len(dataset):
+        raise UserError(f'--start {start}: the data set has {len(dataset)} samples')
+    with torch.device('meta'):
+        model = build(MODELS, cfg.model, 'model', HoP)
+    use_sampling(dataset, model.video)
+    indices = range(len(dataset))[start : start + number]
+    return '\n\n'.join(_show(dataset[i], model, folder / f'{phase}_{i}.png') for i in indices)
+
+
+def _show(sample: Sample | object, model: HoP, path: Path) -> str:
+    if not isinstance(sample, Sample):
+        return f'Skipped {sample}'
+    lines = [f'# {sample.origin}']
+    if sample.frames:
+        pictures = [model.encoder.view.render(frame) for frame in sample.frames]
+        labels = [f'{n}  {label_of(frame)}' for n, frame in enumerate(sample.frames, start=1)]
+        with atomic_path(path) as draft:
+            contact_sheet(pictures, labels).save(draft, format='PNG')
+        lines.append(f'Frames: {path}')
+    prompt = model.llm.encode(sample, with_answer=bool(sample.references))
+    lines.append(f'Prompt: {model.llm.spell(prompt.ids)!r}')
+    if prompt.answer:
+        lines.append(f'Answer: {model.llm.spell(prompt.answer)!r}')
+    return '\n'.join(lines)

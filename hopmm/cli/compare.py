@@ -1,0 +1,34 @@
+"""Give the paired difference between two files of predictions, B minus A."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from hopmm.cli.file_options import add_scoring_arguments, scoring_options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('a', metavar='A')
+    parser.add_argument('b', metavar='B')
+    add_scoring_arguments(parser)
+
+
+def run(args: Namespace) -> str:
+    from hopmm.evaluation.files import score_files
+    from hopmm.evaluation.tables import as_columns, footnotes
+
+    a, b = score_files([args.a, args.b], **scoring_options(args))
+    differences = b.minus(a)
+    notes = [f'A: {note}' for note in a.notes if note not in b.notes]
+    notes += [note if note in a.notes else f'B: {note}' for note in b.notes]
+    if not args.json:
+        rows = [[n, *map(str, (a.metrics[n], b.metrics[n], d))] for n, d in differences.items()]
+        return '\n'.join([as_columns([['', 'A', 'B', 'B - A'], *rows]), footnotes(b)[0], *notes])
+    metrics = {
+        name: dict(
+            a=a.metrics[name].value, b=b.metrics[name].value, difference=d, low=low, high=high
+        )
+        for name, (d, low, high) in differences.items()
+    }
+    first = next(iter(metrics))
+    result = {'samples': len(a.records), 'metric': first, **metrics[first], 'metrics': metrics}
+    return json.dumps({**result, 'notes': notes}, indent=2)

@@ -1,0 +1,10 @@
+"""Check, split or convert a file of questions."""
+
+from argparse import ArgumentParser
+
+from hopmm.cli.data import check, convert, split
+from hopmm.cli.subcommands import add_subcommands
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_subcommands(parser, {'check': check, 'split': split, 'convert': convert})

@@ -1,0 +1,40 @@
+"""Describe a file of questions and list its problems. Exits with 1 if there are any."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from hopmm.cli.file_options import add_reading_arguments, reading_options
+from hopmm.cli.outcome import Outcome
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('file')
+    add_reading_arguments(parser)
+    parser.add_argument(
+        '--against', metavar='FILE', help='find frames, clips and drives that this file has too'
+    )
+    parser.add_argument('--against-split', metavar='SPLIT', help='--split for that file')
+    parser.add_argument(
+        '--model', metavar='CONFIG', help="count this model's tokens, and find rows too long for it"
+    )
+    parser.add_argument(
+        '--quick', action='store_true', help='only see that images and videos exist; decode none'
+    )
+    parser.add_argument('--json', action='store_true', help='print one JSON object')
+
+
+def run(args: Namespace) -> Outcome:
+    from hopmm.curation.checking import check_data
+    from hopmm.curation.describing import describe
+    from hopmm.readers import RecordFile
+
+    file = RecordFile(args.file, **reading_options(args))
+    against = args.against and RecordFile(args.against, None, args.media_root, args.against_split)
+    model = None
+    if args.model:
+        from hopmm.apis.inferencer import HoPInferencer
+
+        model = HoPInferencer(args.model, device='cpu').model
+    report = check_data(file, against or None, model, decode=not args.quick)
+    text = json.dumps(report, indent=2, ensure_ascii=False) if args.json else describe(report)
+    return Outcome(text, 1 if report['problems'] else 0)

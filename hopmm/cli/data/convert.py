@@ -1,0 +1,22 @@
+"""Write a file of any format as hopmm's table."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from hopmm.cli.data.rewriting import add_rewriting_arguments, read_for_rewriting
+from hopmm.errors import UserError
+from hopmm.files import check_output
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_rewriting_arguments(parser)
+    parser.add_argument('out', metavar='OUT.jsonl', type=Path)
+
+
+def run(args: Namespace) -> str:
+    from hopmm.readers.writing import write_table
+
+    if args.out.suffix.lower() != '.jsonl':
+        raise UserError(f'{args.out}: the table is written as JSON Lines; end its name in .jsonl')
+    check_output(args.out, inputs=[args.file])
+    return f'{args.out}: {write_table(args.out, read_for_rewriting(args))} samples'

@@ -1,0 +1,40 @@
+"""Divide a file into train.jsonl, val.jsonl and test.jsonl, by whole drives or clips."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from hopmm.cli.data.rewriting import add_rewriting_arguments, read_for_rewriting
+from hopmm.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_rewriting_arguments(parser)
+    parser.add_argument('out', metavar='OUT_DIR', type=Path)
+    parser.add_argument(
+        '--by', choices=['drive', 'clip'], help='default: drive, if any row names one'
+    )
+    parser.add_argument(
+        '--shares',
+        nargs=3,
+        type=float,
+        default=[80, 10, 10],
+        metavar=('TRAIN', 'VAL', 'TEST'),
+        help='of the questions; 0 leaves a part out (default: 80 10 10)',
+    )
+    parser.add_argument('--seed', type=int, default=0)
+
+
+def run(args: Namespace) -> str:
+    from hopmm.curation.splitting import split_records
+    from hopmm.readers.writing import write_table
+
+    shares = dict(zip(('train', 'val', 'test'), args.shares, strict=True))
+    paths = {name: args.out / f'{name}.jsonl' for name in shares}
+    for path in paths.values():
+        if path.exists():  # models may have been scored on it
+            raise UserError(f'{path} exists; delete it, or name another folder')
+    records = list(read_for_rewriting(args))
+    by = args.by or ('drive' if any(record.drive for record in records) else 'clip')
+    parts = split_records(records, shares, by, args.seed)
+    lines = [f'{paths[n]}: {write_table(paths[n], part)} samples' for n, part in parts.items()]
+    return '\n'.join([f'Split by {by} with seed {args.seed}', *lines])

@@ -1,0 +1,54 @@
+"""The arguments of commands that read a file of questions, or score against one."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+
+def add_reading_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--format',
+        help='table, llava, messages, lingoqa, drama, bddx or drivelm (default: detected)',
+    )
+    parser.add_argument(
+        '--media-root',
+        metavar='DIR',
+        help="where relative paths start (default: the file's folder)",
+    )
+    parser.add_argument('--split', help="a BDD-X list, a part of DRAMA, or a workbook's sheet")
+
+
+def reading_options(args: Namespace) -> dict[str, Any]:
+    return {'format': args.format, 'media_root': args.media_root, 'split': args.split}
+
+
+def add_scoring_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('--references', required=True, metavar='FILE', help='in any format')
+    parser.add_argument(
+        '--metrics',
+        metavar='A,B',
+        help='of accuracy, lingo_judge, bleu_1 to bleu_4, meteor, rouge_l, cider and spice '
+        "(default: the benchmark's own, or accuracy)",
+    )
+    parser.add_argument(
+        '--unit', choices=['clip', 'drive'], default='clip', help='what the intervals resample'
+    )
+    parser.add_argument(
+        '--block', type=int, default=1, metavar='N', help='resample blocks of N consecutive clips'
+    )
+    parser.add_argument('--judge', metavar='NAME|DIR', help='where Lingo-Judge is')
+    parser.add_argument('--allow-missing', action='store_true', help='count missing ids as wrong')
+    parser.add_argument('--json', action='store_true', help='print one JSON object')
+    add_reading_arguments(parser)
+
+
+def scoring_options(args: Namespace) -> dict[str, Any]:
+    from hopmm.evaluation import Resampling
+
+    return {
+        'references': args.references,
+        'metrics': args.metrics and args.metrics.lower().replace(',', ' ').split(),
+        'resampling': Resampling(args.unit, args.block),
+        'allow_missing': args.allow_missing,
+        **({'judge': args.judge} if args.judge else {}),
+        **reading_options(args),
+    }

@@ -1,0 +1,34 @@
+"""Score saved predictions, with 95% intervals."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from hopmm.cli.file_options import add_scoring_arguments, scoring_options
+from hopmm.files import check_output
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('predictions', help='a table with id and answer')
+    add_scoring_arguments(parser)
+    parser.add_argument('--report', metavar='FILE.html', help='write a page with every answer')
+    parser.add_argument(
+        '--lingoqa-csv', metavar='FILE', help="write the CSV that LingoQA's own scorer reads"
+    )
+
+
+def run(args: Namespace) -> str:
+    from hopmm.evaluation.files import score_files
+    from hopmm.evaluation.lingo_judge import write_lingoqa_csv
+    from hopmm.evaluation.tables import summary
+
+    for output in filter(None, (args.report, args.lingoqa_csv)):
+        check_output(Path(output), inputs=[args.predictions, args.references])
+    (card,) = score_files([args.predictions], **scoring_options(args))
+    if args.lingoqa_csv:
+        write_lingoqa_csv(Path(args.lingoqa_csv), card.records, card.answers)
+    if args.report:
+        from hopmm.visualization.report import write_report
+
+        write_report(Path(args.report), card)
+    return json.dumps(card.as_dict(), indent=2, ensure_ascii=False) if args.json else summary(card)

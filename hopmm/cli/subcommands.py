@@ -1,0 +1,13 @@
+from argparse import ArgumentParser
+from collections.abc import Mapping
+from types import ModuleType
+
+
+def add_subcommands(parser: ArgumentParser, modules: Mapping[str, ModuleType]) -> None:
+    """A command is a module with a docstring, `add_arguments`, and `run` or commands of its own."""
+    commands = parser.add_subparsers(required=True, metavar='COMMAND')
+    for name, module in modules.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        if hasattr(module, 'run'):
+            command.set_defaults(run=module.run)

@@ -1,0 +1,81 @@
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from hopmm.errors import UserError
+from hopmm.extras import import_extra
+from hopmm.media import Footage, VideoSampling
+from hopmm.media.archives import file_exists
+from hopmm.media.loading import read_footage
+from hopmm.readers import Problem, Record, RecordFile
+from hopmm.readers.formats import NO_FRAMES, missing_file
+
+
+@dataclass
+class Inventory:
+    """All that a file holds. A record whose frames are bad is both a record and a problem."""
+
+    records: list[Record]
+    problems: list[Problem]
+    frames: dict[Footage, list[str]]
+    """Names for each clip's frames: their pixels' hashes, or without decoding their paths."""
+
+    @classmethod
+    def take(cls, file: RecordFile, sampling: VideoSampling, decode: bool) -> 'Inventory':
+        entries = list(file.entries(needs_files=False, needs_answers=False))
+        records = [entry for entry in entries if isinstance(entry, Record)]
+        clips = list(dict.fromkeys(record.footage for record in records))
+        frames, faults = _inspect(clips, sampling, decode)
+        is_labelled = any(record.references for record in records)
+        if records and not is_labelled:
+            file.source.notes['questions without answers, which can only be answered'] = len(
+                records
+            )
+
+        problems = []
+        for entry in entries:
+            if isinstance(entry, Problem):
+                problems.append(entry)
+                continue
+            if is_labelled and not entry.references:
+                problems.append(Problem(entry.origin, '"answer" is missing'))
+            if entry.footage in faults:
+                problems.append(Problem(entry.origin, faults[entry.footage]))
+        if file.source.lacks_frames:
+            problems.append(Problem(str(file.path), NO_FRAMES))
+        if not entries:
+            problems.append(Problem(str(file.path), 'the file has no usable rows'))
+        return cls(records, list(dict.fromkeys(problems)), frames)
+
+
+def _inspect(
+    clips: Sequence[Footage], sampling: VideoSampling, decode: bool
+) -> tuple[dict[Footage, list[str]], dict[Footage, str]]:
+    """The names of the good clips' frames, and the faults of the others."""
+
+    def inspect(clip: Footage) -> list[str] | str:
+        if fault := missing_file(clip):
+            return fault
+        if not decode:
+            return [os.path.realpath(path) for path in clip.images]
+        try:
+            return [frame.digest for frame in read_footage(clip, sampling)]
+        except UserError as error:
+            return str(error)
+
+    if decode and any(clip.video and file_exists(clip.video) for clip in clips):
+        import_extra('av', 'video', 'reading a video')  # once, not as every row's problem
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        results = (pool.map if decode else map)(inspect, clips)
+        progress = tqdm(results, 'Reading clips', len(clips), leave=False, delay=2)
+        found = dict(zip(clips, progress, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+    return (
+        {clip: names for clip, names in found.items() if isinstance(names, list)},
+        {clip: fault for clip, fault in found.items() if isinstance(fault, str)},
+    )

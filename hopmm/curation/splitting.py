@@ -1,0 +1,55 @@
+import math
+import random
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+
+from hopmm.errors import UserError
+from hopmm.readers import Record
+
+
+def split_records(
+    records: Sequence[Record], shares: Mapping[str, float], by: str = 'drive', seed: int = 0
+) -> dict[str, list[Record]]:
+    """Parts with about these shares of the questions. No drive, clip, file or talk is in two."""
+    if not all(0 <= share < math.inf for share in shares.values()) or not any(shares.values()):
+        raise UserError(f'the shares must be numbers from 0 up, not {list(shares.values())}')
+    shares = {name: share for name, share in shares.items() if share}
+    groups = _group(records, by)
+    sizes = Counter(groups)
+    if len(sizes) < len(shares):
+        raise UserError(
+            f'{len(shares)} parts need as many {by}s that share no file, and there are '
+            f'{len(sizes)}; split by clip, or set a share to 0'
+        )
+    order = list(sizes)
+    random.Random(seed).shuffle(order)
+    part_of, filled = {}, dict.fromkeys(shares, 0)
+    wanted = {name: len(records) * share / sum(shares.values()) for name, share in shares.items()}
+    for position, group in enumerate(order):
+        empty = [name for name in shares if not filled[name]]
+        choices = empty if len(empty) == len(order) - position else shares
+        part_of[group] = max(choices, key=lambda name: wanted[name] - filled[name])
+        filled[part_of[group]] += sizes[group]
+    return {
+        name: [r for r, group in zip(records, groups, strict=True) if part_of[group] == name]
+        for name in shares
+    }
+
+
+def _group(records: Sequence[Record], by: str) -> list[int]:
+    """Each record's group: those that share a name or a file, directly or through others."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(range(len(records)))
+    first_with: dict[Hashable, int] = {}
+    for index, record in enumerate(records):
+        if by == 'drive' and record.drive is None and record.footage.files:
+            raise UserError(f'{record.origin}: no "drive"; add one, or split by clip')
+        name = ('drive', record.drive) if by == 'drive' and record.drive else record.clip_key
+        # Stretches of one video are clips of their own.
+        files = record.footage.files if by == 'drive' else record.footage.images
+        for key in ((name,), record.footage if record.footage.files else index, *files):
+            linked.merge(index, first_with.setdefault(key, index))
+        if record.follows:
+            linked.merge(index, index - 1)
+    return [linked[index] for index in range(len(records))]

@@ -1,0 +1,111 @@
+"""The predictions file of a test run: written as answers come, and read again to go on."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hopmm.errors import UserError, some_of
+from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
+from hopmm.files import write_text
+from hopmm.readers import Record
+from hopmm.structures import Prediction
+
+_VALUES_A_TENSOR = 4096
+
+
+class AnswerFile:
+    """Each row has two fingerprints, `model` and `input`, so that a stale one is never reused."""
+
+    def __init__(self, path: Path, records: Sequence[Record], model: str, log_prob: bool) -> None:
+        self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
+        self._indices: dict[str, int] = {}
+        for index, record in enumerate(records):
+            if (first := self._indices.setdefault(record.id, index)) != index:
+                raise UserError(
+                    f'{record.origin}: the id {record.id!r} is also at {records[first].origin}; '
+                    'test each file with an --out of its own'
+                )
+
+    def read(self) -> dict[int, Prediction]:
+        """The answers that still hold, by the index of their record."""
+        rows = self._read_rows() if self.path.exists() else []
+        if unknown := {row['id'] for row in rows} - self._indices.keys():
+            raise self._refusal(f'answers to other questions ({some_of(unknown)})')
+        kept = {}
+        for row in rows:
+            index = self._indices[row['id']]
+            is_current = row.get('input') == _input_of(self.records[index])
+            if is_current and ('log_prob' in row or not self.log_prob):
+                kept[index] = Prediction(row['answer'], row.get('log_prob'))
+        self.log_prob |= any('log_prob' in row for row in rows)  # a rerun must not strip them
+        return kept
+
+    def append(self, answers: Mapping[int, Prediction]) -> None:
+        try:
+            with self.path.open('a', encoding='utf-8') as file:
+                file.write(self._lines(answers))
+        except OSError as error:
+            raise UserError(f'cannot write {self.path}: {error.strerror}') from error
+
+    def rewrite(self, answers: Mapping[int, Prediction]) -> None:
+        """In the table's order."""
+        write_text(self.path, self._lines(answers))
+
+    def _lines(self, answers: Mapping[int, Prediction]) -> str:
+        lines = []
+        for index in sorted(answers):
+            record, prediction = self.records[index], answers[index]
+            row: dict[str, Any] = dict(
+                id=record.id, question=record.question, answer=prediction.answer
+            )
+            if self.log_prob and prediction.log_prob is not None:
+                row['log_prob'] = prediction.log_prob
+            row.update(format_version=FORMAT_VERSION, model=self.model, input=_input_of(record))
+            lines.append(json.dumps(row, ensure_ascii=False) + '\n')
+        return ''.join(lines)
+
+    def _read_rows(self) -> list[dict[str, Any]]:
+        *lines, unended = self.path.read_bytes().split(b'\n')
+        # A kill may tear the last row. Any other file's last line is someone's data.
+        if unended and not lines and not _is_torn(unended):
+            lines = [unended]
+        try:
+            rows = [json.loads(line) for line in lines if line.strip()]
+            for row in rows:
+                if row['model'] != self.model:
+                    raise self._refusal("another model's answers")
+                check_version(row)
+                if not isinstance(row['id'], str) or not isinstance(row['answer'], str):
+                    raise TypeError
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._refusal('something other than the answers of a test run') from error
+        return rows
+
+    def _refusal(self, content: str) -> UserError:
+        return UserError(f'{self.path} holds {content}; delete it, or name another file')
+
+
+def fingerprint_of(model: nn.Module, settings: Any) -> str:
+    """Of the settings and of values spread over every tensor. Hashing 7B whole takes a minute."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    for tensor in model.state_dict().values():
+        values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
+        digest.update(values.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+def _input_of(record: Record) -> str:
+    """Frames count by their folder and name, so that the data may move."""
+    footage = record.footage
+    files = [Path(file).parts[-2:] for file in footage.files]
+    history = record.follows or record.history
+    shown = [record.question, history, dict(record.fields), files, footage[2:]]
+    return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _is_torn(line: bytes) -> bool:
+    return b'{"id": '.startswith(line[:7]) and not line.rstrip().endswith(b'}')

@@ -1,0 +1,222 @@
+"""Validation and testing of a model that answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import all_gather_object, is_main_process
+from mmengine.runner import BaseLoop
+
+from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
+from hopmm.engine.answer_file import AnswerFile, fingerprint_of
+from hopmm.engine.metric import QAMetric
+from hopmm.engine.on_main import on_main_process
+from hopmm.engine.probes import Probe, standard_probes
+from hopmm.errors import UserError
+from hopmm.readers import Record
+from hopmm.registry import LOOPS
+from hopmm.structures import Prediction, Sample
+
+Answers = dict[int, Prediction]
+
+
+class AnswerLoop(BaseLoop):
+    """Answers each row once. A conversation's turns come in order, after the model's own answers.
+
+    The processes exchange their answers after every batch, so they need no shared disk.
+    """
+
+    stage: str
+
+    def __init__(self, runner: Any, dataloader: dict, evaluator: Any) -> None:
+        loader_cfg, where = dict(dataloader), f'{self.stage}_dataloader'
+        self.batch_size = loader_cfg.pop('batch_size', 1)
+        sampler = (loader_cfg.get('sampler') or {}).get('type', 'DefaultSampler')
+        if (
+            loader_cfg.get('drop_last')
+            or loader_cfg.get('batch_sampler')
+            or sampler != 'DefaultSampler'
+        ):
+            raise UserError(f'{where}: every row is answered, so it takes no sampler or drop_last')
+        super().__init__(runner, {**loader_cfg, 'sampler': None, 'batch_sampler': []})
+        dataset = self.dataloader.dataset
+        if any(part.max_bad_rows for part in qa_datasets_in(dataset)):
+            raise UserError(f'{where}.dataset.max_bad_rows: only training may skip rows')
+        self.records = [to_record(dataset.get_data_info(i)) for i in range(len(dataset))]
+        self.conversations = _conversations(self.records)
+        self.evaluator = runner.build_evaluator(evaluator)
+        self.evaluator.dataset_meta = getattr(dataset, 'metainfo', None)
+        self.qa_metrics = [m for m in self.evaluator.metrics if isinstance(m, QAMetric)]
+
+    def run(self) -> dict[str, float]:
+        self.runner.call_hook(f'before_{self.stage}')
+        self.runner.call_hook(f'before_{self.stage}_epoch')
+        self.runner.model.eval()
+        metrics = self.answer_and_score()
+        self.runner.call_hook(f'after_{self.stage}_epoch', metrics=metrics)
+        self.runner.call_hook(f'after_{self.stage}')
+        return metrics
+
+    def answer_and_score(self) -> dict[str, float]:
+        return self.score(self.answer(Probe()))
+
+    def prepare_metrics(self) -> None:
+        """Finds a metric that cannot run before any answer is generated."""
+        for metric in self.qa_metrics:
+            metric.prepare(self.records)
+
+    def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
+        """Every row's answer, on every process. Those in `file` are kept, and new ones added."""
+        saved = {} if file is None else on_main_process(file.read)
+        # A turn depends on those before it, so a conversation is kept whole or not at all.
+        answers = {i: saved[i] for c in self.conversations if saved.keys() >= set(c) for i in c}
+        if answers:
+            self.runner.logger.info(f'{len(answers)} of {len(self.records)} answers are saved')
+        if file is not None:
+            on_main_process(file.rewrite, answers)
+        plans = self._plan([turns for turns in self.conversations if turns[0] not in answers])
+        own = plans[self.runner.rank]
+        self.dataloader.batch_sampler[:] = [[probe.donors.get(i, i) for i in rows] for rows in own]
+
+        steps = range(max(map(len, plans)))
+        for step, rows, loaded in zip_longest(steps, own, self.dataloader):
+            new = self._answer_batch(step, rows, loaded, answers, probe) if rows else {}
+            new = {i: p for share in all_gather_object(new) for i, p in share.items()}
+            answers.update(new)
+            if file is not None and is_main_process():
+                file.append(new)
+        if file is not None:
+            on_main_process(file.rewrite, answers)
+        return answers
+
+    def score(self, answers: Answers) -> dict[str, float]:
+        """Each process gives the evaluator its share of the samples, without their frames."""
+        share = range(self.runner.rank, len(self.records), self.runner.world_size)
+        samples = [to_sample(self.records[index]._asdict()) for index in share]
+        self.evaluator.process([answers[index] for index in share], samples)
+        return self.evaluator.evaluate(len(self.records))
+
+    def _plan(self, conversations: list[list[int]]) -> list[list[list[int]]]:
+        """Each process's batches: the first turns of some conversations, then their second."""
+        plans: list[list[list[int]]] = [[] for _ in range(self.runner.world_size)]
+        for start in range(0, len(conversations), self.batch_size):
+            turns = zip_longest(*conversations[start : start + self.batch_size])
+            min(plans, key=len).extend([i for i in rows if i is not None] for rows in turns)
+        return plans
+
+    @torch.no_grad()
+    def _answer_batch(
+        self, step: int, rows: list[int], loaded: Sequence[Sample], answers: Answers, probe: Probe
+    ) -> Answers:
+        samples = []
+        for index, sample in zip(rows, loaded, strict=True):
+            if index in probe.donors:
+                sample = to_sample({**self.records[index]._asdict(), 'frames': sample.frames})
+            if self.records[index].follows:
+                sample = replace(sample, history=list(self._own_history(index, answers)))
+            samples.append(probe.apply(sample))
+        call_hook, model = self.runner.call_hook, self.runner.bare_model
+        call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
+        options = {'without_hints': probe.without_hints} if probe.without_hints else {}
+        outputs = model(**model.data_preprocessor(samples, False), mode='predict', **options)
+        call_hook(f'after_{self.stage}_iter', batch_idx=step, data_batch=samples, outputs=outputs)
+        return dict(zip(rows, outputs, strict=True))
+
+    def _own_history(self, index: int, answers: Answers) -> Iterator[tuple[str, str]]:
+        record = self.records[index]
+        if record.follows is None:
+            yield from record.history
+        else:
+            yield from self._own_history(index - 1, answers)
+            yield self.records[index - 1].question, answers[index - 1].answer
+
+
+@LOOPS.register_module()
+class QAValLoop(AnswerLoop):
+    stage = 'val'
+
+    def __init__(self, runner: Any, dataloader: dict, evaluator: Any) -> None:
+        super().__init__(runner, dataloader, evaluator)
+        self.prepare_metrics()
+
+
+@LOOPS.register_module()
+class QATestLoop(AnswerLoop):
+    """Testing, with what `hopmm test`'s flags add.
+
+    Args:
+        out_file: Gets the answers as they are made; a rerun goes on from them. With it, the table
+            need not have answers, and is then not scored.
+        log_prob: Adds each answer's log-probability to `out_file`.
+        probe: Scores again with blank frames, another clip's frames, and without each hint.
+        report: An HTML file to write.
+    """
+
+    stage = 'test'
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: dict,
+        evaluator: Any,
+        out_file: str | None = None,
+        log_prob: bool = False,
+        probe: bool = False,
+        report: str | None = None,
+    ) -> None:
+        super().__init__(runner, dataloader, evaluator)
+        self.out_file, self.log_prob, self.report = out_file, log_prob, report
+        if log_prob and not out_file:
+            raise UserError('--log-prob adds to the predictions; name their file with --out')
+        if (probe or report) and not self.qa_metrics:
+            raise UserError('--probe and --report need a QAMetric in test_evaluator')
+        hints = list(getattr(runner.bare_model, 'hints', ()))
+        self.probes = standard_probes(self.records, hints) if probe else {}
+        unlabelled = [record for record in self.records if not record.references]
+        self.scores = not (unlabelled and out_file) or probe or bool(report)
+        if not self.scores:
+            runner.logger.info(f'No scores: {len(unlabelled)} rows have no answer to compare with')
+        elif unlabelled:
+            raise UserError(
+                f'{unlabelled[0].origin}: "answer" is missing; to answer without scoring, '
+                'give --out, and neither --probe nor --report'
+            )
+        else:
+            self.prepare_metrics()
+
+    def answer_and_score(self) -> dict[str, float]:
+        answers = self.answer(Probe(), self._answer_file())
+        if not self.scores:
+            return {}
+        metrics = self.score(answers)
+        for name, probe in self.probes.items():
+            self.runner.logger.info(f'Probe: {name}')
+            texts = [prediction.answer for _, prediction in sorted(self.answer(probe).items())]
+            metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, texts))
+        if self.report:
+            sampling = getattr(self.runner.bare_model, 'video', None)
+            on_main_process(self.qa_metrics[0].write_report, Path(self.report), sampling)
+        return metrics
+
+    def _answer_file(self) -> AnswerFile | None:
+        if not self.out_file:
+            return None
+        cfg = self.runner.cfg.to_dict()
+        pipeline = cfg.get('test_dataloader', {}).get('dataset', {}).get('pipeline')
+        model = fingerprint_of(self.runner.bare_model, [cfg.get('model'), pipeline])
+        return AnswerFile(Path(self.out_file), self.records, model, self.log_prob)
+
+
+def _conversations(records: Sequence[Record]) -> list[list[int]]:
+    conversations: list[list[int]] = []
+    for index, record in enumerate(records):
+        if record.follows is None:
+            conversations.append([index])
+        elif index and records[index - 1].id == record.follows:
+            conversations[-1].append(index)
+        else:
+            raise UserError(f'{record.origin}: `indices` leave out the turn before this one')
+    return conversations

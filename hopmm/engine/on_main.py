@@ -1,0 +1,22 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mmengine.dist import broadcast_object_list, is_main_process
+
+from hopmm.errors import UserError
+
+_Result = TypeVar('_Result')
+
+
+def on_main_process(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Runs it in the first process alone. All get its result, or its `UserError`."""
+    outcome: list[Any] = [None]
+    if is_main_process():
+        try:
+            outcome[0] = function(*arguments)
+        except UserError as error:
+            outcome[0] = error
+    broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]

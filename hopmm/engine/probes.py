@@ -1,0 +1,47 @@
+"""Ways to answer again with something taken away, to see whether the model used it."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hopmm.errors import UserError
+from hopmm.readers import Record
+from hopmm.structures import Sample
+
+
+@dataclass(frozen=True)
+class Probe:
+    """By default it changes nothing."""
+
+    blanks_frames: bool = False
+    donors: Mapping[int, int] = field(default_factory=dict)
+    """For a row, the row whose frames it is shown."""
+    without_hints: tuple[str, ...] = ()
+
+    def apply(self, sample: Sample) -> Sample:
+        if not self.blanks_frames:
+            return sample
+        frames = [replace(frame, pixels=np.zeros_like(frame.pixels)) for frame in sample.frames]
+        return replace(sample, frames=frames)
+
+
+def standard_probes(records: Sequence[Record], hints: Sequence[str]) -> dict[str, Probe]:
+    return {
+        'blank_frames': Probe(blanks_frames=True),
+        'other_clip': Probe(donors=_choose_donors(records)),
+        **{f'without_{name}': Probe(without_hints=(name,)) for name in hints},
+    }
+
+
+def _choose_donors(records: Sequence[Record]) -> dict[int, int]:
+    """Each clip is shown the next one in a seeded shuffle, and so never its own frames."""
+    filmed = {index: r.clip_key for index, r in enumerate(records) if r.footage.files}
+    a_row_of = {clip: index for index, clip in filmed.items()}
+    clips = list(a_row_of)
+    if len(clips) < 2:
+        raise UserError('--probe shows each question another clip, and so needs two clips')
+    random.Random(0).shuffle(clips)
+    next_clip = dict(zip(clips, [*clips[1:], clips[0]], strict=True))
+    return {index: a_row_of[next_clip[clip]] for index, clip in filmed.items()}

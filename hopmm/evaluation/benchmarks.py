@@ -1,0 +1,59 @@
+"""What differs between the benchmarks' tables. A reader names its benchmark in `fields`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hopmm.errors import UserError
+from hopmm.readers import Record
+
+
+class Protocol(NamedTuple):
+    metrics: tuple[str, ...] = ('accuracy',)
+    unscaled: tuple[str, ...] = ()
+    """The metrics that are not multiplied by 100."""
+    tags: tuple[str, ...] = ()
+    """The order of the table's rows."""
+
+
+_PROTOCOLS = {
+    'lingoqa': Protocol(('lingo_judge', 'bleu_4', 'meteor', 'cider')),
+    # SPICE is in DRAMA's table too, but few machines have the old Java that it needs.
+    'drama': Protocol(('bleu_1', 'bleu_4', 'meteor', 'rouge_l', 'cider'), unscaled=('cider',)),
+    'bddx': Protocol(('cider', 'bleu_4', 'rouge_l'), tags=('Easy', 'Medium', 'Hard')),
+}
+
+
+def protocol_of(records: Sequence[Record]) -> Protocol:
+    """A mix of benchmarks has none."""
+    names = {_benchmark_of(record) for record in records}
+    return _PROTOCOLS.get(names.pop(), Protocol()) if len(names) == 1 else Protocol()
+
+
+def is_scored(record: Record) -> bool:
+    return _bddx_turn(record) != 'control'
+
+
+def scored_pairs(records: Sequence[Record], answers: Sequence[str]) -> list[tuple[Record, str]]:
+    """As they are, but that BDD-X's action and justification become one text, without control."""
+    pairs: list[tuple[Record, str]] = []
+    for record, answer in zip(records, answers, strict=True):
+        if _bddx_turn(record) == 'justification':
+            if not pairs or pairs[-1][0].id != record.follows:
+                raise UserError(f'{record.origin}: this justification follows no action')
+            action, said = pairs.pop()
+            joined = action._replace(
+                question=f'{action.question}\n{record.question}',
+                references=[f'{action.references[0]} {text}' for text in record.references],
+            )
+            pairs.append((joined, f'{said} {answer}'.strip()))
+        elif is_scored(record):
+            pairs.append((record, answer))
+    return pairs
+
+
+def _benchmark_of(record: Record) -> str:
+    return str(record.fields.get('benchmark'))
+
+
+def _bddx_turn(record: Record) -> str | None:
+    return record.fields.get('turn') if _benchmark_of(record) == 'bddx' else None

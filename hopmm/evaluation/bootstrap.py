@@ -1,0 +1,120 @@
+"""95% intervals from resampling whole units, because questions about one scene err together."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from hopmm.errors import UserError, require_positive_int
+from hopmm.evaluation.measure import Measure
+from hopmm.readers import Record
+
+RESAMPLES = 2000
+_DRAWS_AT_ONCE = 4_000_000
+
+
+class Estimate(NamedTuple):
+    """A single unit gives no interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+    def __str__(self) -> str:
+        return f'{self.value:.2f}' + (
+            '' if self.low is None else f' [{self.low:.2f}, {self.high:.2f}]'
+        )
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """What counts as one independent unit.
+
+    Args:
+        unit: `clip` or `drive`. Rows that name no clip are grouped by their frames.
+        block: Joins this many clips that follow each other in a drive, by the order of their names.
+    """
+
+    unit: str = 'clip'
+    block: int = 1
+
+    def __post_init__(self) -> None:
+        require_positive_int('block', self.block)
+        if self.unit not in ('clip', 'drive') or (self.unit == 'drive' and self.block > 1):
+            raise UserError("resample by unit 'drive', or by 'clip' with or without a block")
+
+    def __str__(self) -> str:
+        return f'blocks of {self.block} clips' if self.block > 1 else f'{self.unit}s'
+
+    def units(self, records: Sequence[Record]) -> list[Hashable]:
+        """Each record's unit."""
+        if self.unit == 'drive':
+            for record in records:
+                if record.drive is None:
+                    raise UserError(f'{record.origin}: no "drive" to resample by')
+            return [record.drive for record in records]
+        clips = [(record.drive, record.clip_key) for record in records]
+        if self.block == 1:
+            return list(clips)
+        drives = defaultdict(list)
+        for drive, clip in sorted(set(clips), key=lambda pair: _natural_order(str(pair[1]))):
+            drives[drive].append(clip)
+        blocks = {
+            (drive, clip): (drive, position // self.block)
+            for drive, members in drives.items()
+            for position, clip in enumerate(members)
+        }
+        return [blocks[clip] for clip in clips]
+
+
+def estimate(
+    measure: Measure,
+    rows: Sequence[int],
+    units: Sequence[Hashable],
+    scale: float = 100,
+    minus: Measure | None = None,
+) -> Estimate:
+    """The score of these rows. With `minus`, the difference, with both on the same resamples."""
+    numbers: dict[Hashable, int] = {}
+    unit_of_row = [numbers.setdefault(units[row], len(numbers)) for row in rows]
+    scores = _scores(measure, rows, unit_of_row)
+    if minus is not None:
+        scores = scores - _scores(minus, rows, unit_of_row)
+    value, resampled = float(scale * scores[0]), scale * scores[1:]
+    if len(numbers) < 2:
+        return Estimate(value, None, None)
+    tail = _tail(len(numbers))
+    low, high = np.quantile(resampled, [tail, 1 - tail])
+    return Estimate(value, float(low), float(high))
+
+
+def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:
+    """That of the units as they are, then that of each resample."""
+    counts, size = measure.counts(rows), max(unit_of_row) + 1
+    by_unit = np.zeros((size, counts.shape[1]))
+    np.add.at(by_unit, unit_of_row, counts)
+    generator = np.random.RandomState(0)  # numpy keeps this stream the same between versions
+    sums, at_once = [by_unit.sum(axis=0, keepdims=True)], max(1, _DRAWS_AT_ONCE // size)
+    for start in range(0, RESAMPLES, at_once):
+        number = min(at_once, RESAMPLES - start)
+        draws = generator.randint(size, size=(number, size)) + size * np.arange(number)[:, None]
+        times_drawn = np.bincount(draws.ravel(), minlength=number * size).reshape(number, size)
+        sums.append(times_drawn @ by_unit)
+    return measure.score(np.concatenate(sums))
+
+
+def _tail(units: int) -> float:
+    """2.5%, or less for few units, whose plain percentiles are too narrow, as z is against t."""
+    from scipy.special import stdtrit
+
+    return NormalDist().cdf((units / (units - 1)) ** 0.5 * stdtrit(units - 1, 0.025))
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    """frame9 comes before frame10."""
+    parts = re.split(r'(\d+)', name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

@@ -1,0 +1,26 @@
+"""Scoring saved predictions. Only Lingo-Judge imports torch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hopmm.evaluation import Resampling, Scorecard, Scorer
+from hopmm.evaluation.lingo_judge import LINGO_JUDGE
+from hopmm.evaluation.predictions import read_answers
+from hopmm.readers import read_records
+
+
+def score_files(
+    predictions: Sequence[str | os.PathLike],
+    references: str | os.PathLike,
+    metrics: Sequence[str] | None = None,
+    resampling: Resampling | None = None,
+    judge: str = LINGO_JUDGE,
+    allow_missing: bool = False,
+    **reading: Any,
+) -> list[Scorecard]:
+    """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
+    records = read_records(references, needs_files=False, **reading)
+    answers = [read_answers(Path(path), records, allow_missing) for path in predictions]
+    return list(map(Scorer(records, metrics, resampling, judge), answers))

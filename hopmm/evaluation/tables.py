@@ -1,0 +1,39 @@
+"""Scorecards as rows of text, for the terminal and the report."""
+
+from collections.abc import Mapping, Sequence
+
+from hopmm.evaluation.scoring import Scorecard
+
+Table = list[list[str]]
+
+
+def score_table(card: Scorecard) -> Table:
+    groups = [(tag, len(card.rows_by_tag[tag]), scores) for tag, scores in card.by_tag.items()]
+    return [
+        ['', 'samples', *card.metrics],
+        *(
+            [name, str(size), *map(str, scores.values())]
+            for name, size, scores in [*groups, ('All', len(card.records), card.metrics)]
+        ),
+    ]
+
+
+def probe_table(card: Scorecard, probes: Mapping[str, Scorecard]) -> Table:
+    table = [['probe', *(cell for name in card.metrics for cell in (name, 'change'))]]
+    for probe, probed in probes.items():
+        pairs = zip(probed.metrics.values(), probed.minus(card).values(), strict=True)
+        table.append([probe, *(str(cell) for pair in pairs for cell in pair)])
+    return table
+
+
+def footnotes(card: Scorecard) -> list[str]:
+    return [f'95% intervals over {len(set(card.units))} {card.resampling}', *card.notes]
+
+
+def as_columns(table: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return '\n'.join('  '.join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def summary(card: Scorecard) -> str:
+    return '\n'.join([as_columns(score_table(card)), *footnotes(card)])

@@ -1,0 +1,9 @@
+"""Sizes past which input is refused. They lie far above what driving data holds."""
+
+MAX_PIXELS = 80_000_000
+"""Of an image or a video's frame. 8K is 33 million."""
+MAX_SIDE = 16_384
+MAX_FRAMES = 1_024
+"""Of one clip."""
+MAX_CHARACTERS = 100_000
+"""Of a question or an answer."""

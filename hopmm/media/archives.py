@@ -1,0 +1,43 @@
+"""Files by path, where a path may lead into a zip archive: `images.zip/images/0.jpg`."""
+
+import io
+import os
+from functools import lru_cache
+from typing import IO
+from zipfile import BadZipFile, ZipFile
+from zlib import error as ZlibError
+
+from hopmm.errors import UserError, first_line
+
+
+def file_exists(path: str) -> bool:
+    if os.path.isfile(path):
+        return True
+    archive, member = _split(path)
+    return archive is not None and member in archive.NameToInfo
+
+
+def open_file(path: str) -> IO[bytes]:
+    archive, member = _split(path)
+    if archive is None:
+        return open(path, 'rb')
+    try:
+        return io.BytesIO(archive.read(member))
+    except (KeyError, BadZipFile, ZlibError, RuntimeError) as error:
+        raise OSError(first_line(error)) from error
+
+
+def _split(path: str) -> tuple[ZipFile | None, str]:
+    stem, found, member = path.replace(os.sep, '/').partition('.zip/')
+    if not found or not os.path.isfile(f'{stem}.zip'):
+        return None, ''
+    return _open_archive(f'{stem}.zip', os.getpid()), member
+
+
+@lru_cache(maxsize=8)
+def _open_archive(path: str, process: int) -> ZipFile:
+    """Once in each process: forked workers would otherwise share one file position."""
+    try:
+        return ZipFile(path)
+    except (OSError, BadZipFile) as error:
+        raise UserError(f'cannot open {path}: {first_line(error)}; download it again') from error

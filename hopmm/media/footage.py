@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hopmm.errors import UserError
+from hopmm.limits import MAX_FRAMES
+
+_VIDEO_SUFFIXES = (
+    *('.3gp', '.avi', '.flv', '.gif', '.h264', '.h265', '.hevc', '.m2ts', '.m4v', '.mkv'),
+    *('.mov', '.mp4', '.mpeg', '.mpg', '.mts', '.ogv', '.ts', '.webm', '.wmv'),
+)
+
+
+class Footage(NamedTuple):
+    """Where a sample's frames are: image files, or a stretch of a video. Empty for text only."""
+
+    images: tuple[str, ...] = ()
+    video: str | None = None
+    start: float | None = None
+    """Seconds into the video."""
+    end: float | None = None
+    times: tuple[float, ...] = ()
+    """Each image's time in seconds, if known."""
+    cameras: tuple[str, ...] = ()
+    """Each image's camera or the video's, if known."""
+
+    @classmethod
+    def of(
+        cls,
+        files: Sequence[str],
+        start: float | None = None,
+        end: float | None = None,
+        times: Sequence[float] = (),
+        cameras: Sequence[str] = (),
+        video: bool = False,
+    ) -> 'Footage':
+        """Checks that the parts fit together. Unless `video`, the files' suffixes decide."""
+        check_frame_count(len(files))
+        for name, values in (('times', times), ('cameras', cameras)):
+            if values and len(values) != len(files):
+                raise UserError(f'{len(values)} "{name}" for {len(files)} file(s)')
+        if not video and not any(map(is_video, files)):
+            if start is not None or end is not None:
+                raise UserError('"start" and "end" cut a video, and there is none')
+            return cls(tuple(files), times=tuple(times), cameras=tuple(cameras))
+        if len(files) != 1:
+            raise UserError(
+                f'a clip is one video or a list of images, not these {len(files)} files'
+            )
+        if times:
+            raise UserError('"times" belong to images; cut a video with "start" and "end"')
+        if start is not None and start < 0:
+            raise UserError(f'the clip starts at {start:g} s, before its video does')
+        if end is not None and end <= (start or 0):
+            fault = 'has no length' if end == (start or 0) else 'ends before it starts'
+            raise UserError(f'the clip from {start or 0:g} s to {end:g} s {fault}')
+        return cls((), files[0], start, end, cameras=tuple(cameras))
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.images if self.video is None else (self.video,)
+
+
+def is_video(path: str) -> bool:
+    return path.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def check_frame_count(count: int) -> None:
+    if count > MAX_FRAMES:
+        raise UserError(f'{count} frames in one clip, and the limit is {MAX_FRAMES}')

@@ -1,0 +1,6 @@
+"""One plain function a format, all giving the same records. Nothing here imports torch."""
+
+from hopmm.readers.formats import FORMATS, RecordFile, read_records
+from hopmm.readers.record import Problem, Record
+
+__all__ = ['FORMATS', 'Problem', 'Record', 'RecordFile', 'read_records']

@@ -1,0 +1,115 @@
+"""BDD-X, as its annotation CSV or as DriveGPT4-style conversations."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from hopmm.errors import UserError
+from hopmm.media import Footage
+from hopmm.media.footage import is_video
+from hopmm.readers.conversations import RowNames, to_turns
+from hopmm.readers.record import Problem, Record, as_conversation
+from hopmm.readers.source import Entries, Source
+from hopmm.readers.values import as_seconds, as_text, is_blank
+from hopmm.rows import Row, column_name
+from hopmm.rows.text import read_text
+
+QUESTIONS = {
+    'action': 'What is the ego car doing?',
+    'justification': 'Why is the ego car doing this?',
+}
+"""The CSV has answers and no questions."""
+
+_SLOTS = range(1, 16)
+_SLOT_PARTS = ('start', 'end', *QUESTIONS)
+_DRIVEGPT4_FRAMES = (0, 3, 7, 11, 15, 19, 23, 27)
+
+
+def difficulty(action: str, justification: str) -> str:
+    """DriveGPT4's rule. Case counts, and so does part of a word: "return" is Hard."""
+    text = f'{action}\n{justification}'
+    if 'turn' in text:
+        return 'Hard'
+    return 'Medium' if any(word in text for word in ('lane', 'change', 'accelerate')) else 'Easy'
+
+
+def read_bddx_csv(source: Source) -> Entries:
+    """Each described stretch of a video gives two turns: the action, and its justification."""
+    listed = None if source.split is None else _read_list(source.path.parent, source.split)
+    videos = _index_videos(source.media_root)
+    annotations: Counter[str] = Counter()
+
+    def to_records(row: Row, position: int) -> Iterator[Record | Problem]:
+        cells = {column_name(key): value for key, value in row.cells.items()}
+        name = PurePosixPath(as_text(cells.get('input.video'), 'Input.Video')).stem
+        if listed is not None and name not in listed:
+            return
+        annotations[name] += 1  # a thousand videos were described twice
+        video = videos.get(name) or source.resolve(f'videos/{name}.mov')
+        for slot in _SLOTS:
+            parts = {part: cells.get(f'answer.{slot}{part}') for part in _SLOT_PARTS}
+            if all(map(is_blank, parts.values())):
+                continue
+            origin = f'{row.origin}, slot {slot}'
+            try:
+                texts = {part: as_text(v, f'Answer.{slot}{part}') for part, v in parts.items()}
+                start, end = (as_seconds(texts[part], part) for part in ('start', 'end'))
+                footage = Footage.of([video], start, end)
+            except UserError as error:
+                yield Problem(origin, str(error))
+                continue
+            clip = f'{name}_{annotations[name]}_{slot}'
+            turns = [
+                Record(f'{clip}:{n}', origin, footage, question, [texts[part]], clip=clip)
+                for n, (part, question) in enumerate(QUESTIONS.items(), start=1)
+            ]
+            yield from as_conversation(_label(turns, name))
+
+    return source.convert(to_records)
+
+
+def read_bddx_conversations(source: Source) -> Entries:
+    """The turns are the action, its justification, and any number about control signals."""
+    names = RowNames(source)
+
+    def to_records(row: Row, position: int) -> Iterator[Record]:
+        name, video = names.of(row, position), row.cells.get('video')
+        if not video and not row.cells.get('image'):
+            stem = f'BDD_X_imgs_select/{as_text(row.cells.get("id"), "id")}'
+            frames = [f'{stem}_{number}.png' for number in _DRIVEGPT4_FRAMES]
+            row = row._replace(cells={**row.cells, 'video': [frames]})
+        turns = [turn._replace(clip=name) for turn in to_turns(source, row, name)]
+        if len(turns) < 2:
+            raise UserError('a BDD-X conversation has an action and a justification')
+        drive = PurePosixPath(video).stem.partition('_')[0] if isinstance(video, str) else None
+        return _label(turns, drive)
+
+    return source.convert(to_records)
+
+
+def _label(turns: list[Record], drive: str | None) -> Iterator[Record]:
+    answers = [turn.references[0] for turn in turns[:2] if turn.references]
+    tag = difficulty(*answers) if len(answers) == 2 else None
+    kinds = [*QUESTIONS, *['control'] * len(turns)]
+    for turn, kind in zip(turns, kinds, strict=False):
+        fields = {**turn.fields, 'benchmark': 'bddx', 'turn': kind}
+        yield turn._replace(drive=drive, tag=tag, fields=fields)
+
+
+def _read_list(folder: Path, split: str) -> set[str]:
+    path = folder / f'{split}.txt'
+    if not path.is_file():
+        raise UserError(f"{path}: no such list; BDD-X's train.txt, val.txt and test.txt go there")
+    # A line is NUMBER_NAME, and its number is not always the CSV's row.
+    return {line.rpartition('_')[2] for line in read_text(path).split()}
+
+
+def _index_videos(root: str) -> dict[str, str]:
+    """By name, since downloads differ in their folders and suffixes."""
+    return {
+        os.path.splitext(name)[0]: os.path.join(folder, name)
+        for folder, _, names in sorted(os.walk(root, followlinks=True))
+        for name in sorted(names)
+        if is_video(name)
+    }

@@ -1,0 +1,59 @@
+"""DriveLM-nuScenes: scenes, their key frames of six cameras, and questions by stage."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.media import Footage
+from hopmm.readers.record import Problem, Record
+from hopmm.readers.source import Entries, Source
+from hopmm.readers.values import as_list, as_text
+from hopmm.rows import Row
+
+_CAMERAS = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
+
+
+def read_drivelm(source: Source) -> Entries:
+    def to_records(row: Row, position: int) -> Entries:
+        for scene, content in row.cells.items():
+            for frame, key_frame in _section(content, 'key_frames', f'scene {scene}').items():
+                try:
+                    yield from _read_key_frame(source, scene, frame, key_frame)
+                except UserError as error:
+                    yield Problem(f'{source.path}, frame {frame}', str(error))
+
+    return source.convert(to_records)
+
+
+def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> Entries:
+    paths = _section(key_frame, 'image_paths', 'it')
+    files = [source.find(as_text(paths.get(camera), camera)) for camera in _CAMERAS]
+    footage = Footage.of(files, cameras=_CAMERAS)
+    for number, (stage, pair) in enumerate(_pairs(_section(key_frame, 'QA', 'it'))):
+        origin = f'{source.path}, frame {frame}, question {number + 1}'
+        try:
+            yield Record(
+                id=f'{scene}_{frame}_{number}',
+                origin=origin,
+                footage=footage,
+                question=as_text(pair.get('Q'), 'Q'),
+                references=[as_text(answer, 'A') for answer in as_list(pair.get('A'))],
+                clip=frame,
+                drive=scene,
+                tag=stage,
+                fields={k: v for k, v in pair.items() if k not in ('Q', 'A') and v is not None},
+            )
+        except UserError as error:
+            yield Problem(origin, str(error))
+
+
+def _pairs(stages: Mapping[str, Any]) -> Iterator[tuple[str, Mapping]]:
+    for stage, pairs in stages.items():
+        for pair in as_list(pairs):
+            yield stage, pair if isinstance(pair, Mapping) else {}
+
+
+def _section(parent: Any, key: str, name: str) -> Mapping[str, Any]:
+    if not isinstance(parent, Mapping) or not isinstance(parent.get(key), Mapping):
+        raise UserError(f'{name} has no "{key}"')
+    return parent[key]

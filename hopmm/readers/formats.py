@@ -1,0 +1,165 @@
+"""Tells a file's format, and makes the checks that all formats share."""
+
+import os
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.media import Footage
+from hopmm.media.archives import file_exists
+from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
+from hopmm.readers.conversations import TURN_KEYS, read_conversations
+from hopmm.readers.drama import read_drama
+from hopmm.readers.drivelm import read_drivelm
+from hopmm.readers.lingoqa import read_lingoqa
+from hopmm.readers.record import Problem, Record
+from hopmm.readers.source import Entries, Source
+from hopmm.readers.table import read_table
+from hopmm.rows import column_name, is_spreadsheet, is_workbook, read_rows
+
+NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'
+
+
+def _read_bddx(source: Source) -> Entries:
+    return (read_bddx_csv if is_spreadsheet(source.path) else read_bddx_conversations)(source)
+
+
+FORMATS: dict[str, Callable[[Source], Entries]] = {
+    'table': read_table,
+    'llava': read_conversations,
+    'messages': read_conversations,
+    'lingoqa': read_lingoqa,
+    'drama': read_drama,
+    'bddx': _read_bddx,
+    'drivelm': read_drivelm,
+}
+"""A plugin may add its own reader, which `format` then names."""
+
+
+class RecordFile:
+    """A file of questions in any format, to be read once.
+
+    Args:
+        format: A name from `FORMATS`. By default the first row tells.
+        media_root: Where relative paths start. By default the file's folder.
+        split: A BDD-X list, a part of DRAMA, or a workbook's sheet.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike,
+        format: str | None = None,
+        media_root: str | os.PathLike | None = None,
+        split: str | None = None,
+    ) -> None:
+        self.path = _match_case(Path(path))
+        if media_root is not None and not os.path.isdir(media_root):
+            raise UserError(f'{self.path}: its media_root {media_root} is no folder')
+        rows = read_rows(self.path, split)
+        head = list(islice(rows, 20))
+        if not head:
+            raise UserError(f'{self.path}: the file has no rows')
+        self.format = format or _detect(next((row.cells for row in head if row.cells), {}))
+        if self.format not in FORMATS:
+            raise UserError(f'unknown format {format!r}; the formats are {", ".join(FORMATS)}')
+        is_bddx_csv = self.format == 'bddx' and is_spreadsheet(self.path)
+        if split and not (is_bddx_csv or self.format == 'drama' or is_workbook(self.path)):
+            raise UserError(f'{self.path} has no parts for `split`; see `hopmm data split`')
+        root = os.fspath(self.path.parent if media_root is None else media_root)
+        self.source = Source(self.path, chain(head, rows), root, split)
+
+    def entries(self, needs_files: bool = True, needs_answers: bool = True) -> Entries:
+        """A record for each question and a problem for each bad row, in the file's order."""
+        used_ids: set[int] = set()  # hashes take half the memory
+        found: set[Footage] = set()
+        kept_id = None
+        for entry in FORMATS[self.format](self.source):
+            if isinstance(entry, Problem):
+                yield entry
+                continue
+            cause = None
+            if hash(entry.id) in used_ids:
+                cause = f'the id {entry.id!r} is already used above'
+            elif needs_answers and not entry.references:
+                cause = '"answer" is missing'
+            elif needs_files and entry.footage not in found:
+                cause = missing_file(entry.footage)
+                found.update([] if cause else [entry.footage])
+            if cause is None and entry.follows not in (None, kept_id):
+                cause = 'the turn before it is bad'
+            used_ids.add(hash(entry.id))
+            kept_id = None if cause else entry.id
+            yield Problem(entry.origin, cause) if cause else entry
+        if needs_files:
+            self.require_frames()
+
+    def require_frames(self) -> None:
+        """Once the file is read: a misnamed column must not turn all its rows into text only."""
+        if self.source.lacks_frames:
+            raise UserError(f'{self.path}: {NO_FRAMES}')
+
+    def records(
+        self, max_bad_rows: int = 0, skipped: list[Problem] | None = None, **needs: bool
+    ) -> Iterator[Record]:
+        """The good rows. The bad ones go to `skipped`, and one too many is an error."""
+        skipped = [] if skipped is None else skipped
+        is_empty = True
+        for entry in self.entries(**needs):
+            if isinstance(entry, Record):
+                is_empty = False
+                yield entry
+                continue
+            skipped.append(entry)
+            if len(skipped) > max_bad_rows:
+                over = f' (bad row {len(skipped)}, and max_bad_rows is {max_bad_rows})'
+                raise UserError(f'{entry}{over if max_bad_rows else ""}')
+        if is_empty:
+            raise UserError(f'{self.path}: the file has no usable rows')
+
+
+def read_records(
+    path: str | os.PathLike, needs_files: bool = True, needs_answers: bool = True, **options: Any
+) -> list[Record]:
+    """Every row as a record, or an error that names a bad one. `options` are `RecordFile`'s."""
+    file = RecordFile(path, **options)
+    return list(file.records(needs_files=needs_files, needs_answers=needs_answers))
+
+
+def _detect(cells: dict[str, Any]) -> str:
+    names = set(map(column_name, cells))
+    if 'input.video' in names:
+        return 'bddx'
+    if 's3_fileurl' in names:
+        return 'drama'
+    if names >= {'question_id', 'segment_id'} and isinstance(cells.get('images'), list):
+        return 'table' if 'id' in names else 'lingoqa'
+    if any(isinstance(value, dict) and 'key_frames' in value for value in cells.values()):
+        return 'drivelm'
+    if 'question' in names or names.isdisjoint(TURN_KEYS):
+        return 'table'
+    if 'messages' in names:
+        return 'messages'
+    turns = cells.get('conversations')
+    video = cells.get('video') or cells.get('image')
+    # DriveGPT4's rows name no file: their frames follow from the id.
+    is_bddx = 'bddx' in str(video).lower() if video else '<video>' in str(turns)
+    return 'bddx' if is_bddx and isinstance(turns, list) and len(turns) >= 4 else 'llava'
+
+
+def missing_file(footage: Footage) -> str | None:
+    for path in footage.files:
+        if not file_exists(path):
+            kind = 'image' if footage.video is None else 'video'
+            return f"no {kind} {path}; relative paths start at media_root, or the file's folder"
+    return None
+
+
+def _match_case(path: Path) -> Path:
+    """Copies of LingoQA differ in the case of their folders."""
+    if not path.parent.exists() and path.parent.parent.is_dir():
+        for folder in path.parent.parent.iterdir():
+            if folder.name.lower() == path.parent.name.lower():
+                return folder / path.name
+    return path

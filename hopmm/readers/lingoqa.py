@@ -1,0 +1,82 @@
+"""LingoQA's parquet files, beside `images/` or `images.zip`."""
+
+import os
+from functools import lru_cache
+
+from hopmm.errors import UserError
+from hopmm.media import Footage
+from hopmm.readers.record import Problem, Record
+from hopmm.readers.source import Entries, Source
+from hopmm.readers.values import as_list, as_text
+from hopmm.rows import Row
+
+_COLUMNS = ('question_id', 'segment_id', 'images', 'question', 'answer')
+
+
+def lingoqa_id(question_id: str, segment_id: str) -> str:
+    return f'{question_id}_{segment_id}'
+
+
+def read_lingoqa(source: Source) -> Entries:
+    images = _image_folder(source.media_root)
+
+    @lru_cache(maxsize=2**15)
+    def locate(paths: tuple[str, ...]) -> Footage:
+        inner = (as_text(path, 'images').removeprefix('images/') for path in paths)
+        return Footage.of([f'{images}/{path}' for path in inner])
+
+    def to_record(row: Row, position: int) -> list[Record]:
+        question_id = as_text(row.cells.get('question_id'), 'question_id')
+        segment_id = as_text(row.cells.get('segment_id'), 'segment_id')
+        if not (paths := row.cells.get('images')) or not isinstance(paths, list):
+            raise UserError('"images" must list the frames')
+        others = {key: value for key, value in row.cells.items() if key not in _COLUMNS}
+        record = Record(
+            id=lingoqa_id(question_id, segment_id),
+            origin=row.origin,
+            footage=locate(tuple(map(str, paths))),
+            question=as_text(row.cells.get('question'), 'question'),
+            references=[as_text(text, 'answer') for text in as_list(row.cells.get('answer'))],
+            clip=segment_id,
+            fields={'benchmark': 'lingoqa', 'question_id': question_id, **others},
+        )
+        return [record]
+
+    entries = source.convert(to_record)
+    is_training = 'train' in source.path.stem.lower()
+    return _number_repeats(source, entries) if is_training else _merge_references(entries)
+
+
+def _merge_references(entries: Entries) -> Entries:
+    """The evaluation set has a row for each reference."""
+    merged: dict[str, Record] = {}
+    for entry in entries:
+        if isinstance(entry, Problem):
+            yield entry
+        elif (first := merged.setdefault(entry.id, entry)) is entry:
+            continue
+        elif (first.question, first.footage) == (entry.question, entry.footage):
+            merged[entry.id] = first._replace(references=[*first.references, *entry.references])
+        else:
+            yield Problem(entry.origin, f'its ids are those of another question, at {first.origin}')
+    yield from merged.values()
+
+
+def _number_repeats(source: Source, entries: Entries) -> Entries:
+    """Training learns a sample's first reference only, so here every row stays a sample."""
+    seen: set[int] = set()
+    for position, entry in enumerate(entries):
+        if isinstance(entry, Record):
+            if hash(entry.id) in seen:
+                source.notes['repeated ids, numbered by their row'] += 1
+                entry = entry._replace(id=f'{entry.id}#{position + 1}')
+            seen.add(hash(entry.id))
+        yield entry
+
+
+def _image_folder(root: str) -> str:
+    """Some copies capitalise it."""
+    names = {name.lower(): name for name in os.listdir(root)}
+    if 'images' not in names and 'images.zip' in names:
+        return os.path.join(root, names['images.zip'], 'images')
+    return os.path.join(root, names.get('images', 'images'))

@@ -1,0 +1,84 @@
+"""Cells as text, lists and seconds."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.limits import MAX_CHARACTERS
+
+# A comma before exactly three digits may separate thousands, and so is no decimal mark here.
+_SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?!\d{3}\b)\d+)?|\.\d+)\s*s?')
+
+
+def is_blank(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def as_text(value: Any, name: str) -> str:
+    """Text without outer spaces. A whole number is text too; other values have no one spelling."""
+    if not isinstance(value, str):
+        if isinstance(value, int) and not isinstance(value, bool):
+            return str(value)
+        if is_blank(value):
+            raise UserError(f'"{name}" is missing')
+        raise UserError(f'"{name}" must be text (in quotes, or a text cell), not {value!r:.60}')
+    if len(value) > MAX_CHARACTERS:
+        raise UserError(f'"{name}" has {len(value)} characters, and the limit is {MAX_CHARACTERS}')
+    if not (text := value.strip()):
+        raise UserError(f'"{name}" is empty')
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f'"{name}" has a broken character at position {error.start}') from error
+    return text
+
+
+def as_label(value: Any, name: str) -> str | None:
+    return None if value is None or is_blank(value) else as_text(value, name)
+
+
+def as_list(value: Any) -> list:
+    return value if isinstance(value, list) else [] if is_blank(value) else [value]
+
+
+def as_seconds(value: Any, name: str) -> float | None:
+    """From 90, 90.5, "90,5" or "1:30.5"."""
+    if is_blank(value):
+        return None
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, str) and (match := _SECONDS.fullmatch(value.strip())):
+        hours, minutes, seconds = (float(part.replace(',', '.')) for part in match.groups('0'))
+        return 3600 * hours + 60 * minutes + seconds
+    raise UserError(f'"{name}" must be seconds, such as 90.5 or the text 1:30.5, not {value!r:.60}')
+
+
+def as_history(turns: Any) -> list[tuple[str, str]]:
+    """Earlier turns, each a (question, answer) pair or a dict with those two keys."""
+    history = []
+    for turn in turns if isinstance(turns, list | tuple) else as_list(turns):
+        pair: Any = (
+            (turn.get('question'), turn.get('answer')) if isinstance(turn, Mapping) else turn
+        )
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise UserError(f'"history" must list [question, answer] pairs, not {turn!r:.60}')
+        question, answer = pair
+        # A model's own earlier answer may be empty.
+        answer = '' if answer == '' else as_text(answer, 'history')
+        history.append((as_text(question, 'history'), answer))
+    return history
+
+
+def spelt_list(cell: Any) -> list | None:
+    """The list that a spreadsheet's cell spells as JSON or Python would."""
+    if isinstance(cell, str) and cell.lstrip().startswith('[') and len(cell) <= MAX_CHARACTERS:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := ast.literal_eval(cell.strip()), list):
+                return value
+    return None

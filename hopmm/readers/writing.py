@@ -1,0 +1,52 @@
+"""Records of any format, as hopmm's table."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hopmm.files import atomic_path
+from hopmm.readers.record import Record
+from hopmm.readers.table import is_own_column
+
+
+def write_table(path: Path, records: Iterable[Record]) -> int:
+    """Writes JSON Lines that read back as the same records, and returns their number."""
+    count = 0
+    with atomic_path(path) as draft, draft.open('w', encoding='utf-8') as file:
+        folder = os.path.realpath(path.parent)
+        for record in records:
+            print(json.dumps(_to_row(record, folder), ensure_ascii=False, default=str), file=file)
+            count += 1
+    return count
+
+
+def _to_row(record: Record, folder: str) -> dict[str, Any]:
+    footage, references = record.footage, record.references
+    files = [_relative(file, folder) for file in footage.files]
+    optional = {
+        'answer': references[0] if len(references) == 1 else references or None,
+        'start': footage.start,
+        'end': footage.end,
+        'times': footage.times or None,
+        'cameras': footage.cameras or None,
+        'history': None if record.follows else record.history or None,
+        'follows': record.follows,
+        'clip': record.clip,
+        'drive': record.drive,
+        'tag': record.tag,
+    }
+    return {
+        'id': record.id,
+        **({'images': files} if footage.video is None else {'video': files[0]}),
+        'question': record.question,
+        **{key: value for key, value in optional.items() if value is not None},
+        **{f'source_{k}' if is_own_column(k) else k: value for k, value in record.fields.items()},
+    }
+
+
+def _relative(file: str, folder: str) -> str:
+    # Real folders, because `..` out of a linked folder does not lead back.
+    parent, name = os.path.split(file)
+    return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()

@@ -1,0 +1,45 @@
+"""From a file of rows, however it was saved, to dicts. What the columns mean is not known here."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hopmm.errors import UserError
+from hopmm.rows.grid import read_delimited, read_workbook
+from hopmm.rows.json_rows import read_json
+from hopmm.rows.parquet import read_parquet
+from hopmm.rows.row import Row, column_name
+
+__all__ = ['Row', 'column_name', 'is_spreadsheet', 'is_workbook', 'read_rows']
+
+_WORKBOOKS = ('.xlsx', '.xlsm')
+_DELIMITED = ('.csv', '.tsv', '.tab', '.txt')  # Excel saves TSV as .txt
+_JSON = ('.json', '.jsonl', '.ndjson')
+
+
+def read_rows(path: Path, sheet: str | None = None) -> Iterator[Row]:
+    """The suffix chooses the reader. A fault of one row is yielded; one of the file is raised."""
+    suffix = path.suffix.lower()
+    try:
+        path.open('rb').close()
+    except OSError as error:
+        raise UserError(
+            f'{path}: {error.strerror}; check the path, and $HOPMM_DATA for the shipped configs'
+        ) from error
+    if suffix in _JSON:
+        return read_json(path)
+    if suffix in _DELIMITED:
+        return read_delimited(path)
+    if suffix in _WORKBOOKS:
+        return read_workbook(path, sheet)
+    if suffix == '.parquet':
+        return read_parquet(path)
+    raise UserError(f'{path}: save the table as .jsonl, .json, .csv, .tsv, .xlsx or .parquet')
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in _WORKBOOKS
+
+
+def is_spreadsheet(path: Path) -> bool:
+    """Whether its cells hold text only, so that a list is spelt out in one."""
+    return path.suffix.lower() in (*_WORKBOOKS, *_DELIMITED)

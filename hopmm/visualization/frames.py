@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from hopmm.media.frame import Frame
+
+_GAP, _LABEL_HEIGHT = 6, 22
+
+
+def label_of(frame: Frame) -> str:
+    time = None if frame.time is None else f'{frame.time:.2f} s'
+    return ', '.join(part for part in (frame.camera, time) if part)
+
+
+def contact_sheet(
+    pictures: Sequence[Image.Image], labels: Sequence[str], columns: int = 3
+) -> Image.Image:
+    """Pictures of one size in rows, each over its label."""
+    width, height = pictures[0].width + _GAP, pictures[0].height + _LABEL_HEIGHT + _GAP
+    rows = -(-len(pictures) // columns)
+    sheet = Image.new('RGB', (min(columns, len(pictures)) * width - _GAP, rows * height), 'white')
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for index, (picture, label) in enumerate(zip(pictures, labels, strict=True)):
+        x, y = index % columns * width, index // columns * height
+        sheet.paste(picture, (x, y))
+        draw.text((x + 2, y + picture.height + 3), label, fill='black', font=font)
+    return sheet

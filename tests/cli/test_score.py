@@ -1,0 +1,86 @@
+import json
+import re
+import sys
+
+import pytest
+
+from tests.helpers import error_of, output_of, read_rows, run_program, write_rows
+from tests.pretrained import real_data
+
+
+@pytest.fixture
+def right(toy_table):
+    return [{'id': row['id'], 'answer': row['answer']} for row in read_rows(toy_table)]
+
+
+@pytest.fixture
+def score(toy_table, tmp_path):
+    return lambda rows: ['score', write_rows(tmp_path / 'p.jsonl', rows), '--references', toy_table]
+
+
+def test_scores_overall_and_by_tag_without_importing_torch(right, score):
+    right[0]['answer'] = ''
+    program = 'import sys; from hopmm.cli import main; main(); sys.exit("torch" in sys.modules)'
+    done = run_program(sys.executable, '-c', program, *score(right[::-1] * 2), '--json')
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    value, low, high = result['metrics']['accuracy'].values()
+    assert result['samples'] == 12 and low < value == pytest.approx(1100 / 12) and high == 100
+    assert result['tags']['light']['metrics']['accuracy']['value'] == 75
+
+
+def test_ids_that_do_not_line_up_are_listed(right, score, capsys):
+    rows = [*right[2:], {**right[2], 'answer': 'Other.'}, {'id': 'stray', 'answer': 'No.'}]
+    message = error_of(capsys, *score(rows))
+    assert '1 ids with conflicting answers: toy-0000-pedestrian' in message
+    assert '1 ids that the references lack: stray' in message
+    assert message.endswith('as wrong): toy-0000-car, toy-0000-light')
+    result = json.loads(output_of(capsys, *score(right[3:]), '--allow-missing', '--json'))
+    assert (result['samples'], result['metrics']['accuracy']['value']) == (12, 75)
+
+
+@pytest.mark.parametrize(
+    ('change', 'message'),
+    [({'answer': None}, '"answer" is missing'), ({'format_version': 2}, 'format version 2')],
+)
+def test_a_bad_prediction_is_named(right, score, capsys, change, message):
+    assert f'line 1: {message}' in error_of(capsys, *score([{**right[0], **change}, *right[1:]]))
+
+
+def test_a_csv_may_have_an_index_but_no_unquoted_comma(right, toy_table, tmp_path, capsys):
+    lines = [',id,answer', *(f'{n},{row["id"]},{row["answer"]}' for n, row in enumerate(right))]
+    (tmp_path / 'p.csv').write_text('\n'.join(lines))
+    command = ['score', tmp_path / 'p.csv', '--references', toy_table]
+    assert re.search(r'All +12 +100\.00', output_of(capsys, *command))
+    (tmp_path / 'p.csv').write_text('\n'.join(lines) + ', I think')
+    assert "line 13: 'I think' is in no named column" in error_of(capsys, *command)
+
+
+def test_compare_is_b_minus_a_on_the_same_clips(right, toy_table, tmp_path, capsys):
+    wrong_cars = [{**row, 'answer': 'x'} if 'car' in row['id'] else row for row in right]
+    a, b = write_rows(tmp_path / 'a.jsonl', right), write_rows(tmp_path / 'b.jsonl', wrong_cars)
+    result = json.loads(output_of(capsys, 'compare', a, b, '--references', toy_table, '--json'))
+    assert [result[key] for key in ('difference', 'low', 'high')] == pytest.approx([-100 / 3] * 3)
+    assert '-33.33 [' in output_of(capsys, 'compare', a, b, '--references', toy_table)
+
+
+def test_the_report_holds_its_frames_and_no_markup_of_the_users(right, score, tmp_path, capsys):
+    right[0]['answer'] = '<script>alert("{{ 1 + 1 }}")</script>'
+    output_of(capsys, *score(right), '--report', tmp_path / 'r.html')
+    page = (tmp_path / 'r.html').read_text()
+    assert '<script' not in page and '&lt;script&gt;alert(&#34;{{ 1 + 1 }}' in page
+    assert re.findall(r'(?:src|href)="(\w+)', page) == ['data'] * 4
+    assert (page.count('<tr class="wrong"'), page.count('<section class="right"')) == (1, 3)
+    assert 'one of the inputs' in error_of(capsys, *score(right), '--report', tmp_path / 'p.jsonl')
+
+
+def test_drivelms_real_answers_line_up_with_its_rows(capsys):
+    folder = real_data('drivelm')
+    command = [
+        'score',
+        folder / 'output.json',
+        '--references',
+        folder / 'test_llama.json',
+        '--json',
+    ]
+    assert json.loads(output_of(capsys, *command))['samples'] == 66

@@ -1,0 +1,129 @@
+import shutil
+
+import pytest
+
+from hopmm import UserError
+from hopmm.apis import runs
+from hopmm.engine import HoPRunner
+from hopmm.models import HoP
+from tests.helpers import read_rows, tiny_config, wake_fusion, write_rows
+from tests.layouts import write_drivegpt4
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The samples that the model answers. With `asked.limit`, the run dies after that many."""
+
+    class Asked(list):
+        limit = None
+
+    samples, forward = Asked(), HoP.forward
+
+    def spy(model, *args, **kwargs):
+        if len(samples) == samples.limit:
+            raise Killed
+        samples.extend(kwargs['samples'])
+        return forward(model, *args, **kwargs)
+
+    monkeypatch.setattr(HoP, 'forward', spy)
+    return samples
+
+
+@pytest.fixture
+def cfg(toy_table, tmp_path):
+    data = shutil.copytree(toy_table.parent, tmp_path / 'data')
+    return tiny_config(data / 'toy.jsonl', tmp_path, {'test_dataloader.batch_size': 4})
+
+
+def test_a_rerun_goes_on_from_the_saved_answers(cfg, tmp_path, asked):
+    out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
+    scores = runs.test(cfg, out=tmp_path / 'whole.jsonl')
+    asked.limit = 12 + 8
+    with pytest.raises(Killed):
+        runs.test(cfg, out=out)
+    assert len(read_rows(out)) == 8
+    out.write_bytes(out.read_bytes()[:-20])  # as a kill in mid-write leaves it
+    asked.clear()
+    assert runs.test(cfg, out=out) == scores
+    assert len(asked) == 5 and read_rows(out) == read_rows(tmp_path / 'whole.jsonl')
+
+    rows = read_rows(table)
+    rows[3]['question'] = 'Reworded?'
+    write_rows(table, rows)
+    asked.clear()
+    runs.test(cfg, out=out)
+    assert [sample.question for sample in asked] == ['Reworded?']
+
+
+def test_another_models_answers_and_other_files_are_not_overwritten(cfg, tmp_path):
+    out = tmp_path / 'out.jsonl'
+    runs.test(cfg, out=out)
+    saved = out.read_text()
+    cfg.randomness.seed = 1
+    with pytest.raises(UserError, match="holds another model's answers"):
+        runs.test(cfg, out=out)
+    assert out.read_text() == saved
+    for text in ('my notes', '{"id": "1", "answer": "No."}'):
+        out.write_text(text)
+        with pytest.raises(UserError, match='holds something other'):
+            runs.test(cfg, out=out)
+        assert out.read_text() == text
+
+
+def test_a_table_without_answers_is_labelled_with_log_probabilities(cfg, tmp_path):
+    table, out = tmp_path / 'data' / 'toy.jsonl', tmp_path / 'out.jsonl'
+    write_rows(table, [{k: v for k, v in row.items() if k != 'answer'} for row in read_rows(table)])
+    with pytest.raises(UserError, match=r'line 1: "answer" is missing.*--out'):
+        runs.test(cfg)
+    assert runs.test(cfg, out=out, log_prob=True) == {}
+    assert [row['log_prob'] < 0 for row in read_rows(out)] == [True] * 12
+
+
+def test_a_metric_that_cannot_run_stops_the_run_before_any_answer(cfg, asked):
+    cfg.test_evaluator.metrics = ['accuracy', 'lingo_judge']
+    cfg.test_evaluator.judge = 'nobody/nothing'
+    with pytest.raises(UserError, match='lingo_judge cannot load nobody/nothing'):
+        runs.test(cfg)
+    assert not asked
+
+
+def test_a_justification_follows_the_models_own_action(tmp_path, asked):
+    options = {'test_dataloader.batch_size': 4, 'test_evaluator.metrics': ['accuracy']}
+    cfg = tiny_config(write_drivegpt4(tmp_path), tmp_path, options)
+    scores = runs.test(cfg, out=tmp_path / 'out.jsonl')
+    answers = {row['id']: row['answer'] for row in read_rows(tmp_path / 'out.jsonl')}
+    histories = {sample.id: list(sample.history) for sample in asked}
+    assert list(answers) == [f'c{clip}:{turn}' for clip in range(6) for turn in (1, 2, 3)]
+    for clip in range(6):
+        own = [('What now?', answers[f'c{clip}:1']), ('Why?', answers[f'c{clip}:2'])]
+        assert [histories[f'c{clip}:{turn}'] for turn in (1, 2, 3)] == [[], own[:1], own]
+    assert {'accuracy/Easy', 'accuracy/Medium', 'accuracy/Hard'} < scores.keys()
+
+
+def test_probes_take_away_what_they_say(cfg, tmp_path, asked):
+    cfg.test_cfg = dict(probe=True, report=str(tmp_path / 'r.html'))
+    cfg.test_evaluator.block = 1
+    runner, live = HoPRunner.from_cfg(cfg), []
+    wake_fusion(runner.model).fusion.register_forward_pre_hook(
+        lambda _, args: live.append([name for name, hint in args[1].items() if hint.mask.any()])
+    )
+    scores = runner.test()
+    plain, blank, swapped = asked[:12], asked[12:24], asked[24:36]
+    assert not any(frame.pixels.any() for sample in blank for frame in sample.frames)
+    frames = {sample.frames[0].digest for sample in plain}
+    for own, other in zip(plain, swapped, strict=True):
+        assert (other.id, other.question) == (own.id, own.question)
+        assert other.frames[0].digest in frames - {own.frames[0].digest}
+    assert live[-9::3] == [
+        ['semantic', 'question'],
+        ['affinity', 'question'],
+        ['affinity', 'semantic'],
+    ]
+    for probe in ('blank_frames', 'other_clip', 'without_semantic'):
+        change = scores[f'{probe}/accuracy'] - scores['accuracy']
+        assert scores[f'{probe}/accuracy_change'] == pytest.approx(change)
+        assert probe in (tmp_path / 'r.html').read_text()

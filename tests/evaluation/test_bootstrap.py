@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from hopmm import UserError
+from hopmm.evaluation import Resampling, Scorer
+from hopmm.evaluation.bootstrap import estimate
+from hopmm.evaluation.measure import Measure
+from tests.helpers import record
+
+
+@pytest.mark.parametrize('clips', [12, 60])
+def test_intervals_over_clips_cover_the_truth_and_those_over_questions_do_not(clips):
+    generator = np.random.default_rng(0)
+    rows, covered = range(clips * 8), np.zeros(2)
+    for _ in range(300):
+        chances = generator.beta(1.2, 0.8, clips).repeat(8)  # their mean is 0.6
+        measure = Measure.mean(generator.random(len(rows)) < chances)
+        # Single questions are slow to resample, and their interval is the binomial one.
+        value, low, high = estimate(measure, rows, [row // 8 for row in rows])
+        binomial = 1.96 * np.sqrt(value * (100 - value) / len(rows))
+        covered += [low <= 60 <= high, abs(value - 60) <= binomial]
+    assert 0.92 <= covered[0] / 300 <= 0.98 and covered[1] / 300 < 0.8
+
+
+def test_a_paired_difference_agrees_with_the_t_interval():
+    generator = np.random.default_rng(1)
+    a = generator.random(200)
+    b = a + generator.normal(0.02, 0.05, 200)
+    value, *ends = estimate(Measure.mean(b), range(200), range(200), 1, minus=Measure.mean(a))
+    assert value == pytest.approx((b - a).mean())
+    assert ends == pytest.approx(stats.ttest_rel(b, a).confidence_interval(), abs=6e-4)
+
+
+def test_blocks_follow_the_clips_numbers_and_stay_inside_a_drive():
+    places = [('a', 10), ('a', 8), ('b', 11), ('a', 9), ('a', 8), ('a', 11)]
+    records = [record(n, clip=f'f{clip}', drive=drive) for n, (drive, clip) in enumerate(places)]
+    blocks = [('a', 1), ('a', 0), ('b', 0), ('a', 0), ('a', 0), ('a', 1)]
+    assert Resampling(block=2).units(records) == blocks
+    assert Resampling('drive').units(records) == [drive for drive, _ in places]
+    with pytest.raises(UserError, match='row 0: no "drive"'):
+        Resampling('drive').units([record(0)])
+
+
+def test_one_clip_gives_no_interval_and_says_so():
+    card = Scorer([record(n, 'Yes.', clip='only') for n in range(2)])(['Yes.', 'No.'])
+    assert card.metrics == {'accuracy': (50, None, None)} and 'only 1 clips' in card.notes[0]

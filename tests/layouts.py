@@ -1,0 +1,114 @@
+"""Videos and the benchmarks' folders, with made-up text and drawn frames."""
+
+import json
+import shutil
+from fractions import Fraction
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+
+def numbered(number):
+    """A picture that shows its number as eight stripes, which survive any codec."""
+    bits = np.unpackbits(np.array([number], np.uint8)) * np.uint8(255)
+    return np.tile(bits.repeat(8)[None, :, None], (32, 1, 3))
+
+
+def number_of(pixels):
+    return int(np.packbits(pixels[16, 4::8, 1] > 127)[0])
+
+
+def write_picture(path, number=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(numbered(number)).save(path)
+    return path
+
+
+def write_video(path, frames=100, codec='libx264', ticks=None, rotation=0, **container_options):
+    """Ten frames a second. Frame i shows i, and starts at `ticks[i]` tenths of a second."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == '.gif':
+        first, *rest = (Image.fromarray(numbered(number)) for number in range(frames))
+        first.save(path, save_all=True, append_images=rest, duration=100, loop=0)
+        return path
+    with av.open(str(path), 'w', container_options=container_options) as container:
+        stream = container.add_stream(codec, rate=10, width=64, height=32, pix_fmt='yuv420p')
+        stream.codec_context.gop_size = 12
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number, tick in enumerate(ticks or range(frames)):
+            frame = av.VideoFrame.from_ndarray(numbered(number), format='rgb24')
+            frame.pts, frame.time_base = tick, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value, indent=1), encoding='utf-8')
+    return path
+
+
+def write_lingoqa(path, zipped=False):
+    """Three clips with two questions each. A question's second reference is six rows on."""
+    rows = []
+    for answers in (['None.', '2'], ['No\xa0cars.', 'Two.']):
+        for clip in range(3):
+            segment = f'{clip:032x}'
+            images = [f'images/{path.stem}/{segment}/{number}.jpg' for number in range(5)]
+            for number, image in enumerate(images):
+                write_picture(path.parent / image, 10 * clip + number)
+            for number, question in enumerate(['Any Cars ahead?', 'How many lanes?']):
+                ids = {'question_id': f'{number + 10:032x}', 'segment_id': segment}
+                row = {**ids, 'images': images, 'question': question, 'answer': answers[number]}
+                rows.append({**row, '__index_level_0__': len(rows)})
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    if zipped:
+        shutil.make_archive(path.parent / 'images', 'zip', path.parent, 'images')
+        shutil.rmtree(path.parent / 'images')
+    return path
+
+
+def write_drama(folder):
+    """Twenty rows with a caption, and four without."""
+    rows = []
+    for number in range(24):
+        clip = f'combined/drive_{number // 8}/clip_{number}'
+        write_video(folder / clip / 'movie.gif', frames=6)
+        rows.append(
+            {
+                's3_fileUrl': f'https://example.com/data/drama/{clip}/frame_000001.png',
+                's3_instructionReference': f'https://example.com/data/drama/{clip}/movie.gif',
+                'Risk': 'Yes' if number % 6 else 'No',
+                'Caption': f'A van {number} stops in the ego lane.' if number % 6 else 'N/A',
+                'Suggestions (to the ego car)': 'Slow down',
+                'geometry': [],
+            }
+        )
+    return write_json(folder / 'integrated_output_v2.json', rows)
+
+
+BDDX_ANSWERS = [
+    ('The car stops', 'because the light is red.'),
+    ('The car slows down', 'since a bus is ahead.'),
+    ('The car changes lanes', 'to pass a truck.'),
+    ('The car accelerates', 'as the road is clear.'),
+    ('The car turns left', 'to follow the road.'),
+    ('The car waits in its lane', 'because a van is turning.'),
+]
+
+
+def write_drivegpt4(folder):
+    """Two conversations of each difficulty."""
+    rows = []
+    for number, answers in enumerate(BDDX_ANSWERS):
+        for frame in (0, 3, 7, 11, 15, 19, 23, 27):
+            write_picture(folder / 'BDD_X_imgs_select' / f'c{number}_{frame}.png', frame + number)
+        texts = ['<video>\nWhat now?', answers[0], 'Why?', answers[1], 'Speed?', 'Speed: 3']
+        turns = [{'from': ('human', 'gpt')[i % 2], 'value': text} for i, text in enumerate(texts)]
+        rows.append({'id': f'c{number}', 'conversations': turns})
+    return write_json(folder / 'conversations.json', rows)
