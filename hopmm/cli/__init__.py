@@ -57,5 +57,6 @@ def run_command(args: argparse.Namespace) -> int:
         return 130
     text, status = result if isinstance(result, Outcome) else (result, 0)
     if text:
-        print(text)
+        encoding = sys.stdout.encoding or 'utf-8'  # a pipe on Windows cannot take every answer
+        print(text.encode(encoding, 'backslashreplace').decode(encoding))
     return status

@@ -19,11 +19,13 @@ from hopmm.readers.values import (
 )
 from hopmm.rows import Row, column_name, is_spreadsheet
 
-_FOOTAGE = ('images', 'video', 'start', 'end', 'times', 'cameras')
-_COLUMNS = ('id', *_FOOTAGE, 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag')
+_VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
+_COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
+_COLUMNS |= _VIDEO_AND_TIMING
 _NAMES = {name: name for name in _COLUMNS} | {'image': 'images', 'answers': 'answer'}
 # As fields, these would silently turn a row into a question without frames.
 _FRAME_LOOKALIKE = re.compile(r'(img|image|frame|video)s?(_?(path|file|name)s?|_?\d+)?')
+_QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 # After a suffix only, since a name may hold any of these separators.
 _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
 
@@ -79,6 +81,8 @@ def is_own_column(header: str) -> bool:
 
 def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The known columns under their own names, and the others as they are."""
+    if row.keys() <= _COLUMNS:
+        return row, {}
     cells: dict[str, Any] = {}
     fields = {}
     for key, value in row.items():
@@ -93,24 +97,26 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:
-    images = cells.get('images')
-    if isinstance(images, str) and images.lstrip().startswith('['):
-        # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
-        names = re.findall(r""""([^"]*)"|'([^']*)\'""", images)
-        if names or not images.strip('[] '):
-            cells['images'] = [(double or single).replace('\\\\', '\\') for double, single in names]
-    elif isinstance(images, str):
-        cells['images'] = [
-            name for name in _BETWEEN_IMAGES.sub('\\1\n', images).split('\n') if name
-        ]
-    for name in ('times', 'cameras', 'history'):
-        if (spelt := spelt_list(cells.get(name))) is not None:
+    if isinstance(cells.get('images'), str):
+        cells['images'] = _split_paths(cells['images'])
+    for name in cells.keys() & ('times', 'cameras', 'history'):
+        if (spelt := spelt_list(cells[name])) is not None:
             cells[name] = spelt
-        elif name != 'history' and isinstance(cells.get(name), str) and cells[name].strip():
+        elif name != 'history' and isinstance(cells[name], str) and cells[name].strip():
             cells[name] = re.split(r'[;|\n]', cells[name])
     # Of text only: [120, 40] is one answer, a point.
     if (spelt := spelt_list(cells.get('answer'))) and all(isinstance(x, str) for x in spelt):
         cells['answer'] = spelt
+
+
+@lru_cache(maxsize=2**10)
+def _split_paths(cell: str) -> list[str]:
+    if cell.lstrip().startswith('['):
+        # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
+        names = _QUOTED.findall(cell)
+        if names or not cell.strip('[] '):
+            return [(double or single).replace('\\\\', '\\') for double, single in names]
+    return [name for name in _BETWEEN_IMAGES.sub('\\1\n', cell).split('\n') if name.strip()]
 
 
 def _footage_arguments(cells: dict[str, Any]) -> tuple:
@@ -120,7 +126,7 @@ def _footage_arguments(cells: dict[str, Any]) -> tuple:
     for file in files:
         if not isinstance(file, str):
             raise UserError(f'"images" and "video" take paths, not {file!r:.60}')
-    if cells.keys().isdisjoint(_FOOTAGE[1:]):
+    if _VIDEO_AND_TIMING.isdisjoint(cells):
         return (files,)
     start, end = (as_seconds(cells.get(name), name) for name in ('start', 'end'))
     times = tuple(as_seconds(time, 'times') for time in as_list(cells.get('times')))

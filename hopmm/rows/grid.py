@@ -3,7 +3,7 @@
 import csv
 import datetime
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,7 @@ _NO_HEADER = (
 )
 _PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')
 
-_Cells = Sequence[Any]
+_Cells = list[Any]
 
 
 def read_delimited(path: Path) -> Iterator[Row]:
@@ -33,7 +33,7 @@ def read_delimited(path: Path) -> Iterator[Row]:
             with suppress(csv.Error):
                 if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
                     lines = islice(lines_of(text), top, None)
-                    return _under_header(_split_lines(path, lines, top, delimiter))
+                    return _under_header(_split_lines(str(path), lines, top, delimiter))
     raise UserError(f'{path}: {_NO_HEADER}')
 
 
@@ -68,7 +68,7 @@ def _is_header(cells: _Cells) -> bool:
 
 
 def _split_lines(
-    path: Path, lines: Iterable[str], top: int, delimiter: str
+    path: str, lines: Iterable[str], top: int, delimiter: str
 ) -> Iterator[tuple[str, _Cells]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     origin = f'{path}, line {top + 1}'
@@ -90,18 +90,25 @@ def _under_header(grid: Iterator[tuple[str, _Cells]]) -> Iterator[Row]:
     if len(set(keys)) < len(keys):
         raise UserError(f'{header_origin}: the column "{max(keys, key=keys.count)}" is there twice')
     first = next(index for index, name in enumerate(names) if name)  # before it, pandas' index
+    unnamed = [index for index, name in enumerate(names) if index > first and not name]
     for origin, cells in grid:
-        filled = [index for index, cell in enumerate(cells) if str(cell).strip()]
-        if not filled or cells == header:  # joined exports repeat their header
+        if cells == header or not any(map(_is_filled, cells)):  # joined exports repeat the header
             continue
-        if stray := [i for i in filled if i >= len(names) or (i > first and not names[i])]:
+        beyond = [cells[index] for index in unnamed if index < len(cells)] + cells[len(names) :]
+        if stray := next(filter(_is_filled, beyond), None):
             fault = (
-                f'{cells[stray[0]]!r:.40} is in no named column; put text that holds the '
-                'separator in quotes, or name the column'
+                f'{stray!r:.40} is in no named column; put text that holds the separator in '
+                'quotes, or name the column'
             )
             yield Row(origin, {}, fault)
         else:
-            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
+            named = dict(zip(names, cells, strict=False))
+            named.pop('', None)
+            yield Row(origin, named)
+
+
+def _is_filled(cell: Any) -> bool:
+    return bool(str(cell).strip())
 
 
 def _as_shown(cell: Any) -> Any:

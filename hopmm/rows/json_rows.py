@@ -19,10 +19,10 @@ def read_json(path: Path) -> Iterator[Row]:
     text = read_text(path)
     if _OPENS_LIST.match(text) or _OPENS_INDENTED_OBJECT.match(text):
         return _read_document(path, text)
-    return _read_lines(path, text)
+    return _read_lines(str(path), text)
 
 
-def _read_lines(path: Path, text: str) -> Iterator[Row]:
+def _read_lines(path: str, text: str) -> Iterator[Row]:
     for number, line in enumerate(lines_of(text), start=1):
         if line.isspace():
             continue

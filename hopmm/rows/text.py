@@ -1,4 +1,4 @@
-import re
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -6,8 +6,7 @@ from charset_normalizer import from_path
 
 from hopmm.errors import UserError
 
-# Not splitlines(): it also splits at characters that a cell or a JSON string may hold.
-_LINE = re.compile(r'[^\r\n]*(?:\r\n?|\n)|[^\r\n]+')
+_BLOCK = 2**18
 
 
 def read_text(path: Path) -> str:
@@ -18,5 +17,10 @@ def read_text(path: Path) -> str:
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their ends, and without a second copy of the text."""
-    return (match[0] for match in _LINE.finditer(text))
+    """With their ends. Block by block, since a second copy of the text would double the memory."""
+    start = 0
+    while start < len(text):
+        end = text.find('\n', start + _BLOCK) + 1 or len(text)
+        # Not splitlines(): it also splits at characters that a cell or a JSON string may hold.
+        yield from io.StringIO(text[start:end], newline='')
+        start = end
