@@ -47,6 +47,8 @@ def test(
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)
     cfg = _prepare(cfg, needs=_TESTING)
+    if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
+        raise UserError(f'{out}: predictions are written as JSON Lines; end the name in .jsonl')
     tables = cfg.test_dataloader.dataset.get('ann_file') or []
     taken = list(tables) if isinstance(tables, list | tuple) else [tables]
     for key, path in (('out_file', out), ('report', report)):

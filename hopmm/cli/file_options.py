@@ -4,21 +4,23 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 
-def add_reading_arguments(parser: ArgumentParser) -> None:
+def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
-        '--format',
+        f'--{prefix}format',
         help='table, llava, messages, lingoqa, drama, bddx or drivelm (default: detected)',
     )
     parser.add_argument(
-        '--media-root',
+        f'--{prefix}media-root',
         metavar='DIR',
         help="where relative paths start (default: the file's folder)",
     )
-    parser.add_argument('--split', help="a BDD-X list, a part of DRAMA, or a workbook's sheet")
+    parser.add_argument(
+        f'--{prefix}split', help="a BDD-X list, a part of DRAMA, or a workbook's sheet"
+    )
 
 
-def reading_options(args: Namespace) -> dict[str, Any]:
-    return {'format': args.format, 'media_root': args.media_root, 'split': args.split}
+def reading_options(args: Namespace, prefix: str = '') -> dict[str, Any]:
+    return {key: getattr(args, prefix + key) for key in ('format', 'media_root', 'split')}
 
 
 def add_scoring_arguments(parser: ArgumentParser) -> None:

@@ -25,10 +25,10 @@ def run(args: Namespace) -> str:
     for output in filter(None, (args.report, args.lingoqa_csv)):
         check_output(Path(output), inputs=[args.predictions, args.references])
     (card,) = score_files([args.predictions], **scoring_options(args))
-    if args.lingoqa_csv:
-        write_lingoqa_csv(Path(args.lingoqa_csv), card.records, card.answers)
     if args.report:
         from hopmm.visualization.report import write_report
 
         write_report(Path(args.report), card)
+    if args.lingoqa_csv:
+        write_lingoqa_csv(Path(args.lingoqa_csv), card.records, card.answers)
     return json.dumps(card.as_dict(), indent=2, ensure_ascii=False) if args.json else summary(card)

@@ -41,6 +41,7 @@ def check_data(
         'drives': len({record.drive for record in records} - {None}),
         'images': len({image for clip in clips for image in clip.images}),
         'videos': len({clip.video for clip in clips} - {None}),
+        'other_columns': sorted({str(key) for record in records for key in record.fields}),
         'tags': dict(Counter(record.tag for record in records if record.tag).most_common()),
         'tokens': _token_lengths(records, model),
         'commonest_answers': dict(answers.most_common(5)),
@@ -58,8 +59,9 @@ def check_data(
         report['leakage'] = {f'{k}s': [x.name for x in leaks if x.kind == k] for k in kinds}
         problems += [str(leak.as_problem()) for leak in leaks]
         if other.problems:
-            report['notes'].append(
-                f'{len(other.problems)} problems in {against.path}, which may hide leakage'
+            count, first = len(other.problems), other.problems[0]
+            problems.append(
+                f'{first} (the first of {count} problems there, which may hide leakage)'
             )
     return {**report, 'problems': problems}
 

@@ -18,6 +18,7 @@ def describe(report: Mapping[str, Any]) -> str:
     facts = {
         'File': f'{report["file"]} ({report["format"]})',
         'Counts': ', '.join(f'{count} {name.replace("_", " ")}' for name, count in counts.items()),
+        'Other columns': ', '.join(report['other_columns']),
         'Tags': _listed(report['tags']),
         'Token lengths': f'in {unit}',
         **{f'  {name}': _listed(spread or {}) for name, spread in tokens.items()},

@@ -57,11 +57,11 @@ def _inspect(
     """The names of the good clips' frames, and the faults of the others."""
 
     def inspect(clip: Footage) -> list[str] | str:
-        if fault := missing_file(clip):
-            return fault
-        if not decode:
-            return [os.path.realpath(path) for path in clip.images]
         try:
+            if fault := missing_file(clip):
+                return fault
+            if not decode:
+                return [os.path.realpath(path) for path in clip.images]
             return [frame.digest for frame in read_footage(clip, sampling)]
         except UserError as error:
             return str(error)

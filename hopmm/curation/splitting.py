@@ -1,7 +1,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from hopmm.errors import UserError
 from hopmm.readers import Record
@@ -10,7 +10,7 @@ from hopmm.readers import Record
 def split_records(
     records: Sequence[Record], shares: Mapping[str, float], by: str = 'drive', seed: int = 0
 ) -> dict[str, list[Record]]:
-    """Parts with about these shares of the questions. No drive, clip, file or talk is in two."""
+    """Parts with about these shares of the questions. No drive, clip or frame is in two."""
     if not all(0 <= share < math.inf for share in shares.values()) or not any(shares.values()):
         raise UserError(f'the shares must be numbers from 0 up, not {list(shares.values())}')
     shares = {name: share for name, share in shares.items() if share}
@@ -25,6 +25,8 @@ def split_records(
     random.Random(seed).shuffle(order)
     part_of, filled = {}, dict.fromkeys(shares, 0)
     wanted = {name: len(records) * share / sum(shares.values()) for name, share in shares.items()}
+    # Groups too large for the smallest part go first, while the largest has room for them.
+    order.sort(key=lambda group: -sizes[group] if sizes[group] > min(wanted.values()) else 0)
     for position, group in enumerate(order):
         empty = [name for name in shares if not filled[name]]
         choices = empty if len(empty) == len(order) - position else shares
@@ -46,10 +48,25 @@ def _group(records: Sequence[Record], by: str) -> list[int]:
         if by == 'drive' and record.drive is None and record.footage.files:
             raise UserError(f'{record.origin}: no "drive"; add one, or split by clip')
         name = ('drive', record.drive) if by == 'drive' and record.drive else record.clip_key
-        # Stretches of one video are clips of their own.
         files = record.footage.files if by == 'drive' else record.footage.images
         for key in ((name,), record.footage if record.footage.files else index, *files):
             linked.merge(index, first_with.setdefault(key, index))
         if record.follows:
             linked.merge(index, index - 1)
+    for pair in _overlapping_stretches(records):
+        linked.merge(*pair)
     return [linked[index] for index in range(len(records))]
+
+
+def _overlapping_stretches(records: Sequence[Record]) -> Iterator[tuple[int, int]]:
+    stretches = sorted(
+        (r.footage.video, r.footage.start or 0, r.footage.end or math.inf, index)
+        for index, r in enumerate(records)
+        if r.footage.video
+    )
+    open_video, open_until, previous = None, 0.0, 0
+    for video, start, end, index in stretches:
+        if video == open_video and start < open_until:
+            yield previous, index
+            end = max(end, open_until)
+        open_video, open_until, previous = video, end, index

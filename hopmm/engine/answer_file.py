@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mmengine.logging import print_log
 from torch import nn
 
 from hopmm.errors import UserError, some_of
@@ -30,18 +32,29 @@ class AnswerFile:
                     'test each file with an --out of its own'
                 )
 
-    def read(self) -> dict[int, Prediction]:
-        """The answers that still hold, by the index of their record."""
+    def resume(self, conversations: Sequence[Sequence[int]]) -> dict[int, Prediction]:
+        """The answers that still hold, by their record's index. The file then has only those."""
         rows = self._read_rows() if self.path.exists() else []
         if unknown := {row['id'] for row in rows} - self._indices.keys():
             raise self._refusal(f'answers to other questions ({some_of(unknown)})')
-        kept = {}
+        current = {}
         for row in rows:
             index = self._indices[row['id']]
-            is_current = row.get('input') == _input_of(self.records[index])
-            if is_current and ('log_prob' in row or not self.log_prob):
-                kept[index] = Prediction(row['answer'], row.get('log_prob'))
+            is_same = row.get('input') == _input_of(self.records[index])
+            if is_same and ('log_prob' in row or not self.log_prob):
+                current[index] = Prediction(row['answer'], row.get('log_prob'))
         self.log_prob |= any('log_prob' in row for row in rows)  # a rerun must not strip them
+        if len(current) < len(rows):
+            backup = self.path.with_name(f'{self.path.name}.old')
+            write_text(backup, ''.join(json.dumps(row) + '\n' for row in rows))
+            print_log(
+                f'{len(rows) - len(current)} saved answers are made again, since their rows have '
+                f'changed or they lack log_prob; the earlier file is kept as {backup}',
+                'current',
+            )
+        # A turn depends on those before it, so a conversation is kept whole or not at all.
+        kept = {i: current[i] for c in conversations if current.keys() >= set(c) for i in c}
+        self.rewrite(kept)
         return kept
 
     def append(self, answers: Mapping[int, Prediction]) -> None:
@@ -99,9 +112,8 @@ def fingerprint_of(model: nn.Module, settings: Any) -> str:
 
 
 def _input_of(record: Record) -> str:
-    """Frames count by their folder and name, so that the data may move."""
     footage = record.footage
-    files = [Path(file).parts[-2:] for file in footage.files]
+    files = list(map(os.path.realpath, footage.files))
     history = record.follows or record.history
     shown = [record.question, history, dict(record.fields), files, footage[2:]]
     return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]

@@ -1,6 +1,6 @@
 """Validation and testing of a model that answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +21,7 @@ from hopmm.registry import LOOPS
 from hopmm.structures import Prediction, Sample
 
 Answers = dict[int, Prediction]
+Histories = dict[int, Sequence[tuple[str, str]]]
 
 
 class AnswerLoop(BaseLoop):
@@ -70,20 +71,16 @@ class AnswerLoop(BaseLoop):
 
     def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
         """Every row's answer, on every process. Those in `file` are kept, and new ones added."""
-        saved = {} if file is None else on_main_process(file.read)
-        # A turn depends on those before it, so a conversation is kept whole or not at all.
-        answers = {i: saved[i] for c in self.conversations if saved.keys() >= set(c) for i in c}
+        answers = {} if file is None else on_main_process(file.resume, self.conversations)
         if answers:
             self.runner.logger.info(f'{len(answers)} of {len(self.records)} answers are saved')
-        if file is not None:
-            on_main_process(file.rewrite, answers)
         plans = self._plan([turns for turns in self.conversations if turns[0] not in answers])
         own = plans[self.runner.rank]
-        self.dataloader.batch_sampler[:] = [[probe.donors.get(i, i) for i in rows] for rows in own]
+        self.dataloader.batch_sampler[:] = map(probe.rows_to_load, own)
 
-        steps = range(max(map(len, plans)))
+        steps, histories = range(max(map(len, plans))), Histories()
         for step, rows, loaded in zip_longest(steps, own, self.dataloader):
-            new = self._answer_batch(step, rows, loaded, answers, probe) if rows else {}
+            new = self._answer_batch(step, rows, loaded, histories, probe) if rows else {}
             new = {i: p for share in all_gather_object(new) for i, p in share.items()}
             answers.update(new)
             if file is not None and is_main_process():
@@ -109,29 +106,22 @@ class AnswerLoop(BaseLoop):
 
     @torch.no_grad()
     def _answer_batch(
-        self, step: int, rows: list[int], loaded: Sequence[Sample], answers: Answers, probe: Probe
+        self, step: int, rows: list[int], loaded: list[Sample], histories: Histories, probe: Probe
     ) -> Answers:
-        samples = []
-        for index, sample in zip(rows, loaded, strict=True):
-            if index in probe.donors:
-                sample = to_sample({**self.records[index]._asdict(), 'frames': sample.frames})
-            if self.records[index].follows:
-                sample = replace(sample, history=list(self._own_history(index, answers)))
-            samples.append(probe.apply(sample))
+        """Takes each row's own earlier turns from `histories`, and leaves the next row's there."""
+        samples = [
+            replace(sample, history=histories.pop(index, sample.history))
+            for index, sample in zip(rows, probe.apply(loaded), strict=True)
+        ]
         call_hook, model = self.runner.call_hook, self.runner.bare_model
         call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
         options = {'without_hints': probe.without_hints} if probe.without_hints else {}
         outputs = model(**model.data_preprocessor(samples, False), mode='predict', **options)
         call_hook(f'after_{self.stage}_iter', batch_idx=step, data_batch=samples, outputs=outputs)
+        for index, sample, output in zip(rows, samples, outputs, strict=True):
+            if index + 1 < len(self.records) and self.records[index + 1].follows:
+                histories[index + 1] = [*sample.history, (sample.question, output.answer)]
         return dict(zip(rows, outputs, strict=True))
-
-    def _own_history(self, index: int, answers: Answers) -> Iterator[tuple[str, str]]:
-        record = self.records[index]
-        if record.follows is None:
-            yield from record.history
-        else:
-            yield from self._own_history(index - 1, answers)
-            yield self.records[index - 1].question, answers[index - 1].answer
 
 
 @LOOPS.register_module()

@@ -8,7 +8,7 @@ import numpy as np
 
 from hopmm.errors import UserError
 from hopmm.readers import Record
-from hopmm.structures import Sample
+from hopmm.structures import Frame, Sample
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,17 @@ class Probe:
     """For a row, the row whose frames it is shown."""
     without_hints: tuple[str, ...] = ()
 
-    def apply(self, sample: Sample) -> Sample:
-        if not self.blanks_frames:
-            return sample
-        frames = [replace(frame, pixels=np.zeros_like(frame.pixels)) for frame in sample.frames]
-        return replace(sample, frames=frames)
+    def rows_to_load(self, rows: list[int]) -> list[int]:
+        return rows + [self.donors.get(row, row) for row in rows] if self.donors else rows
+
+    def apply(self, loaded: list[Sample]) -> list[Sample]:
+        """From the samples of `rows_to_load` to those of the rows."""
+        if self.donors:
+            own, donors = loaded[: len(loaded) // 2], loaded[len(loaded) // 2 :]
+            return [replace(a, frames=b.frames) for a, b in zip(own, donors, strict=True)]
+        if self.blanks_frames:
+            return [replace(sample, frames=list(map(_blank, sample.frames))) for sample in loaded]
+        return loaded
 
 
 def standard_probes(records: Sequence[Record], hints: Sequence[str]) -> dict[str, Probe]:
@@ -33,6 +39,10 @@ def standard_probes(records: Sequence[Record], hints: Sequence[str]) -> dict[str
         'other_clip': Probe(donors=_choose_donors(records)),
         **{f'without_{name}': Probe(without_hints=(name,)) for name in hints},
     }
+
+
+def _blank(frame: Frame) -> Frame:
+    return replace(frame, pixels=np.zeros_like(frame.pixels))
 
 
 def _choose_donors(records: Sequence[Record]) -> dict[int, int]:

@@ -1,12 +1,11 @@
-import re
 from collections.abc import Sequence
 
 # Only what ends a sentence: "50%" is not "50".
-_FINAL_PUNCTUATION = re.compile(r'[\s.,;:!?\u2026\u3002\uff01\uff1f]+$')
+_FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
 
 
 def is_correct(answer: str, references: Sequence[str]) -> bool:
-    """Whether it equals a reference, but for case, outer spaces and final punctuation."""
+    """Whether it equals a reference, but for case, spacing and final punctuation."""
     return normalise(answer) in map(normalise, references)
 
 
@@ -17,4 +16,4 @@ def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
 
 
 def normalise(text: str) -> str:
-    return _FINAL_PUNCTUATION.sub('', text.strip()).casefold()
+    return ' '.join(text.split()).rstrip(_FINAL_PUNCTUATION).casefold()

@@ -33,9 +33,11 @@ def is_scored(record: Record) -> bool:
     return _bddx_turn(record) != 'control'
 
 
-def scored_pairs(records: Sequence[Record], answers: Sequence[str]) -> list[tuple[Record, str]]:
+def scored_pairs(
+    records: Sequence[Record], answers: Sequence[str | None]
+) -> list[tuple[Record, str | None]]:
     """As they are, but that BDD-X's action and justification become one text, without control."""
-    pairs: list[tuple[Record, str]] = []
+    pairs: list[tuple[Record, str | None]] = []
     for record, answer in zip(records, answers, strict=True):
         if _bddx_turn(record) == 'justification':
             if not pairs or pairs[-1][0].id != record.follows:
@@ -45,7 +47,7 @@ def scored_pairs(records: Sequence[Record], answers: Sequence[str]) -> list[tupl
                 question=f'{action.question}\n{record.question}',
                 references=[f'{action.references[0]} {text}' for text in record.references],
             )
-            pairs.append((joined, f'{said} {answer}'.strip()))
+            pairs.append((joined, None if None in (said, answer) else f'{said} {answer}'.strip()))
         elif is_scored(record):
             pairs.append((record, answer))
     return pairs

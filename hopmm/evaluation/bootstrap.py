@@ -84,12 +84,18 @@ def estimate(
     scores = _scores(measure, rows, unit_of_row)
     if minus is not None:
         scores = scores - _scores(minus, rows, unit_of_row)
-    value, resampled = float(scale * scores[0]), scale * scores[1:]
+    value, resampled = scores[0], scores[1:]
     if len(numbers) < 2:
-        return Estimate(value, None, None)
+        return Estimate(float(scale * value), None, None)
     tail = _tail(len(numbers))
     low, high = np.quantile(resampled, [tail, 1 - tail])
-    return Estimate(value, float(low), float(high))
+    if measure.is_share and minus is None:
+        # Near 0 or 1, resamples cannot show the errors that happened not to occur.
+        varies = resampled.var() > 1e-15
+        size = value * (1 - value) / resampled.var() if varies else len(numbers)
+        least, most = _wilson_interval(value, min(size, len(rows)))
+        low, high = min(low, least), max(high, most)
+    return Estimate(*(float(scale * number) for number in (value, low, high)))
 
 
 def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:
@@ -112,6 +118,14 @@ def _tail(units: int) -> float:
     from scipy.special import stdtrit
 
     return NormalDist().cdf((units / (units - 1)) ** 0.5 * stdtrit(units - 1, 0.025))
+
+
+def _wilson_interval(share: float, size: float) -> tuple[float, float]:
+    """`size` is how many independent answers would vary as much."""
+    weight = NormalDist().inv_cdf(0.975) ** 2 / size
+    reach = (weight * share * (1 - share) + weight**2 / 4) ** 0.5
+    low, high = ((share + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

@@ -22,5 +22,9 @@ def score_files(
 ) -> list[Scorecard]:
     """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
     records = read_records(references, needs_files=False, **reading)
-    answers = [read_answers(Path(path), records, allow_missing) for path in predictions]
-    return list(map(Scorer(records, metrics, resampling, judge), answers))
+    files = [read_answers(Path(path), records, allow_missing) for path in predictions]
+    scorer, cards = Scorer(records, metrics, resampling, judge), []
+    for answers, notes in files:
+        cards.append(scorer(answers))
+        cards[-1].notes += notes
+    return cards

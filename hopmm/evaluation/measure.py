@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,12 @@ class Measure:
     """(rows, k) for these rows. CIDEr's depend on which rows are scored together."""
     score: Callable[[np.ndarray], np.ndarray]
     """From sums, (..., k), to scores, (...), on the metric's raw scale."""
+    is_share: bool = False
+    """Whether each answer is simply right or wrong."""
+
+    @classmethod
+    def share(cls, correct: Sequence[bool]) -> 'Measure':
+        return replace(cls.mean(correct), is_share=True)
 
     @classmethod
     def mean(

@@ -1,6 +1,5 @@
 """Reads anyone's predictions, and lines them up with the references."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from hopmm.errors import UserError, some_of
 from hopmm.evaluation.benchmarks import is_scored
 from hopmm.readers import Record
 from hopmm.readers.lingoqa import lingoqa_id
-from hopmm.readers.values import as_text
+from hopmm.readers.values import as_text, is_blank
 from hopmm.rows import Row, column_name, read_rows
 
 FORMAT_VERSION = 1
@@ -19,8 +18,8 @@ _LISTED = 20
 
 def read_answers(
     path: Path, records: Sequence[Record], allow_missing: bool = False
-) -> list[str | None]:
-    """The answer to each record. Rows that repeat an id and agree count once."""
+) -> tuple[list[str | None], list[str]]:
+    """The answer to each record, and any notes. Rows that repeat an id and agree count once."""
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
     conflicting, reworded = set(), set()
@@ -40,10 +39,8 @@ def read_answers(
         f'{len(ids)} {kind}: {some_of(ids, _LISTED)}' for kind, ids in faults.items() if ids
     ]:
         raise UserError(f'{path}: {"; ".join(found)}')
-    if reworded:
-        message = f'{path}: the question is not that of the references for {some_of(reworded)}'
-        warnings.warn(message, stacklevel=2)
-    return [answers.get(record.id, None if is_scored(record) else '') for record in records]
+    notes = [f"{len(reworded)} questions are not the references': {some_of(reworded)}"]
+    return [answers.get(record.id) for record in records], notes if reworded else []
 
 
 def check_version(cells: dict[str, Any]) -> None:
@@ -64,7 +61,7 @@ def _parse(row: Row) -> tuple[str, str, str]:
         else:
             name = as_text(cells.get('id'), 'id')
         answer = cells.get('answer')
-        is_empty = isinstance(answer, str) and not answer.strip()
+        is_empty = 'answer' in cells and is_blank(answer)
         return name, '' if is_empty else as_text(answer, 'answer'), str(cells.get('question') or '')
     except UserError as error:
         raise UserError(f'{row.origin}: {error}') from error

@@ -1,9 +1,10 @@
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, some_of
 from hopmm.evaluation.accuracy import is_correct
 from hopmm.evaluation.benchmarks import Protocol, protocol_of, scored_pairs
 from hopmm.evaluation.bootstrap import Estimate, Resampling, estimate
@@ -115,22 +116,20 @@ class Scorer:
 
     def __call__(self, answers: Sequence[str | None]) -> Scorecard:
         """One answer for each record. None, a missing one, is wrong whatever a judge would say."""
-        given = [answer or '' for answer in answers]
-        texts = [text for _, text in scored_pairs(self.records, given)]
-        missing = {r.id for r, answer in zip(self.records, answers, strict=True) if answer is None}
-        present = [record.id not in missing for record in self._scored]
+        joined = [text for _, text in scored_pairs(self.records, answers)]
+        texts, present = [text or '' for text in joined], [text is not None for text in joined]
         references = [record.references for record in self._scored]
         notes = self._interval_notes()
-        if missing:
-            notes.append(f'{len(missing)} missing answers count as wrong')
+        if not all(present):
+            notes.append(f'{present.count(False)} missing answers count as wrong')
 
         matches = map(is_correct, texts, references)
         correct = [p and match for p, match in zip(present, matches, strict=True)]
-        measures = {'accuracy': Measure.mean(correct)}
+        measures = {'accuracy': Measure.share(correct)}
         if self._judge is not None:
             logits, cut = self._judge.logits([r.question for r in self._scored], references, texts)
             correct = [p and logit > 0 for p, logit in zip(present, logits, strict=True)]
-            measures['lingo_judge'] = Measure.mean(correct)
+            measures['lingo_judge'] = Measure.share(correct)
             inputs = sum(map(len, references))
             notes.append(f'lingo_judge: {cut} of {inputs} inputs were cut at {MAX_TOKENS} tokens')
         if names := [name for name in self.metrics if name in _CAPTION_METRICS]:
@@ -154,10 +153,16 @@ class Scorer:
     def _interval_notes(self) -> list[str]:
         if (count := len(set(self._units))) < _FEW_UNITS:
             return [f'only {count} {self.resampling} to resample, so the intervals are unreliable']
+        notes = []
+        tagged = {(r.tag, unit) for r, unit in zip(self._scored, self._units, strict=True) if r.tag}
+        if few := [tag for tag, n in Counter(tag for tag, _ in tagged).items() if n < _FEW_UNITS]:
+            notes.append(
+                f'under {_FEW_UNITS} {self.resampling}, and so unreliable: {some_of(few, 20)}'
+            )
         are_stills = all(len(r.footage.images) == 1 and r.drive for r in self._scored)
         if are_stills and self.resampling == Resampling():
-            return ['each clip is one frame of a drive; if neighbours look alike, set `block`']
-        return []
+            notes.append('each clip is one frame of a drive; if neighbours look alike, set `block`')
+        return notes
 
 
 def _require(metrics: Sequence[str]) -> None:

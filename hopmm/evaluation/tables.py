@@ -27,7 +27,9 @@ def probe_table(card: Scorecard, probes: Mapping[str, Scorecard]) -> Table:
 
 
 def footnotes(card: Scorecard) -> list[str]:
-    return [f'95% intervals over {len(set(card.units))} {card.resampling}', *card.notes]
+    count = len(set(card.units))
+    head = f'95% intervals over {count} {card.resampling}' if count > 1 else 'no intervals'
+    return [head, *card.notes]
 
 
 def as_columns(table: Sequence[Sequence[str]]) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import posixpath
 from functools import lru_cache
 from typing import IO
 from zipfile import BadZipFile, ZipFile
@@ -31,7 +32,7 @@ def _split(path: str) -> tuple[ZipFile | None, str]:
     stem, found, member = path.replace(os.sep, '/').partition('.zip/')
     if not found or not os.path.isfile(f'{stem}.zip'):
         return None, ''
-    return _open_archive(f'{stem}.zip', os.getpid()), member
+    return _open_archive(f'{stem}.zip', os.getpid()), posixpath.normpath(member)
 
 
 @lru_cache(maxsize=8)

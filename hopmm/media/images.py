@@ -24,7 +24,7 @@ def read_frame(source: Any) -> Frame:
         with open_file(os.fspath(source)) as file, Image.open(file) as image:
             # Cameras' MPO files are photos with a preview as their second picture.
             if getattr(image, 'is_animated', False) and image.format != 'MPO':
-                raise ValueError('it holds several frames; give it as a video')
+                raise ValueError('it holds several frames; save it as a GIF or an MP4')
             return _from_image(image)
     except UnidentifiedImageError as error:
         raise UserError(f'cannot read the image {source}: not a known image format') from error
@@ -43,6 +43,8 @@ def check_size(width: int, height: int) -> None:
 
 def _from_image(image: Image.Image) -> Frame:
     check_size(*image.size)  # from the header, before any decoding
+    if image.mode == 'F' or (image.mode == 'I' and image.format == 'TIFF'):
+        raise UserError('32-bit pixels have no fixed range; save them with 8 or 16 bits')
     upright = ImageOps.exif_transpose(image) or image
     if upright.mode.startswith('I'):  # 16-bit grey, which convert() would clip to white
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))

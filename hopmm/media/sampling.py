@@ -15,7 +15,7 @@ class VideoSampling:
     Args:
         num_frames: How many parts. 5, unless `fps` is given.
         fps: In place of a count, parts a second.
-        max_frames: The most parts that `fps` gives. A longer clip is sampled more thinly.
+        max_frames: The most parts. With `fps`, a longer clip is sampled more thinly.
     """
 
     num_frames: int | None = None
@@ -33,6 +33,8 @@ class VideoSampling:
             require_positive_int(f'model.video.{name}', getattr(self, name))
             if getattr(self, name) > MAX_FRAMES:
                 raise UserError(f'model.video.{name} is over the limit of {MAX_FRAMES}')
+        if (self.num_frames or 0) > self.max_frames:
+            raise UserError(f'model.video.num_frames is over its max_frames of {self.max_frames}')
 
     @classmethod
     def from_config(cls, cfg: Mapping | None) -> 'VideoSampling':
@@ -44,7 +46,7 @@ class VideoSampling:
     @property
     def fixed_count(self) -> int | None:
         """The number of frames, unless it depends on the clip's length."""
-        return None if self.fps else self.num_frames or _DEFAULT_FRAMES
+        return None if self.fps else self.num_frames or min(_DEFAULT_FRAMES, self.max_frames)
 
     def times(self, start: float, end: float) -> list[float]:
         by_rate = max(1, round((end - start) * (self.fps or 0)))

@@ -16,6 +16,7 @@ from hopmm.media.sampling import VideoSampling
 
 _WORTH_SEEKING = 2.0  # seconds; across a smaller gap, decoding on is quicker
 _SLACK = 1.0  # seconds by which a header may overstate the length
+_TAIL = 60.0  # seconds at the end in which to look for the last frame
 
 
 def read_video(footage: Footage, sampling: VideoSampling) -> list[Frame]:
@@ -85,14 +86,17 @@ class _Video:
             target, step_back = target - step_back, 2 * step_back
 
     def _length(self) -> float:
-        ticks = self.stream.duration
-        if not ticks:  # Matroska states only the longest stream's length, and a live one none
-            if self.container.duration:
-                self.container.seek(self.container.duration)
-            packets = (p for p in self.container.demux(self.stream) if p.pts is not None)
-            ends = (packet.pts + (packet.duration or 1) for packet in packets)
-            ticks = max(ends, default=self.origin) - self.origin
-        return float(ticks * self.stream.time_base)
+        if self.stream.duration:
+            return float(self.stream.duration * self.stream.time_base)
+        # Matroska and FLV state only the longest stream's length, and a live recording none.
+        stated = (self.container.duration or 0) / 1e6
+        self.container.seek(int(max(stated - _TAIL, 0) * 1e6))
+        packets = (p for p in self.container.demux(self.stream) if p.pts is not None)
+        end = max((packet.pts + (packet.duration or 1) for packet in packets), default=self.origin)
+        length = float((end - self.origin) * self.stream.time_base)
+        if len(self.container.streams) == 1 and end * self.stream.time_base + _SLACK < stated:
+            raise UserError(f'it is cut off at {length:g} s of {stated:g}')
+        return length
 
     def _time_of(self, frame: Any) -> float:
         if frame.pts is None:

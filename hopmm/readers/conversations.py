@@ -9,7 +9,7 @@ from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.readers.record import Record, as_conversation
 from hopmm.readers.source import Entries, Source
-from hopmm.readers.values import as_label, as_list, as_seconds, as_text
+from hopmm.readers.values import as_label, as_list, as_seconds, as_text, refuse_lookalikes
 from hopmm.rows import Row
 
 TURN_KEYS = ('conversations', 'messages')
@@ -20,6 +20,7 @@ _LABELS = ('clip', 'drive', 'tag')
 _OWN_KEYS = {'id', 'system', 'start', 'end', *TURN_KEYS, *_MEDIA_KEYS, *_LABELS}
 _ROLES = {'human': 'user', 'gpt': 'assistant'}
 _PLACEHOLDER_WITH_BREAK = re.compile(r'<(?:image|video)>\n?')
+_OUTER_PLACEHOLDER = re.compile(r'^<(?:image|video)>|<(?:image|video)>$')
 _NUSCENES_CAMERA = re.compile(r'/(CAM_(?:FRONT|BACK)(?:_LEFT|_RIGHT)?)/')
 
 
@@ -47,13 +48,17 @@ class RowNames:
 def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
     """A record for each question. With several, their ids are `NAME:1`, `NAME:2` and so on."""
     cells = row.cells
-    media = [entry for key in _MEDIA_KEYS for entry in as_list(cells.get(key))]
-    exchanges = _exchanges(cells, media)
+    media = next(filter(None, (as_list(cells.get(key)) for key in ('images', 'image'))), [])
+    media = media + next(filter(None, (as_list(cells.get(key)) for key in ('videos', 'video'))), [])
+    in_messages: list = []
+    exchanges = _exchanges(cells, in_messages)
     # A video may be given as the list of its frames.
-    entries = [[source.find(as_text(x, 'image')) for x in as_list(entry)] for entry in media]
+    entries = [[source.find(_path_of(x)) for x in as_list(entry)] for entry in media or in_messages]
     marks = [len(_PLACEHOLDER.findall(question)) for question, _ in exchanges]
-    if not entries and _PLACEHOLDER.fullmatch(exchanges[0][0].strip().partition('\n')[0]):
-        raise UserError('the question starts with a placeholder, and the row has no image or video')
+    if not entries and any(_OUTER_PLACEHOLDER.search(q.strip()) for q, _ in exchanges):
+        raise UserError('a question has a placeholder, and the row has no image or video')
+    if media and in_messages and len(media) != len(in_messages):
+        raise UserError('the messages and the row name different files; name them in one place')
     if sum(marks) > len(entries) > 0:
         source.notes['rows with more placeholders than files, the rest kept as text'] += 1
 
@@ -79,6 +84,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
                 **labels,
             )
         )
+    refuse_lookalikes(fields, turns[-1].footage)
     return as_conversation(turns)
 
 
@@ -112,13 +118,19 @@ def _text_of(content: Any, media: list) -> str:
         kind = part.get('type') if isinstance(part, Mapping) else None
         if kind == 'text':
             text += _text_of(part.get('text'), media)
-        elif kind in ('image', 'video'):
-            text += f'<{kind}>'
+        elif kind in ('image', 'image_url', 'video'):
+            text += '<image>'
             if file := part.get(kind) or part.get('path') or part.get('url'):
                 media.append(file)
         else:
             raise UserError(f'a message may hold text, image and video parts, not {part!r:.60}')
     return text
+
+
+def _path_of(file: Any) -> str:
+    """Hugging Face's datasets and OpenAI's messages wrap it in a dict."""
+    path = file.get('path') or file.get('url') if isinstance(file, Mapping) else file
+    return as_text(path, 'image')
 
 
 def _cameras_of(files: list[str]) -> list[str]:

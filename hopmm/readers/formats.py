@@ -133,8 +133,10 @@ def _detect(cells: dict[str, Any]) -> str:
         return 'bddx'
     if 's3_fileurl' in names:
         return 'drama'
-    if names >= {'question_id', 'segment_id'} and isinstance(cells.get('images'), list):
-        return 'table' if 'id' in names else 'lingoqa'
+    images = cells.get('images')
+    in_images = isinstance(images, list) and all(str(x).startswith('images/') for x in images)
+    if in_images and names >= {'question_id', 'segment_id'} and 'id' not in names:
+        return 'lingoqa'
     if any(isinstance(value, dict) and 'key_frames' in value for value in cells.values()):
         return 'drivelm'
     if 'question' in names or names.isdisjoint(TURN_KEYS):

@@ -44,10 +44,10 @@ def read_lingoqa(source: Source) -> Entries:
 
     entries = source.convert(to_record)
     is_training = 'train' in source.path.stem.lower()
-    return _number_repeats(source, entries) if is_training else _merge_references(entries)
+    return _number_repeats(source, entries) if is_training else _merge_references(source, entries)
 
 
-def _merge_references(entries: Entries) -> Entries:
+def _merge_references(source: Source, entries: Entries) -> Entries:
     """The evaluation set has a row for each reference."""
     merged: dict[str, Record] = {}
     for entry in entries:
@@ -56,6 +56,7 @@ def _merge_references(entries: Entries) -> Entries:
         elif (first := merged.setdefault(entry.id, entry)) is entry:
             continue
         elif (first.question, first.footage) == (entry.question, entry.footage):
+            source.notes['rows joined to an earlier one as a further reference'] += 1
             merged[entry.id] = first._replace(references=[*first.references, *entry.references])
         else:
             yield Problem(entry.origin, f'its ids are those of another question, at {first.origin}')

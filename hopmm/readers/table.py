@@ -15,6 +15,7 @@ from hopmm.readers.values import (
     as_seconds,
     as_text,
     is_blank,
+    refuse_lookalikes,
     spelt_list,
 )
 from hopmm.rows import Row, column_name, is_spreadsheet
@@ -22,9 +23,11 @@ from hopmm.rows import Row, column_name, is_spreadsheet
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
 _COLUMNS |= _VIDEO_AND_TIMING
-_NAMES = {name: name for name in _COLUMNS} | {'image': 'images', 'answers': 'answer'}
-# As fields, these would silently turn a row into a question without frames.
-_FRAME_LOOKALIKE = re.compile(r'(img|image|frame|video)s?(_?(path|file|name)s?|_?\d+)?')
+_NAMES = {name: name for name in _COLUMNS} | {
+    'image': 'images',
+    'answers': 'answer',
+    'questions': 'question',
+}
 _QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 # After a suffix only, since a name may hold any of these separators.
 _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
@@ -47,8 +50,10 @@ def read_table(source: Source) -> Entries:
         if spreadsheet:
             _unpack_lists(cells)
         footage = locate(*_footage_arguments(cells))
-        if not footage.files:
-            _refuse_lookalikes(fields)
+        if fields:
+            refuse_lookalikes(fields, footage)
+        if not footage.files and is_blank(cells.get('images')):
+            source.notes['rows with nothing under "images", read as text only'] += 1
         record = Record(
             id=as_label(cells.get('id'), 'id') or str(position),
             origin=row.origin,
@@ -97,7 +102,7 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:
-    if isinstance(cells.get('images'), str):
+    if isinstance(cells.get('images'), str) and cells['images'].strip():
         cells['images'] = _split_paths(cells['images'])
     for name in cells.keys() & ('times', 'cameras', 'history'):
         if (spelt := spelt_list(cells[name])) is not None:
@@ -125,16 +130,10 @@ def _footage_arguments(cells: dict[str, Any]) -> tuple:
     files = (*images, *video)
     for file in files:
         if not isinstance(file, str):
-            raise UserError(f'"images" and "video" take paths, not {file!r:.60}')
+            raise UserError(f'"images" and "video" take paths, not {file!r:.70}')
     if _VIDEO_AND_TIMING.isdisjoint(cells):
         return (files,)
     start, end = (as_seconds(cells.get(name), name) for name in ('start', 'end'))
     times = tuple(as_seconds(time, 'times') for time in as_list(cells.get('times')))
     cameras = tuple(as_text(camera, 'cameras') for camera in as_list(cells.get('cameras')))
     return files, start, end, times, cameras, bool(video)
-
-
-def _refuse_lookalikes(fields: dict[str, Any]) -> None:
-    for key, value in fields.items():
-        if value and _FRAME_LOOKALIKE.fullmatch(column_name(key)):
-            raise UserError(f'"{key}" is not read; give the files under "images" or "video"')

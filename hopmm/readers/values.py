@@ -9,9 +9,18 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.limits import MAX_CHARACTERS
+from hopmm.media import Footage
+from hopmm.rows import column_name
 
 # A comma before exactly three digits may separate thousands, and so is no decimal mark here.
 _SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?!\d{3}\b)\d+)?|\.\d+)\s*s?')
+_STRING = r'"(?:[^"\\]|\\.)*"|' r"'(?:[^'\\]|\\.)*'"
+_STRINGS = re.compile(rf'\[\s*(?:(?:{_STRING})\s*)+\]')
+# As fields, these would silently turn a row into a question without frames, or about a whole video.
+_LIKE_FRAMES = re.compile(
+    r'(img|image|picture|photo|frame|video)s?(_?(path|file|name|url)s?|_?\d+)?'
+)
+_LIKE_TIMES = re.compile(r'(start|end|begin|stop)([_(].*|time)?|(t|time)_(start|end)')
 
 
 def is_blank(value: Any) -> bool:
@@ -26,7 +35,7 @@ def as_text(value: Any, name: str) -> str:
             return str(value)
         if is_blank(value):
             raise UserError(f'"{name}" is missing')
-        raise UserError(f'"{name}" must be text (in quotes, or a text cell), not {value!r:.60}')
+        raise UserError(f'"{name}" must be text in quotes, not {value!r:.70}')
     if len(value) > MAX_CHARACTERS:
         raise UserError(f'"{name}" has {len(value)} characters, and the limit is {MAX_CHARACTERS}')
     if not (text := value.strip()):
@@ -40,7 +49,10 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_label(value: Any, name: str) -> str | None:
-    return None if value is None or is_blank(value) else as_text(value, name)
+    if value is None or is_blank(value):
+        return None
+    is_whole = isinstance(value, float) and value.is_integer()  # pandas' integers beside gaps
+    return as_text(int(value) if is_whole else value, name)
 
 
 def as_list(value: Any) -> list:
@@ -56,7 +68,7 @@ def as_seconds(value: Any, name: str) -> float | None:
     if isinstance(value, str) and (match := _SECONDS.fullmatch(value.strip())):
         hours, minutes, seconds = (float(part.replace(',', '.')) for part in match.groups('0'))
         return 3600 * hours + 60 * minutes + seconds
-    raise UserError(f'"{name}" must be seconds, such as 90.5 or the text 1:30.5, not {value!r:.60}')
+    raise UserError(f'"{name}" must be seconds, such as 90.5 or the text 1:30.5, not {value!r:.70}')
 
 
 def as_history(turns: Any) -> list[tuple[str, str]]:
@@ -76,9 +88,24 @@ def as_history(turns: Any) -> list[tuple[str, str]]:
 
 
 def spelt_list(cell: Any) -> list | None:
-    """The list that a spreadsheet's cell spells as JSON or Python would."""
+    """The list that a spreadsheet's cell spells as JSON, Python or numpy would."""
     if isinstance(cell, str) and cell.lstrip().startswith('[') and len(cell) <= MAX_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if _STRINGS.fullmatch(cell.strip()):  # numpy writes no commas, and Python would join
+                return list(map(ast.literal_eval, re.findall(_STRING, cell)))
             if isinstance(value := ast.literal_eval(cell.strip()), list):
                 return value
     return None
+
+
+def refuse_lookalikes(fields: Mapping[str, Any], footage: Footage) -> None:
+    """Refuses a field that was plainly meant to say which frames to show."""
+    if not footage.files:
+        pattern, remedy = _LIKE_FRAMES, 'give the files under "images" or "video"'
+    elif footage.video and footage.start is None and footage.end is None:
+        pattern, remedy = _LIKE_TIMES, 'give the seconds under "start" and "end"'
+    else:
+        return
+    for key, value in fields.items():
+        if value and pattern.fullmatch(column_name(key)):
+            raise UserError(f'"{key}" is not read; {remedy}')

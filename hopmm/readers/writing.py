@@ -14,7 +14,10 @@ from hopmm.readers.table import is_own_column
 def write_table(path: Path, records: Iterable[Record]) -> int:
     """Writes JSON Lines that read back as the same records, and returns their number."""
     count = 0
-    with atomic_path(path) as draft, draft.open('w', encoding='utf-8') as file:
+    with (
+        atomic_path(path) as draft,
+        draft.open('w', encoding='utf-8', errors='backslashreplace') as file,
+    ):
         folder = os.path.realpath(path.parent)
         for record in records:
             print(json.dumps(_to_row(record, folder), ensure_ascii=False, default=str), file=file)

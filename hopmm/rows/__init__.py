@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hopmm.errors import UserError
-from hopmm.rows.grid import read_delimited, read_workbook
+from hopmm.rows.delimited import read_delimited
 from hopmm.rows.json_rows import read_json
 from hopmm.rows.parquet import read_parquet
 from hopmm.rows.row import Row, column_name
+from hopmm.rows.workbook import read_workbook
 
 __all__ = ['Row', 'column_name', 'is_spreadsheet', 'is_workbook', 'read_rows']
 

@@ -10,7 +10,9 @@ _BLOCK = 2**18
 
 
 def read_text(path: Path) -> str:
-    text = from_path(path, cp_isolation=['utf_8', 'utf_16', 'cp1252']).best()
+    # So short a sample that it never finds valid UTF-8 too odd, as it can with an emoji in a word.
+    encodings = ['utf_8', 'utf_16', 'cp1252']
+    text = from_path(path, steps=1, chunk_size=1, threshold=1, cp_isolation=encodings).best()
     if text is None:
         raise UserError(f'{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8')
     return str(text)

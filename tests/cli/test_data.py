@@ -92,6 +92,14 @@ def test_a_split_loses_nothing_and_shares_nothing(places, by, seed):
     assert len(names) == len(set(names))
 
 
+def test_overlapping_stretches_stay_together_and_a_large_group_goes_to_training():
+    starts = [0, 3, 6, 9, 12, 15, 18, 21, 40, 50]
+    records = [Record(str(s), '', Footage.of(['v.mp4'], s, s + 4), 'Go?', []) for s in starts]
+    for seed in range(8):
+        parts = split_records(records, {'train': 8, 'val': 1, 'test': 1}, 'clip', seed)
+        assert parts['train'] == records[:8]
+
+
 def test_split_writes_tables_that_find_their_frames(toy_table, tmp_path, capsys):
     split = ['data', 'split', toy_table, tmp_path / 'parts', '--shares', 75, 0, 25]
     assert 'no "drive"' in error_of(capsys, *split, '--by', 'drive')

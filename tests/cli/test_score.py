@@ -41,7 +41,7 @@ def test_ids_that_do_not_line_up_are_listed(right, score, capsys):
 
 @pytest.mark.parametrize(
     ('change', 'message'),
-    [({'answer': None}, '"answer" is missing'), ({'format_version': 2}, 'format version 2')],
+    [({'answer': [1]}, '"answer" must be text'), ({'format_version': 2}, 'format version 2')],
 )
 def test_a_bad_prediction_is_named(right, score, capsys, change, message):
     assert f'line 1: {message}' in error_of(capsys, *score([{**right[0], **change}, *right[1:]]))
@@ -53,7 +53,7 @@ def test_a_csv_may_have_an_index_but_no_unquoted_comma(right, toy_table, tmp_pat
     command = ['score', tmp_path / 'p.csv', '--references', toy_table]
     assert re.search(r'All +12 +100\.00', output_of(capsys, *command))
     (tmp_path / 'p.csv').write_text('\n'.join(lines) + ', I think')
-    assert "line 13: 'I think' is in no named column" in error_of(capsys, *command)
+    assert 'line 13: 4 cells under 3 columns' in error_of(capsys, *command)
 
 
 def test_compare_is_b_minus_a_on_the_same_clips(right, toy_table, tmp_path, capsys):

@@ -57,6 +57,7 @@ def test_a_rerun_goes_on_from_the_saved_answers(cfg, tmp_path, asked):
     asked.clear()
     runs.test(cfg, out=out)
     assert [sample.question for sample in asked] == ['Reworded?']
+    assert read_rows(tmp_path / 'out.jsonl.old') == read_rows(tmp_path / 'whole.jsonl')
 
 
 def test_another_models_answers_and_other_files_are_not_overwritten(cfg, tmp_path):

@@ -15,12 +15,20 @@ def test_intervals_over_clips_cover_the_truth_and_those_over_questions_do_not(cl
     rows, covered = range(clips * 8), np.zeros(2)
     for _ in range(300):
         chances = generator.beta(1.2, 0.8, clips).repeat(8)  # their mean is 0.6
-        measure = Measure.mean(generator.random(len(rows)) < chances)
+        measure = Measure.share(generator.random(len(rows)) < chances)
         # Single questions are slow to resample, and their interval is the binomial one.
         value, low, high = estimate(measure, rows, [row // 8 for row in rows])
         binomial = 1.96 * np.sqrt(value * (100 - value) / len(rows))
         covered += [low <= 60 <= high, abs(value - 60) <= binomial]
     assert 0.92 <= covered[0] / 300 <= 0.98 and covered[1] / 300 < 0.8
+
+
+def test_intervals_do_not_collapse_near_100():
+    generator, rows = np.random.default_rng(0), range(24)
+    runs = [estimate(Measure.share(generator.random(24) < 0.95), rows, rows) for _ in range(200)]
+    assert np.mean([low <= 95 <= high for _, low, high in runs]) >= 0.92
+    wilson = stats.binomtest(24, 24).proportion_ci(method='wilson')
+    assert estimate(Measure.share([True] * 24), rows, rows, 1) == pytest.approx((1, *wilson))
 
 
 def test_a_paired_difference_agrees_with_the_t_interval():

@@ -62,7 +62,8 @@ def test_a_broken_video_is_named(tmp_path):
     (tmp_path / 'cut.mp4').write_bytes(whole[: len(whole) * 2 // 3])
     (tmp_path / 'text.mp4').write_text('not a video')
     (tmp_path / 'empty.mp4').touch()
-    for name in ('cut.mp4', 'text.mp4', 'empty.mp4', 'gone.mp4'):
+    (tmp_path / 'cut.mkv').write_bytes(write_video(tmp_path / 'a.mkv').read_bytes()[:-1500])
+    for name in ('cut.mp4', 'cut.mkv', 'text.mp4', 'empty.mp4', 'gone.mp4'):
         with pytest.raises(UserError, match=f'cannot read the video .*{name}'):
             numbers(tmp_path / name)
 

@@ -61,6 +61,8 @@ def test_system_text_repeated_ids_and_a_mere_mention_are_kept(tmp_path):
         ({'conversations': llava('<image>\nGo?', 'No.')}, 'no image or video'),
         ({'conversations': llava('Go?', 'No.')[::-1]}, "'gpt' stands where the user's is due"),
         ({'conversations': llava('Go?', 'No.', 'Why?')}, '"answer" is missing'),
+        ({'messages': messages('<image>Go?', 'No.')}, 'no image or video'),
+        ({'img': 'a.jpg', 'messages': messages('Go?', 'No.')}, '"img" is not read'),
         ({'conversations': 'Go?'}, 'must list the turns'),
         (
             {'image': 'https://example.com/a.jpg', 'conversations': llava('Go?', 'No.')},

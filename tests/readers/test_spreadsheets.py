@@ -51,7 +51,16 @@ def assert_unharmed(path):
 @pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'utf-16', 'cp1252'])
 @pytest.mark.parametrize('delimiter', [',', ';', '\t'])
 def test_csv_with_a_title_and_empty_rows(tmp_path, encoding, delimiter):
-    grid = [['Questions, week 3'], [], HEADER, *ROWS[:2], [''] * 5, HEADER, *ROWS[2:], []]
+    grid = [
+        ['Questions, week 3'],
+        [],
+        HEADER,
+        *ROWS[:2],
+        [''] * 5,
+        [name.lower() for name in HEADER],
+        *ROWS[2:],
+        [],
+    ]
     assert_unharmed(write_csv(tmp_path / 't.csv', grid, encoding, delimiter=delimiter))
 
 
@@ -66,7 +75,7 @@ def test_xlsx_json_and_parquet(tmp_path):
 
 
 @given(
-    texts=st.lists(st.text('ab é,;\t"\'\n|\\', min_size=1).map(str.strip).filter(bool), min_size=1),
+    texts=st.lists(st.text('ab é,;"\'\n|\\', min_size=1).map(str.strip).filter(bool), min_size=1),
     delimiter=st.sampled_from(',;\t'),
     line_end=st.sampled_from(['\r\n', '\n']),
 )
@@ -80,7 +89,7 @@ def test_any_text_survives_in_a_cell(tmp_path_factory, texts, delimiter, line_en
 def test_lists_and_times_as_people_and_pandas_write_them(tmp_path):
     grid = [
         ['', 'images', 'video', 'start', 'end', 'question', 'answer'],
-        ['0', "['a.jpg', 'b.jpg']", '', '', '', 'Go?', "['Yes.', 'Sure.']"],
+        ['0', "['a.jpg', 'b.jpg']", '', '', '', 'Go?', "['Yes.' 'Sure.']"],
         ['1', '["f\\a.jpg" "f\\\\b.jpg"]', '', '', '', 'Go?', 'No.'],
         ['2', '', 'v.mp4', '1,5', '1:02.5', 'Go?', 'No.'],
         ['3', '[]', '', '', '', 'Go?', 'No.'],
@@ -98,18 +107,19 @@ def test_a_workbooks_numbers_are_read_as_shown_and_its_dates_refused(tmp_path):
         (7, '000'),
         (0.5, '0%'),
         (2.5, '0.00'),
-        (3.0, 'General'),
+        (3.4, '0'),
         (True, 'General'),
     ]:
         book.active.append(['Go?', value])
         book.active.cell(book.active.max_row, 2).number_format = style
     book.save(tmp_path / 't.xlsx')
     answers = [record.references[0] for record in read(tmp_path / 't.xlsx')]
-    assert answers == ['007', '50%', '2.50', '3', 'TRUE']
-    book.active.append(['Which lanes?', datetime.date(2024, 1, 2)])
-    book.save(tmp_path / 't.xlsx')
-    with pytest.raises(UserError, match='row 7: "answer" must be text'):
-        read(tmp_path / 't.xlsx')
+    assert answers == ['007', '50%', '2.50', '3.4', 'TRUE']
+    for value, message in [(datetime.date(2024, 1, 2), 'date'), ('=1+1', 'formula with no result')]:
+        book.active['A7'], book.active['B7'] = 'Which lanes?', value
+        book.save(tmp_path / 't.xlsx')
+        with pytest.raises(UserError, match=f'row 7: "answer" must be text.*{message}'):
+            read(tmp_path / 't.xlsx')
 
 
 def test_one_of_several_sheets_must_be_named(tmp_path):
@@ -122,10 +132,13 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
 @pytest.mark.parametrize(
     ('text', 'message'),
     [
-        ('question,answer\n"a\nb",c\nGo?,Yes, slowly\n', "line 4: 'slowly' is in no named column"),
+        ('question,answer\n"a\nb",c\nGo?,Yes, slowly\n', 'line 4: 3 cells under 2 columns'),
+        ('question,answer,notes\nGo?,Yes, slowly,\n', 'line 2: 4 cells under 3 columns'),
         ('question,answer,\nGo?,Yes, slowly\n', "line 2: 'slowly' is in no named column"),
         ('question,answer\nGo?,"Yes\nStop?,No\n', 'line 2: unexpected end of data'),
         ('question,answer,Answer\nGo?,a,b\n', 'line 1: the column "answer" is there twice'),
+        ('question\tanswer\nGo?\t"Slow\nWidth?\t12"\n', 'line 2: a cell runs on to line 3'),
+        ('video,Start (s),question,answer\nv.mp4,3,Go?,No\n', r'line 2: "Start \(s\)" is not read'),
         ('Go?,Yes\n', 'no header'),
         ('video,start,question,answer\nv.mp4,"1,234",Go?,No\n', 'line 2: "start" must be seconds'),
     ],

@@ -51,6 +51,14 @@ def test_text_survives_however_it_is_saved(tmp_path_factory, pairs, encoding, li
     assert [(r.question, *r.references) for r in read_records(path)] == pairs
 
 
+def test_odd_utf8_is_not_taken_for_windows_1252(tmp_path):
+    answers = ['The car\U0001f697', 'x\u200by', '\u8eca\U0001f697a', '\xa7\xb6\u2020']
+    for answer in answers:
+        text = json.dumps({**ROW, 'answer': answer}, ensure_ascii=False)
+        (tmp_path / 't.jsonl').write_text(text, encoding='utf-8')
+        assert read_records(tmp_path / 't.jsonl')[0].references == [answer]
+
+
 @pytest.mark.parametrize(
     ('line', 'message'),
     [

@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--against', metavar='FILE', help='find frames, clips and drives that this file has too'
     )
-    parser.add_argument('--against-split', metavar='SPLIT', help='--split for that file')
+    add_reading_arguments(parser.add_argument_group('for the file of --against'), 'against-')
     parser.add_argument(
         '--model', metavar='CONFIG', help="count this model's tokens, and find rows too long for it"
     )
@@ -29,7 +29,7 @@ def run(args: Namespace) -> Outcome:
     from hopmm.readers import RecordFile
 
     file = RecordFile(args.file, **reading_options(args))
-    against = args.against and RecordFile(args.against, None, args.media_root, args.against_split)
+    against = args.against and RecordFile(args.against, **reading_options(args, 'against_'))
     model = None
     if args.model:
         from hopmm.apis.inferencer import HoPInferencer

@@ -1,0 +1,87 @@
+"""Excel's xlsx."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from hopmm.errors import UserError, first_line
+from hopmm.extras import import_extra
+from hopmm.rows.grid import HEADER_WITHIN, NO_HEADER, is_header, under_header
+from hopmm.rows.row import Row
+
+_PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')
+
+
+@dataclass(frozen=True)
+class _NotText:
+    """Stands for a cell that has no one spelling. A reader that needs it quotes this."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return self.description
+
+
+def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
+    load = import_extra('openpyxl', 'tables', f'{path}: Excel').load_workbook
+    try:
+        # The second view tells an empty cell from a formula that was never calculated.
+        with (
+            closing(load(path, read_only=True, data_only=True)) as values,
+            closing(load(path, read_only=True)) as formulas,
+        ):
+            sheet, top = _choose_sheet(path, values, sheet)
+            rows = zip(_rows_of(values[sheet]), _rows_of(formulas[sheet]), strict=True)
+            yield from under_header(
+                (f'{path}, row {number}', list(map(_as_shown, *views)))
+                for number, views in islice(enumerate(rows, start=1), top, None)
+            )
+    except UserError:
+        raise
+    except Exception as error:  # whatever its zip and XML parsers meet
+        raise UserError(f'{path}: cannot be read as a workbook: {first_line(error)}') from error
+
+
+def _choose_sheet(path: Path, book: Any, name: str | None) -> tuple[str, int]:
+    """Its name, and how many rows lie above its header."""
+    tops: dict[str, int] = {}
+    for sheet in book.worksheets:
+        for top, cells in enumerate(islice(_rows_of(sheet), HEADER_WITHIN)):
+            if is_header([cell.value for cell in cells]):
+                tops.setdefault(sheet.title, top)
+    if not tops:
+        raise UserError(f'{path}: {NO_HEADER}')
+    if name not in tops and (name is not None or len(tops) > 1):
+        raise UserError(f'{path}: set `split` to the sheet to read: {", ".join(tops)}')
+    name = name or next(iter(tops))
+    return name, tops[name]
+
+
+def _rows_of(sheet: Any) -> Iterator[tuple]:
+    sheet.reset_dimensions()  # some programs state too small a size, which would cut rows
+    return sheet.rows
+
+
+def _as_shown(cell: Any, formula: Any) -> str | _NotText:
+    value = cell.value
+    if value is None:
+        is_pending = formula.data_type == 'f' and cell.data_type == 'n'
+        return _NotText('a formula with no result; save the file in Excel') if is_pending else ''
+    if cell.data_type == 'e':
+        return _NotText(f'the error {value}')
+    if cell.is_date:
+        return _NotText(f'the date or time {value}; format it as text')
+    if isinstance(value, str):
+        return value.replace('_x000D_', '')  # how Excel stores the \r of a line break
+    if isinstance(value, bool):
+        return str(value).upper()
+    if style := _PLAIN_NUMBER_FORMAT.fullmatch(cell.number_format):  # 007, 50% or 2.50
+        digits, decimals, percent = len(style[1]), len(style[2] or ''), style[3]
+        value *= 100 if percent else 1
+        text = f'{value:0{digits + (decimals and decimals + 1)}.{decimals}f}'
+        return (text if abs(float(text) - value) < 1e-9 else f'{value:.15g}') + percent
+    return str(value) if isinstance(value, int) else f'{value:.15g}'
