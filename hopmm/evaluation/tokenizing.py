@@ -15,7 +15,8 @@ def tokenize_with_java(texts: Sequence[str]) -> list[str]:
     """Stanford's PTB tokenizer, with pycocoevalcap's options and list of punctuation."""
     ptb = import_coco('tokenizer.ptbtokenizer')
     program = ['-cp', ptb.STANFORD_CORENLP_3_4_1_JAR, 'edu.stanford.nlp.process.PTBTokenizer']
-    lines, places = [], []
+    lines: list[str] = []
+    places = []
     for text in texts:
         places.append(len(lines))
         lines.append(' '.join(text.split()))  # it takes \r and other separators as line ends

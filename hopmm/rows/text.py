@@ -1,4 +1,5 @@
 import io
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +11,9 @@ _BLOCK = 2**18
 
 
 def read_text(path: Path) -> str:
-    # So short a sample that it never finds valid UTF-8 too odd, as it can with an emoji in a word.
+    # With no text to judge, it takes the first that decodes. It would call some UTF-8 too odd.
     encodings = ['utf_8', 'utf_16', 'cp1252']
-    text = from_path(path, steps=1, chunk_size=1, threshold=1, cp_isolation=encodings).best()
+    text = from_path(path, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings).best()
     if text is None:
         raise UserError(f'{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8')
     return str(text)

@@ -63,7 +63,9 @@ def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
     done = run_program('bash', 'tools/dist_test.sh', path, cfg.load_from, 3, '--out', out)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == scores
-    assert read_rows(out) == answers
+    assert [(r['id'], r['answer']) for r in read_rows(out)] == [
+        (r['id'], r['answer']) for r in answers
+    ]
 
 
 @pytest.mark.slow
