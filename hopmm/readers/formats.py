@@ -80,7 +80,7 @@ class RecordFile:
                 yield entry
                 continue
             cause = None
-            if hash(entry.id) in used_ids:
+            if (id_hash := hash(entry.id)) in used_ids:
                 cause = f'the id {entry.id!r} is already used above'
             elif needs_answers and not entry.references:
                 cause = '"answer" is missing'
@@ -89,7 +89,7 @@ class RecordFile:
                 found.update([] if cause else [entry.footage])
             if cause is None and entry.follows not in (None, kept_id):
                 cause = 'the turn before it is bad'
-            used_ids.add(hash(entry.id))
+            used_ids.add(id_hash)
             kept_id = None if cause else entry.id
             yield Problem(entry.origin, cause) if cause else entry
         if needs_files:

@@ -10,8 +10,6 @@ from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text
 from hopmm.rows import Row
 
-_COLUMNS = ('question_id', 'segment_id', 'images', 'question', 'answer')
-
 
 def lingoqa_id(question_id: str, segment_id: str) -> str:
     return f'{question_id}_{segment_id}'
@@ -26,21 +24,18 @@ def read_lingoqa(source: Source) -> Entries:
         return Footage.of([f'{images}/{path}' for path in inner])
 
     def to_record(row: Row, position: int) -> list[Record]:
-        question_id = as_text(row.cells.get('question_id'), 'question_id')
-        segment_id = as_text(row.cells.get('segment_id'), 'segment_id')
-        if not (paths := row.cells.get('images')) or not isinstance(paths, list):
+        fields = row.cells  # what is left of them
+        question_id = fields['question_id'] = as_text(fields.get('question_id'), 'question_id')
+        segment_id = as_text(fields.pop('segment_id', None), 'segment_id')
+        if not (paths := fields.pop('images', None)) or not isinstance(paths, list):
             raise UserError('"images" must list the frames')
-        others = {key: value for key, value in row.cells.items() if key not in _COLUMNS}
-        record = Record(
-            id=lingoqa_id(question_id, segment_id),
-            origin=row.origin,
-            footage=locate(tuple(map(str, paths))),
-            question=as_text(row.cells.get('question'), 'question'),
-            references=[as_text(text, 'answer') for text in as_list(row.cells.get('answer'))],
-            clip=segment_id,
-            fields={'benchmark': 'lingoqa', 'question_id': question_id, **others},
-        )
-        return [record]
+        question = as_text(fields.pop('question', None), 'question')
+        references = [as_text(text, 'answer') for text in as_list(fields.pop('answer', None))]
+        fields['benchmark'] = 'lingoqa'
+        name, footage = lingoqa_id(question_id, segment_id), locate(tuple(map(str, paths)))
+        return [
+            Record(name, row.origin, footage, question, references, clip=segment_id, fields=fields)
+        ]
 
     entries = source.convert(to_record)
     is_training = 'train' in source.path.stem.lower()

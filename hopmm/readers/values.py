@@ -49,6 +49,8 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_label(value: Any, name: str) -> str | None:
+    if isinstance(value, str):
+        return as_text(value, name) if value.strip() else None
     if value is None or is_blank(value):
         return None
     is_whole = isinstance(value, float) and value.is_integer()  # pandas' integers beside gaps

@@ -32,6 +32,7 @@ def under_header(lines: Lines) -> Iterator[Row]:
         raise UserError(f'{header_origin}: the column "{max(keys, key=keys.count)}" is there twice')
     first = next(index for index, name in enumerate(names) if name)  # before it, pandas' index
     unnamed = [index for index, name in enumerate(names) if index > first and not name]
+    corner, header_keys = names[first].lower(), _keys(list(header))
     for line in lines:
         if isinstance(line, Row):
             yield line
@@ -39,10 +40,16 @@ def under_header(lines: Lines) -> Iterator[Row]:
         origin, cells = line
         if not any(map(_is_filled, cells)):
             continue
-        if _keys(cells[first : first + 1]) == keys[:1] and _keys(cells) == _keys(list(header)):
+        if (
+            len(cells) > first
+            and corner in str(cells[first]).lower()
+            and _keys(cells) == header_keys
+        ):
             continue  # joined exports repeat their header
-        beyond = [cells[index] for index in unnamed if index < len(cells)] + cells[len(names) :]
-        if stray := next(filter(_is_filled, beyond), None):
+        beyond = cells[len(names) :]
+        if unnamed:
+            beyond += [cells[index] for index in unnamed if index < len(cells)]
+        if beyond and (stray := next(filter(_is_filled, beyond), None)):
             fault = (
                 f'{stray!r:.40} is in no named column; put text that holds the separator in '
                 'quotes, or name the column'

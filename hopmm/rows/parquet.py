@@ -15,7 +15,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
             names = [n for n in file.schema_arrow.names if not n.startswith('__index_level_')]
             batches = file.iter_batches(4096, columns=names, use_threads=False)
             rows = (cells for batch in batches for cells in batch.to_pylist())
+            prefix = f'{path}, row '
             for number, cells in enumerate(rows, start=1):
-                yield Row(f'{path}, row {number}', cells)
+                yield Row(f'{prefix}{number}', cells)
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f'{path}: cannot be read as parquet: {first_line(error)}') from error
