@@ -50,6 +50,7 @@ def test_a_rerun_goes_on_from_the_saved_answers(cfg, tmp_path, asked):
     asked.clear()
     assert runs.test(cfg, out=out) == scores
     assert len(asked) == 5 and read_rows(out) == read_rows(tmp_path / 'whole.jsonl')
+    assert runs.test(cfg, out=out) == scores and len(asked) == 5
 
     rows = read_rows(table)
     rows[3]['question'] = 'Reworded?'
