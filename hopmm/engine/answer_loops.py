@@ -36,11 +36,7 @@ class AnswerLoop(BaseLoop):
         loader_cfg, where = dict(dataloader), f'{self.stage}_dataloader'
         self.batch_size = loader_cfg.pop('batch_size', 1)
         sampler = (loader_cfg.get('sampler') or {}).get('type', 'DefaultSampler')
-        if (
-            loader_cfg.get('drop_last')
-            or loader_cfg.get('batch_sampler')
-            or sampler != 'DefaultSampler'
-        ):
+        if sampler != 'DefaultSampler' or any(map(loader_cfg.get, ('drop_last', 'batch_sampler'))):
             raise UserError(f'{where}: every row is answered, so it takes no sampler or drop_last')
         super().__init__(runner, {**loader_cfg, 'sampler': None, 'batch_sampler': []})
         dataset = self.dataloader.dataset

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hopmm.media import Footage
@@ -33,7 +34,8 @@ class Record(NamedTuple):
         return self._replace(history=[*earlier.history, turn], follows=earlier.id)
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)  # not a tuple, which a loader's collation would take apart
+class Problem:
     """What a reader gives for a bad row."""
 
     origin: str

@@ -23,11 +23,8 @@ from hopmm.rows import Row, column_name, is_spreadsheet
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
 _COLUMNS |= _VIDEO_AND_TIMING
-_NAMES = {name: name for name in _COLUMNS} | {
-    'image': 'images',
-    'answers': 'answer',
-    'questions': 'question',
-}
+_NAMES = {name: name for name in _COLUMNS}
+_NAMES |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
 _QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 # After a suffix only, since a name may hold any of these separators.
 _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')

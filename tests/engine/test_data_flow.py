@@ -97,16 +97,17 @@ def test_skipping_is_opt_in_bounded_and_as_if_the_rows_were_not_there(tmp_path, 
     write_picture(tmp_path / 'a.png')
     (tmp_path / 'bad.png').write_text('not a picture')
     bad = [{**ROW, 'images': 'bad.png'}, {**ROW, 'question': ''}]
-    table = write_rows(tmp_path / 't.jsonl', [ROW, *bad, {**ROW, 'answer': 'No.'}])
+    table = write_rows(tmp_path / 't.jsonl', [*bad, ROW, {**ROW, 'answer': 'No.'}])
 
     def train(table, name, limit):
         options = {'train_dataloader.dataset.max_bad_rows': limit, 'val_cfg': None}
+        options['train_dataloader.sampler.shuffle'] = False
         runs.train(tiny_config(table, tmp_path / name, options))
         return logged(tmp_path / name)
 
-    with pytest.raises(UserError, match=r'line 3: "question" is empty$'):
+    with pytest.raises(UserError, match=r'line 2: "question" is empty$'):
         train(table, 'strict', 0)
-    with pytest.raises(UserError, match=r'line 2: cannot read.*bad row 2, and max_bad_rows is 1'):
+    with pytest.raises(UserError, match=r'line 1: cannot read.*bad row 2, and max_bad_rows is 1'):
         train(table, 'bounded', 1)
     losses = train(table, 'lenient', 2)
     assert '2 bad rows were skipped' in capsys.readouterr().out
