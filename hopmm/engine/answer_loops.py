@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from mmengine.dist import all_gather_object, is_main_process
+from mmengine.hooks import IterTimerHook
 from mmengine.runner import BaseLoop
 
 from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
@@ -180,6 +181,9 @@ class QATestLoop(AnswerLoop):
         metrics = self.score(answers)
         for name, probe in self.probes.items():
             self.runner.logger.info(f'Probe: {name}')
+            for hook in self.runner.hooks:
+                if isinstance(hook, IterTimerHook):  # or the time left would count earlier passes
+                    hook.time_sec_test_val = 0
             texts = [prediction.answer for _, prediction in sorted(self.answer(probe).items())]
             metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, texts))
         if self.report:
