@@ -9,6 +9,7 @@ from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError
 from hopmm.files import atomic_path
 from hopmm.models import HoP
+from hopmm.readers import Problem
 from hopmm.registry import DATASETS, MODELS
 from hopmm.structures import Sample
 from hopmm.visualization.frames import contact_sheet, label_of
@@ -30,8 +31,8 @@ def browse(cfg: Config, phase: str, folder: Path, start: int, number: int) -> st
     return '\n\n'.join(_show(dataset[i], model, folder / f'{phase}_{i}.png') for i in indices)
 
 
-def _show(sample: Sample | object, model: HoP, path: Path) -> str:
-    if not isinstance(sample, Sample):
+def _show(sample: Sample | Problem, model: HoP, path: Path) -> str:
+    if isinstance(sample, Problem):
         return f'Skipped {sample}'
     lines = [f'# {sample.origin}']
     if sample.frames:

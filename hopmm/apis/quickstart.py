@@ -100,10 +100,12 @@ def split_by_clip(
 
     def fill(candidates: list[list[int]], most_frames: int) -> list[int]:
         rows: list[int] = []
-        clips: set[Footage] = set()
+        frame_counts: dict[Footage, int] = {}
         for row in (row for clip in candidates for row in clip):
-            clips.add(records[row].footage)
-            if rows and sum(map(_count_frames, clips)) > most_frames:
+            footage = records[row].footage
+            if footage not in frame_counts:
+                frame_counts[footage] = _count_frames(footage)
+            if rows and sum(frame_counts.values()) > most_frames:
                 break
             rows.append(row)
         return rows

@@ -91,7 +91,7 @@ class HoPRunner(Runner):
 
     def build_train_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict) and 'by_epoch' not in loop:
-            loop = {'type': 'QATrainLoop', **loop}
+            loop = _with_default_type(loop, 'QATrainLoop')
         return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: Any) -> Any:

@@ -29,12 +29,13 @@ def run(args: Namespace) -> Outcome:
     from hopmm.readers import RecordFile
 
     file = RecordFile(args.file, **reading_options(args))
-    against = args.against and RecordFile(args.against, **reading_options(args, 'against_'))
-    model = None
+    against, model = None, None
+    if args.against:
+        against = RecordFile(args.against, **reading_options(args, 'against_'))
     if args.model:
         from hopmm.apis.inferencer import HoPInferencer
 
         model = HoPInferencer(args.model, device='cpu').model
-    report = check_data(file, against or None, model, decode=not args.quick)
+    report = check_data(file, against, model, decode=not args.quick)
     text = json.dumps(report, indent=2, ensure_ascii=False) if args.json else describe(report)
     return Outcome(text, 1 if report['problems'] else 0)
