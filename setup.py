@@ -34,13 +34,19 @@ setup(
     python_requires='>=3.10',
     install_requires=[
         'charset-normalizer>=3.3',
+        'ftfy',  # with regex, imported by mmsegmentation, which declares neither
         'huggingface-hub>=0.24',
         'jinja2',
         'mmcv-lite>=2.1.0,<2.2.0',
+        'mmdet>=3.3,<3.4',
         'mmengine>=0.10.6,<0.12',
+        'mmpretrain>=1.2,<1.3',
+        'mmsegmentation>=1.2.2,<1.3',
         'numpy',
         'pillow>=10.1',
         'protobuf',  # with sentencepiece, for tokenizers that ship only tokenizer.model
+        'pyyaml',
+        'regex',
         'safetensors>=0.4.3',
         'scipy',  # transformers' Mask2Former does not build without it
         'sentencepiece',
@@ -51,7 +57,7 @@ setup(
         'transformers>=4.48.0,<6',
     ],
     extras_require={**EXTRAS, 'dev': [*chain(*EXTRAS.values()), *TEST_TOOLS]},
-    package_data={'hopmm.visualization': ['*.html']},
+    package_data={'hopmm.models': ['*.json'], 'hopmm.visualization': ['*.html']},
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},
 )

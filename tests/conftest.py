@@ -1,9 +1,26 @@
 import pytest
 
+from hopmm.curation.cityscapes import convert_labels
 from hopmm.datasets.toy import write_toy_table
+from tests.layouts import write_camvid, write_cityscapes
 
 
 @pytest.fixture(scope='session')
 def toy_table(tmp_path_factory):
     """12 questions on 4 scenes."""
     return write_toy_table(tmp_path_factory.mktemp('toy'), 'toy', scenes=4)
+
+
+@pytest.fixture(scope='session')
+def toy_root(tmp_path_factory):
+    root = tmp_path_factory.mktemp('data')
+    write_camvid(root / 'camvid')
+    convert_labels(write_cityscapes(root / 'cityscapes'))
+    return root
+
+
+@pytest.fixture
+def toy_data(toy_root, monkeypatch):
+    """Makes toy scenes, in CamVid's and Cityscapes' layouts, the configs' data."""
+    monkeypatch.setenv('HOPMM_DATA', str(toy_root))
+    return toy_root

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import transformers
 
 from hopmm.cli import main
 from hopmm.config.loading import load_config
@@ -18,6 +20,8 @@ from hopmm.structures import Frame, Sample
 
 ROOT = Path(__file__).parents[1]
 HOP = 'hop_smolvlm-256m_camvid'
+HAS_QWEN3_VL = not transformers.__version__.startswith('4.')
+needs_qwen3_vl = pytest.mark.skipif(not HAS_QWEN3_VL, reason='Qwen3-VL needs transformers 5')
 FUSIONS = [
     'Concatenation',
     'SelfCrossAttention',

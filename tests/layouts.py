@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from hopmm.datasets.toy import write_toy_table
+
 
 def numbered(number):
     """A picture that shows its number as eight stripes, which survive any codec."""
@@ -112,3 +114,46 @@ def write_drivegpt4(folder):
         turns = [{'from': ('human', 'gpt')[i % 2], 'value': text} for i, text in enumerate(texts)]
         rows.append({'id': f'c{number}', 'conversations': turns})
     return write_json(folder / 'conversations.json', rows)
+
+
+def _toy_scenes(folder, count):
+    """(picture, label map, questions) for each scene."""
+    rows = write_toy_table(folder, 'toy', count).read_text().splitlines()
+    for number in range(count):
+        pictures = (
+            Image.open(folder / k / f'toy/toy-{number:04d}.png') for k in ('images', 'labels')
+        )
+        yield *pictures, list(map(json.loads, rows[3 * number : 3 * number + 3]))
+
+
+def write_cityscapes(folder):
+    """As downloaded: `labelIds` only. The toy classes get Cityscapes' ids, and grass none."""
+    ids = [23, 0, 7, 17, 19, 26, 24]
+    for number, (picture, labels, _) in enumerate(_toy_scenes(folder / 'toy', 4)):
+        split = ('train', 'val')[number % 2]
+        for kind, end, image in (
+            ('leftImg8bit', 'leftImg8bit', picture),
+            ('gtFine', 'gtFine_labelIds', labels.point(ids + [0] * 249)),
+        ):
+            path = folder / kind / split / 'town' / f'town_{number:06d}_000019_{end}.png'
+            path.parent.mkdir(parents=True, exist_ok=True)
+            image.resize((320, 160), Image.Resampling.NEAREST).save(path)
+    return folder
+
+
+def write_camvid(folder):
+    """Two frames of each of two drives, the same in every split. Grass is unlabelled."""
+    scenes = list(_toy_scenes(folder / 'toy', 4))
+    for split in ('train', 'val', 'test'):
+        (folder / split).mkdir()
+        (folder / f'{split}annot').mkdir()
+        rows = []
+        for number, (picture, labels, questions) in enumerate(scenes):
+            drive = ('0001TP', '0006R0')[number % 2]
+            picture.save(folder / split / f'{drive}_{number}.jpg')
+            ids = [0, 11, 3, 2, 6, 8, 9] + [11] * 249
+            labels.point(ids).save(folder / f'{split}annot' / f'{drive}_{number}.png')
+            place = {'drive': drive, 'images': [f'{split}/{drive}_{number}.jpg']}
+            rows += [json.dumps(row | place) + '\n' for row in questions]
+        (folder / f'qa_{split}.jsonl').write_text(''.join(rows))
+    return folder

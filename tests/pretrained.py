@@ -6,6 +6,11 @@ from pathlib import Path
 import pytest
 
 SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
+OTHER_SMOLVLMS = [
+    'HuggingFaceTB/SmolVLM-500M-Instruct',
+    'HuggingFaceTB/SmolVLM2-256M-Video-Instruct',
+]
+"""Tested where `hf download` has fetched them."""
 SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct'
 DINOV2 = 'facebook/dinov2-small'
 DETR = 'facebook/detr-resnet-50'
@@ -16,6 +21,8 @@ def downloaded(name):
     from huggingface_hub import try_to_load_from_cache
 
     weights = try_to_load_from_cache(name, 'model.safetensors')
+    if not isinstance(weights, str) and name in OTHER_SMOLVLMS:
+        pytest.skip(f'optional; run: hf download {name}')
     if not isinstance(weights, str):
         _absent(f'{name} is not downloaded; run: python -m tests.pretrained')
     return str(Path(weights).parent)

@@ -51,7 +51,12 @@ class HoPInferencer:
         checkpoint = Checkpoint.open(weights) if weights else None
         import_plugins(cfg.get('custom_imports'))
         self.model: Any = build_model(
-            cfg['model'], device, cfg.get('precision', 'auto'), cfg.get('feature_cache')
+            cfg['model'],
+            device,
+            cfg.get('precision', 'auto'),
+            cfg.get('feature_cache'),
+            for_training=False,
+            for_checkpoint=checkpoint is not None,
         ).eval()
         if checkpoint is not None:
             checkpoint.load_into(self.model, cfg['model'])

@@ -43,12 +43,14 @@ def test(
 ) -> dict[str, float]:
     """Scores a checkpoint, or with none the pretrained weights. See `QATestLoop` for the rest."""
     cfg = deepcopy(cfg)
-    cfg.resume = False
+    cfg.resume, cfg.train_cfg = False, None
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)
     cfg = _prepare(cfg, needs=_TESTING)
     if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
         raise UserError(f'{out}: predictions are written as JSON Lines; end the name in .jsonl')
+    if cfg.test_cfg.get('type') == 'TestLoop' and (out or report or probe or log_prob):
+        raise UserError(f'{cfg.filename} answers no questions; test it without those flags')
     tables = cfg.test_dataloader.dataset.get('ann_file') or []
     taken = list(tables) if isinstance(tables, list | tuple) else [tables]
     for key, path in (('out_file', out), ('report', report)):

@@ -2,12 +2,23 @@
 
 from argparse import ArgumentParser, Namespace
 
-from hopmm.config.catalog import list_models
+from hopmm.config.catalog import describe_models
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('pattern', nargs='?', default='*', help='a part of the name')
+    parser.add_argument(
+        '-l', '--long', action='store_true', help="add what each is, and the paper's score"
+    )
 
 
 def run(args: Namespace) -> str:
-    return '\n'.join(list_models(args.pattern))
+    entries = describe_models(args.pattern)
+    if not args.long:
+        return '\n'.join(entries)
+    width = max(map(len, entries), default=0)
+    return '\n'.join(
+        f'{name:{width}}  {entry.get("Description", "")}'
+        + ''.join(f" (the paper's {key}: {value})" for key, value in entry.get('Paper', {}).items())
+        for name, entry in entries.items()
+    )

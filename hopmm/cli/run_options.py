@@ -48,6 +48,12 @@ def read_config(args: Namespace) -> Any:
     cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')
     if args.tiny:
         cfg.model = shrink(cfg.model)
+        if (
+            'load_from' not in options
+            and cfg.get('load_from')
+            and not os.path.exists(cfg.load_from)
+        ):
+            cfg.load_from = None  # an earlier stage that has not been trained yet
     return cfg
 
 

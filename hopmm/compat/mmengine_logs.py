@@ -29,6 +29,21 @@ def keep_console_short(logger: logging.Logger) -> None:
 
 
 @contextmanager
+def quiet_initialisation() -> Iterator[None]:
+    """`BaseModule.init_weights` logs two lines for each tensor, to the console if to no file."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    logger = MMLogger.get_current_instance()
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+@contextmanager
 def quiet_config_parsing() -> Iterator[None]:
     """mmengine announces, on stdout, each environment variable that a config reads."""
 

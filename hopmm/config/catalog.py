@@ -3,6 +3,7 @@
 from fnmatch import fnmatch
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from hopmm.errors import UserError
 
@@ -13,7 +14,17 @@ CONFIG_ROOT = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / 'configs'
 
 def list_models(pattern: str = '*') -> list[str]:
     """Names that work wherever a config does. `pattern` is a part of one, with `*` as wildcard."""
-    return sorted(name for name in _shipped() if fnmatch(name, f'*{pattern}*'))
+    return list(describe_models(pattern))
+
+
+def describe_models(pattern: str = '*') -> dict[str, dict[str, Any]]:
+    """The model index's entry for each name; an empty one for a config that is not in it."""
+    import yaml
+
+    index = yaml.safe_load((CONFIG_ROOT / 'model-index.yml').read_bytes())['Models']
+    entries: dict[str, dict] = {name: {} for name in _shipped()}
+    entries.update((entry['Name'], entry) for entry in index)
+    return {name: entries[name] for name in sorted(entries) if fnmatch(name, f'*{pattern}*')}
 
 
 def find_config(name_or_path: str | PathLike) -> Path:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mmengine.registry import Registry
 
+from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
 from hopmm.errors import UserError
 
 
@@ -14,6 +15,8 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     if not isinstance(cfg, Mapping) or 'type' not in cfg:
         raise UserError(f"{where} must be a dict with a 'type', not {cfg!r}")
     name = cfg['type']
+    if (toolbox := str(name).partition('.')[0]) in TOOLBOXES:
+        import_toolbox(toolbox)
     component = registry.get(name) if isinstance(name, str) else name
     if not callable(component) or not _is_a(component, base):
         known = {**getattr(registry.parent, 'module_dict', {}), **registry.module_dict}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def _sample_lengths(records: Sequence[Record], model: Any) -> tuple[dict | None,
     """Of whole prompts with their frames and answers, and the messages for those too long."""
     from hopmm.datasets.dataset import to_sample
 
-    lengths, too_long, frame_lengths = [], [], dict[int, int]()
+    lengths, too_long, frame_lengths = [], [], dict[Hashable, int]()
     for record in records:
         frames = outline_footage(record.footage, model.video)
         sample = to_sample({**record._asdict(), 'frames': frames})

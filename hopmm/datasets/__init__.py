@@ -1,5 +1,7 @@
+from hopmm.datasets.camvid import CamVidDataset
+from hopmm.datasets.clips import ClipDataset
 from hopmm.datasets.dataset import QADataset
 from hopmm.datasets.samplers import GlobalBatchSampler
 from hopmm.datasets.transforms import LoadFrames
 
-__all__ = ['GlobalBatchSampler', 'LoadFrames', 'QADataset']
+__all__ = ['CamVidDataset', 'ClipDataset', 'GlobalBatchSampler', 'LoadFrames', 'QADataset']

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -7,6 +7,7 @@ from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
 
 from hopmm.datasets.packing import Packer, unpack
+from hopmm.datasets.selection import DriveFilter, draw_share
 from hopmm.datasets.transforms import LoadFrames
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import Footage, VideoSampling
@@ -29,6 +30,8 @@ class QADataset(BaseDataset):
         max_bad_rows: How many rows training may skip. One that turns out bad only as its frames
             are read comes as a `Problem`, for the loop to count.
         indices, data_root, metainfo, test_mode, lazy_init: As for `BaseDataset`.
+        share, share_seed: Keeps this share of the clips, each with all its questions.
+        drives, without_drives: See `DriveFilter`.
     """
 
     def __init__(
@@ -44,7 +47,15 @@ class QADataset(BaseDataset):
         metainfo: dict | None = None,
         test_mode: bool = False,
         lazy_init: bool = False,
+        share: float = 1.0,
+        share_seed: int = 0,
+        drives: Sequence[str] | None = None,
+        without_drives: Sequence[str] | None = None,
     ) -> None:
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+            raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
+        self.share, self.share_seed = share, share_seed
+        self.drives = DriveFilter(drives, without_drives)
         if max_bad_rows != 0:
             require_positive_int('max_bad_rows', max_bad_rows)
         names: Any = ann_file if isinstance(ann_file, list | tuple) else [ann_file]
@@ -71,13 +82,18 @@ class QADataset(BaseDataset):
             return
         records, clips = Packer(), Packer()
         places: dict[Footage, int] = {}
+        clip_keys: list[Hashable] = []
         for record in self._read():
+            if self.share < 1:
+                clip_keys.append(clip_keys[-1] if record.follows and clip_keys else record.clip_key)
             if (place := places.get(record.footage)) is None:
                 place = places[record.footage] = clips.add(tuple(record.footage))
             records.add((*record[:2], place, *record[3:]))
         self.data_bytes, self.data_address = records.arrays()
         self._clips = clips.arrays()
         self._fully_initialized: bool = True
+        if self.share < 1:
+            self.get_subset_(draw_share(clip_keys, self.share, self.share_seed))
         if self._indices is not None:
             self.get_subset_(self._checked_indices())
 
@@ -106,9 +122,11 @@ class QADataset(BaseDataset):
             file = RecordFile(path, **self.reading)
             # Only training skips rows. Without that, whoever needs the answers reports their lack.
             needs_answers = self.max_bad_rows > 0
-            yield from file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
+            records = file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
+            yield from (record for record in records if self.drives.keeps(record.drive))
             for note, count in file.source.notes.items():
                 print_log(f'{path}: {count} {note}', 'current')
+        self.drives.check_names(', '.join(self.files))
 
     def _checked_indices(self) -> list[int]:
         rows, indices = range(len(self)), self._indices

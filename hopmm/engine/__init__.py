@@ -1,5 +1,6 @@
 """What mmengine's Runner lacks."""
 
+from hopmm.engine.affinity_metric import AffinityMetric
 from hopmm.engine.answer_loops import QATestLoop, QAValLoop
 from hopmm.engine.building import build_model
 from hopmm.engine.feature_cache import MemoryFeatureCache
@@ -10,6 +11,7 @@ from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
 from hopmm.engine.runner import HoPRunner
 
 __all__ = [
+    'AffinityMetric',
     'CheckpointHook',
     'HoPRunner',
     'LengthCheckHook',

@@ -6,6 +6,8 @@ from torch import nn
 from hopmm.config.components import build
 from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.precision import Bf16Autocast, choose_precision
+from hopmm.models import HoP
+from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.registry import MODELS
 
 
@@ -20,18 +22,34 @@ def build_model(
     device: torch.device | str | None = None,
     precision: str = 'auto',
     feature_cache: Mapping | None = None,
+    *,
+    for_training: bool = True,
+    for_checkpoint: bool = False,
 ) -> nn.Module:
     """Builds a model, loads its pretrained weights and readies it to run on `device`.
 
     The runner and the inferencer both come through here.
+
+    Args:
+        for_training: In bf16, an LLM that is frozen or not for training has bf16 weights too.
+        for_checkpoint: A checkpoint is to follow, whose adapter has learnt to fit its neighbours.
     """
     device = default_device() if device is None else torch.device(device)
     precision = choose_precision(precision, device)
     model = build(MODELS, model_cfg, 'model', nn.Module)
+    if isinstance(model, HoP):
+        if not for_checkpoint:
+            model.adapter.check_neighbours(model.encoder, model.llm)
+        trains = for_training and any(weight.requires_grad for weight in model.llm.parameters())
+        if precision == 'bf16' and not trains:
+            model.llm.hold_in(torch.bfloat16)
+    load_pretrained(model)  # first, since mmengine's own init_weights reads every tensor
     model.init_weights()
     model.to(device)
     if precision == 'bf16':
         Bf16Autocast(model, device)
-    if hasattr(model, 'feature_cache'):
-        model.feature_cache = MemoryFeatureCache(**(feature_cache or {}))
+    cache = MemoryFeatureCache(**(feature_cache or {}))
+    for module in model.modules():
+        if hasattr(module, 'feature_cache'):
+            setattr(module, 'feature_cache', cache)  # noqa: B010
     return model

@@ -1,10 +1,12 @@
-"""bf16 autocast over fp32 weights where the hardware has bf16, and plain fp32 elsewhere."""
+"""bf16 autocast where the hardware has bf16, and plain fp32 elsewhere."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
+from hopmm.compat.cpu_bf16 import WidenedProducts
 from hopmm.errors import UserError
 
 
@@ -28,13 +30,16 @@ class Bf16Autocast:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device_type = device.type
-        self._open: list[torch.autocast] = []
+        self.is_emulated = device.type == 'cpu' and not has_native_bf16(device)
+        self._open: list[ExitStack] = []
         model.register_forward_pre_hook(self._enter)
         model.register_forward_hook(self._exit, always_call=True)
 
     def _enter(self, *_: Any) -> None:
-        self._open.append(torch.autocast(self.device_type, torch.bfloat16))
-        self._open[-1].__enter__()
+        self._open.append(ExitStack())
+        self._open[-1].enter_context(torch.autocast(self.device_type, torch.bfloat16))
+        if self.is_emulated:
+            self._open[-1].enter_context(WidenedProducts())
 
     def _exit(self, *_: Any) -> None:
-        self._open.pop().__exit__(None, None, None)
+        self._open.pop().close()

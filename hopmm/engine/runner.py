@@ -9,7 +9,7 @@ import torch
 from mmengine.dist import barrier, is_main_process
 from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
-from mmengine.runner import Runner
+from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
 from hopmm.compat.glibc_malloc import keep_freed_memory
@@ -67,7 +67,14 @@ class HoPRunner(Runner):
             f'{self.world_size} process(es) on {self.device.type} in {precision}; '
             f'logs in {self.log_dir}'
         )
-        return build_model(model, self.device, precision, self.cfg.get('feature_cache'))
+        return build_model(
+            model,
+            self.device,
+            precision,
+            self.cfg.get('feature_cache'),
+            for_training=self._train_loop is not None,
+            for_checkpoint=self._checkpoint_to_load() is not None,
+        )
 
     def _init_model_weights(self) -> None:
         """`build_model` has done it, for testing as well as training."""
@@ -124,22 +131,23 @@ class HoPRunner(Runner):
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
-        if not self._resume:
-            if self._load_from is not None:
-                self.load_checkpoint(self._load_from)
-        elif self._load_from is not None:
-            self.resume(self._load_from)
-        elif Path(self.work_dir, LAST_CHECKPOINT).is_file():
-            self.resume(self.work_dir)
+        if (path := self._checkpoint_to_load()) is None:
+            if self._resume:
+                self.logger.info(f'{self.work_dir} has no checkpoint to resume; starting anew')
+        elif self._resume:
+            self.resume(path)
         else:
-            self.logger.info(f'{self.work_dir} has no checkpoint to resume; starting anew')
+            is_training = isinstance(self._train_loop, BaseLoop)
+            self.load_checkpoint(path, allow_new_hints=is_training)
         self._has_loaded: bool = True
 
-    def load_checkpoint(self, filename: str) -> Checkpoint:
+    def load_checkpoint(self, filename: str, allow_new_hints: bool = False) -> Checkpoint:
         checkpoint = Checkpoint.open(filename)
-        checkpoint.load_into(self.bare_model, self.cfg.get('model'))
+        new = checkpoint.load_into(self.bare_model, self.cfg.get('model'), allow_new_hints)
         self._has_loaded = True
         self.logger.info(f'Loaded {checkpoint.folder}')
+        if new:
+            self.logger.info(f'These parts are not in it, and start fresh: {", ".join(new)}')
         return checkpoint
 
     def resume(self, filename: str) -> None:
@@ -174,6 +182,10 @@ class HoPRunner(Runner):
             write_text(Path(self.work_dir, LAST_CHECKPOINT), str(folder))
             self.logger.info(f'Saved {folder}')
         barrier()
+
+    def _checkpoint_to_load(self) -> str | None:
+        resumes = self._resume and Path(self.work_dir, LAST_CHECKPOINT).is_file()
+        return self._load_from or (self.work_dir if resumes else None)
 
     def _training_state(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,21 @@
-from hopmm.models.adapters import Adapter, MLPAdapter, PixelShuffleAdapter
+from hopmm.models.adapters import Adapter, MLPAdapter, PatchMergerAdapter, PixelShuffleAdapter
 from hopmm.models.checkpoints.pretrained import Backbone, Pretrained
-from hopmm.models.encoders import CLIPEncoder, Encoder, SigLIPEncoder
+from hopmm.models.efficient import (
+    AffinityDecoder,
+    AffinityDistiller,
+    DistilledAffinity,
+    EncoderBackbone,
+    HeadSemantic,
+    ViTDetPyramid,
+)
+from hopmm.models.encoders import (
+    CLIPEncoder,
+    DINOv2Encoder,
+    Encoder,
+    MMPretrainEncoder,
+    Qwen3VLEncoder,
+    SigLIPEncoder,
+)
 from hopmm.models.fusions import (
     Concatenation,
     Fusion,
@@ -9,32 +24,59 @@ from hopmm.models.fusions import (
     SelfCrossAttention,
     SequentialCrossAttention,
 )
-from hopmm.models.hints import DETRSemantic, DINOv2Affinity, Hint, LLMQuestion, Mask2FormerSemantic
+from hopmm.models.hints import (
+    CLIPQuestion,
+    DETRSemantic,
+    DINOv2Affinity,
+    GroundingDINOSemantic,
+    Hint,
+    LLMQuestion,
+    Mask2FormerSemantic,
+    MMPretrainAffinity,
+    OpenMMLabSemantic,
+    QueryHint,
+)
 from hopmm.models.hop import HoP, HoPDataPreprocessor
-from hopmm.models.llms import LLM, HFCausalLM
+from hopmm.models.llms import LLM, HFCausalLM, Qwen3VLLM
 
 __all__ = [
     'LLM',
     'Adapter',
+    'AffinityDecoder',
+    'AffinityDistiller',
     'Backbone',
     'CLIPEncoder',
+    'CLIPQuestion',
     'Concatenation',
     'DETRSemantic',
     'DINOv2Affinity',
+    'DINOv2Encoder',
+    'DistilledAffinity',
     'Encoder',
+    'EncoderBackbone',
     'Fusion',
+    'GroundingDINOSemantic',
     'HFCausalLM',
+    'HeadSemantic',
     'Hint',
     'HoP',
     'HoPDataPreprocessor',
     'JointCrossAttention',
     'LLMQuestion',
     'MLPAdapter',
+    'MMPretrainAffinity',
+    'MMPretrainEncoder',
     'Mask2FormerSemantic',
+    'OpenMMLabSemantic',
     'ParallelCrossAttention',
+    'PatchMergerAdapter',
     'PixelShuffleAdapter',
     'Pretrained',
+    'QueryHint',
+    'Qwen3VLEncoder',
+    'Qwen3VLLM',
     'SelfCrossAttention',
     'SequentialCrossAttention',
     'SigLIPEncoder',
+    'ViTDetPyramid',
 ]

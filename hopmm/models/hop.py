@@ -1,4 +1,4 @@
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -76,7 +76,7 @@ class HoP(BaseModel):
         if fusion is not None:
             self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **told)
         self.appends_tokens = bool(hints and self.fusion and self.fusion.appends_tokens)
-        told['off_grid_tokens'] = self.appends_tokens
+        told.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
         self.adapter: Adapter = build(ADAPTERS, adapter, 'model.adapter', Adapter, **told)
 
         self.max_new_tokens = max_new_tokens
@@ -111,7 +111,7 @@ class HoP(BaseModel):
         visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
         hints.update({name: hints[name].masked_out() for name in without_hints})
         if self.fusion is not None:
-            visual = self.fusion(visual, hints)
+            visual = replace(self.fusion(visual, hints), side=visual.side)
         return self.adapter(visual)
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
@@ -127,10 +127,15 @@ class HoP(BaseModel):
     def init_weights(self) -> None:
         """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
         load_pretrained(self)
+        for name, hint in self.hints.items():
+            try:
+                hint.check_encoder(self.encoder)
+            except UserError as error:
+                raise UserError(f'model.hints.{name}: {error}') from error
 
     def train(self, mode: bool = True) -> 'HoP':
         super().train(mode)
-        _keep_frozen_in_eval(self)
+        keep_frozen_in_eval(self)
         return self
 
     def count_answer_tokens(self, samples: Iterable[Sample]) -> int:
@@ -139,25 +144,28 @@ class HoP(BaseModel):
 
     def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
         """Refuses a sample too long for the LLM."""
-        frame_lengths: dict[int, int] = {}
+        frame_lengths: dict[Hashable, int] = {}
         for sample in samples:
             prompt = self.measure(sample, training, frame_lengths)
             self.llm.check_length(sample, prompt, 0 if training else self.max_new_tokens)
 
     @torch.no_grad()
-    def measure(self, sample: Sample, with_answer: bool, frame_lengths: dict[int, int]) -> Prompt:
-        """The prompt at its full length. It counts the frames, and does not read them.
+    def measure(
+        self, sample: Sample, with_answer: bool, frame_lengths: dict[Hashable, int]
+    ) -> Prompt:
+        """The prompt at its full length. Blank frames will do, unless the view is native.
 
         Args:
             frame_lengths: Empty at first. It saves running the model again for the next sample.
         """
         # Only where hints are appended does a frame's length depend on its question's.
-        kind = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
-        if sample.frames and kind not in frame_lengths:
-            tokens = self.embed_frames([replace(sample, frames=[Frame.blank()])])
-            frame_lengths[kind] = int(tokens.mask.sum())
-        prompt = self.llm.encode(sample, with_answer)
-        return prompt.with_frames([frame_lengths.get(kind, 0)] * len(sample.frames))
+        question = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
+        kinds = [(question, self.encoder.view.grid(frame)) for frame in sample.frames]
+        for kind, frame in zip(kinds, sample.frames, strict=True):
+            if kind not in frame_lengths:
+                tokens = self.embed_frames([replace(sample, frames=[frame])])
+                frame_lengths[kind] = int(tokens.mask.sum())
+        return self.llm.encode(sample, with_answer).with_frames([frame_lengths[k] for k in kinds])
 
     def _build_context(self, samples: Sequence[Sample]) -> Context:
         owners = [index for index, sample in enumerate(samples) for _ in sample.frames]
@@ -176,10 +184,10 @@ class HoP(BaseModel):
         return [self.encoder, *self.hints.values()]
 
 
-def _keep_frozen_in_eval(module: nn.Module) -> None:
+def keep_frozen_in_eval(module: nn.Module) -> None:
     """Dropout or drop-path in a frozen part would make its cached features one random draw."""
     for child in module.children():
         if any(parameter.requires_grad for parameter in child.parameters()):
-            _keep_frozen_in_eval(child)
+            keep_frozen_in_eval(child)
         elif any(True for _ in child.parameters()):
             child.eval()

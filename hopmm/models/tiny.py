@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-from mmengine.registry import Registry
-
 from hopmm import models
-from hopmm.config.components import resolve
-from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS
+from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.parts import rewrite_parts, stage_model
 
+_WIDTH = 64  # of every tiny encoder
 _LAYERS = dict(num_hidden_layers=2, num_attention_heads=2)
-_TOWER = dict(_LAYERS, hidden_size=64, intermediate_size=128, image_size=64, patch_size=8)
+_TOWER = dict(_LAYERS, hidden_size=_WIDTH, intermediate_size=128, image_size=64, patch_size=8)
 _DETR = dict(
     use_timm_backbone=False,
     backbone=None,
@@ -33,15 +33,9 @@ _DETR = dict(
     num_labels=8,
     init_std=0.2,  # at the usual 0.02, random queries hardly depend on the frame
 )
+_SWIN = dict(model_type='swin', embed_dim=8, depths=[1] * 4, num_heads=[1, 1, 2, 2], window_size=2)
 _MASK2FORMER = dict(
-    backbone_config=dict(
-        model_type='swin',
-        embed_dim=8,
-        depths=[1, 1, 1, 1],
-        num_heads=[1, 1, 2, 2],
-        window_size=2,
-        out_features=['stage1', 'stage2', 'stage3', 'stage4'],
-    ),
+    backbone_config=dict(_SWIN, out_features=['stage1', 'stage2', 'stage3', 'stage4']),
     feature_size=32,
     mask_feature_size=32,
     hidden_dim=32,
@@ -52,6 +46,30 @@ _MASK2FORMER = dict(
     num_attention_heads=2,
     num_labels=8,
 )
+_TEXT_TOWER = dict(_LAYERS, hidden_size=16, intermediate_size=32, vocab_size=1100)
+_GROUNDING_DINO = dict(
+    {key: value for key, value in _DETR.items() if key.startswith(('d_', 'encoder', 'decoder'))},
+    backbone_config=dict(_SWIN, out_features=['stage2', 'stage3', 'stage4']),
+    text_config=dict(_TEXT_TOWER, model_type='bert'),
+    decoder_layers=2,
+    num_queries=64,
+)
+_DINOV2 = dict(_LAYERS, hidden_size=24, image_size=70, patch_size=7)
+_QWEN3_VL_TOWER = dict(
+    depth=3,
+    num_heads=2,
+    hidden_size=_WIDTH,
+    intermediate_size=128,
+    num_position_embeddings=64,
+    deepstack_visual_indexes=[0, 1],
+)
+_VIT = dict(
+    type='VisionTransformer',
+    arch=dict(embed_dims=_WIDTH, num_layers=2, num_heads=2, feedforward_channels=128),
+    img_size=64,
+    patch_size=8,
+)
+_DECODER = dict(type='AffinityDecoder', width=16, num_layers=1, num_heads=2)
 _LLAMA = dict(
     _LAYERS,
     model_type='llama',
@@ -61,36 +79,71 @@ _LLAMA = dict(
     max_position_embeddings=4096,
     initializer_range=0.1,
 )
+_QWEN3_VL = dict(
+    _LLAMA,
+    model_type='qwen3_vl_text',
+    num_key_value_heads=1,
+    head_dim=12,
+    rope_parameters=dict(rope_type='default', rope_theta=100, mrope_section=[2, 2, 2]),
+)
 
 _OVERRIDES: dict[type, dict[str, Any]] = {
     models.CLIPEncoder: dict(architecture=_TOWER),
     models.SigLIPEncoder: dict(architecture=_TOWER),
-    models.DINOv2Affinity: dict(
-        architecture=dict(_LAYERS, hidden_size=24, image_size=70, patch_size=7), image_size=70
-    ),
+    models.DINOv2Encoder: dict(architecture=dict(_DINOV2, hidden_size=_WIDTH), image_size=56),
+    models.MMPretrainEncoder: dict(architecture=_VIT, image_size=64),
+    models.Qwen3VLEncoder: dict(architecture=_QWEN3_VL_TOWER, min_pixels=1024, max_pixels=16384),
+    models.DINOv2Affinity: dict(architecture=_DINOV2, image_size=70),
+    models.MMPretrainAffinity: dict(architecture=_VIT, image_size=64),
     models.DETRSemantic: dict(architecture=_DETR, image_size=(64, 128)),
     models.Mask2FormerSemantic: dict(architecture=_MASK2FORMER, image_size=(64, 128)),
+    models.GroundingDINOSemantic: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
+    models.OpenMMLabSemantic: dict(image_size=(192, 256)),  # its layers are its own config's
+    models.CLIPQuestion: dict(architecture=_TEXT_TOWER),
     models.MLPAdapter: dict(),
+    models.PatchMergerAdapter: dict(),
     models.PixelShuffleAdapter: dict(scale_factor=4),
     # Random embeddings have nothing to keep, and frozen they would cap the logits.
     models.HFCausalLM: dict(architecture=_LLAMA, tokenizer=None, freeze_embeddings=False),
+    models.Qwen3VLLM: dict(architecture=_QWEN3_VL, tokenizer=None, freeze_embeddings=False),
 }
 
 
 def shrink(model_cfg: Mapping) -> dict[str, Any]:
-    """The tiny twin of a `HoP` config. Parts that hopmm does not know stay as they are."""
-    tiny = deepcopy(dict(model_cfg))
-    for key, registry in (('encoder', MODELS), ('adapter', ADAPTERS), ('llm', LLMS)):
-        tiny[key] = _shrink_part(registry, tiny.get(key), f'model.{key}')
-    for name, hint in (tiny.get('hints') or {}).items():
-        if hint is not None:
-            tiny['hints'][name] = _shrink_part(HINTS, hint, f'model.hints.{name}')
-    return tiny
+    """The tiny twin of a model's config. Parts that hopmm does not know stay as they are."""
+    return _shrink_heads(rewrite_parts(model_cfg, _shrink_part))
 
 
-def _shrink_part(registry: Registry, cfg: Any, where: str) -> dict[str, Any]:
-    part = resolve(registry, cfg, where)
+def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
+    if issubclass(part, models.DistilledAffinity | models.HeadSemantic):
+        return _shrink_head_hint(cfg)
+    if cfg.get('pool_to'):
+        cfg['pool_to'] = 4
     for known in part.__mro__:
         if known in _OVERRIDES:
             return {**cfg, 'pretrained': None, **deepcopy(_OVERRIDES[known])}
-    return dict(cfg)
+    return cfg
+
+
+def _shrink_head_hint(cfg: dict) -> dict[str, Any]:
+    source, stage = cfg.get('pretrained'), cfg.get('architecture')
+    if source and Path(source).exists():
+        meta = Checkpoint.open(source).meta
+        if meta.get('encoder', {}).get('weights') == 'random':  # a tiny stage's own result
+            return cfg
+        stage = meta['config']['model']
+    stage = _shrink_heads(deepcopy(dict(stage or stage_model(str(source)))))
+    heads = {key: stage[key] for key in ('decoder', 'neck', 'decode_head') if key in stage}
+    return {**cfg, 'pretrained': None, 'architecture': {**heads, 'out_width': 24}}
+
+
+def _shrink_heads(model: dict) -> dict[str, Any]:
+    """Efficient HoP's, where `model` is one of their stages."""
+    if 'decoder' in model:
+        model['decoder'] = dict(_DECODER)
+    if head := model.get('decode_head'):
+        model['neck'].update(in_channels=_WIDTH, narrow_to=None)
+        head['pixel_decoder']['encoder']['num_layers'] = 1
+        head['transformer_decoder']['num_layers'] = 1
+        head['train_cfg']['num_points'] = 256
+    return model

@@ -4,6 +4,16 @@ from hopmm.media.frame import Frame
 from hopmm.structures.context import Context
 from hopmm.structures.sample import Clip, Prediction, Sample
 from hopmm.structures.tokens import Features, Tokens
-from hopmm.structures.view import View
+from hopmm.structures.view import NativeView, View
 
-__all__ = ['Clip', 'Context', 'Features', 'Frame', 'Prediction', 'Sample', 'Tokens', 'View']
+__all__ = [
+    'Clip',
+    'Context',
+    'Features',
+    'Frame',
+    'NativeView',
+    'Prediction',
+    'Sample',
+    'Tokens',
+    'View',
+]

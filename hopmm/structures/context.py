@@ -52,8 +52,11 @@ class Context:
     def fields(self) -> Sequence[Mapping[str, Any]]:
         return self._read('fields')
 
-    def images(self, size: int | None = None) -> Tensor:
-        """The frames in the encoder's view: (frames, 3, size, size), from 0 to 1."""
+    def images(self, size: int | tuple[int, int] | None = None) -> Tensor:
+        """The frames in the encoder's view: (frames, 3, height, width), from 0 to 1.
+
+        `size` is a square's side or (height, width), and by default the encoder's own.
+        """
         return stack_images([self.view.render(frame, size) for frame in self.frames], self.device)
 
     def adding(self, **inputs: Any) -> 'Context':

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,12 +28,33 @@ class View:
         if self.mode not in ('pad', 'stretch'):
             raise UserError(f"view must be 'pad' or 'stretch', not {self.mode!r}")
 
+    def shape(self, frame: Frame) -> tuple[int, int]:
+        """The (height, width) of the encoder's input for this frame."""
+        return self.size, self.size
+
+    def shape_for_teacher(self, frame: Frame, size: int, multiple: int) -> tuple[int, int]:
+        """That shape, scaled to about `size` x `size` pixels, in steps of `multiple`."""
+        height, width = self.shape(frame)
+        scale = size / math.sqrt(height * width) / multiple
+        return max(round(height * scale), 1) * multiple, max(round(width * scale), 1) * multiple
+
     def grid(self, frame: Frame) -> tuple[int, int]:
         """The (height, width) of the encoder's patches for this frame."""
-        return (self.size // self.patch_size,) * 2
+        height, width = self.shape(frame)
+        return height // self.patch_size, width // self.patch_size
+
+    def content(self, frame: Frame) -> tuple[float, float, float, float]:
+        """Where the frame itself lies on the grid, in patches: (left, top, right, bottom)."""
+        height, width = frame.pixels.shape[:2]
+        rows, columns = self.grid(frame)
+        if self.mode == 'stretch':
+            return 0, 0, columns, rows
+        side = max(height, width)
+        left, top, step = (side - width) // 2, (side - height) // 2, rows / side
+        return left * step, top * step, (left + width) * step, (top + height) * step
 
     def arrange(self, frame: Frame) -> Image.Image:
-        """The picture that is then resized to a square."""
+        """The picture that is then resized to the encoder's input."""
         image = Image.fromarray(frame.pixels)
         if self.mode == 'stretch':
             return image
@@ -41,9 +63,28 @@ class View:
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square
 
-    def render(self, frame: Frame, size: int | None = None) -> Image.Image:
-        side = size or self.size
-        return self.arrange(frame).resize((side, side), Image.Resampling.BICUBIC)
+    def render(self, frame: Frame, size: int | tuple[int, int] | None = None) -> Image.Image:
+        height, width = (size, size) if isinstance(size, int) else size or self.shape(frame)
+        return self.arrange(frame).resize((width, height), Image.Resampling.BICUBIC)
+
+
+@dataclass(frozen=True)
+class NativeView(View):
+    """Keeps a frame's aspect and, within a range of pixels, its size. `size` is a side's step."""
+
+    min_pixels: int
+    max_pixels: int
+
+    def shape(self, frame: Frame) -> tuple[int, int]:
+        height, width = frame.pixels.shape[:2]
+        rows, columns = round(height / self.size), round(width / self.size)
+        if rows * columns * self.size**2 > self.max_pixels:
+            shrinkage = math.sqrt(height * width / self.max_pixels)
+            rows, columns = (math.floor(side / shrinkage / self.size) for side in (height, width))
+        elif rows * columns * self.size**2 < self.min_pixels:
+            growth = math.sqrt(self.min_pixels / (height * width))
+            rows, columns = (math.ceil(side * growth / self.size) for side in (height, width))
+        return max(rows, 1) * self.size, max(columns, 1) * self.size
 
 
 def stack_images(images: Sequence[Image.Image], device: torch.device) -> Tensor:

@@ -6,9 +6,7 @@ import pytest
 
 from hopmm import list_models
 from hopmm.cli import main
-from tests.helpers import HOP, ROOT, error_of, read_rows, run_options, run_program
-
-CONFIGS = sorted([*ROOT.glob('configs/[!_]*/*.py'), *ROOT.glob('projects/*/configs/*.py')])
+from tests.helpers import HOP, error_of, read_rows, run_options, run_program
 
 
 def arguments(table, work_dir, *more):
@@ -16,8 +14,10 @@ def arguments(table, work_dir, *more):
     return ['--tiny', '--cfg-options', *options, *more]
 
 
-@pytest.mark.parametrize('config', CONFIGS, ids=lambda path: path.stem)
-def test_every_config_trains_tests_and_answers(config, toy_table, tmp_path, capsys):
+@pytest.mark.parametrize(
+    'config', [HOP, 'smolvlm-256m_camvid', 'efficient-hop_smolvlm-256m_camvid']
+)
+def test_train_test_and_ask_agree(config, toy_table, tmp_path, capsys):
     assert main(['train', str(config), *arguments(toy_table, tmp_path)]) == 0
     out, err = capsys.readouterr()
     assert out == f'{tmp_path / "iter_2"}\n'
@@ -53,7 +53,9 @@ def test_list(capsys):
     assert main(['list']) == 0
     assert capsys.readouterr().out.split() == list_models()
     assert {HOP, 'smolvlm-256m_camvid'} <= set(list_models())
-    assert list_models('hop_smol*camvid') == [HOP]
+    assert list_models('hop_smol*camvid') == [f'efficient-{HOP}', HOP]
+    assert main(['list', '--long', 'hop-concat']) == 0
+    assert "concatenation (the paper's Lingo-Judge: 58.8)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,19 @@ def test_a_sample_that_is_too_long_is_found_before_the_first_step(tmp_path):
     with pytest.raises(UserError, match=r't\.jsonl, line 21: 50\d\d tokens .* takes 4096'):
         runner.train()
     assert runner.iter == 0
+
+
+def test_load_from_lets_new_hints_start_fresh_and_says_so(toy_table, tmp_path):
+    first = runs.train(
+        tiny_config(toy_table, tmp_path / 'a', {'val_cfg': None}, 'smolvlm-256m_camvid')
+    )
+    options = {'load_from': str(first), 'val_cfg': None, 'optim_wrapper.optimizer.lr': 0.0}
+    cfg = tiny_config(toy_table, tmp_path / 'b', options)
+    before, after = (load_file(path / 'model.safetensors') for path in (first, runs.train(cfg)))
+    assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
+    log = next((tmp_path / 'b').glob('*/*.log')).read_text()
+    assert 'start fresh: hints.affinity, hints.semantic, hints.question, fusion' in log
+    with pytest.raises(
+        UserError, match='does not fit'
+    ):  # testing them untrained would be a mistake
+        runs.test(cfg)

@@ -17,6 +17,8 @@ HINT_WIDTHS = {'a': WIDTH, 's': 5, 'q': 12}
 def make(name, balance=False):
     torch.manual_seed(0)
     settings = {} if name == 'Concatenation' else dict(num_heads=HEADS, balance=balance)
+    if name.endswith('+P'):
+        name, settings['attend_to_visual'] = name.removesuffix('+P'), True
     fusion = REGISTRY.build(
         dict(type=name, visual_width=WIDTH, hint_widths=HINT_WIDTHS, **settings)
     )
@@ -53,6 +55,10 @@ def equation(name, fusion, P, hints, balance):
         'SelfCrossAttention': lambda: P + CA('cross', CA('self', P, P), A, S, Q),
         'ParallelCrossAttention': lambda: P + CA('a', P, A) + CA('s', P, S) + CA('q', P, Q),
         'SequentialCrossAttention': lambda: P + CA('q', CA('s', CA('a', P, A), S), Q),
+        'ParallelCrossAttention+P': lambda: (
+            P + CA('a', P, P, A) + CA('s', P, P, S) + CA('q', P, P, Q)
+        ),
+        'SequentialCrossAttention+P': lambda: P + CA('q', CA('s', CA('a', P, P, A), P, S), P, Q),
         'JointCrossAttention': lambda: P + CA('joint', P, P, A, S, Q),
     }[name]()
 
@@ -69,7 +75,9 @@ two_rows = st.lists(
 
 
 @pytest.mark.parametrize('balance', [False, True])
-@pytest.mark.parametrize('name', FUSIONS)
+@pytest.mark.parametrize(
+    'name', [*FUSIONS, 'ParallelCrossAttention+P', 'SequentialCrossAttention+P']
+)
 @given(masks=st.fixed_dictionaries(dict.fromkeys(HINT_WIDTHS, two_rows)))
 def test_each_fusion_equals_its_equation_whatever_the_padding(name, balance, masks):
     fusion = make(name, balance)

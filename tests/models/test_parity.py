@@ -10,7 +10,7 @@ from hopmm import UserError
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.structures import Sample
 from tests.helpers import build, frame
-from tests.pretrained import SMOLLM, SMOLVLM, downloaded
+from tests.pretrained import OTHER_SMOLVLMS, SMOLLM, SMOLVLM, downloaded
 
 SYSTEM = (
     'A chat between a curious user and an artificial intelligence assistant. The assistant gives '
@@ -43,12 +43,18 @@ def around_llm(folder):
 
 
 @torch.no_grad()
-def assert_same(model, sample, peer, tokenizer, prompt, whole, stop, **pixels):
-    """`prompt` and `whole` are the peer's ids without and with the answer."""
+def assert_same(model, sample, peer, tokenizer, prompt, whole, stop, more=lambda ids: {}, **pixels):
+    """`prompt` and `whole` are the peer's ids without and with the answer. `more` adds to them."""
     start = prompt.shape[1]
     labels = whole.clone()
     labels[:, :start] = -100
-    expected = peer(input_ids=whole, attention_mask=torch.ones_like(whole), labels=labels, **pixels)
+    expected = peer(
+        input_ids=whole,
+        attention_mask=torch.ones_like(whole),
+        labels=labels,
+        **more(whole),
+        **pixels,
+    )
     assert_close(model([sample]), expected.logits[0, start - 1 : -1], atol=2e-3, rtol=1e-4)
     assert_close(model([sample], mode='loss')['loss'], expected.loss, atol=1e-4, rtol=1e-4)
     generated = peer.generate(
@@ -60,6 +66,7 @@ def assert_same(model, sample, peer, tokenizer, prompt, whole, stop, **pixels):
         pad_token_id=0,
         output_logits=True,
         return_dict_in_generate=True,
+        **more(prompt),
         **pixels,
     )
     text = tokenizer.decode(generated.sequences[0, start:], skip_special_tokens=True).strip()
@@ -74,11 +81,17 @@ def ids_of(tokenizer, text):
     return tokenizer(text, add_special_tokens=False, return_tensors='pt').input_ids
 
 
-def test_real_smolvlm():
-    folder = downloaded(SMOLVLM)
+@pytest.mark.parametrize(
+    'name', [SMOLVLM, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_SMOLVLMS)]
+)
+def test_real_smolvlm(name):
+    if 'SmolVLM2' in name and not hasattr(transformers, 'SmolVLMModel'):
+        pytest.skip('SmolVLM2 needs a newer transformers')
+    folder = downloaded(name)
     model = from_checkpoint(folder, 'SigLIPEncoder', 'PixelShuffleAdapter')
-    peer = transformers.Idefics3ForConditionalGeneration.from_pretrained(folder).float()
-    processor = transformers.AutoProcessor.from_pretrained(folder, do_image_splitting=False)
+    peer = transformers.AutoModelForImageTextToText.from_pretrained(folder).float()
+    # SmolVLM2's own processor does the same to images, and needs a further package for videos.
+    processor = transformers.Idefics3Processor.from_pretrained(folder, do_image_splitting=False)
     # transformers 5 resizes with torchvision by default, which rounds a few pixels the other way.
     pil = getattr(transformers, 'Idefics3ImageProcessorPil', transformers.Idefics3ImageProcessor)
     processor.image_processor = pil.from_pretrained(folder, do_image_splitting=False)
@@ -142,6 +155,41 @@ def test_tiny_llava(tmp_path, shard_size):
     text = f'<s>{SYSTEM} USER: {frames}Stop? ASSISTANT: Yes.</s>USER: Why? ASSISTANT:'
     ids = ids_of(tokenizer, text), ids_of(tokenizer, text + ' A bus.</s>')
     assert_same(model, sample, peer, tokenizer, *ids, '</s>', pixel_values=pixels)
+
+
+def test_tiny_smolvlm_of_the_largest_ones_shape(tmp_path):
+    """As at 384 pixels, its patches leave a rim, and squares of three become one token."""
+    tokenizer = build_byte_tokenizer()
+    tokenizer.add_tokens(['<image>'], special_tokens=True)
+    tower = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+    config = transformers.AutoConfig.for_model(
+        'smolvlm' if hasattr(transformers, 'SmolVLMModel') else 'idefics3',
+        vision_config=dict(tower, image_size=384, patch_size=14),
+        text_config=dict(TINY_TEXT, model_type='llama', intermediate_size=32),
+        scale_factor=3,
+        image_token_id=tokenizer.convert_tokens_to_ids('<image>'),
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    peer = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for parameter in peer.parameters():
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=0.1)
+    peer.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = from_checkpoint(tmp_path, 'SigLIPEncoder', 'PixelShuffleAdapter')
+
+    sample = Sample('Why?', [frame(0), frame(1)], ['A bus.'])
+    pil = getattr(transformers, 'Idefics3ImageProcessorPil', transformers.Idefics3ImageProcessor)
+    processor = pil(
+        size={'longest_edge': 1536}, max_image_size={'longest_edge': 384}, do_image_splitting=False
+    )
+    pixels = processor([[Image.fromarray(f.pixels) for f in sample.frames]], return_tensors='pt')
+    picture = f'<fake_token_around_image><global-img>{"<image>" * 81}<fake_token_around_image>'
+    text = f'<|im_start|>User:{picture * 2}Why?<end_of_utterance>\nAssistant:'
+    ids = ids_of(tokenizer, text), ids_of(tokenizer, text + ' A bus.<end_of_utterance>')
+    stop = '<end_of_utterance>'
+    assert_same(model, sample, peer, tokenizer, *ids, stop, pixel_values=pixels.pixel_values)
 
 
 def test_an_llm_with_a_chat_template():

@@ -1,6 +1,7 @@
 import string
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -11,8 +12,8 @@ from hopmm.models.llms import FRAME, TEMPLATES
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import PromptEncoder
 from hopmm.structures import Sample
-from tests.helpers import frame
-from tests.pretrained import SMOLVLM, downloaded
+from tests.helpers import frame, tiny_model
+from tests.pretrained import SMOLLM, SMOLVLM, downloaded
 
 MARKUP = ['<image>', '<end_of_utterance>', '<|im_start|>', '</s>', '<global-img>', '{{ x }}', '<']
 words = st.text('ab Z.>|\n\u00e9\u8eca\U0001f697', max_size=4)
@@ -55,3 +56,48 @@ def test_training_and_generation_share_the_prompt(encoder):
     sample = Sample('Go?', [frame(0)] * 2, ['Yes.'])
     assert encoder.encode(sample, True).ids == encoder.encode(sample, False).ids
     assert encoder.encode(sample, False).with_frames([3, 5]).ids.count(FRAME) == 8
+
+
+def test_vicunas_prompt_and_loss_mask():
+    encoder = PromptEncoder(build_byte_tokenizer(), TEMPLATES['vicuna_v1'])
+    prompt = encoder.encode(Sample('Why?', [frame(0)], ['A bus.'], [('Stop?', 'Yes.')]), True)
+    cut = prompt.ids.index(FRAME)
+    assert [encoder.tokenizer.decode(ids) for ids in (prompt.ids[:cut], prompt.ids[cut + 1 :])] == [
+        '<s>A chat between a curious user and an artificial intelligence assistant. The assistant '
+        "gives helpful, detailed, and polite answers to the user's questions. USER: ",
+        '\nStop? ASSISTANT: Yes.</s>USER: Why? ASSISTANT:',
+    ]
+    assert encoder.tokenizer.decode(prompt.answer) == ' A bus.</s>'  # all that the loss covers
+
+
+@pytest.mark.parametrize(
+    ('template', 'system'),
+    [
+        ('qwen2', 'You are a helpful assistant.'),
+        ('qwen2.5', 'You are Qwen, created by Alibaba Cloud. You are a helpful assistant.'),
+    ],
+)
+def test_the_qwens_prompts_are_chatml(template, system):
+    tokenizer = read_tokenizer(downloaded(SMOLLM))  # whose own chat template is ChatML
+    texts = [system, 'Stop?', 'Yes.', 'Why?']
+    roles = ['system', 'user', 'assistant', 'user']
+    turns = [dict(role=role, content=text) for role, text in zip(roles, texts, strict=True)]
+    expected = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    sample = Sample('Why?', [], ['A bus.'], [('Stop?', 'Yes.')])
+    prompt = PromptEncoder(tokenizer, TEMPLATES[template]).encode(sample, True)
+    assert prompt.ids == tokenizer.encode(expected)
+    assert prompt.answer == tokenizer.encode('A bus.<|im_end|>')
+
+
+@pytest.mark.parametrize('stop', ['<|im_end|>', '<|endoftext|>'])
+def test_chatml_generation_stops_at_either_end_token(stop):
+    model = tiny_model(llm=dict(type='HFCausalLM', template='qwen2'))
+    tokenizer = model.llm.tokenizer
+    tokenizer.add_tokens(['<|endoftext|>'], special_tokens=True)
+    model.llm.prompts = PromptEncoder(tokenizer, TEMPLATES['qwen2'])
+    script = iter(tokenizer.encode(f'No{stop}more'))
+    model.llm.lm.model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 99)
+    )
+    assert model([Sample('Go?', [frame(0)])], mode='predict')[0].answer == 'No'
+    assert tokenizer.decode(list(script)) == 'more'

@@ -4,6 +4,7 @@ from hopmm.errors import UserError, require_positive_int
 from hopmm.models.adapters.base import Adapter
 from hopmm.models.checkpoints.hub import SMOLVLM, read_config
 from hopmm.models.checkpoints.pretrained import Pretrained
+from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.registry import ADAPTERS
 from hopmm.structures import Tokens
 
@@ -16,6 +17,7 @@ class PixelShuffleAdapter(Adapter):
 
     Args:
         scale_factor: The square's side. By default, that of `pretrained`.
+        allow_mismatch: See `Adapter`.
     """
 
     def __init__(
@@ -25,6 +27,7 @@ class PixelShuffleAdapter(Adapter):
         off_grid_tokens: bool = False,
         pretrained: str | None = SMOLVLM,
         scale_factor: int | None = None,
+        allow_mismatch: bool = False,
     ) -> None:
         super().__init__()
         if scale_factor is None and pretrained is not None:
@@ -34,7 +37,8 @@ class PixelShuffleAdapter(Adapter):
         require_positive_int('scale_factor', scale_factor)
         self.scale_factor = scale_factor
         projection = nn.Linear(visual_width * scale_factor**2, text_width, bias=False)
-        self.projector = Pretrained(projection, pretrained, _LAYOUTS)
+        self.projector = Pretrained(projection, pretrained, _LAYOUTS, others=VLM_PARTS)
+        self.allow_mismatch = allow_mismatch
         self.off_grid = nn.Linear(visual_width, text_width) if off_grid_tokens else None
 
     def forward(self, visual: Tokens) -> Tokens:
@@ -51,5 +55,5 @@ class PixelShuffleAdapter(Adapter):
         patches = Tokens.dense(self.projector(merged), [(height // side, width // side)] * rows)
         if self.off_grid is None:
             return patches
-        appended = Tokens(self.off_grid(visual.values[:, count:]), visual.mask[:, count:])
-        return Tokens.join([patches, appended])
+        appended = visual.off_grid()
+        return Tokens.join([patches, Tokens(self.off_grid(appended.values), appended.mask)])

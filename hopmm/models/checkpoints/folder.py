@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
-from hopmm.models.checkpoints.settings import check_settings
+from hopmm.models.checkpoints.settings import added_parts, check_settings, modules_of
+from hopmm.models.encoders import Encoder
 from hopmm.version import __version__
 
 FORMAT_VERSION = 1
@@ -48,19 +49,33 @@ class Checkpoint:
             )
         return cls(folder, meta)
 
-    def load_into(self, model: nn.Module, model_cfg: Mapping | None = None) -> None:
-        """Changes nothing unless all of it fits. `model_cfg` is what `model` was built from."""
+    @property
+    def weights_file(self) -> Path:
+        return self.folder / _WEIGHTS
+
+    def load_into(
+        self, model: nn.Module, model_cfg: Mapping | None = None, allow_new_hints: bool = False
+    ) -> list[str]:
+        """Changes nothing unless all of it fits.
+
+        Args:
+            model_cfg: What `model` was built from.
+            allow_new_hints: Lets hints that the checkpoint does not know, and their share of the
+                fusion, stay as they are. It returns their names.
+        """
         trained_cfg = self.meta.get('config', {}).get('model')
+        new: list[str] = []
         if trained_cfg and model_cfg:
-            check_settings(trained_cfg, model_cfg, str(self.folder))
+            new = added_parts(trained_cfg, model_cfg) if allow_new_hints else []
+            check_settings(trained_cfg, model_cfg, str(self.folder), new)
         try:
-            stored = load_file(self.folder / _WEIGHTS)
+            stored = load_file(self.weights_file)
         except (OSError, SafetensorError) as error:
-            raise UserError(f'{self.folder / _WEIGHTS} is damaged: {first_line(error)}') from error
+            raise UserError(f'{self.weights_file} is damaged: {first_line(error)}') from error
         own = _unique_tensors(model)
         parts = pretrained_parts(model)
         frozen = self.meta['frozen']
-        left_out = tuple(f'{name}.' for name in frozen)
+        left_out = tuple(f'{name}.' for name in [*frozen, *modules_of(new)])
         faults = {
             'the model has no place for': [name for name in stored if name not in own]
             + [name for name in frozen if name not in parts],
@@ -83,6 +98,7 @@ class Checkpoint:
             part.overwritten |= {n for n in part.state_dict() if f'{prefix}.{n}' in stored}
         if (cache := getattr(model, 'feature_cache', None)) is not None:
             cache.clear()
+        return new
 
     def read_training_state(self) -> dict[str, Any]:
         path = self.folder / _TRAINING
@@ -114,6 +130,8 @@ def save_checkpoint(
         raise UserError(f'not saved: NaN or infinity in {some_of(broken)}; lower the learning rate')
 
     meta = {'format_version': FORMAT_VERSION, 'hopmm': __version__, **meta, 'frozen': frozen}
+    if encoder := next((m for m in model.modules() if isinstance(m, Encoder)), None):
+        meta['encoder'] = encoder.describe()
     with atomic_path(folder) as draft:
         draft.mkdir()
         (draft / _META).write_text(json.dumps(meta, indent=2, default=_plain), encoding='utf-8')

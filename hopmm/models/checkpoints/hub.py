@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model, by hub name or from a local folder."""
+"""Reads a Hugging Face model's settings, by hub name or from a local folder."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,21 +6,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import EntryNotFoundError
-from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, PretrainedConfig
 
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
+from hopmm.models.checkpoints.weights import Layout, stream_tensors
 
 SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
 LLAVA = 'llava-hf/llava-1.5-7b-hf'
+CLIP = 'openai/clip-vit-large-patch14-336'
+QWEN3_VL = 'Qwen/Qwen3-VL-2B-Instruct'
 
-Layout = Mapping[str, str]
-"""Where a part's tensors lie in a checkpoint: each prefix there, and the part's own for it."""
+_WEIGHT_FILES = ('.pth', '.pt', '.bin', '.safetensors')
 
 
 class DownloadError(UserError):
@@ -28,30 +26,43 @@ class DownloadError(UserError):
 
 
 def read_config(source: str) -> Any:
-    with _reading(source), quiet_transformers():
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    """The original LLaVA's comes in llava-hf's form, with `mm_vision_tower` naming its CLIP."""
+    if is_weights_file(source):
+        raise UserError(
+            f'{source} holds weights alone; name the model that they belong to as `architecture`'
+        )
+    with reading(source), quiet_transformers():
+        settings, _ = PretrainedConfig.get_config_dict(source)
+        if 'LlavaLlamaForCausalLM' not in (settings.get('architectures') or ()):
+            return AutoConfig.from_pretrained(source, trust_remote_code=False)
+        del settings['model_type'], settings['architectures']
+        tower = settings.pop('mm_vision_tower', CLIP)
+        return LlavaConfig(text_config=LlamaConfig(**settings), mm_vision_tower=tower)
 
 
 def read_tokenizer(source: str) -> Any:
-    with _reading(source), quiet_transformers():
+    with reading(source), quiet_transformers():
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def read_architecture(
     source: str | None,
-    architecture: Mapping | None,
+    architecture: Mapping | str | None,
     section: str | None = None,
     families: tuple[str, ...] = ('',),
 ) -> dict:
-    """`architecture` if it is given, else `source`'s config, or that config's `section`.
+    """`architecture` if it is a dict. Else the config that it or `source` names, or its `section`.
 
     The `model_type` that is read must start with one of `families`.
     """
-    if architecture is not None:
+    if architecture is not None and not isinstance(architecture, str):
         return json.loads(json.dumps(architecture))  # a copy that transformers may change
+    source = architecture or source
     if source is None:
         raise UserError('give `pretrained`, or `architecture` for random weights')
     config = read_config(source)
+    if section == 'vision_config' and hasattr(config, 'mm_vision_tower'):
+        config = read_config(config.mm_vision_tower)
     config = getattr(config, section, config) if section else config
     if not config.model_type.startswith(families):
         raise UserError(
@@ -62,66 +73,26 @@ def read_architecture(
 
 
 def read_tensors(source: str, layouts: Sequence[Layout]) -> dict[str, Tensor]:
-    """A part's tensors under its own names, by the first layout whose first prefix occurs.
-
-    Shards that hold none of them are not downloaded.
-    """
-    with _reading(source):
-        files = _list_tensors(source)
-        present = (x for x in layouts if any(key.startswith(next(iter(x))) for key in files))
-        layout = next(present, None)
-        if layout is None:
-            prefixes = ' or '.join(f'{next(iter(layout))}*' for layout in layouts)
-            raise UserError(f'{source} holds no such part: it has no tensor named {prefixes}')
-        names = {
-            key: own + key.removeprefix(prefix)
-            for prefix, own in layout.items()
-            for key in files
-            if key.startswith(prefix)
-        }
-        tensors = {}
-        for filename in sorted({files[key] for key in names}):
-            shard = _load(_fetch(source, filename))
-            tensors.update({names[key]: shard[key] for key in shard if key in names})
-        return tensors
+    """All of a part's tensors at once. See `stream_tensors`."""
+    with reading(source):
+        return dict(stream_tensors(source, layouts))
 
 
-def _list_tensors(source: str) -> dict[str, str]:
-    """The file that holds each tensor."""
-    for weights in ('model.safetensors', 'pytorch_model.bin'):
-        for filename in (weights, f'{weights}.index.json'):
-            try:
-                path = _fetch(source, filename)
-            except (EntryNotFoundError, FileNotFoundError):
-                continue
-            if filename == weights:
-                return dict.fromkeys(_load(path), filename)
-            return json.loads(path.read_bytes())['weight_map']
-    raise FileNotFoundError('found neither model.safetensors nor pytorch_model.bin')
-
-
-def _fetch(source: str, filename: str) -> Path:
-    if Path(source).is_dir():
-        if not Path(source, filename).is_file():
-            raise FileNotFoundError(f'it has no {filename}')
-        return Path(source, filename)
-    return Path(hf_hub_download(source, filename))
-
-
-def _load(path: Path) -> dict[str, Tensor]:
-    if path.suffix == '.safetensors':
-        return load_file(path)
-    return torch.load(path, map_location='cpu', weights_only=True, mmap=True)
+def is_weights_file(source: str) -> bool:
+    return source.endswith(_WEIGHT_FILES) and not Path(source).is_dir()
 
 
 @contextmanager
-def _reading(source: str) -> Iterator[None]:
+def reading(source: str) -> Iterator[None]:
+    """Turns whatever goes wrong with a model's files into a message that names them."""
+    if is_weights_file(source) and not Path(source).is_file():
+        raise UserError(f'{source}: no such file; download it, and give its path as `pretrained`')
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, vary by version
-        if Path(source).is_dir() or type(error) in (ValueError, KeyError, ImportError):
+        if Path(source).exists() or type(error) in (ValueError, KeyError, ImportError):
             raise UserError(f'cannot read the model in {source}: {first_line(error)}') from error
         raise DownloadError(
             f'cannot download {source}: check the name and the network, or give a local folder '

@@ -10,16 +10,19 @@ from torch import Tensor, nn
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line, some_of
-from hopmm.models.checkpoints.hub import Layout, read_tensors
+from hopmm.models.checkpoints.hub import reading
+from hopmm.models.checkpoints.weights import Layout, stream_tensors
 
 
 class Pretrained(nn.Module):
     """Holds `model`, whose weights come from `source`; with no source they stay random.
 
     Args:
-        source: A hub name or a local folder.
+        source: A hub name, a local folder or a file of weights.
         layouts: The places where checkpoints keep this module's tensors.
         ignored: Tensors whose names contain one of these may go unused.
+        others: The prefixes of the checkpoint's other parts. With them, any further tensor is an
+            error; with None, only this module's own tensors are checked.
     """
 
     def __init__(
@@ -28,32 +31,44 @@ class Pretrained(nn.Module):
         source: str | None,
         layouts: Sequence[Layout] = ({'': ''},),
         ignored: Sequence[str] = (),
+        others: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.model: Any = model
         self.source = source
         self.layouts = layouts
         self.ignored = ignored
+        self.others = others
         self.fingerprint: str | None = None
         """A hash of the source's tensors, once they are loaded."""
         self.overwritten: set[str] = set()
         """The tensors that a checkpoint has since replaced."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.require_loaded()
+        return self.model(*args, **kwargs)
+
+    def require_loaded(self) -> None:
         if self.source is not None and self.fingerprint is None:
             raise RuntimeError(f'{self.source} is not loaded yet: call init_weights() on the model')
-        return self.model(*args, **kwargs)
 
     def load(self) -> None:
         if self.source is None or self.fingerprint is not None:
             return
-        tensors = read_tensors(self.source, self.layouts)
-        tensors = {name: tensor for name, tensor in tensors.items() if self._is_wanted(name)}
-        fingerprint = _fingerprint(tensors)
+        dtype = next(self.model.parameters(), torch.empty(0)).dtype
+        tensors, digest = {}, hashlib.sha256()
+        with reading(self.source):
+            for name, tensor in stream_tensors(self.source, self.layouts, self.others):
+                if self._is_wanted(name):
+                    digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
+                    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+                    # Copied one by one, so that the file is never in memory beside the model.
+                    is_float = tensor.is_floating_point()
+                    tensors[name] = tensor.to(dtype if is_float else tensor.dtype, copy=True)
         for fault, names in self._adopt(tensors).items():
             if names:
                 raise UserError(f'{self.source} does not fit: {fault} {some_of(names)}')
-        self.fingerprint = fingerprint
+        self.fingerprint = digest.hexdigest()
 
     def _is_wanted(self, name: str) -> bool:
         return not any(part in name for part in self.ignored)
@@ -82,10 +97,11 @@ class Backbone(Pretrained):
         layouts: Sequence[Layout] = ({'': ''},),
         ignored: Sequence[str] = (),
         frozen: bool = True,
+        others: Sequence[str] | None = None,
     ) -> None:
         with building_on('meta' if source else torch.empty(0).device), quiet_transformers():
             model = model_class(config)
-        super().__init__(model.requires_grad_(not frozen), source, layouts, ignored)
+        super().__init__(model.requires_grad_(not frozen), source, layouts, ignored, others)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if 'pixel_values' in kwargs:
@@ -135,11 +151,3 @@ def shape_mismatches(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> 
         for name, tensor in given.items()
         if name in own and tensor.shape != own[name].shape
     ]
-
-
-def _fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -1,3 +1,4 @@
+from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.models.token_source import TokenSource
 from hopmm.structures import Context, Features, Tokens, View
 
@@ -9,10 +10,24 @@ class Encoder(TokenSource):
     """
 
     view: View
+    side_layers = 0
+    """How many deeper layers `extract` returns as `side`. See `Tokens.side`."""
 
     def forward(self, features: Features, context: Context) -> Tokens:
         grids = [self.view.grid(frame) for frame in context.frames]
-        return Tokens.dense(features['patches'], grids)
+        return Tokens.patches(features['patches'], grids, features.get('side'))
+
+    def describe(self) -> dict[str, str]:
+        """What decides its features. A head that was trained on them suits no others."""
+        parts = pretrained_parts(self).values()
+        return {
+            'type': type(self).__name__,
+            'width': str(self.out_width),
+            'layer': str(getattr(self, 'layer', 'last')),
+            'view': ', '.join(f'{key} {value}' for key, value in vars(self.view).items()),
+            'weights': ', '.join((part.fingerprint or 'random')[:16] for part in parts),
+            'source': ', '.join(part.source or 'no file' for part in parts),
+        }
 
 
 def tower_layouts(*prefixes: str) -> list[dict[str, str]]:

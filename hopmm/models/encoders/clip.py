@@ -1,27 +1,35 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from torch import Tensor
 from torchvision.transforms.functional import normalize
 from transformers import CLIPVisionConfig, CLIPVisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.hub import LLAVA, read_architecture
+from hopmm.models.checkpoints.hub import LLAVA, read_architecture, read_config, reading
 from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.checkpoints.weights import VLM_PARTS, find_layout
 from hopmm.models.encoders.base import Encoder, tower_layouts
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, View
 
 _LAYOUTS = tower_layouts(
-    'vision_tower.vision_model.',
-    'model.vision_tower.vision_model.',
-    'vision_tower.',
-    'model.vision_tower.',
+    *(
+        f'{tower}.{inner}'
+        for tower in (
+            'model.vision_tower.vision_tower',  # the original LLaVA, where it was saved again
+            'vision_tower',  # llava-hf
+            'model.vision_tower',  # the same, as newly saved
+            'visual_encoder',  # xtuner
+        )
+        for inner in ('vision_model.', '')
+    )
 )
 
 
 @MODELS.register_module()
 class CLIPEncoder(Encoder):
-    """CLIP's frozen vision tower, from a CLIP or a llava-hf checkpoint.
+    """CLIP's frozen vision tower, from a CLIP checkpoint or a LLaVA in any layout.
 
     Args:
         layer: Which of the hidden states to take. LLaVA takes the last but one.
@@ -31,7 +39,7 @@ class CLIPEncoder(Encoder):
     def __init__(
         self,
         pretrained: str | None = LLAVA,
-        architecture: Mapping | None = None,
+        architecture: Mapping | str | None = None,
         layer: int = -2,
         view: str = 'pad',
     ) -> None:
@@ -40,12 +48,24 @@ class CLIPEncoder(Encoder):
         config = CLIPVisionConfig(**settings)
         if layer not in range(-config.num_hidden_layers - 1, config.num_hidden_layers + 1):
             raise UserError(f'layer is {layer}, in a tower of {config.num_hidden_layers} layers')
-        self.tower = Backbone(CLIPVisionModel, config, pretrained, _LAYOUTS, ['position_ids'])
+        source = _tower_source(pretrained) if pretrained and not architecture else pretrained
+        self.tower = Backbone(
+            CLIPVisionModel, config, source, _LAYOUTS, ['position_ids'], others=VLM_PARTS
+        )
         self.layer = layer
         self.view = View(view, config.image_size, config.patch_size)
         self.out_width = config.hidden_size
 
     def extract(self, context: Context) -> Features:
+        return {'patches': self.hidden_states(context)[self.layer][:, 1:]}  # without CLS
+
+    def hidden_states(self, context: Context) -> Sequence[Tensor]:
         pixels = normalize(context.images(), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
-        states = self.tower(pixel_values=pixels, output_hidden_states=True).hidden_states
-        return {'patches': states[self.layer][:, 1:]}  # without CLS
+        return self.tower(pixel_values=pixels, output_hidden_states=True).hidden_states
+
+
+def _tower_source(pretrained: str) -> str:
+    """The original LLaVA's files hold no tower, and name the CLIP that has it."""
+    named = getattr(read_config(pretrained), 'mm_vision_tower', None)
+    with reading(pretrained):
+        return named if named and not find_layout(pretrained, _LAYOUTS[:2])[1] else pretrained

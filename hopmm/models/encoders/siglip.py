@@ -5,6 +5,7 @@ from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from hopmm.models.checkpoints.hub import SMOLVLM, read_architecture
 from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.encoders.base import Encoder, tower_layouts
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, Frame, View
@@ -25,14 +26,16 @@ class SigLIPEncoder(Encoder):
     def __init__(
         self,
         pretrained: str | None = SMOLVLM,
-        architecture: Mapping | None = None,
+        architecture: Mapping | str | None = None,
         view: str = 'stretch',
     ) -> None:
         super().__init__()
         settings = read_architecture(pretrained, architecture, 'vision_config', _FAMILIES)
         settings.pop('model_type', None)  # SmolVLM's tower is SigLIP under another name
         config = SiglipVisionConfig(**{**settings, 'vision_use_head': False})
-        self.tower = Backbone(SiglipVisionModel, config, pretrained, _LAYOUTS, ['.head.'])
+        self.tower = Backbone(
+            SiglipVisionModel, config, pretrained, _LAYOUTS, ['.head.'], others=VLM_PARTS
+        )
         self.view = View(view, config.image_size, config.patch_size)
         self.out_width = config.hidden_size
 

@@ -74,25 +74,41 @@ class SelfCrossAttention(AttentionFusion):
         return self.layers['cross'](self.layers['self'](visual.values, [visual]), hints.values())
 
 
-@FUSIONS.register_module()
-class ParallelCrossAttention(AttentionFusion):
-    """P + CA(P, H1) + ... + CA(P, Hn)"""
+class LayerPerHintFusion(AttentionFusion):
+    """With `attend_to_visual`, each layer attends to [P, Hi], as the paper's GFLOPs imply."""
 
     needs_hints = True
+
+    def __init__(
+        self,
+        visual_width: int,
+        hint_widths: Mapping[str, int],
+        num_heads: int = 16,
+        balance: bool = False,
+        attend_to_visual: bool = False,
+    ) -> None:
+        super().__init__(visual_width, hint_widths, num_heads, balance)
+        self.attend_to_visual = attend_to_visual
+
+    def attend(self, name: str, queries: Tensor, visual: Tokens, hint: Tokens) -> Tensor:
+        return self.layers[name](queries, [visual, hint] if self.attend_to_visual else [hint])
+
+
+@FUSIONS.register_module()
+class ParallelCrossAttention(LayerPerHintFusion):
+    """P + CA(P, H1) + ... + CA(P, Hn)"""
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
         return dict.fromkeys(hint_names, True)
 
     def update(self, visual: Tokens, hints: Mapping[str, Tokens]) -> Tensor:
-        first, *rest = (self.layers[name](visual.values, [hint]) for name, hint in hints.items())
+        first, *rest = (self.attend(name, visual.values, visual, hints[name]) for name in hints)
         return sum(rest, start=first)
 
 
 @FUSIONS.register_module()
-class SequentialCrossAttention(AttentionFusion):
+class SequentialCrossAttention(LayerPerHintFusion):
     """P + CA(... CA(CA(P, H1), H2) ..., Hn)"""
-
-    needs_hints = True
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
         return {name: name == hint_names[-1] for name in hint_names}
@@ -100,5 +116,5 @@ class SequentialCrossAttention(AttentionFusion):
     def update(self, visual: Tokens, hints: Mapping[str, Tokens]) -> Tensor:
         queries = visual.values
         for name, hint in hints.items():
-            queries = self.layers[name](queries, [hint])
+            queries = self.attend(name, queries, visual, hint)
         return queries

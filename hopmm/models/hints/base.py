@@ -1,3 +1,4 @@
+from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
 
 
@@ -7,3 +8,6 @@ class Hint(TokenSource):
     Set `reads` and `out_width`, and write `forward`. Put costly frozen work in `extract`, and it is
     cached. The fusion projects the tokens to P's width. See projects/example_hint.
     """
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        """Called once the weights are loaded. A hint that suits one encoder refuses others here."""

@@ -1,74 +1,71 @@
+"""Semantic hints from transformers' detectors and segmenters."""
+
 from collections.abc import Mapping, Sequence
 
-from PIL import Image
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torchvision.transforms.functional import normalize
 from transformers import (
     DetrConfig,
     DetrForObjectDetection,
+    GroundingDinoConfig,
+    GroundingDinoForObjectDetection,
     Mask2FormerConfig,
     Mask2FormerForUniversalSegmentation,
 )
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from hopmm.errors import UserError, require_positive_int
-from hopmm.models.checkpoints.hub import read_architecture
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.hub import read_architecture, read_tokenizer
 from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.hints.base import Hint
+from hopmm.models.hints.queries import QueryHint, check_box, fitted_images
+from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.registry import HINTS
-from hopmm.structures import Context, Features, Frame, Tokens
-from hopmm.structures.view import stack_images
+from hopmm.structures import Context
+
+_ROAD_THINGS = (
+    *('car', 'truck', 'bus', 'train', 'motorcycle', 'bicycle', 'person', 'rider'),
+    *('traffic light', 'traffic sign'),
+)
+_CLS, _SEP, _FULL_STOP = 101, 102, 1012  # BERT's ids, by which GroundingDINO parts the phrases
 
 
-class QuerySemantic(Hint):
-    """The most confident queries of a DETR-like teacher, each plus an embedding of its label.
-
-    Queries form no grid, so the teacher sees the whole frame with its aspect kept.
+class QuerySemantic(QueryHint):
+    """Queries of a transformers model. Write `run_teacher`.
 
     Args:
-        top_k: How many queries to keep.
         image_size: The (height, width) that a frame is scaled to fit.
     """
 
     size_multiple = 1
 
-    def __init__(self, teacher: Backbone, top_k: int, image_size: Sequence[int]) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        teacher: Backbone,
+        top_k: int,
+        image_size: Sequence[int],
+        label_embedding: bool = True,
+    ) -> None:
         config = teacher.model.config
-        require_positive_int('top_k', top_k)
-        if top_k > config.num_queries:
-            raise UserError(f'top_k is {top_k}, and the teacher has {config.num_queries} queries')
-        if not isinstance(image_size, Sequence) or len(image_size) != 2:
-            raise UserError(f'image_size must be (height, width), not {image_size!r}')
+        super().__init__(
+            config.num_queries, config.hidden_size, config.num_labels, top_k, label_embedding
+        )
         self.teacher = teacher
-        self.top_k = top_k
-        self.image_size = image_size
-        self.out_width = config.hidden_size
-        self.label_embedding = nn.Embedding(config.num_labels, self.out_width)
+        self.image_size = check_box(image_size)
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries (frames, queries, width), and their class logits with "no object" last."""
+        """Queries (frames, queries, width), and their class logits."""
         raise NotImplementedError
 
-    def extract(self, context: Context) -> Features:
-        images = stack_images([self._resize(frame) for frame in context.frames], context.device)
-        pixels = normalize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-        queries, logits = self.run_teacher(pixels)
-        confidence, labels = logits.float().softmax(-1)[..., :-1].max(-1)
-        best = confidence.topk(self.top_k).indices
-        return {
-            'queries': queries.take_along_dim(best[..., None], dim=1),
-            'labels': labels.take_along_dim(best, dim=1),
-        }
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)[..., :-1]  # "no object" is last
 
-    def forward(self, features: Features, context: Context) -> Tokens:
-        return Tokens.dense(features['queries'] + self.label_embedding(features['labels']))
-
-    def _resize(self, frame: Frame) -> Image.Image:
-        image, step = Image.fromarray(frame.pixels), self.size_multiple
-        scale = min(self.image_size[0] / image.height, self.image_size[1] / image.width)
-        width, height = (max(round(side * scale / step), 1) * step for side in image.size)
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+    def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
+        images = fitted_images(context, self.image_size, self.size_multiple)
+        queries, logits = self.run_teacher(
+            normalize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        )
+        return queries, self.probabilities(logits.float())
 
 
 @HINTS.register_module()
@@ -78,16 +75,17 @@ class DETRSemantic(QuerySemantic):
     def __init__(
         self,
         pretrained: str | None = 'facebook/detr-resnet-50',
-        architecture: Mapping | None = None,
+        architecture: Mapping | str | None = None,
         top_k: int = 16,
         image_size: Sequence[int] = (800, 1333),
+        label_embedding: bool = True,
     ) -> None:
         settings = read_architecture(pretrained, architecture, families=('detr',))
         # Otherwise transformers 4 downloads an ImageNet ResNet, only to overwrite it.
         config = DetrConfig(**{**settings, 'use_pretrained_backbone': False})
         ignored = ['num_batches_tracked']
         teacher = Backbone(DetrForObjectDetection, config, pretrained, ignored=ignored)
-        super().__init__(teacher, top_k, image_size)
+        super().__init__(teacher, top_k, image_size, label_embedding)
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         output = self.teacher(pixel_values=pixels)
@@ -103,16 +101,65 @@ class Mask2FormerSemantic(QuerySemantic):
     def __init__(
         self,
         pretrained: str | None = 'facebook/mask2former-swin-large-cityscapes-semantic',
-        architecture: Mapping | None = None,
+        architecture: Mapping | str | None = None,
         top_k: int = 16,
         image_size: Sequence[int] = (512, 1024),
+        label_embedding: bool = True,
     ) -> None:
         settings = read_architecture(pretrained, architecture, families=('mask2former',))
         config = Mask2FormerConfig(**settings)
         ignored = ['relative_position_index', 'criterion.']
         teacher = Backbone(Mask2FormerForUniversalSegmentation, config, pretrained, ignored=ignored)
-        super().__init__(teacher, top_k, image_size)
+        super().__init__(teacher, top_k, image_size, label_embedding)
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         output = self.teacher(pixel_values=pixels)
         return output.transformer_decoder_last_hidden_state, output.class_queries_logits
+
+
+@HINTS.register_module()
+class GroundingDINOSemantic(QuerySemantic):
+    """Object queries from GroundingDINO, which is asked for `classes`.
+
+    A query's score for a class is that of the phrase's best-matching token.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | None = 'IDEA-Research/grounding-dino-tiny',
+        architecture: Mapping | str | None = None,
+        classes: Sequence[str] = _ROAD_THINGS,
+        top_k: int = 16,
+        image_size: Sequence[int] = (800, 1333),
+        label_embedding: bool = True,
+    ) -> None:
+        if isinstance(classes, str) or not classes or not all(str(c).strip() for c in classes):
+            raise UserError(f"classes must be a list such as ['car', 'person'], not {classes!r}")
+        settings = read_architecture(pretrained, architecture, families=('grounding-dino',))
+        config = GroundingDinoConfig(**settings)
+        config.num_labels = len(classes)
+        ignored = ['relative_position_index', 'position_ids', 'text_backbone.pooler.']
+        teacher = Backbone(GroundingDinoForObjectDetection, config, pretrained, ignored=ignored)
+        super().__init__(teacher, top_k, image_size, label_embedding)
+
+        tokenizer = read_tokenizer(pretrained) if pretrained else build_byte_tokenizer()
+        self.prompt, self.phrases = [_CLS], []
+        for name in classes:
+            ids = tokenizer.encode(name.lower(), add_special_tokens=False)
+            self.phrases.append(slice(len(self.prompt), len(self.prompt) + len(ids)))
+            self.prompt += [*ids, _FULL_STOP]
+        self.prompt.append(_SEP)
+        if len(self.prompt) > config.max_text_len:
+            raise UserError(
+                f'classes come to {len(self.prompt)} tokens, and the model takes '
+                f'{config.max_text_len}; name fewer'
+            )
+
+    def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        ids = torch.tensor([self.prompt] * len(pixels), device=pixels.device)
+        output = self.teacher(pixel_values=pixels, input_ids=ids)
+        by_class = [output.logits[..., phrase].amax(-1) for phrase in self.phrases]
+        return output.last_hidden_state, torch.stack(by_class, dim=-1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
@@ -39,6 +40,11 @@ class LLM(nn.Module):
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> list[Prediction]:
         raise NotImplementedError
+
+    def hold_in(self, dtype: torch.dtype) -> None:
+        """Before the weights are loaded. Buffers, such as RoPE's frequencies, stay in fp32."""
+        for weight in self.parameters():
+            weight.data = weight.data.to(dtype)
 
     def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:
         length = len(prompt.ids) + len(prompt.answer) + new_tokens

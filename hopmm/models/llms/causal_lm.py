@@ -11,8 +11,15 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from hopmm.compat.transformers_cache import kv_cache_name
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.hub import LLAVA, read_architecture, read_config, read_tokenizer
+from hopmm.models.checkpoints.hub import (
+    LLAVA,
+    is_weights_file,
+    read_architecture,
+    read_config,
+    read_tokenizer,
+)
 from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
@@ -24,14 +31,18 @@ _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
     {'language_model.': ''},  # llava-hf
     {'model.language_model.': 'model.', 'lm_head.': 'lm_head.'},  # the same, as newly saved
-    {'': ''},
+    {'llm.': ''},  # xtuner
+    {'': ''},  # an LLM on its own, or the original LLaVA
 )
-_DERIVED_BUFFERS = ('inv_freq', '.attn.masked_bias', '.attention.masked_bias')
+_IGNORED = (
+    *('inv_freq', '.attn.masked_bias', '.attention.masked_bias'),  # derived from the config
+    *('model.mm_projector.', 'model.vision_tower.'),  # the original LLaVA's other parts
+)
 
 
 @LLMS.register_module()
 class HFCausalLM(LLM):
-    """A causal LM of transformers, on its own or inside a SmolVLM or llava-hf checkpoint.
+    """A causal LM of transformers, on its own or inside a SmolVLM or a LLaVA in any layout.
 
     Args:
         tokenizer: By default that of `pretrained`; with neither, one token a byte.
@@ -44,7 +55,7 @@ class HFCausalLM(LLM):
     def __init__(
         self,
         pretrained: str | None = LLAVA,
-        architecture: Mapping | None = None,
+        architecture: Mapping | str | None = None,
         tokenizer: str | None = None,
         template: str | Mapping | None = None,
         freeze: bool = False,
@@ -52,9 +63,8 @@ class HFCausalLM(LLM):
         max_length: int | None = None,
     ) -> None:
         super().__init__()
-        config = _causal_config(read_architecture(pretrained, architecture, 'text_config'))
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        self.lm = Backbone(model_class, config, pretrained, _LAYOUTS, _DERIVED_BUFFERS, freeze)
+        model_class, config = self.choose_model(pretrained, architecture)
+        self.lm = Backbone(model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS)
         embeddings = self.lm.model.get_input_embeddings()
         if freeze_embeddings:
             embeddings.requires_grad_(False)
@@ -64,12 +74,35 @@ class HFCausalLM(LLM):
         self._cache_name = kv_cache_name(model_class, config)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
 
-        vocabulary = tokenizer or pretrained
+        home = pretrained  # of the tokenizer and the template
+        if pretrained is None or is_weights_file(pretrained):
+            home = architecture if isinstance(architecture, str) else None
+            if pretrained and not (tokenizer or home):
+                raise UserError(f'{pretrained} holds weights alone; name their `tokenizer`')
+        vocabulary = tokenizer or home
         self.tokenizer = read_tokenizer(vocabulary) if vocabulary else build_byte_tokenizer()
-        base = read_config(pretrained).model_type if pretrained and template is None else ''
+        base = read_config(home).model_type if home and template is None else ''
         self.prompts = PromptEncoder(
             self.tokenizer, choose_template(template, base, self.tokenizer)
         )
+
+    def choose_model(
+        self, pretrained: str | None, architecture: Mapping | str | None
+    ) -> tuple[Any, Any]:
+        """transformers' class for the LM, and its config."""
+        settings = read_architecture(pretrained, architecture, 'text_config')
+        kind = settings.pop('model_type', None)
+        if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f'model_type {kind!r} is no causal language model of transformers')
+        return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[kind]], CONFIG_MAPPING[kind](**settings)
+
+    def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
+        """The positions of a padded batch, and any further inputs of the LM's first pass over it.
+
+        Args:
+            mask, is_frame: (samples, length). The second is True where `visual`'s real tokens go.
+        """
+        return (mask.cumsum(1) - 1).clamp(min=0), {}
 
     def tokenize(self, text: str) -> list[int]:
         return self.prompts.tokenize(text)
@@ -89,41 +122,42 @@ class HFCausalLM(LLM):
 
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         prompts = self._prompts(samples, visual, new_tokens=0)
-        inputs = self._splice([p.ids + p.answer[:-1] for p in prompts], visual)
+        inputs, positions, extras = self._splice([p.ids + p.answer[:-1] for p in prompts], visual)
         # Rows end together, so an answer of n tokens is predicted at its row's last n positions.
         targets, is_target = self._pad([prompt.answer for prompt in prompts])
         wanted = pad(is_target, (inputs.mask.shape[1] - is_target.shape[1], 0))
-        output = self._run(inputs.values, inputs.mask, wanted, use_cache=False)
+        output = self._run(inputs.values, inputs.mask, positions, wanted, use_cache=False, **extras)
         return output.logits[0], targets[is_target]
 
     @torch.no_grad()
     def generate(
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> list[Prediction]:
-        inputs = self._splice(
-            [p.ids for p in self._prompts(samples, visual, max_new_tokens)], visual
-        )
-        embeddings, mask, cache = inputs.values, inputs.mask, None
-        stop_ids = {self.prompts.stop_id, self.tokenizer.eos_token_id}
+        prompts = self._prompts(samples, visual, max_new_tokens)
+        inputs, positions, extras = self._splice([prompt.ids for prompt in prompts], visual)
+        embeddings, mask = inputs.values, inputs.mask
         answers: list[list[int]] = [[] for _ in samples]
         log_probs = [0.0] * len(samples)
         unfinished = set(range(len(samples)))
         for _ in range(max_new_tokens):
             last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
-            output = self._run(embeddings, mask, last, use_cache=True, **{self._cache_name: cache})
+            output = self._run(embeddings, mask, positions, last, use_cache=True, **extras)
             logits = output.logits[0].float()
             best, chosen = logits.max(-1)
             tokens, gains = chosen.tolist(), (best - logits.logsumexp(-1)).tolist()
             for row in list(unfinished):
                 log_probs[row] += gains[row]
-                if tokens[row] in stop_ids:
+                if tokens[row] in self.prompts.stop_ids:
                     unfinished.remove(row)
                 else:
                     answers[row].append(tokens[row])
             if not unfinished:
                 break
             embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
-            cache = output[self._cache_name]
+            positions, extras = (
+                positions[..., -1:] + 1,
+                {self._cache_name: output[self._cache_name]},
+            )
         texts = [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
         return list(map(Prediction, texts, log_probs))
 
@@ -136,16 +170,20 @@ class HFCausalLM(LLM):
             self.check_length(sample, prompts[-1], new_tokens)
         return prompts
 
-    def _splice(self, rows: Sequence[list[int]], visual: Tokens) -> Tokens:
+    def _splice(self, rows: Sequence[list[int]], visual: Tokens) -> tuple[Tokens, Tensor, dict]:
+        """The rows' embeddings with the frames in their places, and what `place` gives."""
         ids, mask = self._pad(rows)
-        text = self._embed(ids.clamp(min=0))
+        text, is_frame = self._embed(ids.clamp(min=0)), ids == FRAME
         frames = visual.values[visual.mask].to(text.dtype)
-        return Tokens(text.masked_scatter((ids == FRAME)[..., None], frames), mask)
+        inputs = Tokens(text.masked_scatter(is_frame[..., None], frames), mask)
+        return inputs, *self.place(mask, is_frame, visual)
 
-    def _run(self, embeddings: Tensor, mask: Tensor, wanted: Tensor, **options: Any) -> Any:
+    def _run(
+        self, embeddings: Tensor, mask: Tensor, positions: Tensor, wanted: Tensor, **options: Any
+    ) -> Any:
         """Runs the LM with logits at the `wanted` positions only, as (1, wanted, vocabulary)."""
         if self._takes_positions:
-            options['position_ids'] = (mask.cumsum(1) - 1).clamp(min=0)[:, -embeddings.shape[1] :]
+            options['position_ids'] = positions
         # A hook, not a call of the head: some models scale or cap their logits after it.
         head = self.lm.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0][wanted][None]):
@@ -160,10 +198,3 @@ class HFCausalLM(LLM):
         ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side='left')
         ids = ids.to(self.lm.model.device)
         return ids.masked_fill(ids == -1, 0), ids != -1
-
-
-def _causal_config(settings: dict[str, Any]) -> Any:
-    kind = settings.pop('model_type', None)
-    if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f'model_type {kind!r} is no causal language model of transformers')
-    return CONFIG_MAPPING[kind](**settings)

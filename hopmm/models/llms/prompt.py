@@ -37,8 +37,12 @@ class PromptEncoder:
         if len(stop_ids) != 1:
             raise UserError(f'the tokenizer has no stop token {self.stop!r}; set `template`')
         self.stop_id = stop_ids[0]
-        added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special} | {self.stop}
+        added = tokenizer.added_tokens_decoder
+        others = {
+            number for number, token in added.items() if token.content in template.other_stops
+        }
+        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *others}
+        special = {token.content for token in added.values() if token.special} | {self.stop}
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile(f'({"|".join(map(re.escape, longest_first))})')
 

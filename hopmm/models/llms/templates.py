@@ -1,6 +1,6 @@
 """The fixed text around a conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,22 @@ class Template:
     """Stands where the frames would."""
     bos: bool = False
     """Whether the tokenizer's begin-of-sequence token, if it has one, comes first."""
+    other_stops: Sequence[str] = ()
+    """Tokens that also end a generated answer."""
+
+
+def _chatml(system: str | None, before_frame: str = '', after_frame: str = '\n') -> Template:
+    opening = '' if system is None else f'<|im_start|>system\n{system}<|im_end|>\n'
+    return Template(
+        start=f'{opening}<|im_start|>user\n',
+        before_frame=before_frame,
+        after_frame=after_frame,
+        ask='<|im_end|>\n<|im_start|>assistant\n',
+        before_answer='',
+        stop='<|im_end|>',
+        other_stops=('<|endoftext|>',),
+        next_turn='\n<|im_start|>user\n',
+    )
 
 
 TEMPLATES = {
@@ -47,6 +63,9 @@ TEMPLATES = {
         next_turn='USER: ',
     ),
     'plain': Template(bos=True, start='Question: ', ask='\nAnswer:', next_turn='\nQuestion: '),
+    'qwen2': _chatml('You are a helpful assistant.'),
+    'qwen2.5': _chatml('You are Qwen, created by Alibaba Cloud. You are a helpful assistant.'),
+    'qwen3_vl': _chatml(None, before_frame='<|vision_start|>', after_frame='<|vision_end|>'),
 }
 _BY_MODEL_TYPE = {'idefics3': 'smolvlm', 'smolvlm': 'smolvlm', 'llava': 'vicuna_v1'}
 

@@ -1,0 +1,4 @@
+# The Affinity and Question hints.
+_base_ = '../hop/hop_llava-1.5-7b_lingoqa.py'
+
+model = dict(hints=dict(semantic=None))

@@ -1,0 +1,4 @@
+# Parallel fusion that attends to [P, hint], as the paper's GFLOPs imply.
+_base_ = 'hop-parallel_llava-1.5-7b_lingoqa.py'
+
+model = dict(fusion=dict(attend_to_visual=True))

@@ -1,0 +1,4 @@
+# The Question hint alone.
+_base_ = '../hop/hop_llava-1.5-7b_lingoqa.py'
+
+model = dict(hints=dict(affinity=None, semantic=None))

@@ -1,0 +1,4 @@
+# Self-cross fusion.
+_base_ = '../hop/hop_llava-1.5-7b_lingoqa.py'
+
+model = dict(fusion=dict(type='SelfCrossAttention'))

@@ -1,0 +1,4 @@
+# HoP on 25% of LingoQA's training clips.
+_base_ = '../hop/hop_llava-1.5-7b_lingoqa.py'
+
+train_dataloader = dict(dataset=dict(share=0.25))

@@ -1,0 +1,7 @@
+# LLaVA-1.5-7B without hints, on LingoQA.
+_base_ = [
+    '../_base_/models/llava-1.5-7b.py',
+    '../_base_/datasets/lingoqa.py',
+    '../_base_/schedules/paper_1e.py',
+    '../_base_/default_runtime.py',
+]

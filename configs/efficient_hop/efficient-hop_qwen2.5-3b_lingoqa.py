@@ -1,0 +1,11 @@
+# Efficient HoP on Qwen2.5-3B, on LingoQA.
+_base_ = '../baselines/qwen2.5-3b_lingoqa.py'
+
+model = dict(
+    hints=dict(
+        affinity=dict(
+            type='DistilledAffinity', pretrained='work_dirs/affinity_llava-1.5-7b_lingoqa'),
+        semantic=dict(
+            type='HeadSemantic', pretrained='work_dirs/semantic_llava-1.5-7b_cityscapes', top_k=16),
+        question=dict(type='LLMQuestion')),
+    fusion=dict(type='JointCrossAttention'))

@@ -1,0 +1,205 @@
+# Every config that works by name. `Paper` is the score that the paper reports, not one of hopmm.
+Models:
+  - Name: smolvlm-256m_camvid
+    Config: baselines/smolvlm-256m_camvid.py
+    Description: SmolVLM-256M without hints, on CamVid-QA
+  - Name: llava-1.5-7b_lingoqa
+    Config: baselines/llava-1.5-7b_lingoqa.py
+    Description: LLaVA-1.5-7B without hints, on LingoQA
+    Paper: {Lingo-Judge: 63.2}
+  - Name: llava-1.5-7b_drama
+    Config: baselines/llava-1.5-7b_drama.py
+    Description: LLaVA-1.5-7B without hints, on DRAMA
+    Paper: {BLEU-4: 56.1}
+  - Name: llava-1.5-7b_bddx
+    Config: baselines/llava-1.5-7b_bddx.py
+    Description: LLaVA-1.5-7B without hints, on BDD-X
+    Paper: {CIDEr: 96.51}
+  - Name: qwen3-vl-2b_lingoqa
+    Config: baselines/qwen3-vl-2b_lingoqa.py
+    Description: Qwen3-VL-2B without hints, on LingoQA
+  - Name: smolvlm-500m_lingoqa
+    Config: baselines/smolvlm-500m_lingoqa.py
+    Description: SmolVLM-500M without hints, on LingoQA
+  - Name: smolvlm2-2.2b_lingoqa
+    Config: baselines/smolvlm2-2.2b_lingoqa.py
+    Description: SmolVLM2-2.2B without hints, on LingoQA
+  - Name: qwen2.5-3b_lingoqa
+    Config: baselines/qwen2.5-3b_lingoqa.py
+    Description: CLIP and Qwen2.5-3B without hints, on LingoQA
+  - Name: qwen2-0.5b_lingoqa
+    Config: baselines/qwen2-0.5b_lingoqa.py
+    Description: CLIP and Qwen2-0.5B without hints, on LingoQA
+  - Name: dinov2_llava-1.5-7b_lingoqa
+    Config: baselines/dinov2_llava-1.5-7b_lingoqa.py
+    Description: LLaVA-1.5-7B with DINOv2 in place of CLIP, on LingoQA
+    Paper: {Lingo-Judge: 62.8}
+  - Name: hop_smolvlm-256m_camvid
+    Config: hop/hop_smolvlm-256m_camvid.py
+    Description: HoP on SmolVLM-256M with small teachers, on CamVid-QA
+  - Name: hop_llava-1.5-7b_lingoqa
+    Config: hop/hop_llava-1.5-7b_lingoqa.py
+    Description: HoP on LLaVA-1.5-7B, on LingoQA
+    Paper: {Lingo-Judge: 67.8}
+  - Name: hop_llava-1.5-7b_drama
+    Config: hop/hop_llava-1.5-7b_drama.py
+    Description: HoP on LLaVA-1.5-7B, on DRAMA
+    Paper: {BLEU-4: 56.3}
+  - Name: hop_llava-1.5-7b_bddx
+    Config: hop/hop_llava-1.5-7b_bddx.py
+    Description: HoP on LLaVA-1.5-7B, on BDD-X
+    Paper: {CIDEr: 102.2}
+  - Name: hop_qwen3-vl-2b_lingoqa
+    Config: hop/hop_qwen3-vl-2b_lingoqa.py
+    Description: HoP on Qwen3-VL-2B, on LingoQA
+  - Name: hop_smolvlm-500m_lingoqa
+    Config: hop/hop_smolvlm-500m_lingoqa.py
+    Description: HoP on SmolVLM-500M, on LingoQA
+  - Name: hop_smolvlm2-2.2b_lingoqa
+    Config: hop/hop_smolvlm2-2.2b_lingoqa.py
+    Description: HoP on SmolVLM2-2.2B, on LingoQA
+  - Name: efficient-hop_llava-1.5-7b_lingoqa
+    Config: efficient_hop/efficient-hop_llava-1.5-7b_lingoqa.py
+    Description: Efficient HoP on LLaVA-1.5-7B, on LingoQA
+    Paper: {Lingo-Judge: 66.8}
+  - Name: efficient-hop_llava-1.5-7b_drama
+    Config: efficient_hop/efficient-hop_llava-1.5-7b_drama.py
+    Description: Efficient HoP on LLaVA-1.5-7B, on DRAMA
+    Paper: {BLEU-4: 56.2}
+  - Name: efficient-hop_llava-1.5-7b_bddx
+    Config: efficient_hop/efficient-hop_llava-1.5-7b_bddx.py
+    Description: Efficient HoP on LLaVA-1.5-7B, on BDD-X
+    Paper: {CIDEr: 99.8}
+  - Name: efficient-hop_qwen2.5-3b_lingoqa
+    Config: efficient_hop/efficient-hop_qwen2.5-3b_lingoqa.py
+    Description: Efficient HoP on Qwen2.5-3B, on LingoQA
+    Paper: {Lingo-Judge: 64.6}
+  - Name: efficient-hop_qwen2-0.5b_lingoqa
+    Config: efficient_hop/efficient-hop_qwen2-0.5b_lingoqa.py
+    Description: Efficient HoP on Qwen2-0.5B, on LingoQA
+    Paper: {Lingo-Judge: 57.6}
+  - Name: affinity_smolvlm-256m_camvid
+    Config: efficient_hop/affinity_smolvlm-256m_camvid.py
+    Description: "Stage 1: DINOv2-small distilled onto SmolVLM's encoder, on CamVid"
+  - Name: semantic_smolvlm-256m_camvid
+    Config: efficient_hop/semantic_smolvlm-256m_camvid.py
+    Description: "Stage 2: a slim Mask2Former head on SmolVLM's encoder, on CamVid"
+  - Name: efficient-hop_smolvlm-256m_camvid
+    Config: efficient_hop/efficient-hop_smolvlm-256m_camvid.py
+    Description: Efficient HoP on SmolVLM-256M, on CamVid-QA
+  - Name: affinity_llava-1.5-7b_lingoqa
+    Config: efficient_hop/affinity_llava-1.5-7b_lingoqa.py
+    Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on LingoQA's frames"
+  - Name: affinity_llava-1.5-7b_drama
+    Config: efficient_hop/affinity_llava-1.5-7b_drama.py
+    Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on DRAMA's frames"
+  - Name: affinity_llava-1.5-7b_bddx
+    Config: efficient_hop/affinity_llava-1.5-7b_bddx.py
+    Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on BDD-X's frames"
+  - Name: semantic_llava-1.5-7b_cityscapes
+    Config: efficient_hop/semantic_llava-1.5-7b_cityscapes.py
+    Description: "Stage 2: a Mask2Former head on LLaVA's encoder, on Cityscapes"
+  - Name: hop-a_llava-1.5-7b_lingoqa
+    Config: ablations/hop-a_llava-1.5-7b_lingoqa.py
+    Description: The Affinity hint alone
+    Paper: {Lingo-Judge: 64.6}
+  - Name: hop-s_llava-1.5-7b_lingoqa
+    Config: ablations/hop-s_llava-1.5-7b_lingoqa.py
+    Description: The Semantic hint alone, without the label embedding
+  - Name: hop-q_llava-1.5-7b_lingoqa
+    Config: ablations/hop-q_llava-1.5-7b_lingoqa.py
+    Description: The Question hint alone
+  - Name: hop-as_llava-1.5-7b_lingoqa
+    Config: ablations/hop-as_llava-1.5-7b_lingoqa.py
+    Description: The Affinity and Semantic hints, without the label embedding
+  - Name: hop-aq_llava-1.5-7b_lingoqa
+    Config: ablations/hop-aq_llava-1.5-7b_lingoqa.py
+    Description: The Affinity and Question hints
+  - Name: hop-sq_llava-1.5-7b_lingoqa
+    Config: ablations/hop-sq_llava-1.5-7b_lingoqa.py
+    Description: The Semantic and Question hints, without the label embedding
+  - Name: hop-asq_llava-1.5-7b_lingoqa
+    Config: ablations/hop-asq_llava-1.5-7b_lingoqa.py
+    Description: All three hints, without the label embedding
+  - Name: hop-a-similarity_llava-1.5-7b_lingoqa
+    Config: ablations/hop-a-similarity_llava-1.5-7b_lingoqa.py
+    Description: The Affinity hint alone, as a similarity matrix
+    Paper: {Lingo-Judge: 64.2}
+  - Name: hop-groundingdino_llava-1.5-7b_lingoqa
+    Config: ablations/hop-groundingdino_llava-1.5-7b_lingoqa.py
+    Description: The Semantic hint from GroundingDINO
+    Paper: {Lingo-Judge: 66.4}
+  - Name: hop-clip-text_llava-1.5-7b_lingoqa
+    Config: ablations/hop-clip-text_llava-1.5-7b_lingoqa.py
+    Description: The Question hint from CLIP's text encoder
+    Paper: {Lingo-Judge: 65.2}
+  - Name: hop-k8_llava-1.5-7b_lingoqa
+    Config: ablations/hop-k8_llava-1.5-7b_lingoqa.py
+    Description: 8 Semantic queries in place of 16
+  - Name: hop-k32_llava-1.5-7b_lingoqa
+    Config: ablations/hop-k32_llava-1.5-7b_lingoqa.py
+    Description: 32 Semantic queries in place of 16
+  - Name: hop-k64_llava-1.5-7b_lingoqa
+    Config: ablations/hop-k64_llava-1.5-7b_lingoqa.py
+    Description: 64 Semantic queries in place of 16
+  - Name: hop-concat_llava-1.5-7b_lingoqa
+    Config: ablations/hop-concat_llava-1.5-7b_lingoqa.py
+    Description: Fusion by concatenation
+    Paper: {Lingo-Judge: 58.8}
+  - Name: hop-self-cross_llava-1.5-7b_lingoqa
+    Config: ablations/hop-self-cross_llava-1.5-7b_lingoqa.py
+    Description: Self-cross fusion
+    Paper: {Lingo-Judge: 65.2}
+  - Name: hop-parallel_llava-1.5-7b_lingoqa
+    Config: ablations/hop-parallel_llava-1.5-7b_lingoqa.py
+    Description: Parallel fusion, as the paper prints it
+    Paper: {Lingo-Judge: 66.6}
+  - Name: hop-parallel-p_llava-1.5-7b_lingoqa
+    Config: ablations/hop-parallel-p_llava-1.5-7b_lingoqa.py
+    Description: Parallel fusion that attends to [P, hint], as the paper's GFLOPs imply
+    Paper: {Lingo-Judge: 66.6}
+  - Name: hop-sequential_llava-1.5-7b_lingoqa
+    Config: ablations/hop-sequential_llava-1.5-7b_lingoqa.py
+    Description: Sequential fusion, as the paper prints it
+    Paper: {Lingo-Judge: 67.0}
+  - Name: hop-sequential-p_llava-1.5-7b_lingoqa
+    Config: ablations/hop-sequential-p_llava-1.5-7b_lingoqa.py
+    Description: Sequential fusion that attends to [P, hint], as the paper's GFLOPs imply
+    Paper: {Lingo-Judge: 67.0}
+  - Name: hop_llava-1.5-7b_lingoqa-25pct
+    Config: ablations/hop_llava-1.5-7b_lingoqa-25pct.py
+    Description: HoP on 25% of LingoQA's training clips
+    Paper: {Lingo-Judge: 64.0}
+  - Name: llava-1.5-7b_lingoqa-25pct
+    Config: ablations/llava-1.5-7b_lingoqa-25pct.py
+    Description: The baseline on 25% of LingoQA's training clips
+  - Name: hop_llava-1.5-7b_lingoqa-50pct
+    Config: ablations/hop_llava-1.5-7b_lingoqa-50pct.py
+    Description: HoP on 50% of LingoQA's training clips
+  - Name: llava-1.5-7b_lingoqa-50pct
+    Config: ablations/llava-1.5-7b_lingoqa-50pct.py
+    Description: The baseline on 50% of LingoQA's training clips
+  - Name: hop_llava-1.5-7b_lingoqa-75pct
+    Config: ablations/hop_llava-1.5-7b_lingoqa-75pct.py
+    Description: HoP on 75% of LingoQA's training clips
+  - Name: llava-1.5-7b_lingoqa-75pct
+    Config: ablations/llava-1.5-7b_lingoqa-75pct.py
+    Description: The baseline on 75% of LingoQA's training clips
+  - Name: align_vicuna-7b_llava-558k
+    Config: llava_stages/align_vicuna-7b_llava-558k.py
+    Description: "LLaVA's first stage for Vicuna-7B: the adapter alone learns from captions"
+  - Name: instruct_vicuna-7b_llava-665k
+    Config: llava_stages/instruct_vicuna-7b_llava-665k.py
+    Description: "LLaVA's second stage for Vicuna-7B: the adapter and the LLM learn from conversations"
+  - Name: align_qwen2.5-3b_llava-558k
+    Config: llava_stages/align_qwen2.5-3b_llava-558k.py
+    Description: "LLaVA's first stage for Qwen2.5-3B: the adapter alone learns from captions"
+  - Name: instruct_qwen2.5-3b_llava-665k
+    Config: llava_stages/instruct_qwen2.5-3b_llava-665k.py
+    Description: "LLaVA's second stage for Qwen2.5-3B: the adapter and the LLM learn from conversations"
+  - Name: align_qwen2-0.5b_llava-558k
+    Config: llava_stages/align_qwen2-0.5b_llava-558k.py
+    Description: "LLaVA's first stage for Qwen2-0.5B: the adapter alone learns from captions"
+  - Name: instruct_qwen2-0.5b_llava-665k
+    Config: llava_stages/instruct_qwen2-0.5b_llava-665k.py
+    Description: "LLaVA's second stage for Qwen2-0.5B: the adapter and the LLM learn from conversations"

@@ -1,0 +1,68 @@
+"""Runs a model of any size in seconds and little memory, to learn its shapes and its cost.
+
+The meta device will not do, since `forward` reads values such as masks. So each weight is one zero,
+repeated, and matrix products are counted and answered with zeros.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import conv2d, conv3d, conv_transpose2d, linear
+from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from hopmm.compat.transformers_meta import building_on
+from hopmm.config.components import build
+from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.true_size import without_weights
+from hopmm.registry import MODELS
+
+_WITH_WEIGHTS = (linear, conv2d, conv3d, conv_transpose2d, torch.addmm)
+_PRODUCTS = (attend, torch.matmul, torch.Tensor.matmul, torch.bmm, torch.einsum)
+
+
+def build_hollow(model_cfg: Mapping) -> Any:
+    with building_on('meta'):
+        model = build(MODELS, without_weights(model_cfg), 'model')
+    for part in pretrained_parts(model).values():
+        part.source = None
+    stand_ins: dict[torch.Tensor, torch.Tensor] = {}  # so that tied weights stay one
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    tensors[name] = stand_ins.setdefault(tensor, _zeros_for(tensor))
+    return model.eval()
+
+
+class ProductCounter(TorchFunctionMode):
+    """Counts multiply-adds under (`part`, 'weights' or 'attention'), and computes none of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.part = ''
+        self.counts: Counter[tuple[str, str]] = Counter()
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        is_fused = func is nn.functional.multi_head_attention_forward
+        if not is_fused and func not in _WITH_WEIGHTS and func not in _PRODUCTS:
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to('meta'), (args, kwargs or {}))
+        with FlopCounterMode(display=False) as counter:
+            result = func(*args, **kwargs)
+        for op, flops in counter.get_flop_counts().get('Global', {}).items():
+            has_weights = func in _WITH_WEIGHTS or (is_fused and op is not torch.ops.aten.bmm)
+            self.counts[self.part, 'weights' if has_weights else 'attention'] += flops // 2
+        return tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), result)
+
+
+def _zeros_for(tensor: torch.Tensor) -> torch.Tensor:
+    zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+    return nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros

@@ -1,0 +1,63 @@
+"""Trains a config after the configs whose results it needs."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mmengine.config import Config
+
+from hopmm.config.catalog import list_models
+from hopmm.config.loading import load_config
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+
+
+def train_stages(
+    config: str, processes: int = 1, tiny: bool = False, options: Sequence[str] = ()
+) -> Path:
+    """Skips each stage that has finished, resumes one that has not, and returns the work folder.
+
+    Args:
+        options: `--cfg-options` for every stage.
+    """
+    cfg = load_config(config)
+    results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in _needs(cfg)]
+    work_dir = Path('work_dirs', Path(cfg.filename).stem + ('_tiny' if tiny else ''))
+    if _has_finished(work_dir):
+        print(f'{work_dir} has finished; skipped', file=sys.stderr)
+        return work_dir
+    command = ['-m', 'hopmm.cli', 'train', config, '--resume', '--work-dir', str(work_dir)]
+    command += ['--tiny'] * tiny + (
+        ['--cfg-options', *results, *options] if results or options else []
+    )
+    if processes > 1:
+        port = os.environ.get('PORT', '29500')
+        launcher = ['-m', 'hopmm.cli.launch', f'--nproc-per-node={processes}']
+        command = [*launcher, f'--master-port={port}', *command]
+    print(f'Training {work_dir}', file=sys.stderr)
+    subprocess.run([sys.executable, *command], stdout=subprocess.DEVNULL, check=False)
+    if not _has_finished(work_dir):
+        raise UserError(f'{work_dir} did not finish; once that is mended, run this again')
+    return work_dir
+
+
+def _needs(cfg: Config) -> Iterator[tuple[str, str]]:
+    """Each key that holds `work_dirs/NAME`, where NAME is a config's, and that name."""
+    hints = cfg.model.get('hints') or {}
+    sources = {f'model.hints.{n}.pretrained': h.get('pretrained') for n, h in hints.items() if h}
+    for key, source in {**sources, 'load_from': cfg.get('load_from')}.items():
+        if (
+            source
+            and Path(source).parent == Path('work_dirs')
+            and Path(source).name in list_models()
+        ):
+            yield key, Path(source).name
+
+
+def _has_finished(work_dir: Path) -> bool:
+    if not (work_dir / LAST_CHECKPOINT).is_file():
+        return False
+    meta = Checkpoint.open(work_dir).meta
+    return meta['iter'] >= meta['max_iters']

@@ -1,0 +1,32 @@
+"""On a CPU without native bf16, PyTorch's bf16 matrix products are many times slower than fp32's.
+So they are widened one at a time, and the weights stay small.
+
+Can go when its fallback kernels do that themselves.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+_FEW_ROWS = 4  # up to here, widening a weight costs more than it saves
+
+
+class WidenedProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_product = args and func in (linear, conv2d, scaled_dot_product_attention)
+        if not is_product or not torch.is_autocast_enabled('cpu'):
+            return func(*args, **kwargs)
+        if func is linear and args[0].numel() <= _FEW_ROWS * args[0].shape[-1]:
+            return func(*args, **kwargs)
+        with torch.autocast('cpu', enabled=False):
+            return func(*map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()}).bfloat16()
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.is_floating_point() else value

@@ -1,0 +1,35 @@
+"""transformers has Qwen3-VL only as a whole. These are its tower and its LLM on their own.
+
+Can go when it has a class for each. It is imported on demand, since transformers 4.48 lacks both.
+"""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from hopmm.errors import UserError
+
+if transformers.__version__.startswith('4.'):
+    raise UserError('Qwen3-VL needs transformers 5: pip install -U transformers')
+
+
+class Qwen3VLTower(transformers.Qwen3VLVisionModel):
+    """Without the mergers, so its outputs are single patches."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.merger = nn.Identity()
+        self.deepstack_merger_list = nn.ModuleList(
+            nn.Identity() for _ in config.deepstack_visual_indexes
+        )
+
+
+class Qwen3VLTextForCausalLM(transformers.Qwen3ForCausalLM):
+    config_class = transformers.Qwen3VLTextConfig
+
+    def __init__(self, config: Any) -> None:
+        transformers.PreTrainedModel.__init__(self, config)
+        self.model = transformers.Qwen3VLTextModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()

@@ -1,0 +1,58 @@
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mmengine.dataset import BaseDataset
+
+from hopmm.datasets.selection import DriveFilter
+from hopmm.errors import UserError
+from hopmm.registry import DATASETS
+
+_CLASSES = (
+    *('sky', 'building', 'pole', 'road', 'pavement', 'tree'),
+    *('sign', 'fence', 'car', 'pedestrian', 'cyclist'),
+)
+_UNLABELLED, _IGNORED = 11, 255
+
+
+@DATASETS.register_module()
+class CamVidDataset(BaseDataset):
+    """CamVid's label maps for mmsegmentation: `SPLIT/NAME.jpg` or `.png`, `SPLITannot/NAME.png`.
+
+    Args:
+        drives, without_drives: See `DriveFilter`. A frame's drive is its name up to the `_`.
+    """
+
+    METAINFO: ClassVar[dict] = {'classes': _CLASSES}
+
+    def __init__(
+        self,
+        data_root: str,
+        split: str,
+        pipeline: Sequence[dict | Callable],
+        drives: Sequence[str] | None = None,
+        without_drives: Sequence[str] | None = None,
+    ) -> None:
+        self.folder = Path(data_root, split)
+        self.drives = DriveFilter(drives, without_drives)
+        super().__init__(pipeline=pipeline)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        images = sorted(p for p in self.folder.glob('[!.]*') if p.suffix in ('.jpg', '.png'))
+        if not images:
+            raise UserError(f'{self.folder} has no .jpg or .png frames; set HOPMM_DATA')
+        rows = [self._row(p) for p in images if self.drives.keeps(p.stem.partition('_')[0])]
+        self.drives.check_names(str(self.folder))
+        return rows
+
+    def _row(self, image: Path) -> dict[str, Any]:
+        labels = Path(f'{self.folder}annot', f'{image.stem}.png')
+        if not labels.is_file():
+            raise UserError(f'{image} has no label map {labels}')
+        return {
+            'img_path': str(image),
+            'seg_map_path': str(labels),
+            'label_map': {_UNLABELLED: _IGNORED},
+            'reduce_zero_label': False,
+            'seg_fields': [],
+        }

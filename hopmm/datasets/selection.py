@@ -1,0 +1,40 @@
+"""Parts of a data set, by drive or as a share of its clips."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from hopmm.errors import UserError, some_of
+
+
+class DriveFilter:
+    """Keeps the rows of `drives`, or all, but for those of `without_drives`."""
+
+    def __init__(self, drives: Sequence[str] | None, without_drives: Sequence[str] | None) -> None:
+        self.wanted, self.unwanted = _as_set(drives), _as_set(without_drives)
+        self.seen: set[str] = set()
+
+    def keeps(self, drive: str | None) -> bool:
+        if drive is not None:
+            self.seen.add(drive)
+        return drive not in self.unwanted and (not self.wanted or drive in self.wanted)
+
+    def check_names(self, where: str) -> None:
+        """A misspelt drive would otherwise stay in training."""
+        if unknown := (self.wanted | self.unwanted) - self.seen:
+            raise UserError(
+                f'{where} has no drive {some_of(unknown)}; it has {some_of(self.seen, 8) or "none"}'
+            )
+
+
+def draw_share(clips: Sequence[Hashable], share: float, seed: int) -> list[int]:
+    """The rows of that share of the clips. With one seed, a smaller share lies within a larger."""
+    distinct = list(dict.fromkeys(clips))
+    # RandomState, because numpy keeps its stream the same from version to version.
+    order = np.random.RandomState(seed).permutation(len(distinct))
+    drawn = {distinct[index] for index in order[: max(round(share * len(distinct)), 1)]}
+    return [row for row, clip in enumerate(clips) if clip in drawn]
+
+
+def _as_set(names: Sequence[str] | None) -> set[str]:
+    return set(map(str, names if isinstance(names, list | tuple) else [names])) if names else set()

@@ -1,0 +1,59 @@
+"""Which encoder and LLM a pretrained adapter belongs with. Equal widths do not tell."""
+
+from pathlib import Path
+
+from torch import nn
+
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.hub import CLIP, is_weights_file, read_config, reading
+from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.checkpoints.weights import find_layout
+from hopmm.models.encoders import CLIPEncoder
+
+
+def check_pairing(source: str, encoder: nn.Module, llm: nn.Module) -> None:
+    """They are the ones in the adapter's own checkpoint, or the CLIP that a LLaVA was built on."""
+    if _comes_from(encoder, [source]) and _comes_from(llm, [source]):
+        return
+    with reading(source):
+        names, _ = find_layout(source, [{'': ''}, {'projector/': ''}])
+    if any('embed_tokens' in name for name in names) and not _comes_from(llm, [source]):
+        raise _mismatch(source, 'llm', llm, 'its own LLM')
+    towers = [source] if any('patch_embed' in name for name in names) else []
+    if not is_weights_file(source) and any('_projector.' in name for name in names):
+        towers += _clip_of_llava(source)
+    # xtuner's checkpoints neither hold a frozen encoder nor name it.
+    if not (_comes_from(encoder, towers) if towers else isinstance(encoder, CLIPEncoder)):
+        raise _mismatch(source, 'encoder', encoder, f'the tower of {" or ".join(towers) or "CLIP"}')
+
+
+def _clip_of_llava(source: str) -> list[str]:
+    config = read_config(source)
+    if hasattr(config, 'mm_vision_tower'):
+        return [config.mm_vision_tower]
+    tower = getattr(config, 'vision_config', config)
+    is_stock = tower.model_type.startswith('clip') and tower.image_size == 336
+    return [CLIP] if is_stock else []
+
+
+def _comes_from(part: nn.Module, sources: list[str]) -> bool:
+    own = [module.source for module in pretrained_parts(part).values() if module.source]
+    return any(_is_same_model(one, other) for one in own for other in sources)
+
+
+def _is_same_model(one: str, other: str) -> bool:
+    """A folder is taken for a hub model's copy if its path holds that model's name."""
+    local = [Path(name).resolve() for name in (one, other) if Path(name).exists()]
+    if len(local) == 1:
+        name = (other if Path(one).exists() else one).rpartition('/')[2]
+        return any(part.rpartition('--')[2] == name for part in local[0].parts)
+    return local[0] == local[1] if local else one == other
+
+
+def _mismatch(source: str, key: str, part: nn.Module, wanted: str) -> UserError:
+    own = ', '.join(module.source or 'no file' for module in pretrained_parts(part).values())
+    return UserError(
+        f'model.adapter: {source} was trained with {wanted}, and model.{key} is a '
+        f'{type(part).__name__} from {own or "no file"}; set model.adapter.pretrained=None to '
+        'train a new adapter, or model.adapter.allow_mismatch=True to start from this one'
+    )

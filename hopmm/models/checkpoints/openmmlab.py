@@ -1,0 +1,88 @@
+"""Frozen models of mmdet, mmsegmentation and mmpretrain, with the weights of a `.pth` file."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config, ConfigDict
+from mmengine.registry import DefaultScope
+from torch import Tensor
+
+from hopmm.compat.mmengine_logs import quiet_initialisation
+from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
+from hopmm.compat.transformers_meta import building_on
+from hopmm.errors import UserError, first_line
+from hopmm.models.checkpoints.hub import Layout
+from hopmm.models.checkpoints.pretrained import Pretrained
+from hopmm.registry import MODELS
+
+_NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'data_preprocessor.')
+
+
+class ToolboxModel(Pretrained):
+    """`cfg`'s type starts with its toolbox, as in `mmdet.DINO`. Inner types need not."""
+
+    def __init__(
+        self,
+        cfg: Mapping,
+        source: str | None,
+        layouts: Sequence[Layout] = ({'': ''},),
+        others: Sequence[str] = (),
+    ) -> None:
+        toolbox = str(cfg.get('type')).partition('.')[0]
+        if toolbox not in TOOLBOXES:
+            raise UserError(
+                f'architecture.type must start with one of {", ".join(TOOLBOXES)} and a dot, '
+                f'and is {cfg.get("type")!r}'
+            )
+        import_toolbox(toolbox)
+        device = torch.empty(0).device
+        try:
+            with DefaultScope.overwrite_default_scope(toolbox), building_on(device):
+                model = MODELS.build(ConfigDict(_without_downloads(cfg)))
+                if source is None and device.type != 'meta':
+                    with quiet_initialisation():
+                        model.init_weights()
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f'architecture: {first_line(error)}') from error
+        model.requires_grad_(False).eval()
+        super().__init__(model, source, layouts, _NOT_WEIGHTS, others)
+
+    def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+        # The model's own hooks rename older tensors, and resize position embeddings.
+        try:
+            missing, unused = self.model.load_state_dict(tensors, strict=False)
+        except RuntimeError as error:
+            raise UserError(
+                f'{self.source} does not fit: {str(error).splitlines()[1].strip()}'
+            ) from error
+        return {'it lacks': list(filter(self._is_wanted, missing)), 'nothing takes': unused}
+
+
+def read_model_config(architecture: Mapping | str) -> Mapping:
+    """A config file's `model`. `mmdet::PATH` names one of the files that mmdet ships."""
+    if not isinstance(architecture, str):
+        return architecture
+    package, _, name = architecture.rpartition('::')
+    spec = find_spec(package) if package in TOOLBOXES else None
+    path = Path(spec.origin or '').parent / '.mim' / 'configs' / name if spec else architecture
+    try:
+        cfg = Config.fromfile(str(path), import_custom_modules=False)
+        return {**cfg.model, 'type': f'{cfg.default_scope}.{cfg.model.type.rpartition(".")[2]}'}
+    except Exception as error:  # a config is a program, and may raise anything
+        raise UserError(f'architecture: {architecture}: {first_line(error)}') from error
+
+
+def _without_downloads(node: Any) -> Any:
+    """Drops each `init_cfg` of ImageNet weights, which the whole model's would only replace."""
+    if isinstance(node, list):
+        return list(map(_without_downloads, node))
+    if not isinstance(node, Mapping):
+        return node
+    return {
+        key: _without_downloads(value)
+        for key, value in node.items()
+        if not (key == 'init_cfg' and 'Pretrained' in str(value)) and key != 'pretrained'
+    }

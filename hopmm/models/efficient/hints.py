@@ -1,0 +1,136 @@
+"""The hints of Efficient HoP. They read the encoder's tokens, and so run no backbone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import ConfigDict
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from hopmm.config.components import build
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.hub import Layout
+from hopmm.models.checkpoints.pretrained import Pretrained
+from hopmm.models.efficient.decoder import AffinityDecoder
+from hopmm.models.efficient.segmentation import frame_maps
+from hopmm.models.encoders import Encoder
+from hopmm.models.hints import Hint
+from hopmm.models.hints.openmmlab import QueryRecorder, blank_samples
+from hopmm.models.hints.queries import QueryHint
+from hopmm.registry import HINTS, MODELS
+from hopmm.structures import Context, Features, Tokens
+
+
+class Stage:
+    """The checkpoint of an earlier stage, or with `pretrained=None` a head with random weights."""
+
+    def __init__(self, pretrained: str | None, architecture: Mapping | None, holds: str) -> None:
+        if pretrained is None and architecture is None:
+            raise UserError('give `pretrained`, or `architecture` for random weights')
+        try:
+            self.checkpoint = Checkpoint.open(pretrained) if pretrained else None
+        except UserError as error:
+            raise UserError(f'{error} (tools/train_stages.py trains the heads first)') from error
+        stored = self.checkpoint.meta.get('config', {}).get('model', {}) if self.checkpoint else {}
+        self.architecture = ConfigDict(architecture or stored)
+        if holds not in self.architecture:
+            raise UserError(f'{pretrained or "architecture"} has no {holds}; name the other head')
+
+    def hold(self, head: nn.Module, layout: Layout) -> Pretrained:
+        source = str(self.checkpoint.folder) if self.checkpoint else None
+        return Pretrained(head.requires_grad_(False), source, [layout])
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        if self.checkpoint is None:
+            return
+        then, now = self.checkpoint.meta['encoder'], encoder.describe()
+        for key in ('type', 'width', 'layer', 'view', 'weights'):
+            if then[key] != now[key]:
+                raise UserError(
+                    f'{self.checkpoint.folder} was trained on an encoder with {key} {then[key]} '
+                    f'({then["source"]}), and this one has {now[key]} ({now["source"]}); '
+                    'use that encoder, or train the head on this one'
+                )
+
+
+@HINTS.register_module()
+class DistilledAffinity(Hint):
+    """The frozen decoder of an `AffinityDistiller`, in place of its teacher.
+
+    Args:
+        pretrained: That stage's work folder or checkpoint.
+        architecture: For random weights: `decoder`, a config, and `out_width`.
+    """
+
+    reads = ('frames', 'visual')
+
+    def __init__(
+        self, visual_width: int, pretrained: str | None, architecture: Mapping | None = None
+    ) -> None:
+        super().__init__()
+        self.stage = Stage(pretrained, architecture, holds='decoder')
+        self.out_width = self.stage.architecture.get('out_width')
+        if checkpoint := self.stage.checkpoint:
+            visual_width = int(checkpoint.meta['encoder']['width'])  # check_encoder names a misfit
+            with safe_open(checkpoint.weights_file, 'pt') as tensors:
+                (self.out_width,) = tensors.get_slice('decoder.output.bias').get_shape()
+        told = {'visual_width': visual_width, 'out_width': self.out_width}
+        decoder = build(
+            MODELS, self.stage.architecture.decoder, 'architecture.decoder', AffinityDecoder, **told
+        )
+        self.head = self.stage.hold(decoder, {'decoder.': ''})
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        self.stage.check_encoder(encoder)
+
+    def extract(self, context: Context) -> Features:
+        return {'patches': self.head(context.visual.maps())}
+
+    def forward(self, features: Features, context: Context) -> Tokens:
+        return Tokens.patches(features['patches'], context.visual.grids or ())
+
+
+@HINTS.register_module()
+class HeadSemantic(QueryHint):
+    """The most confident queries of a frozen Mask2Former head on the encoder's own tokens.
+
+    Args:
+        pretrained: The segmentation stage's work folder or checkpoint.
+        architecture: For random weights: `neck` and `decode_head`, as in that stage's config.
+        top_k, label_embedding: See `QueryHint`.
+    """
+
+    reads = ('frames', 'visual')
+
+    def __init__(
+        self,
+        pretrained: str | None,
+        architecture: Mapping | None = None,
+        top_k: int = 16,
+        label_embedding: bool = True,
+    ) -> None:
+        stage = Stage(pretrained, architecture, holds='decode_head')
+        head = _NeckAndHead(stage.architecture)
+        if pretrained is None:
+            head.decode_head.init_weights()
+        queries = QueryRecorder(head.decode_head)
+        super().__init__(queries.count, queries.width, queries.labels, top_k, label_embedding)
+        self.stage, self.queries = stage, queries
+        self.head = stage.hold(head, {'decode_head.': 'decode_head.', 'neck.': 'neck.'})
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        self.stage.check_encoder(encoder)
+
+    def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
+        return self.queries.record(self.head, frame_maps(context.visual, context))
+
+
+class _NeckAndHead(nn.Module):
+    def __init__(self, architecture: Any) -> None:
+        super().__init__()
+        self.neck = build(MODELS, architecture.neck, 'architecture.neck')
+        self.decode_head = build(MODELS, architecture.decode_head, 'architecture.decode_head')
+
+    def forward(self, maps: Tensor) -> Any:
+        return self.decode_head(self.neck([maps]), blank_samples(maps))

@@ -1,0 +1,100 @@
+"""hopmm's two parts of an mmsegmentation model: the backbone and the neck."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import roi_align
+
+from hopmm.compat.openmmlab import import_toolbox
+from hopmm.config.components import build
+from hopmm.errors import UserError
+from hopmm.models.encoders import Encoder
+from hopmm.models.token_source import FeatureCache, run_source
+from hopmm.registry import MODELS
+from hopmm.structures import Context, Frame, Tokens
+
+
+@MODELS.register_module()
+class EncoderBackbone(nn.Module):
+    """A frozen hopmm encoder as mmseg's backbone. It takes each image as HoP takes a frame.
+
+    So the images must come as they are: RGB from 0 to 255, and not normalised.
+    """
+
+    def __init__(self, encoder: Mapping) -> None:
+        super().__init__()
+        self.encoder: Encoder = build(MODELS, encoder, 'model.backbone.encoder', Encoder)
+        self.feature_cache: FeatureCache | None = None
+        self.requires_grad_(False).train()
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        if not torch.equal(images, images.round().clamp(0, 255)):
+            raise UserError(
+                'model.data_preprocessor: leave out mean and std; the encoder normalises'
+            )
+        frames = list(map(Frame, images.byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()))
+        context = Context(self.encoder.view, images.device, {'frames': frames})
+        visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
+        return (frame_maps(visual, context),)
+
+    def train(self, mode: bool = True) -> 'EncoderBackbone':
+        return super().train(False)
+
+
+def frame_maps(visual: Tokens, context: Context) -> Tensor:
+    """What the neck gets, in training and inside HoP alike: P as maps, without the view's padding.
+
+    The frames have one size. Where their edges fall between patches, this is a plain crop.
+    """
+    maps = visual.maps().float()
+    left, top, right, bottom = box = context.view.content(context.frames[0])
+    size = max(round(bottom - top), 2), max(round(right - left), 2)  # the neck halves it
+    if size == maps.shape[2:]:
+        return maps
+    return roi_align(maps, [maps.new_tensor([box])] * len(maps), size, 1, 1, aligned=True)
+
+
+@MODELS.register_module()
+class ViTDetPyramid(nn.Module):
+    """ViTDet's simple feature pyramid: from one map, maps 4, 2, 1 and 0.5 times as fine.
+
+    Args:
+        narrow_to: Narrows the map to this width first, which ViTDet does not. It saves most of the
+            cost.
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int = 256, narrow_to: int | None = None
+    ) -> None:
+        super().__init__()
+        norm = import_toolbox('mmpretrain').utils.LayerNorm2d
+        self.narrow = nn.Conv2d(in_channels, narrow_to, 1) if narrow_to else nn.Identity()
+        width = narrow_to or in_channels
+
+        def halve(channels: int) -> nn.Module:
+            return nn.ConvTranspose2d(channels, channels // 2, 2, stride=2)
+
+        resamplers: list[tuple[list[nn.Module], int]] = [
+            ([halve(width), norm(width // 2), nn.GELU(), halve(width // 2)], width // 4),
+            ([halve(width)], width // 2),
+            ([], width),
+            ([nn.MaxPool2d(2)], width),
+        ]
+        self.levels = nn.ModuleList(
+            nn.Sequential(
+                *layers,
+                nn.Conv2d(channels, out_channels, 1, bias=False),
+                norm(out_channels),
+                nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False),
+                norm(out_channels),
+            )
+            for layers, channels in resamplers
+        )
+        self.in_channels = in_channels
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if maps[-1].shape[1] != self.in_channels:
+            raise UserError(f"model.neck.in_channels must be the encoder's {maps[-1].shape[1]}")
+        narrowed = self.narrow(maps[-1])
+        return tuple(level(narrowed) for level in self.levels)

@@ -1,0 +1,52 @@
+"""Encoders from the towers that also serve as Affinity hints."""
+
+from collections.abc import Mapping, Sequence
+
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from hopmm.models.encoders.base import Encoder
+from hopmm.models.towers import DINOv2Tower, MMPretrainTower, Tower
+from hopmm.registry import MODELS
+from hopmm.structures import Context, Features, View
+from hopmm.structures.tokens import flatten_maps
+
+
+class TowerEncoder(Encoder):
+    def __init__(self, tower: Tower, view: str) -> None:
+        super().__init__()
+        self.tower = tower
+        self.view = View(view, tower.image_size, tower.patch_size)
+        self.out_width = tower.width
+
+    def extract(self, context: Context) -> Features:
+        return {'patches': flatten_maps(self.tower.maps(context.images()))}
+
+
+@MODELS.register_module()
+class DINOv2Encoder(TowerEncoder):
+    """DINOv2's last layer. At 336 pixels it has CLIP's 24 x 24 patches."""
+
+    def __init__(
+        self,
+        pretrained: str | None = 'facebook/dinov2-large',
+        architecture: Mapping | str | None = None,
+        image_size: int = 336,
+        view: str = 'pad',
+    ) -> None:
+        super().__init__(DINOv2Tower(pretrained, architecture, image_size), view)
+
+
+@MODELS.register_module()
+class MMPretrainEncoder(TowerEncoder):
+    """Any backbone of mmpretrain. See `MMPretrainTower`."""
+
+    def __init__(
+        self,
+        architecture: Mapping,
+        pretrained: str | None,
+        image_size: int = 224,
+        mean: Sequence[float] = IMAGENET_DEFAULT_MEAN,
+        std: Sequence[float] = IMAGENET_DEFAULT_STD,
+        view: str = 'pad',
+    ) -> None:
+        super().__init__(MMPretrainTower(architecture, pretrained, image_size, mean, std), view)

@@ -1,0 +1,83 @@
+"""Frozen models from images to feature maps, which serve as an encoder or as an Affinity hint."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torchvision.transforms.functional import normalize
+from transformers import Dinov2Config, Dinov2Model
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from hopmm.config.components import arguments_of, resolve
+from hopmm.errors import UserError, require_positive_int
+from hopmm.models.checkpoints.hub import read_architecture
+from hopmm.models.checkpoints.openmmlab import ToolboxModel
+from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.registry import MODELS
+
+_WITHOUT_POOLING = {'out_type': 'featmap', 'gap_before_final_norm': False}
+_BESIDE_A_BACKBONE = ('neck.', 'head.', 'data_preprocessor.', 'target_generator.')
+
+
+class DINOv2Tower(Backbone):
+    def __init__(
+        self, pretrained: str | None, architecture: Mapping | str | None, image_size: int
+    ) -> None:
+        config = Dinov2Config(**read_architecture(pretrained, architecture, families=('dinov2',)))
+        require_positive_int('image_size', image_size)
+        _check_multiple(image_size, config.patch_size)
+        super().__init__(Dinov2Model, config, pretrained)
+        self.image_size, self.patch_size = image_size, config.patch_size
+        self.width = config.hidden_size
+
+    def maps(self, images: Tensor) -> Tensor:
+        """From RGB between 0 and 1 to (frames, width, grid height, grid width)."""
+        pixels = normalize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        patches = self(pixel_values=pixels).last_hidden_state[:, 1:]  # without CLS
+        return patches.transpose(1, 2).unflatten(2, (images.shape[2] // self.patch_size, -1))
+
+
+class MMPretrainTower(ToolboxModel):
+    """The last of a backbone's outputs.
+
+    Args:
+        architecture: The backbone's config, such as `dict(type='ConvNeXt', arch='tiny')`.
+        pretrained: The `.pth` file of the backbone or of a model around it. None leaves it random.
+        mean, std: As it was trained, for RGB between 0 and 1.
+    """
+
+    def __init__(
+        self,
+        architecture: Mapping,
+        pretrained: str | None,
+        image_size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+    ) -> None:
+        require_positive_int('image_size', image_size)
+        if max(*mean, *std) > 1:
+            raise UserError('mean and std are for pixels between 0 and 1; divide them by 255')
+        cfg = dict(architecture) if isinstance(architecture, Mapping) else {}
+        cfg['type'] = f'mmpretrain.{str(cfg.get("type")).removeprefix("mmpretrain.")}'
+        taken = arguments_of(resolve(MODELS, cfg, 'architecture')) or ()
+        cfg.update({key: value for key, value in _WITHOUT_POOLING.items() if key in taken})
+        super().__init__(cfg, pretrained, ({'backbone.': ''}, {'': ''}), _BESIDE_A_BACKBONE)
+        self.image_size, self.mean, self.std = image_size, list(mean), list(std)
+        with torch.no_grad():  # backbones share no attribute that tells these sizes
+            shape = self.model(torch.zeros(1, 3, image_size, image_size))[-1].shape
+        if len(shape) != 4:
+            raise UserError(f'{cfg["type"]} gives {list(shape)}, and not a map of features')
+        self.width, self.patch_size = shape[1], round(image_size / shape[2])
+        _check_multiple(image_size, shape[2] * self.patch_size)
+
+    def maps(self, images: Tensor) -> Tensor:
+        pixels = normalize(images, self.mean, self.std)
+        return self(pixels.to(next(self.parameters()).dtype))[-1]
+
+
+Tower = DINOv2Tower | MMPretrainTower
+
+
+def _check_multiple(image_size: int, step: int) -> None:
+    if image_size % step:  # the remainder would be cropped or padded, shifting the grid
+        raise UserError(f'image_size {image_size} is no multiple of {step}')

@@ -1,0 +1,55 @@
+"""A config's twin at true size with random weights. For the shipped bases it needs no download."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hopmm import models
+from hopmm.config.components import build
+from hopmm.models.parts import rewrite_parts, stage_model
+from hopmm.registry import MODELS
+
+_KINDS = {
+    'encoder': models.Encoder,
+    'hint': models.Hint,
+    'adapter': models.Adapter,
+    'llm': models.LLM,
+}
+
+
+def without_weights(model_cfg: Mapping) -> dict[str, Any]:
+    """Parts whose architecture hopmm does not ship stay as they are."""
+    return rewrite_parts(model_cfg, _without_weights)
+
+
+@cache
+def shipped_architectures() -> dict[str, dict[str, dict]]:
+    """For a hub name and a kind of part, the keys that stand in for `pretrained`."""
+    return json.loads(Path(__file__).with_name('architectures.json').read_bytes())
+
+
+def _without_weights(part: type, cfg: dict) -> dict:
+    default = inspect.signature(part).parameters.get('pretrained')
+    source = cfg.get('pretrained', default and default.default)
+    is_head = issubclass(part, models.DistilledAffinity | models.HeadSemantic)
+    if is_head and source and not Path(source).exists():
+        return {**cfg, 'pretrained': None, 'architecture': _head_architecture(source)}
+    shipped = shipped_architectures().get(source or '', {})
+    for kind, base in _KINDS.items():
+        if issubclass(part, base) and kind in shipped:
+            return {**shipped[kind], **cfg, 'pretrained': None}
+    return cfg
+
+
+def _head_architecture(work_dir: str) -> dict:
+    stage = stage_model(work_dir)
+    if 'decoder' not in stage:
+        return stage
+    with torch.device('meta'):
+        out_width = build(MODELS, without_weights(stage), 'model').decoder.out_width
+    return {'decoder': stage['decoder'], 'out_width': out_width}

@@ -1,0 +1,3 @@
+from projects.a_mof.adapter import AMoFAdapter
+
+__all__ = ['AMoFAdapter']

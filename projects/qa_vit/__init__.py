@@ -1,0 +1,3 @@
+from projects.qa_vit.encoder import QAViTEncoder
+
+__all__ = ['QAViTEncoder']

@@ -1,0 +1,134 @@
+import json
+from functools import cache
+
+import pytest
+import torch
+from mmengine.config import Config
+
+from hopmm import HoPInferencer
+from hopmm.analysis.costs import count_costs
+from hopmm.analysis.hollow import ProductCounter, build_hollow
+from hopmm.apis import runs
+from hopmm.config.catalog import describe_models
+from hopmm.config.loading import load_config
+from hopmm.models.llms import FRAME
+from hopmm.models.tiny import shrink
+from hopmm.models.true_size import without_weights
+from hopmm.registry import MODELS
+from hopmm.structures import Sample
+from tests.helpers import ROOT, frame, logged, needs_qwen3_vl
+
+SHIPPED = sorted(ROOT.glob('configs/[!_]*/**/*.py'))
+CONFIGS = [*SHIPPED, *sorted(ROOT.glob('projects/*/configs/*.py'))]
+TRUE_SIZE = [
+    path
+    for path in CONFIGS
+    if 'camvid' not in path.stem and not path.stem.startswith(('affinity', 'semantic'))
+]
+HOP = 'hop_llava-1.5-7b_lingoqa'
+
+
+def by_name(paths):
+    marked = [
+        pytest.param(p, marks=[needs_qwen3_vl] * ('qwen3' in p.stem), id=p.stem) for p in paths
+    ]
+    return pytest.mark.parametrize('path', marked)
+
+
+@by_name(CONFIGS)
+def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
+    assert 'model' in Config.fromfile(path, import_custom_modules=False)
+    options = {'work_dir': str(tmp_path), 'precision': 'fp32', 'load_from': None}
+    options |= {'train_cfg.max_iters': 1, 'default_hooks.logger.interval': 1}
+    cfg = load_config(path, options)
+    cfg.model, answers = shrink(cfg.model), cfg.model.type == 'HoP'
+    for loader in filter(None, (cfg.get(f'{k}_dataloader') for k in ('train', 'val', 'test'))):
+        loader.num_workers = 0
+        if 'ann_file' in loader.dataset:
+            table = toy_data / 'camvid' / 'qa_train.jsonl'
+            loader.dataset.update(ann_file=str(table), split=None, media_root=None)
+    if answers:
+        cfg.val_cfg, cfg.train_cfg.global_batch_size = None, 2
+
+    checkpoint = runs.train(cfg)
+    assert logged(tmp_path)[0] > 0 and logged(tmp_path, 'grad_norm')[0] > 0
+    if answers:
+        (result,) = HoPInferencer(checkpoint)([frame(0).pixels] * 2, 'Go?', max_new_tokens=2)
+        assert isinstance(result['answer'], str)
+    else:
+        assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()
+
+
+def test_the_model_index_lists_every_config_and_each_folder_has_a_readme():
+    listed = {ROOT / 'configs' / entry['Config']: entry for entry in describe_models().values()}
+    assert sorted(listed) == SHIPPED
+    assert all(
+        path.stem == entry['Name'] and entry['Description'] for path, entry in listed.items()
+    )
+    assert all((path.parent / 'README.md').is_file() for path in SHIPPED)
+
+
+@cache
+def positions_left(model_json, frames):
+    model = build_hollow(json.loads(model_json))
+    with ProductCounter():
+        prompt = model.measure(Sample('a' * 20, [frame(0, 1080, 1920)] * frames), False, {})
+    return model.llm.max_length - prompt.ids.count(FRAME)
+
+
+@by_name(TRUE_SIZE)
+def test_every_true_size_config_leaves_512_positions_for_text(path):
+    model = load_config(path).to_dict()['model']
+    if model.get('fusion', {}).get('type') != 'Concatenation':  # no other adds a token
+        model.update(hints=None, fusion=None)
+    frames = model.get('video', {}).get('num_frames', 5)
+    assert positions_left(json.dumps(model), frames) >= 512
+
+
+def visual_millions(name):
+    with torch.device('meta'):
+        model = MODELS.build(without_weights(load_config(name).model))
+    sizes = [p.numel() for n, p in model.named_parameters() if not n.startswith(('llm', 'adapter'))]
+    return sum(sizes) / 1e6
+
+
+def test_the_visual_parts_have_the_papers_parameters():
+    assert round(visual_millions('llava-1.5-7b_lingoqa'), 1) == 303.5
+    assert visual_millions(HOP) == pytest.approx(832.0, rel=0.01)
+    assert 303.5 < visual_millions('efficient-' + HOP) <= 385.8
+
+
+def test_the_papers_fusion_table():
+    costs = count_costs(load_config(HOP).model)
+    table = {name: (c.parameters / 1e6, c.weight_macs / 1e9) for name, c in costs.fusions.items()}
+    for name, paper in {
+        'Self-cross': (12.9, 5.0),
+        'Parallel': (17.1, 5.0),
+        'Parallel, to [P, hint]': (17.1, 8.63),
+        'Sequential, to [P, hint]': (17.1, 8.63),
+        'Joint': (8.7, 3.8),
+    }.items():
+        assert table[name] == pytest.approx(paper, abs=0.05)
+    assert costs.parts['fusion'] == costs.fusions['Joint']
+    llm = costs.parts['llm']
+    embeddings = 32064 * 4096
+    assert llm.parameters == 6_738_415_616 + 2 * 64 * 4096
+    assert llm.weight_macs == pytest.approx(
+        (llm.parameters - 2 * embeddings) * costs.positions + embeddings, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ('name', 'part', 'parameters'),
+    [
+        ('align_vicuna-7b_llava-558k', 'llm', 6_738_415_616),
+        ('qwen2.5-3b_lingoqa', 'llm', 3_085_938_688),
+        ('qwen2-0.5b_lingoqa', 'llm', 494_032_768),
+        ('dinov2_llava-1.5-7b_lingoqa', 'encoder', 304_368_640),
+        ('hop-clip-text_llava-1.5-7b_lingoqa', 'hints.question', 123_060_480),
+    ],
+)
+def test_the_shipped_architectures_have_their_models_sizes(name, part, parameters):
+    with torch.device('meta'):
+        model = MODELS.build(without_weights(load_config(name).model))
+    assert sum(p.numel() for p in model.get_submodule(part).parameters()) == parameters

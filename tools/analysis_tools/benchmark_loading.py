@@ -1,0 +1,91 @@
+"""Builds HoP in bf16 from a true-size LLaVA-1.5-7B of random weights, and measures peak memory.
+
+It needs 20 GB of memory, and 15 GB of disk in FOLDER, where the checkpoint is kept.
+"""
+
+import json
+import multiprocessing
+import resource
+from argparse import ArgumentParser
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
+
+from hopmm import HoPInferencer
+from hopmm.analysis.hollow import build_hollow
+from hopmm.config.loading import load_config
+from hopmm.models.checkpoints.hub import LLAVA
+from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.true_size import shipped_architectures, without_weights
+
+CONFIG = 'hop_llava-1.5-7b_lingoqa'
+SHARD_BYTES = 5e9  # as on the hub
+PREFIXES = {
+    'encoder.tower.model': 'vision_tower.',
+    'adapter.projector.model': 'multi_modal_projector.',
+    'llm.lm.model': 'language_model.',
+}
+
+
+def write_checkpoint(folder: Path) -> None:
+    model, noise = build_hollow(load_config(CONFIG).model), (0.02 * torch.randn(2**28)).half()
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    for path, prefix in PREFIXES.items():
+        for name, weight in model.get_submodule(path).state_dict().items():
+            if sum(tensor.nbytes for tensor in shards[-1].values()) > SHARD_BYTES:
+                shards.append({})
+            start = int(torch.randint(len(noise) - weight.numel(), ()))
+            values = noise[start : start + weight.numel()].view(weight.shape)
+            shards[-1][prefix + name] = (
+                values + 1 if 'norm' in name and 'weight' in name else values
+            )
+    parts = shipped_architectures()[LLAVA]
+    tower, text = (parts[kind]['architecture'] for kind in ('encoder', 'llm'))
+    config = LlavaConfig(vision_config=CLIPVisionConfig(**tower), text_config=LlamaConfig(**text))
+    config.save_pretrained(folder)
+    build_byte_tokenizer().save_pretrained(folder)
+    files = {}
+    for number, shard in enumerate(shards):
+        files.update(dict.fromkeys(shard, f'model-{number}.safetensors'))
+        save_file({k: v.clone() for k, v in shard.items()}, folder / f'model-{number}.safetensors')
+    (folder / 'model.safetensors.index.json').write_text(json.dumps({'weight_map': files}))
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def measure(folder: Path, frames: int) -> None:
+    cfg = load_config(CONFIG, {'precision': 'bf16'})
+    cfg.model = without_weights(cfg.model)
+    for part in ('encoder', 'adapter', 'llm'):
+        cfg.model[part] = {'type': cfg.model[part].type, 'pretrained': str(folder)}
+    imports, start = peak_gb(), perf_counter()
+    ask = HoPInferencer(cfg)
+    weights = 2 * sum(weight.numel() for weight in ask.model.parameters()) / 1e9
+    print(
+        f'Built in {perf_counter() - start:.0f} s. Weights in bf16: {weights:.2f} GB. '
+        f'Peak: {peak_gb():.2f} GB, {peak_gb() / weights:.3f} times that (imports: {imports:.2f})',
+        flush=True,
+    )
+    if frames:
+        clip = np.random.default_rng(0).integers(0, 256, (frames, 720, 1280, 3), np.uint8)
+        start = perf_counter()
+        (result,) = ask(clip, 'Is it safe to go on?', max_new_tokens=4)
+        print(f'{result}, {frames} frames: {perf_counter() - start:.0f} s; peak {peak_gb():.2f} GB')
+
+
+if __name__ == '__main__':
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument('folder', type=Path)
+    parser.add_argument('--frames', type=int, default=5, help='to ask about; 0 only builds')
+    args = parser.parse_args()
+    if not (args.folder / 'model.safetensors.index.json').is_file():
+        # In a process of its own, so that the peak is the loading's alone.
+        with multiprocessing.get_context('spawn').Pool(1) as pool:
+            pool.apply(write_checkpoint, [args.folder])
+    measure(args.folder, args.frames)

@@ -1,0 +1,26 @@
+"""Train a config, and before it the heads and earlier stages that it needs, into work_dirs/.
+
+Stages that have finished are skipped, and one that was stopped is resumed.
+"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from hopmm.cli import run_command
+from hopmm.cli.run_options import add_config_arguments
+from hopmm.errors import require_positive_int
+
+
+def run(args: Namespace) -> str:
+    from hopmm.apis.stages import train_stages
+
+    require_positive_int('the number of processes', args.processes)
+    return str(train_stages(args.config, args.processes, args.tiny, args.cfg_options))
+
+
+if __name__ == '__main__':
+    parser = ArgumentParser(description=__doc__)
+    add_config_arguments(parser)
+    parser.add_argument('processes', type=int, nargs='?', default=1, help='one a GPU')
+    parser.set_defaults(run=run)
+    sys.exit(run_command(parser.parse_args()))
