@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
-# The versions that xtuner pins. The core has to work with them too.
+# With xtuner, and so with the versions that it pins. The core has to work with them too.
 PINNED_VENV := .venv-pinned
-PINS := transformers==4.48.0 mmengine==0.10.6
+EXTRAS := dev
 
 MODEL := small
 DATA :=
@@ -26,17 +26,17 @@ test-slow: $(VENV)/.installed
 	$(VENV)/bin/pytest -m slow
 
 test-pinned: $(PINNED_VENV)/.installed
-	$(PINNED_VENV)/bin/pytest -m "not slow"
+	$(PINNED_VENV)/bin/pytest -m "not slow or xtuner"
 
 test-all: test test-slow test-pinned
 
-$(PINNED_VENV)/.installed: EXTRA_PINS := $(PINS)
+$(PINNED_VENV)/.installed: EXTRAS := dev,xtuner
 
 # mmengine and mmcv ask for opencv-python by name, which needs libGL; the headless build does not.
 %/.installed: setup.py
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --upgrade pip
-	$*/bin/python -m pip install --editable ".[dev]" $(EXTRA_PINS)
+	$*/bin/python -m pip install --editable ".[$(EXTRAS)]"
 	$*/bin/python -m pip uninstall --yes opencv-python opencv-python-headless
 	$*/bin/python -m pip install --no-deps opencv-python-headless
 	touch $@

@@ -8,10 +8,14 @@ from setuptools.command.build_py import build_py
 
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
+    'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
+    'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
     'video': ['av>=14.1'],
 }
-TEST_TOOLS = ['hypothesis', 'mypy', 'pytest', 'ruff']
+# `dev` leaves these out. xtuner pins old versions, and so has a test environment of its own.
+RARE_EXTRAS = {'wandb': ['wandb'], 'xtuner': ['deepspeed>=0.16.2', 'xtuner==0.2.0']}
+TEST_TOOLS = ['hypothesis', 'mypy', 'psutil', 'pytest', 'ruff']
 
 
 class BuildWithConfigs(build_py):
@@ -56,7 +60,7 @@ setup(
         'tqdm',
         'transformers>=4.48.0,<6',
     ],
-    extras_require={**EXTRAS, 'dev': [*chain(*EXTRAS.values()), *TEST_TOOLS]},
+    extras_require={**EXTRAS, **RARE_EXTRAS, 'dev': [*chain(*EXTRAS.values()), *TEST_TOOLS]},
     package_data={'hopmm.models': ['*.json'], 'hopmm.visualization': ['*.html']},
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},

@@ -34,6 +34,9 @@ Models:
     Config: baselines/dinov2_llava-1.5-7b_lingoqa.py
     Description: LLaVA-1.5-7B with DINOv2 in place of CLIP, on LingoQA
     Paper: {Lingo-Judge: 62.8}
+  - Name: lora_qwen3-vl-2b_custom
+    Config: baselines/lora_qwen3-vl-2b_custom.py
+    Description: Qwen3-VL-2B with LoRA and without hints, on your own table, for one 24 GB card
   - Name: hop_smolvlm-256m_camvid
     Config: hop/hop_smolvlm-256m_camvid.py
     Description: HoP on SmolVLM-256M with small teachers, on CamVid-QA
@@ -58,6 +61,12 @@ Models:
   - Name: hop_smolvlm2-2.2b_lingoqa
     Config: hop/hop_smolvlm2-2.2b_lingoqa.py
     Description: HoP on SmolVLM2-2.2B, on LingoQA
+  - Name: hop-lora_qwen3-vl-2b_custom
+    Config: hop/hop-lora_qwen3-vl-2b_custom.py
+    Description: HoP on Qwen3-VL-2B with LoRA, on your own table, for one 24 GB card
+  - Name: hop-qlora_llava-1.5-7b_lingoqa
+    Config: hop/hop-qlora_llava-1.5-7b_lingoqa.py
+    Description: HoP on LLaVA-1.5-7B with QLoRA, on LingoQA, for one 24 GB card
   - Name: efficient-hop_llava-1.5-7b_lingoqa
     Config: efficient_hop/efficient-hop_llava-1.5-7b_lingoqa.py
     Description: Efficient HoP on LLaVA-1.5-7B, on LingoQA
@@ -203,3 +212,6 @@ Models:
   - Name: instruct_qwen2-0.5b_llava-665k
     Config: llava_stages/instruct_qwen2-0.5b_llava-665k.py
     Description: "LLaVA's second stage for Qwen2-0.5B: the adapter and the LLM learn from conversations"
+  - Name: hop-xtuner_llava-1.5-7b_lingoqa
+    Config: xtuner/hop-xtuner_llava-1.5-7b_lingoqa.py
+    Description: HoP on LLaVA-1.5-7B, on LingoQA, through xtuner's DeepSpeed

@@ -5,6 +5,10 @@ class UserError(Exception):
     """A fault that the user can mend. The message is one line: where, what, and the remedy."""
 
 
+class Terminated(Exception):
+    """A run that was asked to stop has saved, and ends unfinished."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another package's error, to quote in a `UserError`."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

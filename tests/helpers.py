@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,9 @@ ROOT = Path(__file__).parents[1]
 HOP = 'hop_smolvlm-256m_camvid'
 HAS_QWEN3_VL = not transformers.__version__.startswith('4.')
 needs_qwen3_vl = pytest.mark.skipif(not HAS_QWEN3_VL, reason='Qwen3-VL needs transformers 5')
+needs_lora = pytest.mark.skipif(
+    bool(find_spec('xtuner')), reason="xtuner's bitsandbytes breaks peft"
+)
 FUSIONS = [
     'Concatenation',
     'SelfCrossAttention',
@@ -129,11 +133,14 @@ def error_of(capsys, *argv):
     return err.splitlines()[-1]
 
 
-def run_program(*command, cwd=ROOT):
+def free_port():
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
-        port = probe.getsockname()[1]
-    env = {**os.environ, 'PYTHON': sys.executable, 'PORT': str(port)}
+        return str(probe.getsockname()[1])
+
+
+def run_program(*command, cwd=ROOT):
+    env = {**os.environ, 'PYTHON': sys.executable, 'PORT': free_port()}
     return subprocess.run(
         [str(word) for word in command],
         cwd=cwd,

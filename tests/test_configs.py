@@ -1,5 +1,6 @@
 import json
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
-from tests.helpers import ROOT, frame, logged, needs_qwen3_vl
+from tests.helpers import ROOT, frame, logged, needs_lora, needs_qwen3_vl
 
 SHIPPED = sorted(ROOT.glob('configs/[!_]*/**/*.py'))
 CONFIGS = [*SHIPPED, *sorted(ROOT.glob('projects/*/configs/*.py'))]
@@ -29,8 +30,11 @@ HOP = 'hop_llava-1.5-7b_lingoqa'
 
 
 def by_name(paths):
+    no_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
+    needs = {'qwen3': needs_qwen3_vl, 'lora': needs_lora, 'xtuner': no_xtuner}
     marked = [
-        pytest.param(p, marks=[needs_qwen3_vl] * ('qwen3' in p.stem), id=p.stem) for p in paths
+        pytest.param(path, marks=[needs[word] for word in needs if word in path.stem], id=path.stem)
+        for path in paths
     ]
     return pytest.mark.parametrize('path', marked)
 

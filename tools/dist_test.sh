@@ -6,5 +6,4 @@ if [ $# -lt 3 ]; then
     exit 2
 fi
 
-exec "${PYTHON:-python}" -m hopmm.cli.launch --nproc-per-node="$3" --master-port="${PORT:-29500}" \
-    "$(dirname "$0")/test.py" "$1" "$2" "${@:4}"
+exec bash "$(dirname "$0")/launch.sh" "$3" "$(dirname "$0")/test.py" "$1" "$2" "${@:4}"

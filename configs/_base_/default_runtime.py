@@ -7,7 +7,8 @@ feature_cache = dict(max_gb=4)
 
 default_hooks = dict(
     logger=dict(type='LoggerHook', interval=10, log_metric_by_epoch=False),
-    checkpoint=dict(type='CheckpointHook', interval=1, by_epoch=True, max_keep_ckpts=2))
+    checkpoint=dict(
+        type='CheckpointHook', interval=1, by_epoch=True, every_minutes=60, max_keep_ckpts=2))
 # mmengine's own pattern would also average a score such as accuracy/daytime over validations.
 log_processor = dict(by_epoch=False, mean_pattern=r'^[^/]*(loss|time|grad_norm)[^/]*$')
 visualizer = dict(type='Visualizer', vis_backends=[dict(type='LocalVisBackend')])

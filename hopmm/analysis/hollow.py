@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hopmm.compat.transformers_meta import building_on
 from hopmm.config.components import build
+from hopmm.models import HoP
 from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
@@ -26,9 +27,12 @@ _WITH_WEIGHTS = (linear, conv2d, conv3d, conv_transpose2d, torch.addmm)
 _PRODUCTS = (attend, torch.matmul, torch.Tensor.matmul, torch.bmm, torch.einsum)
 
 
-def build_hollow(model_cfg: Mapping) -> Any:
+def build_hollow(model_cfg: Mapping, offline: bool = True) -> Any:
+    """`offline` takes the shipped architectures where there are any, and so no real tokenizer."""
     with building_on('meta'):
-        model = build(MODELS, without_weights(model_cfg), 'model')
+        model = build(MODELS, without_weights(model_cfg) if offline else model_cfg, 'model')
+        if isinstance(model, HoP):
+            model.llm.prepare()
     for part in pretrained_parts(model).values():
         part.source = None
     stand_ins: dict[torch.Tensor, torch.Tensor] = {}  # so that tied weights stay one
@@ -46,6 +50,8 @@ class ProductCounter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.part = ''
+        self.largest_output = 0
+        """Of a layer with weights, in bytes."""
         self.counts: Counter[tuple[str, str]] = Counter()
 
     def __torch_function__(
@@ -57,6 +63,8 @@ class ProductCounter(TorchFunctionMode):
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to('meta'), (args, kwargs or {}))
         with FlopCounterMode(display=False) as counter:
             result = func(*args, **kwargs)
+        if func in _WITH_WEIGHTS:
+            self.largest_output = max(self.largest_output, result.nbytes)
         for op, flops in counter.get_flop_counts().get('Global', {}).items():
             has_weights = func in _WITH_WEIGHTS or (is_fused and op is not torch.ops.aten.bmm)
             self.counts[self.part, 'weights' if has_weights else 'attention'] += flops // 2

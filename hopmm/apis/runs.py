@@ -10,9 +10,11 @@ import torch
 from mmengine.config import Config
 
 from hopmm.engine import HoPRunner
+from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.files import check_output
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.models.checkpoints.lora import is_peft_folder
 
 # mmengine wants each of these groups whole or not at all.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')
@@ -25,9 +27,7 @@ def train(cfg: Config) -> Path:
     cfg = _prepare(cfg, needs=_TRAINING)
     pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
     if pointer.exists() and not _resumes_in_place(cfg):
-        raise UserError(
-            f'{cfg.work_dir} holds an earlier run; go on with --resume, or give another --work-dir'
-        )
+        refuse_earlier_run(cfg.work_dir)
     with _runner(cfg) as runner:
         runner.train()
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
@@ -85,7 +85,7 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
             cfg.merge_from_dict(dict.fromkeys(group))
     if cfg.optim_wrapper is None:
         cfg.param_scheduler = None
-    if cfg.get('load_from'):
+    if cfg.get('load_from') and not is_peft_folder(cfg.load_from):
         Checkpoint.open(cfg.load_from)  # a wrong path should not wait for the model to load
     cfg.work_dir = work_dir_of(cfg)
     _make_folder(Path(cfg.work_dir))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -10,11 +11,13 @@ from pathlib import Path
 from hopmm.cli import ask, compare, data, list_, score, test, train
 from hopmm.cli.outcome import Outcome
 from hopmm.cli.subcommands import add_subcommands
-from hopmm.errors import UserError
+from hopmm.errors import Terminated, UserError
 from hopmm.version import __version__
 
 EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'
 """Names a file by which one launched process tells the others that it has reported a mistake."""
+
+_TERMINATED = 128 + signal.SIGTERM
 
 _COMMANDS = {
     'ask': ask,
@@ -49,6 +52,11 @@ def run_command(args: argparse.Namespace) -> int:
         if mark:
             Path(mark).touch()
         return 2
+    except Terminated as stop:
+        print(f'hopmm: {stop}', file=sys.stderr)
+        if mark:
+            Path(mark).write_text(str(_TERMINATED))
+        return _TERMINATED
     except RuntimeError:
         if mark and Path(mark).exists():  # a collective has lost the process that made the report
             return 2

@@ -1,22 +1,27 @@
-"""torchrun, without tracebacks when a process ends on an error that it has already explained."""
+"""torchrun, without tracebacks when a process ends on something that it has already explained."""
 
 import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main
 
 from hopmm.cli import EXPLAINED_MARK
 
 if __name__ == '__main__':
+    # After SIGTERM the processes finish their step and save, which outlasts torchrun's 30 seconds.
+    os.environ.setdefault('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', '1800')
     with TemporaryDirectory() as folder:
         mark = Path(folder, 'explained')
         os.environ[EXPLAINED_MARK] = str(mark)
         try:
             main()
+        except SignalException as error:
+            sys.exit(128 + error.sigval)
         except ChildFailedError:
             if not mark.exists():
                 raise
-            sys.exit(2)
+            sys.exit(int(mark.read_text() or 2))

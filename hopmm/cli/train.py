@@ -1,9 +1,11 @@
 """Train a model, and print the path of its last checkpoint."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from hopmm.cli.run_options import add_run_arguments, once, read_config
+from hopmm.errors import UserError, require_positive_int
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,6 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="go on from this checkpoint, or from the work folder's last",
     )
     parser.add_argument('--no-validate', action='store_true', help='skip validation')
+    parser.add_argument(
+        '--dry-run',
+        action='store_true',
+        help='check the config, the data and the weights, and print steps and memory',
+    )
+    parser.add_argument('--processes', type=int, help='how many a dry run is to reckon with')
 
 
 def run(args: Namespace) -> str:
@@ -29,4 +37,14 @@ def run(args: Namespace) -> str:
         cfg.resume, cfg.load_from = True, None  # with none yet, the run starts as configured
     if args.no_validate:
         cfg.val_cfg = None
+    if args.dry_run:
+        from hopmm.apis.dry_run import dry_run
+
+        processes = (
+            int(os.environ.get('WORLD_SIZE', 1)) if args.processes is None else args.processes
+        )
+        require_positive_int('--processes', processes)
+        return dry_run(cfg, processes) if os.environ.get('RANK', '0') == '0' else ''
+    if args.processes is not None:
+        raise UserError('--processes is for --dry-run; to start several, use tools/dist_train.sh')
     return once(str(train(cfg)))

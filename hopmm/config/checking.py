@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from hopmm import registry
 from hopmm.config.components import arguments_of, check_keys, resolve
 from hopmm.errors import UserError, require_positive_int
+from hopmm.extras import import_extra
 
 _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'activation_checkpointing',
@@ -46,7 +47,7 @@ _LOADER_KEYS = (arguments_of(DataLoader) or set()) - {'shuffle'}  # that is the 
 _PLAIN_KEYS: dict[str, set[str]] = {
     'custom_imports': {'imports', 'allow_failed_imports'},
     'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
-    'env_cfg.dist_cfg': {'backend', 'timeout'},
+    'env_cfg.dist_cfg': {'backend', 'timeout', 'patience'},
     'env_cfg.mp_cfg': {'mp_start_method', 'opencv_num_threads'},
     'feature_cache': {'max_gb'},
     'optim_wrapper': {'type', 'constructor', 'optimizer', 'clip_grad', 'paramwise_cfg'},
@@ -63,6 +64,7 @@ for _loader in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
         _COMPONENTS[f'{_loader}.{_dataset}'] = (registry.DATASETS, None)
         _COMPONENTS[f'{_loader}.{_dataset}.pipeline'] = (registry.TRANSFORMS, None)
 
+_LOG_PACKAGES = {'TensorboardVisBackend': 'tensorboard', 'WandbVisBackend': 'wandb'}
 # Keys that mmengine takes out of a dict before it calls the class.
 _CONSUMED = {'priority', 'convert_to_iter_based'}
 
@@ -100,6 +102,11 @@ def check_config(cfg: Config) -> None:
                 raise UserError(f'{where}.persistent_workers needs num_workers above 0')
             if 'batch_size' in section:
                 require_positive_int(f'{where}.batch_size', section['batch_size'])
+    for _, backend in _sections(cfg, ['visualizer', 'vis_backends']):
+        if isinstance(backend, Mapping) and backend.get('type') in _LOG_PACKAGES:
+            import_extra(
+                _LOG_PACKAGES[backend['type']], _LOG_PACKAGES[backend['type']], backend['type']
+            )
     for path, (components, default_type) in _COMPONENTS.items():
         for where, section in _sections(cfg, path.split('.')):
             _check_component(components, section, where, default_type)

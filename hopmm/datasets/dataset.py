@@ -31,6 +31,7 @@ class QADataset(BaseDataset):
             are read comes as a `Problem`, for the loop to count.
         indices, data_root, metainfo, test_mode, lazy_init: As for `BaseDataset`.
         share, share_seed: Keeps this share of the clips, each with all its questions.
+        without_share: Leaves out the clips that `share` would keep at this value.
         drives, without_drives: See `DriveFilter`.
     """
 
@@ -51,10 +52,13 @@ class QADataset(BaseDataset):
         share_seed: int = 0,
         drives: Sequence[str] | None = None,
         without_drives: Sequence[str] | None = None,
+        without_share: float = 0.0,
     ) -> None:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
-        self.share, self.share_seed = share, share_seed
+        if not isinstance(without_share, int | float) or not 0 <= without_share < share:
+            raise UserError(f'without_share must be from 0 to below {share}, not {without_share!r}')
+        self.share, self.share_seed, self.without_share = share, share_seed, without_share
         self.drives = DriveFilter(drives, without_drives)
         if max_bad_rows != 0:
             require_positive_int('max_bad_rows', max_bad_rows)
@@ -83,8 +87,9 @@ class QADataset(BaseDataset):
         records, clips = Packer(), Packer()
         places: dict[Footage, int] = {}
         clip_keys: list[Hashable] = []
+        is_drawn = self.share < 1 or self.without_share > 0
         for record in self._read():
-            if self.share < 1:
+            if is_drawn:
                 clip_keys.append(clip_keys[-1] if record.follows and clip_keys else record.clip_key)
             if (place := places.get(record.footage)) is None:
                 place = places[record.footage] = clips.add(tuple(record.footage))
@@ -92,8 +97,8 @@ class QADataset(BaseDataset):
         self.data_bytes, self.data_address = records.arrays()
         self._clips = clips.arrays()
         self._fully_initialized: bool = True
-        if self.share < 1:
-            self.get_subset_(draw_share(clip_keys, self.share, self.share_seed))
+        if is_drawn:
+            self.get_subset_(draw_share(clip_keys, self.share, self.share_seed, self.without_share))
         if self._indices is not None:
             self.get_subset_(self._checked_indices())
 
@@ -152,6 +157,10 @@ def to_outline(info: dict[str, Any]) -> Sample:
         return to_sample({**info, 'frames': outline_footage(info['footage'], info['video'])})
     except UserError as error:
         raise UserError(f'{info["origin"]}: {error}') from error
+
+
+def outlines_of(dataset: Any) -> Iterator[Sample]:
+    return (to_outline(dataset.get_data_info(index)) for index in range(len(dataset)))
 
 
 def qa_datasets_in(dataset: Any) -> Iterator[QADataset]:

@@ -27,12 +27,18 @@ class DriveFilter:
             )
 
 
-def draw_share(clips: Sequence[Hashable], share: float, seed: int) -> list[int]:
-    """The rows of that share of the clips. With one seed, a smaller share lies within a larger."""
+def draw_share(clips: Sequence[Hashable], share: float, seed: int, without: float = 0) -> list[int]:
+    """The rows of that share of the clips, but for those that the share `without` would have.
+
+    With one seed, a smaller share lies within a larger.
+    """
     distinct = list(dict.fromkeys(clips))
     # RandomState, because numpy keeps its stream the same from version to version.
     order = np.random.RandomState(seed).permutation(len(distinct))
-    drawn = {distinct[index] for index in order[: max(round(share * len(distinct)), 1)]}
+    start, end = (max(round(part * len(distinct)), int(part > 0)) for part in (without, share))
+    if start >= end:
+        raise UserError(f'without_share={without} leaves none of the {end} clip(s)')
+    drawn = {distinct[index] for index in order[start:end]}
     return [row for row, clip in enumerate(clips) if clip in drawn]
 
 

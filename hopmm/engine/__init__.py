@@ -9,8 +9,11 @@ from hopmm.engine.loop import QATrainLoop
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
 from hopmm.engine.runner import HoPRunner
+from hopmm.engine.sharding import FSDP2
+from hopmm.engine.stopping import StopHook
 
 __all__ = [
+    'FSDP2',
     'AffinityMetric',
     'CheckpointHook',
     'HoPRunner',
@@ -20,6 +23,7 @@ __all__ = [
     'QATestLoop',
     'QATrainLoop',
     'QAValLoop',
+    'StopHook',
     'TrainableOptimWrapperConstructor',
     'WarmupCosineLR',
     'build_model',

@@ -16,6 +16,7 @@ from hopmm.engine.answer_file import AnswerFile, fingerprint_of
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
+from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError
 from hopmm.readers import Record
 from hopmm.registry import LOOPS
@@ -53,7 +54,8 @@ class AnswerLoop(BaseLoop):
         self.runner.call_hook(f'before_{self.stage}')
         self.runner.call_hook(f'before_{self.stage}_epoch')
         self.runner.model.eval()
-        metrics = self.answer_and_score()
+        with gathered(self.runner.model):
+            metrics = self.answer_and_score()
         self.runner.call_hook(f'after_{self.stage}_epoch', metrics=metrics)
         self.runner.call_hook(f'after_{self.stage}')
         return metrics
@@ -80,6 +82,7 @@ class AnswerLoop(BaseLoop):
             new = self._answer_batch(step, rows, loaded, histories, probe) if rows else {}
             new = {i: p for share in all_gather_object(new) for i, p in share.items()}
             answers.update(new)
+            self.runner.stop_hook.stop_if_asked(self.runner)
             if file is not None and is_main_process():
                 file.append(new)
         if file is not None:

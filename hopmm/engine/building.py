@@ -6,6 +6,7 @@ from torch import nn
 from hopmm.config.components import build
 from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.precision import Bf16Autocast, choose_precision
+from hopmm.engine.sharding import FSDP2
 from hopmm.models import HoP
 from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.registry import MODELS
@@ -17,6 +18,10 @@ def default_device() -> torch.device:
     return torch.device('cpu')
 
 
+def wants_sharding(model_wrapper_cfg: Mapping | None) -> bool:
+    return (model_wrapper_cfg or {}).get('type') in ('FSDP2', FSDP2)
+
+
 def build_model(
     model_cfg: Mapping,
     device: torch.device | str | None = None,
@@ -25,8 +30,9 @@ def build_model(
     *,
     for_training: bool = True,
     for_checkpoint: bool = False,
+    sharding: FSDP2 | None = None,
 ) -> nn.Module:
-    """Builds a model, loads its pretrained weights and readies it to run on `device`.
+    """Builds a model, loads its pretrained weights, and readies it to run on `device`.
 
     The runner and the inferencer both come through here.
 
@@ -43,8 +49,14 @@ def build_model(
         trains = for_training and any(weight.requires_grad for weight in model.llm.parameters())
         if precision == 'bf16' and not trains:
             model.llm.hold_in(torch.bfloat16)
+        if sharding and all(weight.requires_grad for weight in model.llm.layers.parameters()):
+            load_pretrained(model.llm, as_stored=True, where='model.llm')
+            for weight in model.llm.parameters():
+                weight.data = weight.data if weight.requires_grad else weight.data.float()
     load_pretrained(model)  # first, since mmengine's own init_weights reads every tensor
     model.init_weights()
+    if sharding:
+        sharding.apply(model, device, precision)
     model.to(device)
     if precision == 'bf16':
         Bf16Autocast(model, device)

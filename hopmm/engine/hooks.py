@@ -1,12 +1,19 @@
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
-from mmengine.dist import is_main_process
+import torch
+from mmengine.dist import all_reduce, is_main_process
 from mmengine.hooks import Hook
 
-from hopmm.datasets.dataset import to_outline
-from hopmm.errors import require_positive_int
+from hopmm.datasets.dataset import outlines_of
+from hopmm.engine.held_out import check_held_out
+from hopmm.engine.on_main import on_main_process
+from hopmm.engine.sharding import gathered
+from hopmm.errors import UserError, require_positive_int
+from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.registry import HOOKS
 
 
@@ -21,6 +28,9 @@ class CheckpointHook(Hook):
         interval: In epochs, or in steps if not `by_epoch`.
         max_keep_ckpts: How many of the newest to keep; -1 keeps all.
         save_optimizer: Without the optimizer's state, a checkpoint cannot be resumed.
+        save_best: A validation score, such as `accuracy`. The weights with the best go to `best`.
+        rule: Whether `greater` or `less` is better.
+        every_minutes: Also saves after this long without a save, since an epoch may take days.
     """
 
     priority = 'VERY_LOW'
@@ -31,20 +41,46 @@ class CheckpointHook(Hook):
         by_epoch: bool = True,
         max_keep_ckpts: int = -1,
         save_optimizer: bool = True,
+        save_best: str | None = None,
+        rule: str = 'greater',
+        every_minutes: float | None = None,
     ) -> None:
         require_positive_int('default_hooks.checkpoint.interval', interval)
+        if rule not in ('greater', 'less'):
+            raise UserError(f"default_hooks.checkpoint.rule is 'greater' or 'less', not {rule!r}")
+        self.save_best, self.sign = save_best, 1 if rule == 'greater' else -1
         self.interval = interval
         self.by_epoch = by_epoch
         self.max_keep_ckpts = max_keep_ckpts
         self.save_optimizer = save_optimizer
-        self._saved_step = 0
+        self.every_minutes = every_minutes
+        self._saved_step, self._saved_at = 0, monotonic()
 
     def before_train(self, runner: Any) -> None:
-        self._saved_step = runner.iter
+        self._saved_step, self._saved_at = runner.iter, monotonic()
+        if self.save_best and runner.val_loop is None:
+            runner.logger.warning('Nothing is validated, so save_best keeps no checkpoint')
+        elif self.save_best:
+            check_held_out(
+                runner.train_dataloader.dataset, runner.val_dataloader.dataset, runner.cfg
+            )
+        if is_main_process():
+            for draft in Path(runner.work_dir).glob('.iter_*.partial'):  # of a run that was killed
+                shutil.rmtree(draft)
+
+    def after_val_epoch(self, runner: Any, metrics: Mapping[str, float]) -> None:
+        if not self.save_best:
+            return
+        if self.save_best not in metrics:
+            raise UserError(f'save_best: {self.save_best} is none of {", ".join(metrics)}')
+        score = float(metrics[self.save_best])
+        if on_main_process(self._is_best, Path(runner.work_dir, 'best'), score):
+            best = {'best': {self.save_best: score}}
+            runner.save_checkpoint(runner.work_dir, 'best', False, best, is_last=False)
 
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
         is_due = not self.by_epoch and self.every_n_train_iters(runner, self.interval)
-        if is_due or self.is_last_train_iter(runner):
+        if is_due or self._is_overdue(runner) or self.is_last_train_iter(runner):
             self._save(runner, runner.iter + 1, runner.epoch)
 
     def after_train_epoch(self, runner: Any) -> None:
@@ -53,6 +89,20 @@ class CheckpointHook(Hook):
 
     def after_train(self, runner: Any) -> None:
         self._save(runner, runner.iter, runner.epoch)  # after an early stop
+
+    def _is_overdue(self, runner: Any) -> bool:
+        if self.every_minutes is None:
+            return False
+        minutes = torch.tensor((monotonic() - self._saved_at) / 60, device=runner.device)
+        all_reduce(minutes, 'max')  # so that the processes agree
+        return bool(minutes > self.every_minutes)
+
+    def _is_best(self, folder: Path, score: float) -> bool:
+        """The folder itself tells the score to beat, so a resumed run knows it too."""
+        record = (
+            Checkpoint.open(folder).meta['best'].get(self.save_best) if folder.is_dir() else None
+        )
+        return record is None or self.sign * score > self.sign * record
 
     def _save(self, runner: Any, step: int, epoch: int) -> None:
         if step == self._saved_step:
@@ -63,7 +113,7 @@ class CheckpointHook(Hook):
             save_optimizer=self.save_optimizer,
             meta={'iter': step, 'epoch': epoch},
         )
-        self._saved_step = step
+        self._saved_step, self._saved_at = step, monotonic()
         if self.max_keep_ckpts > 0 and is_main_process():
             names = (
                 path.name.removeprefix('iter_') for path in Path(runner.work_dir).glob('iter_*')
@@ -87,5 +137,5 @@ class LengthCheckHook(Hook):
 
     def _check(self, runner: Any, dataset: Any, training: bool) -> None:
         if hasattr(runner.bare_model, 'check_lengths'):
-            outlines = (to_outline(dataset.get_data_info(i)) for i in range(len(dataset)))
-            runner.bare_model.check_lengths(outlines, training)
+            with gathered(runner.bare_model):
+                runner.bare_model.check_lengths(outlines_of(dataset), training)

@@ -1,6 +1,7 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
 from hopmm.datasets.dataset import to_outline
 from hopmm.engine.bad_rows import BadRowCount
+from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
 from hopmm.readers import Problem
 from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
@@ -81,6 +83,8 @@ class QATrainLoop(EpochBasedTrainLoop):
         steps = length * len(loader) if self.by_epoch else length
         super().__init__(runner, loader, math.ceil(steps / len(loader)), val_begin, val_interval)
         self._max_iters = steps
+        self.passes_a_step = self._count_passes(global_batch_size)
+        self._last_end = perf_counter()
         self.bad_rows = BadRowCount(dataset, runner.logger)
         self._epoch: int
         self._iter: int
@@ -101,6 +105,7 @@ class QATrainLoop(EpochBasedTrainLoop):
     def run_epoch(self) -> None:
         """Runs from the current step, which a resumed run has in mid-epoch, to the epoch's end."""
         self.runner.call_hook('before_train_epoch')
+        self._last_end = perf_counter()
         end = (self._epoch + 1) * len(self.sampler)
         self.sampler.start_step = self._iter
         for samples in self.dataloader if self._iter < end else ():
@@ -123,41 +128,58 @@ class QATrainLoop(EpochBasedTrainLoop):
             np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0]
         )
         runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
-        loss = self._accumulate_gradients(data_batch)
-        if not loss.isfinite():
-            raise UserError(
-                f'the loss is {loss.item()} at step {idx + 1}; stopped with the saved checkpoints '
-                'as they were: lower the learning rate, or look for NaN in a hint'
-            )
-        runner.optim_wrapper.step()
-        runner.optim_wrapper.zero_grad()
-        outputs = {'loss': loss}
+        loss = self._learn_from(data_batch)
+        outputs = {'loss': loss, **self._pace(idx)}
         runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)
         self._iter += 1
 
-    def _accumulate_gradients(self, share: Sequence[Sample]) -> Tensor:
-        """Leaves the global batch's gradient on every process, and returns its loss."""
-        wrapper, model = self.runner.model, self.runner.bare_model
+    def _learn_from(self, share: Sequence[Sample]) -> Tensor:
+        """Makes one optimizer step, and returns the global batch's loss."""
+        runner, wrapper = self.runner, self.runner.model
         # Each process makes as many passes as the busiest, so that their collectives match.
-        most = math.ceil(len(self.sampler.global_batch(self._iter)) / self.runner.world_size)
-        size = self.micro_batch_size
-        chunks = [share[start : start + size] for start in range(0, most, size)]
-        counts = [model.count_answer_tokens(chunk) for chunk in chunks]
-        total = torch.tensor(sum(counts), device=self.runner.device)
-        all_reduce(total)
-
-        loss = torch.zeros((), device=self.runner.device)
-        for number, (chunk, count) in enumerate(zip(chunks, counts, strict=True), start=1):
-            defer_sync = number < len(chunks) and hasattr(wrapper, 'no_sync')
+        count = self._count_passes(len(self.sampler.global_batch(self._iter)))
+        loss = torch.zeros((), device=runner.device)
+        for number, (inputs, weight) in enumerate(self._passes(share, count), start=1):
+            defer_sync = number < count and hasattr(wrapper, 'no_sync')
             with wrapper.no_sync() if defer_sync else nullcontext():
-                inputs = model.data_preprocessor(chunk or [self._filler()], True)
-                mean, _ = model.parse_losses(wrapper(**inputs, mode='loss'))
-                weighted = mean * count / total.clamp(min=1)
+                mean, _ = runner.bare_model.parse_losses(wrapper(**inputs, mode='loss'))
                 # The wrapper averages gradients over the processes, and these are to be summed.
-                self.runner.optim_wrapper.backward(weighted * self.runner.world_size)
-            loss += weighted.detach()
-        all_reduce(loss)
+                runner.optim_wrapper.backward(mean * weight * runner.world_size)
+            loss += mean.detach() * weight
+        loss = self._finite_sum(loss)
+        runner.optim_wrapper.step()
+        runner.optim_wrapper.zero_grad()
         return loss
+
+    def _count_passes(self, samples: int) -> int:
+        return math.ceil(math.ceil(samples / self.runner.world_size) / self.micro_batch_size)
+
+    def _passes(self, share: Sequence[Sample], count: int) -> Iterator[tuple[dict, Tensor]]:
+        """Each pass's inputs, and its share of the global batch's answer tokens."""
+        model, size = self.runner.bare_model, self.micro_batch_size
+        chunks = [share[start : start + size] for start in range(0, count * size, size)]
+        tokens = [model.count_answer_tokens(chunk) for chunk in chunks]
+        total = torch.tensor(sum(tokens), device=self.runner.device)
+        all_reduce(total)
+        for chunk, own in zip(chunks, tokens, strict=True):
+            yield model.data_preprocessor(chunk or [self._filler()], True), own / total.clamp(min=1)
+
+    def _finite_sum(self, loss: Tensor) -> Tensor:
+        all_reduce(loss)
+        if not loss.isfinite():
+            raise UserError(
+                f'the loss is {loss.item()} at step {self._iter + 1}; stopped with the saved '
+                'checkpoints as they were: lower the learning rate, or look for NaN in a hint'
+            )
+        return loss
+
+    def _pace(self, step: int) -> dict[str, float]:
+        """Since the last step ended. On a GPU, mmengine logs the memory."""
+        since, self._last_end = self._last_end, perf_counter()
+        pace = {'samples_per_s': len(self.sampler.global_batch(step)) / (self._last_end - since)}
+        if self.runner.device.type == 'cpu':
+            pace['memory'] = round(peak_host_bytes() / 2**20)
+        return pace
 
     def _filler(self) -> Sample:
         """What a process with nothing left to learn runs, with no weight."""

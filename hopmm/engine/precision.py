@@ -38,7 +38,7 @@ class Bf16Autocast:
     def _enter(self, *_: Any) -> None:
         self._open.append(ExitStack())
         self._open[-1].enter_context(torch.autocast(self.device_type, torch.bfloat16))
-        if self.is_emulated:
+        if self.is_emulated and not torch.is_grad_enabled():
             self._open[-1].enter_context(WidenedProducts())
 
     def _exit(self, *_: Any) -> None:

@@ -1,12 +1,10 @@
-import os
 from collections.abc import Mapping
-from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import barrier, is_main_process
 from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import BaseLoop, Runner
@@ -14,15 +12,23 @@ from torch import nn
 
 from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.compat.mmengine_logs import keep_console_short
+from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
-from hopmm.engine.building import build_model, default_device
+from hopmm.engine.building import build_model, default_device, wants_sharding
+from hopmm.engine.on_main import on_main_process
 from hopmm.engine.precision import choose_precision
+from hopmm.engine.process_group import heartbeat, join_process_group
+from hopmm.engine.resuming import check_same_run, describe_plan
+from hopmm.engine.sharding import is_sharded, reporting_the_whole_norm
+from hopmm.engine.stopping import StopHook, start_patient_worker
 from hopmm.errors import UserError
 from hopmm.files import write_text
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, save_checkpoint
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
+from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
+from hopmm.models.checkpoints.shards import gather_on_main, shard_like
 from hopmm.registry import METRICS, MODEL_WRAPPERS
 
-_STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
+STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
 _run_numbers = count()
 
 
@@ -35,7 +41,16 @@ class HoPRunner(Runner):
         # mmengine gives runs of one name and second the same logger, and so the same log folder.
         if number := next(_run_numbers):
             kwargs['experiment_name'] = f'{kwargs.get("experiment_name") or "run"}{number}'
+        self.stop_hook = StopHook()
         super().__init__(*args, **kwargs)
+
+    def train(self) -> nn.Module:
+        with heartbeat(self._patience), self.stop_hook.listening():
+            return super().train()
+
+    def test(self) -> dict:
+        with heartbeat(self._patience):
+            return super().test()
 
     @property
     def shared_seed(self) -> int:
@@ -47,8 +62,10 @@ class HoPRunner(Runner):
         return self.model.module if is_model_wrapper(self.model) else self.model
 
     def setup_env(self, env_cfg: dict) -> None:
+        dist_cfg = dict(env_cfg.get('dist_cfg', {}))
+        self._patience = dist_cfg.pop('patience', 600)
         if self.distributed and not torch.distributed.is_initialized():
-            _join_process_group(**env_cfg.get('dist_cfg', {}))
+            join_process_group(**dist_cfg)
         self.device = default_device()
         if self.device.type == 'cpu':
             keep_freed_memory()
@@ -67,13 +84,17 @@ class HoPRunner(Runner):
             f'{self.world_size} process(es) on {self.device.type} in {precision}; '
             f'logs in {self.log_dir}'
         )
+        trains, wrapper = self._train_loop is not None, self.cfg.get('model_wrapper_cfg')
+        shards = trains and self.world_size > 1 and wants_sharding(wrapper)
         return build_model(
             model,
             self.device,
             precision,
             self.cfg.get('feature_cache'),
-            for_training=self._train_loop is not None,
-            for_checkpoint=self._checkpoint_to_load() is not None,
+            for_training=trains,
+            for_checkpoint=(start := self._checkpoint_to_load()) is not None
+            and not is_peft_folder(start),
+            sharding=build(MODEL_WRAPPERS, wrapper, 'model_wrapper_cfg') if shards else None,
         )
 
     def _init_model_weights(self) -> None:
@@ -83,6 +104,10 @@ class HoPRunner(Runner):
         model = model.to(self.device)  # mmengine would also choose MPS, where hopmm is untested
         if not self.distributed:
             return revert_sync_batchnorm(model)
+        if wants_sharding(model_wrapper_cfg):  # which `build_model` has done, if it is to train
+            if self._train_loop is not None and self.world_size > 1 and not is_sharded(model):
+                raise UserError('FSDP2 shards a model as it is built; give the runner its config')
+            return model
         if self.cfg.get('sync_bn'):
             model = convert_sync_batchnorm(model, self.cfg.sync_bn)
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -111,6 +136,7 @@ class HoPRunner(Runner):
         loader = super().build_dataloader(*args, **kwargs)
         if hasattr(self.bare_model, 'video'):
             use_sampling(loader.dataset, self.bare_model.video)
+        loader.worker_init_fn = partial(start_patient_worker, loader.worker_init_fn)
         return loader
 
     def build_evaluator(self, evaluator: Any) -> Any:
@@ -121,11 +147,14 @@ class HoPRunner(Runner):
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         if isinstance(optim_wrapper, dict) and 'optimizer' in optim_wrapper:
             optim_wrapper = {'constructor': 'TrainableOptimWrapperConstructor', **optim_wrapper}
-        return super().build_optim_wrapper(optim_wrapper)
+        built = super().build_optim_wrapper(optim_wrapper)
+        if is_sharded(self.model) and hasattr(built, 'clip_func'):
+            built.clip_func = reporting_the_whole_norm(built.clip_func)
+        return built
 
     def register_default_hooks(self, hooks: dict | None = None) -> None:
         super().register_default_hooks(
-            {'length_check': {'type': 'LengthCheckHook'}, **(hooks or {})}
+            {'stop': self.stop_hook, 'length_check': {'type': 'LengthCheckHook'}, **(hooks or {})}
         )
 
     def load_or_resume(self) -> None:
@@ -136,6 +165,9 @@ class HoPRunner(Runner):
                 self.logger.info(f'{self.work_dir} has no checkpoint to resume; starting anew')
         elif self._resume:
             self.resume(path)
+        elif is_peft_folder(path):
+            load_peft_folder(path, self.bare_model)
+            self.logger.info(f'Loaded the LoRA in {path}; all other new parts start fresh')
         else:
             is_training = isinstance(self._train_loop, BaseLoop)
             self.load_checkpoint(path, allow_new_hints=is_training)
@@ -151,14 +183,16 @@ class HoPRunner(Runner):
         return checkpoint
 
     def resume(self, filename: str) -> None:
-        checkpoint = self.load_checkpoint(filename)
-        for key, now in self._plan().items():
-            if (then := checkpoint.meta.get(key)) != now:
-                raise UserError(
-                    f'{checkpoint.folder} was trained with {key} {then}, and now it is {now}; '
-                    'resume with the same settings, or start a new run from it with load_from'
-                )
+        checkpoint = Checkpoint.open(filename)
         state = checkpoint.read_training_state()
+        check_same_run(checkpoint, describe_plan(self), self.cfg.get('model'))
+        self.load_checkpoint(filename)
+        weights = [
+            w for group in self.optim_wrapper.optimizer.param_groups for w in group['params']
+        ]
+        for index, moments in state['optimizer']['state'].items():
+            for name, moment in moments.items():
+                moments[name] = _own_copy(moment, weights[index])
         self.optim_wrapper.load_state_dict(state['optimizer'])
         for scheduler, saved in zip(self.param_schedulers or [], state['schedulers'], strict=True):
             scheduler.load_state_dict(saved)
@@ -167,21 +201,29 @@ class HoPRunner(Runner):
         self.logger.info(f'Resumed after step {self.iter}')
 
     def save_checkpoint(
-        self, out_dir: str, filename: str, save_optimizer: bool = True, meta: dict | None = None
+        self,
+        out_dir: str,
+        filename: str,
+        save_optimizer: bool = True,
+        meta: dict | None = None,
+        is_last: bool = True,
     ) -> None:
         """Every process calls this, so that a sharded model can gather its weights here."""
         folder = Path(out_dir, filename).absolute()
-        if is_main_process():
-            cfg = self.cfg.to_dict()
-            config = {key: cfg[key] for key in _STORED_CONFIG if key in cfg}
-            progress = {'iter': self.iter, 'epoch': self.epoch, **self._plan()}
-            state = self._training_state() if save_optimizer else None
-            save_checkpoint(
-                folder, self.bare_model, {**progress, **(meta or {}), 'config': config}, state
-            )
-            write_text(Path(self.work_dir, LAST_CHECKPOINT), str(folder))
-            self.logger.info(f'Saved {folder}')
-        barrier()
+        for module in filter(is_sharded, self.model.modules()):
+            module.reshard()  # a stop may come during validation
+        tensors, parts = collect(self.bare_model)
+        state = self._training_state() if save_optimizer else None
+        if is_sharded(self.model):
+            tensors, state = gather_on_main((tensors, state))
+        config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
+        progress = {'iter': self.iter, 'epoch': self.epoch, **describe_plan(self), **(meta or {})}
+        on_main_process(
+            write_checkpoint, folder, tensors, {**progress, 'config': config, **parts}, state
+        )
+        if is_last:
+            on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
+        self.logger.info(f'Saved {folder}')
 
     def _checkpoint_to_load(self) -> str | None:
         resumes = self._resume and Path(self.work_dir, LAST_CHECKPOINT).is_file()
@@ -193,36 +235,18 @@ class HoPRunner(Runner):
             'schedulers': [scheduler.state_dict() for scheduler in self.param_schedulers or []],
         }
 
-    def _plan(self) -> dict[str, Any]:
-        """What decides a step's samples and learning rate, and so must not change on resuming."""
-        plan = {
-            'seed': self.shared_seed,
-            'samples': len(self.train_dataloader.dataset),
-            'steps_per_epoch': len(self.train_dataloader),
-            'max_iters': self.max_iters,
-        }
-        groups = getattr(self.optim_wrapper, 'param_groups', [])  # none before training starts
-        return {**plan, 'lr': sorted({group.get('initial_lr', group['lr']) for group in groups})}
+
+def refuse_earlier_run(work_dir: str) -> None:
+    if Path(work_dir, LAST_CHECKPOINT).exists():
+        raise UserError(
+            f'{work_dir} holds an earlier run; go on with --resume, or give another --work-dir'
+        )
+
+
+def _own_copy(moment: Any, weight: torch.Tensor) -> Any:
+    """Not a view of the checkpoint's file, which a later save may delete."""
+    return shard_like(moment, weight).clone() if torch.is_tensor(moment) else moment
 
 
 def _with_default_type(loop: Any, name: str) -> Any:
     return {'type': name, **loop} if isinstance(loop, dict) else loop
-
-
-def _join_process_group(backend: str | None = None, timeout: float = 7200) -> None:
-    """Joins torchrun's group. mmengine's own launcher needs a GPU.
-
-    The timeout is long because processes finish their shares of a test at different times.
-    """
-    if torch.cuda.is_available():
-        processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
-        if processes > gpus:
-            raise UserError(
-                f'{processes} processes for {gpus} GPU(s); start fewer, '
-                'or set CUDA_VISIBLE_DEVICES= to run on CPUs'
-            )
-        torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
-        backend = backend or 'nccl'
-    elif backend in (None, 'nccl'):
-        backend = 'gloo'
-    torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))

@@ -127,6 +127,11 @@ class HoP(BaseModel):
     def init_weights(self) -> None:
         """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
         load_pretrained(self)
+        self.check_hints()
+        self.llm.prepare()
+        self.train(self.training)  # a LoRA has made a frozen LLM trainable
+
+    def check_hints(self) -> None:
         for name, hint in self.hints.items():
             try:
                 hint.check_encoder(self.encoder)
@@ -178,7 +183,7 @@ class HoP(BaseModel):
         if any('question_embeddings' in source.reads for source in self._token_sources()):
             questions = self.llm.embed_texts([sample.question for sample in samples])
             inputs['question_embeddings'] = questions.take(owners)
-        return Context(self.encoder.view, next(self.encoder.parameters()).device, inputs)
+        return Context(self.encoder.view, next(self.parameters()).device, inputs)
 
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]

@@ -91,12 +91,14 @@ def _frozen_features(
     ]
 
     found: dict[Hashable, Features] = {}
-    wanted: dict[tuple, list[int]] = defaultdict(list)  # rows to extract, by frame size
+    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
+    one_by_one = context.device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
+    wanted: dict[Hashable, list[int]] = defaultdict(list)  # rows to extract, by frame size
     for key, row in {key: row for row, key in enumerate(keys)}.items():
         if cache is not None and (hit := cache.get(key)) is not None:
             found[key] = hit
         else:
-            wanted[context.frames[row].pixels.shape].append(row)
+            wanted[row if one_by_one else context.frames[row].pixels.shape].append(row)
 
     for rows in wanted.values():
         reader = f'{type(source).__name__}.extract'

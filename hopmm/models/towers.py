@@ -72,7 +72,7 @@ class MMPretrainTower(ToolboxModel):
 
     def maps(self, images: Tensor) -> Tensor:
         pixels = normalize(images, self.mean, self.std)
-        return self(pixels.to(next(self.parameters()).dtype))[-1]
+        return self(pixels.to(next(self.model.parameters()).dtype))[-1]
 
 
 Tower = DINOv2Tower | MMPretrainTower

@@ -33,7 +33,7 @@ class QAViTEncoder(CLIPEncoder):
         return {'lower': self.hidden_states(context)[self.upper.start]}
 
     def forward(self, features: Features, context: Context) -> Tokens:
-        layers = next(m for m in self.tower.modules() if isinstance(m, nn.ModuleList))
+        layers = next(m for m in self.tower.model.modules() if isinstance(m, nn.ModuleList))
         tokens = features['lower']
         for number, gate in zip(self.upper, self.gates, strict=True):
             tokens = gate(layers[number], tokens, context.question_embeddings)

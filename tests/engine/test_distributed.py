@@ -1,52 +1,61 @@
 """Real processes, through tools/dist_*.sh."""
 
 import json
+import os
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from hopmm.apis import runs
-from hopmm.engine import HoPRunner
-from tests.helpers import logged, read_rows, run_program, tiny_config, wake_fusion, write_rows
+from hopmm.config.loading import load_config
+from tests.engine.launching import (
+    DEVICES,
+    FSDP2,
+    on_cpus,  # noqa: F401
+    running,
+    write_run,
+)
+from tests.helpers import logged, read_rows, run_program, write_rows
 
-
-@pytest.fixture(autouse=True)
-def on_cpus(monkeypatch):
-    monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')  # so that any number of processes fits
+RECORDED = {
+    'custom_imports': {'imports': ['tests.engine.collectives']},
+    'custom_hooks': [{'type': 'RecordCollectives'}],
+}
 
 
 @pytest.fixture
 def setup(toy_table, tmp_path):
-    """7 rows, of which every second is text only, and a start whose fusion is live."""
-    rows = read_rows(toy_table)[:7]
-    for index, row in enumerate(rows):
-        row['images'] = [str(toy_table.parent / row['images'][0])] * [1, 0, 2, 0][index % 4]
-        row['answer'] += ' Really.' * (index % 3)
-    options = {
-        'train_dataloader': dict(batch_size=2, sampler=dict(shuffle=False)),
-        'train_cfg': dict(max_epochs=2, global_batch_size=6),  # the second step has 1 sample
-        'test_dataloader.batch_size': 2,
-        'optim_wrapper.optimizer.lr': 1e-3,
-    }
-    cfg = tiny_config(write_rows(tmp_path / 't.jsonl', rows), tmp_path / 'one', options)
-    runner = HoPRunner.from_cfg({**cfg.to_dict(), 'work_dir': str(tmp_path / 'start')})
-    wake_fusion(runner.model)
-    runner.save_checkpoint(tmp_path, 'awake', save_optimizer=False)
-    cfg.load_from = str(tmp_path / 'awake')
-    cfg.dump(str(tmp_path / 'config.py'))
-    return cfg, tmp_path / 'config.py'
+    return write_run(toy_table, tmp_path)
 
 
-def test_two_processes_give_one_processs_losses_when_one_has_only_text(setup, tmp_path):
-    cfg, path = setup
-    runs.train(cfg)
-    done = run_program('bash', 'tools/dist_train.sh', path, 2, '--work-dir', tmp_path / 'two')
-    assert done.returncode == 0, done.stderr
-    assert done.stdout == f'{tmp_path / "two" / "iter_4"}\n'
+def assert_same_training(work_dir, expected_dir):
     for key in ('loss', 'grad_norm'):
-        assert len(logged(tmp_path / 'one', key)) == 4
-        assert logged(tmp_path / 'two', key) == pytest.approx(
-            logged(tmp_path / 'one', key), rel=1e-3
-        )
+        assert len(logged(expected_dir, key)) == 4
+        assert logged(work_dir, key) == pytest.approx(logged(expected_dir, key), rel=1e-3)
+
+
+@pytest.mark.parametrize('device', DEVICES)
+@pytest.mark.parametrize('engine', [{}, FSDP2], ids=['DDP', 'FSDP2'])
+def test_two_processes_train_as_one_does_whatever_their_batches_hold(
+    toy_table, tmp_path, engine, device
+):
+    """One has only text, then nothing; and only one has answers to generate."""
+    options = {'val_dataloader.batch_size': 7, 'model.llm.recompute': True}
+    cfg, path = write_run(toy_table, tmp_path, {**engine, **options, **RECORDED})
+    cfg.custom_hooks = None
+    one = runs.train(cfg)
+    two = tmp_path / 'two'
+    done = run_program('bash', 'tools/dist_train.sh', path, 2, '--work-dir', two)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == f'{two / "iter_4"}\n'
+    assert_same_training(two, tmp_path / 'one')
+    assert logged(two, 'accuracy') == logged(tmp_path / 'one', 'accuracy')
+    weights = [load_file(folder / 'model.safetensors') for folder in (one, two / 'iter_4')]
+    assert_close(*weights, atol=5e-3, rtol=0)  # AdamW blows a gradient of rounding errors up
+
+    first, second = ((two / f'collectives{rank}').read_text() for rank in (0, 1))
+    assert first == second and ('reduce_scatter' in first) == bool(engine)
 
 
 def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
@@ -66,6 +75,46 @@ def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
     assert [(r['id'], r['answer']) for r in read_rows(out)] == [
         (r['id'], r['answer']) for r in answers
     ]
+
+
+@pytest.mark.slow
+def test_two_nodes_on_loopback_shard_an_llm_as_it_loads(toy_table, tmp_path):
+    """From fp16 files, with frozen embeddings. The nodes meet through slurm's stand-ins."""
+    cfg, path = write_run(toy_table, tmp_path, {**FSDP2, 'val_cfg': None})
+    llm = runs.HoPRunner.from_cfg(cfg).model.llm
+    llm.lm.model.half().save_pretrained(tmp_path / 'llm')
+    llm.tokenizer.save_pretrained(tmp_path / 'llm')
+    cfg.model.llm = dict(
+        type='HFCausalLM', pretrained=str(tmp_path / 'llm'), freeze_embeddings=True
+    )
+    cfg.load_from = None
+    cfg.dump(str(path))
+    runs.train(load_config(path))
+
+    tools = tmp_path / 'bin'
+    tools.mkdir()
+    (tools / 'scontrol').write_text('#!/bin/bash\necho 127.0.0.1; echo second-node')
+    (tools / 'srun').write_text(
+        '#!/bin/bash\necho "$@" >&2; while [[ $1 == --* ]]; do shift; done\n'
+        'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!'
+    )
+    for tool in tools.iterdir():
+        tool.chmod(0o755)
+    job = {'PATH': f'{tools}:{os.environ["PATH"]}', 'GPUS': '2', 'GPUS_PER_NODE': '1'}
+    with running('bash', 'tools/slurm_train.sh', 'p', 'j', path, tmp_path / 'a b', **job) as slurm:
+        err = slurm.communicate(timeout=600)[1]
+    assert slurm.returncode == 0 and '--nodes=2 --ntasks-per-node=1 --gres=gpu:1' in err, err
+    assert_same_training(tmp_path / 'a b', tmp_path / 'one')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('device', DEVICES)
+def test_sharding_in_bf16_follows_one_process(toy_table, tmp_path, device):
+    cfg, path = write_run(toy_table, tmp_path, {**FSDP2, 'precision': 'bf16'})
+    runs.train(cfg)
+    done = run_program('bash', 'tools/dist_train.sh', path, 2, '--work-dir', tmp_path / 'two')
+    assert done.returncode == 0, done.stderr
+    assert logged(tmp_path / 'two') == pytest.approx(logged(tmp_path / 'one'), rel=3e-2)
 
 
 @pytest.mark.slow

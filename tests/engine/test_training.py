@@ -79,15 +79,16 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_table, tmp_path, step):
         options = {**FAST, 'train_cfg': schedule, 'default_hooks.checkpoint': checkpoints}
         cfg = tiny_config(toy_table, tmp_path / name, options)
         cfg.model.llm.architecture.attention_dropout = 0.2
+        cfg.randomness.deterministic = torch.cuda.is_available()
         return cfg
 
     unbroken = load_file(runs.train(config('unbroken')) / 'model.safetensors')
     cfg = config('resumed')
     cfg.merge_from_dict(dict(resume=True, load_from=str(tmp_path / 'unbroken' / f'iter_{step}')))
     resumed = load_file(runs.train(cfg) / 'model.safetensors')
-    assert logged(tmp_path / 'resumed') == pytest.approx(logged(tmp_path / 'unbroken')[step:])
+    assert logged(tmp_path / 'resumed') == logged(tmp_path / 'unbroken')[step:]
     for name, tensor in unbroken.items():
-        assert torch.allclose(resumed[name], tensor, atol=1e-4), name
+        assert torch.equal(resumed[name], tensor), name
 
     with pytest.raises(UserError, match='holds an earlier run'):  # another than the one resumed
         runs.train(cfg)

@@ -5,7 +5,6 @@ It needs 20 GB of memory, and 15 GB of disk in FOLDER, where the checkpoint is k
 
 import json
 import multiprocessing
-import resource
 from argparse import ArgumentParser
 from pathlib import Path
 from time import perf_counter
@@ -18,6 +17,7 @@ from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
 from hopmm import HoPInferencer
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
+from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.models.checkpoints.hub import LLAVA
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.true_size import shipped_architectures, without_weights
@@ -56,7 +56,7 @@ def write_checkpoint(folder: Path) -> None:
 
 
 def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return peak_host_bytes() / 1e9
 
 
 def measure(folder: Path, frames: int) -> None:

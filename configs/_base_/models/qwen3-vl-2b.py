@@ -5,4 +5,5 @@ model = dict(
     # At most 512 tokens a frame for the LLM, and four times as many for the fusion.
     encoder=dict(type='Qwen3VLEncoder', pretrained=_qwen, max_pixels=512 * 32 * 32),
     adapter=dict(type='PatchMergerAdapter', pretrained=_qwen),
-    llm=dict(type='Qwen3VLLM', pretrained=_qwen))
+    llm=dict(type='Qwen3VLLM', pretrained=_qwen, recompute=True))
+model_wrapper_cfg = dict(type='FSDP2')

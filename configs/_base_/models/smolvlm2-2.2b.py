@@ -5,3 +5,4 @@ model = dict(
     encoder=dict(pretrained=_smolvlm_name),
     adapter=dict(pretrained=_smolvlm_name),
     llm=dict(pretrained=_smolvlm_name))
+model_wrapper_cfg = dict(type='FSDP2')

@@ -16,6 +16,7 @@ from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
 from hopmm.models.checkpoints.settings import added_parts, check_settings, modules_of
+from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
 from hopmm.version import __version__
 
@@ -60,8 +61,8 @@ class Checkpoint:
 
         Args:
             model_cfg: What `model` was built from.
-            allow_new_hints: Lets hints that the checkpoint does not know, and their share of the
-                fusion, stay as they are. It returns their names.
+            allow_new_hints: Lets hints that the checkpoint does not know stay as they are, and so
+                a new fusion or LoRA. It returns their names.
         """
         trained_cfg = self.meta.get('config', {}).get('model')
         new: list[str] = []
@@ -76,10 +77,15 @@ class Checkpoint:
         parts = pretrained_parts(model)
         frozen = self.meta['frozen']
         left_out = tuple(f'{name}.' for name in [*frozen, *modules_of(new)])
+        lacking = [name for name in own if name not in stored]
         faults = {
             'the model has no place for': [name for name in stored if name not in own]
             + [name for name in frozen if name not in parts],
-            'it lacks': [n for n in own if n not in stored and not n.startswith(left_out)],
+            'it lacks': [
+                name
+                for name in lacking
+                if ('llm.lora' not in new if '.lora_' in name else not name.startswith(left_out))
+            ],
             'another shape in': shape_mismatches(stored, own),
             'it was trained with other frozen weights in': [
                 f'{name} (then {record["source"]}, now {parts[name].source or "random"})'
@@ -93,9 +99,11 @@ class Checkpoint:
                     f'{self.folder} does not fit this model: {fault} {some_of(names)}; '
                     'use the config that it was trained with'
                 )
-        model.load_state_dict(stored, strict=False)
+        with torch.no_grad():
+            for name, tensor in stored.items():
+                own[name].copy_(shard_like(tensor, own[name]))
         for prefix, part in parts.items():
-            part.overwritten |= {n for n in part.state_dict() if f'{prefix}.{n}' in stored}
+            part.overwritten |= {n for n in _unique_tensors(part) if f'{prefix}.{n}' in stored}
         if (cache := getattr(model, 'feature_cache', None)) is not None:
             cache.clear()
         return new
@@ -105,7 +113,7 @@ class Checkpoint:
         if not path.is_file():
             raise UserError(f'{self.folder} has no optimizer state to resume; use it as load_from')
         try:
-            return torch.load(path, map_location='cpu', weights_only=True)
+            return torch.load(path, map_location='cpu', weights_only=True, mmap=True)
         except Exception as error:  # torch raises whatever its unpickler meets
             raise UserError(f'{path} is damaged: {first_line(error)}') from error
 
@@ -113,25 +121,38 @@ class Checkpoint:
 def save_checkpoint(
     folder: Path, model: nn.Module, meta: Mapping[str, Any], training_state: Mapping | None = None
 ) -> None:
-    """Stores every tensor but the frozen ones that came from a file; of those, a fingerprint."""
+    tensors, parts = collect(model)
+    write_checkpoint(folder, tensors, {**meta, **parts}, training_state)
+
+
+def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Every tensor but the frozen ones that came from a file; and what meta.json says of those."""
     tensors = _unique_tensors(model)
     frozen = {}
     for prefix, part in pretrained_parts(model).items():
         if part.fingerprint is None:
             continue
-        trains = any(parameter.requires_grad for parameter in part.parameters())
+        own = _unique_tensors(part)
+        trains = any(tensor.requires_grad for name, tensor in own.items() if '.lora_' not in name)
         # Buffers, such as running means, change only in a part that trains.
-        for name, tensor in part.state_dict(keep_vars=True).items():
+        for name, tensor in own.items():
             changes = tensor.requires_grad if isinstance(tensor, nn.Parameter) else trains
             if not changes and name not in part.overwritten:
                 tensors.pop(f'{prefix}.{name}', None)
                 frozen[prefix] = {'source': part.source, 'fingerprint': part.fingerprint}
+    encoder = next((module for module in model.modules() if isinstance(module, Encoder)), None)
+    return tensors, {'frozen': frozen, **({'encoder': encoder.describe()} if encoder else {})}
+
+
+def write_checkpoint(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    meta: Mapping[str, Any],
+    training_state: Mapping | None = None,
+) -> None:
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise UserError(f'not saved: NaN or infinity in {some_of(broken)}; lower the learning rate')
-
-    meta = {'format_version': FORMAT_VERSION, 'hopmm': __version__, **meta, 'frozen': frozen}
-    if encoder := next((m for m in model.modules() if isinstance(m, Encoder)), None):
-        meta['encoder'] = encoder.describe()
+    meta = {'format_version': FORMAT_VERSION, 'hopmm': __version__, **meta}
     with atomic_path(folder) as draft:
         draft.mkdir()
         (draft / _META).write_text(json.dumps(meta, indent=2, default=_plain), encoding='utf-8')
@@ -154,10 +175,13 @@ def _follow_pointer(path: Path) -> Path:
 
 
 def _unique_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with tied weights under their first name only."""
+    """The state dict, with tied weights under their first name only.
+
+    A weight keeps its name when peft wraps its layer, so that a LoRA can start from a checkpoint.
+    """
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor))
+        first.setdefault(id(tensor), (name.replace('.base_layer.', '.'), tensor))
     return dict(first.values())
 
 

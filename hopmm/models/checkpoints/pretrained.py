@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ class Pretrained(nn.Module):
         if self.source is not None and self.fingerprint is None:
             raise RuntimeError(f'{self.source} is not loaded yet: call init_weights() on the model')
 
-    def load(self) -> None:
+    def load(self, as_stored: bool = False) -> None:
+        """`as_stored` keeps the file's dtype and maps its tensors, which processes then share."""
         if self.source is None or self.fingerprint is not None:
             return
         dtype = next(self.model.parameters(), torch.empty(0)).dtype
@@ -63,8 +65,8 @@ class Pretrained(nn.Module):
                     digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
                     digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
                     # Copied one by one, so that the file is never in memory beside the model.
-                    is_float = tensor.is_floating_point()
-                    tensors[name] = tensor.to(dtype if is_float else tensor.dtype, copy=True)
+                    keeps = as_stored or not tensor.is_floating_point()
+                    tensors[name] = tensor.to(tensor.dtype if keeps else dtype, copy=not as_stored)
         for fault, names in self._adopt(tensors).items():
             if names:
                 raise UserError(f'{self.source} does not fit: {fault} {some_of(names)}')
@@ -89,6 +91,9 @@ class Pretrained(nn.Module):
 class Backbone(Pretrained):
     """A transformers model. One with a source waits on the meta device until it is loaded."""
 
+    load_options: Mapping[str, Any] = {}
+    """Further arguments of `from_pretrained`."""
+
     def __init__(
         self,
         model_class: Any,
@@ -109,6 +114,7 @@ class Backbone(Pretrained):
         return super().forward(*args, **kwargs)
 
     def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+        dtypes = [tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()]
         # Through from_pretrained, since transformers renames tensors from version to version.
         try:
             with quiet_transformers(), torch.random.fork_rng(devices=[]):
@@ -116,9 +122,10 @@ class Backbone(Pretrained):
                     None,
                     config=self.model.config,
                     state_dict=tensors,
-                    torch_dtype=self.model.dtype,
+                    torch_dtype=reduce(torch.promote_types, dtypes),
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
+                    **self.load_options,
                 )
         except (RuntimeError, ValueError) as error:
             raise UserError(f'{self.source} does not fit: {first_line(error)}') from error
@@ -133,12 +140,13 @@ class Backbone(Pretrained):
         }
 
 
-def load_pretrained(model: nn.Module) -> None:
+def load_pretrained(model: nn.Module, as_stored: bool = False, where: str = 'model') -> None:
     for name, part in pretrained_parts(model).items():
         try:
-            part.load()
+            part.load(as_stored)
         except UserError as error:
-            raise type(error)(f'model.{name.rpartition(".")[0]}: {error}') from error
+            owner = f'{where}.{name}'.rpartition('.')[0]
+            raise type(error)(f'{owner}: {error}') from error
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, Pretrained]:

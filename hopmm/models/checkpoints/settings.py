@@ -2,30 +2,28 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
 
 # They do not change what the weights compute. For `pretrained`, the fingerprint decides.
 _HARMLESS = {
-    'pretrained',
-    'max_new_tokens',
-    'max_length',
-    'freeze',
-    'freeze_embeddings',
-    'allow_mismatch',
+    *('pretrained', 'max_new_tokens', 'max_length', 'allow_mismatch'),
+    *('freeze', 'freeze_embeddings', 'attention', 'recompute', 'fused', 'foreach'),
 }
 _HINT_ORDER = 'the order of model.hints'
 
 
 def added_parts(then: Mapping, now: Mapping) -> list[str]:
-    """The hints, as `hints.NAME`, and the `fusion` that `now` has and `then` did not."""
-    before = then.get('hints') or {}
-    new = [
-        f'hints.{n}' for n, hint in (now.get('hints') or {}).items() if hint and not before.get(n)
-    ]
-    return [*new, 'fusion'] if now.get('fusion') and not then.get('fusion') else new
+    """Of `hints.NAME`, `fusion` and `llm.lora`, those that `now` has and `then` did not."""
+
+    def parts(cfg: Mapping) -> list[str]:
+        hints = {f'hints.{name}': hint for name, hint in (cfg.get('hints') or {}).items()}
+        others = {'fusion': cfg.get('fusion'), 'llm.lora': (cfg.get('llm') or {}).get('lora')}
+        return [name for name, part in {**hints, **others}.items() if part is not None]
+
+    return [name for name in parts(now) if name not in parts(then)]
 
 
 def modules_of(parts: Sequence[str]) -> Iterator[str]:
@@ -42,13 +40,9 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
 
     Any other change may be meant, such as a larger `top_k` at test time, and is a warning.
     """
-    before, after = dict(_flatten(then, 'model')), dict(_flatten(now, 'model'))
     expected = (*(f'model.{part}.' for part in new), _HINT_ORDER) if new else ()
-    changes = {
-        key: f'{key} was {before.get(key, "not set")} and is now {after.get(key, "not set")}'
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not key.startswith(expected)
-    }
+    changes = changes_between(then, now, 'model')
+    changes = {key: change for key, change in changes.items() if not key.startswith(expected)}
     for key, change in changes.items():
         if key.endswith('.type'):
             raise UserError(
@@ -60,13 +54,26 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
         warnings.warn(message, stacklevel=2)
 
 
-def _flatten(cfg: Mapping, where: str) -> Iterator[tuple[str, Any]]:
+def changes_between(
+    then: Mapping, now: Mapping, where: str, also: Collection[str] = ()
+) -> dict[str, str]:
+    """A sentence for each key that differs. `also` names harmless keys that are to count."""
+    before, after = (dict(_flatten(cfg, where, _HARMLESS - set(also))) for cfg in (then, now))
+    return {
+        key: f'{key} was {before.get(key, "not set")} and is now {after.get(key, "not set")}'
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+    }
+
+
+def _flatten(cfg: Mapping, where: str, skipped: set[str]) -> Iterator[tuple[str, Any]]:
     if where == 'model.hints':
         yield _HINT_ORDER, [name for name in cfg if cfg[name] is not None]
     for key, value in cfg.items():
+        path = f'{where}.{key}'.lstrip('.')
         if key == 'type':  # a name, a dotted path or the class itself
-            yield f'{where}.type', getattr(value, '__name__', value).rpartition('.')[2]
+            yield path, getattr(value, '__name__', value).rpartition('.')[2]
         elif isinstance(value, Mapping):
-            yield from _flatten(value, f'{where}.{key}')
-        elif value is not None and key not in _HARMLESS:
-            yield f'{where}.{key}', json.dumps(value, default=str)
+            yield from _flatten(value, path, skipped)
+        elif value is not None and key not in skipped:
+            yield path, json.dumps(value, default=str, sort_keys=True)

@@ -8,7 +8,11 @@ from hopmm.structures.tokens import flatten_maps
 
 @MODELS.register_module()
 class AffinityDecoder(nn.Module):
-    """ViT layers that turn the encoder's patches into a teacher's. The defaults are the paper's.
+    """ViT layers that turn the encoder's patches into a teacher's. The sizes are the paper's.
+
+    Two things are added, which a short run needs. Each patch is normalised first, since a few of
+    SigLIP's are eight times as long as the rest. And a depthwise convolution before each layer
+    brings in a patch's neighbours, which attention would be slow to find.
 
     Args:
         num_layers: 0 makes it one linear map, the least that a decoder has to beat.
@@ -23,23 +27,27 @@ class AffinityDecoder(nn.Module):
         num_heads: int = 8,
     ) -> None:
         super().__init__()
-        if width % num_heads or width % 4:
-            raise UserError(f'width {width} must be a multiple of 4 and of num_heads {num_heads}')
+        if width % num_heads:
+            raise UserError(f'width {width} is no multiple of num_heads {num_heads}')
         toolbox = import_toolbox('mmpretrain')
         layer = toolbox.backbones.vision_transformer.TransformerEncoderLayer
         self.out_width = out_width
-        self.embed = nn.Linear(visual_width, width) if num_layers else None
-        self.layers = nn.Sequential(
-            *(layer(width, num_heads, 4 * width) for _ in range(num_layers))
+        self.embed = (
+            nn.Sequential(nn.LayerNorm(visual_width), nn.Linear(visual_width, width))
+            if num_layers
+            else nn.Identity()
         )
+        self.neighbours = nn.ModuleList(
+            nn.Conv2d(width, width, 5, padding=2, groups=width) for _ in range(num_layers)
+        )
+        self.layers = nn.ModuleList(layer(width, num_heads, 4 * width) for _ in range(num_layers))
         self.norm = nn.LayerNorm(width) if num_layers else nn.Identity()
         self.output = nn.Linear(width if num_layers else visual_width, out_width)
 
     def forward(self, maps: Tensor) -> Tensor:
         """From (frames, width, grid height, grid width) to (frames, patches, `out_width`)."""
-        tokens = flatten_maps(maps).to(self.output.weight.dtype)
-        if self.embed is not None:
-            sincos = import_toolbox('mmpretrain').utils.build_2d_sincos_position_embedding
-            places = sincos(tuple(maps.shape[2:]), self.embed.out_features)
-            tokens = self.layers(self.embed(tokens) + places.to(tokens))
+        tokens = self.embed(flatten_maps(maps).to(self.output.weight.dtype))
+        for neighbours, layer in zip(self.neighbours, self.layers, strict=True):
+            around = neighbours(tokens.transpose(1, 2).unflatten(2, maps.shape[2:]))
+            tokens = layer(tokens + flatten_maps(around))
         return self.output(self.norm(tokens))

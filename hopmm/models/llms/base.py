@@ -41,6 +41,15 @@ class LLM(nn.Module):
     ) -> list[Prediction]:
         raise NotImplementedError
 
+    @property
+    def layers(self) -> nn.ModuleList:
+        """The transformer's blocks, which are sharded and recomputed one by one."""
+        lists = (module for module in self.modules() if isinstance(module, nn.ModuleList))
+        return next(lists, nn.ModuleList())
+
+    def prepare(self) -> None:
+        """Called once the weights are loaded, for changes that need them; perhaps again later."""
+
     def hold_in(self, dtype: torch.dtype) -> None:
         """Before the weights are loaded. Buffers, such as RoPE's frequencies, stay in fp32."""
         for weight in self.parameters():

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from hopmm.compat.transformers_cache import kv_cache_name
-from hopmm.errors import UserError
+from hopmm.errors import UserError, first_line
 from hopmm.models.checkpoints.hub import (
     LLAVA,
     is_weights_file,
@@ -23,6 +23,7 @@ from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
+from hopmm.models.llms.savings import add_lora, lora_config, quantize_nf4, recompute_activations
 from hopmm.models.llms.templates import choose_template
 from hopmm.registry import LLMS
 from hopmm.structures import Prediction, Sample, Tokens
@@ -50,6 +51,10 @@ class HFCausalLM(LLM):
         freeze: Keeps the whole LLM as it is.
         freeze_embeddings: Keeps the input embeddings and the output layer as they are.
         max_length: The longest sequence, by default the model's number of positions.
+        lora: Arguments of peft's `LoraConfig`. The LLM's own weights are then frozen.
+        quantize: `nf4` holds the layers' frozen weights in 4 bits; with `lora`, that is QLoRA.
+        recompute: Activation checkpointing: each layer runs again in the backward pass.
+        attention: One of transformers' kernels: `sdpa`, `flash_attention_2` or `eager`.
     """
 
     def __init__(
@@ -61,10 +66,28 @@ class HFCausalLM(LLM):
         freeze: bool = False,
         freeze_embeddings: bool = False,
         max_length: int | None = None,
+        lora: Mapping | None = None,
+        quantize: str | None = None,
+        recompute: bool = False,
+        attention: str | None = None,
     ) -> None:
         super().__init__()
         model_class, config = self.choose_model(pretrained, architecture)
-        self.lm = Backbone(model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS)
+        freeze = freeze or lora is not None
+        if quantize is not None and (quantize != 'nf4' or not freeze):
+            raise UserError(f"quantize is {quantize!r}; it takes 'nf4', beside `lora` or `freeze`")
+        self.lora = None if lora is None else lora_config(lora)
+        self.quantize, self.recompute, self._is_prepared = quantize, recompute, False
+        if attention is not None:
+            config._attn_implementation = attention
+        try:
+            self.lm = Backbone(
+                model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS
+            )
+        except (ImportError, ValueError) as error:
+            remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
+            raise UserError(f'{first_line(error)}{remedy}') from error
+        self.lm.load_options = {'attn_implementation': attention} if attention else {}
         embeddings = self.lm.model.get_input_embeddings()
         if freeze_embeddings:
             embeddings.requires_grad_(False)
@@ -85,6 +108,17 @@ class HFCausalLM(LLM):
         self.prompts = PromptEncoder(
             self.tokenizer, choose_template(template, base, self.tokenizer)
         )
+
+    def prepare(self) -> None:
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        if self.quantize and self.lm.model.device.type != 'meta':
+            quantize_nf4(self.lm.model, self.layers)
+        if self.lora is not None:
+            add_lora(self.lm.model, self.lora)
+        if self.recompute:
+            recompute_activations(self.layers)
 
     def choose_model(
         self, pretrained: str | None, architecture: Mapping | str | None

@@ -1,0 +1,17 @@
+# Your own table of videos or frames; see docs/data.md. A twentieth of its clips choose the best
+# checkpoint, and are not trained on.
+_custom = '{{$HOPMM_DATA:data}}/custom'
+
+train_dataloader = dict(
+    batch_size=1,
+    num_workers=4,
+    dataset=dict(type='QADataset', ann_file=_custom + '/train.csv', without_share=0.05))
+val_dataloader = dict(
+    batch_size=4,
+    num_workers=4,
+    dataset=dict(type='QADataset', ann_file=_custom + '/train.csv', share=0.05))
+test_dataloader = dict(
+    batch_size=4, num_workers=4, dataset=dict(type='QADataset', ann_file=_custom + '/test.csv'))
+
+val_evaluator = dict(type='QAMetric')
+test_evaluator = dict(type='QAMetric')

@@ -1,0 +1,77 @@
+"""An estimate of what one training process holds at its peak, in bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hopmm.analysis.hollow import ProductCounter
+from hopmm.structures import Sample
+
+_NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
+
+
+@torch.no_grad()
+def estimate_memory(
+    model: Any, batch: Sequence[Sample], processes: int, is_sharded: bool, precision: str
+) -> dict[str, float]:
+    """For AdamW, and one pass over `batch`. `model` is hollow."""
+    size = 2 if precision == 'bf16' else 4
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    # A weight, its gradient and two moments, all in fp32.
+    states = 16 * trainable / (processes if is_sharded else 1)
+    if is_sharded:
+        layers = [
+            sum(w.numel() for w in x.parameters() if w.requires_grad) for x in model.llm.layers
+        ]
+        # The parts outside the layers stay gathered, with their gradients and a buffer to reduce
+        # them in. So do two layers, one of which has those too.
+        copies = 12 * (trainable - sum(layers)) + (2 * size + 8) * max(layers)
+    else:
+        casts = precision == 'bf16'  # autocast keeps its bf16 copies until the pass ends
+        copies = 2 * trainable * casts + 4 * trainable * (processes > 1)  # and DDP has its buckets
+    with ProductCounter() as counter:
+        visual, hints = model.compute_tokens(batch) if batch[0].frames else (None, {})
+        prompts = [model.measure(sample, True, {}) for sample in batch]
+    teachers = 4 * counter.largest_output  # freed before the LLM runs
+    activations = _fusion_bytes(visual, hints, model.llm.width, size) if visual else 0
+    length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
+    answers = sum(len(prompt.answer) for prompt in prompts)
+    activations += _llm_bytes(model.llm, len(batch) * length, answers, size)
+    return {
+        'frozen weights': _frozen_bytes(model, size),
+        'trainable weights, gradients, AdamW': states,
+        'working copies of those': copies,
+        'activations': max(activations, teachers),
+    }
+
+
+def _frozen_bytes(model: Any, size: int) -> float:
+    packed = {w for w in model.llm.layers.parameters() if w.ndim == 2 and model.llm.quantize}
+    of_llm = set(model.llm.parameters())
+    return sum(
+        w.numel() * (_NF4_BYTES if w in packed else size if w in of_llm else 4)
+        for w in model.parameters()
+        if not w.requires_grad
+    )
+
+
+def _fusion_bytes(visual: Any, hints: Mapping[str, Any], text_width: int, size: int) -> float:
+    """Each token as it is, joined, and as key and value; each patch as a query and its outputs."""
+    frames, patches, width = visual.values.shape
+    keys = patches + sum(hint.values.shape[1] for hint in hints.values()) if hints else 0
+    return frames * size * (width * (5 * keys + 5 * patches) + 2 * text_width * patches)
+
+
+def _llm_bytes(llm: Any, tokens: int, answer_tokens: int, size: int) -> float:
+    """What a Llama-like layer keeps for its backward pass, for each token."""
+    config = llm.lm.model.config
+    width = llm.width
+    inner = getattr(config, 'intermediate_size', None) or 4 * width
+    norms = 4 * 4 * width
+    layer = norms + size * (width * (9 if size == 2 else 6) + 4 * inner)
+    if llm.lora is not None:  # each of seven adapters keeps its input
+        layer += size * (6 * width + inner)
+    count = len(llm.layers)
+    kept = count * 4 * width + 2 * layer if llm.recompute else (count + 1) * layer
+    return tokens * kept + answer_tokens * config.vocab_size * 3 * 4

@@ -1,0 +1,115 @@
+"""Checks a config, its data and its weights, and says what training it will take."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.registry import DefaultScope
+
+from hopmm.analysis.hollow import ProductCounter, build_hollow
+from hopmm.analysis.memory import estimate_memory
+from hopmm.config.components import build
+from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.engine.building import default_device, wants_sharding
+from hopmm.engine.feature_cache import MemoryFeatureCache
+from hopmm.engine.held_out import check_held_out
+from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.engine.precision import choose_precision
+from hopmm.errors import UserError
+from hopmm.evaluation.tables import as_columns
+from hopmm.models import HoP
+from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.checkpoints.pretrained import load_pretrained
+from hopmm.registry import DATASETS, MODELS
+from hopmm.structures import Sample
+
+_CUDA_CONTEXT = 1e9
+
+
+def dry_run(cfg: Config, processes: int = 1) -> str:
+    """It downloads weights that are not yet there, and trains nothing."""
+    if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
+        raise UserError(f'{cfg.filename}: the config has no `train_dataloader` or `train_cfg`')
+    with DefaultScope.overwrite_default_scope('hopmm'):
+        program = peak_host_bytes()
+        stages = (
+            ['train', 'val']
+            if cfg.get('val_dataloader') and cfg.get('val_cfg') is not None
+            else ['train']
+        )
+        datasets = {
+            s: build(DATASETS, cfg[f'{s}_dataloader'].dataset, f'{s}_dataloader.dataset')
+            for s in stages
+        }
+        _check_weights(cfg)
+        model = build_hollow(cfg.model, offline=False)
+    if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
+        check_held_out(datasets['train'], datasets['val'], cfg)
+
+    size = cfg.train_dataloader.get('batch_size', 1)
+    batch = cfg.train_cfg.get('global_batch_size') or size * processes
+    if batch < processes:
+        raise UserError(f'train_cfg.global_batch_size is {batch}, below the {processes} processes')
+    samples, share = len(datasets['train']), math.ceil(batch / processes)
+    steps = cfg.train_cfg.get('max_iters') or cfg.train_cfg.max_epochs * math.ceil(samples / batch)
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    lines = [
+        'The config, its data and its weights are in order.',
+        f'Parameters: {sum(w.numel() for w in model.parameters()) / 1e6:,.1f} M, '
+        f'of which {trainable / 1e6:,.1f} M train.',
+        f'Steps: {steps:,} of {batch} samples, from {samples:,}. Each of {processes} process(es) '
+        f'makes {math.ceil(share / size)} pass(es) of up to {min(size, share)} a step.',
+    ]
+    if not isinstance(model, HoP):
+        datasets['train'][0]
+        return '\n'.join(lines)
+    longest = _check_lengths(model, datasets)
+    lines += _describe_memory(cfg, model, [longest] * min(size, share), processes, program)
+    return '\n'.join(lines)
+
+
+def _check_weights(cfg: Config) -> None:
+    """The large parts are mapped from their files, and so take no memory of their own."""
+    start = cfg.get('load_from')
+    is_checkpoint = bool(start) and not is_peft_folder(start)
+    if is_checkpoint:
+        Checkpoint.open(start)
+    model = build(MODELS, cfg.model, 'model')
+    if isinstance(model, HoP) and not is_checkpoint:
+        model.adapter.check_neighbours(model.encoder, model.llm)
+    load_pretrained(model, as_stored=True)
+    if isinstance(model, HoP):
+        model.check_hints()
+
+
+@torch.no_grad()
+def _check_lengths(model: HoP, datasets: dict[str, Any]) -> Sample:
+    """Returns the longest training sample, with its real frames."""
+    model.feature_cache, known = MemoryFeatureCache(), dict[Any, int]()
+    with ProductCounter():
+        for stage, dataset in datasets.items():
+            use_sampling(dataset, model.video)
+            model.check_lengths(outlines_of(dataset), training=stage == 'train')
+        prompts = (model.measure(sample, True, known) for sample in outlines_of(datasets['train']))
+        lengths = [len(prompt.ids) + len(prompt.answer) for prompt in prompts]
+    by_length = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    return next(row for i in by_length if isinstance(row := datasets['train'][i], Sample))
+
+
+def _describe_memory(
+    cfg: Config, model: HoP, batch: list[Sample], processes: int, program: float
+) -> Iterator[str]:
+    device = default_device()
+    precision = choose_precision(cfg.get('precision', 'auto'), device)
+    is_sharded = processes > 1 and wants_sharding(cfg.get('model_wrapper_cfg'))
+    parts = estimate_memory(model, batch, processes, is_sharded, precision)
+    parts['the program itself'] = _CUDA_CONTEXT if device.type == 'cuda' else program
+    engine = 'FSDP2' if is_sharded else 'DDP' if processes > 1 else 'one process'
+    yield f'Estimated memory for each process ({device.type}, {precision}, {engine}), in GB:'
+    rows = {**parts, 'all': sum(parts.values())}
+    yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in rows.items()])
+    cache = MemoryFeatureCache(**cfg.get('feature_cache') or {}).max_bytes
+    yield f'The feature cache grows by up to {cache / 1e9:g} GB of host memory beside that.'

@@ -1,0 +1,72 @@
+"""Joining torchrun's processes, and noticing when one of them is gone."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+
+import torch
+from torch.distributed import TCPStore
+
+from hopmm.errors import UserError
+
+_FINISHED = 2**40  # a count of beats that no run reaches
+
+
+def join_process_group(backend: str | None = None, timeout: float = 7200) -> None:
+    """mmengine's own launcher needs a GPU.
+
+    The timeout is long because the others wait while the first process scores or saves.
+    """
+    if torch.cuda.is_available():
+        processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
+        if processes > gpus:
+            raise UserError(
+                f'{processes} processes for {gpus} GPU(s); start fewer, '
+                'or set CUDA_VISIBLE_DEVICES= to run on CPUs'
+            )
+        torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
+        backend = backend or 'nccl'
+    elif backend in (None, 'nccl'):
+        backend = 'gloo'
+    torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
+
+
+@contextmanager
+def heartbeat(patience: float) -> Iterator[None]:
+    """Ends this process if another gives no sign of life for `patience` seconds.
+
+    torchrun ends a node's processes when one fails. Other nodes would wait out the whole timeout.
+    """
+    if not torch.distributed.is_initialized() or 'TORCHELASTIC_RUN_ID' not in os.environ:
+        yield
+        return
+    store = TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']))
+    rank, ended = torch.distributed.get_rank(), threading.Event()
+    thread = threading.Thread(target=_beat, args=(store, rank, patience, ended), daemon=True)
+    thread.start()
+    try:
+        yield
+        store.add(f'heartbeat/{rank}', _FINISHED)
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _beat(store: TCPStore, rank: int, patience: float, ended: threading.Event) -> None:
+    heard = dict.fromkeys(range(torch.distributed.get_world_size()), (0, monotonic()))
+    while not ended.wait(min(patience / 5, 10)):
+        for other, (last, when) in heard.items():
+            try:
+                beats = store.add(f'heartbeat/{other}', int(other == rank))
+            except RuntimeError:  # the first node, which keeps the store, is gone
+                other, beats = 0, last if last < _FINISHED else 0
+            if beats != last or beats >= _FINISHED:
+                heard[other] = beats, monotonic()
+            elif monotonic() - when > patience:
+                message = f'process {other} has been silent for {patience:g} s; ending the job'
+                print(f'hopmm: error: {message}', file=sys.stderr, flush=True)
+                os._exit(1)  # the main thread may be inside a collective, which nothing interrupts

@@ -1,0 +1,149 @@
+"""Lets `xtuner train CONFIG --deepspeed ...` train HoP. See configs/xtuner."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.dist import is_main_process
+from mmengine.runner import FlexibleRunner
+from torch import Tensor
+
+from hopmm.compat.xtuner_on_cpus import allow_cpus
+from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.engine.building import build_model, default_device
+from hopmm.engine.loop import QATrainLoop
+from hopmm.engine.on_main import on_main_process
+from hopmm.engine.precision import choose_precision
+from hopmm.engine.process_group import join_process_group
+from hopmm.engine.runner import STORED_CONFIG, refuse_earlier_run
+from hopmm.errors import UserError
+from hopmm.extras import import_extra
+from hopmm.files import write_text
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
+from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.registry import RUNNERS
+from hopmm.structures import Sample
+
+deepspeed = import_extra('deepspeed', 'xtuner', 'this config')
+allow_cpus()
+
+
+class DeepSpeedTrainLoop(QATrainLoop):
+    """DeepSpeed steps after a fixed number of passes, so a short last batch is filled up."""
+
+    def _learn_from(self, share: Sequence[Sample]) -> Tensor:
+        engine, loss = self.runner.model.model, torch.zeros((), device=self.runner.device)
+        for inputs, weight in self._passes(share, self.passes_a_step):
+            weighted = engine(**inputs, mode='loss')['loss'] * weight
+            # DeepSpeed averages over the passes and the processes, and these are to be summed.
+            engine.backward(weighted * self.passes_a_step * self.runner.world_size)
+            engine.step()
+            loss += weighted.detach()
+        self.runner.message_hub.update_scalar(
+            'train/grad_norm', float(engine.get_global_grad_norm())
+        )
+        return self._finite_sum(loss)
+
+
+@RUNNERS.register_module('FlexibleRunner')  # the name that xtuner asks for
+class XtunerRunner(FlexibleRunner):
+    """Runs hopmm's model, loop and checkpoints on the DeepSpeed strategy that xtuner sets up."""
+
+    @classmethod
+    def from_cfg(cls, cfg: Config) -> 'XtunerRunner':
+        if 'strategy' not in cfg or cfg.get('resume'):
+            raise UserError('this route needs --deepspeed, and cannot resume; else use hopmm train')
+        refuse_earlier_run(cfg.work_dir)
+        if 'RANK' not in os.environ:  # DeepSpeed needs a process group even when it is alone
+            alone = {'RANK': '0', 'WORLD_SIZE': '1', 'LOCAL_WORLD_SIZE': '1'}
+            os.environ.update(
+                alone, MASTER_ADDR='127.0.0.1', MASTER_PORT=os.environ.get('PORT', '0')
+            )
+        join_process_group()
+        device = default_device()
+        precision = choose_precision(cfg.get('precision', 'auto'), device)
+        cfg.strategy.config.update(fp16={'enabled': False}, bf16={'enabled': precision == 'bf16'})
+        cfg.optim_wrapper.constructor = 'TrainableOptimWrapperConstructor'
+        cfg.train_cfg.type = DeepSpeedTrainLoop
+        cfg.merge_from_dict(
+            {f'{a}_{b}': None for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')}
+        )
+
+        # Before the strategy exists, or transformers would partition the frozen parts as they load.
+        torch.manual_seed(cfg.get('randomness', {}).get('seed') or 0)
+        start = Checkpoint.open(cfg.load_from) if cfg.get('load_from') else None
+        model = build_model(
+            cfg.model,
+            device,
+            precision,
+            cfg.get('feature_cache'),
+            for_training=False,  # DeepSpeed keeps fp32 weights of its own
+            for_checkpoint=start is not None,
+        )
+        if start is not None:
+            start.load_into(model, cfg.model, allow_new_hints=True)
+        cfg.load_from = None
+        runner = super().from_cfg(cfg)
+        runner.model = runner.bare_model = model
+        runner.device, runner.shared_seed = device, runner.seed
+        return runner
+
+    def train(self) -> Any:
+        use_sampling(self.train_dataloader.dataset, self.bare_model.video)
+        self.bare_model.check_lengths(outlines_of(self.train_dataloader.dataset), training=True)
+        self.strategy.config['gradient_accumulation_steps'] = self.train_loop.passes_a_step
+        self.strategy.config['train_micro_batch_size_per_gpu'] = self.train_loop.micro_batch_size
+        self._frozen = [
+            part
+            for name, part in pretrained_parts(self.bare_model).items()
+            if not name.startswith('llm.') and not any(w.requires_grad for w in part.parameters())
+        ]
+        self._hide_frozen_parts()
+        return super().train()
+
+    def build_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().build_dataloader(*args, **kwargs)
+        loader.batch_sampler.batch_size = (
+            1  # mmengine asks for one, and train() has set the real one
+        )
+        return loader
+
+    def save_checkpoint(self, out_dir: str, filename: str, meta: dict, **_: Any) -> None:
+        """hopmm's own format, with DeepSpeed's fp32 weights and without the optimizer's state."""
+        with self._showing_frozen_parts():
+            tensors, parts = collect(self.bare_model)
+        whole = {name: _whole(tensor) for name, tensor in tensors.items()}
+        config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
+        config['custom_imports'] = _without_this_module(config['custom_imports'])
+        folder, meta = Path(out_dir, filename).absolute(), {**meta, 'max_iters': self.max_iters}
+        on_main_process(write_checkpoint, folder, whole, {**meta, 'config': config, **parts})
+        on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
+        self.logger.info(f'Saved {folder}')
+
+    def _hide_frozen_parts(self) -> None:
+        """Or DeepSpeed would cast them, and ZeRO-3 hang on a gather that a cache hit skips."""
+        for part in self._frozen:
+            vars(part)['model'] = part._modules.pop('model')
+
+    @contextmanager
+    def _showing_frozen_parts(self) -> Iterator[None]:
+        for part in self._frozen:
+            part._modules['model'] = vars(part).pop('model')
+        yield
+        self._hide_frozen_parts()
+
+
+def _without_this_module(custom_imports: dict) -> dict:
+    """So that the checkpoint opens where DeepSpeed is not installed."""
+    return {**custom_imports, 'imports': [m for m in custom_imports['imports'] if m != __name__]}
+
+
+def _whole(tensor: Tensor) -> Tensor | None:
+    """All processes call it, and the first gets the result."""
+    with deepspeed.zero.GatheredParameters([tensor], enabled=not tensor.requires_grad):
+        whole = deepspeed.utils.safe_get_full_fp32_param(tensor) if tensor.requires_grad else tensor
+        return whole.detach().to('cpu', copy=True) if is_main_process() else None

@@ -1,0 +1,25 @@
+"""Between FSDP2's sharded tensors and whole ones, which are all that a checkpoint holds."""
+
+from typing import Any
+
+from mmengine.dist import is_main_process
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
+
+
+def gather_on_main(tree: Any) -> Any:
+    """Makes each sharded tensor whole in the first process's host memory. All processes call it."""
+
+    def gather(tensor: DTensor) -> Tensor | None:
+        whole = tensor.detach().full_tensor()
+        return whole.cpu() if is_main_process() else None
+
+    return tree_map_only(DTensor, gather, tree)
+
+
+def shard_like(whole: Tensor, own: Tensor) -> Tensor:
+    """This process's share of `whole` if `own` is sharded. Each process reads the file itself."""
+    if not isinstance(own, DTensor) or whole.shape != own.shape:
+        return whole
+    return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)

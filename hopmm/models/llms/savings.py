@@ -1,0 +1,63 @@
+"""Ways to train an LLM in less memory. Each changes it in place, once its weights are loaded."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hopmm.errors import UserError, first_line
+from hopmm.extras import import_extra
+
+
+def lora_config(settings: Mapping) -> Any:
+    peft = import_extra('peft', 'lora', 'lora')
+    try:
+        return peft.LoraConfig(**{'target_modules': 'all-linear', **settings})
+    except (TypeError, ValueError) as error:
+        raise UserError(f'lora: {first_line(error)}') from error
+
+
+def add_lora(lm: nn.Module, config: Any) -> None:
+    try:
+        import_extra('peft', 'lora', 'lora').inject_adapter_in_model(config, lm)
+    except (ImportError, ValueError) as error:
+        raise UserError(f'model.llm.lora: {first_line(error)}') from error
+    for weight in lm.parameters():
+        if weight.requires_grad:  # peft gives them the base's dtype, and bf16 loses small updates
+            weight.data = weight.data.float()
+
+
+def quantize_nf4(lm: Any, layers: nn.Module) -> None:
+    """bitsandbytes packs each weight when the model is next moved to a device."""
+    four_bit = import_extra('bitsandbytes', 'lora', 'quantize').nn
+    for parent in list(layers.modules()):
+        for name, linear in parent.named_children():
+            if type(linear) is nn.Linear:
+                options = {'quant_type': 'nf4', 'compress_statistics': False}
+                sizes = linear.in_features, linear.out_features
+                packed = four_bit.Linear4bit(
+                    *sizes, False, linear.weight.dtype, device='meta', **options
+                )
+                packed.weight = four_bit.Params4bit(
+                    linear.weight.data, False, module=packed, **options
+                )
+                packed.bias = linear.bias
+                # Or validating would repack the weights into a form that cannot train.
+                packed.support_avx512bf16_for_cpu = False
+                setattr(parent, name, packed)
+    lm.is_loaded_in_4bit = True  # by which peft picks its layers
+
+
+def recompute_activations(layers: nn.Module) -> None:
+    """transformers' own switch acts only in training mode, which a frozen LLM is never in."""
+    for layer in layers.children():
+        layer.forward = partial(_recomputed, layer.forward)
+
+
+def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
