@@ -14,7 +14,7 @@ EXTRAS = {
     'video': ['av>=14.1'],
 }
 # `dev` leaves these out. xtuner pins old versions, and so has a test environment of its own.
-RARE_EXTRAS = {'wandb': ['wandb'], 'xtuner': ['deepspeed>=0.16.2', 'xtuner==0.2.0']}
+RARE_EXTRAS = {'wandb': ['wandb'], 'xtuner': ['deepspeed>=0.20', 'xtuner==0.2.0']}
 TEST_TOOLS = ['hypothesis', 'mypy', 'psutil', 'pytest', 'ruff']
 
 

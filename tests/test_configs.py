@@ -9,9 +9,11 @@ from mmengine.config import Config
 from hopmm import HoPInferencer
 from hopmm.analysis.costs import count_costs
 from hopmm.analysis.hollow import ProductCounter, build_hollow
+from hopmm.analysis.memory import estimate_memory
 from hopmm.apis import runs
 from hopmm.config.catalog import describe_models
 from hopmm.config.loading import load_config
+from hopmm.engine import MemoryFeatureCache
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
@@ -87,6 +89,26 @@ def test_every_true_size_config_leaves_512_positions_for_text(path):
         model.update(hints=None, fusion=None)
     frames = model.get('video', {}).get('num_frames', 5)
     assert positions_left(json.dumps(model), frames) >= 512
+
+
+@pytest.mark.parametrize(
+    ('name', 'processes', 'card_gb'),
+    [
+        (HOP, 8, 80),
+        pytest.param('hop-qlora_llava-1.5-7b_lingoqa', 1, 24, marks=needs_lora),
+        pytest.param('hop-lora_qwen3-vl-2b_custom', 1, 24, marks=needs_lora),
+    ],
+)
+@pytest.mark.slow
+def test_by_the_dry_runs_estimate_each_recipe_fits_its_card(name, processes, card_gb):
+    cfg = load_config(name)
+    model = build_hollow(cfg.model)
+    model.feature_cache = MemoryFeatureCache()
+    sample = Sample('a' * 20, [frame(0, 1080, 1920)] * model.video.fixed_count, ['a' * 50])
+    batch = [sample] * cfg.train_dataloader.batch_size
+    parts = estimate_memory(model, batch, processes, processes > 1, 'bf16')
+    print({part: round(size / 1e9, 1) for part, size in parts.items()})
+    assert sum(parts.values()) / 1e9 < 0.8 * card_gb
 
 
 def visual_millions(name):

@@ -51,7 +51,7 @@ class ProductCounter(TorchFunctionMode):
         super().__init__()
         self.part = ''
         self.largest_output = 0
-        """Of a layer with weights, in bytes."""
+        """Of a layer with weights, in values."""
         self.counts: Counter[tuple[str, str]] = Counter()
 
     def __torch_function__(
@@ -64,7 +64,7 @@ class ProductCounter(TorchFunctionMode):
         with FlopCounterMode(display=False) as counter:
             result = func(*args, **kwargs)
         if func in _WITH_WEIGHTS:
-            self.largest_output = max(self.largest_output, result.nbytes)
+            self.largest_output = max(self.largest_output, result.numel())
         for op, flops in counter.get_flop_counts().get('Global', {}).items():
             has_weights = func in _WITH_WEIGHTS or (is_fused and op is not torch.ops.aten.bmm)
             self.counts[self.part, 'weights' if has_weights else 'attention'] += flops // 2

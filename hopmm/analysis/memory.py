@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hopmm.analysis.hollow import ProductCounter
+from hopmm.models.token_source import FRAMES_AT_ONCE
 from hopmm.structures import Sample
 
 _NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
@@ -13,7 +14,12 @@ _NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
 
 @torch.no_grad()
 def estimate_memory(
-    model: Any, batch: Sequence[Sample], processes: int, is_sharded: bool, precision: str
+    model: Any,
+    batch: Sequence[Sample],
+    processes: int,
+    is_sharded: bool,
+    precision: str,
+    on_gpu: bool = True,
 ) -> dict[str, float]:
     """For AdamW, and one pass over `batch`. `model` is hollow."""
     size = 2 if precision == 'bf16' else 4
@@ -33,7 +39,9 @@ def estimate_memory(
     with ProductCounter() as counter:
         visual, hints = model.compute_tokens(batch) if batch[0].frames else (None, {})
         prompts = [model.measure(sample, True, {}) for sample in batch]
-    teachers = 4 * counter.largest_output  # freed before the LLM runs
+    teachers = (
+        4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
+    )  # freed before the LLM runs
     activations = _fusion_bytes(visual, hints, model.llm.width, size) if visual else 0
     length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
     answers = sum(len(prompt.answer) for prompt in prompts)

@@ -17,11 +17,11 @@ from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.held_out import check_held_out
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.precision import choose_precision
-from hopmm.errors import UserError
+from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.registry import DATASETS, MODELS
 from hopmm.structures import Sample
@@ -54,7 +54,9 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
     if batch < processes:
         raise UserError(f'train_cfg.global_batch_size is {batch}, below the {processes} processes')
     samples, share = len(datasets['train']), math.ceil(batch / processes)
-    steps = cfg.train_cfg.get('max_iters') or cfg.train_cfg.max_epochs * math.ceil(samples / batch)
+    if (steps := cfg.train_cfg.get('max_iters')) is None:
+        require_positive_int('train_cfg.max_epochs', cfg.train_cfg.get('max_epochs'))
+        steps = cfg.train_cfg.max_epochs * math.ceil(samples / batch)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     lines = [
         'The config, its data and its weights are in order.',
@@ -64,7 +66,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         f'makes {math.ceil(share / size)} pass(es) of up to {min(size, share)} a step.',
     ]
     if not isinstance(model, HoP):
-        datasets['train'][0]
+        datasets['train'][0]  # reads its files
         return '\n'.join(lines)
     longest = _check_lengths(model, datasets)
     lines += _describe_memory(cfg, model, [longest] * min(size, share), processes, program)
@@ -74,15 +76,18 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
 def _check_weights(cfg: Config) -> None:
     """The large parts are mapped from their files, and so take no memory of their own."""
     start = cfg.get('load_from')
-    is_checkpoint = bool(start) and not is_peft_folder(start)
-    if is_checkpoint:
-        Checkpoint.open(start)
+    checkpoint = Checkpoint.open(start) if start and not is_peft_folder(start) else None
     model = build(MODELS, cfg.model, 'model')
-    if isinstance(model, HoP) and not is_checkpoint:
+    if isinstance(model, HoP) and checkpoint is None:
         model.adapter.check_neighbours(model.encoder, model.llm)
     load_pretrained(model, as_stored=True)
     if isinstance(model, HoP):
         model.check_hints()
+        model.llm.prepare()
+    if checkpoint is not None:
+        checkpoint.check_fit(model, cfg.model, allow_new_hints=not cfg.get('resume'))
+    elif start:
+        load_peft_folder(start, model)
 
 
 @torch.no_grad()
@@ -105,7 +110,7 @@ def _describe_memory(
     device = default_device()
     precision = choose_precision(cfg.get('precision', 'auto'), device)
     is_sharded = processes > 1 and wants_sharding(cfg.get('model_wrapper_cfg'))
-    parts = estimate_memory(model, batch, processes, is_sharded, precision)
+    parts = estimate_memory(model, batch, processes, is_sharded, precision, device.type == 'cuda')
     parts['the program itself'] = _CUDA_CONTEXT if device.type == 'cuda' else program
     engine = 'FSDP2' if is_sharded else 'DDP' if processes > 1 else 'one process'
     yield f'Estimated memory for each process ({device.type}, {precision}, {engine}), in GB:'

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
-import torch
 from mmengine.config import Config
 
 from hopmm.engine import HoPRunner
+from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.files import check_output
@@ -102,7 +102,5 @@ def _make_folder(folder: Path) -> None:
 
 @contextmanager
 def _runner(cfg: Config) -> Iterator[HoPRunner]:
-    had_group = torch.distributed.is_initialized()
-    yield HoPRunner.from_cfg(cfg)
-    if torch.distributed.is_initialized() and not had_group:
-        torch.distributed.destroy_process_group()
+    with launched(**cfg.get('env_cfg', {}).get('dist_cfg', {})):
+        yield HoPRunner.from_cfg(cfg)

@@ -13,6 +13,8 @@ from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 
+_OF_HOP_ALONE = ('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'train_cfg.global_')
+
 
 def train_stages(
     config: str, processes: int = 1, tiny: bool = False, options: Sequence[str] = ()
@@ -20,10 +22,11 @@ def train_stages(
     """Skips each stage that has finished, resumes one that has not, and returns the work folder.
 
     Args:
-        options: `--cfg-options` for every stage.
+        options: `--cfg-options`. Each stage gets those that it has a place for.
     """
     cfg = load_config(config)
     results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in _needs(cfg)]
+    options = list(_options_for(cfg.model, options))
     work_dir = Path('work_dirs', Path(cfg.filename).stem + ('_tiny' if tiny else ''))
     if _has_finished(work_dir):
         print(f'{work_dir} has finished; skipped', file=sys.stderr)
@@ -54,6 +57,15 @@ def _needs(cfg: Config) -> Iterator[tuple[str, str]]:
             and Path(source).name in list_models()
         ):
             yield key, Path(source).name
+
+
+def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
+    """So that one option gives all stages the same encoder, and heads get none for the LLM."""
+    for option in options:
+        if option.startswith('model.encoder.') and 'backbone' in model:
+            yield option.replace('model.', 'model.backbone.', 1)
+        elif 'llm' in model or not option.startswith(_OF_HOP_ALONE):
+            yield option
 
 
 def _has_finished(work_dir: Path) -> bool:

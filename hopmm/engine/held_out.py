@@ -19,11 +19,15 @@ def check_held_out(training: Any, validation: Any, cfg: Mapping) -> None:
     tested, validated = ((cfg.get(f'{k}_dataloader') or {}).get('dataset') for k in ('test', 'val'))
     if tested and tested == validated:
         raise UserError('save_best: val_dataloader and test_dataloader have the same data set')
+    test_files = (tested or {}).get('ann_file') or []
+    test_files = set(map(str, test_files if isinstance(test_files, list) else [test_files]))
+    test_files -= {file for part in qa_datasets_in(training) for file in part.files}
     for part in qa_datasets_in(validation):
         is_lingoqa = part.get_data_info(0)['fields'].get('benchmark') == 'lingoqa'
         for file in part.files:
             words = re.split(r'[\W_]', f'{Path(file).stem} {part.reading["split"]}'.lower())
-            if 'test' in words or (is_lingoqa and 'train' not in words):
+            is_tested = file in test_files and part.reading['split'] == (tested or {}).get('split')
+            if is_tested or 'test' in words or (is_lingoqa and 'train' not in words):
                 raise UserError(f'save_best: {file} is a test file; {_REMEDY}')
     held_out = dict(_footage_of(validation))
     for key, origin in _footage_of(training):

@@ -11,6 +11,7 @@ from mmengine.hooks import Hook
 from hopmm.datasets.dataset import outlines_of
 from hopmm.engine.held_out import check_held_out
 from hopmm.engine.on_main import on_main_process
+from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.checkpoints.folder import Checkpoint
@@ -91,18 +92,18 @@ class CheckpointHook(Hook):
         self._save(runner, runner.iter, runner.epoch)  # after an early stop
 
     def _is_overdue(self, runner: Any) -> bool:
-        if self.every_minutes is None:
+        if self.every_minutes is None or not resumes_in_mid_epoch(runner.train_loop):
             return False
         minutes = torch.tensor((monotonic() - self._saved_at) / 60, device=runner.device)
         all_reduce(minutes, 'max')  # so that the processes agree
         return bool(minutes > self.every_minutes)
 
     def _is_best(self, folder: Path, score: float) -> bool:
-        """The folder itself tells the score to beat, so a resumed run knows it too."""
+        """The folder tells the score to beat, so a resumed run knows it. Ties go to the later."""
         record = (
             Checkpoint.open(folder).meta['best'].get(self.save_best) if folder.is_dir() else None
         )
-        return record is None or self.sign * score > self.sign * record
+        return record is None or self.sign * score >= self.sign * record
 
     def _save(self, runner: Any, step: int, epoch: int) -> None:
         if step == self._saved_step:

@@ -95,6 +95,9 @@ class QATrainLoop(EpochBasedTrainLoop):
             f'{self.sampler.global_batch_size}'
         )
         self.runner.call_hook('before_train')
+        at_epochs_end = self._iter in (self._epoch * len(self.sampler), self.max_iters)
+        if self._iter and (at_epochs_end or not self.by_epoch):  # it may have been cut short
+            self._validate_if_due(self._epoch if self.by_epoch else self._iter)
         while self._iter < self.max_iters and not self.stop_training:
             self.run_epoch()
         if self.bad_rows.limit:

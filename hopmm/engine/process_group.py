@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
+from typing import Any
 
 import torch
 from torch.distributed import TCPStore
@@ -16,7 +17,19 @@ from hopmm.errors import UserError
 _FINISHED = 2**40  # a count of beats that no run reaches
 
 
-def join_process_group(backend: str | None = None, timeout: float = 7200) -> None:
+@contextmanager
+def launched(patience: float = 600, **options: Any) -> Iterator[None]:
+    """Takes part in torchrun's job, if there is one, and leaves it in good order."""
+    if 'LOCAL_RANK' not in os.environ or torch.distributed.is_initialized():
+        yield
+        return
+    join_process_group(**options)
+    with _heartbeat(patience):
+        yield
+    torch.distributed.destroy_process_group()
+
+
+def join_process_group(backend: str | None = None, timeout: float = 7200, **_: Any) -> None:
     """mmengine's own launcher needs a GPU.
 
     The timeout is long because the others wait while the first process scores or saves.
@@ -36,14 +49,11 @@ def join_process_group(backend: str | None = None, timeout: float = 7200) -> Non
 
 
 @contextmanager
-def heartbeat(patience: float) -> Iterator[None]:
+def _heartbeat(patience: float) -> Iterator[None]:
     """Ends this process if another gives no sign of life for `patience` seconds.
 
     torchrun ends a node's processes when one fails. Other nodes would wait out the whole timeout.
     """
-    if not torch.distributed.is_initialized() or 'TORCHELASTIC_RUN_ID' not in os.environ:
-        yield
-        return
     store = TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']))
     rank, ended = torch.distributed.get_rank(), threading.Event()
     thread = threading.Thread(target=_beat, args=(store, rank, patience, ended), daemon=True)

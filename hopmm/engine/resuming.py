@@ -2,15 +2,23 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from mmengine.dist import all_gather_object
+from mmengine.runner import EpochBasedTrainLoop
+
 from hopmm.datasets.dataset import qa_datasets_in
+from hopmm.engine.loop import QATrainLoop
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.settings import changes_between
+from hopmm.models.checkpoints.shards import shard_like
 
 _REMEDY = 'resume with the same settings, or start a new run from it with load_from'
 
@@ -20,16 +28,19 @@ def describe_plan(runner: Any) -> dict[str, Any]:
     groups = getattr(runner.optim_wrapper, 'param_groups', [])  # none before training starts
     cfg, loader = runner.cfg.to_dict(), runner.train_dataloader
     settings = {key: cfg.get(key) for key in ('optim_wrapper', 'param_scheduler')}
-    settings['train_dataloader'] = {'sampler': (cfg.get('train_dataloader') or {}).get('sampler')}
+    loading = cfg.get('train_dataloader') or {}
+    pipeline = loading.get('dataset', {}).get('pipeline')
+    settings['train_dataloader'] = {'sampler': loading.get('sampler'), 'dataset.pipeline': pipeline}
+    own_batch = (loader.batch_size or 0) * runner.world_size  # of mmengine's stock loops
     return {
         'seed': runner.shared_seed,
         'samples': len(loader.dataset),
-        'global_batch_size': getattr(loader.batch_sampler, 'global_batch_size', None),
+        'global_batch_size': getattr(loader.batch_sampler, 'global_batch_size', own_batch),
         'steps_per_epoch': len(loader),
         'max_iters': runner.max_iters,
         'lr': sorted({group.get('initial_lr', group['lr']) for group in groups}),
         'data': [_describe_data(part) for part in qa_datasets_in(loader.dataset)],
-        'settings': json.loads(json.dumps(settings, default=str)),
+        'settings': json.loads(json.dumps(settings, default=lambda value: type(value).__name__)),
     }
 
 
@@ -60,13 +71,44 @@ def check_same_run(
         raise UserError(f'{checkpoint.folder}: {"; ".join(changes.values())}; {_REMEDY}')
 
 
+def check_all_see(path: str | None, work_dir: str) -> None:
+    """Nodes with disks of their own would go on from different steps, and nothing would fail."""
+    steps = all_gather_object(Checkpoint.open(path).meta['iter'] if path else None)
+    if len(set(steps)) > 1:
+        raise UserError(
+            f'{work_dir}: the processes find checkpoints of the steps {steps}; '
+            'put the work folder on a shared disk, or copy it to every node'
+        )
+
+
+def resumes_in_mid_epoch(loop: Any) -> bool:
+    """mmengine's own epoch loop would start the epoch again."""
+    return isinstance(loop, QATrainLoop) or not isinstance(loop, EpochBasedTrainLoop)
+
+
+def share_out_moments(state: dict, optimizer: torch.optim.Optimizer) -> None:
+    """Leaves this process's share of each, as a copy: a later save may delete the mapped file."""
+    weights = [weight for group in optimizer.param_groups for weight in group['params']]
+    for index, moments in state['state'].items():
+        for name, moment in moments.items():
+            if torch.is_tensor(moment):
+                moments[name] = shard_like(moment, weights[index]).clone()
+
+
 @lru_cache(maxsize=8)  # every save asks
 def _describe_data(dataset: Any) -> dict[str, Any]:
-    """Frames count by their files' names alone, so that the data may move."""
+    """Frames count by their paths from the table's folder, so that the data may move."""
     digests = {what: hashlib.sha256() for what in ('questions', 'answers', 'frames', 'fields')}
+    roots = [dataset.reading['media_root'], *map(os.path.dirname, dataset.files)]
+    spellings = {
+        spell(root) for root in roots if root is not None for spell in (str, os.path.abspath)
+    }
+    folders = re.compile(
+        '|'.join(f'^{re.escape(root)}/*' for root in sorted(spellings, key=len)[::-1])
+    )
     for index in range(len(dataset)):
         row = dataset.get_data_info(index)
-        names = [file.rpartition('/')[2] for file in row['footage'].files]
+        names = [folders.sub('', file) for file in row['footage'].files]
         values = (row['question'], row['history']), row['references'], (names, row['footage'][2:])
         for digest, value in zip(digests.values(), (*values, row['fields']), strict=True):
             digest.update(repr(value).encode('utf-8', 'backslashreplace'))

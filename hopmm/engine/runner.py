@@ -17,15 +17,15 @@ from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.building import build_model, default_device, wants_sharding
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.precision import choose_precision
-from hopmm.engine.process_group import heartbeat, join_process_group
-from hopmm.engine.resuming import check_same_run, describe_plan
+from hopmm.engine.process_group import join_process_group
+from hopmm.engine.resuming import check_all_see, check_same_run, describe_plan, share_out_moments
 from hopmm.engine.sharding import is_sharded, reporting_the_whole_norm
 from hopmm.engine.stopping import StopHook, start_patient_worker
 from hopmm.errors import UserError
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
-from hopmm.models.checkpoints.shards import gather_on_main, shard_like
+from hopmm.models.checkpoints.shards import gather_on_main
 from hopmm.registry import METRICS, MODEL_WRAPPERS
 
 STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
@@ -45,12 +45,8 @@ class HoPRunner(Runner):
         super().__init__(*args, **kwargs)
 
     def train(self) -> nn.Module:
-        with heartbeat(self._patience), self.stop_hook.listening():
+        with self.stop_hook.listening():
             return super().train()
-
-    def test(self) -> dict:
-        with heartbeat(self._patience):
-            return super().test()
 
     @property
     def shared_seed(self) -> int:
@@ -62,10 +58,8 @@ class HoPRunner(Runner):
         return self.model.module if is_model_wrapper(self.model) else self.model
 
     def setup_env(self, env_cfg: dict) -> None:
-        dist_cfg = dict(env_cfg.get('dist_cfg', {}))
-        self._patience = dist_cfg.pop('patience', 600)
         if self.distributed and not torch.distributed.is_initialized():
-            join_process_group(**dist_cfg)
+            join_process_group(**env_cfg.get('dist_cfg', {}))
         self.device = default_device()
         if self.device.type == 'cpu':
             keep_freed_memory()
@@ -86,14 +80,14 @@ class HoPRunner(Runner):
         )
         trains, wrapper = self._train_loop is not None, self.cfg.get('model_wrapper_cfg')
         shards = trains and self.world_size > 1 and wants_sharding(wrapper)
+        start = self._checkpoint_to_load()
         return build_model(
             model,
             self.device,
             precision,
             self.cfg.get('feature_cache'),
             for_training=trains,
-            for_checkpoint=(start := self._checkpoint_to_load()) is not None
-            and not is_peft_folder(start),
+            for_checkpoint=start is not None and not is_peft_folder(start),
             sharding=build(MODEL_WRAPPERS, wrapper, 'model_wrapper_cfg') if shards else None,
         )
 
@@ -160,7 +154,10 @@ class HoPRunner(Runner):
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
-        if (path := self._checkpoint_to_load()) is None:
+        path = self._checkpoint_to_load()
+        if self._resume:
+            check_all_see(path, self.work_dir)
+        if path is None:
             if self._resume:
                 self.logger.info(f'{self.work_dir} has no checkpoint to resume; starting anew')
         elif self._resume:
@@ -187,12 +184,7 @@ class HoPRunner(Runner):
         state = checkpoint.read_training_state()
         check_same_run(checkpoint, describe_plan(self), self.cfg.get('model'))
         self.load_checkpoint(filename)
-        weights = [
-            w for group in self.optim_wrapper.optimizer.param_groups for w in group['params']
-        ]
-        for index, moments in state['optimizer']['state'].items():
-            for name, moment in moments.items():
-                moments[name] = _own_copy(moment, weights[index])
+        share_out_moments(state['optimizer'], self.optim_wrapper.optimizer)
         self.optim_wrapper.load_state_dict(state['optimizer'])
         for scheduler, saved in zip(self.param_schedulers or [], state['schedulers'], strict=True):
             scheduler.load_state_dict(saved)
@@ -241,11 +233,6 @@ def refuse_earlier_run(work_dir: str) -> None:
         raise UserError(
             f'{work_dir} holds an earlier run; go on with --resume, or give another --work-dir'
         )
-
-
-def _own_copy(moment: Any, weight: torch.Tensor) -> Any:
-    """Not a view of the checkpoint's file, which a later save may delete."""
-    return shard_like(moment, weight).clone() if torch.is_tensor(moment) else moment
 
 
 def _with_default_type(loop: Any, name: str) -> Any:

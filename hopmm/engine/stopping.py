@@ -11,6 +11,7 @@ import torch
 from mmengine.dist import all_reduce
 from mmengine.hooks import Hook
 
+from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.errors import Terminated
 from hopmm.registry import HOOKS
 
@@ -40,7 +41,8 @@ class StopHook(Hook):
             signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
     def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        if self.is_listening:  # not before the first step: until then there is nothing to lose
+        # Not before the first step: until then there is nothing to lose.
+        if self.is_listening and resumes_in_mid_epoch(runner.train_loop):
             signal.signal(signal.SIGTERM, self._note)
         self.stop_if_asked(runner)
 

@@ -13,6 +13,9 @@ from hopmm.errors import UserError
 from hopmm.structures import Context, Features, Frame, Tokens
 from hopmm.structures.context import READABLE
 
+FRAMES_AT_ONCE = 8
+"""The most that one call of `extract` gets, which bounds a teacher's memory."""
+
 
 class FeatureCache(Protocol):
     """Keeps one frame's frozen features for each key. It may forget any of them."""
@@ -91,16 +94,19 @@ def _frozen_features(
     ]
 
     found: dict[Hashable, Features] = {}
-    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
-    one_by_one = context.device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
     wanted: dict[Hashable, list[int]] = defaultdict(list)  # rows to extract, by frame size
     for key, row in {key: row for row, key in enumerate(keys)}.items():
         if cache is not None and (hit := cache.get(key)) is not None:
             found[key] = hit
         else:
-            wanted[row if one_by_one else context.frames[row].pixels.shape].append(row)
+            wanted[context.frames[row].pixels.shape].append(row)
 
-    for rows in wanted.values():
+    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
+    one_by_one = context.device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
+    size = 1 if one_by_one else FRAMES_AT_ONCE
+    for rows in (
+        alike[i : i + size] for alike in wanted.values() for i in range(0, len(alike), size)
+    ):
         reader = f'{type(source).__name__}.extract'
         with torch.no_grad():
             batch = source.extract(context.only(readable, reader).take(rows))

@@ -65,7 +65,7 @@ def test_the_best_is_kept_beside_the_last_across_a_stop_in_validation(toy_table,
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     train()
     best = Checkpoint.open(tmp_path / 'best').meta
-    assert (best['iter'], best['best']) == (2, {'accuracy': 30})
+    assert (best['iter'], best['best']) == (3, {'accuracy': 99})
     assert Checkpoint.open(tmp_path).meta['iter'] == 5
 
 
@@ -112,6 +112,12 @@ def test_resuming_refuses_another_model_or_other_data_and_follows_moved_data(toy
     }
     (last / 'meta.json').write_text(json.dumps(older))
     assert resume(toy_table) == last
+
+
+def test_processes_that_find_different_checkpoints_do_not_resume(toy_table, tmp_path, monkeypatch):
+    monkeypatch.setattr('hopmm.engine.resuming.all_gather_object', lambda own: [4, own])
+    with pytest.raises(UserError, match=r'steps \[4, None\]; put the work folder on a shared disk'):
+        runs.train(tiny_config(toy_table, tmp_path, {'resume': True}))
 
 
 def test_resuming_loads_none_of_the_batches_that_it_skips(toy_table, tmp_path, monkeypatch):

@@ -123,6 +123,17 @@ def test_a_missing_or_swapped_head_is_named(stages):
             build(cfg | {'hints': {'semantic': dict(type='HeadSemantic', pretrained=source)}})
 
 
+def test_an_unfinished_head_is_refused(stages, tmp_path):
+    models, cfg = stages
+    meta = Checkpoint.open(cfg['hints']['affinity']['pretrained']).meta
+    save_checkpoint(tmp_path / 'iter_5', models['affinity'], meta | {'iter': 5, 'max_iters': 9})
+    (tmp_path / 'last_checkpoint').write_text(str(tmp_path / 'iter_5'))
+    with pytest.raises(UserError, match='has made 5 of its 9 steps'):
+        build(
+            cfg | {'hints': {'affinity': dict(type='DistilledAffinity', pretrained=str(tmp_path))}}
+        )
+
+
 def test_deformable_attention_gets_fp32_under_bf16(stages, toy_data, tmp_path, monkeypatch):
     ops = sys.modules['mmcv.ops.multi_scale_deform_attn']
     real, calls = ops.multi_scale_deformable_attn_pytorch, []
@@ -255,7 +266,12 @@ def test_cityscapes_trains_and_evaluates_in_two_processes(toy_data, tmp_path):
 def test_one_script_runs_the_three_stages_and_skips_those_that_are_done(toy_data, tmp_path):
     name = 'efficient-hop_smolvlm-256m_camvid'
     command = [sys.executable, ROOT / 'tools/train_stages.py', name, '--tiny']
-    command += ['--cfg-options', 'train_cfg.max_iters=1']
+    command += [
+        '--cfg-options',
+        'train_cfg.max_iters=1',
+        'model.encoder.view=pad',
+        'model.fusion.balance=True',
+    ]
     done = run_program(*command, cwd=tmp_path)
     assert done.stdout == f'work_dirs/{name}_tiny\n', done.stderr
     frozen = Checkpoint.open(tmp_path / done.stdout.strip()).meta['frozen']

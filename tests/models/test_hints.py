@@ -78,7 +78,9 @@ def test_semantic_is_the_real_detrs_most_confident_queries():
 
 def test_semantic_is_a_saved_mask2formers_most_confident_queries(tmp_path):
     peer = tiny_model(PAPER_PARTS).hints.semantic.teacher.model
-    peer.save_pretrained(tmp_path)
+    # The published files are older than a norm that transformers 5 builds and never runs.
+    tensors = {n: t for n, t in peer.state_dict().items() if 'swin.layernorm' not in n}
+    peer.save_pretrained(tmp_path, state_dict=tensors)
     hint, picture = (
         Mask2FormerSemantic(str(tmp_path), top_k=5, image_size=(64, 128)),
         frame(0, 64, 96),

@@ -56,7 +56,7 @@ def saved(tmp_path_factory):
         'text_model.x': torch.ones(1),
     }
     write(root / 'clip', dict(model_type='clip', vision_config=tower), whole_clip)
-    write(root / 'vicuna', text, prefixed('', llama))
+    write(root / 'vicuna', text, {name: 2 * tensor for name, tensor in llama.items()})
     renamed = {n.replace('0.', 'linear_1.').replace('2.', 'linear_2.'): t for n, t in mlp.items()}
     write(
         root / 'hf',
@@ -109,10 +109,10 @@ def test_each_layout_gives_llava_hfs_logits(saved, layout):
 @pytest.mark.parametrize(
     ('layout', 'name'),
     [
-        ('hf', 'image_newline'),
+        ('hf', 'resampler.weight'),
         ('hf', 'multi_modal_projector.linear_3.weight'),
         ('resaved', 'model.mm_projector.4.weight'),
-        ('resaved', 'model.image_newline'),
+        ('resaved', 'model.resampler.weight'),
     ],
 )
 def test_a_tensor_that_no_part_takes_is_named(saved, tmp_path, layout, name):
@@ -152,6 +152,11 @@ def test_an_adapter_refuses_another_encoder_or_llm_of_its_width(saved, layout):
     ):
         build(parts(saved, 'hf', layout, 'vicuna'))
     assert build(cfg | {'adapter': adapter_of(saved / layout)})(mixed_batch()).isfinite().all()
+
+
+def test_a_copy_in_a_folder_of_another_name_is_known_by_its_weights(saved):
+    mixed = build(parts(saved, 'clip', 'hf', 'resaved'))
+    assert_close(mixed(mixed_batch()), build(parts(saved, 'hf'))(mixed_batch()))
 
 
 def test_a_checkpoints_adapter_has_learnt_its_neighbours(saved, tmp_path):

@@ -64,6 +64,21 @@ class Checkpoint:
             allow_new_hints: Lets hints that the checkpoint does not know stay as they are, and so
                 a new fusion or LoRA. It returns their names.
         """
+        new = self.check_fit(model, model_cfg, allow_new_hints)
+        stored, own = load_file(self.weights_file), _unique_tensors(model)
+        with torch.no_grad():
+            for name, tensor in stored.items():
+                own[name].copy_(shard_like(tensor, own[name]))
+        for prefix, part in pretrained_parts(model).items():
+            part.overwritten |= {n for n in _unique_tensors(part) if f'{prefix}.{n}' in stored}
+        if (cache := getattr(model, 'feature_cache', None)) is not None:
+            cache.clear()
+        return new
+
+    def check_fit(
+        self, model: nn.Module, model_cfg: Mapping | None = None, allow_new_hints: bool = False
+    ) -> list[str]:
+        """All that `load_into` checks and returns."""
         trained_cfg = self.meta.get('config', {}).get('model')
         new: list[str] = []
         if trained_cfg and model_cfg:
@@ -99,13 +114,6 @@ class Checkpoint:
                     f'{self.folder} does not fit this model: {fault} {some_of(names)}; '
                     'use the config that it was trained with'
                 )
-        with torch.no_grad():
-            for name, tensor in stored.items():
-                own[name].copy_(shard_like(tensor, own[name]))
-        for prefix, part in parts.items():
-            part.overwritten |= {n for n in _unique_tensors(part) if f'{prefix}.{n}' in stored}
-        if (cache := getattr(model, 'feature_cache', None)) is not None:
-            cache.clear()
         return new
 
     def read_training_state(self) -> dict[str, Any]:

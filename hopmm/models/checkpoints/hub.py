@@ -62,7 +62,13 @@ def read_architecture(
         raise UserError('give `pretrained`, or `architecture` for random weights')
     config = read_config(source)
     if section == 'vision_config' and hasattr(config, 'mm_vision_tower'):
-        config = read_config(config.mm_vision_tower)
+        try:
+            config = read_config(config.mm_vision_tower)
+        except UserError as error:
+            raise type(error)(
+                f'{source} has its mm_vision_tower at {config.mm_vision_tower}, which cannot be '
+                'read; name that CLIP as `pretrained`, or as `architecture` if these files hold it'
+            ) from error
     config = getattr(config, section, config) if section else config
     if not config.model_type.startswith(families):
         raise UserError(

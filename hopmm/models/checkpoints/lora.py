@@ -17,7 +17,7 @@ _CONFIG, _WEIGHTS = 'adapter_config.json', 'adapter_model.safetensors'
 _BEFORE_THE_LAYERS = re.compile(
     r'^base_model\.model\.(model\.)?(language_model\.|text_model\.)?(model\.)?'
 )
-_SETTINGS = {
+_SETTINGS: dict[str, object] = {
     'r': None,
     'lora_alpha': None,
     'use_rslora': False,

@@ -14,6 +14,8 @@ from hopmm.errors import UserError, first_line, some_of
 from hopmm.models.checkpoints.hub import reading
 from hopmm.models.checkpoints.weights import Layout, stream_tensors
 
+_IDLE_NORM = 'swin.layernorm.'  # transformers 5 added it to Swin backbones, where it feeds nothing
+
 
 class Pretrained(nn.Module):
     """Holds `model`, whose weights come from `source`; with no source they stay random.
@@ -134,7 +136,9 @@ class Backbone(Pretrained):
         self.model = loaded.train(self.training)
         mismatched = report['mismatched_keys']
         return {
-            'it lacks': [name for name in report['missing_keys'] if self._is_wanted(name)],
+            'it lacks': [
+                n for n in report['missing_keys'] if self._is_wanted(n) and _IDLE_NORM not in n
+            ],
             'nothing takes': list(report['unexpected_keys']),
             'another shape in': [key if isinstance(key, str) else key[0] for key in mismatched],
         }

@@ -12,7 +12,7 @@ def gather_on_main(tree: Any) -> Any:
     """Makes each sharded tensor whole in the first process's host memory. All processes call it."""
 
     def gather(tensor: DTensor) -> Tensor | None:
-        whole = tensor.detach().full_tensor()
+        whole = tensor.full_tensor().detach()
         return whole.cpu() if is_main_process() else None
 
     return tree_map_only(DTensor, gather, tree)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -25,6 +26,7 @@ VLM_PARTS = (
     *('model.mm_projector.0.', 'model.mm_projector.2.'),
     *('visual_encoder.', 'projector.model.0.', 'projector.model.2.', 'llm.'),  # xtuner
     *('model.vision_model.', 'model.connector.modality_projection.proj.', 'model.text_model.'),
+    *('image_newline', 'model.image_newline'),  # LLaVA-NeXT's, between tiles that hopmm never cuts
     'model.visual.',  # Qwen3-VL
     *('vision_model.', 'text_model.', 'visual_projection.', 'text_projection.', 'logit_'),  # CLIP
 )
@@ -53,14 +55,14 @@ def stream_tensors(
     }
     if others is not None and (stray := [k for k in files if not k.startswith((*layout, *others))]):
         raise UserError(f'{source} does not fit: nothing takes {some_of(stray)}')
-    paths = {filename: _fetch(source, filename) for filename in {files[k] for k in keys.values()}}
+    fetch = cache(partial(_fetch, source))
     shards: dict[str, dict[str, Tensor]] = {}
     read = 0
     for name, key in sorted(keys.items()):
         if read > _MAPPED_BYTES:
             shards, read = {}, 0
         if files[key] not in shards:
-            shards[files[key]] = _load(paths[files[key]])
+            shards[files[key]] = _load(fetch(files[key]))
         tensor = shards[files[key]][key.rpartition('/')[2]]
         read += tensor.nbytes
         yield name, tensor

@@ -1,6 +1,7 @@
 """The hints of Efficient HoP. They read the encoder's tokens, and so run no backbone."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import ConfigDict
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.hub import Layout
 from hopmm.models.checkpoints.pretrained import Pretrained
 from hopmm.models.efficient.decoder import AffinityDecoder
@@ -32,7 +33,14 @@ class Stage:
             self.checkpoint = Checkpoint.open(pretrained) if pretrained else None
         except UserError as error:
             raise UserError(f'{error} (tools/train_stages.py trains the heads first)') from error
-        stored = self.checkpoint.meta.get('config', {}).get('model', {}) if self.checkpoint else {}
+        meta = self.checkpoint.meta if self.checkpoint else {}
+        is_work_folder = Path(pretrained or '', LAST_CHECKPOINT).is_file()
+        if is_work_folder and meta.get('iter', 0) < meta.get('max_iters', 0):
+            raise UserError(
+                f'{pretrained} has made {meta["iter"]} of its {meta["max_iters"]} steps; '
+                'finish it, or name a copy of that checkpoint, which its run would delete'
+            )
+        stored = meta.get('config', {}).get('model', {})
         self.architecture = ConfigDict(architecture or stored)
         if holds not in self.architecture:
             raise UserError(f'{pretrained or "architecture"} has no {holds}; name the other head')

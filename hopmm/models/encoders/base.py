@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.models.token_source import TokenSource
 from hopmm.structures import Context, Features, Tokens, View
@@ -15,7 +17,9 @@ class Encoder(TokenSource):
 
     def forward(self, features: Features, context: Context) -> Tokens:
         grids = [self.view.grid(frame) for frame in context.frames]
-        return Tokens.patches(features['patches'], grids, features.get('side'))
+        # With one grid nothing is padding, and so tokens behind the patches count too.
+        arrange = Tokens.dense if len(set(grids)) == 1 else Tokens.patches
+        return replace(arrange(features['patches'], grids), side=features.get('side'))
 
     def describe(self) -> dict[str, str]:
         """What decides its features. A head that was trained on them suits no others."""

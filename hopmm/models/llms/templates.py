@@ -66,6 +66,9 @@ TEMPLATES = {
     'qwen2': _chatml('You are a helpful assistant.'),
     'qwen2.5': _chatml('You are Qwen, created by Alibaba Cloud. You are a helpful assistant.'),
     'qwen3_vl': _chatml(None, before_frame='<|vision_start|>', after_frame='<|vision_end|>'),
+    'xtuner_vicuna': Template(
+        bos=True, start='USER: ', ask=' ASSISTANT:', stop='</s>', next_turn='\n<s>USER: '
+    ),
 }
 _BY_MODEL_TYPE = {'idefics3': 'smolvlm', 'smolvlm': 'smolvlm', 'llava': 'vicuna_v1'}
 
