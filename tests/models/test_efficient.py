@@ -212,7 +212,7 @@ def test_the_cityscapes_config_is_mmsegs_own_recipe():
     assert ours.train_dataloader.batch_size == official.train_dataloader.batch_size
     assert ours.optim_wrapper.optimizer.items() <= official.optim_wrapper.optimizer.items()
     assert ours.optim_wrapper.clip_grad.items() <= official.optim_wrapper.clip_grad.items()
-    assert ours.param_scheduler.items() <= official.param_scheduler[0].items()
+    assert set(ours.param_scheduler.items()) <= set(official.param_scheduler[0].items())
 
 
 def test_the_converter_gives_cityscapes_train_ids(tmp_path):

@@ -63,7 +63,8 @@ def test_affinity_from_a_classifiers_backbone(backbone, tmp_path):
         'VisionTransformer': {'out_type': 'featmap'},
         'ConvNeXt': {'gap_before_final_norm': False},
     }
-    peer = import_toolbox('mmpretrain').build_backbone(backbone | maps.get(backbone['type'], {}))
+    settings = backbone | maps.get(backbone['type'], {})
+    peer = getattr(import_toolbox('mmpretrain'), settings.pop('type'))(**settings)
     peer.init_weights()
     peer.eval()
     tensors = {f'backbone.{name}': tensor for name, tensor in peer.state_dict().items()}
