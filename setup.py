@@ -6,16 +6,29 @@ from shutil import copytree, ignore_patterns
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
+SERVER = ['fastapi>=0.115', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
+    'serve': SERVER,
     'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
+    'ui': [*SERVER, 'av>=14.1', 'gradio>=6.34,<7'],
     'video': ['av>=14.1'],
 }
 # `dev` leaves these out. xtuner pins old versions, and so has a test environment of its own.
 RARE_EXTRAS = {'wandb': ['wandb'], 'xtuner': ['deepspeed>=0.20', 'xtuner==0.2.0']}
-TEST_TOOLS = ['hypothesis', 'mypy', 'psutil', 'pytest', 'ruff']
+TEST_TOOLS = [
+    'build',
+    'hypothesis',
+    'mypy',
+    'openai',
+    'playwright',
+    'pre-commit',
+    'psutil',
+    'pytest',
+    'ruff',
+]
 
 
 class BuildWithConfigs(build_py):
@@ -41,6 +54,7 @@ setup(
         'ftfy',  # with regex, imported by mmsegmentation, which declares neither
         'huggingface-hub>=0.24',
         'jinja2',
+        'matplotlib>=3.7',
         'mmcv-lite>=2.1.0,<2.2.0',
         'mmdet>=3.3,<3.4',
         'mmengine>=0.10.6,<0.12',

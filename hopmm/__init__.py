@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hopmm.compat.mmengine_bases import allow_package_bases
 from hopmm.config.catalog import list_models
 from hopmm.errors import UserError
 from hopmm.version import __version__
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from hopmm.apis.inferencer import HoPInferencer
 
 __all__ = ['HoPInferencer', 'UserError', '__version__', 'list_models']
+
+allow_package_bases()
 
 
 def __getattr__(name: str) -> Any:

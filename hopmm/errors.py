@@ -5,6 +5,10 @@ class UserError(Exception):
     """A fault that the user can mend. The message is one line: where, what, and the remedy."""
 
 
+class HopmmWarning(UserWarning):
+    """Something that may be meant, but that the user should know of."""
+
+
 class Terminated(Exception):
     """A run that was asked to stop has saved, and ends unfinished."""
 

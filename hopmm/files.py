@@ -41,7 +41,7 @@ def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
 
 
 def _flush(path: Path) -> None:
-    for file in path.iterdir() if path.is_dir() else [path]:
+    for file in filter(Path.is_file, [path, *path.rglob('*')]):
         with file.open('rb+') as handle:
             os.fsync(handle.fileno())
 

@@ -1,19 +1,177 @@
+"""hopmm as an installed package, outside the checkout, with a plugin that is a package too."""
+
+import json
+import re
 import shutil
+import site
+import subprocess
 import sys
-import zipfile
+import venv
+from urllib.request import Request, urlopen
 
 import pytest
+import transformers
 
+from hopmm.cli import main
+from hopmm.environment import describe_environment
+from hopmm.media.images import read_frame
 from tests.helpers import HOP, ROOT, run_program
+from tests.serving.running import user
+
+PLUGIN = {
+    'pyproject.toml': """
+[project]
+name = "hopmm-teacher-hint"
+version = "1.0"
+
+[project.entry-points."hopmm.plugins"]
+teacher = "teacher_hint"
+""",
+    'teacher_hint.py': """
+from torch import nn
+from transformers import AutoConfig, ViTModel
+
+from hopmm.models import Backbone, Hint
+from hopmm.registry import HINTS
+from hopmm.structures import Tokens
+
+
+@HINTS.register_module()
+class TeacherHint(Hint):
+    out_width = 8
+
+    def __init__(self, pretrained):
+        super().__init__()
+        config = AutoConfig.from_pretrained(pretrained)
+        self.teacher = Backbone(ViTModel, config, pretrained)
+        self.embed = nn.Linear(config.hidden_size, self.out_width)
+
+    def extract(self, context):
+        return {'tokens': self.teacher(pixel_values=context.images(32)).last_hidden_state}
+
+    def forward(self, features, context):
+        return Tokens.dense(self.embed(features['tokens']))
+""",
+}
+PLUGIN_CONFIG = f"""
+_base_ = 'hopmm::hop/{HOP}.py'
+model = dict(hints=dict(teacher=dict(type='TeacherHint', pretrained='teacher')))
+"""
+
+
+@pytest.fixture(scope='module')
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp('sources')
+    tree = folder / 'tree'
+    for name in ('hopmm', 'configs'):
+        shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns('__pycache__'))
+    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'README.md', 'LICENSE'):
+        shutil.copy(ROOT / name, tree)
+    git = ['git', '-c', 'user.name=test', '-c', 'user.email=test@example.com']
+    for command in (['init'], ['add', '.'], ['commit', '-m', 'All']):
+        subprocess.run([*git, *command], cwd=tree, check=True, capture_output=True)
+    built = run_program(sys.executable, '-m', 'build', '--outdir', folder, tree)
+    assert built.returncode == 0, built.stderr
+    wheel, sdist = (str(next(folder.glob(pattern))) for pattern in ('*.whl', '*.tar.gz'))
+    return {'wheel': wheel, 'sdist': sdist, 'git': f'git+{tree.as_uri()}'}
+
+
+class Installation:
+    """A new environment. It borrows the tests' own copies of the dependencies, and not of hopmm."""
+
+    def __init__(self, folder, source):
+        self.folder, self.bin = folder, folder / 'env' / 'bin'
+        venv.create(folder / 'env', symlinks=True)
+        (packages,) = folder.glob('env/lib/*/site-packages')
+        self.pip('install', '--no-deps', source)
+        (packages / 'borrowed.pth').write_text('\n'.join(site.getsitepackages()))
+
+    def pip(self, *words):
+        done = run_program(sys.executable, '-m', 'pip', '--python', self.bin / 'python', *words)
+        assert done.returncode == 0, done.stderr
+
+    def hopmm(self, *words, status=0):
+        done = run_program(self.bin / 'hopmm', *words, cwd=self.folder)
+        assert done.returncode == status, done.stderr
+        assert not re.search('Warning|WARNING|Traceback|site-packages', done.stderr), done.stderr
+        return done
+
+
+def on_table(table):
+    tables = (f'{stage}_dataloader.dataset.ann_file={table}' for stage in ('train', 'val', 'test'))
+    return ['--tiny', '--cfg-options', *tables, 'model.max_new_tokens=2']
 
 
 @pytest.mark.slow
-def test_a_wheel_finds_its_configs_by_name(tmp_path):
-    ignored = shutil.ignore_patterns('.*', 'work_dirs', 'data', 'build', '*.egg-info')
-    source = shutil.copytree(ROOT, tmp_path / 'source', ignore=ignored)
-    built = run_program(sys.executable, '-m', 'pip', 'wheel', '--no-deps', '-w', tmp_path, source)
-    assert built.returncode == 0, built.stderr
-    zipfile.ZipFile(next(tmp_path.glob('*.whl'))).extractall(tmp_path / 'site')
-    code = f'from hopmm.config.loading import load_config; print(load_config({HOP!r}).filename)'
-    done = run_program(sys.executable, '-c', code, cwd=tmp_path / 'site')
-    assert done.stdout.startswith(str(tmp_path / 'site' / 'hopmm' / '.mim')), done.stderr
+@pytest.mark.parametrize('kind', ['wheel', 'sdist', 'git'])
+def test_configs_work_by_name_outside_the_checkout(sources, kind, toy_table, tmp_path):
+    installed, name = Installation(tmp_path, sources[kind]), HOP
+    if kind == 'wheel':  # which also imports the toolboxes, the noisiest of the packages
+        name = f'efficient-{HOP}'
+    checkpoint = installed.hopmm('train', name, *on_table(toy_table)).stdout.strip()
+    assert 'accuracy' in installed.hopmm('test', name, checkpoint, *on_table(toy_table)).stdout
+    frame = next(toy_table.parent.glob('images/*/*.png'))
+    asked = installed.hopmm('ask', frame, '-q', 'Go?', '--model', checkpoint, '--json')
+    assert json.loads(asked.stdout)[0]['question'] == 'Go?'
+    assert list(tmp_path.glob(f'env/lib/*/site-packages/hopmm/.mim/configs/*/{name}.py'))
+
+
+@pytest.mark.slow
+def test_a_plugin_package_trains_exports_and_serves(sources, toy_table, tmp_path):
+    installed = Installation(tmp_path, sources['wheel'])
+    (tmp_path / 'plugin').mkdir()
+    for name, text in PLUGIN.items():
+        (tmp_path / 'plugin' / name).write_text(text)
+    installed.pip('install', tmp_path / 'plugin')
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(tmp_path / 'teacher')
+    (tmp_path / 'mine.py').write_text(PLUGIN_CONFIG)
+
+    installed.hopmm('train', 'mine.py', '--work-dir', 'run', *on_table(toy_table))
+    frame = next(toy_table.parent.glob('images/*/*.png'))
+    question = ['ask', frame, '-q', 'Go?', '--max-new-tokens', 2, '--json', '--model']
+    (expected,) = json.loads(installed.hopmm(*question, 'run').stdout)
+    installed.hopmm('export', '--model', 'run', '--out', 'exported')
+    shutil.rmtree(tmp_path / 'teacher')
+
+    command = [installed.bin / 'hopmm', 'serve', '--model', 'exported', '--port', '0']
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r'http://127\.0\.0\.1:\d+/v1', line := server.stderr.readline())
+            assert url, line
+            body = json.dumps({'messages': [user('Go?', read_frame(frame).pixels)]}).encode()
+            request = Request(
+                f'{url[0]}/chat/completions', body, {'Content-Type': 'application/json'}
+            )
+            assert (
+                json.load(urlopen(request))['choices'][0]['message']['content']
+                == expected['answer']
+            )
+        finally:
+            server.terminate()
+
+    installed.pip('uninstall', '--yes', 'hopmm-teacher-hint')
+    for model in ('run', 'exported'):
+        refusal = installed.hopmm(*question, model, status=2).stderr
+        assert 'needs the plugin hopmm-teacher-hint' in refusal
+
+
+def test_help_imports_nothing_heavy_and_a_plain_config_finds_hopmms(tmp_path):
+    (tmp_path / 'mine.py').write_text(PLUGIN_CONFIG)
+    code = (
+        'import sys, hopmm.cli\n'
+        "assert not {'torch', 'numpy', 'mmengine', 'pydantic'} & sys.modules.keys()\n"
+        'from mmengine import Config\n'
+        f'print(list(Config.fromfile({str(tmp_path / "mine.py")!r}).model.hints))'
+    )
+    done = run_program(sys.executable, '-c', code)
+    assert "['affinity', 'semantic', 'question', 'teacher']" in done.stdout, done.stderr
+
+
+def test_env_names_the_engines_and_two_mmcvs_in_one_folder(monkeypatch, capsys):
+    assert main(['env']) == 0
+    assert re.search(r'^engine DDP +yes, over (gloo|nccl)$', capsys.readouterr().out, re.M)
+    monkeypatch.setattr('hopmm.environment._version', {'mmcv': '2.0.1', 'mmcv-lite': '2.1.0'}.get)
+    report = describe_environment()
+    assert 'mmcv 2.0.1 and mmcv-lite 2.1.0 share one folder' in report['mmcv']
+    assert 'pip install ".[xtuner]"' in report['engine xtuner']

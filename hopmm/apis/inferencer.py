@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from hopmm.config.loading import import_plugins, load_config
+from hopmm.analysis.explanation import Explanation, explain
+from hopmm.config.loading import load_config
+from hopmm.config.plugins import import_plugins, require_plugins
 from hopmm.engine import build_model
 from hopmm.errors import UserError, first_line, require_positive_int
 from hopmm.media import VideoSampling
@@ -20,7 +22,8 @@ class HoPInferencer:
     """Answers questions about a clip. A frame's frozen features are kept between calls.
 
     Args:
-        model: A name from `list_models()`, a config or its path, or a checkpoint or work folder.
+        model: A name from `list_models()`, a config or its path, a checkpoint or work folder, or an
+            export.
         weights: A checkpoint for a config. With none, the pretrained weights answer.
         device: By default a GPU, if there is one.
         batch_size: How many questions run at once.
@@ -39,27 +42,7 @@ class HoPInferencer:
         batch_size: int = 8,
     ) -> None:
         require_positive_int('batch_size', batch_size)
-        _check_device(device)
-        cfg: Any
-        if isinstance(model, Config):
-            cfg = model
-        elif Path(model).is_dir() or Path(model).name == LAST_CHECKPOINT:
-            cfg = {**Checkpoint.open(model).meta['config'], 'load_from': model}
-        else:
-            cfg = load_config(model)
-        weights = weights or cfg.get('load_from')
-        checkpoint = Checkpoint.open(weights) if weights else None
-        import_plugins(cfg.get('custom_imports'))
-        self.model: Any = build_model(
-            cfg['model'],
-            device,
-            cfg.get('precision', 'auto'),
-            cfg.get('feature_cache'),
-            for_training=False,
-            for_checkpoint=checkpoint is not None,
-        ).eval()
-        if checkpoint is not None:
-            checkpoint.load_into(self.model, cfg['model'])
+        self.model, _ = load_model(model, weights, device)
         self.batch_size = batch_size
 
     @torch.no_grad()
@@ -91,6 +74,70 @@ class HoPInferencer:
                 for sample, prediction in zip(batch, predictions, strict=True)
             ]
         return results
+
+    @torch.no_grad()
+    def embed(
+        self,
+        images: Any,
+        questions: str | Sequence[str],
+        history: Sequence | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
+        """For each question, the arguments of the first pass of an export's `llm/`.
+
+        They are `inputs_embeds`, `attention_mask` and `position_ids`, each a batch of one; and for
+        Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`.
+        """
+        samples = build_samples(images, questions, self.model.video, history, fields)
+        return [self.model([sample], mode='embed') for sample in samples]
+
+    def explain(
+        self,
+        images: Any,
+        question: str,
+        max_new_tokens: int = 128,
+        history: Sequence | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Explanation:
+        """The answer, and what `hopmm.visualization.panels.draw_explanation` draws."""
+        require_positive_int('max_new_tokens', max_new_tokens)
+        (sample,) = build_samples(images, [question], self.model.video, history, fields)
+        return explain(self.model, sample, max_new_tokens)
+
+
+def load_model(
+    model: str | os.PathLike | Config,
+    weights: str | os.PathLike | None = None,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+) -> tuple[Any, Mapping]:
+    """A model that is ready to answer, and its config. See `HoPInferencer`."""
+    _check_device(device)
+    cfg: Any
+    if isinstance(model, Config):
+        cfg = model
+    elif Path(model).is_dir() or Path(model).name == LAST_CHECKPOINT:
+        meta = Checkpoint.open(model).meta
+        require_plugins(meta.get('plugins', {}), model)
+        cfg = {**meta['config'], 'load_from': model}
+    else:
+        cfg = load_config(model)
+    weights = weights or cfg.get('load_from')
+    checkpoint = Checkpoint.open(weights) if weights else None
+    import_plugins(cfg.get('custom_imports'))
+    built = build_model(
+        cfg['model'],
+        device,
+        precision or cfg.get('precision', 'auto'),
+        cfg.get('feature_cache'),
+        for_training=False,
+        for_checkpoint=checkpoint is not None,
+    )
+    if not hasattr(built, 'llm'):
+        raise UserError(f'{type(built).__name__} answers no questions; name the model that uses it')
+    if checkpoint is not None:
+        checkpoint.load_into(built, cfg['model'])
+    return built.eval(), cfg
 
 
 def build_samples(

@@ -13,6 +13,7 @@ from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.files import check_output
+from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 
@@ -46,6 +47,8 @@ def test(
     cfg.resume, cfg.train_cfg = False, None
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)
+        if is_export(checkpoint):  # the config then gives only the data and the metrics
+            cfg.model = Checkpoint.open(checkpoint).meta['config']['model']
     cfg = _prepare(cfg, needs=_TESTING)
     if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
         raise UserError(f'{out}: predictions are written as JSON Lines; end the name in .jsonl')

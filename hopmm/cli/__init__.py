@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from hopmm.cli import ask, compare, data, list_, score, test, train
+from hopmm.cli import ask, compare, data, env, explain, export, list_, score, serve, test, train
 from hopmm.cli.outcome import Outcome
+from hopmm.cli.quiet import only_own_warnings
 from hopmm.cli.subcommands import add_subcommands
 from hopmm.errors import Terminated, UserError
 from hopmm.version import __version__
@@ -26,7 +27,11 @@ _COMMANDS = {
     'score': score,
     'compare': compare,
     'data': data,
+    'explain': explain,
+    'export': export,
+    'serve': serve,
     'list': list_,
+    'env': env,
 }
 
 
@@ -43,7 +48,7 @@ def run_command(args: argparse.Namespace) -> int:
     """Calls `args.run`. What it returns goes to stdout, and all that it prints to stderr."""
     mark = os.environ.get(EXPLAINED_MARK)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), only_own_warnings():
             result = args.run(args)
     except UserError as error:
         # A loader's worker re-raises with its traceback in front of the message.

@@ -10,11 +10,12 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main
 
 from hopmm.cli import EXPLAINED_MARK
+from hopmm.cli.quiet import only_own_warnings
 
 if __name__ == '__main__':
     # After SIGTERM the processes finish their step and save, which outlasts torchrun's 30 seconds.
     os.environ.setdefault('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', '1800')
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, only_own_warnings():
         mark = Path(folder, 'explained')
         os.environ[EXPLAINED_MARK] = str(mark)
         try:

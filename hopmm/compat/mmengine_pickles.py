@@ -20,8 +20,12 @@ class _Skipped:
 
 
 def load_pickled_tensors(path: Path) -> dict[str, Tensor]:
+    content = load_pickled(path)
+    return content.get('state_dict', content)
+
+
+def load_pickled(path: Path) -> dict[str, Any]:
     is_zip = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 are not
     named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
     with torch.serialization.safe_globals([(_Skipped, name) for name in named]):
-        content = torch.load(path, map_location='cpu', weights_only=True, mmap=is_zip)
-    return content.get('state_dict', content)
+        return torch.load(path, map_location='cpu', weights_only=True, mmap=is_zip)

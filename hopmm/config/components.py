@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.registry import Registry
 
 from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
+from hopmm.config.plugins import import_installed_plugins
 from hopmm.errors import UserError
 
 
@@ -18,10 +19,18 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     if (toolbox := str(name).partition('.')[0]) in TOOLBOXES:
         import_toolbox(toolbox)
     component = registry.get(name) if isinstance(name, str) else name
+    plugins = import_installed_plugins() if component is None else {}
+    component = component or registry.get(str(name))
     if not callable(component) or not _is_a(component, base):
         known = {**getattr(registry.parent, 'module_dict', {}), **registry.module_dict}
         choices = ', '.join(sorted(key for key, value in known.items() if _is_a(value, base)))
-        raise UserError(f'{where}.type: unknown type {name!r}; the registered ones are {choices}')
+        broken = (
+            f'the plugin {key} does not import ({why}); ' for key, why in plugins.items() if why
+        )
+        raise UserError(
+            f'{where}.type: unknown type {name!r}; {"".join(broken)}install its plugin or list it '
+            f'in custom_imports; the registered ones are {choices}'
+        )
     taken = arguments_of(component)
     if taken is not None:
         check_keys(cfg.keys() - {'type', '_scope_'}, taken, where, component.__name__)

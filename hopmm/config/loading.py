@@ -1,6 +1,4 @@
-import importlib
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +7,7 @@ from mmengine.config import Config
 from hopmm.compat.mmengine_logs import quiet_config_parsing
 from hopmm.config.catalog import find_config
 from hopmm.config.checking import check_config, check_option
+from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError, first_line
 
 
@@ -31,21 +30,3 @@ def load_config(
     import_plugins(cfg.get('custom_imports'))
     check_config(cfg)
     return cfg
-
-
-def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
-    """Imports the modules of a config's `custom_imports`, from the current folder too."""
-    if not custom_imports:
-        return
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    modules = custom_imports.get('imports') or []
-    for module in [modules] if isinstance(modules, str) else modules:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            if not custom_imports.get('allow_failed_imports'):
-                raise UserError(
-                    f'custom_imports: cannot import {module} ({first_line(error)}); '
-                    'install it, or run from the folder that holds it'
-                ) from error

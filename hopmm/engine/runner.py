@@ -210,6 +210,8 @@ class HoPRunner(Runner):
             tensors, state = gather_on_main((tensors, state))
         config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
         progress = {'iter': self.iter, 'epoch': self.epoch, **describe_plan(self), **(meta or {})}
+        if classes := getattr(self.train_dataloader.dataset, 'metainfo', {}).get('classes'):
+            parts['classes'] = list(classes)
         on_main_process(
             write_checkpoint, folder, tensors, {**progress, 'config': config, **parts}, state
         )

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.registry import DefaultScope
 from mmengine.runner import FlexibleRunner
 from torch import Tensor
 
-from hopmm.compat.xtuner_on_cpus import allow_cpus
+from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
 from hopmm.engine.building import build_model, default_device
 from hopmm.engine.loop import QATrainLoop
@@ -25,13 +26,14 @@ from hopmm.extras import import_extra
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
 from hopmm.models.checkpoints.pretrained import pretrained_parts
-from hopmm.registry import RUNNERS
+from hopmm.registry import LOOPS, RUNNERS
 from hopmm.structures import Sample
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')
-allow_cpus()
+mend_xtuner()
 
 
+@LOOPS.register_module()
 class DeepSpeedTrainLoop(QATrainLoop):
     """DeepSpeed steps after a fixed number of passes, so a short last batch is filled up."""
 
@@ -68,7 +70,8 @@ class XtunerRunner(FlexibleRunner):
         precision = choose_precision(cfg.get('precision', 'auto'), device)
         cfg.strategy.config.update(fp16={'enabled': False}, bf16={'enabled': precision == 'bf16'})
         cfg.optim_wrapper.constructor = 'TrainableOptimWrapperConstructor'
-        cfg.train_cfg.type = DeepSpeedTrainLoop
+        cfg.train_cfg.type = 'DeepSpeedTrainLoop'
+        cfg.env_cfg = cfg.get('env_cfg') or {}
         cfg.merge_from_dict(
             {f'{a}_{b}': None for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')}
         )
@@ -93,6 +96,7 @@ class XtunerRunner(FlexibleRunner):
         return runner
 
     def train(self) -> Any:
+        DefaultScope.get_instance('xtuner', scope_name='hopmm')  # it ended with the building
         use_sampling(self.train_dataloader.dataset, self.bare_model.video)
         self.bare_model.check_lengths(outlines_of(self.train_dataloader.dataset), training=True)
         self.strategy.config['gradient_accumulation_steps'] = self.train_loop.passes_a_step
@@ -107,9 +111,7 @@ class XtunerRunner(FlexibleRunner):
 
     def build_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().build_dataloader(*args, **kwargs)
-        loader.batch_sampler.batch_size = (
-            1  # mmengine asks for one, and train() has set the real one
-        )
+        loader.batch_sampler.batch_size = 1  # mmengine wants one; train() sets the real one
         return loader
 
     def save_checkpoint(self, out_dir: str, filename: str, meta: dict, **_: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hopmm.errors import UserError, first_line
 from hopmm.extras import import_extra
+from hopmm.limits import MAX_PIXELS
 from hopmm.media.archives import open_file
 from hopmm.media.footage import Footage
 from hopmm.media.frame import Frame
@@ -19,10 +20,14 @@ _SLACK = 1.0  # seconds by which a header may overstate the length
 _TAIL = 60.0  # seconds at the end in which to look for the last frame
 
 
-def read_video(footage: Footage, sampling: VideoSampling) -> list[Frame]:
+def read_video(
+    footage: Footage, sampling: VideoSampling, max_pixels: int = MAX_PIXELS
+) -> list[Frame]:
     """The frames on screen at the sampling's times. One that is there at two of them comes once."""
     camera = footage.cameras[0] if footage.cameras else None
     with _open(footage) as video:
+        if (pixels := video.stream.width * video.stream.height) > max_pixels:
+            raise UserError(f'a frame has {pixels:,} pixels, and the limit is {max_pixels:,}')
         shown = dict(video.frame_at(time) for time in video.sample_times(footage, sampling))
         return [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
 

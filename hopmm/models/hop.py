@@ -19,7 +19,7 @@ from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
 from hopmm.models.token_source import FeatureCache, TokenSource, run_source
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
-from hopmm.structures import Clip, Context, Frame, Sample, Tokens
+from hopmm.structures import Clip, Context, Frame, Listener, Sample, Tokens
 
 
 @MODELS.register_module()
@@ -89,17 +89,23 @@ class HoP(BaseModel):
         mode: str = 'tensor',
         max_new_tokens: int | None = None,
         without_hints: Collection[str] = (),
+        **decoding: Listener,
     ) -> Any:
-        """Gives the answer tokens' logits (`tensor`), their mean `loss`, or answers (`predict`)."""
+        """Gives the answer tokens' logits (`tensor`), their mean `loss`, answers (`predict`, which
+        may be given a `listener`), or the LLM's inputs (`embed`).
+        """
         visual = self.embed_frames(samples, without_hints)  # (frames, tokens, LLM width)
         if mode == 'predict':
-            return self.llm.generate(samples, visual, max_new_tokens or self.max_new_tokens)
+            length = max_new_tokens or self.max_new_tokens
+            return self.llm.generate(samples, visual, length, **decoding)
+        if mode == 'embed':
+            return self.llm.embed(samples, visual)
         logits, targets = self.llm(samples, visual)  # (answer tokens, vocabulary), (answer tokens)
         if mode == 'loss':
             return {'loss': cross_entropy(logits.float(), targets)}
         if mode == 'tensor':
             return logits
-        raise ValueError(f"mode must be 'tensor', 'loss' or 'predict', not {mode!r}")
+        raise ValueError(f"mode must be 'tensor', 'loss', 'predict' or 'embed', not {mode!r}")
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()

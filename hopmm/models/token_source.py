@@ -78,6 +78,12 @@ def run_source(
     return tokens
 
 
+def frames_at_once(device: torch.device) -> int:
+    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
+    one_by_one = device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
+    return 1 if one_by_one else FRAMES_AT_ONCE
+
+
 def _frozen_features(
     source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Features:
@@ -101,9 +107,7 @@ def _frozen_features(
         else:
             wanted[context.frames[row].pixels.shape].append(row)
 
-    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
-    one_by_one = context.device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
-    size = 1 if one_by_one else FRAMES_AT_ONCE
+    size = frames_at_once(context.device)
     for rows in (
         alike[i : i + size] for alike in wanted.values() for i in range(0, len(alike), size)
     ):

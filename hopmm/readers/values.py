@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -87,6 +87,14 @@ def as_history(turns: Any) -> list[tuple[str, str]]:
         answer = '' if answer == '' else as_text(answer, 'history')
         history.append((as_text(question, 'history'), answer))
     return history
+
+
+def as_fields(pairs: Sequence[str]) -> dict[str, str]:
+    """From texts of the form COLUMN=VALUE."""
+    for pair in pairs:
+        if '=' not in pair:
+            raise UserError(f'write the field {pair} as COLUMN=VALUE')
+    return dict(pair.split('=', 1) for pair in pairs)
 
 
 def spelt_list(cell: Any) -> list | None:

@@ -2,7 +2,8 @@
 
 from hopmm.media.frame import Frame
 from hopmm.structures.context import Context
-from hopmm.structures.sample import Clip, Prediction, Sample
+from hopmm.structures.region import Region
+from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample
 from hopmm.structures.tokens import Features, Tokens
 from hopmm.structures.view import NativeView, View
 
@@ -11,8 +12,11 @@ __all__ = [
     'Context',
     'Features',
     'Frame',
+    'Listener',
     'NativeView',
     'Prediction',
+    'Progress',
+    'Region',
     'Sample',
     'Tokens',
     'View',

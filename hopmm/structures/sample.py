@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,3 +38,17 @@ class Prediction:
     answer: str
     log_prob: float | None = field(default=None, compare=False)
     """The natural log of the probability of its tokens, with the one that ends it."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An answer so far."""
+
+    text: str
+    prompt_tokens: int
+    answer_tokens: int
+    has_ended: bool
+
+
+Listener = Callable[[int, Progress], bool]
+"""Is told a sample's index and progress after each token, and returns False to end it."""

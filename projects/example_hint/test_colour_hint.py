@@ -7,8 +7,14 @@ from hopmm import HoPInferencer
 from hopmm.cli import main
 from hopmm.datasets.toy import write_toy_table
 from hopmm.structures import Frame, Sample
+from hopmm.testing import check_hint
+from projects.example_hint import ColourHint
 
 CONFIG = Path(__file__).parent / 'configs' / 'hop-colour_smolvlm-256m_camvid.py'
+
+
+def test_it_keeps_the_contract():
+    check_hint(dict(type=ColourHint))
 
 
 def test_trains_from_its_config_and_sees_a_small_red_lamp(tmp_path):

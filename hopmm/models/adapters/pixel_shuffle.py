@@ -36,6 +36,7 @@ class PixelShuffleAdapter(Adapter):
             raise UserError('give a SmolVLM as `pretrained`, or `scale_factor`')
         require_positive_int('scale_factor', scale_factor)
         self.scale_factor = scale_factor
+        self.settings_from_files = {'scale_factor': scale_factor}  # for an export
         projection = nn.Linear(visual_width * scale_factor**2, text_width, bias=False)
         self.projector = Pretrained(projection, pretrained, _LAYOUTS, others=VLM_PARTS)
         self.allow_mismatch = allow_mismatch

@@ -12,8 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
+from hopmm.models.checkpoints.exported import is_export, read_manifest
 from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
 from hopmm.models.checkpoints.settings import added_parts, check_settings, modules_of
 from hopmm.models.checkpoints.shards import shard_like
@@ -32,8 +34,10 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: str | PathLike) -> 'Checkpoint':
-        """`path` is a checkpoint folder, or a work folder or its `last_checkpoint` file."""
+        """`path` is a checkpoint, a work folder or its `last_checkpoint`, or an export."""
         folder = _follow_pointer(Path(path))
+        if is_export(folder):
+            return cls(folder, read_manifest(folder))
         if not (folder / _META).is_file():
             raise UserError(
                 f'{folder}: not a hopmm checkpoint; give a folder such as work_dirs/NAME/iter_100'
@@ -80,6 +84,10 @@ class Checkpoint:
     ) -> list[str]:
         """All that `load_into` checks and returns."""
         trained_cfg = self.meta.get('config', {}).get('model')
+        if is_export(self.folder) and (model_cfg or {}).get('llm') != trained_cfg['llm']:
+            raise UserError(
+                f'{self.folder} is an export, and has its own config; give it as --model'
+            )
         new: list[str] = []
         if trained_cfg and model_cfg:
             new = added_parts(trained_cfg, model_cfg) if allow_new_hints else []
@@ -105,7 +113,7 @@ class Checkpoint:
             'it was trained with other frozen weights in': [
                 f'{name} (then {record["source"]}, now {parts[name].source or "random"})'
                 for name, record in frozen.items()
-                if name in parts and parts[name].fingerprint != record['fingerprint']
+                if name in parts and record['fingerprint'] not in (None, parts[name].fingerprint)
             ],
         }
         for fault, names in faults.items():
@@ -149,7 +157,8 @@ def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 tensors.pop(f'{prefix}.{name}', None)
                 frozen[prefix] = {'source': part.source, 'fingerprint': part.fingerprint}
     encoder = next((module for module in model.modules() if isinstance(module, Encoder)), None)
-    return tensors, {'frozen': frozen, **({'encoder': encoder.describe()} if encoder else {})}
+    described = {'encoder': encoder.describe()} if encoder else {}
+    return tensors, {'frozen': frozen, 'plugins': plugins_of(model), **described}
 
 
 def write_checkpoint(

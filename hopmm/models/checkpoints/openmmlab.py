@@ -1,7 +1,7 @@
 """Frozen models of mmdet, mmsegmentation and mmpretrain, with the weights of a `.pth` file."""
 
+import json
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from mmengine.config import Config, ConfigDict
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
+from hopmm.compat.mmengine_bases import find_package_config
 from hopmm.compat.mmengine_logs import quiet_initialisation
+from hopmm.compat.mmengine_pickles import load_pickled
 from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
 from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line
@@ -18,6 +20,7 @@ from hopmm.models.checkpoints.hub import Layout
 from hopmm.models.checkpoints.pretrained import Pretrained
 from hopmm.registry import MODELS
 
+_CLASSES = 'classes.json'
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'data_preprocessor.')
 
 
@@ -49,6 +52,24 @@ class ToolboxModel(Pretrained):
             raise UserError(f'architecture: {first_line(error)}') from error
         model.requires_grad_(False).eval()
         super().__init__(model, source, layouts, _NOT_WEIGHTS, others)
+        self.cfg = ConfigDict(_without_downloads(cfg)).to_dict()
+
+    @property
+    def architecture(self) -> dict:
+        return self.cfg
+
+    @property
+    def companions(self) -> dict[str, Any]:
+        return {_CLASSES: self.read_classes()}
+
+    def read_classes(self) -> list[str]:
+        """The names of its labels, which the toolboxes save beside the weights."""
+        source = Path(self.source or '')
+        if source.suffix == '.pth':
+            meta = load_pickled(source).get('meta', {})
+            return list(meta.get('dataset_meta', {}).get('classes') or meta.get('CLASSES', ()))
+        is_exported = self.source and (source / _CLASSES).is_file()
+        return json.loads((source / _CLASSES).read_bytes()) if is_exported else []
 
     def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
         # The model's own hooks rename older tensors, and resize position embeddings.
@@ -65,9 +86,7 @@ def read_model_config(architecture: Mapping | str) -> Mapping:
     """A config file's `model`. `mmdet::PATH` names one of the files that mmdet ships."""
     if not isinstance(architecture, str):
         return architecture
-    package, _, name = architecture.rpartition('::')
-    spec = find_spec(package) if package in TOOLBOXES else None
-    path = Path(spec.origin or '').parent / '.mim' / 'configs' / name if spec else architecture
+    path = find_package_config(architecture) or architecture
     try:
         cfg = Config.fromfile(str(path), import_custom_modules=False)
         return {**cfg.model, 'type': f'{cfg.default_scope}.{cfg.model.type.rpartition(".")[2]}'}

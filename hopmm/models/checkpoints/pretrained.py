@@ -1,7 +1,8 @@
 """Modules that are built from an architecture first, and get a file's weights afterwards."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -61,18 +62,31 @@ class Pretrained(nn.Module):
             return
         dtype = next(self.model.parameters(), torch.empty(0)).dtype
         tensors, digest = {}, hashlib.sha256()
-        with reading(self.source):
-            for name, tensor in stream_tensors(self.source, self.layouts, self.others):
-                if self._is_wanted(name):
-                    digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
-                    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-                    # Copied one by one, so that the file is never in memory beside the model.
-                    keeps = as_stored or not tensor.is_floating_point()
-                    tensors[name] = tensor.to(tensor.dtype if keeps else dtype, copy=not as_stored)
+        for name, tensor in self.read_source():
+            digest.update(f'{name}{list(tensor.shape)}{tensor.dtype}'.encode())
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            # Copied one by one, so that the file is never in memory beside the model.
+            keeps = as_stored or not tensor.is_floating_point()
+            tensors[name] = tensor.to(tensor.dtype if keeps else dtype, copy=not as_stored)
         for fault, names in self._adopt(tensors).items():
             if names:
                 raise UserError(f'{self.source} does not fit: {fault} {some_of(names)}')
         self.fingerprint = digest.hexdigest()
+
+    def read_source(self) -> Iterator[tuple[str, Tensor]]:
+        with reading(str(self.source)):
+            tensors = stream_tensors(str(self.source), self.layouts, self.others)
+            yield from ((name, tensor) for name, tensor in tensors if self._is_wanted(name))
+
+    @property
+    def architecture(self) -> dict | None:
+        """For an export: what the model was built from, if that is data."""
+        return None
+
+    @property
+    def companions(self) -> dict[str, Any]:
+        """For an export: the JSON files that its part reads beside the weights, by name."""
+        return {}
 
     def _is_wanted(self, name: str) -> bool:
         return not any(part in name for part in self.ignored)
@@ -106,9 +120,19 @@ class Backbone(Pretrained):
         frozen: bool = True,
         others: Sequence[str] | None = None,
     ) -> None:
+        self._architecture = json.loads(config.to_json_string(use_diff=False))
+        self._architecture.pop('_name_or_path', None)
         with building_on('meta' if source else torch.empty(0).device), quiet_transformers():
             model = model_class(config)
         super().__init__(model.requires_grad_(not frozen), source, layouts, ignored, others)
+
+    @property
+    def architecture(self) -> dict:
+        return self._architecture
+
+    @property
+    def companions(self) -> dict[str, Any]:
+        return {'config.json': self.architecture}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if 'pixel_values' in kwargs:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
 
 # They do not change what the weights compute. For `pretrained`, the fingerprint decides.
 _HARMLESS = {
@@ -51,7 +51,7 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
             )
     if changes:
         message = f'{checkpoint} was trained with other settings: {"; ".join(changes.values())}'
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, HopmmWarning, stacklevel=2)
 
 
 def changes_between(

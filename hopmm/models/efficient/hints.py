@@ -1,6 +1,6 @@
 """The hints of Efficient HoP. They read the encoder's tokens, and so run no backbone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,17 @@ from hopmm.models.hints.openmmlab import QueryRecorder, blank_samples
 from hopmm.models.hints.queries import QueryHint
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Features, Tokens
+
+
+class _Head(Pretrained):
+    @property
+    def companions(self) -> dict[str, Any]:
+        """The stage's record, without the parts of its model that the hint does not build."""
+        meta = Checkpoint.open(str(self.source)).meta
+        model = meta['config']['model']
+        head = {key: model[key] for key in ('decoder', 'neck', 'decode_head') if key in model}
+        kept = {key: meta[key] for key in ('format_version', 'encoder', 'classes') if key in meta}
+        return {'meta.json': {**kept, 'config': {'model': head}}}
 
 
 class Stage:
@@ -47,7 +58,7 @@ class Stage:
 
     def hold(self, head: nn.Module, layout: Layout) -> Pretrained:
         source = str(self.checkpoint.folder) if self.checkpoint else None
-        return Pretrained(head.requires_grad_(False), source, [layout])
+        return _Head(head.requires_grad_(False), source, [layout])
 
     def check_encoder(self, encoder: Encoder) -> None:
         if self.checkpoint is None:
@@ -129,6 +140,9 @@ class HeadSemantic(QueryHint):
 
     def check_encoder(self, encoder: Encoder) -> None:
         self.stage.check_encoder(encoder)
+
+    def name_labels(self) -> Sequence[str]:
+        return self.stage.checkpoint.meta.get('classes', ()) if self.stage.checkpoint else ()
 
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         return self.queries.record(self.head, frame_maps(context.visual, context))

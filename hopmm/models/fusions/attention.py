@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,21 +34,33 @@ class CrossAttention(nn.Module):
 
     def forward(self, queries: Tensor, sources: Iterable[Tokens]) -> Tensor:
         """A row in which the sources have no real token gives zeros."""
-        sources = list(sources)
+        query, key, keys, bias = self._prepare(queries, list(sources))
+        value = self._by_head(self.value(keys.values))
+        mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias)
+        return self.output(mixed.transpose(1, 2).flatten(2)) * keys.mask.any(dim=1)[:, None, None]
+
+    def shares(self, queries: Tensor, sources: Sequence[Tokens]) -> Tensor:
+        """(rows, queries, sources): how much attention each source gets, as the heads' mean."""
+        query, key, keys, bias = self._prepare(queries, sources)
+        rows = [  # one at a time, since the weights are large
+            (q @ k.mT / q.shape[-1] ** 0.5 + b).float().softmax(-1).mean(0)
+            for q, k, b in zip(query, key, bias, strict=True)
+        ]
+        weights = torch.stack(rows) * keys.mask[:, None]
+        parts = weights.split([source.mask.shape[1] for source in sources], dim=-1)
+        return torch.stack([part.sum(-1) for part in parts], dim=-1)
+
+    def _prepare(
+        self, queries: Tensor, sources: Sequence[Tokens]
+    ) -> tuple[Tensor, Tensor, Tokens, Tensor]:
         keys = Tokens.join(sources)
-        query, key, value = (
-            layer(tokens).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)  # (rows, heads, ...)
-            for layer, tokens in (
-                (self.query, queries),
-                (self.key, keys.values),
-                (self.value, keys.values),
-            )
-        )
-        has_keys = keys.mask.any(dim=1, keepdim=True)
+        query, key = self._by_head(self.query(queries)), self._by_head(self.key(keys.values))
         bias = torch.cat([self._key_bias(source) for source in sources], dim=1)
-        bias = bias.masked_fill(~keys.mask & has_keys, -torch.inf).to(query.dtype)
-        mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias[:, None, None])
-        return self.output(mixed.transpose(1, 2).flatten(2)) * has_keys[..., None]
+        bias = bias.masked_fill(~keys.mask & keys.mask.any(dim=1, keepdim=True), -torch.inf)
+        return query, key, keys, bias.to(query.dtype)[:, None, None]
+
+    def _by_head(self, tokens: Tensor) -> Tensor:
+        return tokens.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)  # (rows, heads, ...)
 
     def _key_bias(self, source: Tokens) -> Tensor:
         if not self.balance:

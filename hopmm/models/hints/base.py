@@ -1,5 +1,6 @@
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
+from hopmm.structures import Context, Region
 
 
 class Hint(TokenSource):
@@ -11,3 +12,7 @@ class Hint(TokenSource):
 
     def check_encoder(self, encoder: Encoder) -> None:
         """Called once the weights are loaded. A hint that suits one encoder refuses others here."""
+
+    def find_regions(self, context: Context) -> list[Region]:
+        """For `hopmm explain`: the boxes or masks behind its tokens, in the context's one frame."""
+        return []

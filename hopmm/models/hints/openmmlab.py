@@ -39,6 +39,9 @@ class OpenMMLabSemantic(QueryHint):
         self.teacher, self.queries = teacher, queries
         self.image_size = check_box(image_size)
 
+    def name_labels(self) -> Sequence[str]:
+        return self.teacher.read_classes()
+
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         return self.queries.record(self.teacher, fitted_images(context, self.image_size, 32))
 

@@ -1,11 +1,15 @@
 from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torchvision.ops import box_convert
 
 from hopmm.errors import UserError, require_positive_int
+from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.models.hints.base import Hint
-from hopmm.structures import Context, Features, Tokens
+from hopmm.structures import Context, Features, Region, Tokens
 from hopmm.structures.view import stack_images
 
 
@@ -31,6 +35,37 @@ class QueryHint(Hint):
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         """Queries (frames, queries, width), and each one's probability of each label."""
         raise NotImplementedError
+
+    def name_labels(self) -> Sequence[str]:
+        """As far as they are known."""
+        return ()
+
+    def shapes_in(self, output: Any) -> Tensor | None:
+        """From the model's output: its queries' boxes, as centre and size, or their masks' logits.
+
+        Models give them last, and some for each layer, as (layers, frames, queries, 4).
+        """
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        shapes = tensors[-1]
+        return shapes[-1] if shapes.ndim == 5 or shapes.shape[3:] == (4,) else shapes
+
+    def find_regions(self, context: Context) -> list[Region]:
+        models, outputs = list(pretrained_parts(self).values()), list[Any]()
+        if len(models) != 1:
+            return []
+        with models[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+            confidence, labels = self.find_queries(context)[1][0].max(-1)
+        shapes, names = self.shapes_in(outputs[-1]) if outputs else None, self.name_labels()
+        if shapes is None or (shapes.ndim != 4 and shapes.shape[-1] != 4):
+            return []
+        regions = []
+        for query in confidence.topk(self.top_k).indices:
+            label, shape = int(labels[query]), shapes[0, query].float().cpu()
+            name = names[label] if label < len(names) else f'label {label}'
+            box = tuple(box_convert(shape, 'cxcywh', 'xyxy').tolist()) if shape.ndim == 1 else None
+            mask = None if box else shape.sigmoid().numpy()
+            regions.append(Region(name, float(confidence[query]), box, mask))
+        return regions
 
     def extract(self, context: Context) -> Features:
         queries, probabilities = self.find_queries(context)

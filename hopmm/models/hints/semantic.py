@@ -1,6 +1,7 @@
 """Semantic hints from transformers' detectors and segmenters."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +60,12 @@ class QuerySemantic(QueryHint):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)[..., :-1]  # "no object" is last
+
+    def name_labels(self) -> Sequence[str]:
+        return [name for _, name in sorted(self.teacher.model.config.id2label.items())]
+
+    def shapes_in(self, output: Any) -> Tensor | None:
+        return getattr(output, 'pred_boxes', getattr(output, 'masks_queries_logits', None))
 
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         images = fitted_images(context, self.image_size, self.size_multiple)
@@ -142,10 +149,11 @@ class GroundingDINOSemantic(QuerySemantic):
         teacher = Backbone(GroundingDinoForObjectDetection, config, pretrained, ignored=ignored)
         super().__init__(teacher, top_k, image_size, label_embedding)
 
-        tokenizer = read_tokenizer(pretrained) if pretrained else build_byte_tokenizer()
+        self.classes = list(classes)
+        self.tokenizer = read_tokenizer(pretrained) if pretrained else build_byte_tokenizer()
         self.prompt, self.phrases = [_CLS], []
         for name in classes:
-            ids = tokenizer.encode(name.lower(), add_special_tokens=False)
+            ids = self.tokenizer.encode(name.lower(), add_special_tokens=False)
             self.phrases.append(slice(len(self.prompt), len(self.prompt) + len(ids)))
             self.prompt += [*ids, _FULL_STOP]
         self.prompt.append(_SEP)
@@ -163,3 +171,6 @@ class GroundingDINOSemantic(QuerySemantic):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def name_labels(self) -> Sequence[str]:
+        return self.classes

@@ -1,11 +1,13 @@
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
 from hopmm.models.llms.prompt import Prompt
-from hopmm.structures import Prediction, Sample, Tokens
+from hopmm.structures import Listener, Prediction, Sample, Tokens
 
 
 class LLM(nn.Module):
@@ -37,9 +39,21 @@ class LLM(nn.Module):
         raise NotImplementedError
 
     def generate(
-        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+        self,
+        samples: Sequence[Sample],
+        visual: Tokens,
+        max_new_tokens: int,
+        listener: Listener | None = None,
     ) -> list[Prediction]:
         raise NotImplementedError
+
+    def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
+        """The arguments of the language model's first pass over the prompts."""
+        raise NotImplementedError
+
+    def export(self, folder: Path) -> dict[str, Any]:
+        """Writes the folder, and returns the settings that build this LLM beside `pretrained`."""
+        raise UserError(f'{type(self).__name__} cannot be exported until it has an `export` method')
 
     @property
     def layers(self) -> nn.ModuleList:

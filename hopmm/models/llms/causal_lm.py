@@ -1,15 +1,18 @@
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
 from hopmm.compat.transformers_cache import kv_cache_name
+from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
 from hopmm.models.checkpoints.hub import (
     LLAVA,
@@ -23,10 +26,16 @@ from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
-from hopmm.models.llms.savings import add_lora, lora_config, quantize_nf4, recompute_activations
+from hopmm.models.llms.savings import (
+    add_lora,
+    lora_config,
+    make_plain,
+    quantize_nf4,
+    recompute_activations,
+)
 from hopmm.models.llms.templates import choose_template
 from hopmm.registry import LLMS
-from hopmm.structures import Prediction, Sample, Tokens
+from hopmm.structures import Listener, Prediction, Progress, Sample, Tokens
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
@@ -165,7 +174,11 @@ class HFCausalLM(LLM):
 
     @torch.no_grad()
     def generate(
-        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+        self,
+        samples: Sequence[Sample],
+        visual: Tokens,
+        max_new_tokens: int,
+        listener: Listener | None = None,
     ) -> list[Prediction]:
         prompts = self._prompts(samples, visual, max_new_tokens)
         inputs, positions, extras = self._splice([prompt.ids for prompt in prompts], visual)
@@ -173,7 +186,7 @@ class HFCausalLM(LLM):
         answers: list[list[int]] = [[] for _ in samples]
         log_probs = [0.0] * len(samples)
         unfinished = set(range(len(samples)))
-        for _ in range(max_new_tokens):
+        for step in range(1, max_new_tokens + 1):
             last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
             output = self._run(embeddings, mask, positions, last, use_cache=True, **extras)
             logits = output.logits[0].float()
@@ -181,10 +194,14 @@ class HFCausalLM(LLM):
             tokens, gains = chosen.tolist(), (best - logits.logsumexp(-1)).tolist()
             for row in list(unfinished):
                 log_probs[row] += gains[row]
-                if tokens[row] in self.prompts.stop_ids:
+                has_ended = tokens[row] in self.prompts.stop_ids
+                answers[row] += [] if has_ended else [tokens[row]]
+                is_wanted = listener is None or listener(
+                    row,
+                    Progress(self._decode(answers[row]), len(prompts[row].ids), step, has_ended),
+                )
+                if has_ended or not is_wanted:
                     unfinished.remove(row)
-                else:
-                    answers[row].append(tokens[row])
             if not unfinished:
                 break
             embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
@@ -192,8 +209,27 @@ class HFCausalLM(LLM):
                 positions[..., -1:] + 1,
                 {self._cache_name: output[self._cache_name]},
             )
-        texts = [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
-        return list(map(Prediction, texts, log_probs))
+        return list(map(Prediction, map(self._decode, answers), log_probs))
+
+    def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
+        rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
+        inputs, positions, extras = self._splice(rows, visual)
+        extras |= {'position_ids': positions} if self._takes_positions else {}
+        return {'inputs_embeds': inputs.values, 'attention_mask': inputs.mask.long(), **extras}
+
+    def export(self, folder: Path) -> dict[str, Any]:
+        lm, stops = self.lm.model, self.prompts.stop_ids - {None}
+        make_plain(lm)
+        lm.generation_config = GenerationConfig(
+            eos_token_id=sorted(stops), pad_token_id=self.prompts.stop_id
+        )
+        with quiet_transformers():
+            lm.save_pretrained(folder, max_shard_size='5GB')
+            self.tokenizer.save_pretrained(folder)
+        return {'template': asdict(self.prompts.template), 'max_length': self.max_length}
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
         lengths = iter(visual.mask.sum(dim=1).tolist())

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,8 +30,14 @@ class Qwen3VLLM(HFCausalLM):
         settings = read_architecture(pretrained, architecture, 'text_config', ('qwen3_vl_text',))
         if not isinstance(architecture, Mapping):  # the whole model's config decides this
             whole = read_config(architecture or str(pretrained))
-            settings['tie_word_embeddings'] = whole.tie_word_embeddings
+            settings['tie_word_embeddings'] = getattr(whole, 'tie_word_embeddings', False)
         return Qwen3VLTextForCausalLM, Qwen3VLTextForCausalLM.config_class(**settings)
+
+    def export(self, folder: Path) -> dict[str, Any]:
+        settings = super().export(folder)
+        self.lm.model.config.architectures = ['Qwen3VLTextModel']  # the class that transformers has
+        self.lm.model.config.save_pretrained(folder)
+        return settings
 
     def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
         # For each of the frames' tokens: how far it lies from the running position on each axis,

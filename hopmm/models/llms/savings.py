@@ -51,6 +51,31 @@ def quantize_nf4(lm: Any, layers: nn.Module) -> None:
     lm.is_loaded_in_4bit = True  # by which peft picks its layers
 
 
+@torch.no_grad()
+def make_plain(lm: Any) -> None:
+    """Undoes `quantize_nf4` and merges the LoRA, so that transformers alone can load the result."""
+    for parent in list(lm.modules()):
+        for name, layer in parent.named_children():
+            base: Any = getattr(layer, 'base_layer', layer)
+            if name == 'base_layer':
+                continue
+            if state := getattr(getattr(base, 'weight', None), 'quant_state', None):
+                # The LoRA has learnt against these rounded weights. peft would round the sum again.
+                bnb = import_extra('bitsandbytes', 'lora', 'quantize')
+                weight = bnb.functional.dequantize_4bit(base.weight.data, state)
+                bias, base = (
+                    base.bias,
+                    nn.Linear(base.in_features, base.out_features, device='meta'),
+                )
+                delta = layer.get_delta_weight('default') if hasattr(layer, 'lora_A') else 0
+                base.weight, base.bias = nn.Parameter((weight + delta).to(weight.dtype)), bias
+            elif base is not layer:
+                layer.merge()
+            setattr(parent, name, base)
+    for mark in ('peft_config', 'is_loaded_in_4bit'):
+        vars(lm).pop(mark, None)
+
+
 def recompute_activations(layers: nn.Module) -> None:
     """transformers' own switch acts only in training mode, which a frozen LLM is never in."""
     for layer in layers.children():

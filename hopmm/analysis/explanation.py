@@ -1,0 +1,127 @@
+"""What the hints hold and where the model looks, as numbers. `visualization.panels` draws them."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hopmm.analysis.attention import VISUAL, FusionShares, LastQueryAttention, recording_fusion
+from hopmm.errors import UserError
+from hopmm.models import HoP
+from hopmm.models.llms import FRAME
+from hopmm.structures import Frame, Region, Sample, Tokens
+
+
+@dataclass
+class FrameExplanation:
+    """Each map is (height, width, ...) over the encoder's view, in which the frame is `content`."""
+
+    frame: Frame
+    content: tuple[float, float, float, float]
+    """(left, top, right, bottom), from 0 to 1."""
+    encoder: np.ndarray
+    hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
+    """The tokens of each hint that has a grid."""
+    regions: dict[str, list[Region]] = field(default_factory=dict)
+    token_counts: dict[str, int] = field(default_factory=dict)
+    fusion: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """For a layer and one of its sources, the share of each patch's attention."""
+    llm: dict[str, np.ndarray] = field(default_factory=dict)
+    """The answer's attention, under each name in `Explanation.answers`."""
+
+
+@dataclass
+class Explanation:
+    question: str
+    answers: dict[str, str]
+    """`with hints` and `without hints`; a baseline has only the second."""
+    frames: list[FrameExplanation]
+
+    @property
+    def answer(self) -> str:
+        return next(iter(self.answers.values()))
+
+
+@torch.no_grad()
+def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
+    """Without hints, their tokens are masked, as in `hopmm test --probe`."""
+    if not sample.frames:
+        raise UserError('there is no frame to explain')
+    tokens: dict[str, Tokens] = {}
+    regions: dict[str, list[list[Region]]] = {}
+
+    def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
+        tokens[name] = output
+        if name != VISUAL:
+            rows = range(len(sample.frames))
+            regions[name] = [source.find_regions(inputs[1].take([row])) for row in rows]
+
+    with ExitStack() as hooks:
+        for name, source in {VISUAL: model.encoder, **model.hints}.items():
+            hooks.enter_context(source.register_forward_hook(partial(keep, name)))
+        shares = hooks.enter_context(recording_fusion(model.fusion)) if model.fusion else {}
+        first = _answer(model, sample, max_new_tokens)
+    runs = {'with hints' if model.hints else 'without hints': first}
+    if model.hints:
+        runs['without hints'] = _answer(model, sample, max_new_tokens, list(model.hints))
+
+    frames = []
+    for row, frame in enumerate(sample.frames):
+        described = _describe(model, frame, row, tokens, shares)
+        found = {name: each[row] for name, each in regions.items() if each[row]}
+        looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
+        frames.append(replace(described, regions=found, llm=looks))
+    return Explanation(sample.question, {name: run[0] for name, run in runs.items()}, frames)
+
+
+def _describe(
+    model: HoP, frame: Frame, row: int, tokens: dict[str, Tokens], shares: FusionShares
+) -> FrameExplanation:
+    grid = rows, columns = model.encoder.view.grid(frame)
+    left, top, right, bottom = model.encoder.view.content(frame)
+    counts = {name: int(each.mask[row].sum()) for name, each in tokens.items()}
+    maps = {
+        name: _on_grid(each.values[row], each.grids[row])
+        for name, each in tokens.items()
+        if each.grids and counts[name]
+    }
+    fusion = {
+        layer: {name: _on_grid(share[row], grid) for name, share in sources.items()}
+        for layer, sources in shares.items()
+        if all(share.shape[1] >= rows * columns for share in sources.values())
+    }
+    content = left / columns, top / rows, right / columns, bottom / rows
+    encoder = maps.pop(VISUAL)
+    return FrameExplanation(frame, content, encoder, maps, token_counts=counts, fusion=fusion)
+
+
+def _answer(
+    model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
+) -> tuple[str, list[np.ndarray]]:
+    """The answer, and its attention over each frame if the LLM runs PyTorch's own kernel."""
+    recorder, given = LastQueryAttention(), list[Tokens]()
+
+    def start_recording(_: Any, __: Any, output: Tokens) -> None:
+        given.append(output)
+        recorder.is_on = True
+
+    with model.adapter.register_forward_hook(start_recording), recorder:
+        (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
+    (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
+    if attention is None or not visual.grids:
+        return prediction.answer, []
+    mask = visual.mask.cpu()
+    prompt = model.llm.encode(sample, with_answer=False).with_frames(mask.sum(1).tolist())
+    rows = torch.zeros(mask.shape).masked_scatter(
+        mask, attention[torch.tensor(prompt.ids) == FRAME]
+    )
+    return prediction.answer, list(map(_on_grid, rows, visual.grids))
+
+
+def _on_grid(row: Tensor, grid: tuple[int, int]) -> np.ndarray:
+    return row[: grid[0] * grid[1]].unflatten(0, grid).float().cpu().numpy()

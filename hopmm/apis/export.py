@@ -1,0 +1,62 @@
+import gc
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hopmm.apis.inferencer import load_model
+from hopmm.errors import UserError
+from hopmm.files import atomic_path
+from hopmm.models.checkpoints.exporting import write_export
+from hopmm.structures import Frame, Sample
+
+_TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}  # merging a LoRA changes the order of the roundings
+
+
+@torch.no_grad()
+def export(
+    model: Any,
+    out: str | os.PathLike,
+    weights: str | os.PathLike | None = None,
+    dtype: str = 'fp32',
+    device: str = 'cpu',
+    fields: Mapping[str, Any] | None = None,
+) -> float:
+    """Writes the folder `out`, but only if it loads and gives the source's logits.
+
+    Args:
+        model, weights: As for `HoPInferencer`.
+        dtype: Of the LLM's weights: `fp32`, which loses nothing, or `bf16`.
+        fields: For the check's sample, if a hint needs them.
+
+    Returns:
+        The norm of the logits' difference, as a share of their own.
+    """
+    out = Path(out)
+    if dtype not in _TOLERANCE:
+        raise UserError(f"dtype must be 'fp32' or 'bf16', not {dtype!r}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f'{out} exists; name a new folder')
+    source, config = load_model(model, weights, device, dtype)
+    noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
+    frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
+    sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields or {})
+    expected, stops = source([sample]).float(), source.llm.encode(sample, with_answer=True)
+
+    with atomic_path(out.resolve()) as draft:
+        write_export(draft, source, config)
+        del source
+        gc.collect()  # so that a large model is in memory once
+        copy, _ = load_model(draft, None, device, dtype)
+        if copy.llm.encode(sample, with_answer=True) != stops:
+            raise UserError(f'{out} was not written: its tokenizer spells a prompt differently')
+        difference = float((copy([sample]).float() - expected).norm() / expected.norm())
+        if not difference <= _TOLERANCE[dtype]:
+            raise UserError(
+                f"{out} was not written: its logits differ from the source's by {difference:.1%}; "
+                'if the model has a part of your own, try hopmm.testing.check_hint on it'
+            )
+    return difference

@@ -1,0 +1,41 @@
+"""Draw what the hints hold and where the model looks, and print the pictures' paths."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from hopmm.cli.model_options import add_clip_arguments, add_model_arguments, read_clip_arguments
+from hopmm.files import check_output
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('-q', '--question', required=True, metavar='TEXT')
+    add_model_arguments(parser)
+    add_clip_arguments(parser)
+    parser.add_argument(
+        '--out',
+        type=Path,
+        default=Path('explain.png'),
+        metavar='FILE',
+        help='a .png, .jpg, .pdf or .svg; a clip gives FILE_1, FILE_2, ... (default: explain.png)',
+    )
+
+
+def run(args: Namespace) -> str:
+    from hopmm.apis.inferencer import HoPInferencer
+    from hopmm.visualization.figures import check_format, save_figure
+    from hopmm.visualization.panels import draw_explanation
+
+    clip, fields = read_clip_arguments(args)
+    check_format(args.out)
+    check_output(args.out, inputs=args.files)
+    inferencer = HoPInferencer(args.model, args.weights, args.device)
+    explanation = inferencer.explain(clip, args.question, args.max_new_tokens, fields=fields)
+    count = len(explanation.frames)
+    paths = [args.out.with_stem(f'{args.out.stem}_{number + 1}') for number in range(count)]
+    paths = [args.out] if count == 1 else paths
+    for path in paths:
+        check_output(path, inputs=args.files)
+    for number, path in enumerate(paths):
+        save_figure(draw_explanation(explanation, number), path)
+    print(f'Answer: {explanation.answer}')
+    return '\n'.join(map(str, paths))

@@ -1,0 +1,45 @@
+"""The arguments of commands that load a model, and of those that ask it about a clip."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+
+def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there is one') -> None:
+    parser.add_argument(
+        '--model',
+        required=True,
+        help='a name from `hopmm list`, a config, a checkpoint or an export',
+    )
+    parser.add_argument('--weights', help='a checkpoint for the config')
+    parser.add_argument('--device', help=f'such as cpu or cuda:1 (default: {device})')
+
+
+def add_field_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--field',
+        action='append',
+        default=[],
+        metavar='COLUMN=VALUE',
+        help="for a hint that reads a table's other columns; may be repeated",
+    )
+
+
+def add_clip_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        'files', nargs='+', metavar='FILE', help="a video, or the clip's frames in order"
+    )
+    parser.add_argument('--start', type=float, metavar='SECONDS', help='of the clip in the video')
+    parser.add_argument('--end', type=float, metavar='SECONDS')
+    parser.add_argument('--max-new-tokens', type=int, default=128, metavar='N')
+    add_field_argument(parser)
+
+
+def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, str]]:
+    """The footage and the fields. A fault in them or in the question shows before a model loads."""
+    from hopmm.apis.inferencer import build_samples
+    from hopmm.media import Footage, VideoSampling
+    from hopmm.readers.values import as_fields
+
+    clip = Footage.of(args.files, args.start, args.end)
+    build_samples(clip, args.question, VideoSampling(1))
+    return clip, as_fields(args.field)

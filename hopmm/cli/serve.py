@@ -1,0 +1,46 @@
+"""Serve a model through OpenAI's chat API, and with --ui on a web page."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+
+from hopmm.cli.model_options import add_model_arguments
+from hopmm.extras import import_extra
+from hopmm.serving.limits import Limits
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument('--host', default='127.0.0.1', help='(default: this machine alone)')
+    parser.add_argument('--port', type=int, default=8000, help='(default: 8000)')
+    parser.add_argument('--name', help="the model's name in the API (default: that of --model)")
+    parser.add_argument(
+        '--api-key', metavar='KEY', help='require it; HOPMM_API_KEY keeps it out of `ps`'
+    )
+    parser.add_argument('--ui', action='store_true', help='add the web page')
+    parser.add_argument(
+        '--cache-gb',
+        type=float,
+        metavar='GB',
+        help="for frames' features (default: the config's, or 4)",
+    )
+    for limit in fields(Limits):
+        parser.add_argument(
+            f'--{limit.name.replace("_", "-")}',
+            type=int,
+            default=limit.default,
+            metavar='N',
+            help=f'{limit.metadata["help"]} (default: {limit.default})',
+        )
+
+
+def run(args: Namespace) -> str:
+    limits = Limits(**{limit.name: getattr(args, limit.name) for limit in fields(Limits)})
+    for module in ('fastapi', 'uvicorn'):
+        import_extra(module, 'ui' if args.ui else 'serve', 'hopmm serve')
+    from hopmm.serving.server import serve
+
+    key = os.environ.get('HOPMM_API_KEY') if args.api_key is None else args.api_key
+    where = {'host': args.host, 'port': args.port, 'device': args.device, 'cache_gb': args.cache_gb}
+    serve(args.model, args.weights, name=args.name, api_key=key, ui=args.ui, limits=limits, **where)
+    return ''

@@ -1,0 +1,82 @@
+"""Finding the code of parts that are not hopmm's own."""
+
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module, metadata
+from typing import Any
+
+from hopmm.errors import UserError, first_line
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
+
+ENTRY_POINTS = 'hopmm.plugins'
+
+
+def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
+    """Imports the modules of a config's `custom_imports`, from the current folder too."""
+    modules = (custom_imports or {}).get('imports') or []
+    for module in [modules] if isinstance(modules, str) else modules:
+        try:
+            _import_from_here(module)
+        except ImportError as error:
+            if not (custom_imports or {}).get('allow_failed_imports'):
+                raise UserError(
+                    f'custom_imports: cannot import {module} ({first_line(error)}); '
+                    'install it, or run from the folder that holds it'
+                ) from error
+
+
+@cache
+def import_installed_plugins() -> dict[str, str | None]:
+    """Each package that has an entry point, and what went wrong if it did not import."""
+    faults: dict[str, str | None] = {}
+    for point in metadata.entry_points(group=ENTRY_POINTS):
+        package = point.dist.name if point.dist else point.name
+        try:
+            point.load()
+            faults.setdefault(package, None)
+        except Exception as error:  # a broken plugin must not stop those who do not use it
+            faults[package] = f'{type(error).__name__}: {first_line(error)}'
+    return faults
+
+
+def plugins_of(model: Any) -> dict[str, str | None]:
+    """The modules that registered a model's parts, each with its package if it has one."""
+    registered = {
+        part for r in (MODELS, HINTS, FUSIONS, ADAPTERS, LLMS) for part in r.module_dict.values()
+    }
+    modules = {type(part).__module__ for part in model.modules() if type(part) in registered}
+    return {name: _package_of(name) for name in sorted(modules) if _top_of(name) != 'hopmm'}
+
+
+def require_plugins(plugins: Mapping[str, str | None], needed_by: object) -> None:
+    """Imports what `plugins_of` has listed."""
+    for module, package in plugins.items():
+        try:
+            _import_from_here(module)
+        except ImportError as error:
+            remedy = 'install that package' if package else 'run from the folder that holds it'
+            raise UserError(
+                f'{needed_by} needs the plugin {package or module} ({first_line(error)}); {remedy}'
+            ) from error
+
+
+def _import_from_here(module: str) -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    import_module(module)
+
+
+@cache
+def _package_of(module: str) -> str | None:
+    for point in metadata.entry_points(group=ENTRY_POINTS):  # which editable installs have too
+        if point.dist and _top_of(point.module) == _top_of(module):
+            return point.dist.name
+    owners = metadata.packages_distributions().get(_top_of(module), [])
+    is_installed = 'site-packages' in (getattr(sys.modules.get(module), '__file__', None) or '')
+    return owners[0] if owners and is_installed else None
+
+
+def _top_of(module: str) -> str:
+    return module.partition('.')[0]

@@ -1,0 +1,66 @@
+"""Opens an export: hopmm.json, model.safetensors, llm/ and parts/. It needs nothing else."""
+
+import json
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from hopmm.config.plugins import require_plugins
+from hopmm.errors import UserError, first_line
+
+FORMAT_VERSION = 1
+MANIFEST = 'hopmm.json'
+INSIDE = './'
+"""Starts a path in the export's own folder."""
+
+_CODE = ('.py', '.pyc', '.pyw', '.so', '.pyd')
+_REGISTERED_NAME = re.compile(r'((hopmm|mmdet|mmseg|mmpretrain)\.)?\w+')
+_NAMES_A_SOURCE = ('pretrained', 'architecture', 'tokenizer', 'checkpoint')
+
+
+def is_export(path: str | PathLike) -> bool:
+    return Path(path, MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """As a checkpoint's meta.json would read. It imports the plugins that the model needs."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (version := manifest['format_version']) != FORMAT_VERSION:
+            raise UserError(
+                f'{folder} has export format {version}, and this hopmm reads {FORMAT_VERSION}; '
+                'upgrade hopmm'
+            )
+        if code := next((path for path in folder.rglob('*') if path.suffix in _CODE), None):
+            raise UserError(f'{code}: an export runs no code of its own; move that file out')
+        for head in folder.glob('parts/*/meta.json'):
+            _placed(json.loads(head.read_bytes()), folder, head.parent.name)
+        config = {'model': _placed(manifest['model'], folder, 'model')}
+        require_plugins(manifest['plugins'], folder)
+        return {
+            'config': {**config, 'precision': manifest['precision']},
+            'frozen': dict(manifest['frozen']),
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f'{folder / MANIFEST} is damaged: {first_line(error)}') from error
+
+
+def _placed(node: Any, folder: Path, where: str) -> Any:
+    """With its paths made whole. Refuses what would reach outside the folder, or name any code."""
+    if isinstance(node, Mapping):
+        return {key: _placed(value, folder, f'{where}.{key}') for key, value in node.items()}
+    if isinstance(node, list):
+        return [_placed(value, folder, where) for value in node]
+    if not isinstance(node, str):
+        return node
+    key = where.rpartition('.')[2]
+    if node.startswith(INSIDE) and '..' not in Path(node).parts and key != 'architecture':
+        if not (folder / node).is_dir():
+            raise UserError(f'{folder} lacks {node}; copy the whole export')
+        return str(folder.absolute() / node)
+    names_code = key in ('type', '_scope_', 'attention') or 'attn_implementation' in key
+    if key in _NAMES_A_SOURCE or (names_code and not _REGISTERED_NAME.fullmatch(node)):
+        raise UserError(f'{folder}: {where} is {node!r}, which is outside the export')
+    return node

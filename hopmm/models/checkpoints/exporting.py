@@ -1,0 +1,108 @@
+"""Writes a model as the folder that `exported` opens."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from hopmm.config.plugins import plugins_of
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
+from hopmm.models.checkpoints.folder import collect
+from hopmm.models.checkpoints.pretrained import Pretrained, pretrained_parts
+from hopmm.models.hop import HoP
+from hopmm.version import __version__
+
+
+def write_export(folder: Path, model: HoP, config: Mapping) -> None:
+    """It merges the model's LoRA in place. `config` has its `model` and `precision`."""
+    folder.mkdir()
+    cfg = {key: value for key, value in config['model'].items() if value is not None}
+    cfg['type'] = _name_of(cfg['type'])
+    for key in {'encoder', 'fusion', 'adapter'} & cfg.keys():
+        cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])
+    cfg['hints'] = {
+        name: _write_part(folder, f'hints.{name}', hint, cfg['hints'][name])
+        for name, hint in model.hints.items()
+    }
+    settings = model.llm.export(folder / 'llm')
+    cfg['llm'] = {'type': _name_of(cfg['llm']['type']), 'pretrained': f'{INSIDE}llm', **settings}
+
+    tensors, parts = collect(model)
+    in_llm = tuple(f'llm.{name}.' for name in pretrained_parts(model.llm))
+    own = {n: t.detach().contiguous() for n, t in tensors.items() if not n.startswith(in_llm)}
+    save_file(own, folder / 'model.safetensors')
+    frozen = {
+        name: {'source': 'the export', 'fingerprint': record['fingerprint']}
+        for name, record in parts['frozen'].items()
+    }
+    frozen |= {prefix[:-1]: {'source': 'llm/', 'fingerprint': None} for prefix in in_llm}
+    manifest = dict(
+        format_version=FORMAT_VERSION,
+        hopmm=__version__,
+        model=cfg,
+        precision=config.get('precision', 'auto'),
+        plugins=plugins_of(model),
+        frozen=frozen,
+    )
+    try:
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding='utf-8')
+    except TypeError as error:
+        raise UserError(f'the config of an export is JSON, and an {error}') from error
+
+
+def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[str, Any]:
+    """Copies the files that the part was built from, and returns a config that names the copies."""
+    arguments = inspect.signature(type(part)).parameters
+    defaults = {key: argument.default for key, argument in arguments.items()}
+    given = {**defaults, **cfg}
+    settings = {**cfg, 'type': _name_of(cfg['type'])}
+    held = list(pretrained_parts(part).values())
+    sourced = [module for module in held if module.source]
+    for number, module in enumerate(sourced):
+        place = f'parts/{name}{number or ""}'
+        _write_source(folder / place, module)
+        if tokenizer := getattr(part, 'tokenizer', None):
+            tokenizer.save_pretrained(folder / place)
+        keys = [key for key, value in given.items() if str(value) == str(module.source)]
+        if len(sourced) == 1 and given.get('pretrained'):  # which may have led to the source
+            keys.append('pretrained')
+        if not keys:
+            raise UserError(
+                f'model.{name} loads {module.source}, which none of its arguments names; '
+                'to be exported, it must take that as `pretrained`'
+            )
+        settings.update(dict.fromkeys(keys, INSIDE + place))
+    if not sourced and isinstance(given.get('pretrained'), str):
+        raise UserError(
+            f'model.{name} loads {given["pretrained"]} by itself; to be exported, it must hold '
+            'that model in a hopmm.models.Backbone'
+        )
+    if 'architecture' in arguments and len(held) == 1 and (built := held[0].architecture):
+        settings['architecture'] = built
+    return settings | getattr(part, 'settings_from_files', {})
+
+
+def _write_source(folder: Path, module: Pretrained) -> None:
+    """The module's own tensors as its source has them, so that its fingerprint stays the same."""
+    folder.mkdir(parents=True)
+    layout = module.layouts[0].items()
+    tensors = {
+        next(
+            prefix + name.removeprefix(own) for prefix, own in layout if name.startswith(own)
+        ): tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in module.read_source()
+    }
+    save_file(tensors, folder / 'model.safetensors', {'format': 'pt'})
+    for name, content in module.companions.items():
+        (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def _name_of(kind: str | type) -> str:
+    """A config may give a class, or its dotted path."""
+    return kind.__name__ if isinstance(kind, type) else kind.rpartition('.')[2]

@@ -1,0 +1,1 @@
+"""OpenAI's chat API over a model, and the web page."""

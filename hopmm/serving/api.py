@@ -1,0 +1,152 @@
+"""The routes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from hopmm.serving.batching import Batcher, Job
+from hopmm.serving.protocol import ApiError, ChatRequest, Completion
+from hopmm.serving.reading import RequestReader
+
+_UPLOAD_SECONDS = 60
+
+
+def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str | None) -> FastAPI:
+    app = FastAPI(title='hopmm', openapi_url=None)  # its pages would load scripts from the internet
+    card = {'id': name, 'object': 'model', 'created': int(time.time()), 'owned_by': 'hopmm'}
+
+    async def check_key(request: Request) -> None:
+        scheme, _, key = request.headers.get('authorization', '').partition(' ')
+        if api_key and not (scheme.lower() == 'bearer' and is_the_key(key, api_key)):
+            raise ApiError(401, 'send the API key as Authorization: Bearer KEY', 'invalid_api_key')
+
+    @app.get('/health')
+    async def health() -> dict:
+        return {'status': 'ok', 'requests': batcher.taken_slots}
+
+    @app.get('/v1/models', dependencies=[Depends(check_key)])
+    async def list_models() -> dict:
+        return {'object': 'list', 'data': [card]}
+
+    @app.get('/v1/models/{model:path}', dependencies=[Depends(check_key)])
+    async def describe_model(model: str) -> dict:
+        if model != name:
+            raise ApiError(404, f'this server has the model {name}', 'model_not_found')
+        return card
+
+    @app.post('/v1/chat/completions', dependencies=[Depends(check_key)])
+    async def complete(request: Request) -> Response:
+        with ExitStack() as held:
+            held.enter_context(batcher.slot())
+            body = await _read_body(request, batcher.limits.max_body_mb)
+            chat, question = await run_in_threadpool(reader.read, body)
+            del body
+            job = held.enter_context(batcher.submitted(question))
+            pieces, completion = job.pieces(), Completion(name)
+            if not chat.stream:
+                await _unless_the_client_leaves(request, _joined(pieces))
+                return JSONResponse(completion.whole(job.text, str(job.finish_reason), job.usage))
+            # The status goes out with the first piece, so that a refusal still gets its 4xx.
+            first = await _unless_the_client_leaves(request, anext(pieces, ''))
+            return _EventStream(_chunks(chat, job, first, pieces, completion), held.pop_all())
+
+    @app.exception_handler(ApiError)
+    async def report(_: Request, error: ApiError) -> Response:
+        retry = {'Retry-After': '1'} if error.status == 429 else None
+        return Response(json.dumps(error.body), error.status, retry, 'application/json')
+
+    @app.exception_handler(HTTPException)
+    async def report_route(request: Request, error: HTTPException) -> Response:
+        return await report(request, ApiError(error.status_code, error.detail))
+
+    @app.exception_handler(ClientDisconnect)
+    async def forget(*_: Any) -> Response:
+        return Response(status_code=499)
+
+    return app
+
+
+def is_the_key(given: str, api_key: str) -> bool:
+    return secrets.compare_digest(*(key.encode('utf-8', 'replace') for key in (given, api_key)))
+
+
+class _EventStream(StreamingResponse):
+    """Gives up what the request holds, whether the stream ends or its client leaves."""
+
+    def __init__(self, chunks: AsyncIterator[dict], held: ExitStack) -> None:
+        super().__init__(self._events(chunks), media_type='text/event-stream')
+        self.held = held
+
+    async def __call__(self, *args: Any) -> None:
+        with self.held:
+            await super().__call__(*args)
+
+    @staticmethod
+    async def _events(chunks: AsyncIterator[dict]) -> AsyncIterator[str]:
+        try:
+            async for chunk in chunks:
+                yield f'data: {json.dumps(chunk)}\n\n'
+        except ApiError as error:
+            yield f'data: {json.dumps(error.body)}\n\n'
+        yield 'data: [DONE]\n\n'
+
+
+async def _chunks(
+    chat: ChatRequest, job: Job, first: str, pieces: AsyncIterator[str], completion: Completion
+) -> AsyncIterator[dict]:
+    yield completion.chunk(role='assistant', content=first)
+    async for piece in pieces:
+        yield completion.chunk(content=piece)
+    yield completion.chunk(job.finish_reason)
+    if chat.stream_options and chat.stream_options.include_usage:
+        yield completion.usage_chunk(job.usage)
+
+
+async def _read_body(request: Request, max_mb: int) -> bytes:
+    # Any web page may post other types to this machine without the browser asking first.
+    if request.headers.get('content-type', '').partition(';')[0].strip() != 'application/json':
+        raise ApiError(415, 'send the header Content-Type: application/json')
+
+    def check_size(size: int) -> None:
+        if size > max_mb * 1e6:
+            raise ApiError(413, f'the body is over the limit of {max_mb} MB', 'request_too_large')
+
+    async def read() -> bytes:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            check_size(len(body))
+        return bytes(body)
+
+    check_size(int(request.headers.get('content-length', 0)))
+    try:
+        return await asyncio.wait_for(read(), _UPLOAD_SECONDS)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f'the body did not arrive within {_UPLOAD_SECONDS} s') from None
+
+
+async def _joined(pieces: AsyncIterator[str]) -> str:
+    return ''.join([piece async for piece in pieces])
+
+
+async def _unless_the_client_leaves(request: Request, answer: Any) -> str:
+    # Once the body is read, the only message left to receive is that the client has gone.
+    answered, left = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
+    try:
+        done, _ = await asyncio.wait([answered, left], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answered.cancel()
+        left.cancel()
+    if answered not in done:
+        raise ClientDisconnect
+    return answered.result()

@@ -1,0 +1,24 @@
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from hopmm.errors import require_positive_int
+
+
+def _limit(default: int, meaning: str) -> Any:
+    return field(default=default, metadata={'help': meaning})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the server takes on. Each is a flag of `hopmm serve`."""
+
+    max_body_mb: int = _limit(32, "a request's or an upload's size")
+    max_megapixels: int = _limit(40, "of all a request's images together")
+    max_frames: int = _limit(16, "a request's images")
+    max_tokens: int = _limit(512, "an answer's length")
+    max_batch: int = _limit(8, 'requests that run at once')
+    max_queue: int = _limit(32, 'requests that wait or run; the next gets 429')
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            require_positive_int(f'--{limit.name.replace("_", "-")}', getattr(self, limit.name))

@@ -1,0 +1,120 @@
+"""From a client's request to a sample, within the limits."""
+
+import base64
+import io
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from PIL import Image
+
+from hopmm.errors import UserError, first_line
+from hopmm.media.images import read_frame
+from hopmm.models import HoP
+from hopmm.readers.values import as_history, as_text
+from hopmm.serving.limits import Limits
+from hopmm.serving.protocol import ApiError, ChatRequest, ImagePart, Message
+from hopmm.structures import Frame, Sample
+
+IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
+
+
+@dataclass(frozen=True)
+class Question:
+    sample: Sample
+    max_tokens: int
+    stop: Sequence[str] = ()
+
+
+class RequestReader:
+    """Never runs the model once it is made, so it need not wait for a batch to end."""
+
+    def __init__(self, model: HoP, limits: Limits) -> None:
+        self.llm, self.limits = model.llm, limits
+        self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
+        self.least_frame_tokens = 1
+        with suppress(UserError):  # of a hint that needs its fields
+            visual = model.embed_frames([Sample('?', [Frame.blank()])])
+            grid = (visual.grids or [(1, 1)])[0]
+            self.least_frame_tokens = grid[0] * grid[1]
+
+    def read(self, body: bytes) -> tuple[ChatRequest, Question]:
+        request = ChatRequest.parse(body)
+        wanted = request.max_completion_tokens or request.max_tokens or self.default_tokens
+        if wanted > self.limits.max_tokens:
+            message = f'max_tokens is {wanted}, and the limit is {self.limits.max_tokens}'
+            raise ApiError(400, message, 'too_many_tokens', 'max_tokens')
+        urls = [
+            part.image_url.url
+            for message in request.messages
+            for part in message.content
+            if isinstance(part, ImagePart)
+        ]
+        self.check_count(len(urls))
+        try:
+            question, history = _turns(request.messages)
+        except UserError as error:
+            raise ApiError(400, str(error), param='messages') from error
+        blanks = [Frame.blank()] * len(urls)
+        outline = Sample(question, blanks, (), history, request.fields, origin='the request')
+        self._check_length(outline, wanted)
+        frames = self.decode([_bytes_of(url, n) for n, url in enumerate(urls, start=1)])
+        request.messages.clear()  # they are megabytes, and the request may wait long
+        return request, Question(replace(outline, frames=frames), wanted, request.stop)
+
+    def check_count(self, frames: int) -> None:
+        if frames > self.limits.max_frames:
+            message = f'{frames} images, and the limit is {self.limits.max_frames}'
+            raise ApiError(400, message, 'too_many_images', 'messages')
+
+    def decode(self, files: Sequence[bytes]) -> list[Frame]:
+        frames, pixels = [], 0
+        for number, content in enumerate(files, start=1):
+            try:
+                image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
+                pixels += image.width * image.height  # from the header, before any decoding
+                if pixels > self.limits.max_megapixels * 1e6:
+                    raise UserError(f'it passes the {self.limits.max_megapixels} megapixels in all')
+                if getattr(image, 'is_animated', False) and image.format != 'MPO':
+                    raise UserError('it is animated; send each frame as an image')
+                frames.append(read_frame(image))
+            except Image.UnidentifiedImageError:
+                raise _bad_image(number, f'it is none of {", ".join(IMAGE_FORMATS)}') from None
+            except Exception as error:  # Pillow raises whatever its decoders meet
+                raise _bad_image(number, first_line(error)) from error
+        return frames
+
+    def _check_length(self, outline: Sample, new_tokens: int) -> None:
+        """Exact where all frames take as many tokens. Elsewhere the model's own check follows."""
+        lengths = [self.least_frame_tokens] * len(outline.frames)
+        try:
+            prompt = self.llm.encode(outline, with_answer=False).with_frames(lengths)
+            self.llm.check_length(outline, prompt, new_tokens)
+        except UserError as error:
+            raise ApiError(400, str(error), 'context_length_exceeded', 'messages') from error
+
+
+def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:
+    """The last question and the turns before it. A system message joins the user's next one."""
+    sides = groupby(messages, lambda message: message.role == 'assistant')
+    texts = ['\n'.join(filter(None, (message.text for message in side))) for _, side in sides]
+    if messages[0].role == 'assistant' or messages[-1].role == 'assistant':
+        raise UserError('messages must start and end with a question, not with the assistant')
+    as_text('\n'.join(texts), 'messages')  # which bounds the time that tokenizing takes
+    history = as_history(list(zip(texts[:-1:2], texts[1::2], strict=True)))
+    return as_text(texts[-1], 'the question'), history
+
+
+def _bytes_of(url: str, number: int) -> bytes:
+    head, _, content = url.partition(',')
+    if not (head.startswith('data:') and head.endswith(';base64')):
+        raise _bad_image(number, 'send it as data:image/jpeg;base64,...; no URL or path is opened')
+    try:
+        return base64.b64decode(content)
+    except ValueError as error:
+        raise _bad_image(number, 'its base64 is damaged') from error
+
+
+def _bad_image(number: int, cause: str) -> ApiError:
+    return ApiError(400, f'cannot read image {number}: {cause}', 'invalid_image', 'messages')

@@ -1,0 +1,209 @@
+"""Checks a hint against the contract that hopmm's cache, batching and training rely on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from hopmm.config.loading import load_config
+from hopmm.engine import MemoryFeatureCache, build_model
+from hopmm.errors import UserError, first_line
+from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
+from hopmm.models.tiny import shrink
+from hopmm.structures import Context, Frame, Sample, Tokens
+
+_NAME = 'checked'
+
+
+class HintError(AssertionError):
+    """One line for each fault, with what to mend."""
+
+
+def check_hint(
+    hint: Mapping, fields: Sequence[Mapping[str, Any]] = ({},), base: str = 'smolvlm-256m_camvid'
+) -> None:
+    """Runs the hint in a tiny model on made-up clips, and raises `HintError` if it misbehaves.
+
+    Args:
+        hint: Its config, such as `dict(type='MyHint', width=8)`. The type may be the class.
+        fields: Examples of a table's other columns, if the hint reads them.
+        base: The config whose tiny twin holds the hint.
+    """
+    cfg = shrink({**load_config(base).model, 'hints': None})
+    cfg.update(hints={_NAME: hint}, fusion={'type': 'JointCrossAttention'})
+    faults: list[str] = []
+    with torch.random.fork_rng(devices=[]):
+        for check in _CHECKS:
+            try:
+                faults += check(_Trial(cfg, fields))
+            except Exception as error:
+                cause = '' if isinstance(error, UserError) else f'{type(error).__name__}: '
+                faults.append(f'it fails {check.__doc__}: {cause}{first_line(error)}')
+                if check is _CHECKS[0]:  # the others would fail the same way
+                    raise HintError(_report(hint, faults)) from error
+    if faults:
+        raise HintError(_report(hint, faults))
+
+
+class _Trial:
+    def __init__(self, cfg: dict, fields: Sequence[Mapping[str, Any]]) -> None:
+        self.cfg, self.model = cfg, self.build(cfg, seed=0)
+        self.hint = self.model.hints[_NAME]
+        self.trainable = {n: w for n, w in self.hint.named_parameters() if w.requires_grad}
+        clips = [[(48, 80)] * 3, [(48, 80)], [(64, 40)] * 2]
+        questions = ['Is it safe to go on?', 'Why?', 'What is crossing the road ahead of the bus?']
+        self.samples = [
+            Sample(
+                question,
+                [_frame(10 * number + n, *size, time=n / 2) for n, size in enumerate(sizes)],
+                ['No.'],
+                fields=fields[number % len(fields)],
+            )
+            for number, (question, sizes) in enumerate(zip(questions, clips, strict=True))
+        ]
+
+    @staticmethod
+    def build(cfg: dict, seed: int, precision: str = 'fp32') -> Any:
+        torch.manual_seed(seed)
+        return build_model(cfg, 'cpu', precision, {'max_gb': 0}).eval()
+
+    def tokens(self, samples: Sequence[Sample] | None = None) -> Tokens:
+        return self.model.compute_tokens(samples or self.samples)[1][_NAME]
+
+    @torch.no_grad()
+    def rows(self, samples: Sequence[Sample] | None = None) -> list[torch.Tensor]:
+        tokens = self.tokens(samples)
+        return [values[mask] for values, mask in zip(tokens.values, tokens.mask, strict=True)]
+
+    @torch.no_grad()
+    def learn(self) -> None:
+        for weight in self.trainable.values():
+            weight += 0.1 * torch.randn_like(weight)
+
+
+def _check_shapes(trial: _Trial) -> Iterator[str]:
+    """on a batch of clips"""
+    tokens = trial.tokens()
+    if tokens.mask.dtype != torch.bool or tokens.mask.shape != tokens.values.shape[:2]:
+        raise UserError('its mask must be bool, of shape (frames, tokens), True for real tokens')
+    if not tokens.values.is_floating_point() or not tokens.values[tokens.mask].isfinite().all():
+        yield 'its real tokens must be finite floats; mask those that have no value'
+    if not tokens.mask.any():
+        yield 'its mask hides every token; True marks the real ones (does it need `fields`?)'
+    grids = tokens.grids or [(0, 0)] * len(tokens.mask)
+    if len(grids) != len(tokens.mask) or any(h * w > tokens.mask.shape[1] for h, w in grids):
+        yield 'its grids must give one (height, width) a frame, of no more cells than it has tokens'
+
+
+def _check_batching(trial: _Trial) -> Iterator[str]:
+    """on clips one by one"""
+    together = trial.rows()
+    if not _same(together, trial.rows()):
+        yield 'two calls give different tokens; draw random numbers only while `self.training`'
+        return
+    if not _same(together, [row for sample in trial.samples for row in trial.rows([sample])]):
+        yield (
+            "a frame's tokens depend on its batch-mates; keep rows apart in `forward`, and leave "
+            'padding out of its mask and of any mean'
+        )
+    with patch('hopmm.models.token_source.frames_at_once', return_value=8):  # as on a GPU
+        if not _same(together, trial.rows()):
+            yield '`extract` mixes the frames of a call; a row must not depend on the other rows'
+
+
+def _check_reads(trial: _Trial) -> Iterator[str]:
+    """while its reads are watched"""
+    with patch.object(Context, '_read', autospec=True, side_effect=Context._read) as read:
+        trial.tokens()
+    calls = [call.args for call in read.call_args_list]
+    used = {name for context, name in calls if context.reader.startswith(type(trial.hint).__name__)}
+    # Any hint may list `frames`, since a row is a frame.
+    if unused := set(trial.hint.reads) - used - {'frames'}:
+        yield f'it never reads {", ".join(sorted(unused))}; drop that from `reads`, to share more'
+
+
+def _check_caching(trial: _Trial) -> Iterator[str]:
+    """with the feature cache"""
+    trial.model.feature_cache = MemoryFeatureCache()
+    trial.rows()
+    trial.learn()
+    cached = trial.rows()
+    trial.model.feature_cache = None
+    fresh = trial.rows()
+    if _same(fresh, trial.rows()) and not _same(cached, fresh):
+        yield '`extract` is cached, and uses a trainable parameter; move that use to `forward`'
+
+
+def _check_gradients(trial: _Trial) -> Iterator[str]:
+    """in training, where a batch may also be one blank frame with no time"""
+    trial.model.train()
+    blank = replace(trial.samples[0], frames=[Frame.blank()])
+    idle, broken = set(), set()
+    for batch in [trial.samples, [blank], *([sample] for sample in trial.samples)]:
+        trial.model.zero_grad()
+        tokens = trial.tokens(batch)
+        if tokens.values.requires_grad:
+            tokens.values[tokens.mask].square().sum().backward()
+        for name, weight in trial.trainable.items():
+            if weight.grad is None:
+                idle.add(name)
+            elif not weight.grad.isfinite().all():
+                broken.add(name)
+    if idle:
+        yield (
+            f'{", ".join(sorted(idle))} get no gradient from some batches, which hangs a run on '
+            'several GPUs; use them in every call of `forward`, or freeze them'
+        )
+    if broken:
+        yield f'{", ".join(sorted(broken))} get NaN gradients; keep NaN out of masked inputs too'
+
+
+def _check_bf16(trial: _Trial) -> Iterator[str]:
+    """under bf16 autocast"""
+    if not trial.build(trial.cfg, 0, 'bf16')(trial.samples[1:2]).isfinite().all():
+        yield 'under bf16 autocast its tokens are not finite'
+
+
+def _check_saving(trial: _Trial) -> Iterator[str]:
+    """when it is saved and loaded"""
+    trial.learn()
+    saved = trial.rows()
+    if not _same(saved, trial.rows()):
+        return
+    with TemporaryDirectory() as folder:
+        save_checkpoint(Path(folder, 'saved'), trial.model, {})
+        trial.model = trial.build(trial.cfg, seed=1)
+        Checkpoint.open(Path(folder, 'saved')).load_into(trial.model)
+    if not _same(saved, trial.rows()):
+        yield (
+            'it gives other tokens once saved and loaded; make each tensor that it keeps an '
+            'nn.Parameter or a buffer, and each list of layers an nn.ModuleList'
+        )
+
+
+_CHECKS: Sequence[Callable[[_Trial], Iterator[str]]] = (
+    *(_check_shapes, _check_batching, _check_reads, _check_caching),
+    *(_check_gradients, _check_bf16, _check_saving),
+)
+
+
+def _frame(seed: int, height: int, width: int, time: float) -> Frame:
+    blocks = np.random.default_rng(seed).integers(0, 256, (height // 8, width // 8, 3), np.uint8)
+    return Frame(blocks.repeat(8, axis=0).repeat(8, axis=1), time)
+
+
+def _same(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _report(hint: Mapping, faults: Sequence[str]) -> str:
+    name = getattr(hint.get('type'), '__name__', hint.get('type'))
+    return '\n'.join([f'{name} breaks the contract of a hint:', *(f'- {f}' for f in faults)])

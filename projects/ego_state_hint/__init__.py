@@ -1,0 +1,3 @@
+from projects.ego_state_hint.hint import EgoStateHint
+
+__all__ = ['EgoStateHint']

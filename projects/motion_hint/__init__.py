@@ -1,0 +1,3 @@
+from projects.motion_hint.hint import MotionHint
+
+__all__ = ['MotionHint']
