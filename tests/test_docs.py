@@ -27,7 +27,8 @@ from tests.layouts import write_video
 PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md'] + [
     page for pattern in ('docs/*.md', '[cp]*/*/README.md') for page in sorted(ROOT.glob(pattern))
 ]
-PROGRAMS = ['hopmm', 'python', 'bash', 'make', 'pip', 'pytest', 'xtuner', 'unzip', 'source', 'cd', 'export', 'pre-commit', 'mim']
+PROGRAMS = ['hopmm', 'python', 'bash', 'make', 'pip', 'pytest', 'xtuner', 'unzip', 'mim']
+PROGRAMS += ['pre-commit', 'source', 'cd', 'export']
 RECORDER = ''.join(
     f'function {name} {{ printf "%s\\0" {name} "$@"; printf "\\1"; }}\n' for name in PROGRAMS
 )

@@ -102,7 +102,7 @@ class XtunerRunner(FlexibleRunner):
         self.strategy.config['gradient_accumulation_steps'] = self.train_loop.passes_a_step
         self.strategy.config['train_micro_batch_size_per_gpu'] = self.train_loop.micro_batch_size
         self._frozen = [
-            part
+            (self.bare_model.get_submodule(name.rpartition('.')[0]), name.rpartition('.')[2])
             for name, part in pretrained_parts(self.bare_model).items()
             if not name.startswith('llm.') and not any(w.requires_grad for w in part.parameters())
         ]
@@ -128,13 +128,13 @@ class XtunerRunner(FlexibleRunner):
 
     def _hide_frozen_parts(self) -> None:
         """Or DeepSpeed would cast them, and ZeRO-3 hang on a gather that a cache hit skips."""
-        for part in self._frozen:
-            vars(part)['model'] = part._modules.pop('model')
+        for owner, name in self._frozen:
+            vars(owner)[name] = owner._modules.pop(name)
 
     @contextmanager
     def _showing_frozen_parts(self) -> Iterator[None]:
-        for part in self._frozen:
-            part._modules['model'] = vars(part).pop('model')
+        for owner, name in self._frozen:
+            owner._modules[name] = vars(owner).pop(name)
         yield
         self._hide_frozen_parts()
 

@@ -50,10 +50,8 @@ def test_xtuner_trains_as_hopmm_does(toy_table, tmp_path, zero, processes, preci
     }
     command = ['xtuner', 'train', tmp_path / 'overlay.py', '--deepspeed', f'deepspeed_zero{zero}']
     with running(*command, '--work-dir', tmp_path / 'x', **job) as xtuner:
-        out, err = xtuner.communicate(timeout=900)
-    assert (tmp_path / 'x' / 'iter_4').is_dir(), err.partition('Traceback')[2][
-        :6000
-    ]  # it exits 0 on failure
+        err = xtuner.communicate(timeout=900)[1].partition('Traceback')[2]
+    assert (tmp_path / 'x' / 'iter_4').is_dir(), err[:6000]  # it exits 0 on failure
     tolerance = 1e-3 if precision == 'fp32' else 3e-2
     assert logged(tmp_path / 'x') == pytest.approx(logged(tmp_path / 'one'), rel=tolerance)
     trained, start = (
