@@ -18,5 +18,6 @@ val_dataloader = test_dataloader = dict(
     dataset=dict(_frames, drives=['0006R0']))
 val_evaluator = test_evaluator = dict(type='AffinityMetric')
 
-train_cfg = dict(max_iters=600, val_interval=600)
-default_hooks = dict(logger=dict(interval=50), checkpoint=dict(by_epoch=False, interval=200))
+train_cfg = dict(max_iters=2000, val_interval=1000)
+optim_wrapper = dict(optimizer=dict(lr=1e-3, betas=(0.9, 0.95)))
+default_hooks = dict(logger=dict(interval=50), checkpoint=dict(by_epoch=False, interval=500))

@@ -44,11 +44,11 @@ def add_page(
     name: str,
     api_key: str | None,
 ) -> None:
-    def answer(files: list[str] | None, question: str, fields: str) -> tuple[str, list]:
+    def answer(files: list[str] | None, question: str, fields: str | None) -> tuple[str, list]:
         try:
             with batcher.slot():
                 frames = _read_uploads(files or [], inferencer, reader)
-                options = reader.default_tokens, None, as_fields(fields.split())
+                options = reader.default_tokens, None, as_fields((fields or '').split())
                 seen = batcher.run_alone(lambda: inferencer.explain(frames, question, *options))
         except (UserError, ApiError) as error:
             return f'No answer: {error}', []  # here it stays text; Gradio's pop-ups take HTML
