@@ -1,4 +1,4 @@
-"""What `hopmm env` reports. It must also work in an environment that is broken."""
+"""What `hopmm env` reports. It also works where OpenCV or mmcv is broken."""
 
 import os
 import platform

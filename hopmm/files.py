@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hopmm.errors import UserError
@@ -41,7 +41,11 @@ def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
 
 
 def _flush(path: Path) -> None:
+    """A folder's files also become as readable as it is: safetensors makes its own private."""
     for file in filter(Path.is_file, [path, *path.rglob('*')]):
+        if path.is_dir():
+            with suppress(OSError):  # some network disks have no modes
+                file.chmod(path.stat().st_mode & 0o666)
         with file.open('rb+') as handle:
             os.fsync(handle.fileno())
 

@@ -25,7 +25,7 @@ class HintError(AssertionError):
 
 
 def check_hint(
-    hint: Mapping, fields: Sequence[Mapping[str, Any]] = ({},), base: str = 'smolvlm-256m_camvid'
+    hint: Mapping, fields: Mapping | Sequence[Mapping] = ({},), base: str = 'smolvlm-256m_camvid'
 ) -> None:
     """Runs the hint in a tiny model on made-up clips, and raises `HintError` if it misbehaves.
 
@@ -36,7 +36,7 @@ def check_hint(
     """
     cfg = shrink({**load_config(base).model, 'hints': None})
     cfg.update(hints={_NAME: hint}, fusion={'type': 'JointCrossAttention'})
-    faults: list[str] = []
+    fields, faults = [fields] if isinstance(fields, Mapping) else fields, list[str]()
     with torch.random.fork_rng(devices=[]):
         for check in _CHECKS:
             try:

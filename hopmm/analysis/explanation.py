@@ -26,7 +26,7 @@ class FrameExplanation:
     """(left, top, right, bottom), from 0 to 1."""
     encoder: np.ndarray
     hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
-    """The tokens of each hint that has a grid."""
+    """The tokens of each hint that has a grid, with NaN where they are masked."""
     regions: dict[str, list[Region]] = field(default_factory=dict)
     token_counts: dict[str, int] = field(default_factory=dict)
     fusion: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
@@ -86,7 +86,9 @@ def _describe(
     left, top, right, bottom = model.encoder.view.content(frame)
     counts = {name: int(each.mask[row].sum()) for name, each in tokens.items()}
     maps = {
-        name: _on_grid(each.values[row], each.grids[row])
+        name: _on_grid(
+            each.values[row].masked_fill(~each.mask[row, :, None], torch.nan), each.grids[row]
+        )
         for name, each in tokens.items()
         if each.grids and counts[name]
     }

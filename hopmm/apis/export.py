@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from hopmm.apis.inferencer import load_model
-from hopmm.errors import UserError
+from hopmm.errors import UserError, first_line
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exporting import write_export
 from hopmm.structures import Frame, Sample
@@ -47,7 +48,10 @@ def export(
     expected, stops = source([sample]).float(), source.llm.encode(sample, with_answer=True)
 
     with atomic_path(out.resolve()) as draft:
-        write_export(draft, source, config)
+        try:
+            write_export(draft, source, config)
+        except SafetensorError as error:  # as it reports a full disk
+            raise OSError(first_line(error)) from error
         del source
         gc.collect()  # so that a large model is in memory once
         copy, _ = load_model(draft, None, device, dtype)

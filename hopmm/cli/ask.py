@@ -3,7 +3,12 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from hopmm.cli.model_options import add_clip_arguments, add_model_arguments, read_clip_arguments
+from hopmm.cli.model_options import (
+    add_clip_arguments,
+    add_model_arguments,
+    read_clip_arguments,
+    warn_of_unread_fields,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +25,7 @@ def run(args: Namespace) -> str:
 
     clip, fields = read_clip_arguments(args)
     inferencer = HoPInferencer(args.model, args.weights, args.device)
+    warn_of_unread_fields(inferencer.model, args)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields)
     if args.json:
         return json.dumps(results, indent=2, ensure_ascii=False)

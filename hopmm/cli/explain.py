@@ -3,7 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from hopmm.cli.model_options import add_clip_arguments, add_model_arguments, read_clip_arguments
+from hopmm.cli.model_options import (
+    add_clip_arguments,
+    add_model_arguments,
+    read_clip_arguments,
+    warn_of_unread_fields,
+)
 from hopmm.files import check_output
 
 
@@ -29,6 +34,7 @@ def run(args: Namespace) -> str:
     check_format(args.out)
     check_output(args.out, inputs=args.files)
     inferencer = HoPInferencer(args.model, args.weights, args.device)
+    warn_of_unread_fields(inferencer.model, args)
     explanation = inferencer.explain(clip, args.question, args.max_new_tokens, fields=fields)
     count = len(explanation.frames)
     paths = [args.out.with_stem(f'{args.out.stem}_{number + 1}') for number in range(count)]

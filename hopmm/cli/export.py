@@ -21,5 +21,5 @@ def run(args: Namespace) -> str:
 
     options = args.weights, args.dtype, args.device or 'cpu', as_fields(args.field)
     difference = export(args.model, args.out, *options)
-    print(f"Checked: its logits differ from the source's by {difference:.1e} of their size")
+    print(f"Checked: in {args.dtype}, its logits differ from the source's by {difference:.1e}")
     return str(args.out)

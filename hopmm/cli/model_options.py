@@ -1,7 +1,10 @@
 """The arguments of commands that load a model, and of those that ask it about a clip."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
+
+from hopmm.errors import HopmmWarning
 
 
 def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there is one') -> None:
@@ -32,6 +35,11 @@ def add_clip_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--end', type=float, metavar='SECONDS')
     parser.add_argument('--max-new-tokens', type=int, default=128, metavar='N')
     add_field_argument(parser)
+
+
+def warn_of_unread_fields(model: Any, args: Namespace) -> None:
+    if args.field and not any('fields' in hint.reads for hint in model.hints.values()):
+        warnings.warn('no hint of this model reads --field', HopmmWarning, stacklevel=1)
 
 
 def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, str]]:

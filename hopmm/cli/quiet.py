@@ -9,7 +9,10 @@ from typing import Any
 
 from hopmm.errors import HopmmWarning
 
-_LOGGERS = ('bitsandbytes', 'huggingface_hub', 'matplotlib', 'peft', 'timm', 'torch', 'torchao')
+_LOGGERS = (
+    *('bitsandbytes', 'huggingface_hub', 'kernels', 'matplotlib', 'peft', 'timm'),
+    *('torch', 'torchao', 'transformers'),
+)
 
 
 @contextmanager

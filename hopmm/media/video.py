@@ -27,7 +27,9 @@ def read_video(
     camera = footage.cameras[0] if footage.cameras else None
     with _open(footage) as video:
         if (pixels := video.stream.width * video.stream.height) > max_pixels:
-            raise UserError(f'a frame has {pixels:,} pixels, and the limit is {max_pixels:,}')
+            raise UserError(
+                f'a frame has {pixels:,} pixels, not up to {max_pixels:,}; scale it down'
+            )
         shown = dict(video.frame_at(time) for time in video.sample_times(footage, sampling))
         return [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
 

@@ -13,7 +13,7 @@ class Limits:
     """What the server takes on. Each is a flag of `hopmm serve`."""
 
     max_body_mb: int = _limit(32, "a request's or an upload's size")
-    max_megapixels: int = _limit(40, "of all a request's images together")
+    max_megapixels: int = _limit(64, "of all a request's images together")
     max_frames: int = _limit(16, "a request's images")
     max_tokens: int = _limit(512, "an answer's length")
     max_batch: int = _limit(8, 'requests that run at once')

@@ -33,6 +33,7 @@ _ROUTES = re.compile(
     rf'{_PATH}/?(|config|login|theme\.css|favicon\.ico|(assets|static|svelte)/.*'
     r'|gradio_api/(info|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|file=(?!https?:).*))'
 )
+_FIELD = re.compile(r'\S.*?(?=\s+[^\s=]+=|\s*$)')  # a value may hold spaces
 _NOTHING_FROM_OUTSIDE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
 
@@ -48,10 +49,11 @@ def add_page(
         try:
             with batcher.slot():
                 frames = _read_uploads(files or [], inferencer, reader)
-                options = reader.default_tokens, None, as_fields((fields or '').split())
+                options = reader.default_tokens, None, as_fields(_FIELD.findall(fields or ''))
                 seen = batcher.run_alone(lambda: inferencer.explain(frames, question, *options))
         except (UserError, ApiError) as error:
-            return f'No answer: {error}', []  # here it stays text; Gradio's pop-ups take HTML
+            cause = str(error).replace(f'{Path(files[0]).parent}/', '') if files else error
+            return f'No answer: {cause}', []  # here it stays text; Gradio's pop-ups take HTML
         return seen.answer, [_rendered(draw_explanation(seen, n)) for n in range(len(frames))]
 
     reads_fields = any('fields' in hint.reads for hint in inferencer.model.hints.values())

@@ -5,6 +5,7 @@ import uuid
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic_core import PydanticCustomError
 
 
 class ApiError(Exception):
@@ -16,6 +17,14 @@ class ApiError(Exception):
         kinds = {401: 'authentication_error', 429: 'rate_limit_error', 500: 'server_error'}
         kind = kinds.get(status, 'invalid_request_error')
         self.body = {'error': {'message': message, 'type': kind, 'param': param, 'code': code}}
+
+
+def _refuse(value: Any) -> None:
+    if value:
+        raise PydanticCustomError('unsupported', 'this server does not support it; leave it out')
+
+
+_Unsupported = Annotated[None, BeforeValidator(_refuse)]
 
 
 class TextPart(BaseModel):
@@ -63,14 +72,16 @@ class ChatRequest(BaseModel):
         list[Annotated[str, Field(min_length=1, max_length=200)]],
         BeforeValidator(lambda v: [v] if isinstance(v, str) else v or []),
     ] = Field([], max_length=4)
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] | None = None
     """hopmm's own: what a table's other columns would hold."""
 
     # Refused, since an answer without them would not be what was asked for.
     n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    tools: list | None = Field(None, max_length=0)
     response_format: dict[Literal['type'], Literal['text']] | None = None
+    logprobs: _Unsupported = None
+    logit_bias: _Unsupported = None
+    tools: _Unsupported = None
+    functions: _Unsupported = None
 
     @classmethod
     def parse(cls, body: bytes) -> 'ChatRequest':

@@ -57,7 +57,7 @@ class RequestReader:
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
         blanks = [Frame.blank()] * len(urls)
-        outline = Sample(question, blanks, (), history, request.fields, origin='the request')
+        outline = Sample(question, blanks, (), history, request.fields or {}, origin='the request')
         self._check_length(outline, wanted)
         frames = self.decode([_bytes_of(url, n) for n, url in enumerate(urls, start=1)])
         request.messages.clear()  # they are megabytes, and the request may wait long
@@ -74,8 +74,8 @@ class RequestReader:
             try:
                 image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
                 pixels += image.width * image.height  # from the header, before any decoding
-                if pixels > self.limits.max_megapixels * 1e6:
-                    raise UserError(f'it passes the {self.limits.max_megapixels} megapixels in all')
+                if pixels > (most := self.limits.max_megapixels) * 1e6:
+                    raise UserError(f'the images come to over {most} megapixels; scale them down')
                 if getattr(image, 'is_animated', False) and image.format != 'MPO':
                     raise UserError('it is animated; send each frame as an image')
                 frames.append(read_frame(image))
@@ -101,6 +101,8 @@ def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:
     texts = ['\n'.join(filter(None, (message.text for message in side))) for _, side in sides]
     if messages[0].role == 'assistant' or messages[-1].role == 'assistant':
         raise UserError('messages must start and end with a question, not with the assistant')
+    if not all(text.strip() for text in texts[::2]):
+        raise UserError("a user's turn is empty or has only images; add a question to it")
     as_text('\n'.join(texts), 'messages')  # which bounds the time that tokenizing takes
     history = as_history(list(zip(texts[:-1:2], texts[1::2], strict=True)))
     return as_text(texts[-1], 'the question'), history

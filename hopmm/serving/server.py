@@ -59,11 +59,11 @@ def serve(
         inferencer = HoPInferencer(model, weights, device)
         inferencer.model.feature_cache = cache or inferencer.model.feature_cache
         app = create_app(inferencer, name, api_key, ui, limits)
-        listener.listen()
         url = f'http://{f"[{host}]" if ":" in host else host}:{listener.getsockname()[1]}'
         page = f', and its page at {url}/ui/' if ui else ''
         print(f'Serving {name} at {url}/v1{page}', file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level='warning')).run([listener])
+        settings = uvicorn.Config(app, log_level='warning', timeout_graceful_shutdown=30)
+        uvicorn.Server(settings).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -74,6 +74,7 @@ def _bind(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == 'posix')
     try:
         listener.bind((host, port))
+        listener.listen()
     except (OSError, OverflowError) as error:
         listener.close()
         raise UserError(

@@ -16,9 +16,9 @@ Curves = dict[str, dict[int, float]]
 
 def read_curves(run: Path) -> Curves:
     """From a work folder, with its resumed runs in order, or from one `scalars.json`."""
-    files = [run] if run.is_file() else sorted(run.glob('**/vis_data/scalars.json'))
+    files = [run] if run.is_file() else sorted(run.glob('*/vis_data/scalars.json'))
     if not files:
-        raise UserError(f'{run}: no vis_data/scalars.json in it; give a work folder')
+        raise UserError(f"{run}: no */vis_data/scalars.json in it; give one run's work folder")
     curves: Curves = {}
     for file in files:
         rows = _read_rows(file)

@@ -9,6 +9,7 @@ from hopmm.structures import Region
 
 Box = tuple[float, float, float, float]
 WHOLE: Box = (0, 0, 1, 1)
+_GREY = 0.5  # of a masked token
 
 
 def on_frame(
@@ -34,13 +35,16 @@ def cells_in(content: Box, grid: Sequence[int]) -> np.ndarray:
 
 def principal_colours(tokens: np.ndarray, content: Box) -> np.ndarray:
     """Each token's first three principal components as RGB from 0 to 1, fitted without padding."""
-    inside = cells_in(content, tokens.shape)
+    is_real = np.isfinite(tokens).all(axis=-1)
+    if not (inside := cells_in(content, tokens.shape) & is_real).any():
+        return np.full((*inside.shape, 3), _GREY)
     centred = tokens - tokens[inside].mean(axis=0)
     axes = np.linalg.svd(centred[inside], full_matrices=False)[2][:3]
     axes *= np.where(axes.sum(axis=1, keepdims=True) < 0, -1, 1)  # SVD leaves their signs open
     components = np.pad(centred @ axes.T, ((0, 0), (0, 0), (0, 3 - len(axes))))
     low, high = np.percentile(components[inside], [2, 98], axis=0)  # ViTs have outlying tokens
-    return np.clip((components - low) / np.maximum(high - low, 1e-9), 0, 1)
+    colours = np.clip((components - low) / np.maximum(high - low, 1e-9), 0, 1)
+    return np.where(is_real[..., None], colours, _GREY)
 
 
 def owners_of_pixels(regions: Sequence[Region], size: tuple[int, int]) -> np.ndarray:

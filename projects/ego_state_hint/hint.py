@@ -51,7 +51,7 @@ def _read(fields: Mapping[str, Any], name: str, clip: Clip) -> float:
     if name not in fields:
         raise UserError(
             f'EgoStateHint needs the column "{name}", empty where it is not known; '
-            f'the row has {", ".join(fields) or "no other columns"}'
+            f'the row has {", ".join(fields) or "no other columns (without a table, see --field)"}'
         )
     cell = spelt_list(fields[name]) or fields[name]
     if isinstance(cell, list | tuple):

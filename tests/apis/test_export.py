@@ -4,13 +4,14 @@ import shutil
 import pytest
 import torch
 import transformers
+from mmengine.config import Config
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis.export import export
 from hopmm.config.loading import load_config
-from hopmm.models import HFCausalLM
+from hopmm.models import HFCausalLM, LLMQuestion
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
@@ -27,6 +28,7 @@ from tests.helpers import (
     output_of,
     read_rows,
     run_options,
+    tiny_model,
     wake_fusion,
 )
 from tests.models.test_llava_layouts import parts, saved  # noqa: F401
@@ -190,3 +192,20 @@ def test_an_export_that_differs_or_would_overwrite_is_not_written(
     monkeypatch.setattr(HFCausalLM, 'export', write_wrongly)
     assert "differ from the source's by 1.0%" in error_of(capsys, *command, tmp_path / 'out')
     assert not list(tmp_path.iterdir())
+
+
+def test_a_teacher_that_loads_itself_is_refused(tmp_path):
+    class Loose(LLMQuestion):
+        def __init__(self, text_width, name):
+            super().__init__(text_width)
+            self.teacher = transformers.AutoModel.from_pretrained(name)
+
+    tiny_model().llm.lm.model.save_pretrained(tmp_path / 'teacher')
+    hints = dict(loose=dict(type=Loose, name=str(tmp_path / 'teacher')))
+    cfg = Config(dict(model=shrink(SMALL_PARTS) | {'hints': hints}))
+    with pytest.raises(UserError, match=r'model\.hints\.loose reads .*teacher by itself'):
+        export(cfg, tmp_path / 'out')
+
+
+def test_an_export_is_as_readable_as_its_config(exported):
+    assert len({path.stat().st_mode for path in exported.rglob('*.*')}) == 1

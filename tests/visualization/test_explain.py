@@ -59,6 +59,8 @@ def test_principal_colours_leave_the_padding_out():
     tokens = rng.normal(size=(8, 8, 16))
     tokens[:, 4:, 0] += 20
     tokens[:2] = tokens[6:] = 1000 * rng.normal(size=(2, 8, 16))
+    tokens[1, 0] = np.nan
+    assert principal_colours(tokens, (0, 0, 1, 1))[1, 0].tolist() == [0.5] * 3
     red = principal_colours(tokens, (0, 0.25, 1, 0.75))[2:6, :, 0]
     assert abs(red[:, 4:].mean() - red[:, :4].mean()) > 0.8
 

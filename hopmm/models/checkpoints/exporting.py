@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from hopmm.config.components import arguments_of
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
@@ -58,8 +60,7 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
 
 def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[str, Any]:
     """Copies the files that the part was built from, and returns a config that names the copies."""
-    arguments = inspect.signature(type(part)).parameters
-    defaults = {key: argument.default for key, argument in arguments.items()}
+    defaults = _defaults_of(type(part))
     given = {**defaults, **cfg}
     settings = {**cfg, 'type': _name_of(cfg['type'])}
     held = list(pretrained_parts(part).values())
@@ -78,14 +79,35 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
                 'to be exported, it must take that as `pretrained`'
             )
         settings.update(dict.fromkeys(keys, INSIDE + place))
-    if not sourced and isinstance(given.get('pretrained'), str):
-        raise UserError(
-            f'model.{name} loads {given["pretrained"]} by itself; to be exported, it must hold '
-            'that model in a hopmm.models.Backbone'
-        )
-    if 'architecture' in arguments and len(held) == 1 and (built := held[0].architecture):
+    if 'architecture' in defaults and len(held) == 1 and (built := held[0].architecture):
         settings['architecture'] = built
+    _refuse_outside_files(name, part, {**given, **settings})
     return settings | getattr(part, 'settings_from_files', {})
+
+
+def _defaults_of(kind: type) -> dict[str, Any]:
+    """Of its constructor, and of those that it passes `**options` on to."""
+    taken, defaults = arguments_of(kind) or (), {}
+    for base in reversed(kind.__mro__):
+        arguments = inspect.signature(vars(base).get('__init__', lambda: None)).parameters
+        defaults |= {key: argument.default for key, argument in arguments.items() if key in taken}
+    return defaults
+
+
+def _refuse_outside_files(name: str, part: nn.Module, settings: Mapping) -> None:
+    """The check would pass with them, here, and the export would fail elsewhere."""
+    held = {module for each in pretrained_parts(part).values() for module in each.modules()}
+    loose = (
+        getattr(module, 'name_or_path', None) for module in part.modules() if module not in held
+    )
+    texts = (str(value) for value in settings.values() if isinstance(value, str | Path))
+    paths = (text for text in texts if {'/', '.'} & set(text) and os.path.exists(text))
+    for source in filter(None, (*loose, *paths, settings.get('pretrained'))):
+        if isinstance(source, str) and not source.startswith(f'{INSIDE}parts/'):
+            raise UserError(
+                f'model.{name} reads {source} by itself, which an export cannot carry; hold a '
+                'model in a hopmm.models.Backbone, and give other data as values in the config'
+            )
 
 
 def _write_source(folder: Path, module: Pretrained) -> None:

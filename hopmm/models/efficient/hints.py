@@ -31,6 +31,7 @@ class _Head(Pretrained):
         model = meta['config']['model']
         head = {key: model[key] for key in ('decoder', 'neck', 'decode_head') if key in model}
         kept = {key: meta[key] for key in ('format_version', 'encoder', 'classes') if key in meta}
+        kept['encoder']['source'] = 'of the export'  # and no path of this machine
         return {'meta.json': {**kept, 'config': {'model': head}}}
 
 
