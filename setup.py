@@ -10,6 +10,7 @@ SERVER = ['fastapi>=0.115', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
+    'quantize': ['torchao>=0.18,<0.19'],  # its AWQ is a prototype, and may change
     'serve': SERVER,
     'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],

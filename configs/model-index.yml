@@ -96,6 +96,12 @@ Models:
   - Name: efficient-hop_smolvlm-256m_camvid
     Config: efficient_hop/efficient-hop_smolvlm-256m_camvid.py
     Description: Efficient HoP on SmolVLM-256M, on CamVid-QA
+  - Name: efficient-hop-as_qwen2-0.5b_lingoqa
+    Config: efficient_hop/efficient-hop-as_qwen2-0.5b_lingoqa.py
+    Description: Efficient HoP on Qwen2-0.5B without the Question hint, so a clip is prefilled once
+  - Name: hop-as_smolvlm-256m_camvid
+    Config: hop/hop-as_smolvlm-256m_camvid.py
+    Description: HoP on SmolVLM-256M without the Question hint, so a clip is prefilled once
   - Name: affinity_llava-1.5-7b_lingoqa
     Config: efficient_hop/affinity_llava-1.5-7b_lingoqa.py
     Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on LingoQA's frames"

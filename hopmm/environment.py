@@ -15,6 +15,7 @@ _CORE = ('torch', 'transformers', 'mmengine', 'mmdet', 'mmsegmentation', 'mmpret
 _EXTRAS = {
     'captions': ['pycocoevalcap'],
     'lora': ['peft', 'bitsandbytes'],
+    'quantize': ['torchao'],
     'serve': ['fastapi', 'uvicorn'],
     'tables': ['openpyxl', 'pyarrow'],
     'ui': ['gradio'],

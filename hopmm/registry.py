@@ -20,6 +20,7 @@ def _child(parent: Registry, location: str = 'hopmm.engine') -> Registry:
 HINTS = _own('hint', 'hopmm.models')
 FUSIONS = _own('fusion', 'hopmm.models')
 ADAPTERS = _own('adapter', 'hopmm.models')
+REDUCERS = _own('reducer', 'hopmm.models')
 LLMS = _own('llm', 'hopmm.models')
 MODELS = _child(root.MODELS, 'hopmm.models')
 

@@ -83,7 +83,6 @@ def _describe(
     model: HoP, frame: Frame, row: int, tokens: dict[str, Tokens], shares: FusionShares
 ) -> FrameExplanation:
     grid = rows, columns = model.encoder.view.grid(frame)
-    left, top, right, bottom = model.encoder.view.content(frame)
     counts = {name: int(each.mask[row].sum()) for name, each in tokens.items()}
     maps = {
         name: _on_grid(
@@ -97,7 +96,7 @@ def _describe(
         for layer, sources in shares.items()
         if all(share.shape[1] >= rows * columns for share in sources.values())
     }
-    content = left / columns, top / rows, right / columns, bottom / rows
+    content = model.encoder.view.content_share(frame)
     encoder = maps.pop(VISUAL)
     return FrameExplanation(frame, content, encoder, maps, token_counts=counts, fusion=fusion)
 
@@ -112,7 +111,7 @@ def _answer(
         given.append(output)
         recorder.is_on = True
 
-    with model.adapter.register_forward_hook(start_recording), recorder:
+    with (model.reducer or model.adapter).register_forward_hook(start_recording), recorder:
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
     (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
     if attention is None or not visual.grids:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hopmm.analysis.hollow import ProductCounter
+from hopmm.models import Backbone
 from hopmm.models.token_source import FRAMES_AT_ONCE
 from hopmm.structures import Sample
 
@@ -56,9 +57,11 @@ def estimate_memory(
 
 def _frozen_bytes(model: Any, size: int) -> float:
     packed = {w for w in model.llm.layers.parameters() if w.ndim == 2 and model.llm.quantize}
-    of_llm = set(model.llm.parameters())
+    towers = (part for part in model.modules() if isinstance(part, Backbone))
+    linears = (x for tower in towers for x in tower.modules() if type(x) is torch.nn.Linear)
+    narrow = {*model.llm.parameters(), *(layer.weight for layer in linears)}
     return sum(
-        w.numel() * (_NF4_BYTES if w in packed else size if w in of_llm else 4)
+        w.numel() * (_NF4_BYTES if w in packed else size if w in narrow else 4)
         for w in model.parameters()
         if not w.requires_grad
     )

@@ -12,7 +12,7 @@ from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.config.components import build
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.building import default_device, wants_sharding
+from hopmm.engine.building import build_cache, default_device, wants_sharding
 from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.held_out import check_held_out
 from hopmm.engine.host_memory import peak_host_bytes
@@ -116,5 +116,5 @@ def _describe_memory(
     yield f'Estimated memory for each process ({device.type}, {precision}, {engine}), in GB:'
     rows = {**parts, 'all': sum(parts.values())}
     yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in rows.items()])
-    cache = MemoryFeatureCache(**cfg.get('feature_cache') or {}).max_bytes
+    cache = build_cache(model, cfg.get('feature_cache')).max_bytes
     yield f'The feature cache grows by up to {cache / 1e9:g} GB of host memory beside that.'

@@ -36,29 +36,43 @@ def export(
     Returns:
         The norm of the logits' difference, as a share of their own.
     """
-    out = Path(out)
     if dtype not in _TOLERANCE:
         raise UserError(f"dtype must be 'fp32' or 'bf16', not {dtype!r}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f'{out} exists; name a new folder')
-    source, config = load_model(model, weights, device, dtype)
+    check_new_folder(Path(out))
+    *held, config = load_model(model, weights, device, dtype)
     noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
     frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
     sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields or {})
-    expected, stops = source([sample]).float(), source.llm.encode(sample, with_answer=True)
+    return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
+
+def check_new_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f'{out} exists; name a new folder')
+
+
+def write_checked(
+    held: list,
+    config: Mapping,
+    out: Path,
+    sample: Sample,
+    device: str | None,
+    tolerance: float,
+    precision: str | None = None,
+) -> float:
+    """Takes the model out of `held`, so that a large one is freed before its copy loads."""
+    expected, prompt = held[0]([sample]).float(), held[0].llm.encode(sample, with_answer=True)
     with atomic_path(out.resolve()) as draft:
         try:
-            write_export(draft, source, config)
+            write_export(draft, held.pop(), config)
         except SafetensorError as error:  # as it reports a full disk
             raise OSError(first_line(error)) from error
-        del source
-        gc.collect()  # so that a large model is in memory once
-        copy, _ = load_model(draft, None, device, dtype)
-        if copy.llm.encode(sample, with_answer=True) != stops:
+        gc.collect()
+        copy, _ = load_model(draft, None, device, precision)
+        if copy.llm.encode(sample, with_answer=True) != prompt:
             raise UserError(f'{out} was not written: its tokenizer spells a prompt differently')
         difference = float((copy([sample]).float() - expected).norm() / expected.norm())
-        if not difference <= _TOLERANCE[dtype]:
+        if not difference <= tolerance:
             raise UserError(
                 f"{out} was not written: its logits differ from the source's by {difference:.1%}; "
                 'if the model has a part of your own, try hopmm.testing.check_hint on it'

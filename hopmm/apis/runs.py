@@ -67,6 +67,17 @@ def test(
         return runner.test()
 
 
+@contextmanager
+def running_without_loops(cfg: Config) -> Iterator[HoPRunner]:
+    """A runner for its model and its processes alone."""
+    cfg = deepcopy(cfg)
+    cfg.merge_from_dict(dict.fromkeys(('train_cfg', 'val_cfg', 'test_cfg')) | {'resume': False})
+    with _runner(_prepare(cfg, needs=())) as runner:
+        if runner.cfg.get('load_from') and not is_peft_folder(cfg.load_from):
+            runner.load_checkpoint(cfg.load_from, allow_new_hints=True)
+        yield runner
+
+
 def work_dir_of(cfg: Config) -> str:
     return cfg.get('work_dir') or str(Path('work_dirs', Path(cfg.filename or 'run').stem))
 

@@ -8,7 +8,21 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from hopmm.cli import ask, compare, data, env, explain, export, list_, score, serve, test, train
+from hopmm.cli import (
+    ask,
+    cache,
+    compare,
+    data,
+    env,
+    explain,
+    export,
+    list_,
+    quantize,
+    score,
+    serve,
+    test,
+    train,
+)
 from hopmm.cli.outcome import Outcome
 from hopmm.cli.quiet import only_own_warnings
 from hopmm.cli.subcommands import add_subcommands
@@ -27,8 +41,10 @@ _COMMANDS = {
     'score': score,
     'compare': compare,
     'data': data,
+    'cache': cache,
     'explain': explain,
     'export': export,
+    'quantize': quantize,
     'serve': serve,
     'list': list_,
     'env': env,

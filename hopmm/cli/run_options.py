@@ -12,8 +12,13 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/CONFIG)')
 
 
-def add_config_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('config', help='a config file, or a name from `hopmm list`')
+def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument(
+        'config',
+        nargs='?' if default else None,
+        default=default,
+        help='a config file, or a name from `hopmm list`',
+    )
     parser.add_argument(
         '--cfg-options',
         nargs='+',

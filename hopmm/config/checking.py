@@ -49,7 +49,7 @@ _PLAIN_KEYS: dict[str, set[str]] = {
     'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
     'env_cfg.dist_cfg': {'backend', 'timeout', 'patience'},
     'env_cfg.mp_cfg': {'mp_start_method', 'opencv_num_threads'},
-    'feature_cache': {'max_gb'},
+    'feature_cache': {'max_gb', 'folder'},
     'optim_wrapper': {'type', 'constructor', 'optimizer', 'clip_grad', 'paramwise_cfg'},
     'optim_wrapper.clip_grad': {'type', 'max_norm', 'norm_type', 'clip_value', 'foreach'},
     'optim_wrapper.paramwise_cfg': {'custom_keys', 'bypass_duplicate', 'bias_lr_mult'}

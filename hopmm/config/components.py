@@ -3,12 +3,16 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mmengine.registry import Registry
+from torch import nn
 
 from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
 from hopmm.config.plugins import import_installed_plugins
 from hopmm.errors import UserError
+
+_SETTINGS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> Any:
@@ -51,11 +55,19 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **told:
     except TypeError as error:
         raise UserError(f'{where}: {component.__name__} is {error}') from error
     try:
-        return component(**arguments)
+        built = component(**arguments)
     except UserError as error:
         if str(error).startswith(f'{where}.'):  # an inner component has already said where
             raise
         raise type(error)(f'{where}: {error}') from error
+    if isinstance(built, nn.Module):
+        _SETTINGS[built] = arguments
+    return built
+
+
+def settings_of(part: nn.Module) -> dict[str, Any]:
+    """The arguments that `build` gave it."""
+    return _SETTINGS.get(part, {})
 
 
 def check_keys(keys: Collection[str], taken: Collection[str], where: str, taker: str) -> None:

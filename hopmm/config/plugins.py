@@ -8,7 +8,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 from hopmm.errors import UserError, first_line
-from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 
 ENTRY_POINTS = 'hopmm.plugins'
 
@@ -44,7 +44,9 @@ def import_installed_plugins() -> dict[str, str | None]:
 def plugins_of(model: Any) -> dict[str, str | None]:
     """The modules that registered a model's parts, each with its package if it has one."""
     registered = {
-        part for r in (MODELS, HINTS, FUSIONS, ADAPTERS, LLMS) for part in r.module_dict.values()
+        part
+        for r in (MODELS, HINTS, FUSIONS, ADAPTERS, REDUCERS, LLMS)
+        for part in r.module_dict.values()
     }
     modules = {type(part).__module__ for part in model.modules() if type(part) in registered}
     return {name: _package_of(name) for name in sorted(modules) if _top_of(name) != 'hopmm'}

@@ -1,7 +1,14 @@
 from hopmm.datasets.camvid import CamVidDataset
 from hopmm.datasets.clips import ClipDataset
 from hopmm.datasets.dataset import QADataset
-from hopmm.datasets.samplers import GlobalBatchSampler
+from hopmm.datasets.samplers import ClipBatchSampler, GlobalBatchSampler
 from hopmm.datasets.transforms import LoadFrames
 
-__all__ = ['CamVidDataset', 'ClipDataset', 'GlobalBatchSampler', 'LoadFrames', 'QADataset']
+__all__ = [
+    'CamVidDataset',
+    'ClipBatchSampler',
+    'ClipDataset',
+    'GlobalBatchSampler',
+    'LoadFrames',
+    'QADataset',
+]

@@ -1,11 +1,14 @@
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 from mmengine.dist import get_dist_info
 from torch.utils.data import Sampler
 
 from hopmm.registry import DATA_SAMPLERS
+
+_Row = TypeVar('_Row')
 
 
 @DATA_SAMPLERS.register_module()
@@ -53,3 +56,46 @@ class GlobalBatchSampler(Sampler[list[int]]):
             return np.arange(self.size)
         # RandomState, because numpy keeps its stream the same from version to version.
         return np.random.RandomState([self.seed, epoch]).permutation(self.size)
+
+
+@DATA_SAMPLERS.register_module()
+class ClipBatchSampler(GlobalBatchSampler):
+    """Shuffles clips in place of rows, and gives each process a run of neighbouring rows.
+
+    A clip's questions then share its features and its prefill. A step sees fewer scenes for that,
+    so it is another optimisation, and may need a larger batch.
+    """
+
+    def __init__(
+        self, dataset: Any, global_batch_size: int, seed: int, shuffle: bool = True
+    ) -> None:
+        super().__init__(dataset, global_batch_size, seed, shuffle)
+        numbers: dict[Hashable, int] = {}
+        footages = (dataset.get_data_info(index)['footage'] for index in range(self.size))
+        keys = (footage if footage.files else row for row, footage in enumerate(footages))
+        self.clips = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    def share(self, step: int) -> list[int]:
+        return np.array_split(self.global_batch(step), self.world_size)[self.rank].tolist()
+
+    def order(self, epoch: int) -> np.ndarray:
+        rows = super().order(epoch)
+        # The first rows' ranks shuffle the clips, with no lead for those that have many rows.
+        _, firsts = np.unique(self.clips, return_index=True)
+        return rows[np.argsort(np.argsort(rows)[firsts][self.clips[rows]], kind='stable')]
+
+
+def by_clip_and_length(
+    rows: Iterable[_Row], clip_of: Callable[[_Row], Hashable], length_of: Callable[[_Row], Any]
+) -> list[list[_Row]]:
+    """Each clip's rows, with the longest clips first, so that neighbours need little padding."""
+    clips: dict[Hashable, list[_Row]] = {}
+    for row in rows:
+        clips.setdefault(clip_of(row), []).append(row)
+    return sorted(clips.values(), key=lambda own: max(map(length_of, own)), reverse=True)
+
+
+def length_of(frames: int, row: Any) -> tuple[int, int]:
+    """Of a sample or a record, roughly: a frame outweighs any text."""
+    texts = [row.question, *row.references[:1], *(text for turn in row.history for text in turn)]
+    return frames, sum(map(len, texts))

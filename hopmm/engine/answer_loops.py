@@ -1,6 +1,6 @@
 """Validation and testing of a model that answers."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -12,6 +12,7 @@ from mmengine.hooks import IterTimerHook
 from mmengine.runner import BaseLoop
 
 from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
+from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
@@ -97,11 +98,29 @@ class AnswerLoop(BaseLoop):
         return self.evaluator.evaluate(len(self.records))
 
     def _plan(self, conversations: list[list[int]]) -> list[list[list[int]]]:
-        """Each process's batches: the first turns of some conversations, then their second."""
+        """Each process's batches: the first turns of some conversations, then their second.
+
+        A clip goes to one process, and into one batch where it fits, so that it is encoded once.
+        """
+
+        def clip_of(turns: list[int]) -> Hashable:
+            footage = self.records[turns[0]].footage
+            return footage if footage.files else turns[0]
+
+        def length(turns: list[int]) -> tuple[int, int]:
+            return length_of(len(self.records[turns[0]].footage.files), self.records[turns[0]])
+
+        loads: list[list[list[int]]] = []
+        for clip in by_clip_and_length(conversations, clip_of, length):
+            if not loads or len(loads[-1]) + len(clip) > self.batch_size:
+                loads.append([])
+            loads[-1] += clip
         plans: list[list[list[int]]] = [[] for _ in range(self.runner.world_size)]
-        for start in range(0, len(conversations), self.batch_size):
-            turns = zip_longest(*conversations[start : start + self.batch_size])
-            min(plans, key=len).extend([i for i in rows if i is not None] for rows in turns)
+        for load in loads:
+            plan = min(plans, key=len)
+            for start in range(0, len(load), self.batch_size):
+                turns = zip_longest(*load[start : start + self.batch_size])
+                plan.extend([i for i in rows if i is not None] for rows in turns)
         return plans
 
     @torch.no_grad()

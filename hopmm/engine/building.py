@@ -1,11 +1,13 @@
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from hopmm.config.components import build
+from hopmm.engine.disk_cache import DiskFeatureCache
 from hopmm.engine.feature_cache import MemoryFeatureCache
-from hopmm.engine.precision import Bf16Autocast, choose_precision
+from hopmm.engine.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
 from hopmm.engine.sharding import FSDP2
 from hopmm.models import HoP
 from hopmm.models.checkpoints.pretrained import load_pretrained
@@ -22,8 +24,14 @@ def wants_sharding(model_wrapper_cfg: Mapping | None) -> bool:
     return (model_wrapper_cfg or {}).get('type') in ('FSDP2', FSDP2)
 
 
+def build_cache(model: nn.Module, feature_cache: Mapping | None) -> MemoryFeatureCache:
+    settings = dict(feature_cache or {})
+    folder = settings.pop('folder', None)
+    return DiskFeatureCache(model, folder, **settings) if folder else MemoryFeatureCache(**settings)
+
+
 def build_model(
-    model_cfg: Mapping,
+    model_cfg: Mapping | nn.Module,
     device: torch.device | str | None = None,
     precision: str = 'auto',
     feature_cache: Mapping | None = None,
@@ -42,7 +50,9 @@ def build_model(
     """
     device = default_device() if device is None else torch.device(device)
     precision = choose_precision(precision, device)
-    model = build(MODELS, model_cfg, 'model', nn.Module)
+    model: Any = model_cfg
+    if not isinstance(model, nn.Module):
+        model = build(MODELS, model_cfg, 'model', nn.Module)
     if isinstance(model, HoP):
         if not for_checkpoint:
             model.adapter.check_neighbours(model.encoder, model.llm)
@@ -57,10 +67,12 @@ def build_model(
     model.init_weights()
     if sharding:
         sharding.apply(model, device, precision)
+    if precision == 'bf16':
+        narrow_frozen_towers(model, device)
     model.to(device)
     if precision == 'bf16':
         Bf16Autocast(model, device)
-    cache = MemoryFeatureCache(**(feature_cache or {}))
+    cache = build_cache(model, feature_cache)
     for module in model.modules():
         if hasattr(module, 'feature_cache'):
             setattr(module, 'feature_cache', cache)  # noqa: B010

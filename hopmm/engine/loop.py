@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
 from hopmm.datasets.dataset import to_outline
+from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
+from hopmm.models.token_source import clip_key
 from hopmm.readers import Problem
 from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
 from hopmm.structures import Sample
@@ -160,6 +162,10 @@ class QATrainLoop(EpochBasedTrainLoop):
     def _passes(self, share: Sequence[Sample], count: int) -> Iterator[tuple[dict, Tensor]]:
         """Each pass's inputs, and its share of the global batch's answer tokens."""
         model, size = self.runner.bare_model, self.micro_batch_size
+        clips = by_clip_and_length(
+            share, lambda s: clip_key(s, ()), lambda s: length_of(len(s.frames), s)
+        )
+        share = [sample for clip in clips for sample in clip]
         chunks = [share[start : start + size] for start in range(0, count * size, size)]
         tokens = [model.count_answer_tokens(chunk) for chunk in chunks]
         total = torch.tensor(sum(tokens), device=self.runner.device)

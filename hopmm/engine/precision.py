@@ -8,6 +8,8 @@ from torch import nn
 
 from hopmm.compat.cpu_bf16 import WidenedProducts
 from hopmm.errors import UserError
+from hopmm.models import Backbone
+from hopmm.models.token_source import TokenSource
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -23,6 +25,16 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == 'cuda':
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == 'cpu' and torch.cpu._is_avx512_bf16_supported()
+
+
+def narrow_frozen_towers(model: nn.Module, device: torch.device) -> None:
+    """Rounds their linear layers once, as autocast would in every call, and to the same effect."""
+    for source in filter(lambda part: isinstance(part, TokenSource), model.modules()):
+        for tower in filter(lambda part: isinstance(part, Backbone), source.children()):
+            if not any(weight.requires_grad for weight in tower.parameters()):
+                for layer in filter(lambda part: type(part) is nn.Linear, tower.modules()):
+                    layer.bfloat16()
+                Bf16Autocast(tower, device)  # for callers that come in below the model's forward
 
 
 class Bf16Autocast:

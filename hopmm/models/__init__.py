@@ -38,12 +38,14 @@ from hopmm.models.hints import (
 )
 from hopmm.models.hop import HoP, HoPDataPreprocessor
 from hopmm.models.llms import LLM, HFCausalLM, Qwen3VLLM
+from hopmm.models.reducers import AffinityMerge, DropPadding, Reducer
 
 __all__ = [
     'LLM',
     'Adapter',
     'AffinityDecoder',
     'AffinityDistiller',
+    'AffinityMerge',
     'Backbone',
     'CLIPEncoder',
     'CLIPQuestion',
@@ -52,6 +54,7 @@ __all__ = [
     'DINOv2Affinity',
     'DINOv2Encoder',
     'DistilledAffinity',
+    'DropPadding',
     'Encoder',
     'EncoderBackbone',
     'Fusion',
@@ -75,6 +78,7 @@ __all__ = [
     'QueryHint',
     'Qwen3VLEncoder',
     'Qwen3VLLM',
+    'Reducer',
     'SelfCrossAttention',
     'SequentialCrossAttention',
     'SigLIPEncoder',

@@ -17,8 +17,9 @@ from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint
 from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
-from hopmm.models.token_source import FeatureCache, TokenSource, run_source
-from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS
+from hopmm.models.reducers import Reducer
+from hopmm.models.token_source import FeatureCache, TokenSource, clip_key, run_source
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Clip, Context, Frame, Listener, Sample, Tokens
 
 
@@ -37,7 +38,7 @@ class HoP(BaseModel):
     Building reads architectures only; `init_weights` then loads the pretrained weights.
 
     Args:
-        encoder, fusion, adapter, llm: Each part's config.
+        encoder, fusion, adapter, reducer, llm: Each part's config.
         hints: Configs by name, in the order that the fusion takes them. None drops one.
         max_new_tokens: The longest answer, unless a call asks for another length.
         video: How a video becomes frames, in training, testing and asking. See `VideoSampling`.
@@ -53,6 +54,7 @@ class HoP(BaseModel):
         max_new_tokens: int = 128,
         data_preprocessor: Mapping | None = None,
         video: Mapping | None = None,
+        reducer: Mapping | None = None,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
@@ -79,6 +81,9 @@ class HoP(BaseModel):
         told.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
         self.adapter: Adapter = build(ADAPTERS, adapter, 'model.adapter', Adapter, **told)
 
+        self.reducer: Reducer | None = None
+        if reducer is not None:
+            self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **told)
         self.max_new_tokens = max_new_tokens
         self.feature_cache: FeatureCache | None = None
         self.train()
@@ -92,8 +97,10 @@ class HoP(BaseModel):
         **decoding: Listener,
     ) -> Any:
         """Gives the answer tokens' logits (`tensor`), their mean `loss`, answers (`predict`, which
-        may be given a `listener`), or the LLM's inputs (`embed`).
+        may be given a `listener`), the LLM's inputs (`embed`), or `compute_tokens` (`features`).
         """
+        if mode == 'features':
+            return self.compute_tokens(samples)
         visual = self.embed_frames(samples, without_hints)  # (frames, tokens, LLM width)
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
@@ -105,20 +112,41 @@ class HoP(BaseModel):
             return {'loss': cross_entropy(logits.float(), targets)}
         if mode == 'tensor':
             return logits
-        raise ValueError(f"mode must be 'tensor', 'loss', 'predict' or 'embed', not {mode!r}")
+        raise ValueError(
+            f"mode must be 'tensor', 'loss', 'predict', 'embed' or 'features', not {mode!r}"
+        )
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()
     ) -> Tokens:
-        """The LLM's input for each frame of each sample, in order."""
+        """The LLM's input for each frame of each sample, in order.
+
+        Samples that differ only in what no part reads, such as the question, share the work.
+        """
         if not any(sample.frames for sample in samples):
             # Every trainable part must run on every rank, or the gradient exchange hangs.
             return self.embed_frames([replace(samples[0], frames=[Frame.blank()])]).masked_out()
+        reads = {name for source in self._token_sources() for name in source.reads}
+        keys = [clip_key(sample, reads) for sample in samples]
+        distinct = dict(zip(keys, samples, strict=True))
+        visual = self._embed_distinct(list(distinct.values()), without_hints)
+        if len(distinct) == len(samples):
+            return visual
+        count = iter(range(len(visual.mask)))
+        rows_of = {key: [next(count) for _ in sample.frames] for key, sample in distinct.items()}
+        rows = [row for key in keys for row in rows_of[key]]
+        return replace(visual.take(rows), originals=list(map(rows.index, rows)))
+
+    def _embed_distinct(self, samples: Sequence[Sample], without_hints: Collection[str]) -> Tokens:
         visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
         hints.update({name: hints[name].masked_out() for name in without_hints})
         if self.fusion is not None:
             visual = replace(self.fusion(visual, hints), side=visual.side)
-        return self.adapter(visual)
+        visual = self.adapter(visual)
+        if self.reducer is None:
+            return visual
+        frames = [frame for sample in samples for frame in sample.frames]
+        return self.reducer(visual, hints, frames, self.encoder.view)
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
         """The encoder's tokens, and each hint's by name."""
@@ -190,6 +218,10 @@ class HoP(BaseModel):
             questions = self.llm.embed_texts([sample.question for sample in samples])
             inputs['question_embeddings'] = questions.take(owners)
         return Context(self.encoder.view, next(self.parameters()).device, inputs)
+
+    def frozen_sources(self) -> list[TokenSource]:
+        """Those whose features are cached."""
+        return [source for source in self._token_sources() if source.has_frozen_half]
 
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]

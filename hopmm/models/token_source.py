@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
-from hopmm.structures import Context, Features, Frame, Tokens
+from hopmm.structures import Context, Features, Frame, Sample, Tokens
 from hopmm.structures.context import READABLE
 
 FRAMES_AT_ONCE = 8
@@ -51,6 +51,10 @@ class TokenSource(nn.Module):
         """The trainable half. It must use each trainable parameter in every call."""
         raise NotImplementedError
 
+    @property
+    def has_frozen_half(self) -> bool:
+        return type(self).extract is not TokenSource.extract
+
     def check_declarations(self) -> None:
         name = type(self).__name__
         if not isinstance(getattr(self, 'out_width', None), int):
@@ -64,8 +68,7 @@ def run_source(
 ) -> Tokens:
     """Runs both halves. `encoder` is the source that `context.visual` comes from."""
     name = type(source).__name__
-    has_frozen_half = type(source).extract is not TokenSource.extract
-    features = _frozen_features(source, context, encoder, cache) if has_frozen_half else {}
+    features = _frozen_features(source, context, encoder, cache) if source.has_frozen_half else {}
     tokens = source(features, context.only(source.reads, name))
     rows = len(context.frames)
     if not isinstance(tokens, Tokens):
@@ -137,8 +140,19 @@ def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]
     if depends_on & {'questions', 'question_embeddings'}:
         key.append(context.questions[row])
     if 'fields' in depends_on:
-        key.append(json.dumps(dict(context.fields[row]), sort_keys=True, default=_as_plain))
+        key.append(_fields_key(context.fields[row]))
     return key
+
+
+def clip_key(sample: Sample, reads: Collection[str]) -> Hashable:
+    """Equal for two samples that give the same tokens to parts that read `reads`."""
+    question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
+    fields = _fields_key(sample.fields) if 'fields' in reads else None
+    return question, fields, *map(_frame_key, sample.frames)
+
+
+def _fields_key(fields: Mapping) -> str:
+    return json.dumps(dict(fields), sort_keys=True, default=_as_plain)
 
 
 def _frame_key(frame: Frame) -> Hashable:

@@ -37,7 +37,7 @@ class RequestReader:
         with suppress(UserError):  # of a hint that needs its fields
             visual = model.embed_frames([Sample('?', [Frame.blank()])])
             grid = (visual.grids or [(1, 1)])[0]
-            self.least_frame_tokens = grid[0] * grid[1]
+            self.least_frame_tokens = 1 if model.reducer else grid[0] * grid[1]
 
     def read(self, body: bytes) -> tuple[ChatRequest, Question]:
         request = ChatRequest.parse(body)

@@ -20,6 +20,8 @@ class Tokens:
     """Each row's (height, width), if its first height x width tokens are patches, row by row."""
     side: Tensor | None = None
     """(rows, patches, layers, width): deeper features of the patches, which pass the fusion by."""
+    originals: Sequence[int] | None = None
+    """For each row, the first of the rows that are copies of one another, if that is known."""
 
     @classmethod
     def dense(cls, values: Tensor, grids: Sequence[tuple[int, int]] | None = None) -> 'Tokens':

@@ -53,6 +53,11 @@ class View:
         left, top, step = (side - width) // 2, (side - height) // 2, rows / side
         return left * step, top * step, (left + width) * step, (top + height) * step
 
+    def content_share(self, frame: Frame) -> tuple[float, float, float, float]:
+        """`content` from 0 to 1, and so for a grid of any size."""
+        (left, top, right, bottom), (rows, columns) = self.content(frame), self.grid(frame)
+        return left / columns, top / rows, right / columns, bottom / rows
+
     def arrange(self, frame: Frame) -> Image.Image:
         """The picture that is then resized to the encoder's input."""
         image = Image.fromarray(frame.pixels)
@@ -85,6 +90,14 @@ class NativeView(View):
             growth = math.sqrt(self.min_pixels / (height * width))
             rows, columns = (math.ceil(side * growth / self.size) for side in (height, width))
         return max(rows, 1) * self.size, max(columns, 1) * self.size
+
+
+def cells_in(content: Sequence[float], grid: Sequence[int]) -> np.ndarray:
+    """Which of a grid's cells hold a part of the frame, which lies at `View.content_share`."""
+    left, top, right, bottom = content
+    rows, columns = (np.linspace(0, 1, count + 1) for count in grid[:2])
+    inside = (rows[1:] > top + 1e-6) & (rows[:-1] < bottom - 1e-6)
+    return inside[:, None] & (columns[1:] > left + 1e-6) & (columns[:-1] < right - 1e-6)
 
 
 def stack_images(images: Sequence[Image.Image], device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from hopmm.structures import Region
+from hopmm.structures.view import cells_in
 
 Box = tuple[float, float, float, float]
 WHOLE: Box = (0, 0, 1, 1)
@@ -23,14 +24,6 @@ def on_frame(
     method = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
     plane = Image.fromarray(values.astype(np.float32))
     return np.asarray(plane.resize(size, method, (left, top, right, bottom)))
-
-
-def cells_in(content: Box, grid: Sequence[int]) -> np.ndarray:
-    """Which of a grid's cells hold a part of the frame."""
-    left, top, right, bottom = content
-    rows, columns = (np.linspace(0, 1, count + 1) for count in grid[:2])
-    inside = (rows[1:] > top + 1e-6) & (rows[:-1] < bottom - 1e-6)
-    return inside[:, None] & (columns[1:] > left + 1e-6) & (columns[:-1] < right - 1e-6)
 
 
 def principal_colours(tokens: np.ndarray, content: Box) -> np.ndarray:

@@ -15,9 +15,10 @@ from PIL import Image
 from hopmm.analysis.attention import VISUAL
 from hopmm.analysis.explanation import Explanation, FrameExplanation
 from hopmm.structures import Region
+from hopmm.structures.view import cells_in
 from hopmm.visualization.figures import plain
 from hopmm.visualization.frames import label_of
-from hopmm.visualization.overlays import cells_in, on_frame, owners_of_pixels, principal_colours
+from hopmm.visualization.overlays import on_frame, owners_of_pixels, principal_colours
 
 _COLUMNS, _INCHES, _SIDE = 3, 4.2, 640
 _CONFIDENT = 0.3  # a less confident region is drawn faintly, and not named

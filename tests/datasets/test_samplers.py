@@ -1,7 +1,10 @@
+from itertools import groupby
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopmm.datasets import GlobalBatchSampler
+from hopmm.datasets import ClipBatchSampler, GlobalBatchSampler
+from hopmm.media import Footage
 
 small = st.integers(1, 12)
 
@@ -32,3 +35,19 @@ def test_the_order_changes_with_the_seed_and_the_epoch():
         for epoch in (0, 1)
     }
     assert len(orders) == 4
+
+
+class Clips(list):
+    def get_data_info(self, index):
+        return {'footage': Footage((f'{self[index]}.jpg',))}
+
+
+@given(clips=st.lists(st.integers(0, 5), min_size=1), batch=small, world=small, seed=small)
+def test_a_clips_rows_stay_together_in_an_epoch_and_among_the_processes(clips, batch, world, seed):
+    sampler, rows = ClipBatchSampler(Clips(clips), batch, seed), []
+    sampler.world_size = world
+    for step in range(len(sampler)):
+        for sampler.rank in range(world):
+            rows += sampler.share(step)
+    assert sorted(rows) == list(range(len(clips)))
+    assert len(list(groupby(clips[row] for row in rows))) == len(set(clips))

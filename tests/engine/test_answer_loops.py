@@ -129,3 +129,13 @@ def test_probes_take_away_what_they_say(cfg, tmp_path, asked):
         change = scores[f'{probe}/accuracy'] - scores['accuracy']
         assert scores[f'{probe}/accuracy_change'] == pytest.approx(change)
         assert probe in (tmp_path / 'r.html').read_text()
+
+
+def test_a_clip_is_answered_by_one_process(toy_table, tmp_path):
+    cfg = tiny_config(toy_table, tmp_path, {'test_dataloader.batch_size': 2})
+    runner = runs.HoPRunner.from_cfg(cfg)
+    loop, runner._world_size = runner.test_loop, 3
+    plans = loop._plan(loop.conversations[::2] + loop.conversations[1::2])
+    clips = [{loop.records[row].clip for rows in plan for row in rows} for plan in plans]
+    assert sorted(map(len, clips)) == [1, 1, 2]
+    assert sorted(row for plan in plans for rows in plan for row in rows) == list(range(12))

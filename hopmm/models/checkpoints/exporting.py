@@ -26,7 +26,7 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     folder.mkdir()
     cfg = {key: value for key, value in config['model'].items() if value is not None}
     cfg['type'] = _name_of(cfg['type'])
-    for key in {'encoder', 'fusion', 'adapter'} & cfg.keys():
+    for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys():
         cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])
     cfg['hints'] = {
         name: _write_part(folder, f'hints.{name}', hint, cfg['hints'][name])

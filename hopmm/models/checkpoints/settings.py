@@ -44,7 +44,7 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
     changes = changes_between(then, now, 'model')
     changes = {key: change for key, change in changes.items() if not key.startswith(expected)}
     for key, change in changes.items():
-        if key.endswith('.type'):
+        if key.endswith('.type') and key != 'model.reducer.type':  # which has no weights
             raise UserError(
                 f'{checkpoint} does not fit this model: {change}; '
                 'use the config that it was trained with'

@@ -1,6 +1,6 @@
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ from hopmm.models.checkpoints.pretrained import Backbone
 from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.decoding import decode_greedily, pack_decoder, row_decoder
+from hopmm.models.llms.int4 import Int4Backbone, save_int4
+from hopmm.models.llms.packing import SHARED, Pack, block_mask, find_packs
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
 from hopmm.models.llms.savings import (
     add_lora,
@@ -35,7 +38,7 @@ from hopmm.models.llms.savings import (
 )
 from hopmm.models.llms.templates import choose_template
 from hopmm.registry import LLMS
-from hopmm.structures import Listener, Prediction, Progress, Sample, Tokens
+from hopmm.structures import Listener, Prediction, Sample, Tokens
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
@@ -44,6 +47,8 @@ _LAYOUTS = (
     {'llm.': ''},  # xtuner
     {'': ''},  # an LLM on its own, or the original LLaVA
 )
+# Their layers mix tokens by full attention alone, and take any mask and positions.
+_TAKE_BLOCK_MASKS = ('llama', 'qwen2', 'qwen3', 'qwen3_vl_text')
 _IGNORED = (
     *('inv_freq', '.attn.masked_bias', '.attention.masked_bias'),  # derived from the config
     *('model.mm_projector.', 'model.vision_tower.'),  # the original LLaVA's other parts
@@ -62,6 +67,7 @@ class HFCausalLM(LLM):
         max_length: The longest sequence, by default the model's number of positions.
         lora: Arguments of peft's `LoraConfig`. The LLM's own weights are then frozen.
         quantize: `nf4` holds the layers' frozen weights in 4 bits; with `lora`, that is QLoRA.
+            `int4` opens what `hopmm quantize` has written.
         recompute: Activation checkpointing: each layer runs again in the backward pass.
         attention: One of transformers' kernels: `sdpa`, `flash_attention_2` or `eager`.
     """
@@ -83,15 +89,19 @@ class HFCausalLM(LLM):
         super().__init__()
         model_class, config = self.choose_model(pretrained, architecture)
         freeze = freeze or lora is not None
-        if quantize is not None and (quantize != 'nf4' or not freeze):
+        if quantize not in (None, 'int4') and (quantize != 'nf4' or not freeze):
             raise UserError(f"quantize is {quantize!r}; it takes 'nf4', beside `lora` or `freeze`")
         self.lora = None if lora is None else lora_config(lora)
         self.quantize, self.recompute, self._is_prepared = quantize, recompute, False
         if attention is not None:
             config._attn_implementation = attention
         try:
-            self.lm = Backbone(
-                model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS
+            self.lm: Any = (
+                Int4Backbone(model_class, config, pretrained)
+                if quantize == 'int4'
+                else Backbone(
+                    model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS
+                )
             )
         except (ImportError, ValueError) as error:
             remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
@@ -122,7 +132,7 @@ class HFCausalLM(LLM):
         if self._is_prepared:
             return
         self._is_prepared = True
-        if self.quantize and self.lm.model.device.type != 'meta':
+        if self.quantize == 'nf4' and self.lm.model.device.type != 'meta':
             quantize_nf4(self.lm.model, self.layers)
         if self.lora is not None:
             add_lora(self.lm.model, self.lora)
@@ -165,6 +175,8 @@ class HFCausalLM(LLM):
 
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         prompts = self._prompts(samples, visual, new_tokens=0)
+        if packs := self._packs(samples, prompts, visual):
+            return self._learn_packed(packs, prompts, visual)
         inputs, positions, extras = self._splice([p.ids + p.answer[:-1] for p in prompts], visual)
         # Rows end together, so an answer of n tokens is predicted at its row's last n positions.
         targets, is_target = self._pad([prompt.answer for prompt in prompts])
@@ -181,35 +193,12 @@ class HFCausalLM(LLM):
         listener: Listener | None = None,
     ) -> list[Prediction]:
         prompts = self._prompts(samples, visual, max_new_tokens)
-        inputs, positions, extras = self._splice([prompt.ids for prompt in prompts], visual)
-        embeddings, mask = inputs.values, inputs.mask
-        answers: list[list[int]] = [[] for _ in samples]
-        log_probs = [0.0] * len(samples)
-        unfinished = set(range(len(samples)))
-        for step in range(1, max_new_tokens + 1):
-            last = pad(mask[:, -1:], (embeddings.shape[1] - 1, 0))
-            output = self._run(embeddings, mask, positions, last, use_cache=True, **extras)
-            logits = output.logits[0].float()
-            best, chosen = logits.max(-1)
-            tokens, gains = chosen.tolist(), (best - logits.logsumexp(-1)).tolist()
-            for row in list(unfinished):
-                log_probs[row] += gains[row]
-                has_ended = tokens[row] in self.prompts.stop_ids
-                answers[row] += [] if has_ended else [tokens[row]]
-                is_wanted = listener is None or listener(
-                    row,
-                    Progress(self._decode(answers[row]), len(prompts[row].ids), step, has_ended),
-                )
-                if has_ended or not is_wanted:
-                    unfinished.remove(row)
-            if not unfinished:
-                break
-            embeddings, mask = self._embed(chosen[:, None]), pad(mask, (0, 1), value=True)
-            positions, extras = (
-                positions[..., -1:] + 1,
-                {self._cache_name: output[self._cache_name]},
-            )
-        return list(map(Prediction, map(self._decode, answers), log_probs))
+        if packs := self._packs(samples, prompts, visual):
+            decoder = pack_decoder(self, packs, visual)
+        else:
+            decoder = row_decoder(self, [prompt.ids for prompt in prompts], visual)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        return decode_greedily(self, decoder, lengths, max_new_tokens, listener)
 
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
@@ -224,9 +213,13 @@ class HFCausalLM(LLM):
             eos_token_id=sorted(stops), pad_token_id=self.prompts.stop_id
         )
         with quiet_transformers():
-            lm.save_pretrained(folder, max_shard_size='5GB')
+            if is_int4 := self.quantize == 'int4':
+                save_int4(lm, folder)
+            else:
+                lm.save_pretrained(folder, max_shard_size='5GB')
             self.tokenizer.save_pretrained(folder)
-        return {'template': asdict(self.prompts.template), 'max_length': self.max_length}
+        settings = {'template': asdict(self.prompts.template), 'max_length': self.max_length}
+        return settings | ({'quantize': 'int4'} if is_int4 else {})
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -240,6 +233,41 @@ class HFCausalLM(LLM):
             self.check_length(sample, prompts[-1], new_tokens)
         return prompts
 
+    def _packs(
+        self, samples: Sequence[Sample], prompts: Sequence[Prompt], visual: Tokens
+    ) -> list[Pack] | None:
+        config = self.lm.model.config
+        can_pack = (
+            config.model_type in _TAKE_BLOCK_MASKS
+            and config._attn_implementation in ('sdpa', 'eager')
+            and not getattr(config, 'use_sliding_window', False)
+        )
+        return find_packs(samples, [p.ids for p in prompts], visual) if can_pack else None
+
+    def _learn_packed(
+        self, packs: Sequence[Pack], prompts: Sequence[Prompt], visual: Tokens
+    ) -> tuple[Tensor, Tensor]:
+        packs = [
+            replace(pack, rests={i: r + prompts[i].answer[:-1] for i, r in pack.rests.items()})
+            for pack in packs
+        ]
+        frames = visual.take([row for pack in packs for row in pack.frames])
+        inputs, positions, extras = self._splice([p.start + p.ids for p in packs], frames)
+        owners, is_real = self._pad([[SHARED] * len(p.start) + p.owners for p in packs])
+        # Each rest goes back by the length of those before it.
+        back = [[0] * len(p.start) + [n - s for n, s in enumerate(p.steps, 1)] for p in packs]
+        places = {}
+        for row, pack in enumerate(packs):
+            end = owners.shape[1] - len(pack.ids)
+            for index, rest in pack.rests.items():
+                end += len(rest)
+                places[index] = [(row, n) for n in range(end - len(prompts[index].answer), end)]
+        wanted = owners.new_tensor([place for i in sorted(places) for place in places[i]]).unbind(1)
+        mask = block_mask(owners.masked_fill(~is_real, -1), owners.shape[1], inputs.values.dtype)
+        positions = positions - self._pad(back)[0]
+        output = self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)
+        return output.logits[0], owners.new_tensor([t for p in prompts for t in p.answer])
+
     def _splice(self, rows: Sequence[list[int]], visual: Tokens) -> tuple[Tokens, Tensor, dict]:
         """The rows' embeddings with the frames in their places, and what `place` gives."""
         ids, mask = self._pad(rows)
@@ -249,15 +277,16 @@ class HFCausalLM(LLM):
         return inputs, *self.place(mask, is_frame, visual)
 
     def _run(
-        self, embeddings: Tensor, mask: Tensor, positions: Tensor, wanted: Tensor, **options: Any
+        self, embeddings: Tensor, mask: Tensor, positions: Tensor, wanted: Any, **options: Any
     ) -> Any:
-        """Runs the LM with logits at the `wanted` positions only, as (1, wanted, vocabulary)."""
+        """Runs the LM with logits at the index `wanted` only, as (1, wanted, vocabulary)."""
+        mask = mask.long() if mask.ndim == 2 else mask
         if self._takes_positions:
             options['position_ids'] = positions
         # A hook, not a call of the head: some models scale or cap their logits after it.
         head = self.lm.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0][wanted][None]):
-            return self.lm(inputs_embeds=embeddings, attention_mask=mask.long(), **options)
+            return self.lm(inputs_embeds=embeddings, attention_mask=mask, **options)
 
     def _embed(self, ids: Tensor) -> Tensor:
         return self.lm.model.get_input_embeddings()(ids)

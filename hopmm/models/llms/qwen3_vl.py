@@ -41,13 +41,15 @@ class Qwen3VLLM(HFCausalLM):
 
     def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
         # For each of the frames' tokens: how far it lies from the running position on each axis,
-        # and how far it moves that on. A grid does so once, by its longer side.
+        # and how far it moves that on. A grid does so once, at its last token, by its longer side.
         offsets, steps = mask.new_zeros(3, *visual.mask.shape).long(), visual.mask.long()
         on_grid = torch.zeros_like(visual.mask)
         for row, (height, width) in enumerate(visual.grids or ()):
             cells = torch.arange(height * width, device=mask.device)
             offsets[1:, row, cells] = torch.stack([cells // width, cells % width])
-            steps[row, cells] = (cells == cells[-1]) * max(height, width)
+            steps[row, cells] = (cells == (cells * visual.mask[row, cells]).max()) * max(
+                height, width
+            )
             on_grid[row, cells] = True
 
         moves = mask.long().masked_scatter(is_frame, steps[visual.mask])

@@ -1,0 +1,82 @@
+import os
+import random
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import kl_div
+from tqdm import tqdm
+
+from hopmm.apis.export import check_new_folder, write_checked
+from hopmm.apis.inferencer import load_model
+from hopmm.datasets import QADataset
+from hopmm.datasets.dataset import use_sampling
+from hopmm.errors import UserError, require_positive_int
+from hopmm.extras import import_extra
+from hopmm.models import HFCausalLM
+from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
+from hopmm.models.llms.savings import make_plain
+
+_TOKENS = 512  # that each layer's search sees
+
+
+@torch.no_grad()
+def quantize(
+    model: Any,
+    data: str | os.PathLike,
+    out: str | os.PathLike,
+    weights: str | os.PathLike | None = None,
+    samples: int = 32,
+    group_size: int = 64,
+    method: str = 'awq',
+    device: str | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Writes an export whose LLM has 4-bit layers.
+
+    Args:
+        model, weights, device: As for `HoPInferencer`.
+        data, reading: A table with answers, and `QADataset`'s arguments for it. `samples` of its
+            rows calibrate, and a quarter as many others measure the damage.
+        group_size: How many weights of a row share a scale.
+        method: `awq`, or `rounding` to compare with.
+
+    Returns:
+        `layers`, counted by their group size; and `kl`, the mean divergence of an answer token
+        from the source's, in nats.
+    """
+    require_positive_int('samples', samples)
+    if group_size not in (32, 64, 128, 256) or method not in ('awq', 'rounding'):
+        raise UserError('the group size is 32, 64, 128 or 256, and the method awq or rounding')
+    import_extra('torchao', 'quantize', 'quantizing')
+    check_new_folder(Path(out))
+    dataset = QADataset(data, **reading)
+    if len(dataset) < 2:
+        raise UserError(f'{data} needs two rows at least: one to calibrate on, and one to check')
+    held_out = max(min(samples, len(dataset)) // 4, 1)
+    rows = random.Random(0).sample(range(len(dataset)), min(samples + held_out, len(dataset)))
+    source, config = load_model(model, weights, device)
+    if not isinstance(source.llm, HFCausalLM):
+        raise UserError(f'cannot quantize a {type(source.llm).__name__}')
+    make_plain(source.llm.lm.model)
+    groups = Counter(group_for(*layer, group_size) for layer in linear_layers(source.llm).items())
+    use_sampling(dataset, source.video)
+    checks = [dataset[row] for row in rows[:held_out]]
+    before, inputs = _log_probabilities(source, checks), None
+
+    if method == 'awq':
+        with recording_inputs(source.llm, max(_TOKENS // len(rows[held_out:]), 2)) as inputs:
+            for row in tqdm(rows[held_out:], 'Calibrating', unit='sample', disable=None):
+                source([dataset[row]])
+    quantize_layers(source.llm, group_size, inputs)
+    divergence = kl_div(
+        _log_probabilities(source, checks), before, reduction='batchmean', log_target=True
+    )
+    write_checked([source], config, Path(out), checks[0], device, tolerance=5e-2)
+    return {'layers': dict(groups), 'kl': float(divergence)}
+
+
+def _log_probabilities(model: Any, samples: Sequence) -> torch.Tensor:
+    return torch.cat([model([sample]).float().log_softmax(-1).cpu() for sample in samples])

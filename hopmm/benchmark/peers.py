@@ -1,0 +1,109 @@
+"""The same base without hints, as transformers' own model and processor."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from hopmm.benchmark.setting import Setting, fill_randomly
+from hopmm.benchmark.timing import Stages
+from hopmm.errors import UserError
+from hopmm.models import CLIPEncoder, SigLIPEncoder
+from hopmm.models.llms import FRAME
+from hopmm.models.llms.int4 import without_parameters
+from hopmm.structures import Sample
+
+
+class Peer:
+    """Built like hopmm's model `like`, whose prompts it gets, so that both have as many tokens."""
+
+    def __init__(self, setting: Setting, like: Any, dtype: torch.dtype) -> None:
+        self.prompts, lm = like.llm.prompts, like.llm.lm
+        if isinstance(like.encoder, SigLIPEncoder) and lm.source:
+            auto = transformers.AutoModelForImageTextToText
+            self.model = auto.from_pretrained(lm.source, torch_dtype=dtype)
+            processor = transformers.AutoProcessor.from_pretrained(lm.source).image_processor
+            self.process = lambda clips: dict(
+                processor(clips, do_image_splitting=False, return_tensors='pt')
+            )
+            self.image_id = self.model.config.image_token_id
+            self.frame_tokens = (like.encoder.view.size // 16 // like.adapter.scale_factor) ** 2
+            names = 'vision_model', 'connector', 'text_model'
+        elif isinstance(like.encoder, CLIPEncoder):
+            self._build_llava(like, dtype)
+            names = 'vision_tower', 'multi_modal_projector', 'language_model'
+        else:
+            raise UserError('the peers are SmolVLM with its real weights, and any LLM behind CLIP')
+        self.model.to(setting.device)
+        parts = {name.rpartition('.')[2]: part for name, part in self.model.named_modules()}
+        holder = self.model if hasattr(self.model, names[0]) else self.model.model
+        self.tower, self.projector, self.llm = (getattr(holder, n, parts[n]) for n in names)
+        self.tower.requires_grad_(False)
+
+    @property
+    def stages(self) -> Stages:
+        return {
+            'images': [(self, 'process')],
+            'encoder': [(self.tower, 'forward')],
+            'adapter': [(self.projector, 'forward')],
+            'llm': [(self.llm, 'forward')],
+        }
+
+    def inputs(self, samples: Sequence[Sample], with_answers: bool = False) -> dict[str, Any]:
+        prompts = [
+            self.prompts.encode(s, with_answers).with_frames([self.frame_tokens] * len(s.frames))
+            for s in samples
+        ]
+        rows = {
+            'input_ids': [
+                [self.image_id if i == FRAME else i for i in p.ids] + p.answer for p in prompts
+            ],
+            'attention_mask': [[1] * len(p.ids + p.answer) for p in prompts],
+            **(
+                {'labels': [[-100] * len(p.ids) + p.answer for p in prompts]}
+                if with_answers
+                else {}
+            ),
+        }
+        length = max(map(len, rows['input_ids']))
+        text = {
+            key: torch.tensor([[-100 * (key == 'labels')] * (length - len(r)) + r for r in values])
+            for key, values in rows.items()
+        }
+        clips = [[Image.fromarray(frame.pixels) for frame in s.frames] for s in samples]
+        return text | self.process(clips)
+
+    def _build_llava(self, like: Any, dtype: torch.dtype) -> None:
+        """Random. It shares hopmm's LLM weights where they have its dtype, so that 7B fits once."""
+        lm, view = like.llm.lm.model, like.encoder.view
+        self.image_id, self.frame_tokens = (
+            lm.config.vocab_size - 1,
+            (view.size // view.patch_size) ** 2,
+        )
+        config = transformers.LlavaConfig(
+            vision_config=deepcopy(like.encoder.tower.model.config),
+            text_config=deepcopy(lm.config),
+            image_token_index=self.image_id,
+            tie_word_embeddings=lm.config.tie_word_embeddings,
+        )
+        with without_parameters():
+            self.model = transformers.LlavaForConditionalGeneration(config)
+        own = {n.removeprefix('model.'): w for n, w in lm.named_parameters(remove_duplicate=False)}
+        shared = {
+            name: own[key]
+            for name, _ in self.model.named_parameters(remove_duplicate=False)
+            if (key := name.rpartition('language_model.')[2].removeprefix('model.')) in own
+        }
+        if lm.dtype == dtype:
+            self.model.load_state_dict(shared, strict=False, assign=True)
+        fill_randomly(self.model, {'': dtype})
+        size = {'height': view.size, 'width': view.size}
+        processor = transformers.CLIPImageProcessor(
+            size={'shortest_edge': view.size}, crop_size=size
+        )
+        self.process = lambda clips: dict(
+            processor([frame for clip in clips for frame in clip], return_tensors='pt')
+        )

@@ -1,0 +1,104 @@
+"""What both sides are given: a model's config, the work, and the hardware."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import cycle, islice
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from torch import nn
+
+from hopmm.benchmark.timing import Stages
+from hopmm.config.components import build
+from hopmm.datasets.toy import Scene, draw_scene
+from hopmm.engine import build_model
+from hopmm.models.true_size import without_weights
+from hopmm.registry import MODELS
+from hopmm.structures import Frame, Sample
+
+_SCENE = Scene('red', True, 'left')
+_LARGE = 2**20
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`rounds` follow one that warms up. Each has a clip that has not been seen."""
+
+    cfg: Config
+    device: torch.device
+    precision: str
+    random: bool
+    frames: int
+    questions: int
+    tokens: int
+    batch_size: int
+    rounds: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == 'bf16' else torch.float32
+
+    def model_cfg(self, **changes: Any) -> dict[str, Any]:
+        """A random LLM spells in bytes, so a short template gives it a real prompt's length."""
+        cfg = {**self.cfg.to_dict()['model'], **changes}
+        if self.random:
+            cfg = without_weights(cfg)
+            cfg['llm']['template'] = 'plain'
+        return cfg
+
+    def clip(self, number: int) -> list[Sample]:
+        """Toy scenes of 1280 x 720. Questions and answers are of about 15 tokens."""
+        rng = Random(number)
+        pictures = (draw_scene(_SCENE, rng)[0].resize((1280, 720)) for _ in range(self.frames))
+        frames = [Frame(np.asarray(picture)) for picture in pictures]
+        texts = (text for _, text, _ in cycle(_SCENE.questions()))
+        asked = [f'{n}: {text}' for n, text in enumerate(islice(texts, self.questions))]
+        answer = 'Yes, and so the car should slow down and then wait at the line.'
+        length = 15 if self.random else None
+        return [Sample(question[:length], frames, [answer[:length]]) for question in asked]
+
+    def build(self, llm_of: Any = None, **changes: Any) -> Any:
+        """For answering. With `llm_of`, it takes that model's LLM, which saves the memory."""
+        hook = nn.modules.module.register_module_parameter_registration_hook
+        with hook(_to_meta_if_large) if self.random else nullcontext():
+            model = build(MODELS, self.model_cfg(**changes), 'model')
+        if llm_of is not None:
+            model.llm = llm_of.llm
+        if self.random:
+            fill_randomly(model, {'llm.': self.dtype})
+        return build_model(model, self.device, self.precision, for_training=False).eval()
+
+
+def stages_of(model: Any) -> Stages:
+    hints = [(hint, method) for hint in model.hints.values() for method in ('extract', 'forward')]
+    after = [(part, 'forward') for part in (model.adapter, model.reducer) if part]
+    return {
+        'encoder': [(model.encoder, 'extract')],
+        'hints': hints,
+        'fusion': [(model.fusion, 'forward')] if model.fusion else [],
+        'adapter': after,
+        'llm': [(model.llm.lm, 'forward')],
+    }
+
+
+def fill_randomly(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+    """Its weights on the meta device, from one pool of noise. Drawing 7B numbers takes minutes."""
+    pool, filled = 0.02 * torch.randn(_LARGE + 7), dict[Any, nn.Parameter]()
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if weight.is_meta:
+            if weight not in filled:
+                dtype = next((d for key, d in dtypes.items() if name.startswith(key)), weight.dtype)
+                values = pool.to(dtype).repeat(weight.numel() // len(pool) + 1)[: weight.numel()]
+                filled[weight] = nn.Parameter(values.view(weight.shape), weight.requires_grad)
+            owner, _, leaf = name.rpartition('.')
+            setattr(model.get_submodule(owner), leaf, filled[weight])
+
+
+def _to_meta_if_large(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+    return (
+        nn.Parameter(weight.to('meta')) if weight.numel() > _LARGE and not weight.is_meta else None
+    )

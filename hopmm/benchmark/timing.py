@@ -1,0 +1,129 @@
+"""Seconds, memory and stages of a piece of work, and their report."""
+
+import ctypes
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from hopmm.evaluation.tables import as_columns
+
+Stages = Mapping[str, list[tuple[Any, str]]]
+"""For a stage's name, the (object, method) pairs whose time it is. `llm` is split in two."""
+
+
+@dataclass
+class Timings:
+    """Of one contestant. Its first round warms up, and is left out."""
+
+    device: torch.device
+    questions: int = 0
+    rounds: list[float] = field(default_factory=list)
+    stages: list[Counter] = field(default_factory=list)
+    peak_bytes: int = 0
+    _start: float = 0.0
+
+    @property
+    def seconds(self) -> list[float]:
+        return self.rounds[1:]
+
+    def stage(self, name: str) -> float:
+        return median(stages[name] for stages in self.stages[1:])
+
+    def begin(self) -> None:
+        _reset_peak(self.device)
+        self.stages.append(Counter())
+        self._start = now(self.device)
+
+    def end(self) -> None:
+        self.rounds.append(now(self.device) - self._start)
+        self.peak_bytes = max(self.peak_bytes, _peak(self.device))
+
+    @contextmanager
+    def watching(self, stages: Stages) -> Iterator[None]:
+        with ExitStack() as patches:
+            for name, methods in stages.items():
+                for owner, method in methods:
+                    timed = partial(self._timed, name, getattr(owner, method))
+                    timed.__wrapped__ = getattr(owner, method)  # type: ignore[attr-defined]
+                    patches.enter_context(patch.object(owner, method, timed))
+            yield
+
+    def _timed(self, name: str, run: Callable, *args: Any, **kwargs: Any) -> Any:
+        start = now(self.device)
+        # A decoding step has one token for each question; a prompt's rest has more.
+        is_step = name == 'llm' and kwargs['inputs_embeds'].shape[:2].numel() <= self.questions
+        result = run(*args, **kwargs)
+        if name == 'llm':
+            name = 'decoding' if is_step else 'prefill'
+        if self.stages:
+            self.stages[-1][name] += now(self.device) - start
+        return result
+
+
+def now(device: torch.device) -> float:
+    if device.type == 'cuda':
+        torch.cuda.synchronize(device)
+    return perf_counter()
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOP/s of a large product."""
+    side = 8192 if device.type == 'cuda' else 2048
+    matrix, best = torch.randn(side, side, device=device, dtype=dtype), float('inf')
+    for _ in range(6):
+        start = now(device)
+        torch.nn.functional.linear(matrix, matrix)
+        best = min(best, now(device) - start)
+    return 2 * side**3 / best
+
+
+def report(results: Mapping[str, Timings]) -> str:
+    """The first is the peer. A ratio above 1 is faster than it."""
+    peer = next(iter(results.values()))
+    rows = [['', 'Median (s)', 'Least to most', 'Speed', 'Peak (GB)', 'Stages (s)']]
+    for name, each in results.items():
+        middle = median(each.seconds)
+        stages = {stage: each.stage(stage) for stage in each.stages[-1]}
+        stages['the rest'] = max(middle - sum(stages.values()), 0)
+        rows.append(
+            [
+                name,
+                f'{middle:.3f}',
+                f'{min(each.seconds):.3f} to {max(each.seconds):.3f}',
+                f'{median(peer.seconds) / middle:.2f}x',
+                f'{each.peak_bytes / 1e9:.1f}',
+                ', '.join(f'{stage} {seconds:.3f}' for stage, seconds in stages.items()),
+            ]
+        )
+    return as_columns(rows)
+
+
+def release_freed_memory() -> None:
+    with suppress(AttributeError, OSError, TypeError):  # glibc alone has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _reset_peak(device: torch.device) -> None:
+    if device.type == 'cuda':
+        torch.cuda.reset_peak_memory_stats(device)
+    with suppress(OSError):
+        Path('/proc/self/clear_refs').write_text('5')
+
+
+def _peak(device: torch.device) -> int:
+    """On a CPU, Linux alone tells."""
+    if device.type == 'cuda':
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):
+        return 1024 * int(re.findall(r'VmHWM:\s*(\d+)', Path('/proc/self/status').read_text())[0])
+    return 0

@@ -1,0 +1,157 @@
+"""Contests in training. A round is one step on a new clip's questions, read from files."""
+
+import gc
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from mmengine.hooks import Hook
+from PIL import Image
+
+from hopmm.benchmark.peers import Peer
+from hopmm.benchmark.setting import Setting, stages_of
+from hopmm.benchmark.timing import Timings, release_freed_memory
+from hopmm.datasets import QADataset
+from hopmm.engine import HoPRunner
+from hopmm.extras import import_extra
+from hopmm.models.llms import FRAME
+
+
+def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
+    """Both train the same parts with fused AdamW. hopmm's pass is the clip, whatever the batch."""
+    with TemporaryDirectory() as folder:
+        table = _write_table(setting, Path(folder))
+        ours, model = _train_hopmm(setting, table)
+        peer, recomputes = Peer(setting, model, torch.float32), model.llm.recompute
+        trains_embeddings = model.llm.lm.model.get_input_embeddings().weight.requires_grad
+        for layer in (peer.model.get_input_embeddings(), peer.model.get_output_embeddings()):
+            layer.requires_grad_(trains_embeddings)
+        del model
+        gc.collect()
+        release_freed_memory()
+        train = _train_xtuner if name == 'xtuner' else _train_transformers
+        return {f'{name}, no hints': train(setting, table, peer, recomputes), 'hopmm': ours}
+
+
+def _write_table(setting: Setting, folder: Path) -> Path:
+    rows = []
+    for number in range(setting.rounds + 1):
+        samples = setting.clip(number)
+        images = [f'{number}-{place}.jpg' for place in range(setting.frames)]
+        for name, frame in zip(images, samples[0].frames, strict=True):
+            Image.fromarray(frame.pixels).save(folder / name)
+        rows += [dict(images=images, question=s.question, answer=s.references[0]) for s in samples]
+    (folder / 'table.jsonl').write_text('\n'.join(map(json.dumps, rows)))
+    return folder / 'table.jsonl'
+
+
+class _Stopwatch(Hook):
+    def __init__(self, timings: Timings) -> None:
+        self.timings = timings
+
+    def before_train_epoch(self, runner: Any) -> None:
+        self.timings.begin()
+
+    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+        self.timings.end()
+        self.timings.begin()
+
+
+def _train_hopmm(setting: Setting, table: Path) -> tuple[Timings, Any]:
+    cfg, timings = setting.cfg.copy(), Timings(setting.device)
+    cfg.update(
+        dict.fromkeys(
+            f'{a}_{b}' for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')
+        )
+    )
+    cfg.update(
+        model=setting.model_cfg(),
+        precision=setting.precision,
+        work_dir=str(table.parent),
+        load_from=None,
+        log_level='WARNING',
+        default_hooks={'checkpoint': None},
+        train_cfg={'max_epochs': 1, 'global_batch_size': setting.questions},
+        train_dataloader={
+            'batch_size': setting.questions,
+            'sampler': {'type': 'ClipBatchSampler'},
+            'dataset': {'type': 'QADataset', 'ann_file': str(table)},
+        },
+    )
+    runner = HoPRunner.from_cfg(cfg)
+    runner.register_hook(_Stopwatch(timings), 'LOWEST')
+    with timings.watching({**stages_of(runner.model), 'backward': [(torch.autograd, 'backward')]}):
+        runner.train()
+    timings.stages.pop()
+    runner.model.zero_grad()
+    runner.optim_wrapper.optimizer.state.clear()
+    return timings, runner.model
+
+
+def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: bool) -> Timings:
+    import_extra('accelerate', 'lora', "transformers' Trainer")
+    timings = Timings(setting.device)
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+            timings.begin()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            timings.end()
+            timings.begin()
+
+    arguments = transformers.TrainingArguments(
+        str(table.parent),
+        per_device_train_batch_size=setting.batch_size,
+        gradient_accumulation_steps=setting.questions // setting.batch_size,
+        num_train_epochs=1,
+        bf16=setting.precision == 'bf16',
+        use_cpu=setting.device.type == 'cpu',
+        optim='adamw_torch_fused',
+        gradient_checkpointing=recomputes,
+        remove_unused_columns=False,
+        save_strategy='no',
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(
+        peer.model,
+        arguments,
+        lambda samples: peer.inputs(samples, with_answers=True),
+        QADataset(table),
+        callbacks=[Stopwatch()],
+    )
+    with timings.watching({**peer.stages, 'backward': [(torch.autograd, 'backward')]}):
+        trainer.train()
+    timings.stages.pop()
+    return timings
+
+
+def _train_xtuner(setting: Setting, table: Path, peer: Peer, recomputes: bool) -> Timings:
+    """Its `LLaVAModel`, with the step that mmengine makes for it: autocast, clipping and AdamW."""
+    llava = import_extra('xtuner.model', 'xtuner', 'this peer').LLaVAModel
+    model = llava(
+        peer.llm, peer.tower, freeze_visual_encoder=True, use_activation_checkpointing=recomputes
+    ).to(setting.device)
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer, timings = torch.optim.AdamW(weights, 2e-5, fused=True), Timings(setting.device)
+    dataset, peer.frame_tokens, peer.image_id = QADataset(table), 1, FRAME  # xtuner's mark too
+    with timings.watching({**peer.stages, 'backward': [(torch.autograd, 'backward')]}):
+        for first in range(0, len(dataset), setting.questions):
+            timings.begin()
+            for start in range(first, first + setting.questions, setting.batch_size):
+                batch = [dataset[row] for row in range(start, start + setting.batch_size)]
+                data = {k: v.to(setting.device) for k, v in peer.inputs(batch, True).items()}
+                with torch.autocast(
+                    setting.device.type, torch.bfloat16, setting.precision == 'bf16'
+                ):
+                    loss = model(data, mode='loss')['loss']
+                loss.backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            timings.end()
+    return timings

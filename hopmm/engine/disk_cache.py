@@ -1,0 +1,150 @@
+"""Frozen features on disk: FOLDER/v1/SOURCE/XX/INPUTS.safetensors, each name a hash."""
+
+import hashlib
+import inspect
+import json
+import os
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+
+from hopmm.config.components import settings_of
+from hopmm.engine.feature_cache import MemoryFeatureCache
+from hopmm.errors import HopmmWarning, UserError
+from hopmm.models import Encoder
+from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.structures import Features
+
+FORMAT_VERSION = 1
+_CHECK_EVERY = 500  # hits of a source, from the first on
+
+
+class DiskFeatureCache(MemoryFeatureCache):
+    """Maps what `hopmm cache` has stored, and keeps anything else in memory.
+
+    Whatever changes a source's features changes its folder, so stale ones are never found. Against
+    changes that the name cannot see, a hit is now and then computed again and compared.
+    """
+
+    def __init__(self, model: nn.Module, folder: str | os.PathLike, max_gb: float = 4.0) -> None:
+        super().__init__(max_gb)
+        self.root = Path(folder, f'v{FORMAT_VERSION}')
+        self.is_writing = False
+        self.touched: dict[Path, int] = {}
+        """While writing: each file that was found or written, and its size."""
+        self._encoder = next((part for part in model.modules() if isinstance(part, Encoder)), None)
+        self._folders: dict[nn.Module, Path] = {}
+        self._hits: Counter[nn.Module] = Counter()
+        self._on_trial: dict[Hashable, Features] = {}
+
+    def get(self, key: Any) -> Features | None:
+        if (features := super().get(key)) is not None:
+            return features
+        path = self._path(key)
+        try:
+            features = load_file(path)
+        except FileNotFoundError:
+            return None
+        except SafetensorError:
+            message = f'{path} is damaged, and is computed again; `hopmm cache` mends it'
+            warnings.warn(message, HopmmWarning, stacklevel=2)
+            return None
+        if self.is_writing:
+            self.touched[path] = path.stat().st_size
+        self._hits[key[0]] += 1
+        if self._hits[key[0]] % _CHECK_EVERY == 1:
+            self._on_trial[key] = features
+            return None
+        return features
+
+    def put(self, key: Any, features: Features) -> None:
+        if (stored := self._on_trial.pop(key, None)) is not None:
+            if not _agree(stored, features, tolerance=0.05 if key[1] else 1e-3):
+                raise UserError(
+                    f'{self._folders[key[0]]} holds other features than {type(key[0]).__name__} '
+                    'now gives; delete that folder, and run `hopmm cache` again'
+                )
+        elif self.is_writing:
+            self._write(self._path(key), features)
+        if not self.is_writing:
+            super().put(key, features)
+
+    def clear(self) -> None:
+        """The weights have changed, and so the folders may."""
+        super().clear()
+        self._folders.clear()
+
+    def _write(self, path: Path, features: Features) -> None:
+        draft = path.with_suffix(f'.{uuid4().hex}')  # two processes may meet one frame
+        content = save(
+            {name: tensor.cpu().contiguous().clone() for name, tensor in features.items()}
+        )
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(content)
+            draft.replace(path)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise UserError(f'cannot write {path}: {error.strerror}') from error
+        self.touched[path] = len(content)
+
+    def _path(self, key: Any) -> Path:
+        source, *inputs = key
+        if source not in self._folders:
+            parts = [source, self._encoder] if 'visual' in source.reads else [source]
+            view = getattr(self._encoder, 'view', None)
+            makers = [view, *(fact for part in parts for fact in _makers_of(part))]
+            self._folders[source] = self.root / f'{type(source).__name__}-{_hash(makers)[:16]}'
+        name = _hash(inputs)[:32]
+        return self._folders[source] / name[:2] / f'{name}.safetensors'
+
+
+def _makers_of(part: Any) -> Iterator[Any]:
+    """Its config, its code and its frozen weights."""
+    yield {key: value for key, value in settings_of(part).items() if key != 'pretrained'}
+    yield transformers.__version__
+    classes = {kind for module in part.modules() for kind in type(module).__mro__}
+    for module in sorted({kind.__module__ for kind in classes}):
+        if module.partition('.')[0] not in ('builtins', 'torch', 'transformers'):
+            yield _source_of(next(kind for kind in classes if kind.__module__ == module))
+    known = {
+        name: held.fingerprint
+        for name, held in pretrained_parts(part).items()
+        if held.fingerprint and not held.overwritten
+    }
+    yield known
+    for name, tensor in part.state_dict(keep_vars=True).items():
+        if not tensor.requires_grad and not name.startswith(tuple(f'{n}.' for n in known)):
+            yield hashlib.sha256(tensor.cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def _source_of(kind: type) -> str:
+    try:
+        return inspect.getsource(inspect.getmodule(kind) or kind)
+    except (OSError, TypeError):  # as in a notebook; the spot checks remain
+        return kind.__qualname__
+
+
+def _hash(facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _agree(stored: Features, fresh: Features, tolerance: float) -> bool:
+    """Most tokens must, since on other hardware two queries of like confidence may swap."""
+    if {n: t.shape for n, t in stored.items()} != {n: t.shape for n, t in fresh.items()}:
+        return False
+    for name, tensor in fresh.items():
+        new, old = (torch.atleast_1d(x).cpu().float() for x in (tensor, stored[name]))
+        new, old = (x.reshape(len(x), -1).nan_to_num() for x in (new, old))
+        if ((new - old).norm(dim=1) > tolerance * new.norm(dim=1)).float().mean() > 0.5:
+            return False
+    return True

@@ -1,0 +1,149 @@
+"""An LLM whose layers have 4-bit weights. It runs on PyTorch alone; `hopmm quantize` makes one."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.pretrained import Pretrained, shape_mismatches
+
+WEIGHTS = 'int4.safetensors'  # not model.safetensors, which transformers would load in part
+_FEW_ROWS = 16  # beyond these, widening the weights costs less than the 4-bit kernel loses
+_CHUNK = 2**21  # weights widened at once on a CPU, so that they stay in its cache
+
+
+class Int4Linear(nn.Module):
+    """y = (x * input_scale) W' + b, where W = (level - zero) * scale in each group of columns.
+
+    `levels` has the left half's columns in its low four bits, and the right half's in the high.
+    A kernel's own packing is never stored, since it depends on the processor.
+    """
+
+    levels: Tensor
+    scale: Tensor
+    zero: Tensor
+    input_scale: Tensor
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name in ('levels', 'scale', 'zero', 'input_scale'):
+            self.register_buffer(name, tensors[name])
+        self.bias = nn.Parameter(tensors['bias'], False) if 'bias' in tensors else None
+        self._kernels: dict[torch.device, Callable | None] = {}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        device = inputs.device
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else inputs.dtype
+        rows = (inputs * self.input_scale).flatten(0, -2)
+        with torch.autocast(device.type, enabled=False):
+            if len(rows) <= _FEW_ROWS and (kernel := self._kernel()):
+                outputs = kernel(rows.bfloat16()).to(dtype)
+            else:
+                rows = rows.to(dtype)
+                outputs = torch.cat([linear(rows, part) for part in self._widened(dtype)], dim=1)
+        outputs = outputs.unflatten(0, inputs.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias.to(dtype)
+
+    def _widened(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        """W, some of its rows at a time."""
+        half = self.levels.shape[1]
+        count = max(_CHUNK // (2 * half), 1) if self.levels.is_cpu else len(self.levels)
+        for levels, scale, zero in zip(
+            *(tensor.split(count) for tensor in (self.levels, self.scale, self.zero)), strict=True
+        ):
+            weight = levels.new_empty((len(levels), 2 * half), dtype=dtype)
+            weight[:, :half], weight[:, half:] = levels & 15, levels >> 4
+            groups = weight.view(*scale.shape, -1)
+            groups.sub_(zero[..., None].to(dtype)).mul_(scale[..., None].to(dtype))
+            yield weight
+
+    def _kernel(self) -> Callable | None:
+        if self.levels.device not in self._kernels:
+            self._kernels = {self.levels.device: self._pack()}
+        return self._kernels[self.levels.device]
+
+    def _pack(self) -> Callable | None:
+        """PyTorch's 4-bit product, if it takes this shape on this device and gives W's result."""
+        levels, aten = torch.cat([self.levels & 15, self.levels >> 4], dim=1), torch.ops.aten
+        group = levels.shape[1] // self.scale.shape[1]
+        offset = (8 - self.zero.float()) * self.scale
+        table = torch.stack([self.scale.T, offset.T], dim=-1).bfloat16().contiguous()
+        try:
+            if levels.is_cpu:
+                packed = aten._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
+                multiply = aten._weight_int4pack_mm_for_cpu
+            else:
+                packed = aten._convert_weight_to_int4pack(levels[:, ::2] << 4 | levels[:, 1::2], 2)
+                multiply = aten._weight_int4pack_mm
+            kernel = partial(_multiply, multiply, packed, group, table)
+            probe = torch.arange(levels.shape[1], device=levels.device).sin()[None].bfloat16()
+            given = kernel(probe).float()
+        except RuntimeError:
+            return None
+        expected = linear(probe.float(), next(self._widened(torch.float32)))
+        error = (given[:, : expected.shape[1]] - expected).norm()
+        return kernel if error <= 0.05 * expected.norm() else None
+
+
+def _multiply(op: Callable, packed: Tensor, group: int, table: Tensor, rows: Tensor) -> Tensor:
+    return op(rows.contiguous(), packed, group, table)
+
+
+class Int4Backbone(Pretrained):
+    """A transformers model that takes its layers from `WEIGHTS`, and is never whole in 16 bits."""
+
+    def __init__(self, model_class: Any, config: Any, folder: str | None) -> None:
+        if not folder or not Path(folder, WEIGHTS).is_file():
+            raise UserError("quantize='int4' is for the folders that `hopmm quantize` writes")
+        with without_parameters():
+            model = model_class(config)
+        super().__init__(model.requires_grad_(False), str(Path(folder, WEIGHTS)))
+
+    def load(self, as_stored: bool = False) -> None:
+        super().load(as_stored=True)
+
+    def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+        dtype = self.model.dtype
+        for name, layer in list(self.model.named_modules()):
+            if f'{name}.levels' in tensors and isinstance(layer, nn.Linear):
+                keys = (
+                    'levels',
+                    'scale',
+                    'zero',
+                    'input_scale',
+                    *['bias'] * (layer.bias is not None),
+                )
+                if lacking := [f'{name}.{k}' for k in keys if f'{name}.{k}' not in tensors]:
+                    return {'it lacks': lacking}
+                own = {key: tensors[f'{name}.{key}'] for key in keys}
+                self.model.set_submodule(name, Int4Linear(own))
+        weights = {
+            n: tensors[n].to(dtype) for n, _ in self.model.named_parameters() if n in tensors
+        }
+        if mismatches := shape_mismatches(tensors, self.model.state_dict()):
+            return {'another shape in': mismatches}
+        _, unused = self.model.load_state_dict({**tensors, **weights}, strict=False, assign=True)
+        self.model.tie_weights()
+        lacking = [name for name, weight in self.model.named_parameters() if weight.is_meta]
+        return {'it lacks': lacking, 'nothing takes': unused}
+
+
+def without_parameters() -> Any:
+    """A context in which parameters go to the meta device, while buffers are computed as usual."""
+    return nn.modules.module.register_module_parameter_registration_hook(
+        lambda _, __, weight: None if weight.is_meta else nn.Parameter(weight.to('meta'))
+    )
+
+
+def save_int4(lm: Any, folder: Path) -> None:
+    lm.config.save_pretrained(folder)
+    lm.generation_config.save_pretrained(folder)
+    tied = lm.state_dict().keys() - dict(lm.named_parameters()) - dict(lm.named_buffers()).keys()
+    tensors = {n: t.contiguous() for n, t in lm.state_dict().items() if n not in tied}
+    save_file(tensors, folder / WEIGHTS)

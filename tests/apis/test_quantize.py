@@ -1,0 +1,90 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from hopmm import HoPInferencer, UserError
+from hopmm.apis.quantize import quantize
+from hopmm.models.checkpoints.folder import save_checkpoint
+from hopmm.models.llms.awq import _config, _round, _torchao
+from hopmm.models.llms.int4 import Int4Linear
+from hopmm.models.tiny import shrink
+from tests.helpers import SMALL_PARTS, build, error_of, mixed_batch, output_of, wake_fusion
+
+GPU = pytest.param('cuda', marks=pytest.mark.skipif(not torch.cuda.is_available(), reason='no GPU'))
+
+
+@pytest.mark.parametrize('device', ['cpu', GPU])
+@pytest.mark.parametrize('rows', [1, 40])
+def test_both_products_give_torchaos_own_result(rows, device):
+    torch.manual_seed(0)
+    peer, columns = torch.nn.Linear(576, 64), torch.rand(576) + 0.5
+    tensors = _round(peer.weight.data, 64) | {'input_scale': columns, 'bias': peer.bias.data}
+    layer, inputs = Int4Linear(tensors).to(device), torch.randn(1, rows, 576)
+    _torchao().quantize_(peer, _config(64))
+    tolerance = 3e-2 if rows == 1 else 1e-4  # the kernel takes bf16
+    assert_close(layer(inputs.to(device)).cpu(), peer(inputs * columns), atol=tolerance, rtol=0)
+    assert layer._kernel() is not None
+
+
+def source_in(folder, **sizes):
+    """Its LLM has a few large channels, as real ones do, which is what AWQ is for."""
+    cfg = shrink(SMALL_PARTS)
+    cfg['llm']['architecture'].update({'hidden_size': 96, 'intermediate_size': 128, **sizes})
+    model = wake_fusion(build(cfg))
+    for name, weight in model.llm.layers.named_parameters():
+        if 'layernorm' in name:
+            weight.data[::16] *= 20
+        elif name.endswith(('q_proj.weight', 'k_proj.weight')):
+            weight.data *= 0.1
+    save_checkpoint(folder, model, {'config': {'model': cfg, 'precision': 'fp32'}})
+    return folder
+
+
+@pytest.fixture(scope='module')
+def quantized(tmp_path_factory, toy_table):
+    folder = tmp_path_factory.mktemp('int4')
+    source = source_in(folder / 'source', tie_word_embeddings=True, attention_bias=True)
+    return folder, {
+        m: quantize(source, toy_table, folder / m, method=m) for m in ('awq', 'rounding')
+    }
+
+
+def test_every_layer_is_quantized_and_awq_stays_closer_than_rounding(quantized):
+    folder, results = quantized
+    assert results['awq']['layers'] == {32: 12, 64: 2}
+    stored = load_file(folder / 'awq/llm/int4.safetensors')
+    assert [n for n, t in stored.items() if n.endswith('weight') and t.ndim > 1] == [
+        'model.embed_tokens.weight'
+    ]
+    full, awq, rounding = (
+        HoPInferencer(folder / name).model(mixed_batch()) for name in ('source', 'awq', 'rounding')
+    )
+    assert (awq - full).norm() < (rounding - full).norm() < 0.5 * full.norm()
+    assert results['awq']['kl'] < results['rounding']['kl']
+
+
+@pytest.mark.slow
+def test_what_is_stored_loads_on_another_kind_of_processor(quantized):
+    folder, _ = quantized
+    code = (
+        'import sys, hopmm; from hopmm.structures import Sample\n'
+        "print(hopmm.HoPInferencer(sys.argv[1]).model([Sample('Go?')], 'predict', 4)[0].log_prob)"
+    )
+    here, plain = (
+        float(subprocess.check_output([sys.executable, '-c', code, folder / 'awq'], env=env))
+        for env in (os.environ, {**os.environ, 'ATEN_CPU_CAPABILITY': 'default'})
+    )
+    assert plain == pytest.approx(here, rel=0.02, abs=0.02)
+
+
+def test_what_cannot_be_quantized_is_named(quantized, toy_table, tmp_path, capsys):
+    with pytest.raises(UserError, match=r'layers\.0\.mlp\.down_proj: 16 does not divide 100'):
+        quantize(source_in(tmp_path / 'odd', intermediate_size=100), toy_table, tmp_path / 'out')
+    command = ['quantize', '--data', toy_table, '--out', tmp_path / 'out', '--model']
+    assert 'quantized already' in error_of(capsys, *command, quantized[0] / 'awq')
+    assert output_of(capsys, *command, quantized[0] / 'source', '--samples', 2).endswith('out\n')

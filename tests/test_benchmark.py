@@ -1,0 +1,45 @@
+"""That the contests run and are fair. How fast is for the benchmark itself to say."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from hopmm.benchmark import answering, training
+from hopmm.benchmark.setting import Setting
+from hopmm.benchmark.timing import report
+from hopmm.config.loading import load_config
+from hopmm.models.tiny import shrink
+
+needs_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
+
+
+@pytest.fixture
+def setting():
+    cfg = load_config('hop-a_llava-1.5-7b_lingoqa')
+    cfg.model = shrink(cfg.model)
+    work = dict(frames=1, questions=2, tokens=3, batch_size=2, rounds=1)
+    return Setting(cfg, torch.device('cpu'), 'fp32', random=True, **work)
+
+
+def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting):
+    heads = []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda part, _, output: heads.append(1) if getattr(part, 'out_features', 0) == 320 else None
+    ):
+        results = answering.against_transformers(setting, 'DropPadding')
+    assert len(heads) == 2 * (3 + 4 + 4)  # hopmm's shared prefill is a pass of its own
+    for each in results.values():
+        assert len(each.seconds) == 1 and each.stage('encoder') and each.stage('decoding')
+    assert '1.00x' in report(results).splitlines()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    'peer', ['Trainer', pytest.param('xtuner', marks=[needs_xtuner, pytest.mark.xtuner])]
+)
+def test_both_sides_make_as_many_steps(setting, peer):
+    results = training.against_a_trainer(setting, peer)
+    assert [(len(each.seconds), each.stage('backward') > 0) for each in results.values()] == [
+        (1, True)
+    ] * 2

@@ -1,0 +1,60 @@
+"""Run hopmm and a peer on the same work, and print their times, the ratio, memory and stages."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from hopmm.cli import run_command
+from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.errors import UserError, require_positive_int
+
+
+def run(args: Namespace) -> str:
+    import torch
+
+    from hopmm.benchmark import answering, training
+    from hopmm.benchmark.setting import Setting
+    from hopmm.benchmark.timing import matmul_peak, report
+    from hopmm.compat.glibc_malloc import keep_freed_memory
+    from hopmm.engine.building import default_device
+    from hopmm.engine.precision import choose_precision
+
+    batch = args.batch_size or args.questions
+    work = dict(frames=args.frames, questions=args.questions, tokens=args.tokens)
+    work.update(batch_size=batch, rounds=args.rounds)
+    for name, number in work.items():
+        require_positive_int(f'--{name.replace("_", "-")}', number)
+    if args.questions % batch:
+        raise UserError('--batch-size must divide --questions')
+    cfg, device = read_config(args), default_device()
+    precision = choose_precision(cfg.get('precision', 'auto'), device)
+    setting = Setting(cfg, device, precision, args.random, **work)
+    keep_freed_memory()  # for both sides
+    if args.paper:
+        results = answering.the_papers_table(setting)
+    elif args.peer == 'generate':
+        results = answering.against_transformers(setting, args.reducer)
+    elif args.peer == 'unquantized':
+        results = answering.against_unquantized(setting)
+    else:
+        results = training.against_a_trainer(setting, args.peer)
+    threads = f'{torch.get_num_threads()} CPU threads'
+    where = torch.cuda.get_device_name() if device.type == 'cuda' else threads
+    peak = matmul_peak(device, setting.dtype) / 1e12
+    return f'{report(results)}\n{where}, {precision}; a large product reaches {peak:.2f} TFLOP/s'
+
+
+if __name__ == '__main__':
+    parser = ArgumentParser(description=__doc__)
+    add_config_arguments(parser, default='hop_llava-1.5-7b_lingoqa')
+    peers = ['generate', 'Trainer', 'xtuner', 'unquantized']
+    parser.add_argument('--peer', choices=peers, default='generate')
+    parser.add_argument('--paper', action='store_true', help="the paper's latency table instead")
+    parser.add_argument('--random', action='store_true', help='true-size random weights, offline')
+    parser.add_argument('--reducer', metavar='TYPE', help='also run with this reducer')
+    parser.add_argument('--frames', type=int, default=1, help='of a clip')
+    parser.add_argument('--questions', type=int, default=1, help='about each clip')
+    parser.add_argument('--tokens', type=int, default=16, help='of each generated answer')
+    parser.add_argument('--batch-size', type=int, help='(default: all the questions)')
+    parser.add_argument('--rounds', type=int, default=5, help='after one that warms up')
+    parser.set_defaults(run=run, work_dir=None)
+    sys.exit(run_command(parser.parse_args()))
