@@ -65,7 +65,7 @@ def desk(toy_root, tmp_path, monkeypatch):
     table = data / 'camvid' / 'qa_test.jsonl'
     rows = [row | {'images': str(table.parent / row['images'][0])} for row in read_rows(table)]
     shutil.copy(rows[0]['images'], 'frame.jpg')
-    write_video(Path('videos/friday.mp4'), frames=900)
+    write_video(Path('videos/friday.mp4'), frames=100, ticks=range(0, 1000, 10))
     columns = ['id', 'images', 'question', 'answer']
     training = data / 'camvid' / 'qa_train.jsonl'
     others = [r | {'images': str(table.parent / r['images'][0])} for r in read_rows(training)]

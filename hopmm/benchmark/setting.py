@@ -16,6 +16,7 @@ from hopmm.benchmark.timing import Stages
 from hopmm.config.components import build
 from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.engine import build_model
+from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Frame, Sample
@@ -63,8 +64,7 @@ class Setting:
 
     def build(self, llm_of: Any = None, **changes: Any) -> Any:
         """For answering. With `llm_of`, it takes that model's LLM, which saves the memory."""
-        hook = nn.modules.module.register_module_parameter_registration_hook
-        with hook(_to_meta_if_large) if self.random else nullcontext():
+        with without_parameters(above=_LARGE) if self.random else nullcontext():
             model = build(MODELS, self.model_cfg(**changes), 'model')
         if llm_of is not None:
             model.llm = llm_of.llm
@@ -96,9 +96,3 @@ def fill_randomly(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
                 filled[weight] = nn.Parameter(values.view(weight.shape), weight.requires_grad)
             owner, _, leaf = name.rpartition('.')
             setattr(model.get_submodule(owner), leaf, filled[weight])
-
-
-def _to_meta_if_large(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
-    return (
-        nn.Parameter(weight.to('meta')) if weight.numel() > _LARGE and not weight.is_meta else None
-    )

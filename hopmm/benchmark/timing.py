@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Timings:
     device: torch.device
     questions: int = 0
     rounds: list[float] = field(default_factory=list)
-    stages: list[Counter] = field(default_factory=list)
+    stages: list[dict[str, float]] = field(default_factory=list)
     peak_bytes: int = 0
     _start: float = 0.0
 
@@ -41,7 +41,7 @@ class Timings:
 
     def begin(self) -> None:
         _reset_peak(self.device)
-        self.stages.append(Counter())
+        self.stages.append(defaultdict(float))
         self._start = now(self.device)
 
     def end(self) -> None:

@@ -16,7 +16,7 @@ from tests.engine.launching import (
     running,
     write_run,
 )
-from tests.helpers import logged, read_rows, run_program, write_rows
+from tests.helpers import build, logged, read_rows, run_program, write_rows
 
 RECORDED = {
     'custom_imports': {'imports': ['tests.engine.collectives']},
@@ -81,7 +81,7 @@ def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
 def test_two_nodes_on_loopback_shard_an_llm_as_it_loads(toy_table, tmp_path):
     """From fp16 files, with frozen embeddings. The nodes meet through slurm's stand-ins."""
     cfg, path = write_run(toy_table, tmp_path, {**FSDP2, 'val_cfg': None})
-    llm = runs.HoPRunner.from_cfg(cfg).model.llm
+    llm = build(cfg.model).llm
     llm.lm.model.half().save_pretrained(tmp_path / 'llm')
     llm.tokenizer.save_pretrained(tmp_path / 'llm')
     cfg.model.llm = dict(

@@ -52,7 +52,8 @@ def ask_on(page, files, question):
 
 def pictures_on(page, count):
     loaded = '[...document.images].filter(i => i.naturalWidth > 1000).map(i => i.src)'
-    page.wait_for_function(f'new Set({loaded}).size == {count}')
+    show_all = "[...document.images].forEach(i => i.loading = 'eager')"
+    page.wait_for_function(f'({show_all}, new Set({loaded}).size == {count})')
     return page.evaluate(loaded)
 
 

@@ -87,7 +87,7 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
 
 def _defaults_of(kind: type) -> dict[str, Any]:
     """Of its constructor, and of those that it passes `**options` on to."""
-    taken, defaults = arguments_of(kind) or (), {}
+    taken, defaults = arguments_of(kind) or (), dict[str, Any]()
     for base in reversed(kind.__mro__):
         arguments = inspect.signature(vars(base).get('__init__', lambda: None)).parameters
         defaults |= {key: argument.default for key, argument in arguments.items() if key in taken}

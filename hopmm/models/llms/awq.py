@@ -89,7 +89,7 @@ def _round(weight: Tensor, group: int) -> dict[str, Tensor]:
 def _config(group: int) -> Any:
     ao = _torchao()
     return ao.IntxWeightOnlyConfig(
-        weight_dtype=torch.int4,
+        weight_dtype=torch.int4,  # type: ignore[attr-defined]
         granularity=ao.PerGroup(group),
         mapping_type=ao.MappingType.ASYMMETRIC,
     )

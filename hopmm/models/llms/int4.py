@@ -134,11 +134,15 @@ class Int4Backbone(Pretrained):
         return {'it lacks': lacking, 'nothing takes': unused}
 
 
-def without_parameters() -> Any:
+def without_parameters(above: int = 0) -> Any:
     """A context in which parameters go to the meta device, while buffers are computed as usual."""
-    return nn.modules.module.register_module_parameter_registration_hook(
-        lambda _, __, weight: None if weight.is_meta else nn.Parameter(weight.to('meta'))
-    )
+
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
+        return (
+            None if weight.is_meta or weight.numel() <= above else nn.Parameter(weight.to('meta'))
+        )
+
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
 def save_int4(lm: Any, folder: Path) -> None:
