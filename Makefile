@@ -30,7 +30,7 @@ test-pinned: $(PINNED_VENV)/.installed
 
 test-all: test test-slow test-pinned
 
-$(PINNED_VENV)/.installed: EXTRAS := dev,xtuner
+$(PINNED_VENV)/.installed: EXTRAS := test,xtuner
 
 # mmengine and mmcv ask for opencv-python by name, which needs libGL; the headless build does not.
 %/.installed: setup.py

@@ -14,22 +14,18 @@ EXTRAS = {
     'serve': SERVER,
     'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
-    'ui': [*SERVER, 'av>=14.1', 'gradio>=6.34,<7'],
     'video': ['av>=14.1'],
 }
-# `dev` leaves these out. xtuner pins old versions, and so has a test environment of its own.
-RARE_EXTRAS = {'wandb': ['wandb'], 'xtuner': ['deepspeed>=0.20', 'xtuner==0.2.0']}
-TEST_TOOLS = [
-    'build',
-    'hypothesis',
-    'mypy',
-    'openai',
-    'playwright',
-    'pre-commit',
-    'psutil',
-    'pytest',
-    'ruff',
-]
+TEST = [*chain(*EXTRAS.values()), 'hypothesis', 'openai', 'psutil', 'pytest']
+# xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
+UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']
+OTHER_EXTRAS = {
+    'dev': [*TEST, *UI, 'build', 'mypy', 'playwright', 'pre-commit', 'ruff'],
+    'test': TEST,
+    'ui': UI,
+    'wandb': ['wandb'],
+    'xtuner': ['deepspeed>=0.20', 'xtuner==0.2.0'],
+}
 
 
 class BuildWithConfigs(build_py):
@@ -75,7 +71,7 @@ setup(
         'tqdm',
         'transformers>=4.48.0,<6',
     ],
-    extras_require={**EXTRAS, **RARE_EXTRAS, 'dev': [*chain(*EXTRAS.values()), *TEST_TOOLS]},
+    extras_require={**EXTRAS, **OTHER_EXTRAS},
     package_data={'hopmm.models': ['*.json'], 'hopmm.visualization': ['*.html']},
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},

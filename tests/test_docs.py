@@ -16,10 +16,13 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 import pytest
+from mmengine.config import Config
 
 from hopmm.apis import stages
 from hopmm.cli import main
 from hopmm.config import loading
+from hopmm.config.catalog import find_config
+from hopmm.datasets.toy import write_toy_table
 from hopmm.models.tiny import shrink
 from tests.helpers import ROOT, read_rows
 from tests.layouts import write_video
@@ -68,7 +71,8 @@ def desk(toy_root, tmp_path, monkeypatch):
     write_video(Path('videos/friday.mp4'), frames=100, ticks=range(0, 1000, 10))
     columns = ['id', 'images', 'question', 'answer']
     training = data / 'camvid' / 'qa_train.jsonl'
-    others = [r | {'images': str(table.parent / r['images'][0])} for r in read_rows(training)]
+    others = read_rows(write_toy_table(tmp_path, 'other', scenes=8))
+    others = [row | {'images': row['images'][0]} for row in others]
     for name, content in {'test': rows, 'train': others, 'clips': others + rows}.items():
         book = openpyxl.Workbook()
         book.active.append([*columns, 'drive'])
@@ -78,13 +82,18 @@ def desk(toy_root, tmp_path, monkeypatch):
     with open('ego.csv', 'w', newline='') as file:
         lines = ([*(row[key] for key in columns), 1, 2] for row in rows)
         csv.writer(file).writerows([[*columns, 'speed', 'steering'], *lines])
+    (data / 'custom').mkdir()
+    for name, content in {'test': rows, 'train': others}.items():
+        with open(data / 'custom' / f'{name}.csv', 'w', newline='') as file:
+            whole = (row | {'images': tmp_path / row['images']} for row in content)
+            csv.writer(file).writerows([columns, *([r[key] for key in columns] for r in whole)])
     with open('baseline.jsonl', 'w') as file:
         file.writelines(f'{{"id": "{row["id"]}", "answer": "No."}}\n' for row in rows)
 
     def make_tiny(cfg, check=loading.check_config):
         check(cfg)
         cfg.merge_from_dict({'precision': 'fp32', 'train_cfg.max_iters': 1})
-        cfg.model = shrink(cfg.model)
+        cfg.model, cfg.default_hooks.logger.interval = shrink(cfg.model), 1
         if cfg.model.type == 'HoP':
             cfg.train_cfg.global_batch_size, cfg.model.max_new_tokens = 2, 2
         for loader in filter(None, (cfg.get(f'{k}_dataloader') for k in ('train', 'val', 'test'))):
@@ -94,6 +103,7 @@ def desk(toy_root, tmp_path, monkeypatch):
                 loader.dataset.update(ann_file=str(training), split=None, media_root=None)
 
     monkeypatch.setattr(loading, 'check_config', make_tiny)
+    monkeypatch.setattr(stages, 'load_config', lambda name: Config.fromfile(find_config(name)))
     monkeypatch.setattr(stages, 'subprocess', Launcher)
     monkeypatch.setattr('uvicorn.Server.run', lambda *_: None)
     monkeypatch.setattr(
