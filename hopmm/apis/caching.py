@@ -1,23 +1,28 @@
 """Fills the feature cache on disk."""
 
 import os
+import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.dist import barrier
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from tqdm import tqdm
 
 from hopmm.apis.runs import running_without_loops
 from hopmm.config.components import build
-from hopmm.datasets.dataset import to_outline, use_sampling
+from hopmm.datasets.dataset import use_sampling
+from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.models import HoP
+from hopmm.readers import Problem
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
+
+_OF_A_ROW = {'questions': 'question', 'fields': 'fields'}
 
 
 @torch.no_grad()
@@ -36,54 +41,56 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
             raise UserError('only a HoP fills the cache; its heads read the same folder')
         cache: Any = model.feature_cache
         cache.is_writing = True
-        work = []
-        for stage, loader in loaders.items():
-            dataset = build(DATASETS, loader['dataset'], f'{stage}_dataloader.dataset')
-            use_sampling(dataset, model.video)
-            work.append((stage, dataset, _distinct_rows(model, dataset)))
-        _check_room(model, work)
-        barrier()
-        for stage, dataset, rows in work:
-            own = [[row] for row in rows][runner.rank :: runner.world_size]
-            workers = loaders[stage].get('num_workers', 0)
-            batches = DataLoader(dataset, batch_sampler=own, num_workers=workers, collate_fn=list)
-            for (sample,) in tqdm(batches, stage, unit='clip', disable=runner.rank > 0 or None):
-                if isinstance(sample, Sample):  # training counts the bad rows that it may skip
-                    model([sample], mode='features')
+        datasets = [
+            build(DATASETS, each['dataset'], f'{stage}_dataloader.dataset')
+            for stage, each in loaders.items()
+        ]
+        for each in datasets:
+            use_sampling(each, model.video)
+        dataset = ConcatDataset(datasets)
+        infos = (each.get_data_info(index) for each in datasets for index in range(len(each)))
+        rows, clips = _distinct_rows(model, infos)
+        on_main_process(_check_room, model, dataset, rows, clips)
+        own = [[row] for row in rows[runner.rank :: runner.world_size]]
+        workers = max(loader.get('num_workers', 0) for loader in loaders.values())
+        batches = DataLoader(dataset, batch_sampler=own, num_workers=workers, collate_fn=list)
+        for (sample,) in tqdm(batches, 'Caching', unit='clip', disable=runner.rank > 0 or None):
+            _store(model, sample)
         barrier()
     return os.fspath(cfg.feature_cache.folder)
 
 
-def _distinct_rows(model: HoP, dataset: Any) -> dict[int, int]:
-    """A row for each input of the frozen parts, and how many frames it has."""
+def _distinct_rows(model: HoP, infos: Iterable[dict]) -> tuple[list[int], int]:
+    """A row for each input of the frozen parts, and how many clips those show."""
     reads = {name for source in model.frozen_sources() for name in source.reads}
-    columns = [key for name, key in (('questions', 'question'), ('fields',) * 2) if name in reads]
-    rows: dict[Any, tuple[int, int]] = {}
-    for index in range(len(dataset)):
-        info = dataset.get_data_info(index)
-        key = (info['footage'], *(repr(info[column]) for column in columns))
-        if info['footage'].files and key not in rows:
-            rows[key] = index, len(to_outline(info).frames)
-    return dict(rows.values())
-
-
-def _check_room(model: HoP, work: Sequence[tuple[str, Any, dict[int, int]]]) -> None:
-    """From the size of one clip's features."""
-    cache: Any = model.feature_cache
-    samples = (dataset[row] for _, dataset, rows in work for row in rows)
-    if (first := next((s for s in samples if isinstance(s, Sample)), None)) is None:
+    columns = [column for name, column in _OF_A_ROW.items() if name in reads]
+    rows: dict[tuple, int] = {}
+    for index, info in enumerate(infos):
+        if info['footage'].files:
+            rows.setdefault((info['footage'], *(repr(info[key]) for key in columns)), index)
+    if not rows:
         raise UserError('the data has no frames to cache')
-    model([first], mode='features')
-    frames = sum(sum(rows.values()) for _, _, rows in work)
-    needed = sum(cache.touched.values()) / len(first.frames) * frames
-    folders = {path.parents[1] for path in cache.touched}
-    stored = sum(
-        file.stat().st_size for folder in folders for file in folder.glob('*/*.safetensors')
+    return list(rows.values()), len({key[0] for key in rows})
+
+
+def _store(model: HoP, sample: Sample | Problem) -> None:
+    if isinstance(sample, Sample):  # training counts the bad rows that it may skip
+        model.compute_tokens([sample])
+
+
+def _check_room(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
+    """From what a few rows add. They are drawn anew each time, since they are then stored."""
+    cache: Any = model.feature_cache
+    trials = random.SystemRandom().sample(rows, min(len(rows) // 10 + 1, 20))
+    for row in trials:
+        _store(model, dataset[row])
+    needed = sum(
+        size / len(trials) * (len(rows) if _OF_A_ROW.keys() & set(source.reads) else clips)
+        for source, size in cache.bytes_written.items()
     )
-    free = shutil.disk_usage(cache.root).free
-    if needed - stored > free:
+    summary = f'the features of {clips:,} clips need about {needed / 1e9:,.1f} GB more'
+    if needed and needed > (free := shutil.disk_usage(cache.root).free):
         raise UserError(
-            f'the features of {frames:,} frames need {(needed - stored) / 1e9:,.1f} GB more in '
-            f'{cache.root.parent}, which has {free / 1e9:,.1f} GB free; name another --folder'
+            f'{summary}, and {cache.root.parent} has {free / 1e9:,.1f} GB free; name another'
         )
-    print(f'{frames:,} frames take {needed / 1e9:,.2f} GB; {stored / 1e9:,.2f} GB are there')
+    print(f'Room is checked: {summary}')

@@ -74,7 +74,8 @@ def quantize(
     divergence = kl_div(
         _log_probabilities(source, checks), before, reduction='batchmean', log_target=True
     )
-    write_checked([source], config, Path(out), checks[0], device, tolerance=5e-2)
+    held, source = [source], None
+    write_checked(held, config, Path(out), checks[0], device, tolerance=5e-2)
     return {'layers': dict(groups), 'kl': float(divergence)}
 
 

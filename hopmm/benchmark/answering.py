@@ -14,7 +14,7 @@ from hopmm.config.loading import load_config
 from hopmm.models.llms.awq import quantize_layers
 from hopmm.structures import Sample
 
-_Contestant = tuple[Callable[[Sequence[Sample]], object], Stages]
+_Contestant = tuple[Callable[[Sequence[Sample]], object], Stages, torch.nn.Module]
 _PAPER = {
     'LLaVA-1.5, Vicuna-7B (the paper: 631 ms)': 'llava-1.5-7b_lingoqa',
     'HoP, Vicuna-7B (956)': 'hop_llava-1.5-7b_lingoqa',
@@ -36,7 +36,7 @@ def against_transformers(setting: Setting, reducer: str | None = None) -> dict[s
         peer.model.generate(**inputs, **length, do_sample=False, pad_token_id=0)
 
     contestants = {
-        'transformers, no hints': (generate, peer.stages),
+        'transformers, no hints': (generate, peer.stages, peer.model),
         'hopmm': _hopmm(setting, model),
     }
     if reducer:
@@ -69,14 +69,21 @@ def the_papers_table(setting: Setting) -> dict[str, Timings]:
 
 def _hopmm(setting: Setting, model: Any) -> _Contestant:
     model.llm.prompts.stop_ids = set()  # so that every answer has as many tokens
-    return partial(model, mode='predict', max_new_tokens=setting.tokens), stages_of(model)
+    return partial(model, mode='predict', max_new_tokens=setting.tokens), stages_of(model), model
 
 
 @torch.no_grad()
 def _race(setting: Setting, contestants: Mapping[str, _Contestant]) -> dict[str, Timings]:
-    results = {name: Timings(setting.device, setting.batch_size) for name in contestants}
+    results = {
+        name: Timings(
+            setting.device,
+            setting.batch_size,
+            weights=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
+        )
+        for name, (_, _, model) in contestants.items()
+    }
     for number in range(setting.rounds + 1):
-        for name, (answer, stages) in contestants.items():
+        for name, (answer, stages, _) in contestants.items():
             samples = setting.clip(number)
             with results[name].watching(stages):
                 results[name].begin()

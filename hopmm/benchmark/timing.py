@@ -29,7 +29,10 @@ class Timings:
     questions: int = 0
     rounds: list[float] = field(default_factory=list)
     stages: list[dict[str, float]] = field(default_factory=list)
+    weights: int = 0
+    """Bytes, if the process is shared. Its peak is then these, and the first round's rise."""
     peak_bytes: int = 0
+    _held: int = 0
     _start: float = 0.0
 
     @property
@@ -40,13 +43,19 @@ class Timings:
         return median(stages[name] for stages in self.stages[1:])
 
     def begin(self) -> None:
-        _reset_peak(self.device)
+        if not self.rounds:
+            release_freed_memory()
+            _reset_peak(self.device)
+            self._held = _peak(self.device)
         self.stages.append(defaultdict(float))
         self._start = now(self.device)
 
     def end(self) -> None:
         self.rounds.append(now(self.device) - self._start)
-        self.peak_bytes = max(self.peak_bytes, _peak(self.device))
+        if not self.weights:
+            self.peak_bytes = _peak(self.device)
+        elif len(self.rounds) == 1:
+            self.peak_bytes = self.weights + _peak(self.device) - self._held
 
     @contextmanager
     def watching(self, stages: Stages) -> Iterator[None]:

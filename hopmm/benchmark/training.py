@@ -16,12 +16,15 @@ from hopmm.benchmark.setting import Setting, stages_of
 from hopmm.benchmark.timing import Timings, release_freed_memory
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
+from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.models.llms import FRAME
 
 
 def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
     """Both train the same parts with fused AdamW. hopmm's pass is the clip, whatever the batch."""
+    if any(setting.cfg.model.llm.get(key) for key in ('freeze', 'lora', 'quantize')):
+        raise UserError('the peers train the whole LLM; name a config that does too')
     with TemporaryDirectory() as folder:
         table = _write_table(setting, Path(folder))
         ours, model = _train_hopmm(setting, table)

@@ -28,12 +28,10 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     if not callable(component) or not _is_a(component, base):
         known = {**getattr(registry.parent, 'module_dict', {}), **registry.module_dict}
         choices = ', '.join(sorted(key for key, value in known.items() if _is_a(value, base)))
-        broken = (
-            f'the plugin {key} does not import ({why}); ' for key, why in plugins.items() if why
-        )
+        broken = [f'{key} does not import: {why}' for key, why in plugins.items() if why]
+        remedy = '; '.join(broken) or 'a plugin must be installed, or in custom_imports'
         raise UserError(
-            f'{where}.type: unknown type {name!r}; {"".join(broken)}install its plugin or list it '
-            f'in custom_imports; the registered ones are {choices}'
+            f'{where}.type: unknown type {name!r}; the registered ones are {choices} ({remedy})'
         )
     taken = arguments_of(component)
     if taken is not None:

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.logging import print_log
 from torch import nn
 
@@ -17,6 +18,7 @@ from hopmm.readers import Record
 from hopmm.structures import Prediction
 
 _VALUES_A_TENSOR = 4096
+_DIGITS = 12
 
 
 class AnswerFile:
@@ -24,6 +26,8 @@ class AnswerFile:
 
     def __init__(self, path: Path, records: Sequence[Record], model: str, log_prob: bool) -> None:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
+        self.former_name: Callable[[], str] | None = None
+        """Gives the model's fingerprint with fp32 weights, as older files have it in bf16 too."""
         self._indices: dict[str, int] = {}
         for index, record in enumerate(records):
             if (first := self._indices.setdefault(record.id, index)) != index:
@@ -89,7 +93,7 @@ class AnswerFile:
         try:
             rows = [json.loads(line) for line in lines if line.strip()]
             for row in rows:
-                if row['model'] != self.model:
+                if row['model'] != self.model and not self._is_former(row['model']):
                     raise self._refusal("another model's answers")
                 check_version(row)
                 if not isinstance(row['id'], str) or not isinstance(row['answer'], str):
@@ -97,6 +101,9 @@ class AnswerFile:
         except (ValueError, KeyError, TypeError) as error:
             raise self._refusal('something other than the answers of a test run') from error
         return rows
+
+    def _is_former(self, name: str) -> bool:
+        return bool(self.former_name and len(name) == _DIGITS and name == self.former_name())
 
     def _refusal(self, content: str) -> UserError:
         return UserError(f'{self.path} holds {content}; delete it, or name another file')
@@ -108,7 +115,11 @@ def fingerprint_of(model: nn.Module, settings: Any) -> str:
     for tensor in model.state_dict().values():
         values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
         digest.update(values.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]
+    return digest.hexdigest()[: _DIGITS + 4 * has_bf16_weights(model)]
+
+
+def has_bf16_weights(model: nn.Module) -> bool:
+    return any(weight.dtype == torch.bfloat16 for weight in model.parameters())
 
 
 def _input_of(record: Record) -> str:

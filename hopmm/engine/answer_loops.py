@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from mmengine.runner import BaseLoop
 
 from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
-from hopmm.engine.answer_file import AnswerFile, fingerprint_of
+from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
+from hopmm.engine.building import build_model
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Record
 from hopmm.registry import LOOPS
 from hopmm.structures import Prediction, Sample
@@ -218,8 +221,21 @@ class QATestLoop(AnswerLoop):
             return None
         cfg = self.runner.cfg.to_dict()
         pipeline = cfg.get('test_dataloader', {}).get('dataset', {}).get('pipeline')
-        model = fingerprint_of(self.runner.bare_model, [cfg.get('model'), pipeline])
-        return AnswerFile(Path(self.out_file), self.records, model, self.log_prob)
+        settings, model = [cfg.get('model'), pipeline], self.runner.bare_model
+        name = fingerprint_of(model, settings)
+        file = AnswerFile(Path(self.out_file), self.records, name, self.log_prob)
+        if has_bf16_weights(model):
+            file.former_name = cache(lambda: fingerprint_of(self._in_fp32(), settings))
+        return file
+
+    def _in_fp32(self) -> Any:
+        cfg = self.runner.cfg
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.runner.seed)
+            model = build_model(cfg.model, 'cpu', 'fp32', for_checkpoint=True)
+        if cfg.get('load_from'):
+            Checkpoint.open(cfg.load_from).load_into(model, cfg.model)
+        return model
 
 
 def _conversations(records: Sequence[Record]) -> list[list[int]]:

@@ -67,8 +67,8 @@ def build_model(
     model.init_weights()
     if sharding:
         sharding.apply(model, device, precision)
-    if precision == 'bf16':
-        narrow_frozen_towers(model, device)
+    if precision == 'bf16' and isinstance(model, HoP):
+        narrow_frozen_towers(model)
     model.to(device)
     if precision == 'bf16':
         Bf16Autocast(model, device)

@@ -16,13 +16,14 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.config.components import settings_of
 from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Encoder
 from hopmm.models.checkpoints.pretrained import pretrained_parts
-from hopmm.structures import Features
+from hopmm.structures import Context, Features, View
 
 FORMAT_VERSION = 1
 _CHECK_EVERY = 500  # hits of a source, from the first on
@@ -39,8 +40,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         super().__init__(max_gb)
         self.root = Path(folder, f'v{FORMAT_VERSION}')
         self.is_writing = False
-        self.touched: dict[Path, int] = {}
-        """While writing: each file that was found or written, and its size."""
+        self.bytes_written: Counter[nn.Module] = Counter()
         self._encoder = next((part for part in model.modules() if isinstance(part, Encoder)), None)
         self._folders: dict[nn.Module, Path] = {}
         self._hits: Counter[nn.Module] = Counter()
@@ -58,8 +58,6 @@ class DiskFeatureCache(MemoryFeatureCache):
             message = f'{path} is damaged, and is computed again; `hopmm cache` mends it'
             warnings.warn(message, HopmmWarning, stacklevel=2)
             return None
-        if self.is_writing:
-            self.touched[path] = path.stat().st_size
         self._hits[key[0]] += 1
         if self._hits[key[0]] % _CHECK_EVERY == 1:
             self._on_trial[key] = features
@@ -74,7 +72,7 @@ class DiskFeatureCache(MemoryFeatureCache):
                     'now gives; delete that folder, and run `hopmm cache` again'
                 )
         elif self.is_writing:
-            self._write(self._path(key), features)
+            self.bytes_written[key[0]] += self._write(self._path(key), features)
         if not self.is_writing:
             super().put(key, features)
 
@@ -83,7 +81,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         super().clear()
         self._folders.clear()
 
-    def _write(self, path: Path, features: Features) -> None:
+    def _write(self, path: Path, features: Features) -> int:
         draft = path.with_suffix(f'.{uuid4().hex}')  # two processes may meet one frame
         content = save(
             {name: tensor.cpu().contiguous().clone() for name, tensor in features.items()}
@@ -95,7 +93,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         except OSError as error:
             draft.unlink(missing_ok=True)
             raise UserError(f'cannot write {path}: {error.strerror}') from error
-        self.touched[path] = len(content)
+        return len(content)
 
     def _path(self, key: Any) -> Path:
         source, *inputs = key
@@ -111,7 +109,9 @@ class DiskFeatureCache(MemoryFeatureCache):
 def _makers_of(part: Any) -> Iterator[Any]:
     """Its config, its code and its frozen weights."""
     yield {key: value for key, value in settings_of(part).items() if key != 'pretrained'}
-    yield transformers.__version__
+    yield transformers.__version__, _source_of(View), _source_of(Context)
+    yield [held.architecture for held in pretrained_parts(part).values()]
+    yield part.tokenizer.get_vocab() if hasattr(part, 'tokenizer') else None
     classes = {kind for module in part.modules() for kind in type(module).__mro__}
     for module in sorted({kind.__module__ for kind in classes}):
         if module.partition('.')[0] not in ('builtins', 'torch', 'transformers'):
@@ -140,11 +140,12 @@ def _hash(facts: Any) -> str:
 
 def _agree(stored: Features, fresh: Features, tolerance: float) -> bool:
     """Most tokens must, since on other hardware two queries of like confidence may swap."""
-    if {n: t.shape for n, t in stored.items()} != {n: t.shape for n, t in fresh.items()}:
+    if {n: t.shape[1:] for n, t in stored.items()} != {n: t.shape[1:] for n, t in fresh.items()}:
         return False
     for name, tensor in fresh.items():
-        new, old = (torch.atleast_1d(x).cpu().float() for x in (tensor, stored[name]))
-        new, old = (x.reshape(len(x), -1).nan_to_num() for x in (new, old))
+        # Each may have been padded to the longest row of its own call.
+        pair = [torch.atleast_1d(x).cpu().float().nan_to_num() for x in (tensor, stored[name])]
+        new, old = pad_sequence(pair, batch_first=True)[..., None].flatten(2)
         if ((new - old).norm(dim=1) > tolerance * new.norm(dim=1)).float().mean() > 0.5:
             return False
     return True

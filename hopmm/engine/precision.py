@@ -8,8 +8,7 @@ from torch import nn
 
 from hopmm.compat.cpu_bf16 import WidenedProducts
 from hopmm.errors import UserError
-from hopmm.models import Backbone
-from hopmm.models.token_source import TokenSource
+from hopmm.models import Backbone, HoP
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -27,14 +26,13 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == 'cpu' and torch.cpu._is_avx512_bf16_supported()
 
 
-def narrow_frozen_towers(model: nn.Module, device: torch.device) -> None:
+def narrow_frozen_towers(model: HoP) -> None:
     """Rounds their linear layers once, as autocast would in every call, and to the same effect."""
-    for source in filter(lambda part: isinstance(part, TokenSource), model.modules()):
-        for tower in filter(lambda part: isinstance(part, Backbone), source.children()):
+    for part in (model.encoder, *model.hints.values()):
+        for tower in filter(lambda child: isinstance(child, Backbone), part.children()):
             if not any(weight.requires_grad for weight in tower.parameters()):
-                for layer in filter(lambda part: type(part) is nn.Linear, tower.modules()):
+                for layer in filter(lambda child: type(child) is nn.Linear, tower.modules()):
                     layer.bfloat16()
-                Bf16Autocast(tower, device)  # for callers that come in below the model's forward
 
 
 class Bf16Autocast:
@@ -46,12 +44,18 @@ class Bf16Autocast:
         self._open: list[ExitStack] = []
         model.register_forward_pre_hook(self._enter)
         model.register_forward_hook(self._exit, always_call=True)
+        if isinstance(model, HoP):
+            model.autocast = self.entered
+
+    def entered(self) -> ExitStack:
+        contexts = ExitStack()
+        contexts.enter_context(torch.autocast(self.device_type, torch.bfloat16))
+        if self.is_emulated and not torch.is_grad_enabled():
+            contexts.enter_context(WidenedProducts())
+        return contexts
 
     def _enter(self, *_: Any) -> None:
-        self._open.append(ExitStack())
-        self._open[-1].enter_context(torch.autocast(self.device_type, torch.bfloat16))
-        if self.is_emulated and not torch.is_grad_enabled():
-            self._open[-1].enter_context(WidenedProducts())
+        self._open.append(self.entered())
 
     def _exit(self, *_: Any) -> None:
         self._open.pop().close()

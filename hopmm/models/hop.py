@@ -1,4 +1,5 @@
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -86,6 +87,8 @@ class HoP(BaseModel):
             self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **told)
         self.max_new_tokens = max_new_tokens
         self.feature_cache: FeatureCache | None = None
+        self.autocast: Callable[[], AbstractContextManager] = nullcontext
+        """The run's precision, for the methods that are also called outside `forward`."""
         self.train()
 
     def forward(
@@ -97,10 +100,8 @@ class HoP(BaseModel):
         **decoding: Listener,
     ) -> Any:
         """Gives the answer tokens' logits (`tensor`), their mean `loss`, answers (`predict`, which
-        may be given a `listener`), the LLM's inputs (`embed`), or `compute_tokens` (`features`).
+        may be given a `listener`), or the LLM's inputs (`embed`).
         """
-        if mode == 'features':
-            return self.compute_tokens(samples)
         visual = self.embed_frames(samples, without_hints)  # (frames, tokens, LLM width)
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
@@ -112,9 +113,7 @@ class HoP(BaseModel):
             return {'loss': cross_entropy(logits.float(), targets)}
         if mode == 'tensor':
             return logits
-        raise ValueError(
-            f"mode must be 'tensor', 'loss', 'predict', 'embed' or 'features', not {mode!r}"
-        )
+        raise ValueError(f"mode must be 'tensor', 'loss', 'predict' or 'embed', not {mode!r}")
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()
@@ -129,7 +128,8 @@ class HoP(BaseModel):
         reads = {name for source in self._token_sources() for name in source.reads}
         keys = [clip_key(sample, reads) for sample in samples]
         distinct = dict(zip(keys, samples, strict=True))
-        visual = self._embed_distinct(list(distinct.values()), without_hints)
+        with self.autocast():
+            visual = self._embed_distinct(list(distinct.values()), without_hints)
         if len(distinct) == len(samples):
             return visual
         count = iter(range(len(visual.mask)))
@@ -151,12 +151,13 @@ class HoP(BaseModel):
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
         """The encoder's tokens, and each hint's by name."""
         context = self._build_context(samples)
-        visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
-        context = context.adding(visual=visual)
-        return visual, {
-            name: run_source(hint, context, self.encoder, self.feature_cache)
-            for name, hint in self.hints.items()
-        }
+        with self.autocast():
+            visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
+            context = context.adding(visual=visual)
+            return visual, {
+                name: run_source(hint, context, self.encoder, self.feature_cache)
+                for name, hint in self.hints.items()
+            }
 
     def init_weights(self) -> None:
         """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
@@ -182,7 +183,9 @@ class HoP(BaseModel):
         return sum(len(self.llm.encode(sample, with_answer=True).answer) for sample in samples)
 
     def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
-        """Refuses a sample too long for the LLM."""
+        """Refuses a sample too long for the LLM. With a reducer that takes its real frames."""
+        if self.reducer is not None:
+            return
         frame_lengths: dict[Hashable, int] = {}
         for sample in samples:
             prompt = self.measure(sample, training, frame_lengths)
@@ -199,7 +202,8 @@ class HoP(BaseModel):
         """
         # Only where hints are appended does a frame's length depend on its question's.
         question = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
-        kinds = [(question, self.encoder.view.grid(frame)) for frame in sample.frames]
+        view = self.encoder.view
+        kinds = [(question, view.grid(f), self.reducer and view.content(f)) for f in sample.frames]
         for kind, frame in zip(kinds, sample.frames, strict=True):
             if kind not in frame_lengths:
                 tokens = self.embed_frames([replace(sample, frames=[frame])])

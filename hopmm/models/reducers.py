@@ -73,7 +73,8 @@ class AffinityMerge(DropPadding):
         targets = places.repeat(len(frames), 1)
         for row, grid in enumerate(visual.grids or ()):
             cells = places[: grid[0] * grid[1]][visual.mask[row, : grid[0] * grid[1]]]
-            maps = adaptive_avg_pool2d(guide.take([row]).maps().detach().float(), grid)
+            source = guide if guide.mask[row].any() else visual  # as when a probe masks the hint
+            maps = adaptive_avg_pool2d(source.take([row]).maps().detach().float(), grid)
             count = max(round(self.keep * len(cells)), 1)
             targets[row, cells] = cells[_cluster(flatten_maps(maps)[0, cells], count)]
         side = None if visual.side is None else _average(visual.side, targets)

@@ -42,15 +42,15 @@ def cfg(toy_table, tmp_path):
 def test_a_rerun_goes_on_from_the_saved_answers(cfg, tmp_path, asked):
     out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
     scores = runs.test(cfg, out=tmp_path / 'whole.jsonl')
-    asked.limit = 12 + 8
+    asked.limit = 12 + 6  # two clips
     with pytest.raises(Killed):
         runs.test(cfg, out=out)
-    assert len(read_rows(out)) == 8
+    assert len(read_rows(out)) == 6
     out.write_bytes(out.read_bytes()[:-20])  # as a kill in mid-write leaves it
     asked.clear()
     assert runs.test(cfg, out=out) == scores
-    assert len(asked) == 5 and read_rows(out) == read_rows(tmp_path / 'whole.jsonl')
-    assert runs.test(cfg, out=out) == scores and len(asked) == 5
+    assert len(asked) == 7 and read_rows(out) == read_rows(tmp_path / 'whole.jsonl')
+    assert runs.test(cfg, out=out) == scores and len(asked) == 7
 
     rows = read_rows(table)
     rows[3]['question'] = 'Reworded?'
@@ -139,3 +139,10 @@ def test_a_clip_is_answered_by_one_process(toy_table, tmp_path):
     clips = [{loop.records[row].clip for rows in plan for row in rows} for plan in plans]
     assert sorted(map(len, clips)) == [1, 1, 2]
     assert sorted(row for plan in plans for rows in plan for row in rows) == list(range(12))
+
+
+def test_answers_from_bf16_over_fp32_weights_are_taken_up(cfg, tmp_path, asked):
+    """Such files carry the fingerprint that an fp32 run still writes."""
+    scores = runs.test(cfg, out=tmp_path / 'out.jsonl')
+    cfg.precision = 'bf16'
+    assert runs.test(cfg, out=tmp_path / 'out.jsonl') == scores and len(asked) == 12

@@ -94,6 +94,6 @@ def test_a_cut_run_goes_on_and_a_spot_check_finds_wrong_features(configure, tmp_
 
 def test_a_disk_too_small_is_refused_first(configure, extracted, monkeypatch):
     monkeypatch.setattr(shutil, 'disk_usage', lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(UserError, match=r'the features of 4 frames need .* GB more'):
+    with pytest.raises(UserError, match=r'the features of 4 clips need .* GB more'):
         fill_cache(configure(), ['train'])
     assert set(extracted.values()) == {1}

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
+from projects.ego_state_hint import EgoStateHint
+from projects.qa_vit import QAViTEncoder
 from tests.apis.test_export import QWEN3_VL_PARTS
 from tests.helpers import (
     PAPER_PARTS,
@@ -84,8 +86,6 @@ def test_logits_gradients_and_answers_are_those_of_each_question_alone(parts, ll
 
 
 def test_what_a_part_reads_is_not_shared():
-    from projects.ego_state_hint import EgoStateHint
-
     ego = dict(type=EgoStateHint, scales=dict(speed=1))
     batch = [replace(BATCH[0], question=q, fields={'speed': s}) for q, s in ('a1', 'b1', 'c2')]
     assert tiny_model().embed_frames(batch).originals is None
@@ -99,3 +99,17 @@ def test_in_bf16_rounding_the_towers_once_changes_nothing(monkeypatch):
     wide = wake_fusion(build(cfg, precision='bf16'))
     assert torch.bfloat16 in {weight.dtype for weight in narrow.encoder.parameters()}
     assert torch.equal(narrow(BATCH[:2]), wide(BATCH[:2]))
+
+
+@pytest.mark.parametrize(
+    'parts',
+    [
+        SMALL_PARTS,
+        dict(PAPER_PARTS, encoder=dict(type=QAViTEncoder), hints=None, fusion=None),
+        pytest.param(QWEN3_VL_PARTS, marks=needs_qwen3_vl),
+    ],
+    ids=['smolvlm', 'qa-vit', 'qwen3-vl'],
+)
+def test_a_prompt_is_measured_alike_in_bf16(parts):
+    wide, narrow = (build(shrink(parts), precision=p, for_training=False) for p in ('fp32', 'bf16'))
+    assert narrow.measure(BATCH[0], True, {}) == wide.measure(BATCH[0], True, {})
