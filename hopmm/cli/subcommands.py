@@ -7,7 +7,8 @@ def add_subcommands(parser: ArgumentParser, modules: Mapping[str, ModuleType]) -
     """A command is a module with a docstring, `add_arguments`, and `run` or commands of its own."""
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
     for name, module in modules.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        summary = str(module.__doc__).replace('%', '%%')  # argparse formats it
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         if hasattr(module, 'run'):
             command.set_defaults(run=module.run)

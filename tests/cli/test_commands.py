@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hopmm import list_models
-from hopmm.cli import main
+from hopmm.cli import _COMMANDS, main
 from tests.helpers import HOP, error_of, read_rows, run_options, run_program
 
 
@@ -115,3 +115,10 @@ def test_a_model_that_cannot_be_downloaded(tmp_path):
     assert (done.returncode, done.stdout) == (2, '')
     assert 'Traceback' not in done.stderr
     assert 'model.llm: cannot download nobody/nothing' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize('command', ['', *_COMMANDS, 'data check', 'data split', 'data convert'])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match='0'):
+        main([*command.split(), '--help'])
+    assert capsys.readouterr().out.startswith(f'usage: hopmm {command}')
