@@ -10,6 +10,7 @@ from hopmm.models import Backbone
 from hopmm.models.token_source import FRAMES_AT_ONCE
 from hopmm.structures import Sample
 
+_GAPS = 0.25  # as measured with glibc's; CUDA's caching allocator has not been
 _NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
 
 
@@ -40,26 +41,30 @@ def estimate_memory(
     with ProductCounter() as counter:
         visual, hints = model.compute_tokens(batch) if batch[0].frames else (None, {})
         prompts = [model.measure(sample, True, {}) for sample in batch]
-    teachers = (
-        4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
-    )  # freed before the LLM runs
+    # They are freed before the LLM runs.
+    teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
     activations = _fusion_bytes(visual, hints, model.llm.width, size) if visual else 0
     length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
     answers = sum(len(prompt.answer) for prompt in prompts)
     activations += _llm_bytes(model.llm, len(batch) * length, answers, size)
-    return {
+    parts = {
         'frozen weights': _frozen_bytes(model, size),
         'trainable weights, gradients, AdamW': states,
         'working copies of those': copies,
         'activations': max(activations, teachers),
     }
+    return {**parts, 'gaps that the allocator leaves': _GAPS * sum(parts.values())}
 
 
 def _frozen_bytes(model: Any, size: int) -> float:
     packed = {w for w in model.llm.layers.parameters() if w.ndim == 2 and model.llm.quantize}
-    towers = (part for part in model.modules() if isinstance(part, Backbone))
-    linears = (x for tower in towers for x in tower.modules() if type(x) is torch.nn.Linear)
-    narrow = {*model.llm.parameters(), *(layer.weight for layer in linears)}
+    llm = list(model.llm.parameters())
+    towers = (
+        part for part in model.modules() if isinstance(part, Backbone) and part is not model.llm.lm
+    )
+    narrow = {x.weight for tower in towers for x in tower.modules() if type(x) is torch.nn.Linear}
+    if model.llm.lora is not None or not any(weight.requires_grad for weight in llm):
+        narrow.update(llm)
     return sum(
         w.numel() * (_NF4_BYTES if w in packed else size if w in narrow else 4)
         for w in model.parameters()
