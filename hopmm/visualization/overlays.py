@@ -31,11 +31,13 @@ def principal_colours(tokens: np.ndarray, content: Box) -> np.ndarray:
     is_real = np.isfinite(tokens).all(axis=-1)
     if not (inside := cells_in(content, tokens.shape) & is_real).any():
         return np.full((*inside.shape, 3), _GREY)
+    # At unit length, or a ViT's few long tokens would take all three components.
+    tokens = tokens / np.linalg.norm(tokens, axis=-1, keepdims=True).clip(1e-9)
     centred = tokens - tokens[inside].mean(axis=0)
     axes = np.linalg.svd(centred[inside], full_matrices=False)[2][:3]
     axes *= np.where(axes.sum(axis=1, keepdims=True) < 0, -1, 1)  # SVD leaves their signs open
     components = np.pad(centred @ axes.T, ((0, 0), (0, 0), (0, 3 - len(axes))))
-    low, high = np.percentile(components[inside], [2, 98], axis=0)  # ViTs have outlying tokens
+    low, high = np.percentile(components[inside], [2, 98], axis=0)
     colours = np.clip((components - low) / np.maximum(high - low, 1e-9), 0, 1)
     return np.where(is_real[..., None], colours, _GREY)
 

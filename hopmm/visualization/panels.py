@@ -95,8 +95,9 @@ def _draw_regions(picture: Image.Image, regions: Sequence[Region], axes: Axes) -
     colours = palette[[labels.index(region.label) for region in regions]]
     owners = owners_of_pixels(regions, picture.size)
     axes.imshow(colours[owners] * np.where(owners[..., None] < 0, 0, [1, 1, 1, 0.6]))
-    for index, (region, colour) in enumerate(zip(regions, colours, strict=True)):
-        is_named = region.score >= _CONFIDENT or index < 3
+    for index in reversed(range(len(regions))):  # the most confident on top
+        region, colour = regions[index], colours[index]
+        is_named = region.score >= _CONFIDENT or index == 0
         if region.box is not None:
             x, y, right, bottom = np.clip(region.box, 0, 1) * np.tile(picture.size, 2) - 0.5
             style = dict(fill=False, color=colour, linewidth=1.5 if is_named else 0.5)
@@ -123,11 +124,11 @@ def _draw_shares(shown: FrameExplanation, axes: Axes) -> None:
             shares.append(share[inside].mean())
             even.append(counts[name] / max(sum(counts.values()), 1))
     places = range(len(names))
-    axes.bar_label(axes.barh(places, shares, color='lightsteelblue'), fmt='{:.1%}', padding=6)
+    axes.barh(places, shares, color='lightsteelblue')
     axes.plot(even, places, '|', color='black', markersize=14, label='share of the tokens')
     axes.set(xlim=(0, 1.2), xticks=[], yticks=places, yticklabels=[])
     for place, name in enumerate(names):
-        axes.text(1.18, place, name, ha='right', va='center')
+        axes.text(1.18, place, f'{name}  {shares[place]:.1%}', ha='right', va='center')
     axes.tick_params(left=False)
     axes.set_ylim(len(names) + 0.2, -0.6)
     axes.legend(loc='lower right', fontsize=8, frameon=False)

@@ -62,7 +62,7 @@ def test_principal_colours_leave_the_padding_out():
     tokens[1, 0] = np.nan
     assert principal_colours(tokens, (0, 0, 1, 1))[1, 0].tolist() == [0.5] * 3
     red = principal_colours(tokens, (0, 0.25, 1, 0.75))[2:6, :, 0]
-    assert abs(red[:, 4:].mean() - red[:, :4].mean()) > 0.8
+    assert abs(red[:, 4:].mean() - red[:, :4].mean()) > 0.6
 
 
 @torch.no_grad()

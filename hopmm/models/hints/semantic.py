@@ -52,6 +52,8 @@ class QuerySemantic(QueryHint):
             config.num_queries, config.hidden_size, config.num_labels, top_k, label_embedding
         )
         self.teacher = teacher
+        # First among its modules: the fingerprint in saved answers follows the tensors' order.
+        self._modules = {'teacher': teacher, **self._modules}
         self.image_size = check_box(image_size)
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
