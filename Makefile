@@ -3,6 +3,8 @@ VENV := .venv
 # With xtuner, and so with the versions that it pins. The core has to work with them too.
 PINNED_VENV := .venv-pinned
 EXTRAS := dev
+# The tests' models are too small to use a second thread, so files run side by side instead.
+PYTEST_OPTIONS := --numprocesses 2 --dist loadfile
 
 MODEL := small
 DATA :=
@@ -20,13 +22,13 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy
 
 test: lint
-	$(VENV)/bin/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow"
 
 test-slow: $(VENV)/.installed
-	$(VENV)/bin/pytest -m slow
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m slow
 
 test-pinned: $(PINNED_VENV)/.installed
-	$(PINNED_VENV)/bin/pytest -m "not slow or xtuner"
+	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner"
 
 test-all: test test-slow test-pinned
 

@@ -92,7 +92,7 @@ def _check_shapes(trial: _Trial) -> Iterator[str]:
     if tokens.mask.dtype != torch.bool or tokens.mask.shape != tokens.values.shape[:2]:
         raise UserError('its mask must be bool, of shape (frames, tokens), True for real tokens')
     if not tokens.values.is_floating_point() or not tokens.values[tokens.mask].isfinite().all():
-        yield 'its real tokens must be finite floats; mask those that have no value'
+        raise UserError('its real tokens must be finite floats; mask those that have no value')
     if not tokens.mask.any():
         yield 'its mask hides every token; True marks the real ones (does it need `fields`?)'
     grids = tokens.grids or [(0, 0)] * len(tokens.mask)

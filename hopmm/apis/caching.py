@@ -47,7 +47,7 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
         ]
         for each in datasets:
             use_sampling(each, model.video)
-        dataset = ConcatDataset(datasets)
+        dataset: Any = ConcatDataset(datasets)
         infos = (each.get_data_info(index) for each in datasets for index in range(len(each)))
         rows, clips = _distinct_rows(model, infos)
         on_main_process(_check_room, model, dataset, rows, clips)

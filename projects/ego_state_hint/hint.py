@@ -1,11 +1,12 @@
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from hopmm import UserError
+from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Hint
 from hopmm.readers.values import is_blank, spelt_list
 from hopmm.registry import HINTS
@@ -48,10 +49,13 @@ class EgoStateHint(Hint):
 
 def _read(fields: Mapping[str, Any], name: str, clip: Clip) -> float:
     """A cell holds one number for the clip, or a list with one for each frame."""
+    if not fields:  # as in a text-only row, or a question without --field
+        warnings.warn(f'no "{name}" is given, so EgoStateHint masks it', HopmmWarning, stacklevel=1)
+        return math.nan
     if name not in fields:
         raise UserError(
             f'EgoStateHint needs the column "{name}", empty where it is not known; '
-            f'the row has {", ".join(fields) or "no other columns (without a table, see --field)"}'
+            f'the row has {", ".join(fields)}'
         )
     cell = spelt_list(fields[name]) or fields[name]
     if isinstance(cell, list | tuple):

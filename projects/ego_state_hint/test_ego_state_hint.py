@@ -37,6 +37,8 @@ def test_it_trains_on_a_tables_columns(tmp_path):
     rising, steady = tokens(speed='[3, 9]', steering=''), tokens(speed=3, steering=0)
     assert rising.mask.tolist() == [[True, False]] * 2 and steady.mask.all()
     assert (rising.values[:, 0] == steady.values[:, 0]).all(dim=1).tolist() == [True, False]
+    with pytest.warns(match='is given, so EgoStateHint masks it'):
+        assert not tokens().mask.any()
     for fields, message in [
         (dict(Speed=3, steering=0), 'needs the column "speed".*the row has Speed, steering'),
         (dict(speed='3 km/h', steering=0), '"speed" must be a number'),

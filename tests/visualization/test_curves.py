@@ -8,7 +8,7 @@ from tests.helpers import logged, tiny_config
 
 def test_the_curves_are_what_was_logged_and_a_resumed_run_replaces_its_steps(toy_table, tmp_path):
     runs.train(tiny_config(toy_table, tmp_path, {'train_cfg.max_iters': 3}))
-    first, second, _ = logged(tmp_path)
+    (first, second, _), scores = logged(tmp_path), logged(tmp_path, 'accuracy')
     resumed = tmp_path / '99999999_000000/vis_data/scalars.json'
     resumed.parent.mkdir(parents=True)
     resumed.write_text('{"loss": 1.0, "step": 3}\n{"loss": 2.0, "st')
@@ -16,7 +16,7 @@ def test_the_curves_are_what_was_logged_and_a_resumed_run_replaces_its_steps(toy
     figure = draw_curves(curves, ['loss', 'accuracy'], window=2)
     loss, accuracy = (axes.lines[0].get_xydata().T.tolist() for axes in figure.axes)
     assert loss == [[1, 2, 3], [first, (first + second) / 2, (second + 1) / 2]]
-    assert accuracy == [[3], logged(tmp_path, 'accuracy')]
+    assert accuracy == [[3], scores]
     with pytest.raises(UserError, match='los was not logged; the keys are accuracy'):
         draw_curves(curves, ['los'])
     resumed.write_text('loss: 1\n{}')
