@@ -1,6 +1,5 @@
 """Seconds, memory and stages of a piece of work, and their report."""
 
-import ctypes
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 
+from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.evaluation.tables import as_columns
 
 Stages = Mapping[str, list[tuple[Any, str]]]
@@ -115,11 +115,6 @@ def report(results: Mapping[str, Timings]) -> str:
             ]
         )
     return as_columns(rows)
-
-
-def release_freed_memory() -> None:
-    with suppress(AttributeError, OSError, TypeError):  # glibc alone has it
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _reset_peak(device: torch.device) -> None:

@@ -13,7 +13,8 @@ from PIL import Image
 
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting, stages_of
-from hopmm.benchmark.timing import Timings, release_freed_memory
+from hopmm.benchmark.timing import Timings
+from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError

@@ -6,10 +6,12 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
 
+from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.errors import UserError
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
@@ -17,6 +19,7 @@ from hopmm.serving.reading import Question
 from hopmm.structures import Progress
 
 _LINGER = 0.01  # seconds that an idle model waits, so that requests sent together run together
+_TRIM_EVERY = 5  # batches
 _Result = TypeVar('_Result')
 
 
@@ -81,6 +84,7 @@ class Batcher:
         self._changed = threading.Condition()
         self._thread = ThreadPoolExecutor(1, 'model')
         self._is_running = False
+        self._batches = count(1)
 
     @contextmanager
     def slot(self) -> Iterator[None]:
@@ -126,6 +130,8 @@ class Batcher:
             jobs, self._waiting = self._waiting[:size], self._waiting[size:]
         try:
             self._answer(jobs)
+            if next(self._batches) % _TRIM_EVERY == 0:
+                release_freed_memory()
         finally:
             with self._changed:
                 self._is_running = False
