@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from hopmm.compat.cpu_attention import attend_with_mass
 from hopmm.errors import UserError, require_positive_int
+from hopmm.models.fusions.repeats import Repeats, find_repeats
 from hopmm.structures import Tokens
 
 
@@ -34,7 +36,10 @@ class CrossAttention(nn.Module):
 
     def forward(self, queries: Tensor, sources: Iterable[Tokens]) -> Tensor:
         """A row in which the sources have no real token gives zeros."""
-        query, key, keys, bias = self._prepare(queries, list(sources))
+        sources = list(sources)
+        if repeats := find_repeats(queries, sources):
+            return self.output(self._mix_repeats(queries, repeats).transpose(1, 2).flatten(2))
+        query, key, keys, bias = self._prepare(queries, sources)
         value = self._by_head(self.value(keys.values))
         mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias)
         return self.output(mixed.transpose(1, 2).flatten(2)) * keys.mask.any(dim=1)[:, None, None]
@@ -49,6 +54,23 @@ class CrossAttention(nn.Module):
         weights = torch.stack(rows) * keys.mask[:, None]
         parts = weights.split([source.mask.shape[1] for source in sources], dim=-1)
         return torch.stack([part.sum(-1) for part in parts], dim=-1)
+
+    def _mix_repeats(self, queries: Tensor, repeats: Repeats) -> Tensor:
+        """Attends once to what rows share. For each row, all that is then one key among its own."""
+        query, key, keys, bias = self._prepare(queries[repeats.firsts], repeats.shared)
+        value = self._by_head(self.value(keys.values))
+        mixed, mass = attend_with_mass(query, key, value, bias)
+        own = Tokens.join(repeats.own)
+        key, value = (self._by_head(layer(own.values)).float() for layer in (self.key, self.value))
+        bias = torch.cat([self._key_bias(source) for source in repeats.own], dim=1)
+        bias, scaled = bias.masked_fill(~own.mask, -torch.inf), query.float() / key.shape[-1] ** 0.5
+        rows = []
+        with torch.autocast('cpu', enabled=False):  # the mass is exact only beside fp32 logits
+            for row, kind in enumerate(repeats.kinds):
+                logits = [mass[kind, ..., None], scaled[kind] @ key[row].mT + bias[row]]
+                weights = torch.cat(logits, dim=-1).softmax(-1)
+                rows.append(weights[..., :1] * mixed[kind] + weights[..., 1:] @ value[row])
+            return torch.stack([row.to(query.dtype) for row in rows])
 
     def _prepare(
         self, queries: Tensor, sources: Sequence[Tokens]

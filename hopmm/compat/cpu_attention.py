@@ -1,0 +1,13 @@
+"""PyTorch's CPU attention kernel also gives each query's log-sum-exp, but only by a private name.
+
+Can go when `scaled_dot_product_attention` returns that.
+"""
+
+import torch
+from torch import Tensor
+
+
+def attend_with_mass(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    """The mixed values and the log of the softmax's denominator, in fp32 and without gradients."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query.float(), key.float(), value.float(), attn_mask=bias.float())
