@@ -24,6 +24,7 @@ from hopmm.config import loading
 from hopmm.config.catalog import find_config
 from hopmm.datasets.toy import write_toy_table
 from hopmm.models.tiny import shrink
+from hopmm.study.plan import read_plan
 from tests.helpers import ROOT, read_rows
 from tests.layouts import write_video
 
@@ -87,6 +88,8 @@ def desk(toy_root, tmp_path, monkeypatch):
         with open(data / 'custom' / f'{name}.csv', 'w', newline='') as file:
             whole = (row | {'images': tmp_path / row['images']} for row in content)
             csv.writer(file).writerows([columns, *([r[key] for key in columns] for r in whole)])
+    study = re.search(r'# mine.py\n(.*?)```', (ROOT / 'docs/studies.md').read_text(), re.S)
+    Path('mine.py').write_text(study[1])
     with open('baseline.jsonl', 'w') as file:
         file.writelines(f'{{"id": "{row["id"]}", "answer": "No."}}\n' for row in rows)
 
@@ -140,6 +143,8 @@ def works(program, words, monkeypatch):
     elif program == 'python' and words[0] in ('tools/train.py', 'tools/test.py'):
         program, words = 'hopmm', [Path(words[0]).stem, *words[1:]]
     if program == 'hopmm':
+        if words[0] == 'study':  # its runs are other processes, whose models would not be tiny
+            return parses(monkeypatch, lambda: main(words)) and bool(read_plan(words[1]).variants)
         if '--split' in words or words[-1] in ('train.jsonl', 'val.jsonl', 'test.jsonl'):  # BDD-X
             return parses(monkeypatch, lambda: main(words))
         if words[0] == 'train' and '--work-dir' not in words:  # another page may have trained it

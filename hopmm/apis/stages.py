@@ -25,7 +25,8 @@ def train_stages(
         options: `--cfg-options`. Each stage gets those that it has a place for.
     """
     cfg = load_config(config)
-    results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in _needs(cfg)]
+    needs = earlier_stages(cfg)
+    results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in needs]
     options = list(_options_for(cfg.model, options))
     work_dir = Path('work_dirs', Path(cfg.filename).stem + ('_tiny' if tiny else ''))
     if _has_finished(work_dir):
@@ -46,7 +47,7 @@ def train_stages(
     return work_dir
 
 
-def _needs(cfg: Config) -> Iterator[tuple[str, str]]:
+def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
     """Each key that holds `work_dirs/NAME`, where NAME is a config's, and that name."""
     hints = cfg.model.get('hints') or {}
     sources = {f'model.hints.{n}.pretrained': h.get('pretrained') for n, h in hints.items() if h}

@@ -20,6 +20,7 @@ from hopmm.cli import (
     quantize,
     score,
     serve,
+    study,
     test,
     train,
 )
@@ -40,6 +41,7 @@ _COMMANDS = {
     'test': test,
     'score': score,
     'compare': compare,
+    'study': study,
     'data': data,
     'cache': cache,
     'explain': explain,

@@ -36,5 +36,13 @@ def find_config(name_or_path: str | PathLike) -> Path:
     raise UserError(f'{path}: no such config file or model name; `hopmm list` shows the names')
 
 
+def find_study(name_or_path: str | PathLike) -> Path:
+    shipped = {path.stem: path for path in sorted(CONFIG_ROOT.glob('_studies_/*.py'))}
+    path = Path(name_or_path)
+    if not path.is_file() and str(path) not in shipped:
+        raise UserError(f'{path}: no such study file; those that ship are {", ".join(shipped)}')
+    return path if path.is_file() else shipped[str(path)]
+
+
 def _shipped() -> dict[str, Path]:
     return {path.stem: path for path in CONFIG_ROOT.glob('[!_]*/**/*.py')}

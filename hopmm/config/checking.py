@@ -69,14 +69,17 @@ _LOG_PACKAGES = {'TensorboardVisBackend': 'tensorboard', 'WandbVisBackend': 'wan
 _CONSUMED = {'priority', 'convert_to_iter_based'}
 
 
+def check_top_key(key: str, where: str) -> None:
+    if key not in _TOP_LEVEL:
+        raise UserError(
+            f'{where}: nothing takes {key!r}; the keys are {", ".join(sorted(_TOP_LEVEL))}'
+        )
+
+
 def check_option(cfg: Config, key: str, value: Any) -> None:
     """Refuses a `--cfg-options` key that would be merged and then never read."""
     top, *inner = key.split('.')
-    if top not in _TOP_LEVEL:
-        raise UserError(
-            f'--cfg-options {key}: nothing takes {top!r}; the keys are '
-            f'{", ".join(sorted(_TOP_LEVEL))}'
-        )
+    check_top_key(top, f'--cfg-options {key}')
     if top == 'model' and inner[:-1] == ['hints'] and value is None:
         hints = cfg.get('model', {}).get('hints') or {}
         if inner[-1] not in hints:

@@ -15,12 +15,7 @@ def load_config(
     name_or_path: str | os.PathLike, options: Mapping[str, Any] | None = None
 ) -> Config:
     """Reads a config, applies `--cfg-options`, imports its plugins and checks its keys."""
-    path = find_config(name_or_path)
-    try:
-        with quiet_config_parsing():
-            cfg = Config.fromfile(str(path), import_custom_modules=False)
-    except Exception as error:  # a config is a program, and may raise anything
-        raise UserError(f'{path}: {type(error).__name__}: {first_line(error)}') from error
+    cfg = read_python_config(find_config(name_or_path))
     for key, value in (options or {}).items():
         check_option(cfg, key, value)
         try:
@@ -30,3 +25,11 @@ def load_config(
     import_plugins(cfg.get('custom_imports'))
     check_config(cfg)
     return cfg
+
+
+def read_python_config(path: os.PathLike) -> Config:
+    try:
+        with quiet_config_parsing():
+            return Config.fromfile(str(path), import_custom_modules=False)
+    except Exception as error:  # a config is a program, and may raise anything
+        raise UserError(f'{path}: {type(error).__name__}: {first_line(error)}') from error

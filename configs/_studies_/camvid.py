@@ -1,0 +1,24 @@
+# Do hints help SmolVLM-256M on CamVid-QA? It scores the test split, so choose no settings by it.
+_BASELINE = 'smolvlm-256m_camvid'
+_QUARTER = dict(dataset=dict(share=0.25))
+
+seeds = [0, 1, 2]
+apart = dict(drive='Seq05VD')  # the one drive that training has not seen
+common = dict(config='hop_smolvlm-256m_camvid')
+
+variants = {
+    'Baseline': dict(config=_BASELINE, curve='Baseline'),
+    'HoP': dict(curve='HoP'),
+    'Efficient HoP': 'efficient-hop_smolvlm-256m_camvid',
+    'Fusion, no hints': dict(model=dict(hints=dict(affinity=None, semantic=None, question=None))),
+    'Affinity alone': dict(model=dict(hints=dict(semantic=None, question=None))),
+    'Semantic alone': dict(model=dict(hints=dict(affinity=None, question=None))),
+    'Question alone': dict(model=dict(hints=dict(affinity=None, semantic=None))),
+    'No Question hint': 'hop-as_smolvlm-256m_camvid',
+    'Concatenation': dict(model=dict(fusion=dict(type='Concatenation'))),
+    'Self-cross': dict(model=dict(fusion=dict(type='SelfCrossAttention'))),
+    'Parallel': dict(model=dict(fusion=dict(type='ParallelCrossAttention'))),
+    'Sequential': dict(model=dict(fusion=dict(type='SequentialCrossAttention'))),
+    'Baseline, 25%': dict(config=_BASELINE, curve='Baseline', train_dataloader=_QUARTER),
+    'HoP, 25%': dict(curve='HoP', train_dataloader=_QUARTER),
+}

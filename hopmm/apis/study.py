@@ -1,0 +1,143 @@
+"""Trains and tests a study's variants and seeds, and writes its tables and plots."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from hopmm.apis.stages import earlier_stages, train_stages
+from hopmm.errors import UserError, require_positive_int
+from hopmm.evaluation import Scorer
+from hopmm.files import write_text
+from hopmm.study import tables
+from hopmm.study.plan import Plan, read_plan
+from hopmm.study.plots import draw_results
+from hopmm.study.results import collect, prepare_scorer
+from hopmm.study.runs import Run, plan_runs
+from hopmm.study.workers import Job, share_out, visible_gpus, work_through
+from hopmm.visualization.figures import save_figure
+
+
+class StudyReport(NamedTuple):
+    markdown: str
+    failed: list[str]
+    """The runs that were started and did not finish."""
+
+
+def run_study(
+    study: str | os.PathLike,
+    work_dir: str | os.PathLike | None = None,
+    only: Sequence[str] | None = None,
+    jobs: int | None = None,
+    processes: int | None = None,
+    tiny: bool = False,
+) -> StudyReport:
+    """Skips the runs that have finished, and resumes the others.
+
+    Args:
+        only: The variants to run; an empty list only reports. The tables have all the variants.
+        jobs: How many runs at once. By default as many as the GPUs allow.
+        processes: Of each run, in place of the study's own number.
+    """
+    for name, number in {'jobs': jobs, 'processes': processes}.items():
+        require_positive_int(name, 1 if number is None else number)
+    plan = read_plan(Path(study))
+    names = [variant.name for variant in plan.variants]
+    if unknown := [name for name in only or () if name not in names]:
+        raise UserError(f'{plan.file} has no variant {unknown[0]!r}; it has {"; ".join(names)}')
+    folder = Path(work_dir or Path('work_dirs', plan.file.stem + '_tiny' * tiny))
+    runs = [run for variant in plan.variants for run in plan_runs(variant, folder, tiny)]
+    for run in runs:
+        run.check_unchanged()
+    scorer = prepare_scorer(plan, runs)
+
+    wanted = [r for r in runs if r.variant.name in (names if only is None else only)]
+    # Every variant's first seed comes first, so that an unfinished study has a whole table.
+    left = [run for run in wanted if not run.has_finished]
+    left.sort(key=lambda run: run.variant.seeds.index(run.seed))
+    if left:
+        with _alone_in(folder):
+            _run_all(plan, left, jobs, processes or plan.processes)
+    failed = [run for run in left if not run.has_finished]
+    notes = [f'{run} failed; see {run.log}' for run in failed]
+    return StudyReport(_report(plan, runs, scorer, folder, notes), list(map(str, failed)))
+
+
+def _run_all(plan: Plan, runs: Sequence[Run], jobs: int | None, processes: int) -> None:
+    gpus = visible_gpus()
+    workers = share_out(gpus, processes, jobs)
+    for run in runs:
+        run.begin()
+    for name in dict.fromkeys(n for r in runs if not r.tiny for _, n in earlier_stages(r.cfg)):
+        try:
+            train_stages(name, processes)
+        except UserError as error:  # the runs that need it will fail, and the others need not
+            print(error)
+    everything = share_out(gpus, len(gpus) or len(workers) * processes, jobs=1)
+    work_through([_fill_cache(runs)], everything)
+    work_through([_train_and_test(run, plan.keep_checkpoints) for run in runs], workers)
+
+
+def _fill_cache(runs: Sequence[Run]) -> Job:
+    """For each run with a part or data that none before it had. A tiny model's is not worth it."""
+    stored: set[str] = set()
+    for run in runs:
+        cfg = run.cfg
+        if run.tiny or not cfg.feature_cache.folder:
+            continue
+        data = [cfg.train_dataloader.dataset, cfg.test_dataloader.dataset]
+        parts = [None, *(cfg.model.get('hints') or {}).values()]
+        needed = {repr([cfg.model.encoder, part, cfg.get('precision'), data]) for part in parts}
+        if not needed <= stored:
+            print(f'{run}: storing its frozen features')
+            if (yield ['cache', str(run.config), '--data', 'train', 'test'], run.log):
+                print(f'{run}: they are not stored, so it will compute them. {_last_line(run.log)}')
+            stored |= needed
+
+
+def _train_and_test(run: Run, keep_checkpoints: bool) -> Job:
+    steps: dict[str, list] = {
+        'training': ['train', run.config, '--resume', '--no-validate'],
+        'testing': ['test', run.config, run.folder, '--log-prob', '--out', run.predictions],
+    }
+    for step, arguments in steps.items():
+        print(f'{run}: {step}; the log is {run.log}')
+        if status := (yield [*arguments, *['--tiny'] * run.tiny], run.log):
+            print(f'{run}: failed with status {status}. {_last_line(run.log)}')
+            return
+    run.finish(keep_checkpoints)
+    print(f'{run}: finished')
+
+
+def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path, notes: list[str]) -> str:
+    results, remarks = collect(plan, runs, scorer)
+    if not results:
+        return '\n'.join(['No run has finished.', *notes])
+    markdown = tables.as_markdown(results, plan.reference, remarks + notes)
+    write_text(folder / 'results.md', markdown)
+    write_text(folder / 'results.tex', tables.as_latex(results, plan.reference, remarks + notes))
+    write_text(folder / 'results.csv', tables.as_csv(results))
+    for name, figure in draw_results(results, plan.reference).items():
+        save_figure(figure, folder / f'{name}.png')
+    print(f'The tables and plots are in {folder}')
+    return markdown.rstrip()
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / '.lock', timeout=0).acquire()
+    except Timeout as error:
+        raise UserError(f'another study is running in {folder}') from error
+    except OSError as error:
+        raise UserError(f'cannot write in {folder}: {error.strerror}') from error
+    with lock:
+        yield
+
+
+def _last_line(log: Path) -> str:
+    return log.read_text(encoding='utf-8', errors='replace').rstrip().rpartition('\n')[2]

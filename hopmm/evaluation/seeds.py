@@ -1,0 +1,53 @@
+"""Intervals over both the test's units and the training seeds."""
+
+from collections.abc import Hashable, Sequence
+from math import hypot
+from statistics import stdev
+
+import numpy as np
+
+from hopmm.evaluation.bootstrap import Estimate, estimate
+from hopmm.evaluation.measure import Measure
+
+
+def estimate_over_seeds(
+    measures: Sequence[Measure],
+    rows: Sequence[int],
+    units: Sequence[Hashable],
+    scale: float = 100,
+    minus: Sequence[Measure] | None = None,
+) -> Estimate:
+    """The mean of one measure a seed. With `minus`, which has the same seeds, the difference.
+
+    Resampling three seeds would give far too narrow an interval, so theirs is Student's. Its reach
+    and that of the units' interval are added as squares.
+    """
+    from scipy.special import stdtrit
+
+    other = _mean(minus) if minus else None
+    value, low, high = estimate(_mean(measures), rows, units, scale, other)
+    if low is None or high is None or len(measures) == 1:
+        return Estimate(value, low, high)
+    scores = scores_by_seed(measures, rows, scale)
+    if minus:
+        scores = scores - scores_by_seed(minus, rows, scale)
+    reach = stdtrit(len(scores) - 1, 0.975) * stdev(scores) / len(scores) ** 0.5
+    low, high = value - hypot(value - low, reach), value + hypot(high - value, reach)
+    if measures[0].is_share:
+        low, high = max(low, -scale if minus else 0), min(high, scale)
+    return Estimate(value, low, high)
+
+
+def scores_by_seed(measures: Sequence[Measure], rows: Sequence[int], scale: float) -> np.ndarray:
+    return scale * np.array([each.score(each.counts(rows).sum(axis=0)) for each in measures])
+
+
+def _mean(measures: Sequence[Measure]) -> Measure:
+    def score(sums: np.ndarray) -> np.ndarray:
+        parts = np.split(sums, len(measures), axis=-1)
+        return np.mean([each.score(x) for each, x in zip(measures, parts, strict=True)], axis=0)
+
+    def counts(rows: Sequence[int]) -> np.ndarray:
+        return np.hstack([each.counts(rows) for each in measures])
+
+    return Measure(counts, score, measures[0].is_share)

@@ -1,0 +1,1 @@
+"""Variants times seeds, from a study file to its tables. `hopmm study` calls it."""

@@ -1,0 +1,122 @@
+"""What a study file says."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hopmm.config.catalog import describe_models, find_config, find_study
+from hopmm.config.checking import check_top_key
+from hopmm.config.components import check_keys
+from hopmm.config.loading import read_python_config
+from hopmm.errors import UserError, require_positive_int
+
+_OF_A_STUDY = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
+_OF_A_VARIANT = ('config', 'seeds', 'control', 'curve', 'paper')
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    config: Path
+    changes: dict[str, Any]
+    """As in a config whose `_base_` is `config`."""
+    seeds: Sequence[int]
+    is_control: bool
+    curve: str | None
+    """The line that it is a point of, in the plot over shares of the training data."""
+    paper: dict[str, float]
+    """The paper's scores, by metric."""
+
+    @property
+    def slug(self) -> str:
+        return re.sub(r'[^\w+=.]+', '-', self.name.lower().replace('%', 'pct')).strip('-.')
+
+
+@dataclass(frozen=True)
+class Plan:
+    file: Path
+    variants: Sequence[Variant]
+    reference: str
+    processes: int
+    """Of each run."""
+    apart: Sequence[tuple[str, str]]
+    """Such as ('drive', 'Seq05VD'): rows that are also scored on their own."""
+    keep_checkpoints: bool
+
+
+def read_plan(name_or_path: str | Path) -> Plan:
+    file = find_study(name_or_path)
+    study = {k: v for k, v in read_python_config(file).to_dict().items() if not k.startswith('_')}
+    try:
+        return _plan(file, study)
+    except UserError as error:
+        raise UserError(f'{file}: {error}') from error
+
+
+def merged(base: Mapping, changes: Mapping) -> dict[str, Any]:
+    """Two sets of changes as one, so any `_delete_` is left for the config that they apply to."""
+    result = dict(base)
+    for key, value in changes.items():
+        nests = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if nests and not value.get('_delete_') else value
+    return result
+
+
+def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
+    check_keys(study, _OF_A_STUDY, 'study', 'a study')
+    entries = study.get('variants')
+    if not entries or not isinstance(entries, Mapping):
+        raise UserError("`variants` must be a dict such as {'HoP': dict(config='NAME')}")
+    common = {'seeds': study.get('seeds', [0, 1, 2]), **_as_dict(study.get('common', {}), 'common')}
+    variants = [_variant(file, name, common, entry) for name, entry in entries.items()]
+    folders: dict[str, str] = {}
+    for variant in variants:
+        if (first := folders.setdefault(variant.slug, variant.name)) != variant.name:
+            raise UserError(f'{first!r} and {variant.name!r} would share a folder; rename one')
+    reference = study.get('reference', variants[0].name)
+    if reference not in list(entries):
+        raise UserError(f'`reference` is {reference!r}, and the variants are {", ".join(entries)}')
+    require_positive_int('processes', processes := study.get('processes', 1))
+    apart = _as_dict(study.get('apart', {}), 'apart')
+    check_keys(apart, ('drive', 'tag'), 'apart', 'it')
+    groups = [(key, str(value)) for key, values in apart.items() for value in _as_list(values)]
+    return Plan(file, variants, reference, processes, groups, study.get('keep_checkpoints', True))
+
+
+def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
+    where = f'variants[{name!r}]'
+    if not isinstance(name, str) or not name[:1].isalnum() or not name.isprintable():
+        raise UserError(f'{where}: a name is one line, and starts with a letter or a digit')
+    entry = merged(common, {'config': entry} if isinstance(entry, str) else _as_dict(entry, where))
+    if not isinstance(entry.get('config'), str):
+        raise UserError(f'{where} needs a `config`: a name from `hopmm list`, or a file')
+    beside = file.parent / entry['config']
+    config = find_config(beside if beside.is_file() else entry['config']).resolve()
+    seeds = _as_list(entry['seeds'])
+    if not seeds or any(type(s) is not int or s < 0 for s in seeds) or len(set(seeds)) < len(seeds):
+        raise UserError(f'{where}: seeds must be different whole numbers from 0, not {seeds!r}')
+    changes = {key: value for key, value in entry.items() if key not in _OF_A_VARIANT}
+    for key in changes:
+        if '.' in str(key):
+            raise UserError(f'{where}: write {key!r} as nested dicts, as in a config')
+        check_top_key(key, where)
+    is_as_shipped = not changes.keys() & {'model', 'train_dataloader', 'test_dataloader'}
+    indexed = describe_models().get(entry['config'], {}).get('Paper', {}) if is_as_shipped else {}
+    paper = _as_dict(entry.get('paper', indexed), f'{where}.paper')
+    if not all(isinstance(score, int | float) for score in paper.values()):
+        raise UserError(f'{where}.paper must hold numbers, as in dict(lingo_judge=67.8)')
+    paper = {metric.lower().replace('-', '_'): score for metric, score in paper.items()}
+    is_control = bool(entry.get('control'))
+    return Variant(name, config, changes, seeds, is_control, entry.get('curve'), paper)
+
+
+def _as_dict(value: Any, where: str) -> Mapping:
+    if not isinstance(value, Mapping):
+        raise UserError(f'{where} must be a dict, not {value!r}')
+    return value
+
+
+def _as_list(value: Any) -> list:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,106 @@
+"""The finished runs' scores, by variant."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hopmm.config.components import build
+from hopmm.datasets.dataset import to_record
+from hopmm.errors import UserError
+from hopmm.evaluation import Estimate, Scorecard, Scorer
+from hopmm.evaluation.predictions import read_answers
+from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
+from hopmm.evaluation.tables import footnotes
+from hopmm.models.checkpoints.settings import changes_between
+from hopmm.readers import Record
+from hopmm.registry import DATASETS, METRICS
+from hopmm.study.plan import Plan, Variant
+from hopmm.study.runs import Run
+
+ALL = 'all'
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of one variant, by one metric, on all the test rows or on those that are shown apart."""
+
+    variant: Variant
+    rows: str
+    metric: str
+    share: float
+    """Of the training clips."""
+    by_seed: dict[int, float]
+    score: Estimate | None
+    difference: Estimate | None
+    """From the reference, over the seeds that both have finished."""
+
+
+def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
+    """Before any training, since it finds what would keep the runs from being compared."""
+    first = runs[0].cfg
+    for run in runs:
+        if changes := changes_between(_test_of(runs[0]), _test_of(run), ''):
+            raise UserError(
+                f'{run.variant.name} has another test than {runs[0].variant.name}: '
+                f'{"; ".join(changes.values())}; a study compares answers to the same questions'
+            )
+    dataset = build(DATASETS, first.test_dataloader.dataset, 'test_dataloader.dataset')
+    records = [to_record(dataset.get_data_info(index)) for index in range(len(dataset))]
+    for name, rows in _groups(plan, records).items():
+        if not rows:
+            raise UserError(f'{plan.file}: `apart` names {name}, which no test row has')
+    metric = build(METRICS, first.test_evaluator, 'test_evaluator')
+    return Scorer(records, metric.names, metric.resampling, metric.judge)
+
+
+def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Result], list[str]]:
+    """The results, and notes on them. With no finished run there are none."""
+    cards: dict[str, dict[int, Scorecard]] = {variant.name: {} for variant in plan.variants}
+    notes: list[str] = []
+    for run in runs:
+        if run.has_finished:
+            answers, remarks = read_answers(run.predictions, scorer.records)
+            cards[run.variant.name][run.seed] = scorer(answers)
+            notes += [f'{run}: {remark}' for remark in remarks]
+    card = next((card for by_seed in cards.values() for card in by_seed.values()), None)
+    if card is None:
+        return [], []
+    shares = {run.variant.name: run.cfg.train_dataloader.dataset.get('share', 1) for run in runs}
+    results = []
+    for group, rows in _groups(plan, card.records).items():
+        for metric in card.measures:
+            for variant in plan.variants:
+                reference = {} if variant.name == plan.reference else cards[plan.reference]
+                figures = _figures(cards[variant.name], reference, metric, rows)
+                results.append(Result(variant, group, metric, shares[variant.name], *figures))
+    head, *others = footnotes(card)
+    return results, [f'{head}, and over the seeds where there are several', *others, *notes]
+
+
+def _test_of(run: Run) -> dict[str, Any]:
+    dataset = {**run.cfg.test_dataloader.dataset, 'pipeline': None}  # a hint may need its own
+    return {'test_dataloader.dataset': dataset, 'test_evaluator': run.cfg.test_evaluator}
+
+
+def _figures(
+    cards: Mapping[int, Scorecard], reference: Mapping[int, Scorecard], metric: str, rows: list[int]
+) -> tuple[dict[int, float], Estimate | None, Estimate | None]:
+    if not cards:
+        return {}, None, None
+    card = next(iter(cards.values()))
+    scale = 1 if metric in card.protocol.unscaled else 100
+    own = {seed: each.measures[metric] for seed, each in cards.items()}
+    by_seed = dict(zip(own, scores_by_seed(list(own.values()), rows, scale).tolist(), strict=True))
+    score = estimate_over_seeds(list(own.values()), rows, card.units, scale)
+    if not (seeds := [seed for seed in own if seed in reference]):
+        return by_seed, score, None
+    paired, minus = [own[s] for s in seeds], [reference[s].measures[metric] for s in seeds]
+    return by_seed, score, estimate_over_seeds(paired, rows, card.units, scale, minus)
+
+
+def _groups(plan: Plan, records: Sequence[Record]) -> dict[str, list[int]]:
+    apart = {
+        f'{key} {value}': [n for n, record in enumerate(records) if getattr(record, key) == value]
+        for key, value in plan.apart
+    }
+    return {ALL: list(range(len(records))), **apart}

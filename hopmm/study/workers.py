@@ -1,0 +1,105 @@
+"""Runs hopmm's commands side by side, each on GPUs or CPU threads of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hopmm.errors import Terminated, UserError
+
+Job = Generator[tuple[Sequence[str], Path], int, None]
+"""Yields each command's arguments and its log file, and is sent its exit status."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    processes: int
+    environment: dict[str, str]
+
+    def start(self, arguments: Sequence[str], log: Path) -> subprocess.Popen:
+        launcher = ['-m', 'hopmm.cli.launch', '--standalone', '--local-addr=127.0.0.1']
+        launcher += [f'--nproc-per-node={self.processes}']
+        with log.open('ab') as output:
+            return subprocess.Popen(
+                [sys.executable, *launcher * (self.processes > 1), '-m', 'hopmm.cli', *arguments],
+                env={**os.environ, **self.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # so that Ctrl-C reaches it as SIGTERM, on which it saves
+            )
+
+
+def visible_gpus() -> list[str]:
+    count, named = torch.cuda.device_count(), os.environ.get('CUDA_VISIBLE_DEVICES')
+    return named.split(',')[:count] if named else list(map(str, range(count)))
+
+
+def share_out(gpus: Sequence[str], processes: int, jobs: int | None) -> list[Worker]:
+    """By default as many as the GPUs allow, or one. With more `jobs`, several share their GPUs."""
+    if gpus and len(gpus) < processes:
+        raise UserError(
+            f'each run takes {processes} GPUs, and there are {len(gpus)}; set --processes'
+        )
+    groups = [gpus[n : n + processes] for n in range(0, len(gpus) - processes + 1, processes)]
+    jobs = jobs or len(groups) or 1
+    threads = {'OMP_NUM_THREADS': str(max(torch.get_num_threads() // (jobs * processes), 1))}
+    devices = [{'CUDA_VISIBLE_DEVICES': ','.join(group)} for group in groups] or [{}]
+    return [Worker(processes, threads | devices[n % len(devices)]) for n in range(jobs)]
+
+
+def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
+    """Starts the jobs in order. When it is stopped, it waits for those at work to save."""
+    waiting = deque(jobs)
+    busy: dict[int, tuple[Job, subprocess.Popen]] = {}
+
+    def advance(number: int, job: Job, status: Any) -> None:
+        try:
+            busy[number] = job, workers[number].start(*job.send(status))
+        except StopIteration:
+            busy.pop(number, None)
+
+    with _noting_stops() as stops:
+        try:
+            while (waiting or busy) and not stops:
+                for number in range(len(workers)):
+                    if number not in busy and waiting:
+                        advance(number, waiting.popleft(), None)
+                    elif number in busy and (status := busy[number][1].poll()) is not None:
+                        advance(number, busy[number][0], status)
+                time.sleep(0.2)
+        finally:
+            for _, process in busy.values():
+                process.terminate()
+            for _, process in busy.values():
+                process.wait()
+    if stops:
+        raise Terminated('the study was stopped; the same command goes on with it')
+
+
+@contextmanager
+def _noting_stops() -> Iterator[list[int]]:
+    stops: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        stops.append(number)
+
+    kinds = [
+        getattr(signal, name) for name in ('SIGINT', 'SIGTERM', 'SIGHUP') if hasattr(signal, name)
+    ]
+    heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
+    previous = {kind: signal.signal(kind, note) for kind in heeded}
+    try:
+        yield stops
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)

@@ -1,0 +1,18 @@
+# Can the experiment tell a useful hint from a useless one? It never sees the test split.
+_ORACLE = dict(config='configs/oracle_smolvlm-256m_camvid.py', control=True)
+_NOISE = dict(config='configs/noise_smolvlm-256m_camvid.py', control=True)
+_BALANCED = dict(fusion=dict(balance=True))
+_TABLE = '{{$HOPMM_DATA:data}}/camvid/qa_train.jsonl'
+
+seeds = [0]
+common = dict(
+    train_dataloader=dict(dataset=dict(without_drives=['0006R0'])),
+    test_dataloader=dict(dataset=dict(ann_file=_TABLE, drives=['0006R0'])),
+)
+
+variants = {
+    'Baseline': 'smolvlm-256m_camvid',
+    'Oracle': _ORACLE,
+    'Oracle, balanced': dict(_ORACLE, model=_BALANCED),
+    'Noise, balanced': dict(_NOISE, model=_BALANCED),
+}

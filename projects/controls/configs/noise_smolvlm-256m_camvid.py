@@ -1,0 +1,6 @@
+# A control: as many tokens as the oracle has, of pure noise.
+_base_ = '../../../configs/hop/hop_smolvlm-256m_camvid.py'
+
+custom_imports = dict(imports=['projects.controls'])
+
+model = dict(hints=dict(affinity=None, semantic=None, question=None, noise=dict(type='NoiseHint')))

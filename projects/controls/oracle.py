@@ -1,0 +1,56 @@
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmcv.transforms import BaseTransform
+from PIL import Image
+from torch import nn
+
+from hopmm.errors import UserError
+from hopmm.models import Hint
+from hopmm.registry import HINTS, TRANSFORMS
+from hopmm.structures import Context, Features, Tokens
+
+_CLASSES, _SIDES = 11, 2
+_COLUMN = 'label_areas'
+
+
+@TRANSFORMS.register_module()
+class LoadLabelAreas(BaseTransform):
+    """Adds the share of the frame that each of CamVid's classes covers, on the left and right."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        image = Path(results['footage'].files[0])
+        path = Path(f'{image.parent}annot', f'{image.stem}.png')
+        if not path.is_file():
+            raise UserError(f'{image} has no label map {path}')
+        with Image.open(path) as file:
+            labels = np.asarray(file)
+        halves = np.array_split(labels, _SIDES, axis=1)
+        counts = [np.bincount(half.ravel(), minlength=_CLASSES)[:_CLASSES] for half in halves]
+        areas = (np.concatenate(counts) / labels.size).tolist()
+        return {**results, 'fields': {**results['fields'], _COLUMN: areas}}
+
+
+@HINTS.register_module()
+class OracleHint(Hint):
+    """A control that must help: for each class and side, a token that says whether it is there.
+
+    It reads the test set's labels, so its score is no model's.
+    """
+
+    reads = ('fields',)
+
+    def __init__(self, width: int = 256) -> None:
+        super().__init__()
+        self.out_width = width
+        self.tokens = nn.Parameter(torch.randn(_SIDES * _CLASSES, width))
+
+    def forward(self, features: Features, context: Context) -> Tokens:
+        # A question from outside the data set has no labels, and gets no tokens.
+        unknown = [torch.nan] * len(self.tokens)
+        rows = [fields.get(_COLUMN, unknown) for fields in context.fields]
+        areas = torch.tensor(rows, device=context.device)
+        signs = torch.where(areas > 0, 1, -1)
+        return Tokens(signs[..., None] * self.tokens, ~areas.isnan())

@@ -1,0 +1,198 @@
+import csv
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hopmm.apis.study import run_study
+from hopmm.cli import main
+from hopmm.config.loading import load_config
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.study import workers
+from hopmm.study.plan import read_plan
+from hopmm.study.runs import plan_runs
+from tests.helpers import ROOT, error_of, output_of, read_rows
+
+SHORT = """
+common = dict(
+    precision='fp32',
+    model=dict(max_new_tokens=2),
+    train_cfg=dict(max_iters=2, global_batch_size=2),
+    train_dataloader=dict(num_workers=0),
+    test_dataloader=dict(num_workers=0),
+    test_evaluator=dict(block=1))
+"""
+TWO = """
+seeds = [0, 1]
+apart = dict(drive='0006R0')
+variants = {
+    'Base': dict(config='smolvlm-256m_camvid', curve='Base'),
+    'Half | 50% & $x$': dict(
+        config='smolvlm-256m_camvid', curve='Base', control=True, paper={'Accuracy': 12.5},
+        train_dataloader=dict(dataset=dict(share=0.5))),
+}
+"""
+HALF = 'half-50pct-x'
+
+
+@pytest.fixture
+def study(toy_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text):
+        Path('mine.py').write_text(SHORT + text)
+        return 'mine.py'
+
+    return write
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The commands that the study starts. They run in this process, which saves their imports."""
+    commands = []
+
+    def start(_, arguments, log):
+        commands.append([str(word) for word in arguments])
+        log.write_text('the last line')
+        status = main(commands[-1])
+        return SimpleNamespace(poll=lambda: status)
+
+    monkeypatch.setattr(workers.Worker, 'start', start)
+    return commands
+
+
+def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, capsys):
+    file, folder = study(TWO), Path('work_dirs/mine_tiny')
+    assert 'not finished' in output_of(capsys, 'study', file, '--tiny', '--only', 'Base')
+    assert run_study(file, tiny=True).failed == []
+    assert [command[0] for command in started] == ['train', 'test'] * 4
+    for seed in (0, 1):
+        run = folder / HALF / f'seed-{seed}'
+        assert Checkpoint.open(run).meta['seed'] == seed
+        assert load_config(run.with_suffix('.py')).train_dataloader.dataset.share_seed == seed
+
+    # Tiny models answer nothing rightly, so give them answers whose scores are known.
+    questions = read_rows(toy_data / 'camvid' / 'qa_test.jsonl')
+    for name, right in {'base/seed-0': 3, 'base/seed-1': 6, f'{HALF}/seed-0': 9}.items():
+        rows = [dict(id=q['id'], answer=q['answer'] * (n < right)) for n, q in enumerate(questions)]
+        (folder / name / 'predictions.jsonl').write_text('\n'.join(map(json.dumps, rows)))
+    (folder / HALF / 'seed-1' / 'run.json').unlink()
+    printed = output_of(capsys, 'study', file, '--tiny', '--report')
+    assert len(started) == 8 and printed == (folder / 'results.md').read_text()
+    with (folder / 'results.csv').open() as table:
+        rows = [(r['rows'], r['score'], r['difference'], r['paper']) for r in csv.DictReader(table)]
+    assert rows == [
+        ('all', '37.5', '', ''),
+        ('all', '75.0', '50.0', '12.5'),
+        ('drive 0006R0', '25.0', '', ''),
+        ('drive 0006R0', '50.0', '50.0', ''),
+    ]
+    assert r'| Half \| 50% \& \$x\$ (control) | 75.0 [' in printed and '| 75.0, - |' in printed
+    assert r'Half \textbar{} 50\% \& \$x\$ (control) & 75.0' in (folder / 'results.tex').read_text()
+    assert all((folder / f'{name}.png').stat().st_size for name in ('scores', 'shares'))
+
+    study(TWO.replace('share=0.5', 'share=0.75'))
+    assert 'share was 0.5 and is now 0.75' in error_of(capsys, 'study', file, '--tiny')
+
+
+def test_a_failed_run_stops_no_other_and_can_be_mended(study, started, capsys):
+    text = """
+seeds, keep_checkpoints = [0], False
+variants = {
+    'Odd': dict(config='hop_smolvlm-256m_camvid', model=dict(fusion=dict(num_heads=%d))),
+    'Base': 'smolvlm-256m_camvid',
+}"""
+    printed = output_of(capsys, 'study', study(text % 7), '--tiny', status=1)
+    assert '| Odd | not finished |' in printed and 'Odd, seed 0 failed; see' in printed
+    assert '| Base | 0.0 [' in printed
+    assert 'failed' not in output_of(capsys, 'study', study(text % 2), '--tiny')
+    assert [Path(command[1]).parent.name for command in started[3:]] == ['odd', 'odd']
+    assert not list(Path().rglob('*.safetensors'))
+
+
+@pytest.mark.parametrize(
+    ('text', 'message'),
+    [
+        ('', '`variants` must be a dict'),
+        ("variants = dict(a='%s')\nseed = 1", 'study.seed: a study takes no such key'),
+        ("variants = dict(a='%s')\nseeds = [1, 1]", 'seeds must be different'),
+        ("variants = dict(a='%s')\nreference = 'b'", "`reference` is 'b'"),
+        ("variants = dict(a='%s')\napart = dict(drive='x')", 'drive x, which no test row has'),
+        ("variants = {'a b': '%s', 'A, b': '%s'}", 'would share a folder'),
+        ("variants = {'=1+1': '%s'}", 'starts with a letter or a digit'),
+        ("variants = dict(a='nothing')", 'no such config'),
+        ("variants = dict(a={'config': '%s', 'model.video': None})", 'as nested dicts'),
+        ("variants = dict(a=dict(config='%s', modle={}))", "nothing takes 'modle'"),
+        ("variants = dict(a=dict(config='%s', train_cfg=dict(epochs=2)))", 'a: train_cfg.epochs'),
+        (
+            "variants = dict(a='%s', b=dict(config='%s', test_evaluator=dict(block=2)))",
+            'b has another test than a: test_evaluator.block was 1 and is now 2',
+        ),
+    ],
+)
+def test_a_faulty_study_is_refused_before_anything_runs(study, text, message):
+    with pytest.raises(UserError, match=message):
+        run_study(study(text.replace('%s', 'smolvlm-256m_camvid')))
+    assert not Path('work_dirs').exists()
+
+
+def test_runs_share_one_cache_and_each_part_is_stored_once(study, monkeypatch):
+    commands = []
+
+    def start(_, arguments, log):
+        commands.append((arguments[0], Path(arguments[1]).parent.name))
+        log.touch()
+        return SimpleNamespace(poll=lambda: 1)
+
+    monkeypatch.setattr(workers.Worker, 'start', start)
+    names = dict(a='hop-as_smolvlm-256m_camvid', b='smolvlm-256m_camvid')
+    assert len(run_study(study(f'variants = {names}')).failed) == 6
+    assert commands == [('cache', 'a'), *[('train', 'a'), ('train', 'b')] * 3]
+    folder = repr(str(Path('work_dirs/mine/features').absolute()))
+    assert all(folder in path.read_text() for path in Path('work_dirs/mine').glob('*/*.py'))
+
+
+def test_gpus_are_shared_out_without_overlap():
+    def devices(*arguments):
+        return [w.environment.get('CUDA_VISIBLE_DEVICES') for w in workers.share_out(*arguments)]
+
+    assert devices(list('4567'), 1, None) == list('4567')
+    assert devices(list('01234'), 2, None) == ['0,1', '2,3']
+    assert devices(list('01'), 1, 3) == list('010')
+    assert devices([], 2, None) == [None]
+    with pytest.raises(UserError, match='takes 8 GPUs, and there are 2'):
+        devices(list('01'), 8, None)
+
+
+@pytest.mark.parametrize(
+    'file',
+    [*ROOT.glob('configs/_studies_/*.py'), ROOT / 'projects/controls/camvid-controls.py'],
+    ids=lambda path: path.stem,
+)
+def test_each_shipped_study_has_valid_configs(file, tmp_path):
+    variants = {variant.name: variant for variant in read_plan(file).variants}
+    assert all(plan_runs(variant, tmp_path, False) for variant in variants.values())
+    if file.stem.startswith('lingoqa'):
+        assert variants['HoP'].paper['lingo_judge'] == 67.8
+
+
+@pytest.mark.slow
+def test_a_stopped_study_saves_and_goes_on_in_real_processes(study):
+    text = "seeds = [0]\nvariants = dict(a=dict(config='smolvlm-256m_camvid', **_long))"
+    long = '_long = dict(train_cfg=dict(max_iters=150))\n'
+    command = [sys.executable, '-m', 'hopmm.cli', 'study', study(long + text), '--tiny']
+    command += ['--processes', '2']
+    run = Path('work_dirs/mine_tiny/a/seed-0')
+    with subprocess.Popen(command) as first:
+        while not list(run.glob('*/vis_data/scalars.json')) and first.poll() is None:
+            time.sleep(0.05)
+        first.send_signal(signal.SIGINT)
+    assert first.returncode == 143 and 0 < Checkpoint.open(run).meta['iter'] < 150
+    assert subprocess.run(command).returncode == 0
+    assert Checkpoint.open(run).meta['iter'] == 150 and (run.parents[1] / 'results.md').exists()
