@@ -115,14 +115,15 @@ def test_parameter_counts_are_the_papers(name, millions):
 
 @pytest.mark.parametrize('balance', [False, True])
 @pytest.mark.parametrize('scale', [1, 30])  # at 30, the logits are in the thousands
-def test_rows_that_differ_in_a_few_keys_share_the_rest_and_give_the_same(balance, scale):
+@pytest.mark.parametrize('asks', [False, True])
+def test_rows_that_differ_in_a_few_keys_share_the_rest_and_give_the_same(balance, scale, asks):
     torch.manual_seed(0)
     layer, rows = CrossAttention(16, 4, balance, zero_output=False), [0, 1, 0, 1, 2, 0]
     visual = Tokens(scale * torch.randn(3, 9, 16), torch.arange(9) < torch.tensor([[9], [6], [9]]))
     hint = Tokens(torch.randn(3, 4, 16), torch.arange(4) < torch.tensor([[4], [0], [2]]))
     lengths = torch.tensor([[5], [3], [0], [1], [5], [2]])
     question = Tokens(scale * torch.randn(6, 5, 16), torch.arange(5) < lengths)
-    queries, sources = visual.values[rows], [visual.take(rows), question, hint.take(rows)]
+    queries, sources = visual.values[rows], [visual.take(rows), *[question] * asks, hint.take(rows)]
     expected, seen = layer(queries, sources), []
     layer.query.register_forward_hook(lambda _, __, output: seen.append(len(output)))
     with torch.no_grad():

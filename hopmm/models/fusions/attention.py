@@ -38,6 +38,8 @@ class CrossAttention(nn.Module):
         """A row in which the sources have no real token gives zeros."""
         sources = list(sources)
         if repeats := find_repeats(queries, sources):
+            if not repeats.own:
+                return self.forward(queries[repeats.firsts], repeats.shared)[repeats.kinds]
             return self.output(self._mix_repeats(queries, repeats).transpose(1, 2).flatten(2))
         query, key, keys, bias = self._prepare(queries, sources)
         value = self._by_head(self.value(keys.values))

@@ -39,7 +39,7 @@ def find_repeats(queries: Tensor, sources: Sequence[Tokens]) -> Repeats | None:
             shared.append(source.take(firsts))
         else:
             own.append(source)
-    if len(firsts) == len(kinds) or not 0 < sum(s.mask.shape[1] for s in own) <= _FEW_KEYS:
+    if len(firsts) == len(kinds) or sum(source.mask.shape[1] for source in own) > _FEW_KEYS:
         return None
     has_keys = shared and torch.cat([source.mask for source in shared], dim=1).any(dim=1).all()
     return Repeats(firsts, kinds, shared, own) if has_keys else None
