@@ -7,6 +7,8 @@ from hopmm.cli import run_command
 from hopmm.cli.run_options import add_config_arguments, read_config
 from hopmm.errors import UserError, require_positive_int
 
+_DEFAULT = 'hop_llava-1.5-7b_lingoqa'
+
 
 def run(args: Namespace) -> str:
     import torch
@@ -25,6 +27,13 @@ def run(args: Namespace) -> str:
         require_positive_int(f'--{name.replace("_", "-")}', number)
     if args.questions % batch:
         raise UserError('--batch-size must divide --questions')
+    of_the_model = args.config != _DEFAULT or args.tiny or args.cfg_options or args.reducer
+    if args.paper and (of_the_model or args.peer != 'generate' or args.questions > 1):
+        raise UserError(
+            '--paper has its own models and no peer; give it --frames, --tokens or --rounds'
+        )
+    if args.reducer and args.peer != 'generate':
+        raise UserError('--reducer needs --peer generate')
     cfg, device = read_config(args), default_device()
     precision = choose_precision(cfg.get('precision', 'auto'), device)
     setting = Setting(cfg, device, precision, args.random, **work)
@@ -45,7 +54,7 @@ def run(args: Namespace) -> str:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    add_config_arguments(parser, default='hop_llava-1.5-7b_lingoqa')
+    add_config_arguments(parser, default=_DEFAULT)
     peers = ['generate', 'Trainer', 'xtuner', 'unquantized']
     parser.add_argument('--peer', choices=peers, default='generate')
     parser.add_argument('--paper', action='store_true', help="the paper's latency table instead")
