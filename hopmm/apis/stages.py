@@ -29,7 +29,7 @@ def train_stages(
     results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in needs]
     options = list(_options_for(cfg.model, options))
     work_dir = Path('work_dirs', Path(cfg.filename).stem + ('_tiny' if tiny else ''))
-    if _has_finished(work_dir):
+    if has_finished(work_dir):
         print(f'{work_dir} has finished; skipped', file=sys.stderr)
         return work_dir
     command = ['-m', 'hopmm.cli', 'train', config, '--resume', '--work-dir', str(work_dir)]
@@ -42,7 +42,7 @@ def train_stages(
         command = [*launcher, f'--master-port={port}', *command]
     print(f'Training {work_dir}', file=sys.stderr)
     subprocess.run([sys.executable, *command], stdout=subprocess.DEVNULL, check=False)
-    if not _has_finished(work_dir):
+    if not has_finished(work_dir):
         raise UserError(f'{work_dir} did not finish; once that is mended, run this again')
     return work_dir
 
@@ -69,7 +69,7 @@ def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
             yield option
 
 
-def _has_finished(work_dir: Path) -> bool:
+def has_finished(work_dir: Path) -> bool:
     if not (work_dir / LAST_CHECKPOINT).is_file():
         return False
     meta = Checkpoint.open(work_dir).meta

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
+from mmengine.config import Config
 
-from hopmm.apis.stages import earlier_stages, train_stages
+from hopmm.apis.stages import earlier_stages, has_finished
+from hopmm.config.loading import load_config
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer
 from hopmm.files import write_text
@@ -16,8 +18,8 @@ from hopmm.study import tables
 from hopmm.study.plan import Plan, read_plan
 from hopmm.study.plots import draw_results
 from hopmm.study.results import collect, prepare_scorer
-from hopmm.study.runs import Run, plan_runs
-from hopmm.study.workers import Job, share_out, visible_gpus, work_through
+from hopmm.study.runs import Run, plan_runs, with_inputs
+from hopmm.study.workers import Job, is_in_use, share_out, visible_gpus, work_through
 from hopmm.visualization.figures import save_figure
 
 
@@ -50,6 +52,7 @@ def run_study(
         raise UserError(f'{plan.file} has no variant {unknown[0]!r}; it has {"; ".join(names)}')
     folder = Path(work_dir or Path('work_dirs', plan.file.stem + '_tiny' * tiny))
     runs = [run for variant in plan.variants for run in plan_runs(variant, folder, tiny)]
+    runs = list(with_inputs(runs))
     for run in runs:
         run.check_unchanged()
     scorer = prepare_scorer(plan, runs)
@@ -60,25 +63,33 @@ def run_study(
     left.sort(key=lambda run: run.variant.seeds.index(run.seed))
     if left:
         with _alone_in(folder):
-            _run_all(plan, left, jobs, processes or plan.processes)
-    failed = [run for run in left if not run.has_finished]
-    notes = [f'{run} failed; see {run.log}' for run in failed]
-    return StudyReport(_report(plan, runs, scorer, folder, notes), list(map(str, failed)))
+            _run_all(plan, left, folder, jobs, processes or plan.processes)
+    failed = [str(run) for run in left if not run.has_finished]
+    return StudyReport(_report(plan, runs, scorer, folder), failed)
 
 
-def _run_all(plan: Plan, runs: Sequence[Run], jobs: int | None, processes: int) -> None:
+def _run_all(
+    plan: Plan, runs: Sequence[Run], folder: Path, jobs: int | None, processes: int
+) -> None:
     gpus = visible_gpus()
     workers = share_out(gpus, processes, jobs)
     for run in runs:
         run.begin()
-    for name in dict.fromkeys(n for r in runs if not r.tiny for _, n in earlier_stages(r.cfg)):
-        try:
-            train_stages(name, processes)
-        except UserError as error:  # the runs that need it will fail, and the others need not
-            print(error)
+    work_through([_train_stages([run.cfg for run in runs if not run.tiny], folder)], workers)
     everything = share_out(gpus, len(gpus) or len(workers) * processes, jobs=1)
     work_through([_fill_cache(runs)], everything)
     work_through([_train_and_test(run, plan.keep_checkpoints) for run in runs], workers)
+
+
+def _train_stages(cfgs: Sequence[Config], folder: Path) -> Job:
+    """If one fails, the runs that need it will too, and the others need not."""
+    for name in dict.fromkeys(name for cfg in cfgs for _, name in earlier_stages(cfg)):
+        work_dir, log = Path('work_dirs', name), folder / f'{name}.log'
+        if not has_finished(work_dir):
+            yield from _train_stages([load_config(name)], folder)
+            print(f'{name}: training; the log is {log}')
+            if (yield ['train', name, '--resume', '--work-dir', str(work_dir)], log):
+                print(f'{name}: failed. {_last_line(log)}')
 
 
 def _fill_cache(runs: Sequence[Run]) -> Job:
@@ -107,15 +118,19 @@ def _train_and_test(run: Run, keep_checkpoints: bool) -> Job:
         print(f'{run}: {step}; the log is {run.log}')
         if status := (yield [*arguments, *['--tiny'] * run.tiny], run.log):
             print(f'{run}: failed with status {status}. {_last_line(run.log)}')
+            run.fail()
             return
     run.finish(keep_checkpoints)
     print(f'{run}: finished')
 
 
-def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path, notes: list[str]) -> str:
+def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> str:
     results, remarks = collect(plan, runs, scorer)
+    notes = [f'{run} failed; see {run.log}' for run in runs if run.has_failed]
     if not results:
         return '\n'.join(['No run has finished.', *notes])
+    if stages := sorted({name for run in runs for _, name in earlier_stages(run.cfg)}):
+        remarks.append(f"Trained once, whatever the study's data and seeds: {', '.join(stages)}")
     markdown = tables.as_markdown(results, plan.reference, remarks + notes)
     write_text(folder / 'results.md', markdown)
     write_text(folder / 'results.tex', tables.as_latex(results, plan.reference, remarks + notes))
@@ -136,6 +151,8 @@ def _alone_in(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f'cannot write in {folder}: {error.strerror}') from error
     with lock:
+        for log in filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]):
+            raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
         yield
 
 

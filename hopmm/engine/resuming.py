@@ -1,12 +1,8 @@
 """What a resumed run must share with the run that it continues."""
 
-import hashlib
 import json
-import os
-import re
 from collections.abc import Mapping
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +10,7 @@ from mmengine.dist import all_gather_object
 from mmengine.runner import EpochBasedTrainLoop
 
 from hopmm.datasets.dataset import qa_datasets_in
+from hopmm.datasets.digests import describe_data
 from hopmm.engine.loop import QATrainLoop
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
@@ -21,6 +18,7 @@ from hopmm.models.checkpoints.settings import changes_between
 from hopmm.models.checkpoints.shards import shard_like
 
 _REMEDY = 'resume with the same settings, or start a new run from it with load_from'
+_describe_data = lru_cache(maxsize=8)(describe_data)  # every save asks
 
 
 def describe_plan(runner: Any) -> dict[str, Any]:
@@ -93,26 +91,3 @@ def share_out_moments(state: dict, optimizer: torch.optim.Optimizer) -> None:
         for name, moment in moments.items():
             if torch.is_tensor(moment):
                 moments[name] = shard_like(moment, weights[index]).clone()
-
-
-@lru_cache(maxsize=8)  # every save asks
-def _describe_data(dataset: Any) -> dict[str, Any]:
-    """Frames count by their paths from the table's folder, so that the data may move."""
-    digests = {what: hashlib.sha256() for what in ('questions', 'answers', 'frames', 'fields')}
-    roots = [dataset.reading['media_root'], *map(os.path.dirname, dataset.files)]
-    spellings = {
-        spell(root) for root in roots if root is not None for spell in (str, os.path.abspath)
-    }
-    folders = re.compile(
-        '|'.join(f'^{re.escape(root)}/*' for root in sorted(spellings, key=len)[::-1])
-    )
-    for index in range(len(dataset)):
-        row = dataset.get_data_info(index)
-        names = [folders.sub('', file) for file in row['footage'].files]
-        values = (row['question'], row['history']), row['references'], (names, row['footage'][2:])
-        for digest, value in zip(digests.values(), (*values, row['fields']), strict=True):
-            digest.update(repr(value).encode('utf-8', 'backslashreplace'))
-    return {
-        'files': ', '.join(Path(file).name for file in dataset.files),
-        'digests': {what: digest.hexdigest()[:16] for what, digest in digests.items()},
-    }

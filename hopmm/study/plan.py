@@ -14,6 +14,7 @@ from hopmm.errors import UserError, require_positive_int
 
 _OF_A_STUDY = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
 _OF_A_VARIANT = ('config', 'seeds', 'control', 'curve', 'paper')
+_OF_THE_MACHINE = {'feature_cache', 'env_cfg', 'default_hooks', 'visualizer', 'model_wrapper_cfg'}
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
     apart = _as_dict(study.get('apart', {}), 'apart')
     check_keys(apart, ('drive', 'tag'), 'apart', 'it')
     groups = [(key, str(value)) for key, values in apart.items() for value in _as_list(values)]
-    return Plan(file, variants, reference, processes, groups, study.get('keep_checkpoints', True))
+    if not isinstance(keeps := study.get('keep_checkpoints', True), bool):
+        raise UserError(f'`keep_checkpoints` must be True or False, not {keeps!r}')
+    return Plan(file, variants, reference, processes, groups, keeps)
 
 
 def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
@@ -102,12 +105,16 @@ def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
         if '.' in str(key):
             raise UserError(f'{where}: write {key!r} as nested dicts, as in a config')
         check_top_key(key, where)
-    is_as_shipped = not changes.keys() & {'model', 'train_dataloader', 'test_dataloader'}
+    if 'seed' in _as_dict(changes.get('randomness', {}), f'{where}.randomness'):
+        raise UserError(f'{where}: set `seeds` in place of randomness.seed')
+    if not isinstance(entry.get('curve') or '', str):
+        raise UserError(f"{where}.curve must be a line's name, not {entry['curve']!r}")
+    is_as_shipped = changes.keys() <= _OF_THE_MACHINE
     indexed = describe_models().get(entry['config'], {}).get('Paper', {}) if is_as_shipped else {}
     paper = _as_dict(entry.get('paper', indexed), f'{where}.paper')
     if not all(isinstance(score, int | float) for score in paper.values()):
         raise UserError(f'{where}.paper must hold numbers, as in dict(lingo_judge=67.8)')
-    paper = {metric.lower().replace('-', '_'): score for metric, score in paper.items()}
+    paper = {str(metric).lower().replace('-', '_'): score for metric, score in paper.items()}
     is_control = bool(entry.get('control'))
     return Variant(name, config, changes, seeds, is_control, entry.get('curve'), paper)
 
@@ -119,4 +126,4 @@ def _as_dict(value: Any, where: str) -> Mapping:
 
 
 def _as_list(value: Any) -> list:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]

@@ -73,6 +73,9 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
                 reference = {} if variant.name == plan.reference else cards[plan.reference]
                 figures = _figures(cards[variant.name], reference, metric, rows)
                 results.append(Result(variant, group, metric, shares[variant.name], *figures))
+    for variant in plan.variants:
+        if variant.paper and not variant.paper.keys() & card.measures.keys():
+            notes.append(f'{variant.name}: `paper` has none of {", ".join(card.measures)}')
     head, *others = footnotes(card)
     return results, [f'{head}, and over the seeds where there are several', *others, *notes]
 

@@ -3,7 +3,8 @@
 import ast
 import json
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pprint import pformat
 from tempfile import TemporaryDirectory
@@ -15,15 +16,10 @@ from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
-from hopmm.models.checkpoints.settings import changes_between
+from hopmm.study.changes import changed_inputs, describe_inputs
 from hopmm.study.plan import Variant, merged
 
 FORMAT_VERSION = 1
-
-_NO_PART_OF_THE_RESULT = (
-    *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg'),
-    *('val_', 'test_evaluator', 'train_dataloader.num_workers', 'test_dataloader.num_workers'),
-)
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,7 @@ class Run:
     """Of its config."""
     cfg: Config
     tiny: bool
+    inputs: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f'{self.variant.name}, seed {self.seed}'
@@ -53,41 +50,38 @@ class Run:
 
     @property
     def has_finished(self) -> bool:
-        return self._read_state().get('finished', False)
+        return self._read_state().get('status') == 'finished'
+
+    @property
+    def has_failed(self) -> bool:
+        return self._read_state().get('status') == 'failed'
 
     def check_unchanged(self) -> None:
         """One that failed before it saved anything may be mended freely."""
-        state = self._read_state()
-        if state and (state['finished'] or (self.folder / LAST_CHECKPOINT).exists()):
-            changes = changes_between(
-                state['settings'],
-                self._settings(),
-                '',
-                also=('pretrained', 'freeze', 'freeze_embeddings', 'max_new_tokens'),
+        state, is_tested = self._read_state(), self.has_finished
+        has_results = state and (is_tested or (self.folder / LAST_CHECKPOINT).exists())
+        if has_results and (found := list(changed_inputs(state, self.inputs, is_tested))):
+            raise UserError(
+                f'{self.folder} was run with other settings or data: {"; ".join(found)}; '
+                'rename the variant, or delete that folder'
             )
-            if found := [t for k, t in changes.items() if not k.startswith(_NO_PART_OF_THE_RESULT)]:
-                raise UserError(
-                    f'{self.folder} was run with other settings: {"; ".join(found)}; '
-                    'rename the variant, or delete that folder'
-                )
 
     def begin(self) -> None:
         write_text(self.config, self.source)
-        self._write_state(finished=False)
+        self._write_state('begun')
+
+    def fail(self) -> None:
+        self._write_state('failed')
 
     def finish(self, keep_checkpoints: bool) -> None:
-        self._write_state(finished=True)
+        self._write_state('finished')
         if not keep_checkpoints:
             for weights in self.folder.glob('*/model.safetensors'):
                 shutil.rmtree(weights.parent, ignore_errors=True)
             (self.folder / LAST_CHECKPOINT).unlink(missing_ok=True)
 
-    def _settings(self) -> dict[str, Any]:
-        settings = {**self.cfg.to_dict(), 'tiny': self.tiny}
-        return json.loads(json.dumps(settings, default=lambda value: value.__name__))
-
-    def _write_state(self, finished: bool) -> None:
-        state = dict(format_version=FORMAT_VERSION, finished=finished, settings=self._settings())
+    def _write_state(self, status: str) -> None:
+        state = dict(format_version=FORMAT_VERSION, status=status, **self.inputs)
         write_text(self.folder / 'run.json', json.dumps(state, indent=1))
 
     def _read_state(self) -> dict[str, Any]:
@@ -107,22 +101,47 @@ class Run:
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Checks each one's config, and writes nothing."""
     cfg = _load(variant, _source(variant, variant.changes))
+    _check_dropped_hints(variant)
     evaluator = cfg.get('test_evaluator')
     is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
-    if not (is_scored and cfg.get('train_dataloader') and cfg.get('test_dataloader')):
+    loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
+    if not (is_scored and all(loader.get('dataset') for loader in loaders)):
         raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
+    data = cfg.train_dataloader.dataset
+    if not isinstance(share := data.get('share', 1), int | float):
+        raise UserError(f'{variant.name}: `share` must be a number such as 0.25, not {share!r}')
     runs = []
     for seed in variant.seeds:
         folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
         own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}}
-        if 'folder' not in cfg.get('feature_cache', {}):
+        if 'folder' not in (cfg.get('feature_cache') or {}):
             own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
-        data = cfg.train_dataloader.dataset
-        if data.get('share', 1) < 1 and not {'share_seed', 'without_share'} & set(data):
+        if share < 1 and not {'share_seed', 'without_share'} & set(data):
             own['train_dataloader'] = {'dataset': {'share_seed': seed}}  # the draw is chance too
         source = _source(variant, merged(variant.changes, own))
         runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
     return runs
+
+
+def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
+    known: dict[str, list] = {}
+    for run in runs:
+        try:
+            yield replace(run, inputs=describe_inputs(run.cfg, run.tiny, known))
+        except UserError as error:
+            raise UserError(f'{run.variant.name}: {error}') from error
+
+
+def _check_dropped_hints(variant: Variant) -> None:
+    """A misspelt one would leave the whole model to be trained under an ablation's name."""
+    hints = variant.changes.get('model', {}).get('hints') or {}
+    if dropped := [name for name, hint in hints.items() if hint is None]:
+        known = load_config(variant.config).model.get('hints') or {}
+        if unknown := [name for name in dropped if name not in known]:
+            raise UserError(
+                f'{variant.name}: no hint {unknown[0]!r} to drop; '
+                f'its config has {", ".join(known) or "none"}'
+            )
 
 
 def _source(variant: Variant, changes: dict[str, Any]) -> str:

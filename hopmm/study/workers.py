@@ -1,9 +1,11 @@
 """Runs hopmm's commands side by side, each on GPUs or CPU threads of its own."""
 
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -29,6 +31,7 @@ class Worker:
         launcher = ['-m', 'hopmm.cli.launch', '--standalone', '--local-addr=127.0.0.1']
         launcher += [f'--nproc-per-node={self.processes}']
         with log.open('ab') as output:
+            fcntl.flock(output, fcntl.LOCK_SH)  # the command holds it, even if the study is killed
             return subprocess.Popen(
                 [sys.executable, *launcher * (self.processes > 1), '-m', 'hopmm.cli', *arguments],
                 env={**os.environ, **self.environment},
@@ -37,6 +40,16 @@ class Worker:
                 stderr=output,
                 start_new_session=True,  # so that Ctrl-C reaches it as SIGTERM, on which it saves
             )
+
+
+def is_in_use(log: Path) -> bool:
+    """Whether a command that was started with this log is still running."""
+    try:
+        with log.open('rb') as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def visible_gpus() -> list[str]:
@@ -93,9 +106,8 @@ def _noting_stops() -> Iterator[list[int]]:
     def note(number: int, _: Any) -> None:
         stops.append(number)
 
-    kinds = [
-        getattr(signal, name) for name in ('SIGINT', 'SIGTERM', 'SIGHUP') if hasattr(signal, name)
-    ]
+    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    kinds = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
     heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
     previous = {kind: signal.signal(kind, note) for kind in heeded}
     try:

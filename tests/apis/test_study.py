@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,10 @@ variants = {
         config='smolvlm-256m_camvid', curve='Base', control=True, paper={'Accuracy': 12.5},
         train_dataloader=dict(dataset=dict(share=0.5))),
 }
+"""
+TRAINED_ON = """
+seeds = [0]
+variants = dict(a=dict(config='smolvlm-256m_camvid', train_dataloader=dict(dataset=dict(%s))))
 """
 HALF = 'half-50pct-x'
 
@@ -111,6 +116,7 @@ variants = {
     printed = output_of(capsys, 'study', study(text % 7), '--tiny', status=1)
     assert '| Odd | not finished |' in printed and 'Odd, seed 0 failed; see' in printed
     assert '| Base | 0.0 [' in printed
+    assert 'Odd, seed 0 failed' in output_of(capsys, 'study', 'mine.py', '--tiny', '--report')
     assert 'failed' not in output_of(capsys, 'study', study(text % 2), '--tiny')
     assert [Path(command[1]).parent.name for command in started[3:]] == ['odd', 'odd']
     assert not list(Path().rglob('*.safetensors'))
@@ -126,6 +132,13 @@ variants = {
         ("variants = dict(a='%s')\napart = dict(drive='x')", 'drive x, which no test row has'),
         ("variants = {'a b': '%s', 'A, b': '%s'}", 'would share a folder'),
         ("variants = {'=1+1': '%s'}", 'starts with a letter or a digit'),
+        ("variants = dict(a=dict(config='%s', model=dict(hints=dict(x=None))))", "no hint 'x'"),
+        ("variants = dict(a=dict(config='%s', randomness=dict(seed=1)))", 'set `seeds`'),
+        ("variants = dict(a=dict(config='%s', curve=['x']))", "must be a line's name"),
+        ("variants = dict(a='%s')\nkeep_checkpoints = 'no'", 'True or False'),
+        (TRAINED_ON % "share='25%'", 'must be a number'),
+        (TRAINED_ON % 'share=25', 'a: .*share'),
+        (TRAINED_ON % "ann_file='gone.csv'", 'a: .*gone.csv'),
         ("variants = dict(a='nothing')", 'no such config'),
         ("variants = dict(a={'config': '%s', 'model.video': None})", 'as nested dicts'),
         ("variants = dict(a=dict(config='%s', modle={}))", "nothing takes 'modle'"),
@@ -142,6 +155,33 @@ def test_a_faulty_study_is_refused_before_anything_runs(study, text, message):
     assert not Path('work_dirs').exists()
 
 
+def test_results_are_not_reused_for_other_data_or_a_new_lora(study, started, toy_data):
+    rows = read_rows(toy_data / 'camvid' / 'qa_train.jsonl')
+    text = TRAINED_ON % f"ann_file='own.jsonl', media_root='{toy_data / 'camvid'}'"
+    Path('own.jsonl').write_text('\n'.join(map(json.dumps, rows)))
+    run_study(study(text), tiny=True)
+    run_study(study(text + "common['test_dataloader']['batch_size'] = 3"), tiny=True)
+    assert len(started) == 2
+    with pytest.raises(UserError, match=r'model\.llm\.lora is new'):
+        run_study(study(text + "common['model']['llm'] = dict(lora=dict())"), tiny=True)
+    Path('own.jsonl').write_text('\n'.join(json.dumps({**row, 'answer': 'No.'}) for row in rows))
+    with pytest.raises(UserError, match=r'own\.jsonl now has other answers'):
+        run_study(study(text), tiny=True)
+
+
+def test_a_killed_studys_run_is_not_started_twice(study):
+    log = Path('work_dirs/mine_tiny/a/seed-0.log')
+    log.parent.mkdir(parents=True)
+    with workers.Worker(1, {}).start(['--help'], log) as left_behind:
+        left_behind.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(UserError, match='still writes'):
+                run_study(study(TRAINED_ON % ''), tiny=True)
+        finally:
+            left_behind.kill()
+    assert not workers.is_in_use(log)
+
+
 def test_runs_share_one_cache_and_each_part_is_stored_once(study, monkeypatch):
     commands = []
 
@@ -156,6 +196,21 @@ def test_runs_share_one_cache_and_each_part_is_stored_once(study, monkeypatch):
     assert commands == [('cache', 'a'), *[('train', 'a'), ('train', 'b')] * 3]
     folder = repr(str(Path('work_dirs/mine/features').absolute()))
     assert all(folder in path.read_text() for path in Path('work_dirs/mine').glob('*/*.py'))
+
+
+def test_earlier_stages_come_first_and_a_thread_may_run_the_study(study, monkeypatch):
+    trained = []
+
+    def start(_, arguments, log):
+        trained.append(Path(arguments[1]).name.split('_')[0])
+        log.touch()
+        return SimpleNamespace(poll=lambda: 1)
+
+    monkeypatch.setattr(workers.Worker, 'start', start)
+    file = study("seeds = [0]\nvariants = dict(a='efficient-hop_smolvlm-256m_camvid')")
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run_study, file).result().failed == ['a, seed 0']
+    assert trained == ['affinity', 'semantic', 'seed-0.py', 'seed-0.py']
 
 
 def test_gpus_are_shared_out_without_overlap():

@@ -1,0 +1,52 @@
+"""What a run's results depend on: its settings and its data."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from hopmm.config.components import build
+from hopmm.datasets.dataset import qa_datasets_in
+from hopmm.datasets.digests import describe_data
+from hopmm.models.checkpoints.settings import added_parts, changes_between
+from hopmm.registry import DATASETS
+
+_OF_NO_EFFECT = (
+    *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
+    *('test_evaluator', 'test_dataloader.batch_size'),
+    *('train_dataloader.num_workers', 'test_dataloader.num_workers'),
+)
+_OF_THE_TEST = ('test_', 'model.max_new_tokens')
+
+
+def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
+    """Opens the data, unless `known` has it from another run."""
+    data = {}
+    for stage in ('train', 'test'):
+        dataset = cfg[f'{stage}_dataloader'].dataset
+        if repr(dataset) not in known:
+            parts = qa_datasets_in(build(DATASETS, dataset, f'{stage}_dataloader.dataset'))
+            known[repr(dataset)] = list(map(describe_data, parts))
+        data[stage] = known[repr(dataset)]
+    settings = json.dumps({**cfg.to_dict(), 'tiny': tiny}, default=lambda value: value.__name__)
+    return {'settings': json.loads(settings), 'data': data}
+
+
+def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
+    before, after = then['settings'], now['settings']
+    counted = ('pretrained', 'freeze', 'freeze_embeddings', 'max_new_tokens')
+    skipped = _OF_NO_EFFECT + _OF_THE_TEST * (not is_tested)
+    changes = changes_between(before, after, '', also=counted)
+    if found := [text for key, text in changes.items() if not key.startswith(skipped)]:
+        yield from found
+        return
+    # `lora=dict()` has no key to differ in.
+    yield from (f'model.{part} is new' for part in added_parts(before['model'], after['model']))
+    yield from (f'model.{part} is gone' for part in added_parts(after['model'], before['model']))
+    for stage in ('train', 'test') if is_tested else ('train',):
+        for old, new in zip(then['data'][stage], now['data'][stage], strict=False):
+            for what, digest in new['digests'].items():
+                is_scored_anew = (stage, what) == ('test', 'answers')
+                if old['digests'][what] != digest and not is_scored_anew:
+                    yield f'{new["files"]} now has other {what}'
