@@ -1,13 +1,14 @@
 """That the contests run and are fair. How fast is for the benchmark itself to say."""
 
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hopmm.benchmark import answering, training
 from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.timing import report
+from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.models.tiny import shrink
 
@@ -32,6 +33,21 @@ def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting):
     for each in results.values():
         assert len(each.seconds) == 1 and each.stage('encoder') and each.stage('decoding')
     assert '1.00x' in report(results).splitlines()[1]
+
+
+def test_a_stage_that_calls_itself_counts_once(monkeypatch):
+    def backward(depth):
+        clock.seconds += 1
+        if depth:
+            clock.backward(depth - 1)
+
+    clock, timings = SimpleNamespace(seconds=0, backward=backward), Timings(torch.device('cpu'))
+    monkeypatch.setattr('hopmm.benchmark.timing.perf_counter', lambda: clock.seconds)
+    with timings.watching({'backward': [(clock, 'backward')]}):
+        timings.begin()
+        clock.backward(2)
+        clock.backward(0)
+    assert timings.stages == [{'backward': 4}]
 
 
 @pytest.mark.slow

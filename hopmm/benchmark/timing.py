@@ -68,14 +68,16 @@ class Timings:
             yield
 
     def _timed(self, name: str, run: Callable, *args: Any, **kwargs: Any) -> Any:
-        start = now(self.device)
-        # A decoding step has one token for each question; a prompt's rest has more.
-        is_step = name == 'llm' and kwargs['inputs_embeds'].shape[:2].numel() <= self.questions
-        result = run(*args, **kwargs)
         if name == 'llm':
+            # A decoding step has one token for each question; a prompt's rest has more.
+            is_step = kwargs['inputs_embeds'].shape[:2].numel() <= self.questions
             name = 'decoding' if is_step else 'prefill'
-        if self.stages:
-            self.stages[-1][name] += now(self.device) - start
+        if not self.stages:
+            return run(*args, **kwargs)
+        # Not added afterwards: with recomputation a backward pass calls itself, and counts once.
+        before, start = self.stages[-1][name], now(self.device)
+        result = run(*args, **kwargs)
+        self.stages[-1][name] = before + now(self.device) - start
         return result
 
 
