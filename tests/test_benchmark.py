@@ -1,5 +1,8 @@
 """That the contests run and are fair. How fast is for the benchmark itself to say."""
 
+import gc
+import weakref
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -15,10 +18,15 @@ from hopmm.models.tiny import shrink
 needs_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
 
 
+def tiny_config(name):
+    cfg = load_config(name)
+    cfg.model = shrink(cfg.model)
+    return cfg
+
+
 @pytest.fixture
 def setting():
-    cfg = load_config('hop-a_llava-1.5-7b_lingoqa')
-    cfg.model = shrink(cfg.model)
+    cfg = tiny_config('hop-a_llava-1.5-7b_lingoqa')
     work = dict(frames=1, questions=2, tokens=3, batch_size=2, rounds=1)
     return Setting(cfg, torch.device('cpu'), 'fp32', random=True, **work)
 
@@ -33,6 +41,25 @@ def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting):
     for each in results.values():
         assert len(each.seconds) == 1 and each.stage('encoder') and each.stage('decoding')
     assert '1.00x' in report(results).splitlines()[1]
+
+
+def test_the_papers_table_holds_one_llm_at_a_time(setting, monkeypatch):
+    weights, build = [], Setting.build
+
+    def build_alone(own, llm_of):
+        assert llm_of is not None or all(weight() is None for weight in weights)
+        model = build(own, llm_of)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    monkeypatch.setattr(answering, 'load_config', tiny_config)
+    monkeypatch.setattr(Setting, 'build', build_alone)
+    gc.disable()
+    try:
+        results = answering.the_papers_table(replace(setting, precision='bf16'))
+    finally:
+        gc.enable()
+    assert [each.stage('decoding') > 0 for each in results.values()] == [True] * 6
 
 
 def test_a_stage_that_calls_itself_counts_once(monkeypatch):

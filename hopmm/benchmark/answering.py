@@ -1,5 +1,6 @@
 """Contests in answering. The contestants take turns, so that a drifting machine slows all alike."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -60,6 +61,7 @@ def the_papers_table(setting: Setting) -> dict[str, Timings]:
     for label, name in _PAPER.items():
         own = replace(setting, cfg=load_config(name), random=True, questions=1)
         last = last if 'Vicuna' in label else None
+        gc.collect()  # an LLM is held by a cycle, and Vicuna must be gone before the next is built
         last = own.build(llm_of=last)
         last.feature_cache = None
         results |= _race(own, {label: _hopmm(own, last)})
