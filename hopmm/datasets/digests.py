@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,3 +28,13 @@ def describe_data(dataset: Any) -> dict[str, Any]:
         'files': ', '.join(Path(file).name for file in dataset.files),
         'digests': {what: digest.hexdigest()[:16] for what, digest in digests.items()},
     }
+
+
+def changed_data(
+    then: Sequence[Mapping], now: Sequence[Mapping], ignored: str | None = None
+) -> Iterator[tuple[str, str]]:
+    """Compares lists of `describe_data`. For each change: the files before, and a sentence."""
+    for before, after in zip(then, now, strict=False):
+        for what, digest in after['digests'].items():
+            if what != ignored and before['digests'][what] != digest:
+                yield before['files'], f'{after["files"]} now has other {what}'

@@ -10,7 +10,7 @@ from mmengine.dist import all_gather_object
 from mmengine.runner import EpochBasedTrainLoop
 
 from hopmm.datasets.dataset import qa_datasets_in
-from hopmm.datasets.digests import describe_data
+from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.engine.loop import QATrainLoop
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
@@ -53,13 +53,9 @@ def check_same_run(
                 f'{checkpoint.folder} was trained with {key} {then[key]}, and now it is '
                 f'{plan[key]}; {_REMEDY}'
             )
-    for before, now in zip(then['data'], plan['data'], strict=False):
-        for what, digest in now['digests'].items():
-            if before['digests'][what] != digest:
-                raise UserError(
-                    f'{checkpoint.folder} was trained on {before["files"]}, and {now["files"]} '
-                    f'now has other {what}; {_REMEDY}'
-                )
+    if found := next(changed_data(then['data'], plan['data']), None):
+        files, change = found
+        raise UserError(f'{checkpoint.folder} was trained on {files}, and {change}; {_REMEDY}')
     changes = changes_between(then['settings'], plan['settings'], '')
     if model_cfg and (trained_cfg := checkpoint.meta.get('config', {}).get('model')):
         changes.update(

@@ -8,7 +8,7 @@ from mmengine.config import Config
 
 from hopmm.config.components import build
 from hopmm.datasets.dataset import qa_datasets_in
-from hopmm.datasets.digests import describe_data
+from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.models.checkpoints.settings import added_parts, changes_between
 from hopmm.registry import DATASETS
 
@@ -45,8 +45,6 @@ def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str
     yield from (f'model.{part} is new' for part in added_parts(before['model'], after['model']))
     yield from (f'model.{part} is gone' for part in added_parts(after['model'], before['model']))
     for stage in ('train', 'test') if is_tested else ('train',):
-        for old, new in zip(then['data'][stage], now['data'][stage], strict=False):
-            for what, digest in new['digests'].items():
-                is_scored_anew = (stage, what) == ('test', 'answers')
-                if old['digests'][what] != digest and not is_scored_anew:
-                    yield f'{new["files"]} now has other {what}'
+        scored_anew = 'answers' if stage == 'test' else None
+        for _, change in changed_data(then['data'][stage], now['data'][stage], scored_anew):
+            yield change
