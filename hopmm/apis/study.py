@@ -151,7 +151,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f'cannot write in {folder}: {error.strerror}') from error
     with lock:
-        for log in filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]):
+        if log := next(filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]), None):
             raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
         yield
 

@@ -108,15 +108,13 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     if not (is_scored and all(loader.get('dataset') for loader in loaders)):
         raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
     data = cfg.train_dataloader.dataset
-    if not isinstance(share := data.get('share', 1), int | float):
-        raise UserError(f'{variant.name}: `share` must be a number such as 0.25, not {share!r}')
     runs = []
     for seed in variant.seeds:
         folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
         own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}}
         if 'folder' not in (cfg.get('feature_cache') or {}):
             own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
-        if share < 1 and not {'share_seed', 'without_share'} & set(data):
+        if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
             own['train_dataloader'] = {'dataset': {'share_seed': seed}}  # the draw is chance too
         source = _source(variant, merged(variant.changes, own))
         runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
