@@ -61,7 +61,7 @@ def the_papers_table(setting: Setting) -> dict[str, Timings]:
     for label, name in _PAPER.items():
         own = replace(setting, cfg=load_config(name), random=True, questions=1)
         last = last if 'Vicuna' in label else None
-        gc.collect()  # an LLM is held by a cycle, and Vicuna must be gone before the next is built
+        gc.collect()  # `recompute` ties each layer into a cycle, and two LLMs may not fit
         last = own.build(llm_of=last)
         last.feature_cache = None
         results |= _race(own, {label: _hopmm(own, last)})
