@@ -14,6 +14,7 @@ from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.models.tiny import shrink
+from tests.helpers import needs_qwen3_vl
 
 needs_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
 
@@ -86,3 +87,10 @@ def test_both_sides_make_as_many_steps(setting, peer):
     assert [(len(each.seconds), each.stage('backward') > 0) for each in results.values()] == [
         (1, True)
     ] * 2
+
+
+@needs_qwen3_vl
+def test_a_recipe_without_a_peer_trains_alone(setting):
+    lora = replace(setting, cfg=tiny_config('hop-lora_qwen3-vl-2b_custom'))
+    (timings,) = training.alone(lora).values()
+    assert len(timings.seconds) == 1 and timings.stage('backward') > 0

@@ -43,6 +43,10 @@ class Setting:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == 'bf16' else torch.float32
 
+    @property
+    def loader_workers(self) -> int:
+        return (self.cfg.get('train_dataloader') or {}).get('num_workers', 0)
+
     def model_cfg(self, **changes: Any) -> dict[str, Any]:
         """A random LLM spells in bytes, so a short template gives it a real prompt's length."""
         cfg = {**self.cfg.to_dict()['model'], **changes}

@@ -25,7 +25,7 @@ from hopmm.models.llms import FRAME
 def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
     """Both train the same parts with fused AdamW. hopmm's pass is the clip, whatever the batch."""
     if any(setting.cfg.model.llm.get(key) for key in ('freeze', 'lora', 'quantize')):
-        raise UserError('the peers train the whole LLM; name a config that does too')
+        raise UserError('the peers train the whole LLM; name a config that does, or --peer none')
     with TemporaryDirectory() as folder:
         table = _write_table(setting, Path(folder))
         ours, model = _train_hopmm(setting, table)
@@ -38,6 +38,12 @@ def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
         release_freed_memory()
         train = _train_xtuner if name == 'xtuner' else _train_transformers
         return {f'{name}, no hints': train(setting, table, peer, recomputes), 'hopmm': ours}
+
+
+def alone(setting: Setting) -> dict[str, Timings]:
+    """For recipes that no peer has, such as a LoRA's."""
+    with TemporaryDirectory() as folder:
+        return {'hopmm': _train_hopmm(setting, _write_table(setting, Path(folder)))[0]}
 
 
 def _write_table(setting: Setting, folder: Path) -> Path:
@@ -79,12 +85,13 @@ def _train_hopmm(setting: Setting, table: Path) -> tuple[Timings, Any]:
         log_level='WARNING',
         default_hooks={'checkpoint': None},
         train_cfg={'max_epochs': 1, 'global_batch_size': setting.questions},
-        train_dataloader={
-            'batch_size': setting.questions,
-            'sampler': {'type': 'ClipBatchSampler'},
-            'dataset': {'type': 'QADataset', 'ann_file': str(table)},
-        },
     )
+    cfg.train_dataloader = {
+        'batch_size': setting.questions,
+        'num_workers': setting.loader_workers,
+        'sampler': {'type': 'ClipBatchSampler'},
+        'dataset': {'type': 'QADataset', 'ann_file': str(table)},
+    }
     runner = HoPRunner.from_cfg(cfg)
     runner.register_hook(_Stopwatch(timings), 'LOWEST')
     with timings.watching({**stages_of(runner.model), 'backward': [(torch.autograd, 'backward')]}):
@@ -116,6 +123,7 @@ def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: b
         use_cpu=setting.device.type == 'cpu',
         optim='adamw_torch_fused',
         gradient_checkpointing=recomputes,
+        dataloader_num_workers=setting.loader_workers,
         remove_unused_columns=False,
         save_strategy='no',
         report_to=[],

@@ -44,6 +44,8 @@ def run(args: Namespace) -> str:
         results = answering.against_transformers(setting, args.reducer)
     elif args.peer == 'unquantized':
         results = answering.against_unquantized(setting)
+    elif args.peer == 'none':
+        results = training.alone(setting)
     else:
         results = training.against_a_trainer(setting, args.peer)
     threads = f'{torch.get_num_threads()} CPU threads'
@@ -55,8 +57,8 @@ def run(args: Namespace) -> str:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     add_config_arguments(parser, default=_DEFAULT)
-    peers = ['generate', 'Trainer', 'xtuner', 'unquantized']
-    parser.add_argument('--peer', choices=peers, default='generate')
+    peers = ['generate', 'Trainer', 'xtuner', 'unquantized', 'none']
+    parser.add_argument('--peer', choices=peers, default='generate', help='none: only train hopmm')
     parser.add_argument('--paper', action='store_true', help="the paper's latency table instead")
     parser.add_argument('--random', action='store_true', help='true-size random weights, offline')
     parser.add_argument('--reducer', metavar='TYPE', help='also run with this reducer')
