@@ -88,12 +88,12 @@ def count_costs(
         visual, tokens = model.compute_tokens([sample])
         positions = len(model.measure(sample, False, {}).ids)
 
-    fusions, widths = {}, {name: hint.out_width for name, hint in model.hints.items()}
+    fusions, widths = {}, {name: model.hints[name].out_width for name in model.fused_hints}
     for name, cfg in _FUSIONS.items() if widths else ():
         told = {'visual_width': model.encoder.out_width, 'hint_widths': widths, 'num_heads': 1}
         fusion = FUSIONS.build({**cfg, **told})
         with counter:
-            _counted_as(name, counter, fusion, visual, tokens)
+            _counted_as(name, counter, fusion, visual, {name: tokens[name] for name in widths})
         fusions[name] = _cost(name, fusion, counter)
     return Costs(costs, fusions, positions)
 

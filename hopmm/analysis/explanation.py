@@ -1,10 +1,11 @@
 """What the hints hold and where the model looks, as numbers. `visualization.panels` draws them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -107,11 +108,12 @@ def _answer(
     """The answer, and its attention over each frame if the LLM runs PyTorch's own kernel."""
     recorder, given = LastQueryAttention(), list[Tokens]()
 
-    def start_recording(_: Any, __: Any, output: Tokens) -> None:
-        given.append(output)
+    def recorded(generate: Callable, samples: Any, visual: Tokens, *rest: Any) -> Any:
+        given.append(visual)
         recorder.is_on = True
+        return generate(samples, visual, *rest)
 
-    with (model.reducer or model.adapter).register_forward_hook(start_recording), recorder:
+    with patch.object(model.llm, 'generate', partial(recorded, model.llm.generate)), recorder:
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
     (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
     if attention is None or not visual.grids:

@@ -27,6 +27,7 @@ from hopmm.models.fusions import (
 from hopmm.models.hints import (
     CLIPQuestion,
     DETRSemantic,
+    DETRWords,
     DINOv2Affinity,
     GroundingDINOSemantic,
     Hint,
@@ -35,6 +36,7 @@ from hopmm.models.hints import (
     MMPretrainAffinity,
     OpenMMLabSemantic,
     QueryHint,
+    WordHint,
 )
 from hopmm.models.hop import HoP, HoPDataPreprocessor
 from hopmm.models.llms import LLM, HFCausalLM, Qwen3VLLM
@@ -51,6 +53,7 @@ __all__ = [
     'CLIPQuestion',
     'Concatenation',
     'DETRSemantic',
+    'DETRWords',
     'DINOv2Affinity',
     'DINOv2Encoder',
     'DistilledAffinity',
@@ -83,4 +86,5 @@ __all__ = [
     'SequentialCrossAttention',
     'SigLIPEncoder',
     'ViTDetPyramid',
+    'WordHint',
 ]

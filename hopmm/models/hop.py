@@ -8,14 +8,14 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from hopmm.config.components import build
+from hopmm.config.components import build, resolve
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
 from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
-from hopmm.models.hints import Hint
+from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
 from hopmm.models.reducers import Reducer
@@ -40,7 +40,8 @@ class HoP(BaseModel):
 
     Args:
         encoder, fusion, adapter, reducer, llm: Each part's config.
-        hints: Configs by name, in the order that the fusion takes them. None drops one.
+        hints: Configs by name, in the order that the fusion takes them. None drops one. A
+            `WordHint` needs no fusion.
         max_new_tokens: The longest answer, unless a call asks for another length.
         video: How a video becomes frames, in training, testing and asking. See `VideoSampling`.
     """
@@ -62,7 +63,9 @@ class HoP(BaseModel):
         require_positive_int('model.max_new_tokens', max_new_tokens)
         self.video = VideoSampling.from_config(video)
         hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
-        if hints and fusion is None:
+        kinds = {n: resolve(HINTS, hint, f'model.hints.{n}', Hint) for n, hint in hints.items()}
+        self.fused_hints = [name for name in hints if not issubclass(kinds[name], WordHint)]
+        if self.fused_hints and fusion is None:
             raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
 
         self.llm: LLM = build(LLMS, llm, 'model.llm', LLM)
@@ -74,11 +77,11 @@ class HoP(BaseModel):
             self.hints[name] = build(HINTS, hint, f'model.hints.{name}', Hint, **told)
         for source in self._token_sources():
             source.check_declarations()
-        told['hint_widths'] = {name: hint.out_width for name, hint in self.hints.items()}
+        told['hint_widths'] = {name: self.hints[name].out_width for name in self.fused_hints}
         self.fusion: Fusion | None = None
         if fusion is not None:
             self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **told)
-        self.appends_tokens = bool(hints and self.fusion and self.fusion.appends_tokens)
+        self.appends_tokens = bool(self.fused_hints and self.fusion and self.fusion.appends_tokens)
         told.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
         self.adapter: Adapter = build(ADAPTERS, adapter, 'model.adapter', Adapter, **told)
 
@@ -140,13 +143,14 @@ class HoP(BaseModel):
     def _embed_distinct(self, samples: Sequence[Sample], without_hints: Collection[str]) -> Tokens:
         visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
         hints.update({name: hints[name].masked_out() for name in without_hints})
+        words = [hints.pop(name) for name in self.hints if name not in self.fused_hints]
         if self.fusion is not None:
             visual = replace(self.fusion(visual, hints), side=visual.side)
         visual = self.adapter(visual)
-        if self.reducer is None:
-            return visual
-        frames = [frame for sample in samples for frame in sample.frames]
-        return self.reducer(visual, hints, frames, self.encoder.view)
+        if self.reducer is not None:
+            frames = [frame for sample in samples for frame in sample.frames]
+            visual = self.reducer(visual, hints, frames, self.encoder.view)
+        return Tokens.join([visual, *words]) if words else visual
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
         """The encoder's tokens, and each hint's by name."""
@@ -221,7 +225,8 @@ class HoP(BaseModel):
         if any('question_embeddings' in source.reads for source in self._token_sources()):
             questions = self.llm.embed_texts([sample.question for sample in samples])
             inputs['question_embeddings'] = questions.take(owners)
-        return Context(self.encoder.view, next(self.parameters()).device, inputs)
+        device = next(self.parameters()).device
+        return Context(self.encoder.view, device, inputs, embed_texts=self.llm.embed_texts)
 
     def frozen_sources(self) -> list[TokenSource]:
         """Those whose features are cached."""

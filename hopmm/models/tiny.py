@@ -96,6 +96,7 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.DINOv2Affinity: dict(architecture=_DINOV2, image_size=70),
     models.MMPretrainAffinity: dict(architecture=_VIT, image_size=64),
     models.DETRSemantic: dict(architecture=_DETR, image_size=(64, 128)),
+    models.DETRWords: dict(architecture=_DETR, image_size=(64, 128), names=None, min_confidence=0),
     models.Mask2FormerSemantic: dict(architecture=_MASK2FORMER, image_size=(64, 128)),
     models.GroundingDINOSemantic: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
     models.OpenMMLabSemantic: dict(image_size=(192, 256)),  # its layers are its own config's

@@ -1,4 +1,4 @@
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,10 @@ from hopmm.structures.view import View, stack_images
 READABLE = ('frames', 'clips', 'visual', 'questions', 'question_embeddings', 'fields')
 
 
+def _without_an_llm(texts: Sequence[str]) -> Tokens:
+    raise UserError('only a model with an LLM can embed texts')
+
+
 @dataclass(frozen=True)
 class Context:
     """All that an encoder or a hint may look at, with one row for each frame of the batch.
@@ -25,6 +29,8 @@ class Context:
     device: torch.device
     inputs: Mapping[str, Any]
     reader: str = 'this part'
+    embed_texts: Callable[[Sequence[str]], Tokens] = _without_an_llm
+    """The LLM's input embeddings. They may train, so it is not for the frozen half."""
 
     @property
     def frames(self) -> Sequence[Frame]:

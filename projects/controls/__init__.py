@@ -1,4 +1,4 @@
-from projects.controls.noise import NoiseHint
-from projects.controls.oracle import LoadLabelAreas, OracleHint
+from projects.controls.noise import NoiseHint, NoiseWords
+from projects.controls.oracle import LoadLabelAreas, OracleHint, OracleWords
 
-__all__ = ['LoadLabelAreas', 'NoiseHint', 'OracleHint']
+__all__ = ['LoadLabelAreas', 'NoiseHint', 'NoiseWords', 'OracleHint', 'OracleWords']

@@ -6,13 +6,22 @@ _TABLE = '{{$HOPMM_DATA:data}}/camvid/qa_train.jsonl'
 
 seeds = [0]
 common = dict(
-    train_dataloader=dict(dataset=dict(without_drives=['0006R0'])),
+    train_dataloader=dict(
+        sampler=dict(type='ClipBatchSampler'), dataset=dict(without_drives=['0006R0'])
+    ),
     test_dataloader=dict(dataset=dict(ann_file=_TABLE, drives=['0006R0'])),
 )
 
 variants = {
     'Baseline': 'smolvlm-256m_camvid',
-    'Oracle': _ORACLE,
     'Oracle, balanced': dict(_ORACLE, model=_BALANCED),
+    'Oracle, concatenated': dict(_ORACLE, model=dict(fusion=dict(type='Concatenation'))),
+    'Oracle, in words': dict(
+        _ORACLE, model=dict(fusion=None, hints=dict(oracle=dict(type='OracleWords')))
+    ),
     'Noise, balanced': dict(_NOISE, model=_BALANCED),
+    'Noise, in words': dict(
+        _NOISE, model=dict(fusion=None, hints=dict(noise=dict(type='NoiseWords')))
+    ),
+    'HoP-plus': 'hop-plus_smolvlm-256m_camvid',
 }

@@ -1,10 +1,13 @@
 import zlib
+from random import Random
 
 import torch
 
-from hopmm.models import Hint
+from hopmm.models import Hint, WordHint
+from hopmm.models.hints.words import as_sentence
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Tokens
+from projects.controls.oracle import PHRASES
 
 
 @HINTS.register_module()
@@ -22,3 +25,17 @@ class NoiseHint(Hint):
             for seed in seeds
         ]
         return Tokens.dense(torch.stack(rows).to(context.device))
+
+
+@HINTS.register_module()
+class NoiseWords(WordHint):
+    """Half of the oracle's phrases, drawn whatever the frame shows."""
+
+    def __init__(self, text_width: int) -> None:
+        super().__init__()
+        self.out_width = text_width
+
+    def describe(self, features: Features, context: Context) -> list[str]:
+        phrases = list(PHRASES.values())
+        draws = (Random(frame.digest) for frame in context.frames)
+        return [as_sentence(draw.sample(phrases, len(phrases) // 2)) for draw in draws]

@@ -8,11 +8,19 @@ from PIL import Image
 from torch import nn
 
 from hopmm.errors import UserError
-from hopmm.models import Hint
+from hopmm.models import Hint, WordHint
+from hopmm.models.hints.words import as_sentence
 from hopmm.registry import HINTS, TRANSFORMS
 from hopmm.structures import Context, Features, Tokens
 
 _CLASSES, _SIDES = 11, 2
+_ASKED = {5: 'tree', 6: 'sign', 7: 'fence', 8: 'car', 9: 'pedestrian', 10: 'cyclist'}
+PHRASES = {
+    half * _CLASSES + label: f'{name} on the {side}'
+    for half, side in enumerate(['left', 'right'])
+    for label, name in _ASKED.items()
+}
+"""By their places among the areas."""
 _COLUMN = 'label_areas'
 
 
@@ -54,3 +62,18 @@ class OracleHint(Hint):
         areas = torch.tensor(rows, device=context.device)
         signs = torch.where(areas > 0, 1, -1)
         return Tokens(signs[..., None] * self.tokens, ~areas.isnan())
+
+
+@HINTS.register_module()
+class OracleWords(WordHint):
+    """The same knowledge in words, for the classes that the questions ask about."""
+
+    reads = ('fields',)
+
+    def __init__(self, text_width: int) -> None:
+        super().__init__()
+        self.out_width = text_width
+
+    def describe(self, features: Features, context: Context) -> list[str]:
+        rows = (fields.get(_COLUMN) for fields in context.fields)
+        return [as_sentence(PHRASES[n] for n in PHRASES if areas and areas[n]) for areas in rows]

@@ -1,18 +1,17 @@
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from hopmm.datasets import QADataset
 from hopmm.structures import Context, View
 from hopmm.testing import check_hint
-from projects.controls import LoadLabelAreas, NoiseHint, OracleHint
+from projects.controls import LoadLabelAreas, NoiseHint, NoiseWords, OracleHint, OracleWords
 
 
-def test_both_keep_the_contract():
-    check_hint(dict(type=NoiseHint))
-    check_hint(
-        dict(type=OracleHint), [dict(label_areas=[n % k for n in range(22)]) for k in (2, 3)]
-    )
+@pytest.mark.parametrize('hint', [NoiseHint, NoiseWords, OracleHint, OracleWords])
+def test_each_keeps_the_contract(hint):
+    check_hint(dict(type=hint), [dict(label_areas=[n % k for n in range(22)]) for k in (2, 3)])
 
 
 def test_the_oracle_tells_each_class_on_each_side(tmp_path):
@@ -28,3 +27,5 @@ def test_the_oracle_tells_each_class_on_each_side(tmp_path):
     tokens = hint({}, context)
     assert (tokens.values[0] == hint.tokens).all(dim=1).nonzero().flatten().tolist() == [8, 11 + 9]
     assert tokens.mask[0].all() and not tokens.mask[1].any()
+    told = OracleWords(text_width=8).describe({}, context)
+    assert told == [' car on the left, pedestrian on the right.', ' nothing.']

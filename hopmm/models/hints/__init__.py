@@ -4,10 +4,12 @@ from hopmm.models.hints.openmmlab import OpenMMLabSemantic
 from hopmm.models.hints.queries import QueryHint
 from hopmm.models.hints.question import CLIPQuestion, LLMQuestion
 from hopmm.models.hints.semantic import DETRSemantic, GroundingDINOSemantic, Mask2FormerSemantic
+from hopmm.models.hints.words import DETRWords, WordHint
 
 __all__ = [
     'CLIPQuestion',
     'DETRSemantic',
+    'DETRWords',
     'DINOv2Affinity',
     'GroundingDINOSemantic',
     'Hint',
@@ -16,4 +18,5 @@ __all__ = [
     'Mask2FormerSemantic',
     'OpenMMLabSemantic',
     'QueryHint',
+    'WordHint',
 ]
