@@ -102,6 +102,21 @@ Models:
   - Name: hop-as_smolvlm-256m_camvid
     Config: hop/hop-as_smolvlm-256m_camvid.py
     Description: HoP on SmolVLM-256M without the Question hint, so a clip is prefilled once
+  - Name: hop-plus_smolvlm-256m_camvid
+    Config: hop/hop-plus_smolvlm-256m_camvid.py
+    Description: SmolVLM-256M, told in words what a detector finds; the recommended config for CamVid-QA
+  - Name: hop-plus_smolvlm-500m_lingoqa
+    Config: hop/hop-plus_smolvlm-500m_lingoqa.py
+    Description: SmolVLM-500M, told in words what a detector finds; untried
+  - Name: hop-plus_smolvlm2-2.2b_lingoqa
+    Config: hop/hop-plus_smolvlm2-2.2b_lingoqa.py
+    Description: SmolVLM2-2.2B, told in words what a detector finds; untried
+  - Name: hop-plus_qwen3-vl-2b_lingoqa
+    Config: hop/hop-plus_qwen3-vl-2b_lingoqa.py
+    Description: Qwen3-VL-2B, told in words what a detector finds; untried
+  - Name: hop-plus_llava-1.5-7b_lingoqa
+    Config: hop/hop-plus_llava-1.5-7b_lingoqa.py
+    Description: LLaVA-1.5-7B, told in words what a detector finds; untried
   - Name: affinity_llava-1.5-7b_lingoqa
     Config: efficient_hop/affinity_llava-1.5-7b_lingoqa.py
     Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on LingoQA's frames"

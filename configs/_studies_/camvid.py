@@ -1,13 +1,18 @@
 # Do hints help SmolVLM-256M on CamVid-QA? It scores the test split, so choose no settings by it.
 _BASELINE = 'smolvlm-256m_camvid'
+_PLUS = 'hop-plus_smolvlm-256m_camvid'
 _QUARTER = dict(dataset=dict(share=0.25))
 
 seeds = [0, 1, 2]
 apart = dict(drive='Seq05VD')  # the one drive that training has not seen
-common = dict(config='hop_smolvlm-256m_camvid')
+common = dict(
+    config='hop_smolvlm-256m_camvid',
+    # For all alike, though only those without the Question hint get faster by it.
+    train_dataloader=dict(sampler=dict(type='ClipBatchSampler')))
 
 variants = {
     'Baseline': dict(config=_BASELINE, curve='Baseline'),
+    'HoP-plus': dict(config=_PLUS, curve='HoP-plus'),
     'HoP': dict(curve='HoP'),
     'Efficient HoP': 'efficient-hop_smolvlm-256m_camvid',
     'Fusion, no hints': dict(model=dict(hints=dict(affinity=None, semantic=None, question=None))),
@@ -20,5 +25,6 @@ variants = {
     'Parallel': dict(model=dict(fusion=dict(type='ParallelCrossAttention'))),
     'Sequential': dict(model=dict(fusion=dict(type='SequentialCrossAttention'))),
     'Baseline, 25%': dict(config=_BASELINE, curve='Baseline', train_dataloader=_QUARTER),
+    'HoP-plus, 25%': dict(config=_PLUS, curve='HoP-plus', train_dataloader=_QUARTER),
     'HoP, 25%': dict(curve='HoP', train_dataloader=_QUARTER),
 }

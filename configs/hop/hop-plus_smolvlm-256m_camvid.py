@@ -1,0 +1,6 @@
+# The recommended config: the baseline, told in words what DETR finds on each side of the frame.
+_base_ = '../baselines/smolvlm-256m_camvid.py'
+
+model = dict(hints=dict(words=dict(type='DETRWords', image_size=(600, 800))))
+# No part reads the question, so a frame's questions share one prefill.
+train_dataloader = dict(sampler=dict(type='ClipBatchSampler'))
