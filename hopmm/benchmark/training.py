@@ -136,7 +136,10 @@ def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: b
         QADataset(table),
         callbacks=[Stopwatch()],
     )
-    with timings.watching({**peer.stages, 'backward': [(torch.autograd, 'backward')]}):
+    stages = {**peer.stages, 'backward': [(torch.autograd, 'backward')]}
+    if setting.loader_workers:  # which cannot report their time, nor wait for a GPU
+        del stages['images']
+    with timings.watching(stages):
         trainer.train()
     timings.stages.pop()
     return timings

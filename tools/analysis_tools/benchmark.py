@@ -58,7 +58,9 @@ if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     add_config_arguments(parser, default=_DEFAULT)
     peers = ['generate', 'Trainer', 'xtuner', 'unquantized', 'none']
-    parser.add_argument('--peer', choices=peers, default='generate', help='none: only train hopmm')
+    parser.add_argument(
+        '--peer', choices=peers, default='generate', help='none: time training alone'
+    )
     parser.add_argument('--paper', action='store_true', help="the paper's latency table instead")
     parser.add_argument('--random', action='store_true', help='true-size random weights, offline')
     parser.add_argument('--reducer', metavar='TYPE', help='also run with this reducer')
