@@ -44,8 +44,9 @@ def read_config(args: Namespace) -> Any:
         key, equals, value = option.partition('=')
         if not equals:
             raise UserError(f'--cfg-options {option}: write it as KEY=VALUE')
+        is_phrase = ' ' in value.strip() and not set(value) & set(',([')  # mmengine would join it
         try:
-            options[key] = DictAction._parse_iterable(value)
+            options[key] = value.strip('\'"') if is_phrase else DictAction._parse_iterable(value)
         except AssertionError as error:
             raise UserError(f'--cfg-options {key}: the brackets in {value} do not pair') from error
     cfg = load_config(args.config, options)

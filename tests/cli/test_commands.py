@@ -1,11 +1,13 @@
 import json
 import shutil
 import sys
+from argparse import Namespace
 
 import pytest
 
 from hopmm import list_models
 from hopmm.cli import _COMMANDS, main
+from hopmm.cli.run_options import read_config
 from tests.helpers import HOP, error_of, read_rows, run_options, run_program
 
 
@@ -122,3 +124,10 @@ def test_help(command, capsys):
     with pytest.raises(SystemExit, match='0'):
         main([*command.split(), '--help'])
     assert capsys.readouterr().out.startswith(f'usage: hopmm {command}')
+
+
+def test_an_override_keeps_the_spaces_in_a_path_or_a_phrase():
+    options = ['load_from=my runs/first', 'optim_wrapper.optimizer.betas=[0.5, 0.75]']
+    given = dict(config='smolvlm-256m_camvid', cfg_options=options, tiny=False, work_dir=None)
+    cfg = read_config(Namespace(**given))
+    assert (cfg.load_from, cfg.optim_wrapper.optimizer.betas) == ('my runs/first', [0.5, 0.75])
