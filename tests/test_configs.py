@@ -151,6 +151,7 @@ def test_the_papers_fusion_table():
         ('qwen2.5-3b_lingoqa', 'llm', 3_085_938_688),
         ('qwen2-0.5b_lingoqa', 'llm', 494_032_768),
         ('dinov2_llava-1.5-7b_lingoqa', 'encoder', 304_368_640),
+        ('hop-plus_llava-1.5-7b_lingoqa', 'hints.words', 41_524_768),
         ('hop-clip-text_llava-1.5-7b_lingoqa', 'hints.question', 123_060_480),
     ],
 )

@@ -29,6 +29,8 @@ class FrameExplanation:
     hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens of each hint that has a grid, with NaN where they are masked."""
     regions: dict[str, list[Region]] = field(default_factory=dict)
+    words: dict[str, str] = field(default_factory=dict)
+    """What each hint in words says."""
     token_counts: dict[str, int] = field(default_factory=dict)
     fusion: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     """For a layer and one of its sources, the share of each patch's attention."""
@@ -55,12 +57,15 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         raise UserError('there is no frame to explain')
     tokens: dict[str, Tokens] = {}
     regions: dict[str, list[list[Region]]] = {}
+    texts: dict[str, list[str]] = {}
 
     def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
         tokens[name] = output
         if name != VISUAL:
             rows = range(len(sample.frames))
             regions[name] = [source.find_regions(inputs[1].take([row])) for row in rows]
+        if name in model.word_hints:
+            texts[name] = source.describe(*inputs)
 
     with ExitStack() as hooks:
         for name, source in {VISUAL: model.encoder, **model.hints}.items():
@@ -76,7 +81,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         described = _describe(model, frame, row, tokens, shares)
         found = {name: each[row] for name, each in regions.items() if each[row]}
         looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
-        frames.append(replace(described, regions=found, llm=looks))
+        words = {name: each[row] for name, each in texts.items()}
+        frames.append(replace(described, regions=found, words=words, llm=looks))
     return Explanation(sample.question, {name: run[0] for name, run in runs.items()}, frames)
 
 

@@ -43,7 +43,8 @@ def estimate_memory(
         prompts = [model.measure(sample, True, {}) for sample in batch]
     # They are freed before the LLM runs.
     teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
-    activations = _fusion_bytes(visual, hints, model.llm.width, size) if visual else 0
+    fused = {name: hints[name] for name in hints if name in model.fused_hints}
+    activations = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
     length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
     answers = sum(len(prompt.answer) for prompt in prompts)
     activations += _llm_bytes(model.llm, len(batch) * length, answers, size)

@@ -108,7 +108,8 @@ class DiskFeatureCache(MemoryFeatureCache):
 
 def _makers_of(part: Any) -> Iterator[Any]:
     """Its config, its code and its frozen weights."""
-    yield {key: value for key, value in settings_of(part).items() if key != 'pretrained'}
+    left_out = {'pretrained', *getattr(part, 'unused_by_extract', ())}
+    yield {key: value for key, value in settings_of(part).items() if key not in left_out}
     yield transformers.__version__, _source_of(View), _source_of(Context)
     yield [held.architecture for held in pretrained_parts(part).values()]
     yield part.tokenizer.get_vocab() if hasattr(part, 'tokenizer') else None

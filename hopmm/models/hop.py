@@ -64,7 +64,8 @@ class HoP(BaseModel):
         self.video = VideoSampling.from_config(video)
         hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
         kinds = {n: resolve(HINTS, hint, f'model.hints.{n}', Hint) for n, hint in hints.items()}
-        self.fused_hints = [name for name in hints if not issubclass(kinds[name], WordHint)]
+        self.word_hints = [name for name in hints if issubclass(kinds[name], WordHint)]
+        self.fused_hints = [name for name in hints if name not in self.word_hints]
         if self.fused_hints and fusion is None:
             raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
 
@@ -143,7 +144,7 @@ class HoP(BaseModel):
     def _embed_distinct(self, samples: Sequence[Sample], without_hints: Collection[str]) -> Tokens:
         visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
         hints.update({name: hints[name].masked_out() for name in without_hints})
-        words = [hints.pop(name) for name in self.hints if name not in self.fused_hints]
+        words = [hints.pop(name) for name in self.word_hints]
         if self.fusion is not None:
             visual = replace(self.fusion(visual, hints), side=visual.side)
         visual = self.adapter(visual)
@@ -199,7 +200,9 @@ class HoP(BaseModel):
     def measure(
         self, sample: Sample, with_answer: bool, frame_lengths: dict[Hashable, int]
     ) -> Prompt:
-        """The prompt at its full length. Blank frames will do, unless the view is native.
+        """The prompt at its full length, bar hints in words, which differ from frame to frame.
+
+        Blank frames will do, unless the view is native.
 
         Args:
             frame_lengths: Empty at first. It saves running the model again for the next sample.
@@ -210,7 +213,7 @@ class HoP(BaseModel):
         kinds = [(question, view.grid(f), self.reducer and view.content(f)) for f in sample.frames]
         for kind, frame in zip(kinds, sample.frames, strict=True):
             if kind not in frame_lengths:
-                tokens = self.embed_frames([replace(sample, frames=[frame])])
+                tokens = self.embed_frames([replace(sample, frames=[frame])], self.word_hints)
                 frame_lengths[kind] = int(tokens.mask.sum())
         return self.llm.encode(sample, with_answer).with_frames([frame_lengths[k] for k in kinds])
 
@@ -226,7 +229,18 @@ class HoP(BaseModel):
             questions = self.llm.embed_texts([sample.question for sample in samples])
             inputs['question_embeddings'] = questions.take(owners)
         device = next(self.parameters()).device
-        return Context(self.encoder.view, device, inputs, embed_texts=self.llm.embed_texts)
+        return Context(self.encoder.view, device, inputs, embed_texts=self._embed_words)
+
+    def _embed_words(self, texts: Sequence[str]) -> Tokens:
+        """A text too long is refused before it takes any memory."""
+        for text in texts:
+            length = len(self.llm.tokenize(text))
+            if self.llm.max_length and length > self.llm.max_length:
+                raise UserError(
+                    f'a hint says {length} tokens about one frame, from {text[:40]!r} on, '
+                    f'and the LLM takes {self.llm.max_length}'
+                )
+        return self.llm.embed_texts(texts)
 
     def frozen_sources(self) -> list[TokenSource]:
         """Those whose features are cached."""

@@ -38,6 +38,8 @@ class TokenSource(nn.Module):
     """The attributes of `Context` that it uses. Its features are cached under exactly these."""
     out_width: int
     """The width of its tokens."""
+    unused_by_extract: Collection[str] = ()
+    """Arguments of its constructor that may change while its stored features stay valid."""
 
     def extract(self, context: Context) -> Features:
         """The frozen half, run without gradients and only for frames that are not yet cached.

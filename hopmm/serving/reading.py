@@ -56,6 +56,10 @@ class RequestReader:
             question, history = _turns(request.messages)
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
+        try:
+            as_text(str(request.fields), 'fields')  # a hint may put them into words
+        except UserError as error:
+            raise ApiError(400, str(error), param='fields') from error
         blanks = [Frame.blank()] * len(urls)
         outline = Sample(question, blanks, (), history, request.fields or {}, origin='the request')
         self._check_length(outline, wanted)

@@ -51,8 +51,10 @@ def _panels(shown: FrameExplanation, picture: Image.Image) -> Iterator[_Panel]:
         yield f'{name}: principal components', partial(_draw_picture, colours)
     for name, regions in shown.regions.items():
         yield f'{name}: {len(regions)} queries', partial(_draw_regions, picture, regions)
+    for name, text in shown.words.items():
+        yield f'{name}: what it says', partial(_draw_note, plain(textwrap.fill(text.strip(), 40)))
     for name, count in shown.token_counts.items():
-        if name != VISUAL and name not in shown.hint_maps and name not in shown.regions:
+        if name not in (VISUAL, *shown.hint_maps, *shown.regions, *shown.words):
             shares = [layer[name] for layer in shown.fusion.values() if name in layer]
             if shares and count and np.ptp(shares[0]) > 1e-5:
                 yield f'{name}: patches that attend to it', partial(heat, shares[0], None)
@@ -74,7 +76,7 @@ def _draw_picture(picture: Image.Image | np.ndarray, axes: Axes) -> None:
 
 
 def _draw_note(text: str, axes: Axes) -> None:
-    axes.text(0.5, 0.5, text, ha='center', color='grey')
+    axes.text(0.5, 0.5, text, ha='center', va='center', color='grey')
     axes.set_axis_off()
 
 

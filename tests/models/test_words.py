@@ -13,7 +13,7 @@ from hopmm.models import DETRWords, WordHint
 from hopmm.models.tiny import shrink
 from hopmm.structures import Context, Sample, View
 from hopmm.testing import check_hint
-from tests.helpers import PAPER_PARTS, SMALL_PARTS, frame, mixed_batch, tiny_model
+from tests.helpers import PAPER_PARTS, SMALL_PARTS, build, frame, mixed_batch, tiny_model
 from tests.pretrained import DETR, downloaded, real_data
 
 TINY_DETR = shrink({'hints': {'words': dict(type='DETRWords')}})['hints']['words']
@@ -30,6 +30,13 @@ class Brightness(WordHint):
     @staticmethod
     def say(frame):
         return ' bright' * (frame.pixels[0, 0, 0] % 3) + '.'
+
+
+class Note(Brightness):
+    reads = ('fields',)
+
+    def describe(self, features, context):
+        return [fields['note'] for fields in context.fields]
 
 
 @pytest.mark.parametrize('parts', [SMALL_PARTS, PAPER_PARTS], ids=['SmolVLM', 'LLaVA'])
@@ -53,7 +60,8 @@ def test_words_need_no_fusion_and_a_clips_questions_share_them():
     assert model.embed_frames(batch).originals == [0, 1, 2, 3, 0]
     assert_close(model(batch), torch.cat([model([sample]) for sample in batch]))
     (shown,) = explain(model, first, max_new_tokens=2).frames
-    assert shown.regions['words'] and set(shown.llm) == {'with hints', 'without hints'}
+    assert set(shown.llm) == {'with hints', 'without hints'}
+    assert all(region.label in shown.words['words'] for region in shown.regions['words'])
 
 
 def test_detr_words_keep_the_contract():
@@ -84,12 +92,38 @@ def test_below_the_least_confidence_nothing_is_told():
     model.hints['words'].min_confidence = 1
     told = model.compute_tokens([Sample('Go?', [frame(0)])])[1]['words']
     assert_close(told.values, model.llm.embed_texts([' nothing.']).values)
+    assert not explain(model, Sample('Go?', [frame(0)]), max_new_tokens=1).frames[0].regions
+
+
+def test_one_rows_words_get_no_other_row_refused():
+    model = tiny_model(hints={'words': dict(type=Note)}, fusion=None)
+    short, long = (Sample('Go?', [frame(0)], ['No.'], fields={'note': 'a' * n}) for n in (1, 30))
+    prompt = model.measure(short, True, {})
+    model.llm.max_length = len(prompt.ids + prompt.answer) + 1
+    model.check_lengths([long, short], training=True)
+    model([short])
+    with pytest.raises(UserError, match='use fewer frames or less text'):
+        model([long])
+    with pytest.raises(UserError, match='a hint says 999 tokens'):
+        model([replace(short, fields={'note': 'a' * 999})])
+    with pytest.raises(UserError, match='one text a frame'):
+        model([replace(short, fields={'note': None})])
+
+
+def test_other_words_need_no_other_stored_features(tmp_path):
+    def folder_of(**changes):
+        cfg = shrink(SMALL_PARTS) | dict(hints={'words': TINY_DETR | changes}, fusion=None)
+        model = build(cfg, feature_cache={'folder': tmp_path})
+        return model.feature_cache._path((model.hints['words'],))
+
+    assert folder_of() == folder_of(min_confidence=0.5, names={'LABEL_0': 'car'})
+    assert folder_of() != folder_of(top_k=8)
 
 
 @pytest.mark.parametrize(
     ('options', 'message'),
     [
-        (dict(names={'walker': 'pedestrian'}), "no label 'walker', only LABEL_0"),
+        (dict(names={'walker': 'pedestrian'}), "no label 'walker'; .* some of LABEL_0"),
         (dict(names=['LABEL_0']), 'names must be a dict'),
         (dict(names={'LABEL_0': None}), 'names must be a dict'),
         (dict(min_confidence=90), 'min_confidence must be from 0 to 1'),

@@ -97,6 +97,7 @@ def test_a_stop_is_never_streamed_even_in_part(ask, url, monkeypatch):
         ([user('Go?')], dict(max_tokens=3501), 'the limit is 3500'),
         ([user('a' * 500, *[A] * 70)], dict(max_tokens=3400), 'the LLM takes 4096'),
         ([user('a' * 100_001)], {}, 'the limit is 100000'),
+        ([user('Go?')], {'extra_body': {'fields': {'a': 'a' * 100_001}}}, 'the limit is 100000'),
         ([user(' ', A)], {}, 'is empty'),
         ([user('Go?'), {'role': 'assistant', 'content': 'No'}], {}, 'end with a question'),
         ([{'role': 'tool', 'content': 'x'}], {}, 'messages.0.role'),

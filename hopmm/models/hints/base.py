@@ -7,7 +7,8 @@ class Hint(TokenSource):
     """Extra tokens for each frame, which the fusion mixes into P. Registered in `HINTS`.
 
     Set `reads` and `out_width`, and write `forward`. Put costly frozen work in `extract`, and it is
-    cached. The fusion projects the tokens to P's width. See projects/example_hint.
+    cached. The fusion projects the tokens to P's width. See projects/example_hint, and
+    `WordHint` for a hint that needs no fusion.
     """
 
     def check_encoder(self, encoder: Encoder) -> None:

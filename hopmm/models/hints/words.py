@@ -1,12 +1,13 @@
 """Hints that tell the LLM what is in a frame, in words. They are not in the paper."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from hopmm.errors import UserError
 from hopmm.models.hints.base import Hint
 from hopmm.models.hints.semantic import DETRSemantic
 from hopmm.registry import HINTS
-from hopmm.structures import Context, Features, Tokens
+from hopmm.structures import Context, Features, Region, Tokens
 
 _ROAD_WORDS = {
     **dict.fromkeys(['car', 'truck', 'bus'], 'car'),
@@ -28,7 +29,10 @@ class WordHint(Hint):
         raise NotImplementedError
 
     def forward(self, features: Features, context: Context) -> Tokens:
-        return context.embed_texts(self.describe(features, context))
+        texts = self.describe(features, context)
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError(f'{type(self).__name__}.describe must give a list of one text a frame')
+        return context.embed_texts(texts)
 
 
 @HINTS.register_module()
@@ -39,6 +43,8 @@ class DETRWords(WordHint, DETRSemantic):
         names: For each label to be told, the word that the questions use. None tells all as is.
         min_confidence: What DETR is less sure of goes untold.
     """
+
+    unused_by_extract = ('text_width', 'names', 'min_confidence')
 
     def __init__(
         self,
@@ -63,6 +69,14 @@ class DETRWords(WordHint, DETRSemantic):
         rows = (x.tolist() for x in (features['labels'], confidence, boxes))
         return list(map(self._sentence, *rows))
 
+    def find_regions(self, context: Context) -> list[Region]:
+        words = {self.name_labels()[number]: word for number, word in self.words.items()}
+        return [
+            replace(region, label=words[region.label])
+            for region in super().find_regions(context)
+            if region.label in words and region.score >= self.min_confidence
+        ]
+
     def _sentence(self, labels: list[int], scores: list[float], boxes: list[list[float]]) -> str:
         phrases = set()
         for label, score, (centre, _, width, _) in zip(labels, scores, boxes, strict=True):
@@ -84,6 +98,7 @@ def _words_for(labels: Sequence[str], names: Mapping[str, str] | None) -> dict[i
         raise UserError(f"names must be a dict such as {{'person': 'pedestrian'}}, not {names!r}")
     if unknown := [label for label in names if label not in labels]:
         raise UserError(
-            f'names: the detector has no label {unknown[0]!r}, only {", ".join(sorted({*labels}))}'
+            f'the detector has no label {unknown[0]!r}; set `names` to None, or to words for some '
+            f'of {", ".join(sorted({*labels}))}'
         )
     return {number: names[label] for number, label in enumerate(labels) if label in names}
