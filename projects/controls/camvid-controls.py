@@ -14,6 +14,9 @@ common = dict(
 
 variants = {
     'Baseline': 'smolvlm-256m_camvid',
+    'Baseline, at 1e-4': dict(
+        config='smolvlm-256m_camvid', optim_wrapper=dict(optimizer=dict(lr=1e-4))
+    ),
     'Oracle, balanced': dict(_ORACLE, model=_BALANCED),
     'Oracle, concatenated': dict(_ORACLE, model=dict(fusion=dict(type='Concatenation'))),
     'Oracle, in words': dict(
