@@ -2,26 +2,24 @@ from pathlib import Path
 
 import torch
 from mmengine.config import Config
-from mmengine.registry import DefaultScope
 
 from hopmm.config.components import build
+from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError
 from hopmm.files import atomic_path
 from hopmm.models import HoP
 from hopmm.readers import Problem
-from hopmm.registry import DATASETS, MODELS
+from hopmm.registry import MODELS
 from hopmm.structures import Sample
 from hopmm.visualization.frames import contact_sheet, label_of
 
 
 def browse(cfg: Config, phase: str, folder: Path, start: int, number: int) -> str:
     """Draws each sample's frames in the encoder's view, and returns the prompts."""
-    loader = cfg.get(f'{phase}_dataloader')
-    if loader is None:
+    if cfg.get(f'{phase}_dataloader') is None:
         raise UserError(f'{cfg.filename}: the config has no `{phase}_dataloader`')
-    with DefaultScope.overwrite_default_scope('hopmm'):
-        dataset = build(DATASETS, loader['dataset'], f'{phase}_dataloader.dataset')
+    dataset = build_dataset(cfg, phase)
     if not 0 <= start < len(dataset):
         raise UserError(f'--start {start}: the data set has {len(dataset)} samples')
     with torch.device('meta'):

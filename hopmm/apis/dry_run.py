@@ -11,6 +11,7 @@ from mmengine.registry import DefaultScope
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.config.components import build
+from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
 from hopmm.engine.building import build_cache, default_device, wants_sharding
 from hopmm.engine.feature_cache import MemoryFeatureCache
@@ -23,7 +24,7 @@ from hopmm.models import HoP
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.pretrained import load_pretrained
-from hopmm.registry import DATASETS, MODELS
+from hopmm.registry import MODELS
 from hopmm.structures import Sample
 
 _CUDA_CONTEXT = 1e9
@@ -40,10 +41,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
             if cfg.get('val_dataloader') and cfg.get('val_cfg') is not None
             else ['train']
         )
-        datasets = {
-            s: build(DATASETS, cfg[f'{s}_dataloader'].dataset, f'{s}_dataloader.dataset')
-            for s in stages
-        }
+        datasets = {stage: build_dataset(cfg, stage) for stage in stages}
         _check_weights(cfg)
         model = build_hollow(cfg.model, offline=False)
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):

@@ -28,6 +28,8 @@ class QAMetric(BaseMetric):
         unit, block: See `Resampling`.
     """
 
+    default_prefix = ''  # mmengine warns of None
+
     def __init__(
         self,
         metrics: Sequence[str] | None = None,

@@ -6,11 +6,10 @@ from typing import Any
 
 from mmengine.config import Config
 
-from hopmm.config.components import build
+from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.models.checkpoints.settings import added_parts, changes_between
-from hopmm.registry import DATASETS
 
 _OF_NO_EFFECT = (
     *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
@@ -26,7 +25,7 @@ def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str
     for stage in ('train', 'test'):
         dataset = cfg[f'{stage}_dataloader'].dataset
         if repr(dataset) not in known:
-            parts = qa_datasets_in(build(DATASETS, dataset, f'{stage}_dataloader.dataset'))
+            parts = qa_datasets_in(build_dataset(cfg, stage))
             known[repr(dataset)] = list(map(describe_data, parts))
         data[stage] = known[repr(dataset)]
     settings = json.dumps({**cfg.to_dict(), 'tiny': tiny}, default=lambda value: value.__name__)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hopmm.config.components import build
+from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import to_record
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
@@ -13,7 +14,7 @@ from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.tables import footnotes
 from hopmm.models.checkpoints.settings import changes_between
 from hopmm.readers import Record
-from hopmm.registry import DATASETS, METRICS
+from hopmm.registry import METRICS
 from hopmm.study.plan import Plan, Variant
 from hopmm.study.runs import Run
 
@@ -44,7 +45,7 @@ def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
                 f'{run.variant.name} has another test than {runs[0].variant.name}: '
                 f'{"; ".join(changes.values())}; a study compares answers to the same questions'
             )
-    dataset = build(DATASETS, first.test_dataloader.dataset, 'test_dataloader.dataset')
+    dataset = build_dataset(first, 'test')
     records = [to_record(dataset.get_data_info(index)) for index in range(len(dataset))]
     for name, rows in _groups(plan, records).items():
         if not rows:

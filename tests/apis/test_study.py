@@ -169,6 +169,16 @@ def test_results_are_not_reused_for_other_data_or_a_new_lora(study, started, toy
         run_study(study(text), tiny=True)
 
 
+def test_a_data_set_may_have_a_pipeline_and_a_wrapper(study, toy_data):
+    table = toy_data / 'camvid' / 'qa_train.jsonl'
+    inner = dict(type='QADataset', ann_file=str(table), pipeline=[dict(type='LoadFrames')])
+    file = study(TRAINED_ON % f"_delete_=True, type='RepeatDataset', times=2, dataset={inner}")
+    # In a new process, where no runner has set a scope.
+    command = [sys.executable, '-m', 'hopmm.cli', 'study', file, '--report']
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ('No run has finished.\n', '')
+
+
 def test_a_killed_studys_run_is_not_started_twice(study):
     log = Path('work_dirs/mine_tiny/a/seed-0.log')
     log.parent.mkdir(parents=True)
