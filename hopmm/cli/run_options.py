@@ -1,6 +1,8 @@
 """The arguments that `train` and `test` share."""
 
+import ast
 import os
+import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -33,8 +35,6 @@ def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> 
 
 
 def read_config(args: Namespace) -> Any:
-    from mmengine.config import DictAction
-
     from hopmm.apis.runs import work_dir_of
     from hopmm.config.loading import load_config
     from hopmm.models.tiny import shrink
@@ -44,11 +44,7 @@ def read_config(args: Namespace) -> Any:
         key, equals, value = option.partition('=')
         if not equals:
             raise UserError(f'--cfg-options {option}: write it as KEY=VALUE')
-        is_phrase = ' ' in value.strip() and not set(value) & set(',([')  # mmengine would join it
-        try:
-            options[key] = value.strip('\'"') if is_phrase else DictAction._parse_iterable(value)
-        except AssertionError as error:
-            raise UserError(f'--cfg-options {key}: the brackets in {value} do not pair') from error
+        options[key] = _parse_value(key, value.strip())
     cfg = load_config(args.config, options)
     is_trial = args.tiny and not cfg.get('work_dir')  # which must not take the real run's folder
     cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')
@@ -61,6 +57,25 @@ def read_config(args: Namespace) -> Any:
         ):
             cfg.load_from = None  # an earlier stage that has not been trained yet
     return cfg
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """As mmengine reads it, unless that would join the words of a path or a phrase."""
+    from mmengine.config import DictAction
+
+    if re.search(r'[^\s,(\[] +[^\s,)\]]', text):
+        if ',' not in text and text[0] not in '([\'"':
+            return text
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError) as error:
+            raise UserError(
+                f"--cfg-options {key}: quote the texts in {text} as in Python: ['a b', 'c']"
+            ) from error
+    try:
+        return DictAction._parse_iterable(text)
+    except AssertionError as error:
+        raise UserError(f'--cfg-options {key}: the brackets in {text} do not pair') from error
 
 
 def once(result: str) -> str:

@@ -8,6 +8,7 @@ import pytest
 from hopmm import list_models
 from hopmm.cli import _COMMANDS, main
 from hopmm.cli.run_options import read_config
+from hopmm.errors import UserError
 from tests.helpers import HOP, error_of, read_rows, run_options, run_program
 
 
@@ -126,8 +127,27 @@ def test_help(command, capsys):
     assert capsys.readouterr().out.startswith(f'usage: hopmm {command}')
 
 
-def test_an_override_keeps_the_spaces_in_a_path_or_a_phrase():
-    options = ['load_from=my runs/first', 'optim_wrapper.optimizer.betas=[0.5, 0.75]']
+def overridden(text):
+    options = [f'load_from={text}']
     given = dict(config='smolvlm-256m_camvid', cfg_options=options, tiny=False, work_dir=None)
-    cfg = read_config(Namespace(**given))
-    assert (cfg.load_from, cfg.optim_wrapper.optimizer.betas) == ('my runs/first', [0.5, 0.75])
+    return read_config(Namespace(**given)).load_from
+
+
+@pytest.mark.parametrize(
+    ('text', 'value'),
+    [
+        ('/data/My Drive (old)/t.csv', '/data/My Drive (old)/t.csv'),
+        ('Say "yes"', 'Say "yes"'),
+        ("'Yes, or no?'", 'Yes, or no?'),
+        ("['traffic light','car']", ['traffic light', 'car']),
+        ('[0.5, 0.75]', [0.5, 0.75]),
+        ('[ (car, bus), 2 ]', [('car', 'bus'), 2]),
+    ],
+)
+def test_an_override_keeps_the_spaces_in_a_path_or_a_phrase(text, value):
+    assert overridden(text) == value
+
+
+def test_an_override_that_may_be_a_phrase_or_a_list_is_refused():
+    with pytest.raises(UserError, match='load_from: quote the texts'):
+        overridden('traffic light,car')
