@@ -2,6 +2,7 @@
 
 import gc
 import json
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -132,7 +133,7 @@ def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: b
     trainer = transformers.Trainer(
         peer.model,
         arguments,
-        lambda samples: peer.inputs(samples, with_answers=True),
+        partial(peer.inputs, with_answers=True),
         QADataset(table),
         callbacks=[Stopwatch()],
     )
