@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -254,7 +255,9 @@ def test_a_stopped_study_saves_and_goes_on_in_real_processes(study):
     command = [sys.executable, '-m', 'hopmm.cli', 'study', study(long + text), '--tiny']
     command += ['--processes', '2']
     run = Path('work_dirs/mine_tiny/a/seed-0')
-    with subprocess.Popen(command) as first:
+    # A test run in a shell's background ignores Ctrl-C, and the study would inherit that.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=heed_ctrl_c) as first:
         while not list(run.glob('*/vis_data/scalars.json')) and first.poll() is None:
             time.sleep(0.05)
         first.send_signal(signal.SIGINT)
