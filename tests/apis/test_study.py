@@ -177,7 +177,9 @@ def test_a_data_set_may_have_a_pipeline_and_a_wrapper(study, toy_data):
     # In a new process, where no runner has set a scope.
     command = [sys.executable, '-m', 'hopmm.cli', 'study', file, '--report']
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ('No run has finished.\n', '')
+    assert (done.returncode, done.stdout) == (0, 'No run has finished.\n')
+    # DeepSpeed, where it is installed, warns at import that it found no GPU.
+    assert [line for line in done.stderr.splitlines() if 'real_accelerator' not in line] == []
 
 
 def test_a_killed_studys_run_is_not_started_twice(study):
