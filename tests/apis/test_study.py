@@ -19,7 +19,7 @@ from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.study import workers
 from hopmm.study.plan import read_plan
 from hopmm.study.runs import plan_runs
-from tests.helpers import ROOT, error_of, output_of, read_rows
+from tests.helpers import ROOT, error_of, output_of, read_rows, run_program
 
 SHORT = """
 common = dict(
@@ -176,7 +176,7 @@ def test_a_data_set_may_have_a_pipeline_and_a_wrapper(study, toy_data):
     file = study(TRAINED_ON % f"_delete_=True, type='RepeatDataset', times=2, dataset={inner}")
     # In a new process, where no runner has set a scope.
     command = [sys.executable, '-m', 'hopmm.cli', 'study', file, '--report']
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = run_program(*command, cwd=Path.cwd())
     assert (done.returncode, done.stdout) == (0, 'No run has finished.\n')
     # DeepSpeed, where it is installed, warns at import that it found no GPU.
     assert [line for line in done.stderr.splitlines() if 'real_accelerator' not in line] == []
