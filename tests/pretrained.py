@@ -15,6 +15,14 @@ SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct'
 DINOV2 = 'facebook/dinov2-small'
 DETR = 'facebook/detr-resnet-50'
 
+_TEXT = ['generation_config', 'special_tokens_map', 'tokenizer', 'tokenizer_config']
+_JSON_FILES = {
+    SMOLVLM: [*_TEXT, 'added_tokens', 'chat_template', 'preprocessor_config', 'processor_config'],
+    SMOLLM: _TEXT,
+    DINOV2: ['preprocessor_config'],
+    DETR: ['preprocessor_config'],
+}
+
 
 def downloaded(name):
     """The model's local folder. Tests never download."""
@@ -40,7 +48,9 @@ def _absent(reason):
 
 
 if __name__ == '__main__':
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    for model in (SMOLVLM, SMOLLM, DINOV2, DETR):
-        snapshot_download(model, allow_patterns=['*.json', '*.txt', 'model.safetensors'])
+    # By name, as hopmm asks for them: a mirror may serve a model's files and not list them.
+    for model, names in _JSON_FILES.items():
+        for filename in ['model.safetensors', 'config.json', *(f'{name}.json' for name in names)]:
+            hf_hub_download(model, filename)
