@@ -129,7 +129,8 @@ def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> st
     notes = [f'{run} failed; see {run.log}' for run in runs if run.has_failed]
     if not results:
         return '\n'.join(['No run has finished.', *notes])
-    if stages := sorted({name for run in runs for _, name in earlier_stages(run.cfg)}):
+    finished = (run for run in runs if run.has_finished)
+    if stages := sorted({name for run in finished for _, name in earlier_stages(run.cfg)}):
         remarks.append(f"Trained once, whatever the study's data and seeds: {', '.join(stages)}")
     markdown = tables.as_markdown(results, plan.reference, remarks + notes)
     write_text(folder / 'results.md', markdown)

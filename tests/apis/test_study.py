@@ -18,8 +18,8 @@ from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.study import workers
 from hopmm.study.plan import read_plan
-from hopmm.study.runs import plan_runs
-from tests.helpers import ROOT, error_of, output_of, read_rows, run_program
+from hopmm.study.runs import plan_runs, with_inputs
+from tests.helpers import ROOT, error_of, output_of, read_rows, run_program, write_rows
 
 SHORT = """
 common = dict(
@@ -224,6 +224,18 @@ def test_earlier_stages_come_first_and_a_thread_may_run_the_study(study, monkeyp
     with ThreadPoolExecutor() as pool:
         assert pool.submit(run_study, file).result().failed == ['a, seed 0']
     assert trained == ['affinity', 'semantic', 'seed-0.py', 'seed-0.py']
+
+
+def test_the_report_names_the_earlier_stages_of_finished_runs_only(study, toy_data):
+    names = dict(a='smolvlm-256m_camvid', b='efficient-hop_smolvlm-256m_camvid')
+    file = study(f'seeds = [0]\nvariants = {names}')
+    questions = read_rows(toy_data / 'camvid' / 'qa_test.jsonl')
+    for variant in read_plan(Path(file)).variants:
+        (run,) = plan_runs(variant, Path('work_dirs/mine'), False)
+        run.folder.mkdir(parents=True)
+        write_rows(run.predictions, [dict(id=q['id'], answer='Yes.') for q in questions])
+        next(with_inputs([run])).finish(keep_checkpoints=True)
+        assert ('Trained once' in run_study(file, only=[]).markdown) == (variant.name == 'b')
 
 
 def test_gpus_are_shared_out_without_overlap():
