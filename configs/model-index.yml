@@ -236,3 +236,36 @@ Models:
   - Name: hop-xtuner_llava-1.5-7b_lingoqa
     Config: xtuner/hop-xtuner_llava-1.5-7b_lingoqa.py
     Description: HoP on LLaVA-1.5-7B, on LingoQA, through xtuner's DeepSpeed
+  - Name: smolvlm-256m_camvid2
+    Config: baselines/smolvlm-256m_camvid2.py
+    Description: SmolVLM-256M without hints, on CamVid-QA and CamVid-QA 2
+  - Name: hop-scene_smolvlm-256m_camvid2
+    Config: hop_scene/hop-scene_smolvlm-256m_camvid2.py
+    Description: SmolVLM-256M, told in words what a small segmenter finds, on both CamVid sets
+  - Name: hop-scene-detr_smolvlm-256m_camvid2
+    Config: hop_scene/hop-scene-detr_smolvlm-256m_camvid2.py
+    Description: SmolVLM-256M, told in words what DETR finds, on both CamVid sets
+  - Name: segmenter_dinov2-small_camvid
+    Config: hop_scene/segmenter_dinov2-small_camvid.py
+    Description: The teacher of hop-scene on CamVid, a head on DINOv2-small
+  - Name: segmenter_dinov2-small_camvid-held-out
+    Config: hop_scene/segmenter_dinov2-small_camvid-held-out.py
+    Description: That teacher, without the drive 0006R0
+  - Name: segmenter_dinov2-small_camvid-25pct
+    Config: hop_scene/segmenter_dinov2-small_camvid-25pct.py
+    Description: That teacher, on a quarter of the training frames
+  - Name: hop-scene_llava-1.5-7b_lingoqa
+    Config: hop_scene/hop-scene_llava-1.5-7b_lingoqa.py
+    Description: LLaVA-1.5-7B, told in words what Mask2Former finds, on LingoQA
+  - Name: hop-scene_qwen3-vl-2b_lingoqa
+    Config: hop_scene/hop-scene_qwen3-vl-2b_lingoqa.py
+    Description: Qwen3-VL-2B, told in words what Mask2Former finds, on LingoQA
+  - Name: hop-scene_smolvlm-500m_lingoqa
+    Config: hop_scene/hop-scene_smolvlm-500m_lingoqa.py
+    Description: SmolVLM-500M, told in words what Mask2Former finds, on LingoQA
+  - Name: hop-scene_smolvlm2-2.2b_lingoqa
+    Config: hop_scene/hop-scene_smolvlm2-2.2b_lingoqa.py
+    Description: SmolVLM2-2.2B, told in words what Mask2Former finds, on LingoQA
+  - Name: hop_smolvlm-256m_camvid2
+    Config: hop/hop_smolvlm-256m_camvid2.py
+    Description: HoP on SmolVLM-256M, on CamVid-QA and CamVid-QA 2

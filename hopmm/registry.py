@@ -18,6 +18,7 @@ def _child(parent: Registry, location: str = 'hopmm.engine') -> Registry:
 
 
 HINTS = _own('hint', 'hopmm.models')
+SOURCES = _own('finding source', 'hopmm.models')
 FUSIONS = _own('fusion', 'hopmm.models')
 ADAPTERS = _own('adapter', 'hopmm.models')
 REDUCERS = _own('reducer', 'hopmm.models')

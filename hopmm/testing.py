@@ -10,9 +10,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from hopmm.apis.inferencer import with_files
 from hopmm.config.loading import load_config
 from hopmm.engine import MemoryFeatureCache, build_model
 from hopmm.errors import UserError, first_line
+from hopmm.media import VideoSampling
+from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.tiny import shrink
 from hopmm.structures import Context, Frame, Sample, Tokens
@@ -25,7 +28,10 @@ class HintError(AssertionError):
 
 
 def check_hint(
-    hint: Mapping, fields: Mapping | Sequence[Mapping] = ({},), base: str = 'smolvlm-256m_camvid'
+    hint: Mapping,
+    fields: Mapping | Sequence[Mapping] = ({},),
+    base: str = 'smolvlm-256m_camvid',
+    clip: Any = None,
 ) -> None:
     """Runs the hint in a tiny model on made-up clips, and raises `HintError` if it misbehaves.
 
@@ -33,14 +39,18 @@ def check_hint(
         hint: Its config, such as `dict(type='MyHint', width=8)`. The type may be the class.
         fields: Examples of a table's other columns, if the hint reads them.
         base: The config whose tiny twin holds the hint.
+        clip: An example in place of the made-up clips, for a hint that needs certain cameras,
+            times or a number of frames: `Footage`, `Frame`s, or whatever `HoPInferencer` takes.
     """
     cfg = shrink({**load_config(base).model, 'hints': None})
     cfg.update(hints={_NAME: hint}, fusion={'type': 'JointCrossAttention'})
     fields, faults = [fields] if isinstance(fields, Mapping) else fields, list[str]()
+    example = None if clip is None else read_clip(clip, VideoSampling.from_config(cfg.get('video')))
+    fields = [with_files(each, clip) for each in fields]
     with torch.random.fork_rng(devices=[]):
         for check in _CHECKS:
             try:
-                faults += check(_Trial(cfg, fields))
+                faults += check(_Trial(cfg, fields, example))
             except Exception as error:
                 cause = '' if isinstance(error, UserError) else f'{type(error).__name__}: '
                 faults.append(f'it fails {check.__doc__}: {cause}{first_line(error)}')
@@ -51,20 +61,22 @@ def check_hint(
 
 
 class _Trial:
-    def __init__(self, cfg: dict, fields: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, cfg: dict, fields: Sequence[Mapping[str, Any]], example: list[Frame] | None
+    ) -> None:
         self.cfg, self.model = cfg, self.build(cfg, seed=0)
         self.hint = self.model.hints[_NAME]
         self.trainable = {n: w for n, w in self.hint.named_parameters() if w.requires_grad}
-        clips = [[(48, 80)] * 3, [(48, 80)], [(64, 40)] * 2]
+        clips = _made_up_clips() if example is None else _variants_of(example)
         questions = ['Is it safe to go on?', 'Why?', 'What is crossing the road ahead of the bus?']
         self.samples = [
             Sample(
                 question,
-                [_frame(10 * number + n, *size, time=n / 2) for n, size in enumerate(sizes)],
+                frames,
                 ['No.'],
                 fields=fields[number % len(fields)],
             )
-            for number, (question, sizes) in enumerate(zip(questions, clips, strict=True))
+            for number, (question, frames) in enumerate(zip(questions, clips, strict=True))
         ]
 
     @staticmethod
@@ -121,7 +133,8 @@ def _check_reads(trial: _Trial) -> Iterator[str]:
     with patch.object(Context, '_read', autospec=True, side_effect=Context._read) as read:
         trial.tokens()
     calls = [call.args for call in read.call_args_list]
-    used = {name for context, name in calls if context.reader.startswith(type(trial.hint).__name__)}
+    own = {type(part).__name__ for part in trial.hint.modules()}
+    used = {name for context, name in calls if context.reader.removesuffix('.extract') in own}
     # Any hint may list `frames`, since a row is a frame.
     if unused := set(trial.hint.reads) - used - {'frames'}:
         yield f'it never reads {", ".join(sorted(unused))}; drop that from `reads`, to share more'
@@ -142,7 +155,8 @@ def _check_caching(trial: _Trial) -> Iterator[str]:
 def _check_gradients(trial: _Trial) -> Iterator[str]:
     """in training, where a batch may also be one blank frame with no time"""
     trial.model.train()
-    blank = replace(trial.samples[0], frames=[Frame.blank()])
+    fields = {**trial.samples[0].fields, **trial.model.example_fields}
+    blank = replace(trial.samples[0], frames=[Frame.blank()], fields=fields)
     idle, broken = set(), set()
     for batch in [trial.samples, [blank], *([sample] for sample in trial.samples)]:
         trial.model.zero_grad()
@@ -190,6 +204,20 @@ _CHECKS: Sequence[Callable[[_Trial], Iterator[str]]] = (
     *(_check_shapes, _check_batching, _check_reads, _check_caching),
     *(_check_gradients, _check_bf16, _check_saving),
 )
+
+
+def _made_up_clips() -> list[list[Frame]]:
+    clips = [[(48, 80)] * 3, [(48, 80)], [(64, 40)] * 2]
+    return [
+        [_frame(10 * number + n, *size, time=n / 2) for n, size in enumerate(sizes)]
+        for number, sizes in enumerate(clips)
+    ]
+
+
+def _variants_of(example: list[Frame]) -> list[list[Frame]]:
+    """With the same cameras and times, and other pixels, so that a mix-up of clips shows."""
+    changes: list[Callable] = [np.copy, np.fliplr, np.invert]
+    return [[replace(f, pixels=change(f.pixels).copy()) for f in example] for change in changes]
 
 
 def _frame(seed: int, height: int, width: int, time: float) -> Frame:

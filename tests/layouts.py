@@ -156,4 +156,5 @@ def write_camvid(folder):
             place = {'drive': drive, 'images': [f'{split}/{drive}_{number}.jpg']}
             rows += [json.dumps(row | place) + '\n' for row in questions]
         (folder / f'qa_{split}.jsonl').write_text(''.join(rows))
+        (folder / f'qa2_{split}.jsonl').write_text(''.join(rows[::2]))
     return folder

@@ -80,7 +80,7 @@ def count_costs(
         question += 'a'
     # Equal frames would be encoded once.
     clip = [Frame(np.zeros((*frame_size, 3), np.uint8), time=number) for number in range(frames)]
-    sample = Sample(question, clip)
+    sample = Sample(question, clip, fields=model.example_fields)
     with counter:
         model([sample], mode='predict', max_new_tokens=1)
     costs = {name: _cost(name, part, counter) for name, part in parts.items()}

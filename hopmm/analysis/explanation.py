@@ -62,8 +62,7 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
         tokens[name] = output
         if name != VISUAL:
-            rows = range(len(sample.frames))
-            regions[name] = [source.find_regions(inputs[1].take([row])) for row in rows]
+            regions[name] = source.findings_by_frame(*inputs)
         if name in model.word_hints:
             texts[name] = source.describe(*inputs)
 

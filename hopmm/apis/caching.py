@@ -18,11 +18,12 @@ from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.models import HoP
+from hopmm.models.token_source import columns_read_by, fields_key
 from hopmm.readers import Problem
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
-_OF_A_ROW = {'questions': 'question', 'fields': 'fields'}
+_OF_A_ROW = {'questions', 'fields'}
 
 
 @torch.no_grad()
@@ -63,11 +64,12 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
 def _distinct_rows(model: HoP, infos: Iterable[dict]) -> tuple[list[int], int]:
     """A row for each input of the frozen parts, and how many clips those show."""
     reads = {name for source in model.frozen_sources() for name in source.reads}
-    columns = [column for name, column in _OF_A_ROW.items() if name in reads]
+    columns = columns_read_by(model.frozen_sources())
     rows: dict[tuple, int] = {}
     for index, info in enumerate(infos):
         if info['footage'].files:
-            rows.setdefault((info['footage'], *(repr(info[key]) for key in columns)), index)
+            question = info['question'] if 'questions' in reads else None
+            rows.setdefault((info['footage'], question, fields_key(info['fields'], columns)), index)
     if not rows:
         raise UserError('the data has no frames to cache')
     return list(rows.values()), len({key[0] for key in rows})
@@ -85,7 +87,7 @@ def _check_room(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
     for row in trials:
         _store(model, dataset[row])
     needed = sum(
-        size / len(trials) * (len(rows) if _OF_A_ROW.keys() & set(source.reads) else clips)
+        size / len(trials) * (len(rows) if _OF_A_ROW & set(source.reads) else clips)
         for source, size in cache.bytes_written.items()
     )
     summary = f'the features of {clips:,} clips need about {needed / 1e9:,.1f} GB more'

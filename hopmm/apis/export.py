@@ -42,7 +42,8 @@ def export(
     *held, config = load_model(model, weights, device, dtype)
     noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
     frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
-    sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields or {})
+    fields = {**held[0].example_fields, **(fields or {})}
+    sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields)
     return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
 

@@ -11,7 +11,9 @@ from hopmm.config.loading import load_config
 from hopmm.config.plugins import import_plugins, require_plugins
 from hopmm.engine import build_model
 from hopmm.errors import UserError, first_line, require_positive_int
-from hopmm.media import VideoSampling
+from hopmm.findings.cells import locate_files
+from hopmm.media import Footage, VideoSampling
+from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.readers.values import as_history, as_text
@@ -61,7 +63,8 @@ class HoPInferencer:
                 video's path; or `Footage`, for a part of a video or to name times and cameras.
                 None asks without frames.
             history: Earlier turns, as (question, answer) pairs or as this call's results.
-            fields: What a table's other columns would hold, for hints that read them.
+            fields: What a table's other columns would hold, for hints that read them. Paths of
+                findings start at the current folder.
         """
         require_positive_int('max_new_tokens', max_new_tokens)
         samples = build_samples(images, questions, self.model.video, history, fields)
@@ -149,19 +152,27 @@ def build_samples(
 ) -> list[Sample]:
     """Checks a call's arguments, and makes one sample of each question."""
     frames = read_clip(images, video)
-    turns = as_history(history)
+    turns, fields = as_history(history), with_files(fields or {}, images)
     return [
         Sample(
             as_text(question, 'question'),
             frames,
             history=turns,
-            fields=fields or {},
+            fields=fields,
             origin=f'question {number}',
         )
         for number, question in enumerate(
             questions if isinstance(questions, list | tuple) else [questions], start=1
         )
     ]
+
+
+def with_files(fields: Mapping[str, Any], images: Any) -> dict[str, Any]:
+    """A folder or a COCO file of findings is searched by the images' paths, if they have any."""
+    given = images.images if isinstance(images, Footage) else images
+    given = given if isinstance(given, list | tuple) else [given]
+    paths = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    return locate_files(fields, '', [path for path in paths if not is_video(path)])
 
 
 def _check_device(device: str | torch.device | None) -> None:

@@ -12,6 +12,7 @@ from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.models.parts import finding_sources
 
 _OF_HOP_ALONE = ('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'train_cfg.global_')
 
@@ -49,8 +50,13 @@ def train_stages(
 
 def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
     """Each key that holds `work_dirs/NAME`, where NAME is a config's, and that name."""
-    hints = cfg.model.get('hints') or {}
-    sources = {f'model.hints.{n}.pretrained': h.get('pretrained') for n, h in hints.items() if h}
+    hints = {f'model.hints.{n}': hint for n, hint in (cfg.model.get('hints') or {}).items() if hint}
+    inner = {
+        f'{key}.sources.{name}': source
+        for key, hint in hints.items()
+        for name, source in finding_sources(hint).items()
+    }
+    sources = {f'{key}.pretrained': part.get('pretrained') for key, part in (hints | inner).items()}
     for key, source in {**sources, 'load_from': cfg.get('load_from')}.items():
         if (
             source

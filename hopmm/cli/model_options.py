@@ -23,7 +23,7 @@ def add_field_argument(parser: ArgumentParser) -> None:
         action='append',
         default=[],
         metavar='COLUMN=VALUE',
-        help="for a hint that reads a table's other columns; may be repeated",
+        help="for a hint that reads a table's other columns, as findings=FILE; may be repeated",
     )
 
 
@@ -42,7 +42,7 @@ def warn_of_unread_fields(model: Any, args: Namespace) -> None:
         warnings.warn('no hint of this model reads --field', HopmmWarning, stacklevel=1)
 
 
-def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, str]]:
+def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:
     """The footage and the fields. A fault in them or in the question shows before a model loads."""
     from hopmm.apis.inferencer import build_samples
     from hopmm.media import Footage, VideoSampling

@@ -1,5 +1,6 @@
-"""mmdet and mmseg import mmcv's compiled ops, which mmcv-lite lacks and PyPI has no wheel of. The
-one op that hopmm needs, deformable attention, has a PyTorch version and no bf16 kernel.
+"""mmdet and mmseg import mmcv's compiled ops, which mmcv-lite lacks and PyPI has no wheel of. For
+inference, torchvision has NMS, RoIAlign and deformable convolution. Deformable attention has a
+PyTorch version in mmcv, and no bf16 kernel.
 
 Can go when mmcv loads its ops on first use, and casts for that kernel itself.
 """
@@ -12,11 +13,27 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torchvision import ops
 
 from hopmm.errors import UserError
 
 
 class _AbsentOps(ModuleType):
+    """In place of `mmcv._ext`, with the signatures of its kernels."""
+
+    @staticmethod
+    def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+        return ops.nms(boxes + boxes.new_tensor([0, 0, offset, offset]), scores, iou_threshold)
+
+    def roi_align_forward(
+        self, maps: Tensor, rois: Tensor, output: Tensor, *_: Tensor, pool_mode: int, **options: Any
+    ) -> None:
+        if pool_mode == 0:
+            self.roi_align_with_max_pooling()
+        size = options.pop('aligned_height'), options.pop('aligned_width')
+        output.copy_(ops.roi_align(maps, rois, size, **options))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith('__'):
             raise AttributeError(name)
@@ -37,8 +54,23 @@ def prepare_mmcv_ops() -> None:
     deformable: Any = import_module('mmcv.ops.multi_scale_deform_attn')
     if isinstance(sys.modules['mmcv._ext'], _AbsentOps):
         deformable.IS_CUDA_AVAILABLE = False  # which picks the PyTorch version on a GPU too
+        stand_ins = {'deform_conv': _deform_conv, 'modulated_deform_conv': _modulated_deform_conv}
+        for name, function in stand_ins.items():
+            for module in ('mmcv.ops', f'mmcv.ops.{name}'):
+                setattr(import_module(module), f'{name}2d', function)
     attention = deformable.MultiScaleDeformableAttention
     attention.forward = _in_fp32(attention.forward)
+
+
+def _deform_conv(maps: Tensor, offset: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    """`geometry` starts with the stride, the padding and the dilation. The shapes give the rest."""
+    return ops.deform_conv2d(maps, offset, weight, None, *geometry[:3])
+
+
+def _modulated_deform_conv(
+    maps: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor:
+    return ops.deform_conv2d(maps, offset, weight, bias, *geometry[:3], mask)
 
 
 def _in_fp32(forward: Any) -> Any:

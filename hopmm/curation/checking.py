@@ -24,7 +24,7 @@ def check_data(
 ) -> dict[str, Any]:
     """A JSON-able report. With a `HoP` as `model`, it counts that model's tokens."""
     sampling = VideoSampling() if model is None else model.video
-    inventory = Inventory.take(file, sampling, decode)
+    inventory = Inventory.take(file, sampling, decode, _finding_columns(model))
     records, problems = inventory.records, list(map(str, inventory.problems))
     clips = {record.footage for record in records}
     answers = Counter(record.references[0] for record in records if record.references)
@@ -43,6 +43,7 @@ def check_data(
         'videos': len({clip.video for clip in clips} - {None}),
         'other_columns': sorted({str(key) for record in records for key in record.fields}),
         'tags': dict(Counter(record.tag for record in records if record.tag).most_common()),
+        'findings': dict(inventory.labels.most_common()),
         'tokens': _token_lengths(records, model),
         'commonest_answers': dict(answers.most_common(5)),
         'blind_accuracy': blind_accuracy(records),
@@ -76,6 +77,15 @@ def blind_accuracy(records: Sequence[Record]) -> float | None:
     for question, answers in choices:
         right[question if wordings[question] >= _COMMON_WORDING else None].update(answers)
     return 100 * sum(max(counts.values()) for counts in right.values()) / len(choices)
+
+
+def _finding_columns(model: Any) -> dict[str, Any]:
+    """The columns whose findings it reads, each with its source's `classes`."""
+    if model is None:
+        return {}
+    from hopmm.models import ColumnFindings
+
+    return {m.column: m.given_classes for m in model.modules() if isinstance(m, ColumnFindings)}
 
 
 def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:

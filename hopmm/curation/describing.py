@@ -20,6 +20,7 @@ def describe(report: Mapping[str, Any]) -> str:
         'Counts': ', '.join(f'{count} {name.replace("_", " ")}' for name, count in counts.items()),
         'Other columns': ', '.join(report['other_columns']),
         'Tags': _listed(report['tags']),
+        'Findings': _listed(report['findings']),
         'Token lengths': f'in {unit}',
         **{f'  {name}': _listed(spread or {}) for name, spread in tokens.items()},
         'Commonest answers': _listed(

@@ -1,10 +1,13 @@
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from tqdm import tqdm
 
+from hopmm.curation.findings import FindingsCheck
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.media import Footage, VideoSampling
@@ -22,13 +25,22 @@ class Inventory:
     problems: list[Problem]
     frames: dict[Footage, list[str]]
     """Names for each clip's frames: their pixels' hashes, or without decoding their paths."""
+    labels: Counter[str] = field(default_factory=Counter)
+    """How many findings the rows give of each label."""
 
     @classmethod
-    def take(cls, file: RecordFile, sampling: VideoSampling, decode: bool) -> 'Inventory':
+    def take(
+        cls,
+        file: RecordFile,
+        sampling: VideoSampling,
+        decode: bool,
+        finding_columns: Mapping[str, Any] | None = None,
+    ) -> 'Inventory':
+        """`finding_columns` are those that a model reads. See `FindingsCheck`."""
         entries = list(file.entries(needs_files=False, needs_answers=False))
         records = [entry for entry in entries if isinstance(entry, Record)]
-        clips = list(dict.fromkeys(record.footage for record in records))
-        frames, faults = _inspect(clips, sampling, decode)
+        findings = FindingsCheck(records, finding_columns or {})
+        frames, faults = _inspect(records, sampling, decode, findings)
         is_labelled = any(record.references for record in records)
         if records and not is_labelled:
             file.source.notes['questions without answers, which can only be answered'] = len(
@@ -44,25 +56,34 @@ class Inventory:
                 problems.append(Problem(entry.origin, '"answer" is missing'))
             if entry.footage in faults:
                 problems.append(Problem(entry.origin, faults[entry.footage]))
+            problems += [
+                Problem(entry.origin, fault) for fault in findings.faults.get(entry.id, ())
+            ]
         if file.source.lacks_frames:
             problems.append(Problem(str(file.path), NO_FRAMES))
         if not entries:
             problems.append(Problem(str(file.path), 'the file has no usable rows'))
-        return cls(records, list(dict.fromkeys(problems)), frames)
+        return cls(records, list(dict.fromkeys(problems)), frames, findings.labels)
 
 
 def _inspect(
-    clips: Sequence[Footage], sampling: VideoSampling, decode: bool
+    records: Sequence[Record], sampling: VideoSampling, decode: bool, findings: FindingsCheck
 ) -> tuple[dict[Footage, list[str]], dict[Footage, str]]:
     """The names of the good clips' frames, and the faults of the others."""
+    clips: dict[Footage, list[Record]] = {}
+    for record in records:
+        clips.setdefault(record.footage, []).append(record)
 
     def inspect(clip: Footage) -> list[str] | str:
         try:
             if fault := missing_file(clip):
                 return fault
-            if not decode:
+            frames = read_footage(clip, sampling) if decode else None
+            if clip.files:
+                findings.check(clips[clip], frames)
+            if frames is None:
                 return [os.path.realpath(path) for path in clip.images]
-            return [frame.digest for frame in read_footage(clip, sampling)]
+            return [frame.digest for frame in frames]
         except UserError as error:
             return str(error)
 

@@ -1,9 +1,11 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mmengine.dataset import BaseDataset
 
+from hopmm.config.components import build
+from hopmm.datasets.dataset import QADataset
 from hopmm.datasets.selection import DriveFilter
 from hopmm.errors import UserError
 from hopmm.registry import DATASETS
@@ -21,6 +23,7 @@ class CamVidDataset(BaseDataset):
 
     Args:
         drives, without_drives: See `DriveFilter`. A frame's drive is its name up to the `_`.
+        frames_of: Arguments of a `QADataset`. Only the frames that it shows are kept.
     """
 
     METAINFO: ClassVar[dict] = {'classes': _CLASSES}
@@ -32,7 +35,9 @@ class CamVidDataset(BaseDataset):
         pipeline: Sequence[dict | Callable],
         drives: Sequence[str] | None = None,
         without_drives: Sequence[str] | None = None,
+        frames_of: Mapping | None = None,
     ) -> None:
+        self.frames_of = frames_of
         self.folder = Path(data_root, split)
         self.drives = DriveFilter(drives, without_drives)
         super().__init__(pipeline=pipeline)
@@ -41,6 +46,12 @@ class CamVidDataset(BaseDataset):
         images = sorted(p for p in self.folder.glob('[!.]*') if p.suffix in ('.jpg', '.png'))
         if not images:
             raise UserError(f'{self.folder} has no .jpg or .png frames; set HOPMM_DATA')
+        if self.frames_of is not None:
+            questions = build(DATASETS, {'type': QADataset, **self.frames_of}, 'frames_of')
+            clips = (questions.get_data_info(row)['footage'] for row in range(len(questions)))
+            shown = {Path(image).resolve() for clip in clips for image in clip.images}
+            if not (images := [image for image in images if image.resolve() in shown]):
+                raise UserError(f'frames_of shows none of the frames in {self.folder}')
         rows = [self._row(p) for p in images if self.drives.keeps(p.stem.partition('_')[0])]
         self.drives.check_names(str(self.folder))
         return rows

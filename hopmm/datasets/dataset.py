@@ -1,6 +1,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from mmengine.dataset import BaseDataset
@@ -33,6 +34,8 @@ class QADataset(BaseDataset):
         share, share_seed: Keeps this share of the clips, each with all its questions.
         without_share: Leaves out the clips that `share` would keep at this value.
         drives, without_drives: See `DriveFilter`.
+        name_tables: Keeps mixed files apart. A row's id becomes `STEM/id`, after its file's name
+            without the suffix, and each file gets scores of its own.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class QADataset(BaseDataset):
         drives: Sequence[str] | None = None,
         without_drives: Sequence[str] | None = None,
         without_share: float = 0.0,
+        name_tables: bool = False,
     ) -> None:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
@@ -66,6 +70,9 @@ class QADataset(BaseDataset):
         if not names or not all(isinstance(name, str | os.PathLike) for name in names):
             raise UserError(f'ann_file must be a path or a list of paths, not {ann_file!r}')
         self.files = [os.path.join(data_root, name) for name in names]
+        self.name_tables = name_tables
+        if name_tables and len({Path(file).stem for file in self.files}) < len(self.files):
+            raise UserError(f'name_tables needs files of different names, not {ann_file!r}')
         self.reading: dict[str, Any] = dict(format=format, media_root=media_root, split=split)
         self.max_bad_rows = max_bad_rows
         self.skipped: list[Problem] = []
@@ -128,6 +135,8 @@ class QADataset(BaseDataset):
             # Only training skips rows. Without that, whoever needs the answers reports their lack.
             needs_answers = self.max_bad_rows > 0
             records = file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
+            if self.name_tables:
+                records = (record.in_table(file.path.stem) for record in records)
             yield from (record for record in records if self.drives.keeps(record.drive))
             for note, count in file.source.notes.items():
                 print_log(f'{path}: {count} {note}', 'current')

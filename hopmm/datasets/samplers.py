@@ -45,8 +45,13 @@ class GlobalBatchSampler(Sampler[list[int]]):
         epoch, position = divmod(step, len(self))
         if self._epoch_and_order[0] != epoch:
             self._epoch_and_order = (epoch, self.order(epoch))
-        start = position * self.global_batch_size
-        return self._epoch_and_order[1][start : start + self.global_batch_size].tolist()
+        order = self._epoch_and_order[1]
+        start, end = (self.cut(order, n * self.global_batch_size) for n in (position, position + 1))
+        return order[start:end].tolist()
+
+    def cut(self, order: np.ndarray, position: int) -> int:
+        """Where one batch ends and the next starts, at or near this position in the order."""
+        return position
 
     def share(self, step: int) -> list[int]:
         return self.global_batch(step)[self.rank :: self.world_size]
@@ -64,16 +69,35 @@ class ClipBatchSampler(GlobalBatchSampler):
 
     A clip's questions then share its features and its prefill. A step sees fewer scenes for that,
     so it is another optimisation, and may need a larger batch.
+
+    Args:
+        whole_clips: Moves each batch's end to the nearest end of a clip, by less than half a
+            batch, so that the clip is not prefilled in two steps. Batches then vary in size, and
+            an epoch keeps its number of steps.
     """
 
     def __init__(
-        self, dataset: Any, global_batch_size: int, seed: int, shuffle: bool = True
+        self,
+        dataset: Any,
+        global_batch_size: int,
+        seed: int,
+        shuffle: bool = True,
+        whole_clips: bool = False,
     ) -> None:
         super().__init__(dataset, global_batch_size, seed, shuffle)
+        self.whole_clips = whole_clips
         numbers: dict[Hashable, int] = {}
         footages = (dataset.get_data_info(index)['footage'] for index in range(self.size))
         keys = (footage if footage.files else row for row, footage in enumerate(footages))
         self.clips = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    def cut(self, order: np.ndarray, position: int) -> int:
+        if not self.whole_clips or not 0 < position < self.size:
+            return position
+        reach = (self.global_batch_size - 1) // 2
+        near = np.arange(position - reach, min(position + reach + 1, self.size))
+        starts = near[self.clips[order[near]] != self.clips[order[near - 1]]]
+        return int(min(starts, key=lambda start: abs(start - position), default=position))
 
     def share(self, step: int) -> list[int]:
         return np.array_split(self.global_batch(step), self.world_size)[self.rank].tolist()

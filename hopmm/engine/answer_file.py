@@ -33,7 +33,7 @@ class AnswerFile:
             if (first := self._indices.setdefault(record.id, index)) != index:
                 raise UserError(
                     f'{record.origin}: the id {record.id!r} is also at {records[first].origin}; '
-                    'test each file with an --out of its own'
+                    "set the data set's name_tables=True, or test each file on its own"
                 )
 
     def resume(self, conversations: Sequence[Sequence[int]]) -> dict[int, Prediction]:

@@ -99,7 +99,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         source, *inputs = key
         if source not in self._folders:
             parts = [source, self._encoder] if 'visual' in source.reads else [source]
-            view = getattr(self._encoder, 'view', None)
+            view = getattr(source if isinstance(source, Encoder) else self._encoder, 'view', None)
             makers = [view, *(fact for part in parts for fact in _makers_of(part))]
             self._folders[source] = self.root / f'{type(source).__name__}-{_hash(makers)[:16]}'
         name = _hash(inputs)[:32]

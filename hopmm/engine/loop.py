@@ -1,6 +1,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -192,7 +193,9 @@ class QATrainLoop(EpochBasedTrainLoop):
 
     def _filler(self) -> Sample:
         """What a process with nothing left to learn runs, with no weight."""
-        return to_outline(self.dataloader.dataset.get_data_info(0))
+        outline = to_outline(self.dataloader.dataset.get_data_info(0))
+        examples = getattr(self.runner.bare_model, 'example_fields', {})
+        return replace(outline, fields={**outline.fields, **examples})
 
     def _validate_if_due(self, done: int) -> None:
         is_due = done >= self.val_begin and done % self.val_interval == 0

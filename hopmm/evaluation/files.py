@@ -22,7 +22,8 @@ def score_files(
 ) -> list[Scorecard]:
     """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
     records = read_records(references, needs_files=False, **reading)
-    files = [read_answers(Path(path), records, allow_missing) for path in predictions]
+    table = Path(references).stem
+    files = [read_answers(Path(path), records, allow_missing, table) for path in predictions]
     scorer, cards = Scorer(records, metrics, resampling, judge), []
     for answers, notes in files:
         cards.append(scorer(answers))

@@ -17,14 +17,22 @@ _LISTED = 20
 
 
 def read_answers(
-    path: Path, records: Sequence[Record], allow_missing: bool = False
+    path: Path, records: Sequence[Record], allow_missing: bool = False, table: str | None = None
 ) -> tuple[list[str | None], list[str]]:
-    """The answer to each record, and any notes. Rows that repeat an id and agree count once."""
+    """The answer to each record, and any notes. Rows that repeat an id and agree count once.
+
+    Args:
+        table: The references' name. Of answers to mixed tables, those with the id `TABLE/id` count.
+    """
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
     conflicting, reworded = set(), set()
-    for row in read_rows(path):
-        name, answer, question = _parse(row)
+    rows, notes = list(map(_parse, read_rows(path))), []
+    own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
+    if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
+        notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')
+        rows = own
+    for name, answer, question in rows:
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
         if question and questions.get(name, '') not in question:
@@ -39,8 +47,9 @@ def read_answers(
         f'{len(ids)} {kind}: {some_of(ids, _LISTED)}' for kind, ids in faults.items() if ids
     ]:
         raise UserError(f'{path}: {"; ".join(found)}')
-    notes = [f"{len(reworded)} questions are not the references': {some_of(reworded)}"]
-    return [answers.get(record.id) for record in records], notes if reworded else []
+    if reworded:
+        notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
+    return [answers.get(record.id) for record in records], notes
 
 
 def check_version(cells: dict[str, Any]) -> None:

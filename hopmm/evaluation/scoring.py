@@ -46,11 +46,14 @@ class Scorecard:
 
     @cached_property
     def rows_by_tag(self) -> dict[str, list[int]]:
+        """Each of several mixed tables follows the tags, as `table NAME`."""
         tags = sorted({record.tag for record in self.records if record.tag})
         rows: dict[str, list[int]] = {tag: [] for tag in (*self.protocol.tags, *tags)}
         for row, record in enumerate(self.records):
             if record.tag:
                 rows[record.tag].append(row)
+            if record.table:
+                rows.setdefault(f'table {record.table}', []).append(row)
         return {tag: members for tag, members in rows.items() if members}
 
     @cached_property

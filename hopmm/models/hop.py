@@ -19,7 +19,14 @@ from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import FeatureCache, TokenSource, clip_key, run_source
+from hopmm.models.token_source import (
+    Extractor,
+    FeatureCache,
+    TokenSource,
+    clip_key,
+    columns_read_by,
+    run_source,
+)
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Clip, Context, Frame, Listener, Sample, Tokens
 
@@ -128,9 +135,10 @@ class HoP(BaseModel):
         """
         if not any(sample.frames for sample in samples):
             # Every trainable part must run on every rank, or the gradient exchange hangs.
-            return self.embed_frames([replace(samples[0], frames=[Frame.blank()])]).masked_out()
+            return self.embed_frames([self._with_only(samples[0], Frame.blank())]).masked_out()
         reads = {name for source in self._token_sources() for name in source.reads}
-        keys = [clip_key(sample, reads) for sample in samples]
+        columns = columns_read_by(self._token_sources())
+        keys = [clip_key(sample, reads, columns) for sample in samples]
         distinct = dict(zip(keys, samples, strict=True))
         with self.autocast():
             visual = self._embed_distinct(list(distinct.values()), without_hints)
@@ -213,9 +221,13 @@ class HoP(BaseModel):
         kinds = [(question, view.grid(f), self.reducer and view.content(f)) for f in sample.frames]
         for kind, frame in zip(kinds, sample.frames, strict=True):
             if kind not in frame_lengths:
-                tokens = self.embed_frames([replace(sample, frames=[frame])], self.word_hints)
+                tokens = self.embed_frames([self._with_only(sample, frame)], self.word_hints)
                 frame_lengths[kind] = int(tokens.mask.sum())
         return self.llm.encode(sample, with_answer).with_frames([frame_lengths[k] for k in kinds])
+
+    def _with_only(self, sample: Sample, frame: Frame) -> Sample:
+        """The sample with one stand-in frame, which its own findings would not fit."""
+        return replace(sample, frames=[frame], fields={**sample.fields, **self.example_fields})
 
     def _build_context(self, samples: Sequence[Sample]) -> Context:
         owners = [index for index, sample in enumerate(samples) for _ in sample.frames]
@@ -229,12 +241,21 @@ class HoP(BaseModel):
             questions = self.llm.embed_texts([sample.question for sample in samples])
             inputs['question_embeddings'] = questions.take(owners)
         device = next(self.parameters()).device
-        return Context(self.encoder.view, device, inputs, embed_texts=self._embed_words)
+        return Context(
+            self.encoder.view,
+            device,
+            inputs,
+            embed_texts=self._embed_words,
+            count_tokens=self._count_tokens,
+        )
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self.llm.tokenize(text))
 
     def _embed_words(self, texts: Sequence[str]) -> Tokens:
         """A text too long is refused before it takes any memory."""
         for text in texts:
-            length = len(self.llm.tokenize(text))
+            length = self._count_tokens(text)
             if self.llm.max_length and length > self.llm.max_length:
                 raise UserError(
                     f'a hint says {length} tokens about one frame, from {text[:40]!r} on, '
@@ -242,9 +263,14 @@ class HoP(BaseModel):
                 )
         return self.llm.embed_texts(texts)
 
-    def frozen_sources(self) -> list[TokenSource]:
+    def frozen_sources(self) -> list[Extractor]:
         """Those whose features are cached."""
-        return [source for source in self._token_sources() if source.has_frozen_half]
+        return [part for source in self._token_sources() for part in source.cached_parts.values()]
+
+    @property
+    def example_fields(self) -> dict[str, Any]:
+        """Columns with which its hints run on made-up frames."""
+        return {k: v for hint in self.hints.values() for k, v in hint.example_fields.items()}
 
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]

@@ -9,13 +9,14 @@ from hopmm.config.catalog import list_models
 from hopmm.config.components import resolve
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
-from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS
+from hopmm.models.hints.scene import SceneWords, named_sources
+from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS, SOURCES
 
 _PLACES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}
 
 
 def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> dict[str, Any]:
-    """A copy, with `rewrite(class, config)` for the encoder, each hint, the adapter and the LLM."""
+    """A copy, with `rewrite(class, config)` for each encoder, hint, source, adapter and LLM."""
     model = deepcopy(dict(model_cfg))
     if 'encoder' in model.get('backbone', ()):  # a segmentation stage
         model['backbone'] = rewrite_parts(model['backbone'], rewrite)
@@ -23,9 +24,24 @@ def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> 
         if key in model:
             model[key] = rewrite(resolve(registry, model[key], f'model.{key}'), dict(model[key]))
     for name, hint in (model.get('hints') or {}).items():
-        if hint is not None:
-            model['hints'][name] = rewrite(resolve(HINTS, hint, f'model.hints.{name}'), dict(hint))
+        if hint is None:
+            continue
+        where = f'model.hints.{name}'
+        for key, source in finding_sources(hint).items():
+            source, inner = dict(source), f'{where}.sources.{key}'
+            if encoder := source.get('encoder'):
+                source['encoder'] = rewrite(
+                    resolve(MODELS, encoder, f'{inner}.encoder'), dict(encoder)
+                )
+            hint['sources'][key] = rewrite(resolve(SOURCES, source, inner), source)
+        model['hints'][name] = rewrite(resolve(HINTS, hint, where), dict(hint))
     return model
+
+
+def finding_sources(hint: Mapping) -> dict[str, Mapping]:
+    """The configs of a `SceneWords`' sources, by name. Another hint has none."""
+    is_scene = 'sources' in hint and issubclass(resolve(HINTS, hint, 'model.hints'), SceneWords)
+    return named_sources(hint['sources']) if is_scene else {}
 
 
 def stage_model(pretrained: str) -> dict[str, Any]:

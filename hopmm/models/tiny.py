@@ -86,6 +86,18 @@ _QWEN3_VL = dict(
     head_dim=12,
     rope_parameters=dict(rope_type='default', rope_theta=100, mrope_section=[2, 2, 2]),
 )
+# A random model has no real labels, and is sure of nothing.
+_ANY_FINDINGS = dict(names=None, labels=None, classes=None, min_score=0)
+
+
+def _tiny_source(architecture: dict, model_type: str, processor: str) -> dict[str, Any]:
+    size = dict(shortest_edge=64, longest_edge=128)
+    return dict(
+        _ANY_FINDINGS,
+        architecture=dict(architecture, model_type=model_type),
+        processor=dict(image_processor_type=processor, size=size),
+    )
+
 
 _OVERRIDES: dict[type, dict[str, Any]] = {
     models.CLIPEncoder: dict(architecture=_TOWER),
@@ -100,6 +112,11 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.Mask2FormerSemantic: dict(architecture=_MASK2FORMER, image_size=(64, 128)),
     models.GroundingDINOSemantic: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
     models.OpenMMLabSemantic: dict(image_size=(192, 256)),  # its layers are its own config's
+    models.HFDetector: _tiny_source(_DETR, 'detr', 'DetrImageProcessor'),
+    models.HFSegmenter: _tiny_source(_MASK2FORMER, 'mask2former', 'Mask2FormerImageProcessor'),
+    models.GroundingDINODetector: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
+    models.MMDetDetector: _ANY_FINDINGS,  # as with OpenMMLabSemantic, the layers stay
+    models.MMSegSegmenter: _ANY_FINDINGS,
     models.CLIPQuestion: dict(architecture=_TEXT_TOWER),
     models.MLPAdapter: dict(),
     models.PatchMergerAdapter: dict(),
@@ -118,6 +135,8 @@ def shrink(model_cfg: Mapping) -> dict[str, Any]:
 def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
     if issubclass(part, models.DistilledAffinity | models.HeadSemantic):
         return _shrink_head_hint(cfg)
+    if issubclass(part, models.HeadSegmenter):
+        return _shrink_head_hint(cfg | _ANY_FINDINGS)
     if cfg.get('pool_to'):
         cfg['pool_to'] = 4
     for known in part.__mro__:
@@ -142,7 +161,9 @@ def _shrink_heads(model: dict) -> dict[str, Any]:
     """Efficient HoP's, where `model` is one of their stages."""
     if 'decoder' in model:
         model['decoder'] = dict(_DECODER)
-    if head := model.get('decode_head'):
+    if (head := model.get('decode_head')) and 'neck' not in model:
+        head['in_channels'] = _WIDTH
+    elif head:
         model['neck'].update(in_channels=_WIDTH, narrow_to=None)
         head['pixel_decoder']['encoder']['num_layers'] = 1
         head['transformer_decoder']['num_layers'] = 1

@@ -2,16 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
-from typing import Protocol
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
+from hopmm.findings.cells import file_cells_in
 from hopmm.structures import Context, Features, Frame, Sample, Tokens
-from hopmm.structures.context import READABLE
+from hopmm.structures.context import READABLE, select_columns
 
 FRAMES_AT_ONCE = 8
 """The most that one call of `extract` gets, which bounds a teacher's memory."""
@@ -27,17 +28,13 @@ class FeatureCache(Protocol):
     def clear(self) -> None: ...
 
 
-class TokenSource(nn.Module):
-    """Turns a `Context` into tokens, one row a frame.
-
-    A constructor that has a `text_width` argument is told the LLM's width; a hint's may also ask
-    for `visual_width`, the encoder's.
-    """
+class Extractor(nn.Module):
+    """A part that declares what it reads, and whose `extract` is cached under that."""
 
     reads: Collection[str] = ('frames',)
     """The attributes of `Context` that it uses. Its features are cached under exactly these."""
-    out_width: int
-    """The width of its tokens."""
+    reads_columns: Collection[str] | None = None
+    """Of `fields`, the only columns that it gets, and so the only ones in its cache key."""
     unused_by_extract: Collection[str] = ()
     """Arguments of its constructor that may change while its stored features stay valid."""
 
@@ -49,20 +46,61 @@ class TokenSource(nn.Module):
         """
         return {}
 
+    @property
+    def has_frozen_half(self) -> bool:
+        return type(self).extract is not Extractor.extract
+
+    @property
+    def example_fields(self) -> dict[str, Any]:
+        """Columns with which it runs on made-up frames, as in an export's check."""
+        return {}
+
+    def declared_inputs(self, context: Context) -> Context:
+        """The context, with only what this part has declared."""
+        return context.only(self.reads, type(self).__name__, self.reads_columns)
+
+    def check_declarations(self) -> None:
+        name = type(self).__name__
+        if not set(self.reads) <= set(READABLE):
+            raise UserError(f'{name}.reads is {self.reads!r}; it must be a tuple from {READABLE}')
+
+
+class TokenSource(Extractor):
+    """Turns a `Context` into tokens, one row a frame.
+
+    A constructor that has a `text_width` argument is told the LLM's width; a hint's may also ask
+    for `visual_width`, the encoder's.
+    """
+
+    out_width: int
+    """The width of its tokens."""
+
     def forward(self, features: Features, context: Context) -> Tokens:
         """The trainable half. It must use each trainable parameter in every call."""
         raise NotImplementedError
 
     @property
-    def has_frozen_half(self) -> bool:
-        return type(self).extract is not TokenSource.extract
+    def cached_parts(self) -> Mapping[str, Extractor]:
+        """The parts that make its features, each cached on its own. See `features_of`."""
+        return {'': self} if self.has_frozen_half else {}
 
     def check_declarations(self) -> None:
-        name = type(self).__name__
         if not isinstance(getattr(self, 'out_width', None), int):
+            name = type(self).__name__
             raise UserError(f'{name} must set `out_width` to the width of its tokens')
-        if not set(self.reads) <= set(READABLE):
-            raise UserError(f'{name}.reads is {self.reads!r}; it must be a tuple from {READABLE}')
+        super().check_declarations()
+
+
+def features_of(extractor: str, features: Features) -> Features:
+    """Those of one of a part's `cached_parts`, under the names that it gave them."""
+    prefix = f'{extractor}.'
+    return {k.removeprefix(prefix): v for k, v in features.items() if k.startswith(prefix)}
+
+
+def columns_read_by(parts: Iterable[Extractor]) -> set[str] | None:
+    """None if one of them may read any column."""
+    declared = [part.reads_columns for part in parts if 'fields' in part.reads]
+    return None if None in declared else {name for each in declared for name in each or ()}
 
 
 def run_source(
@@ -70,8 +108,12 @@ def run_source(
 ) -> Tokens:
     """Runs both halves. `encoder` is the source that `context.visual` comes from."""
     name = type(source).__name__
-    features = _frozen_features(source, context, encoder, cache) if source.has_frozen_half else {}
-    tokens = source(features, context.only(source.reads, name))
+    features = {
+        f'{prefix}.{key}' if prefix else key: tensor
+        for prefix, extractor in source.cached_parts.items()
+        for key, tensor in _frozen_features(extractor, context, encoder, cache).items()
+    }
+    tokens = source(features, source.declared_inputs(context))
     rows = len(context.frames)
     if not isinstance(tokens, Tokens):
         raise UserError(f'{name}.forward must return Tokens, such as Tokens.dense(values)')
@@ -90,17 +132,18 @@ def frames_at_once(device: torch.device) -> int:
 
 
 def _frozen_features(
-    source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
+    source: Extractor, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Features:
     readable = set(source.reads) - {'question_embeddings'}
-    depends_on = set(readable)
+    depends_on, columns = set(readable), source.reads_columns
     if 'visual' in readable:
         depends_on |= set(encoder.reads)
+        columns = columns_read_by([source, encoder])
         if any(parameter.requires_grad for parameter in encoder.parameters()):
             cache = None  # P changes with every step
     precision = torch.is_autocast_enabled(context.device.type)
     keys = [
-        (source, precision, *_row_key(context, row, depends_on))
+        (source, precision, *_row_key(context, row, depends_on, columns))
         for row in range(len(context.frames))
     ]
 
@@ -118,7 +161,7 @@ def _frozen_features(
     ):
         reader = f'{type(source).__name__}.extract'
         with torch.no_grad():
-            batch = source.extract(context.only(readable, reader).take(rows))
+            batch = source.extract(context.only(readable, reader, source.reads_columns).take(rows))
         if wrong := [name for name, tensor in batch.items() if tensor.shape[:1] != (len(rows),)]:
             raise UserError(f'{reader} must give one row for each frame, and {wrong[0]!r} does not')
         for index, row in enumerate(rows):
@@ -132,7 +175,9 @@ def _frozen_features(
     }
 
 
-def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]:
+def _row_key(
+    context: Context, row: int, depends_on: set[str], columns: Collection[str] | None
+) -> list[Hashable]:
     key: list[Hashable] = []
     if 'frames' in depends_on:
         key.append(_frame_key(context.frames[row]))
@@ -142,19 +187,24 @@ def _row_key(context: Context, row: int, depends_on: set[str]) -> list[Hashable]
     if depends_on & {'questions', 'question_embeddings'}:
         key.append(context.questions[row])
     if 'fields' in depends_on:
-        key.append(_fields_key(context.fields[row]))
+        key.append(fields_key(context.fields[row], columns))
     return key
 
 
-def clip_key(sample: Sample, reads: Collection[str]) -> Hashable:
-    """Equal for two samples that give the same tokens to parts that read `reads`."""
+def clip_key(
+    sample: Sample, reads: Collection[str], columns: Collection[str] | None = None
+) -> Hashable:
+    """Equal for two samples that give the same tokens to parts with these declarations."""
     question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
-    fields = _fields_key(sample.fields) if 'fields' in reads else None
+    fields = fields_key(sample.fields, columns) if 'fields' in reads else None
     return question, fields, *map(_frame_key, sample.frames)
 
 
-def _fields_key(fields: Mapping) -> str:
-    return json.dumps(dict(fields), sort_keys=True, default=_as_plain)
+def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:
+    read = dict(select_columns(fields, columns))
+    # The same text names other files in another table, and other entries for other images.
+    files = [(cell.paths, cell.images) for value in read.values() for cell in file_cells_in(value)]
+    return json.dumps([read, files] if files else read, sort_keys=True, default=_as_plain)
 
 
 def _frame_key(frame: Frame) -> Hashable:

@@ -36,14 +36,28 @@ def shipped_architectures() -> dict[str, dict[str, dict]]:
 def _without_weights(part: type, cfg: dict) -> dict:
     default = inspect.signature(part).parameters.get('pretrained')
     source = cfg.get('pretrained', default and default.default)
-    is_head = issubclass(part, models.DistilledAffinity | models.HeadSemantic)
+    is_head = issubclass(
+        part, models.DistilledAffinity | models.HeadSemantic | models.HeadSegmenter
+    )
     if is_head and source and not Path(source).exists():
         return {**cfg, 'pretrained': None, 'architecture': _head_architecture(source)}
     shipped = shipped_architectures().get(source or '', {})
     for kind, base in _KINDS.items():
         if issubclass(part, base) and kind in shipped:
             return {**shipped[kind], **cfg, 'pretrained': None}
+    if issubclass(part, models.FindingSource) and 'hint' in shipped:  # the same teacher
+        return _source_without_weights(
+            cfg, shipped['hint']['architecture'], shipped.get('findings')
+        )
     return cfg
+
+
+def _source_without_weights(cfg: dict, architecture: dict, kinds: dict | None) -> dict:
+    """`kinds` names the model's and the processor's types, where the source's class does not."""
+    if kinds is not None:
+        architecture = {**architecture, 'model_type': kinds['model_type']}
+        cfg = {**cfg, 'processor': {**kinds['processor'], **(cfg.get('processor') or {})}}
+    return {'architecture': architecture, **cfg, 'pretrained': None}
 
 
 def _head_architecture(work_dir: str) -> dict:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.findings.cells import locate_files
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
@@ -79,6 +80,9 @@ class RecordFile:
             if isinstance(entry, Problem):
                 yield entry
                 continue
+            if entry.fields:
+                root, images = self.source.media_root, entry.footage.images
+                entry = entry._replace(fields=locate_files(entry.fields, root, images))
             cause = None
             if (id_hash := hash(entry.id)) in used_ids:
                 cause = f'the id {entry.id!r} is already used above'

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from hopmm.media import Footage
 
+_TABLE = 'hopmm_table'
+
 
 class Record(NamedTuple):
     """What a reader gives for one question: a `Sample`, with its frames still on disk."""
@@ -27,6 +29,17 @@ class Record(NamedTuple):
     def clip_key(self) -> Any:
         """Equal for the questions of one clip, whether or not the file names its clips."""
         return self.clip or (self.footage if self.footage.files else self.origin)
+
+    @property
+    def table(self) -> str | None:
+        """The name that `in_table` gave it."""
+        return self.fields.get(_TABLE)
+
+    def in_table(self, name: str) -> 'Record':
+        """This record as a row of one of several mixed tables, which may share ids."""
+        follows = self.follows and f'{name}/{self.follows}'
+        fields = {**self.fields, _TABLE: name}
+        return self._replace(id=f'{name}/{self.id}', follows=follows, fields=fields)
 
     def after(self, earlier: 'Record') -> 'Record':
         """This record as the turn that follows `earlier`."""

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.findings.cells import QUOTED
 from hopmm.media import Footage
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
@@ -25,7 +26,6 @@ _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 
 _COLUMNS |= _VIDEO_AND_TIMING
 _NAMES = {name: name for name in _COLUMNS}
 _NAMES |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
-_QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 # After a suffix only, since a name may hold any of these separators.
 _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
 
@@ -115,7 +115,7 @@ def _unpack_lists(cells: dict[str, Any]) -> None:
 def _split_paths(cell: str) -> list[str]:
     if cell.lstrip().startswith('['):
         # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
-        names = _QUOTED.findall(cell)
+        names = QUOTED.findall(cell)
         if names or not cell.strip('[] '):
             return [(double or single).replace('\\\\', '\\') for double, single in names]
     return [name for name in _BETWEEN_IMAGES.sub('\\1\n', cell).split('\n') if name.strip()]

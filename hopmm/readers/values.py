@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.findings.cells import is_findings_column
+from hopmm.findings.listed import as_entries
 from hopmm.limits import MAX_CHARACTERS
 from hopmm.media import Footage
 from hopmm.rows import column_name
@@ -89,12 +91,17 @@ def as_history(turns: Any) -> list[tuple[str, str]]:
     return history
 
 
-def as_fields(pairs: Sequence[str]) -> dict[str, str]:
-    """From texts of the form COLUMN=VALUE."""
+def as_fields(pairs: Sequence[str]) -> dict[str, Any]:
+    """From texts of the form COLUMN=VALUE. A value stays text, but for a list of findings."""
     for pair in pairs:
         if '=' not in pair:
             raise UserError(f'write the field {pair} as COLUMN=VALUE')
-    return dict(pair.split('=', 1) for pair in pairs)
+    fields: dict[str, Any] = dict(pair.split('=', 1) for pair in pairs)
+    for key in filter(is_findings_column, fields):
+        with suppress(UserError):  # it may name a file; whoever reads it says what is wrong
+            entries = as_entries(fields[key])
+            fields[key] = fields[key] if any(isinstance(x, str) for x in entries) else entries
+    return fields
 
 
 def spelt_list(cell: Any) -> list | None:

@@ -14,6 +14,7 @@ from starlette.datastructures import MutableHeaders
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
+from hopmm.findings.cells import PlainText
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.media.video import count_frames, read_video
@@ -49,7 +50,7 @@ def add_page(
         try:
             with batcher.slot():
                 frames = _read_uploads(files or [], inferencer, reader)
-                options = reader.default_tokens, None, as_fields(_FIELD.findall(fields or ''))
+                options = reader.default_tokens, None, _read_fields(fields or '')
                 seen = batcher.run_alone(lambda: inferencer.explain(frames, question, *options))
         except (UserError, ApiError) as error:
             cause = str(error).replace(f'{Path(files[0]).parent}/', '') if files else error
@@ -129,6 +130,12 @@ def _refusing_urls(block: Any) -> Any:
         return await move(path)
 
     return move_a_file
+
+
+def _read_fields(text: str) -> dict[str, Any]:
+    """A visitor's text names no file of the server's."""
+    fields = as_fields(_FIELD.findall(text))
+    return {key: PlainText(v) if isinstance(v, str) else v for key, v in fields.items()}
 
 
 def _read_uploads(files: Sequence[str], model: HoPInferencer, reader: RequestReader) -> list[Frame]:

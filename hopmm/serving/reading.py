@@ -35,7 +35,7 @@ class RequestReader:
         self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
         self.least_frame_tokens = 1
         with suppress(UserError):  # of a hint that needs its fields
-            visual = model.embed_frames([Sample('?', [Frame.blank()])])
+            visual = model.embed_frames([Sample('?', [Frame.blank()], fields=model.example_fields)])
             grid = (visual.grids or [(1, 1)])[0]
             self.least_frame_tokens = 1 if model.reducer else grid[0] * grid[1]
 

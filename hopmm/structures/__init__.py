@@ -1,5 +1,6 @@
 """The types that cross folders."""
 
+from hopmm.findings import Finding
 from hopmm.media.frame import Frame
 from hopmm.structures.context import Context
 from hopmm.structures.region import Region
@@ -11,6 +12,7 @@ __all__ = [
     'Clip',
     'Context',
     'Features',
+    'Finding',
     'Frame',
     'Listener',
     'NativeView',

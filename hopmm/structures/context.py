@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
+from hopmm.rows import column_name
 from hopmm.structures.sample import Clip
 from hopmm.structures.tokens import Tokens
 from hopmm.structures.view import View, stack_images
@@ -14,8 +15,17 @@ from hopmm.structures.view import View, stack_images
 READABLE = ('frames', 'clips', 'visual', 'questions', 'question_embeddings', 'fields')
 
 
-def _without_an_llm(texts: Sequence[str]) -> Tokens:
-    raise UserError('only a model with an LLM can embed texts')
+def _without_an_llm(texts: Sequence[str]) -> Any:
+    raise UserError('only a model with an LLM can embed texts or count their tokens')
+
+
+def select_columns(fields: Mapping[str, Any], columns: Collection[str] | None) -> Mapping[str, Any]:
+    """Those that the row has, however it capitalises or spaces them. None selects all."""
+    if columns is None:
+        return fields
+    spellings = {column_name(str(key)): key for key in fields}
+    keys = {name: name if name in fields else spellings.get(column_name(name)) for name in columns}
+    return {name: fields[key] for name, key in keys.items() if key is not None}
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Context:
     reader: str = 'this part'
     embed_texts: Callable[[Sequence[str]], Tokens] = _without_an_llm
     """The LLM's input embeddings. They may train, so it is not for the frozen half."""
+    count_tokens: Callable[[str], int] = _without_an_llm
+    """How many tokens the LLM makes of a text."""
 
     @property
     def frames(self) -> Sequence[Frame]:
@@ -68,8 +80,12 @@ class Context:
     def adding(self, **inputs: Any) -> 'Context':
         return replace(self, inputs={**self.inputs, **inputs})
 
-    def only(self, names: Collection[str], reader: str) -> 'Context':
+    def only(
+        self, names: Collection[str], reader: str, columns: Collection[str] | None = None
+    ) -> 'Context':
         kept = {name: value for name, value in self.inputs.items() if name in names}
+        if 'fields' in kept:
+            kept['fields'] = [select_columns(row, columns) for row in kept['fields']]
         return replace(self, inputs=kept, reader=reader)
 
     def take(self, rows: Sequence[int]) -> 'Context':

@@ -81,7 +81,7 @@ def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
         raise UserError(f'`reference` is {reference!r}, and the variants are {", ".join(entries)}')
     require_positive_int('processes', processes := study.get('processes', 1))
     apart = _as_dict(study.get('apart', {}), 'apart')
-    check_keys(apart, ('drive', 'tag'), 'apart', 'it')
+    check_keys(apart, ('drive', 'tag', 'table'), 'apart', 'it')
     groups = [(key, str(value)) for key, values in apart.items() for value in _as_list(values)]
     if not isinstance(keeps := study.get('keep_checkpoints', True), bool):
         raise UserError(f'`keep_checkpoints` must be True or False, not {keeps!r}')

@@ -50,9 +50,10 @@ def _panels(shown: FrameExplanation, picture: Image.Image) -> Iterator[_Panel]:
         colours = on_frame(principal_colours(tokens, shown.content), shown.content, picture.size)
         yield f'{name}: principal components', partial(_draw_picture, colours)
     for name, regions in shown.regions.items():
-        yield f'{name}: {len(regions)} queries', partial(_draw_regions, picture, regions)
+        kind = 'findings' if name in shown.words else 'queries'
+        yield f'{name}: {len(regions)} {kind}', partial(_draw_regions, picture, regions)
     for name, text in shown.words.items():
-        yield f'{name}: what it says', partial(_draw_note, plain(textwrap.fill(text.strip(), 40)))
+        yield f'{name}: what it says', partial(_draw_note, plain(textwrap.fill(text.strip(), 48)))
     for name, count in shown.token_counts.items():
         if name not in (VISUAL, *shown.hint_maps, *shown.regions, *shown.words):
             shares = [layer[name] for layer in shown.fusion.values() if name in layer]

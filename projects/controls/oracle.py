@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,11 +6,11 @@ from mmcv.transforms import BaseTransform
 from PIL import Image
 from torch import nn
 
-from hopmm.errors import UserError
 from hopmm.models import Hint, WordHint
 from hopmm.models.hints.words import as_sentence
 from hopmm.registry import HINTS, TRANSFORMS
 from hopmm.structures import Context, Features, Tokens
+from projects.controls.label_maps import label_map_of
 
 _CLASSES, _SIDES = 11, 2
 _ASKED = {5: 'tree', 6: 'sign', 7: 'fence', 8: 'car', 9: 'pedestrian', 10: 'cyclist'}
@@ -29,11 +28,7 @@ class LoadLabelAreas(BaseTransform):
     """Adds the share of the frame that each of CamVid's classes covers, on the left and right."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        image = Path(results['footage'].files[0])
-        path = Path(f'{image.parent}annot', f'{image.stem}.png')
-        if not path.is_file():
-            raise UserError(f'{image} has no label map {path}')
-        with Image.open(path) as file:
+        with Image.open(label_map_of(results['footage'].files[0])) as file:
             labels = np.asarray(file)
         halves = np.array_split(labels, _SIDES, axis=1)
         counts = [np.bincount(half.ravel(), minlength=_CLASSES)[:_CLASSES] for half in halves]
@@ -48,7 +43,7 @@ class OracleHint(Hint):
     It reads the test set's labels, so its score is no model's.
     """
 
-    reads = ('fields',)
+    reads, reads_columns = ('fields',), (_COLUMN,)
 
     def __init__(self, width: int = 256) -> None:
         super().__init__()
@@ -68,7 +63,7 @@ class OracleHint(Hint):
 class OracleWords(WordHint):
     """The same knowledge in words, for the classes that the questions ask about."""
 
-    reads = ('fields',)
+    reads, reads_columns = ('fields',), (_COLUMN,)
 
     def __init__(self, text_width: int) -> None:
         super().__init__()

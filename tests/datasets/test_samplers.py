@@ -51,3 +51,14 @@ def test_a_clips_rows_stay_together_in_an_epoch_and_among_the_processes(clips, b
             rows += sampler.share(step)
     assert sorted(rows) == list(range(len(clips)))
     assert len(list(groupby(clips[row] for row in rows))) == len(set(clips))
+
+
+@given(sizes=st.lists(st.integers(1, 6), min_size=1), batch=small, seed=small)
+def test_whole_clips_move_a_batchs_end_by_less_than_half_a_batch(sizes, batch, seed):
+    clips = [clip for clip, size in enumerate(sizes) for _ in range(size)]
+    sampler = ClipBatchSampler(Clips(clips), batch, seed, whole_clips=True)
+    batches = [sampler.global_batch(step) for step in range(len(sampler))]
+    assert sorted(row for rows in batches for row in rows) == list(range(len(clips)))
+    assert all(0 < len(rows) < 2 * batch for rows in batches)
+    if batch > 2 * max(sizes):
+        assert sum(len({clips[row] for row in rows}) for rows in batches) == len(sizes)

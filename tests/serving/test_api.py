@@ -250,3 +250,15 @@ def test_the_command_refuses_before_it_loads_a_model(capsys):
         assert f'cannot listen on 127.0.0.1:{port}' in error_of(capsys, *serve, '--port', port)
     assert 'the API key is empty' in error_of(capsys, *serve, '--api-key', '')
     assert '--max-queue must be' in error_of(capsys, *serve, '--max-queue', 0)
+
+
+def test_a_request_gives_findings_as_a_list_and_never_as_a_path(tmp_path):
+    scene = dict(type='SceneWords', sources=dict(own=dict(type='ColumnFindings')))
+    ask, cars = tiny_inferencer(hints=dict(scene=scene)), [dict(label='car', box=[0, 9, 12, 44])]
+    (tmp_path / 'found.json').write_text(json.dumps(cars))
+    with serving(ask) as url:
+        reply = chat(url, user('Go?', A), max_tokens=6, extra_body={'fields': {'findings': cars}})
+        assert text_of(reply) == ask(A, 'Go?', 6, fields={'findings': cars})[0]['answer']
+        with pytest.raises(openai.BadRequestError, match='may be opened here'):
+            fields = {'findings': str(tmp_path / 'found.json')}
+            chat(url, user('Go?', A), extra_body={'fields': fields})

@@ -17,6 +17,8 @@ from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
 from hopmm.models.checkpoints.folder import collect
 from hopmm.models.checkpoints.pretrained import Pretrained, pretrained_parts
+from hopmm.models.efficient import HeadSegmenter
+from hopmm.models.hints import SceneWords
 from hopmm.models.hop import HoP
 from hopmm.version import __version__
 
@@ -63,7 +65,19 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
     defaults = _defaults_of(type(part))
     given = {**defaults, **cfg}
     settings = {**cfg, 'type': _name_of(cfg['type'])}
-    held = list(pretrained_parts(part).values())
+    # Parts that are built from configs inside this one get folders of their own.
+    inner: dict[str, nn.Module] = {}
+    if isinstance(part, SceneWords):
+        inner = dict(part.sources)
+        settings['sources'] = {
+            key: _write_part(folder, f'{name}.{key}', source, cfg['sources'][key])
+            for key, source in inner.items()
+        }
+    elif isinstance(part, HeadSegmenter) and part.encoder is not None:
+        inner = {'encoder': part.encoder}
+        settings['encoder'] = _write_part(folder, f'{name}.encoder', part.encoder, cfg['encoder'])
+    written = {module for each in inner.values() for module in each.modules()}
+    held = [module for module in pretrained_parts(part).values() if module not in written]
     sourced = [module for module in held if module.source]
     for number, module in enumerate(sourced):
         place = f'parts/{name}{number or ""}'

@@ -1,7 +1,9 @@
 """Frozen models of mmdet, mmsegmentation and mmpretrain, with the weights of a `.pth` file."""
 
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,12 @@ class ToolboxModel(Pretrained):
         import_toolbox(toolbox)
         device = torch.empty(0).device
         try:
-            with DefaultScope.overwrite_default_scope(toolbox), building_on(device):
+            with (
+                DefaultScope.overwrite_default_scope(toolbox),
+                building_on(device),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter('ignore', UserWarning)  # about its losses, which never run
                 model = MODELS.build(ConfigDict(_without_downloads(cfg)))
                 if source is None and device.type != 'meta':
                     with quiet_initialisation():
@@ -86,12 +93,27 @@ def read_model_config(architecture: Mapping | str) -> Mapping:
     """A config file's `model`. `mmdet::PATH` names one of the files that mmdet ships."""
     if not isinstance(architecture, str):
         return architecture
-    path = find_package_config(architecture) or architecture
-    try:
-        cfg = Config.fromfile(str(path), import_custom_modules=False)
+    with _reading_config(architecture) as cfg:
         return {**cfg.model, 'type': f'{cfg.default_scope}.{cfg.model.type.rpartition(".")[2]}'}
+
+
+def read_test_set(architecture: Mapping | str) -> Mapping:
+    """The config of the data set that a config file tests on, if it is a file and has one."""
+    if not isinstance(architecture, str):
+        return {}
+    with _reading_config(architecture) as cfg:
+        dataset = (cfg.get('test_dataloader') or {}).get('dataset') or {}
+        while 'pipeline' not in dataset and ('dataset' in dataset or 'datasets' in dataset):
+            dataset = dataset.get('dataset') or dataset['datasets'][0]
+        return {'pipeline': cfg.get('test_pipeline', ()), **dataset}
+
+
+@contextmanager
+def _reading_config(name: str) -> Iterator[Config]:
+    try:
+        yield Config.fromfile(str(find_package_config(name) or name), import_custom_modules=False)
     except Exception as error:  # a config is a program, and may raise anything
-        raise UserError(f'architecture: {architecture}: {first_line(error)}') from error
+        raise UserError(f'architecture: {name}: {first_line(error)}') from error
 
 
 def _without_downloads(node: Any) -> Any:

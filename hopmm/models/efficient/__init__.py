@@ -2,6 +2,7 @@
 
 from hopmm.models.efficient.decoder import AffinityDecoder
 from hopmm.models.efficient.distiller import AffinityDistiller
+from hopmm.models.efficient.findings import HeadSegmenter
 from hopmm.models.efficient.hints import DistilledAffinity, HeadSemantic
 from hopmm.models.efficient.segmentation import EncoderBackbone, ViTDetPyramid
 
@@ -10,6 +11,7 @@ __all__ = [
     'AffinityDistiller',
     'DistilledAffinity',
     'EncoderBackbone',
+    'HeadSegmenter',
     'HeadSemantic',
     'ViTDetPyramid',
 ]

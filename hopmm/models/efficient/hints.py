@@ -1,5 +1,6 @@
 """The hints of Efficient HoP. They read the encoder's tokens, and so run no backbone."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,10 @@ class Stage:
         self.architecture = ConfigDict(architecture or stored)
         if holds not in self.architecture:
             raise UserError(f'{pretrained or "architecture"} has no {holds}; name the other head')
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.checkpoint.meta.get('classes', ()) if self.checkpoint else ()
 
     def hold(self, head: nn.Module, layout: Layout) -> Pretrained:
         source = str(self.checkpoint.folder) if self.checkpoint else None
@@ -131,29 +136,36 @@ class HeadSemantic(QueryHint):
         label_embedding: bool = True,
     ) -> None:
         stage = Stage(pretrained, architecture, holds='decode_head')
-        head = _NeckAndHead(stage.architecture)
-        if pretrained is None:
-            head.decode_head.init_weights()
-        queries = QueryRecorder(head.decode_head)
+        head = NeckAndHead.of(stage)
+        queries = QueryRecorder(head.model.decode_head)
         super().__init__(queries.count, queries.width, queries.labels, top_k, label_embedding)
-        self.stage, self.queries = stage, queries
-        self.head = stage.hold(head, {'decode_head.': 'decode_head.', 'neck.': 'neck.'})
+        self.stage, self.queries, self.head = stage, queries, head
 
     def check_encoder(self, encoder: Encoder) -> None:
         self.stage.check_encoder(encoder)
 
     def name_labels(self) -> Sequence[str]:
-        return self.stage.checkpoint.meta.get('classes', ()) if self.stage.checkpoint else ()
+        return self.stage.classes
 
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         return self.queries.record(self.head, frame_maps(context.visual, context))
 
 
-class _NeckAndHead(nn.Module):
+class NeckAndHead(nn.Module):
     def __init__(self, architecture: Any) -> None:
         super().__init__()
-        self.neck = build(MODELS, architecture.neck, 'architecture.neck')
+        neck = architecture.get('neck')
+        self.neck = build(MODELS, neck, 'architecture.neck') if neck else nn.Identity()
         self.decode_head = build(MODELS, architecture.decode_head, 'architecture.decode_head')
+
+    @classmethod
+    def of(cls, stage: Stage) -> Pretrained:
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore', UserWarning)  # about its losses, which never run
+            head = cls(stage.architecture)
+        if stage.checkpoint is None:
+            head.decode_head.init_weights()
+        return stage.hold(head, {'decode_head.': 'decode_head.', 'neck.': 'neck.'})
 
     def forward(self, maps: Tensor) -> Any:
         return self.decode_head(self.neck([maps]), blank_samples(maps))

@@ -1,6 +1,6 @@
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
-from hopmm.structures import Context, Region
+from hopmm.structures import Context, Features, Finding, Region
 
 
 class Hint(TokenSource):
@@ -13,6 +13,10 @@ class Hint(TokenSource):
 
     def check_encoder(self, encoder: Encoder) -> None:
         """Called once the weights are loaded. A hint that suits one encoder refuses others here."""
+
+    def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
+        """For `hopmm explain`: what to draw on each frame. By default from `find_regions`."""
+        return [self.find_regions(context.take([row])) for row in range(len(context.frames))]
 
     def find_regions(self, context: Context) -> list[Region]:
         """For `hopmm explain`: the boxes or masks behind its tokens, in the context's one frame."""

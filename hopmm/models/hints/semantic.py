@@ -24,7 +24,7 @@ from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.registry import HINTS
 from hopmm.structures import Context
 
-_ROAD_THINGS = (
+ROAD_THINGS = (
     *('car', 'truck', 'bus', 'train', 'motorcycle', 'bicycle', 'person', 'rider'),
     *('traffic light', 'traffic sign'),
 )
@@ -137,7 +137,7 @@ class GroundingDINOSemantic(QuerySemantic):
         self,
         pretrained: str | None = 'IDEA-Research/grounding-dino-tiny',
         architecture: Mapping | str | None = None,
-        classes: Sequence[str] = _ROAD_THINGS,
+        classes: Sequence[str] = ROAD_THINGS,
         top_k: int = 16,
         image_size: Sequence[int] = (800, 1333),
         label_embedding: bool = True,

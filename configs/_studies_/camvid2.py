@@ -1,0 +1,24 @@
+# Do hints help SmolVLM-256M on both CamVid sets? It scores the test split, so choose no settings by
+# it: projects/controls/camvid2-held-out.py is for that.
+_SCENE = 'hop-scene_smolvlm-256m_camvid2'
+_BASELINE = 'smolvlm-256m_camvid2'
+# As many steps as on all the frames. One draw of frames serves all seeds, as one teacher does.
+_QUARTER = dict(
+    train_dataloader=dict(dataset=dict(share=0.25, share_seed=0)), train_cfg=dict(max_iters=178))
+_ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-25pct'))
+
+seeds = [0, 1, 2, 3, 4]
+apart = dict(table=['qa_test', 'qa2_test'], drive='Seq05VD')  # training has not seen Seq05VD
+keep_checkpoints = False
+
+variants = {
+    'Baseline': dict(config=_BASELINE, curve='Baseline'),
+    'SceneWords': dict(config=_SCENE, curve='SceneWords'),
+    'SceneWords, 25%': dict(
+        _QUARTER,
+        config=_SCENE,
+        curve='SceneWords',
+        model=dict(hints=dict(scene=dict(sources=_ITS_TEACHER)))),
+    'SceneWords, DETR alone': 'hop-scene-detr_smolvlm-256m_camvid2',
+    'HoP': dict(config='hop_smolvlm-256m_camvid2', seeds=[0, 1, 2]),
+}

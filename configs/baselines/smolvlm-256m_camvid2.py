@@ -1,0 +1,10 @@
+# SmolVLM-256M without hints, fine-tuned on CamVid-QA and CamVid-QA 2.
+_base_ = [
+    '../_base_/models/smolvlm-256m.py',
+    '../_base_/datasets/camvid2.py',
+    '../_base_/schedules/small_1e.py',
+    '../_base_/default_runtime.py',
+]
+
+train_cfg = dict(global_batch_size=16)
+val_cfg = None

@@ -1,0 +1,5 @@
+# The teacher for choosing settings on the drive 0006R0, which it does not see.
+_base_ = 'segmenter_dinov2-small_camvid.py'
+
+train_dataloader = dict(dataset=dict(without_drives=['0006R0']))
+test_dataloader = dict(dataset=dict(split='train', drives=['0006R0']))

@@ -1,0 +1,72 @@
+"""A table's cells that name files of findings, and the columns that hold findings."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hopmm.rows import column_name
+
+SUFFIXES = ('.json', '.txt', '.png')
+_ENDINGS = (*SUFFIXES, '/', '\\')
+_BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png))\s*[;|,\n]\s*')
+QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
+
+
+class FileCell(str):
+    """A cell's text as it was written, with the files that it names.
+
+    Only a table's reader or a local caller makes one. A plain string, as a server's client sends
+    it, is never opened.
+    """
+
+    paths: tuple[str, ...]
+    images: tuple[str, ...]
+    """The row's images, by whose names a folder or a COCO file is searched."""
+
+    @classmethod
+    def of(cls, text: str, root: str, images: Sequence[str]) -> 'FileCell':
+        cell = cls(text)
+        names = _listed_names(text) or _BETWEEN_FILES.sub('\\1\n', text.strip()).splitlines()
+        cell.paths = tuple(os.path.join(root, re.sub(r'\\+', '/', name)) for name in names)
+        cell.images = tuple(images)
+        return cell
+
+
+class PlainText(str):
+    """Text from someone who may not open this machine's files, whatever it looks like."""
+
+
+def is_findings_column(header: Any) -> bool:
+    """`findings`, or `findings_NAME` where a table has several."""
+    return column_name(str(header)).partition('_')[0] == 'findings'
+
+
+def locate_files(fields: Mapping[str, Any], root: str, images: Sequence[str]) -> dict[str, Any]:
+    """The same fields, with a `FileCell` for each text that names files from `root` on."""
+
+    def locate(key: str, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], str | os.PathLike):
+            return [locate(key, item) for item in value]
+        if isinstance(value, os.PathLike) and is_findings_column(key):
+            value = os.fspath(value)
+        if not isinstance(value, str) or isinstance(value, FileCell | PlainText):
+            return value
+        text = value.strip()
+        is_folder = text and is_findings_column(key) and os.path.isdir(os.path.join(root, text))
+        names_files = is_folder or text[-5:].lower().endswith(_ENDINGS) or _listed_names(text)
+        return FileCell.of(value, root, images) if names_files and '://' not in text else value
+
+    return {key: locate(key, value) for key, value in fields.items()}
+
+
+def _listed_names(text: str) -> list[str]:
+    """From a list of files as a spreadsheet holds it: `['a.txt', 'b.txt']`."""
+    if not re.match(r'\s*\[\s*[\'"]', text):
+        return []
+    names = [double or single for double, single in QUOTED.findall(text)]
+    return names if all(name.lower().endswith(SUFFIXES) for name in names) else []
+
+
+def file_cells_in(value: Any) -> list[FileCell]:
+    return [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, FileCell)]

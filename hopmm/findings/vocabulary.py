@@ -1,0 +1,50 @@
+"""What a label is to a driver. The words are those of the common driving data sets."""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+
+
+class Role(IntEnum):
+    """In order of importance."""
+
+    ROAD_USER = 0
+    OBSTACLE = 1
+    SIGNAL = 2
+    UNKNOWN = 3
+    ROADSIDE = 4
+    STRUCTURE = 5
+    GROUND = 6
+    BACKGROUND = 7
+
+    @property
+    def is_countable(self) -> bool:
+        return self <= Role.UNKNOWN
+
+
+_WORDS = {
+    Role.ROAD_USER: (
+        'person people pedestrian child adult worker officer rider cyclist bicyclist motorcyclist '
+        'bicycle bike motorcycle motorbike motor moped scooter stroller wheelchair vehicle car van '
+        'taxi truck lorry bus trailer caravan tractor ambulance train tram '
+        'animal dog cat horse cow sheep deer'
+    ),
+    Role.OBSTACLE: 'obstacle cone trafficcone barrier barricade bollard barrel debris pothole',
+    Role.SIGNAL: 'sign signal light trafficlight trafficsign',
+    Role.ROADSIDE: 'fence rail guardrail railing wall curb kerb tree vegetation bush hedge plant',
+    Role.STRUCTURE: 'pole streetlight building house bridge tunnel',
+    Role.GROUND: (
+        'road street lane drivable driveable crosswalk crossing pavement sidewalk footpath '
+        'shoulder parking terrain grass ground'
+    ),
+    Role.BACKGROUND: 'sky background',
+}
+_ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
+
+
+@lru_cache(maxsize=4096)
+def role_of(label: str) -> Role:
+    """By the last word that is known: a `bus lane` is ground, and a `road sign` a signal."""
+    words = re.findall(r'[A-Z]?[a-z]+|[A-Z]+', label)
+    forms = (form for word in reversed(words) for form in (word, word.removesuffix('s')))
+    return next((_ROLES[form.lower()] for form in forms if form.lower() in _ROLES), Role.UNKNOWN)

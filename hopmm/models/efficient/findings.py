@@ -1,0 +1,60 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hopmm.config.components import build
+from hopmm.findings.masks import MASK_SIZE
+from hopmm.models.efficient.hints import NeckAndHead, Stage
+from hopmm.models.efficient.segmentation import frame_maps
+from hopmm.models.encoders import Encoder
+from hopmm.models.sources.base import Segmenter, as_probabilities
+from hopmm.models.token_source import FeatureCache, run_source
+from hopmm.registry import MODELS, SOURCES
+from hopmm.structures import Context
+
+
+@SOURCES.register_module()
+class HeadSegmenter(Segmenter):
+    """A segmentation head that hopmm has trained on a frozen encoder, such as Efficient HoP's.
+
+    Args:
+        pretrained: The segmentation stage's work folder or checkpoint.
+        architecture: For random weights: `decode_head` and any `neck`, as in that stage's config.
+        encoder: The stage's encoder, if it is not the model's. Without one, no second tower runs.
+        options: See `FindingSource`.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | None,
+        architecture: Mapping | None = None,
+        encoder: Mapping | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.stage = Stage(pretrained, architecture, holds='decode_head')
+        self.head = NeckAndHead.of(self.stage)
+        self.encoder: Encoder | None = encoder and build(MODELS, encoder, 'encoder', Encoder)
+        self.reads = ('frames',) if encoder else ('frames', 'visual')
+        self.feature_cache: FeatureCache | None = None
+        self.requires_grad_(False)
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        self.stage.check_encoder(self.encoder or encoder)
+        super().check_encoder(encoder)
+
+    def read_classes(self) -> Sequence[str]:
+        count = self.head.model.decode_head.num_classes
+        return self.stage.classes or [f'class {number}' for number in range(count)]
+
+    def segment(self, context: Context) -> Tensor:
+        if self.encoder is not None:
+            context = Context(self.encoder.view, context.device, {'frames': context.frames})
+            visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
+            context = context.adding(visual=visual)
+        self.head.require_loaded()
+        head, maps = self.head.model, frame_maps(context.visual, context)
+        sizes = [{'img_shape': MASK_SIZE, 'batch_input_shape': MASK_SIZE}]
+        scores = head.decode_head.predict(head.neck([maps]), sizes, None)[0]
+        return as_probabilities(scores.float(), head.decode_head)

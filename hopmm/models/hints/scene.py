@@ -1,0 +1,129 @@
+"""The hint that tells any perception's findings in words. It is not in the paper."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hopmm.config.components import build
+from hopmm.errors import UserError, require_positive_int
+from hopmm.findings import Finding
+from hopmm.findings.geometry import overlap
+from hopmm.findings.wording import Scene, describe_scene
+from hopmm.models.encoders import Encoder
+from hopmm.models.hints.words import WordHint
+from hopmm.models.sources import FindingSource
+from hopmm.models.token_source import Extractor, columns_read_by, features_of
+from hopmm.registry import HINTS, SOURCES
+from hopmm.structures import Context, Features
+
+_SAME_OBJECT = 0.5  # two boxes of one label are one object if this much of the smaller is shared
+
+
+@HINTS.register_module()
+class SceneWords(WordHint):
+    """Tells what is in each frame: how many, where, how near, on what, and how a track moves.
+
+    It has no weights to learn. The most important comes first: road users from the nearest on,
+    then obstacles, signals, and the scenery.
+
+    Args:
+        sources: Configs of `FindingSource`s by name; None drops one. Where two find the same
+            object under the same word, the first one's finding is told.
+        max_tokens: The most that is said about one frame. A text that is cut short says so.
+        horizon: Its height in the frame, from 0 at the top to 1 at the bottom. How near a thing
+            is follows from how far below it stands, unless its source gives a distance.
+
+    Examples:
+        >>> scene = dict(type='SceneWords', sources=dict(detr=dict(type='HFDetector')))
+        >>> model = dict(hints=dict(scene=scene))
+    """
+
+    def __init__(
+        self,
+        text_width: int,
+        sources: Mapping[str, Mapping | None],
+        max_tokens: int = 128,
+        horizon: float = 0.5,
+    ) -> None:
+        super().__init__()
+        require_positive_int('max_tokens', max_tokens)
+        if not isinstance(horizon, int | float) or not 0 <= horizon < 1:
+            raise UserError(f'horizon must be from 0 to below 1, not {horizon!r}')
+        self.out_width, self.max_tokens, self.horizon = text_width, max_tokens, horizon
+        self.sources: Any = nn.ModuleDict()
+        for name, source in named_sources(sources).items():
+            try:
+                self.sources[name] = build(SOURCES, source, f'sources.{name}', FindingSource)
+            except KeyError as error:  # of a name that a module cannot have
+                raise UserError(f'sources: give {name!r} another name') from error
+        self.reads = {'frames', 'clips'}.union(*(each.reads for each in self.sources.values()))
+        self.reads_columns = columns_read_by(self.sources.values())
+
+    @property
+    def cached_parts(self) -> Mapping[str, Extractor]:
+        return {name: each for name, each in self.sources.items() if each.has_frozen_half}
+
+    @property
+    def example_fields(self) -> dict[str, Any]:
+        return {k: v for each in self.sources.values() for k, v in each.example_fields.items()}
+
+    def check_declarations(self) -> None:
+        for source in self.sources.values():
+            source.check_declarations()
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        for name, source in self.sources.items():
+            try:
+                source.check_encoder(encoder)
+            except UserError as error:
+                raise UserError(f'sources.{name}: {error}') from error
+
+    def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
+        merged: list[list[Finding]] = [[] for _ in context.frames]
+        for name, source in self.sources.items():
+            found = source(features_of(name, features), source.declared_inputs(context))
+            merged = list(map(_merge, merged, found))
+        return merged
+
+    def describe(self, features: Features, context: Context) -> list[str]:
+        def fits(text: str) -> bool:
+            return context.count_tokens(text) <= self.max_tokens
+
+        scenes = list(map(Scene, context.frames, self.findings_by_frame(features, context)))
+        texts = []
+        for row, clip in enumerate(context.clips):
+            own = scenes[row - clip.position :][: len(clip.frames)]
+            texts.append(describe_scene(own, clip.position, self.horizon, fits))
+        if not all(texts):
+            raise UserError(
+                f'max_tokens={self.max_tokens} leaves SceneWords no room for a sentence'
+            )
+        return texts
+
+
+def named_sources(sources: Any) -> dict[str, Mapping]:
+    """Those that are not dropped."""
+    is_named = isinstance(sources, Mapping) and 'type' not in sources
+    if not is_named or all(source is None for source in sources.values()):
+        raise UserError("sources must name a source, as in dict(mine=dict(type='HFDetector'))")
+    return {name: source for name, source in sources.items() if source is not None}
+
+
+def _merge(known: list[Finding], new: list[Finding]) -> list[Finding]:
+    """An object that is found again is told once, with whatever only the later source knows."""
+    merged = list(known)
+    for finding in new:
+        shares = [overlap(old, finding) if old.label == finding.label else 0 for old in known]
+        if max(shares, default=0) < _SAME_OBJECT:
+            merged.append(finding)
+            continue
+        old = merged[index := shares.index(max(shares))]
+        merged[index] = replace(
+            old,
+            track=finding.track if old.track is None else old.track,
+            distance=finding.distance if old.distance is None else old.distance,
+            attributes=tuple(dict.fromkeys((*old.attributes, *finding.attributes))),
+        )
+    return merged

@@ -1,0 +1,16 @@
+from hopmm.models.sources.base import Detector, FindingSource, Segmenter
+from hopmm.models.sources.column import ColumnFindings
+from hopmm.models.sources.huggingface import GroundingDINODetector, HFDetector, HFSegmenter
+from hopmm.models.sources.openmmlab import MMDetDetector, MMSegSegmenter
+
+__all__ = [
+    'ColumnFindings',
+    'Detector',
+    'FindingSource',
+    'GroundingDINODetector',
+    'HFDetector',
+    'HFSegmenter',
+    'MMDetDetector',
+    'MMSegSegmenter',
+    'Segmenter',
+]

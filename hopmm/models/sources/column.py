@@ -1,0 +1,53 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.findings import Finding
+from hopmm.findings.reading import read_cell
+from hopmm.models.sources.base import FindingSource
+from hopmm.registry import SOURCES
+from hopmm.structures import Context, Features, Frame
+
+
+@SOURCES.register_module()
+class ColumnFindings(FindingSource):
+    """Your own results, from a column of the table or a field of the call.
+
+    A cell holds a list of findings, or names COCO JSON, YOLO text files, label maps or their
+    folder. docs/hints.md has the formats.
+
+    Args:
+        column: Its name.
+        options: See `FindingSource`.
+    """
+
+    reads = ('frames', 'clips', 'fields')
+
+    def __init__(self, column: str = 'findings', **options: Any) -> None:
+        super().__init__(**options)
+        if not isinstance(column, str) or not column.strip():
+            raise UserError(f"column must be a column's name, not {column!r}")
+        self.column, self.reads_columns = column, (column,)
+
+    @property
+    def example_fields(self) -> dict[str, Any]:
+        return {self.column: []}
+
+    def find(self, features: Features, context: Context) -> list[list[Finding]]:
+        return [
+            findings
+            for clip, fields in zip(context.clips, context.fields, strict=True)
+            if clip.position == 0
+            for findings in self.read(fields, clip.frames)
+        ]
+
+    def read(self, fields: Mapping[str, Any], frames: Sequence[Frame]) -> list[list[Finding]]:
+        if self.column not in fields:
+            raise UserError(
+                f'this model needs "{self.column}": a column of the table, or a field as in '
+                f'--field {self.column}=FILE; for no findings, give []'
+            )
+        try:
+            return read_cell(fields[self.column], frames, self.given_classes)
+        except UserError as error:
+            raise UserError(f'"{self.column}": {error}') from error
