@@ -1,7 +1,6 @@
 """Frozen models of mmdet, mmsegmentation and mmpretrain, with the weights of a `.pth` file."""
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,12 +44,7 @@ class ToolboxModel(Pretrained):
         import_toolbox(toolbox)
         device = torch.empty(0).device
         try:
-            with (
-                DefaultScope.overwrite_default_scope(toolbox),
-                building_on(device),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter('ignore', UserWarning)  # about its losses, which never run
+            with DefaultScope.overwrite_default_scope(toolbox), building_on(device):
                 model = MODELS.build(ConfigDict(_without_downloads(cfg)))
                 if source is None and device.type != 'meta':
                     with quiet_initialisation():

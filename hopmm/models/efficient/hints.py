@@ -1,6 +1,5 @@
 """The hints of Efficient HoP. They read the encoder's tokens, and so run no backbone."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -160,9 +159,7 @@ class NeckAndHead(nn.Module):
 
     @classmethod
     def of(cls, stage: Stage) -> Pretrained:
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore', UserWarning)  # about its losses, which never run
-            head = cls(stage.architecture)
+        head = cls(stage.architecture)
         if stage.checkpoint is None:
             head.decode_head.init_weights()
         return stage.hold(head, {'decode_head.': 'decode_head.', 'neck.': 'neck.'})
