@@ -80,12 +80,12 @@ def blind_accuracy(records: Sequence[Record]) -> float | None:
 
 
 def _finding_columns(model: Any) -> dict[str, Any]:
-    """The columns whose findings it reads, each with its source's `classes`."""
+    """Its sources that read a column, by that column."""
     if model is None:
         return {}
     from hopmm.models import ColumnFindings
 
-    return {m.column: m.given_classes for m in model.modules() if isinstance(m, ColumnFindings)}
+    return {m.column: m for m in model.modules() if isinstance(m, ColumnFindings)}
 
 
 def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:

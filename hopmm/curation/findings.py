@@ -1,11 +1,15 @@
 """Checks the columns of findings, as `ColumnFindings` would read them."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from threading import Lock
 from typing import Any
 
-from hopmm.errors import UserError
-from hopmm.findings.cells import file_cells_in, is_findings_column
+from hopmm.errors import UserError, some_of
+from hopmm.findings.cells import file_cells_in, holds_findings
+from hopmm.findings.folders import files_for
 from hopmm.findings.reading import read_cell, require_files
 from hopmm.media.frame import Frame
 from hopmm.readers import Record
@@ -16,29 +20,27 @@ class FindingsCheck:
     """Of the columns `findings` and `findings_NAME` that hold any, and those that a model reads.
 
     Args:
-        classes: For each column that a model reads, its source's `classes`.
+        sources: A model's `ColumnFindings`, by their columns.
     """
 
-    def __init__(self, records: Sequence[Record], classes: Mapping[str, Any]) -> None:
-        cells = ((key, value) for record in records for key, value in record.fields.items())
-        self.classes: dict[str, Any] = {
-            column_name(key): None
-            for key, value in cells
-            if is_findings_column(key) and (file_cells_in(value) or str(value).lstrip()[:1] == '[')
-        }
-        self.classes.update((column_name(key), value) for key, value in classes.items())
-        self._needs_names = set(map(column_name, classes))
+    def __init__(self, records: Sequence[Record], sources: Mapping[str, Any]) -> None:
+        self.sources = {column_name(key): source for key, source in sources.items()}
+        held = (
+            column_name(key)
+            for record in records
+            for key, value in record.fields.items()
+            if holds_findings(key, value)
+        )
+        self.labels = {column: Counter[str]() for column in (*dict.fromkeys(held), *self.sources)}
+        """How many findings each column has of each label."""
         self.faults: dict[str, list[str]] = {}
         """By a record's id."""
-        self._labels: list[Counter[str]] = []  # each clip's, since threads check them side by side
-
-    @property
-    def labels(self) -> Counter[str]:
-        return sum(self._labels, Counter())
+        self._owners: dict[str, str] = {}  # for each file in a folder, the image that it is of
+        self._lock = Lock()  # clips are checked side by side
 
     def check(self, records: Sequence[Record], frames: Sequence[Frame] | None) -> None:
         """Of one clip's records. Without its `frames`, it only sees that the files exist."""
-        for column in self.classes:
+        for column in self.labels:
             known: dict[str, str | None] = {}  # a clip's questions mostly repeat their cell
             for record in records:
                 cell = {column_name(str(k)): v for k, v in record.fields.items()}.get(column)
@@ -47,14 +49,38 @@ class FindingsCheck:
                 if fault := known[repr(cell)]:
                     self.faults.setdefault(record.id, []).append(f'"{column}": {fault}')
 
+    def column_faults(self) -> Iterator[str]:
+        """Once all clips have been checked with their frames."""
+        for column, labels in self.labels.items():
+            source = self.sources.get(column)
+            named = {*source.names, *(source.labels or ())} if source else set()
+            if not labels and not self.faults:
+                yield f'"{column}" gives no frame a finding; check its files\' names, and its times'
+            elif labels and (unknown := named - {*labels, *(source.classes if source else ())}):
+                yield f'"{column}" has no label {some_of(unknown)}, which the model\'s config names'
+
     def _fault_of(self, column: str, cell: Any, frames: Sequence[Frame] | None) -> str | None:
+        source = self.sources.get(column)
         try:
-            if frames is None:
-                require_files(cell)
-            else:
+            require_files(cell)
+            self._claim_files(cell)
+            if frames is not None:
                 # Without a model, the classes' names may be in a config that is not known here.
-                found = read_cell(cell, frames, self.classes[column], column in self._needs_names)
-                self._labels.append(Counter(finding.label for each in found for finding in each))
+                found = read_cell(cell, frames, source and source.classes, source is not None)
+                with self._lock:
+                    self.labels[column].update(each.label for own in found for each in own)
         except UserError as error:
             return str(error)
         return None
+
+    def _claim_files(self, cell: Any) -> None:
+        """Images of one name from two drives must not share a folder's file."""
+        for each in file_cells_in(cell):
+            for folder in filter(os.path.isdir, each.paths):
+                for image, file in zip(each.images, files_for(folder, each.images), strict=True):
+                    own = os.path.realpath(image)
+                    if file and (other := self._owners.setdefault(file, own)) != own:
+                        raise UserError(
+                            f'{file} would be of both {image} and {other}; '
+                            f'move it into a subfolder {Path(own).parent.name}'
+                        )

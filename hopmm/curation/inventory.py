@@ -59,11 +59,15 @@ class Inventory:
             problems += [
                 Problem(entry.origin, fault) for fault in findings.faults.get(entry.id, ())
             ]
+        if decode and frames:
+            problems += [Problem(str(file.path), fault) for fault in findings.column_faults()]
         if file.source.lacks_frames:
             problems.append(Problem(str(file.path), NO_FRAMES))
         if not entries:
             problems.append(Problem(str(file.path), 'the file has no usable rows'))
-        return cls(records, list(dict.fromkeys(problems)), frames, findings.labels)
+        return cls(
+            records, list(dict.fromkeys(problems)), frames, sum(findings.labels.values(), Counter())
+        )
 
 
 def _inspect(

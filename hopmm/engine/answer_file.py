@@ -14,6 +14,8 @@ from torch import nn
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
 from hopmm.files import write_text
+from hopmm.findings.cells import file_cells_in
+from hopmm.findings.folders import version_of
 from hopmm.readers import Record
 from hopmm.structures import Prediction
 
@@ -127,6 +129,10 @@ def _input_of(record: Record) -> str:
     files = list(map(os.path.realpath, footage.files))
     history = record.follows or record.history
     shown = [record.question, history, dict(record.fields), files, footage[2:]]
+    found = (
+        path for value in record.fields.values() for c in file_cells_in(value) for path in c.paths
+    )
+    shown += [version_of(path)[1:] for path in found if os.path.exists(path)]  # a detector's rerun
     return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 

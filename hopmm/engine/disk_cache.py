@@ -109,7 +109,8 @@ class DiskFeatureCache(MemoryFeatureCache):
 def _makers_of(part: Any) -> Iterator[Any]:
     """Its config, its code and its frozen weights."""
     left_out = {'pretrained', *getattr(part, 'unused_by_extract', ())}
-    yield {key: value for key, value in settings_of(part).items() if key not in left_out}
+    settings = {**settings_of(part), **getattr(part, 'settings_from_files', {})}
+    yield {key: value for key, value in settings.items() if key not in left_out}
     yield transformers.__version__, _source_of(View), _source_of(Context)
     yield [held.architecture for held in pretrained_parts(part).values()]
     yield part.tokenizer.get_vocab() if hasattr(part, 'tokenizer') else None
@@ -147,6 +148,7 @@ def _agree(stored: Features, fresh: Features, tolerance: float) -> bool:
         # Each may have been padded to the longest row of its own call.
         pair = [torch.atleast_1d(x).cpu().float().nan_to_num() for x in (tensor, stored[name])]
         new, old = pad_sequence(pair, batch_first=True)[..., None].flatten(2)
-        if ((new - old).norm(dim=1) > tolerance * new.norm(dim=1)).float().mean() > 0.5:
+        differs = (new - old).norm(dim=1) > tolerance * new.norm(dim=1)
+        if differs.sum() > 0.5 * (new.any(dim=1) | old.any(dim=1)).sum():  # padding always agrees
             return False
     return True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hopmm.errors import UserError
+from hopmm.findings.cells import holds_findings
 from hopmm.readers import Record
 from hopmm.structures import Frame, Sample
 
@@ -27,9 +28,9 @@ class Probe:
         """From the samples of `rows_to_load` to those of the rows."""
         if self.donors:
             own, donors = loaded[: len(loaded) // 2], loaded[len(loaded) // 2 :]
-            return [replace(a, frames=b.frames) for a, b in zip(own, donors, strict=True)]
+            return [_showing(a, b.frames, b.fields) for a, b in zip(own, donors, strict=True)]
         if self.blanks_frames:
-            return [replace(sample, frames=list(map(_blank, sample.frames))) for sample in loaded]
+            return [_showing(sample, list(map(_blank, sample.frames)), {}) for sample in loaded]
         return loaded
 
 
@@ -39,6 +40,13 @@ def standard_probes(records: Sequence[Record], hints: Sequence[str]) -> dict[str
         'other_clip': Probe(donors=_choose_donors(records)),
         **{f'without_{name}': Probe(without_hints=(name,)) for name in hints},
     }
+
+
+def _showing(sample: Sample, frames: Sequence[Frame], their_fields: Mapping) -> Sample:
+    """The findings in a table are of its frames, and so go with them."""
+    own = (key for key, cell in sample.fields.items() if holds_findings(key, cell))
+    findings = {key: their_fields.get(key, []) for key in own}
+    return replace(sample, frames=frames, fields={**sample.fields, **findings})
 
 
 def _blank(frame: Frame) -> Frame:

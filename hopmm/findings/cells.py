@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from hopmm.rows import column_name
@@ -10,6 +11,7 @@ from hopmm.rows import column_name
 SUFFIXES = ('.json', '.txt', '.png')
 _ENDINGS = (*SUFFIXES, '/', '\\')
 _BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png))\s*[;|,\n]\s*')
+_OPENS_LIST = re.compile(r'\s*\[\s*[\[\]{]')  # of dicts, of lists or of nothing
 QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 
 
@@ -37,27 +39,31 @@ class PlainText(str):
     """Text from someone who may not open this machine's files, whatever it looks like."""
 
 
+@lru_cache(maxsize=4096)
 def is_findings_column(header: Any) -> bool:
     """`findings`, or `findings_NAME` where a table has several."""
     return column_name(str(header)).partition('_')[0] == 'findings'
 
 
+def holds_findings(header: Any, cell: Any) -> bool:
+    """A column of that name may also be someone's free text."""
+    return is_findings_column(header) and bool(file_cells_in(cell) or _OPENS_LIST.match(str(cell)))
+
+
 def locate_files(fields: Mapping[str, Any], root: str, images: Sequence[str]) -> dict[str, Any]:
-    """The same fields, with a `FileCell` for each text that names files from `root` on."""
+    """The same fields, with `FileCell`s where a column of findings names files from `root` on."""
 
-    def locate(key: str, value: Any) -> Any:
+    def locate(value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], str | os.PathLike):
-            return [locate(key, item) for item in value]
-        if isinstance(value, os.PathLike) and is_findings_column(key):
-            value = os.fspath(value)
-        if not isinstance(value, str) or isinstance(value, FileCell | PlainText):
+            return list(map(locate, value))
+        if not isinstance(value, str | os.PathLike) or isinstance(value, FileCell | PlainText):
             return value
-        text = value.strip()
-        is_folder = text and is_findings_column(key) and os.path.isdir(os.path.join(root, text))
-        names_files = is_folder or text[-5:].lower().endswith(_ENDINGS) or _listed_names(text)
-        return FileCell.of(value, root, images) if names_files and '://' not in text else value
+        text = str(value).strip()
+        is_folder = text and os.path.isdir(os.path.join(root, text))
+        names_files = is_folder or text.lower().endswith(_ENDINGS) or _listed_names(text)
+        return FileCell.of(str(value), root, images) if names_files and '://' not in text else value
 
-    return {key: locate(key, value) for key, value in fields.items()}
+    return {k: locate(value) if is_findings_column(k) else value for k, value in fields.items()}
 
 
 def _listed_names(text: str) -> list[str]:

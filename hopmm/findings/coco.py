@@ -18,6 +18,7 @@ from hopmm.media.images import check_size
 
 BESIDE_RESULTS = 'annotations.json'
 """A file of results has numbers alone, and takes its images and categories from this one."""
+_NOT_OF_THE_OBJECT = ('track_id', 'keyframe', 'rotation')
 
 
 class CocoIndex:
@@ -38,8 +39,13 @@ class CocoIndex:
                     )
             self.annotations[each['image_id']].append(each)
 
-    def findings_of(self, path: str, frame: Frame) -> list[Finding]:
-        image = self._image_at(path)
+    def findings_of(self, paths: Sequence[str], frames: Sequence[Frame]) -> list[list[Finding]]:
+        images = list(map(self._image_at, paths))
+        if len({image['id'] for image in images}) < len(set(paths)):
+            raise UserError('two of the frames have one entry; put their folders in "file_name"')
+        return list(map(self._findings_in, images, frames))
+
+    def _findings_in(self, image: Mapping, frame: Frame) -> list[Finding]:
         height, width = frame.pixels.shape[:2]
         size = (
             image.get('width') or width,
@@ -55,9 +61,12 @@ class CocoIndex:
         for image in self.images.get(parts[-1], ()):
             pairs = zip(parts[::-1], _parts(image['file_name'])[::-1], strict=False)
             matches = [own == other for own, other in pairs]
-            by_depth[[*matches, False].index(False)].append(image)
+            if all(matches[:2]):  # in another folder, it is another camera's or drive's
+                by_depth[[*matches, False].index(False)].append(image)
         if not by_depth:
-            raise UserError(f'it lists no image {parts[-1]}')
+            raise UserError(
+                f'no "file_name" in it is {parts[-1]} or ends in {"/".join(parts[-2:])}'
+            )
         if len(best := by_depth[max(by_depth)]) > 1:
             raise UserError(
                 f'{len(best)} of its images could be {path}; put folders in "file_name"'
@@ -69,14 +78,18 @@ class CocoIndex:
         if annotation.get('bbox') or mask is None:
             left, top, across, down = listed.as_corners(annotation.get('bbox'), 'bbox')
             box = listed.as_box((left, top, left + across, top + down), width, height)
+        attributes, track = annotation.get('attributes') or (), annotation.get('instance_id')
+        if isinstance(attributes, Mapping):  # where CVAT keeps its own bookkeeping
+            track = attributes.get('track_id', track)
+            attributes = {k: v for k, v in attributes.items() if k not in _NOT_OF_THE_OBJECT}
         return Finding(
             listed.as_word(self.names[annotation['category_id']], 'name'),
             listed.as_score(annotation.get('score', 1)),
             box,
             mask,
-            listed.as_track(annotation.get('track_id', annotation.get('instance_id'))),
+            listed.as_track(annotation.get('track_id', track)),
             listed.as_distance(annotation.get('distance')),
-            listed.as_attributes(annotation.get('attributes') or ()),
+            listed.as_attributes(attributes),
         )
 
 

@@ -21,6 +21,13 @@ class Finding:
     """From the camera, in metres."""
     attributes: tuple[str, ...] = ()
     """Words such as `red` or `braking`."""
+    time: float | None = None
+    """When it was found, in seconds, if that is not quite its frame's time."""
+
+    @property
+    def has_details(self) -> bool:
+        """Whether more is known of it than what and where it is."""
+        return self.track is not None or self.distance is not None or bool(self.attributes)
 
     @property
     def bounds(self) -> Box | None:

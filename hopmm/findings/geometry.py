@@ -10,8 +10,8 @@ from hopmm.findings.finding import Box, Finding
 SECTORS = {
     'left edge': (0.0, 0.2),
     'left': (0.2, 0.4),
-    'center left': (0.4, 0.5),
-    'center right': (0.5, 0.6),
+    'left of center': (0.4, 0.5),
+    'right of center': (0.5, 0.6),
     'right': (0.6, 0.8),
     'right edge': (0.8, 1.0),
 }
@@ -35,13 +35,6 @@ def area_of(finding: Finding) -> float:
         return np.count_nonzero(finding.mask > 0.5) / finding.mask.size
     left, top, right, bottom = box_of(finding)
     return (right - left) * (bottom - top)
-
-
-def overlap(first: Finding, second: Finding) -> float:
-    """The share of the smaller box that lies in the other."""
-    boxes = np.array([box_of(first), box_of(second)])
-    common = (boxes[:, 2:].min(0) - boxes[:, :2].max(0)).clip(0).prod()
-    return float(common / max((boxes[:, 2:] - boxes[:, :2]).prod(1).min(), 1e-9))
 
 
 def sectors_of(finding: Finding) -> set[str]:

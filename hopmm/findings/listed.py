@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
 from hopmm.findings.cells import SUFFIXES
 from hopmm.findings.finding import Box, Finding
 from hopmm.media.frame import Frame
@@ -19,11 +20,18 @@ MAX_FINDINGS = 2_000
 """Of one frame."""
 _MAX_WORD = 100  # characters of a label, a track's name or an attribute
 _NEAREST_SECONDS = 0.5
-_KEYS = ('label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time')
+_SAME_MOMENT = 0.05  # seconds by which one moment's findings may be stamped apart
+_KEYS = ('label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time', 'camera')
+_NONE_IN_TIME = (
+    'a clip has findings, and none within half a second of any of its frames; '
+    '"time" is in seconds from the start of the video'
+)
 _EXAMPLE = '{"label": "car", "box": [left, top, right, bottom]}'
 
 
-def read_listed(entries: Sequence, frames: Sequence[Frame]) -> list[list[Finding]]:
+def read_listed(
+    entries: Sequence, frames: Sequence[Frame], classes: Sequence[str] | None = None
+) -> list[list[Finding]]:
     """Each frame's findings, from one list for each frame or from one list for the whole clip.
 
     In the second, each entry says which `frame` or `time` it is of, unless there is one frame.
@@ -31,11 +39,17 @@ def read_listed(entries: Sequence, frames: Sequence[Frame]) -> list[list[Finding
     if entries and all(isinstance(each, list | tuple) for each in entries):
         if len(entries) != len(frames):
             raise UserError(f'{len(entries)} lists of findings for {len(frames)} frame(s)')
-        return [read_listed(own, [frame])[0] for own, frame in zip(entries, frames, strict=True)]
+        return [
+            read_listed(own, [frame], classes)[0]
+            for own, frame in zip(entries, frames, strict=True)
+        ]
     checked = list(map(_given_keys, entries))
     by_frame = [_own_entries(checked, frames, position) for position in range(len(frames))]
+    if checked and not any(by_frame):
+        warnings.warn(_NONE_IN_TIME, HopmmWarning, stacklevel=1)
     return [
-        [_to_finding(e, frame) for e in own] for own, frame in zip(by_frame, frames, strict=True)
+        [_to_finding(e, frame, classes) for e in own]
+        for own, frame in zip(by_frame, frames, strict=True)
     ]
 
 
@@ -51,7 +65,7 @@ def as_entries(cell: Any) -> Sequence:
     if not isinstance(cell, list | tuple):
         raise UserError(
             f'{cell!r:.60} is no list of findings, and no {", ".join(SUFFIXES)} file or folder '
-            'that may be opened here; for none, write []'
+            'that may be opened here; paths go in a column `findings` or `findings_NAME`'
         )
     return cell
 
@@ -127,38 +141,77 @@ def _given_keys(entry: Any) -> dict[str, Any]:
 
 
 def _own_entries(entries: list[dict], frames: Sequence[Frame], position: int) -> list[dict]:
-    """Those of this frame's number, and those of the time that is nearest to its own."""
-    own, timed, time = [], [], frames[position].time
+    """Those of this frame's number, and those of its camera that are nearest to it in time."""
+    own, timed, frame = [], [], frames[position]
+    cameras = [each.camera for each in frames]
     for entry in entries:
-        if 'time' in entry and time is not None:
-            timed.append((as_number(entry['time'], 'time') - time, entry))
-        elif 'frame' not in entry and len(frames) > 1:
+        if 'frame' in entry:
+            if entry['frame'] not in range(len(frames)):
+                raise UserError(
+                    f'"frame" is {entry["frame"]!r:.20}; it counts the {len(frames)} frame(s) that '
+                    'are shown, from 0 (in a video, give "time" alone)'
+                )
+            own += [entry] * (entry['frame'] == position)
+            continue
+        if (camera := entry.get('camera', cameras[0])) not in cameras:
+            raise UserError(f'"camera" is {camera!r:.40}, which is none of the row\'s "cameras"')
+        if 'camera' not in entry and cameras.count(camera) < len(cameras):
+            raise UserError(
+                'a finding could be of any of the cameras; give its "camera" or "frame"'
+            )
+        if camera != frame.camera:
+            continue
+        if 'time' in entry and frame.time is not None:
+            timed.append(entry)
+        elif cameras.count(camera) == 1:
+            own.append(entry)
+        else:
             remedy = 'the row\'s "times"' if 'time' in entry else 'its "frame" or "time"'
             raise UserError(f'a finding could be of any of the {len(frames)} frames; give {remedy}')
-        elif (number := entry.get('frame', 0)) not in range(len(frames)):
-            raise UserError(
-                f'"frame" is {number!r:.20}; it counts the {len(frames)} frame(s) that are shown, '
-                'from 0 (in a video, give "time")'
-            )
-        elif number == position:
-            own.append(entry)
-    nearest = min((gap for gap, _ in timed), key=abs, default=0)
-    own += [entry for gap, entry in timed if gap == nearest and abs(gap) <= _NEAREST_SECONDS]
+    times = [as_number(entry['time'], 'time') for entry in own if 'time' in entry]
+    if times and max(times) - min(times) > _SAME_MOMENT:
+        raise UserError('one frame has findings of several times; give the row\'s "times"')
+    own += _nearest_in_time(timed, frame.time or 0)
     check_count(len(own))
     return own
 
 
-def _to_finding(entry: dict, frame: Frame) -> Finding:
+def _nearest_in_time(entries: list[dict], time: float) -> list[dict]:
+    """Those of the nearest moment, with each track once."""
+    gaps = [as_number(entry['time'], 'time') - time for entry in entries]
+    moment = min(gaps, key=abs, default=math.inf)
+    if abs(moment) > _NEAREST_SECONDS:
+        return []
+    near = [
+        (gap, e) for gap, e in zip(gaps, entries, strict=True) if abs(gap - moment) <= _SAME_MOMENT
+    ]
+    chosen: dict[str, float] = {}
+    for gap, entry in sorted(near, key=lambda pair: abs(pair[0])):
+        chosen.setdefault(_identity(entry), gap)
+    return [entry for gap, entry in near if gap == chosen[_identity(entry)]]
+
+
+def _identity(entry: dict) -> str:
+    return repr((entry['label'], entry.get('track')))
+
+
+def _to_finding(entry: dict, frame: Frame, classes: Sequence[str] | None) -> Finding:
+    label = entry['label']
+    if classes and type(label) is int:
+        if label not in range(len(classes)):
+            raise UserError(f'"label" is {label}, and `classes` names {len(classes)}, from 0')
+        label = classes[label]
     corners = as_corners(entry['box'], 'box')
     is_in_pixels = max(corners) > 2  # shares may overshoot a little, and no real box is so small
     height, width = frame.pixels.shape[:2] if is_in_pixels else (1, 1)
     return Finding(
-        as_word(entry['label'], 'label'),
+        as_word(label, 'label'),
         as_score(entry.get('score', 1)),
         as_box(corners, width, height),
         track=as_track(entry.get('track')),
         distance=as_distance(entry.get('distance')),
         attributes=as_attributes(entry.get('attributes', ())),
+        time=as_number(entry['time'], 'time') if 'time' in entry else None,
     )
 
 

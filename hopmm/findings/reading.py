@@ -14,6 +14,7 @@ from hopmm.errors import UserError, first_line
 from hopmm.findings.cells import SUFFIXES, file_cells_in
 from hopmm.findings.coco import BESIDE_RESULTS, CocoIndex
 from hopmm.findings.finding import Finding
+from hopmm.findings.folders import contents_of, files_for, version_of
 from hopmm.findings.listed import as_entries, read_listed
 from hopmm.findings.masks import shrink_map, split_label_map
 from hopmm.findings.yolo import read_yolo
@@ -32,7 +33,7 @@ class _Names(NamedTuple):
     def for_file(self, path: str) -> Callable[[int], str]:
         beside, classes = Path(path).with_name(_CLASSES), self.classes or ()
         if not classes and beside.is_file():
-            classes = _read_classes(beside, _version(beside))
+            classes = _read_classes(beside, version_of(beside))
 
         def name_of(number: int) -> str:
             if 0 <= number < len(classes) and classes[number]:
@@ -67,7 +68,7 @@ def read_cell(
         require_files(cell)
         paths = [path for each in files for path in each.paths]
         return _read_files(paths, files[0].images, frames, _Names(classes, needs_names))
-    return read_listed(as_entries(cell), frames)
+    return read_listed(as_entries(cell), frames, classes)
 
 
 def require_files(cell: Any) -> None:
@@ -80,7 +81,7 @@ def _read_files(
     paths: list[str], images: Sequence[str], frames: Sequence[Frame], names: _Names
 ) -> list[list[Finding]]:
     if len(paths) == 1 and os.path.isdir(paths[0]):
-        found = [_file_in(paths[0], image) for image in _named(images, frames, paths[0])]
+        found = files_for(paths[0], _named(images, frames, paths[0]))
     elif len(paths) == len(frames):
         found = list(paths)
     elif len(paths) == 1 and paths[0].lower().endswith('.json'):
@@ -100,13 +101,14 @@ def _read_file(
     suffix = Path(path).suffix.lower()
     try:
         if suffix == '.txt':
-            return [read_yolo(read_text(Path(path)), names.for_file(path))]
+            neighbours = contents_of(os.path.dirname(path) or '.').yolo_lines
+            return [read_yolo(read_text(Path(path)), names.for_file(path), neighbours)]
         if suffix == '.png':
             return [_read_label_map(path, names.for_file(path))]
-        document = _open_json(path, _version(path))
+        document = _open_json(path, version_of(path))
         if not isinstance(document, CocoIndex):
-            return read_listed(document, frames)
-        return list(map(document.findings_of, _named(images, frames, 'it'), frames))
+            return read_listed(document, frames, names.classes)
+        return document.findings_of(_named(images, frames, 'it'), frames)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         cause = f'{error} is missing' if isinstance(error, KeyError) else first_line(error)
         raise UserError(f'{path}: neither COCO JSON nor a list of findings ({cause})') from error
@@ -137,26 +139,6 @@ def _read_label_map(path: str, name_of: Callable[[int], str]) -> list[Finding]:
     return split_label_map(labels, lambda n: None if n == _UNLABELLED else name_of(n))
 
 
-def _file_in(folder: str, image: str) -> str | None:
-    """The one with the image's name. YOLO writes none for an image in which it found nothing."""
-    stem = os.path.join(folder, Path(image).stem)
-    kinds = _kinds_in(folder, _version(folder))
-    found = [stem + kind for kind in kinds if os.path.isfile(stem + kind)]
-    if len(found) > 1:
-        raise UserError(f'{" and ".join(found)} are both there; keep one kind in a folder')
-    if not found and '.txt' not in kinds:
-        raise UserError(f'no file {stem}{" or ".join(kinds or SUFFIXES)}')
-    return next(iter(found), None)
-
-
-@lru_cache(maxsize=256)
-def _kinds_in(folder: str, version: tuple) -> list[str]:
-    suffixes = {os.path.splitext(name)[1] for name in os.listdir(folder) if name != _CLASSES}
-    kinds = [suffix for suffix in SUFFIXES if suffix in suffixes]
-    # Many tools keep YOLO's files beside the images, which may be PNGs.
-    return ['.txt'] if '.txt' in kinds and '.png' in kinds else kinds
-
-
 def _named(images: Sequence[str], frames: Sequence[Frame], where: str) -> Sequence[str]:
     if len(images) != len(frames):
         raise UserError(
@@ -169,9 +151,3 @@ def _named(images: Sequence[str], frames: Sequence[Frame], where: str) -> Sequen
 @lru_cache(maxsize=256)
 def _read_classes(path: Path, version: tuple) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines()]
-
-
-def _version(path: str | Path) -> tuple:
-    """So that a file that has changed is read again."""
-    status = os.stat(path)
-    return status.st_ino, status.st_mtime_ns, status.st_size

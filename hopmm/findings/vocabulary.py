@@ -35,16 +35,19 @@ _WORDS = {
     Role.STRUCTURE: 'pole streetlight building house bridge tunnel',
     Role.GROUND: (
         'road street lane drivable driveable crosswalk crossing pavement sidewalk footpath '
-        'shoulder parking terrain grass ground'
+        'shoulder parking lot area surface marking terrain grass ground'
     ),
-    Role.BACKGROUND: 'sky background',
+    Role.BACKGROUND: 'sky background egovehicle',
 }
 _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
 
 
 @lru_cache(maxsize=4096)
 def role_of(label: str) -> Role:
-    """By the last word that is known: a `bus lane` is ground, and a `road sign` a signal."""
-    words = re.findall(r'[A-Z]?[a-z]+|[A-Z]+', label)
-    forms = (form for word in reversed(words) for form in (word, word.removesuffix('s')))
-    return next((_ROLES[form.lower()] for form in forms if form.lower() in _ROLES), Role.UNKNOWN)
+    """By its last word: a `bus lane` is ground. A dotted name is read from its end."""
+    for name in reversed(label.split('.')):
+        words = [word.lower() for word in re.findall(r'[A-Z]?[a-z]+|[A-Z]+', name)] or ['']
+        for form in (''.join(words), words[-1], words[-1].removesuffix('s')):
+            if form in _ROLES:
+                return _ROLES[form]
+    return Role.UNKNOWN

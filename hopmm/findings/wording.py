@@ -31,7 +31,8 @@ def describe_scene(
     camera = clip[position].frame.camera
     opening = f' Detected by {camera}:' if camera else ' Detected:'
     sentences = list(_Narrator(clip, position, horizon).sentences()) or [' nothing.']
-    text = ''
+    first_clause = f'{opening}{sentences[0].partition(";")[0].rstrip(".")}.{_CUT_SHORT}'
+    text = first_clause if fits(first_clause) else ''
     for count in range(1, len(sentences) + 1):
         longer = opening + ''.join(sentences[:count])
         if not fits(longer + _CUT_SHORT):
@@ -59,23 +60,28 @@ class _Narrator:
         yield from map(self._summary, objects.values())
         others = {finding for group in objects.values() for finding in group[1:]}
         for finding in ranked:
-            if finding in others and _is_known_apart(finding):
-                details = ', '.join(self._details(finding))
-                yield f' Another {finding.label}: {_places([finding])}; {details}.'
+            if finding in others and finding.has_details:
+                yield f' Another {self._portrait(finding)}.'
         yield from (self._summary(group) for label, group in groups.items() if label not in objects)
 
     def _summary(self, group: Sequence[Finding]) -> str:
-        """How many there are and where, and all that is known of the nearest."""
-        nearest = group[0]
-        is_counted = len(group) > 1 and role_of(nearest.label).is_countable
-        text = f' {nearest.label}{f" ({len(group)})" * is_counted}: {_places(group)}'
-        if details := self._details(nearest):
-            # Which one is meant matters where they may differ in more than their distance.
-            which = f' ({_places([nearest])})' if _is_known_apart(nearest) else ''
-            text += f'; {f"nearest{which}: " * is_counted}{", ".join(details)}'
+        """Where they are and how many, and all that is known of the nearest."""
+        nearest, label, places = group[0], group[0].label, _places(group)
+        # With the label beside each place: from a bare list, a small LLM mixes up what is where.
+        clauses = [', '.join(f'{label} {place}' for place in places)]
+        if role_of(label).is_countable and max(len(group), len(places)) > 1:
+            clauses.append(f'{len(group)} in all')
+        if len(group) > 1 and nearest.has_details:
+            clauses.append(f'nearest {self._portrait(nearest)}')
+        elif details := self._details(nearest):
+            clauses.append(f'nearest {label}: {", ".join(details)}')
         if grounds := set(map(self._ground, group[1:])) - {self._ground(nearest), None}:
-            text += f'; others on the {" and the ".join(sorted(map(str, grounds)))}'
-        return f'{text}.'
+            clauses.append(f'another {label} on the {" and the ".join(sorted(map(str, grounds)))}')
+        return f' {"; ".join(clauses)}.'
+
+    def _portrait(self, finding: Finding) -> str:
+        where = ' and '.join(_places([finding]))
+        return f'{finding.label} {where}: {", ".join(self._details(finding))}'.removesuffix(': ')
 
     def _details(self, finding: Finding) -> list[str]:
         details = [f'#{finding.track}'] if self.names_tracks and finding.track is not None else []
@@ -95,11 +101,18 @@ class _Narrator:
         """Since the last frame that showed its track."""
         for scene in reversed(self.earlier if finding.track is not None else ()):
             for before in scene.findings:
-                if (before.track, before.label) == (finding.track, finding.label):
-                    then, now = scene.frame.time, self.scene.frame.time
-                    seconds = None if then is None or now is None else abs(now - then)
-                    return geometry.motion_between(before, finding, seconds)
+                if (before.track, before.label) != (finding.track, finding.label):
+                    continue
+                then, now = _time_of(before, scene), _time_of(finding, self.scene)
+                if then is None or now is None:
+                    return geometry.motion_between(before, finding, None)
+                if then != now:  # else one finding serves both frames, and shows no motion
+                    return geometry.motion_between(before, finding, abs(now - then))
         return []
+
+
+def _time_of(finding: Finding, scene: Scene) -> float | None:
+    return scene.frame.time if finding.time is None else finding.time
 
 
 def _importance(finding: Finding) -> tuple:
@@ -114,13 +127,13 @@ def _stands(finding: Finding) -> bool:
     return role_of(finding.label) in (Role.ROAD_USER, Role.OBSTACLE, Role.UNKNOWN)
 
 
-def _is_known_apart(finding: Finding) -> bool:
-    """Whether more is known of it than its kind's summary can say."""
-    return finding.track is not None or finding.distance is not None or bool(finding.attributes)
-
-
-def _places(group: Sequence[Finding]) -> str:
-    covered = set().union(*map(geometry.sectors_of, group))
-    if len(covered) == len(geometry.SECTORS):
-        return 'all across'
-    return ', '.join(name for name in geometry.SECTORS if name in covered)
+def _places(group: Sequence[Finding]) -> list[str]:
+    """From left to right. On each side, only the outermost sector that they reach is named."""
+    reached = set().union(*map(geometry.sectors_of, group))
+    left, right = (
+        next((f'on the {name}' for name in (f'{side} edge', side) if name in reached), '')
+        for side in ('left', 'right')
+    )
+    halves = [name for name in ('left of center', 'right of center') if name in reached]
+    middle = 'in the center' if len(halves) == 2 else ''.join(halves)
+    return [place for place in (left, middle, right) if place]

@@ -1,5 +1,6 @@
 """YOLO's text files, as Ultralytics writes them: a line for each box or polygon."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,19 +14,39 @@ from hopmm.findings.masks import MASK_SIZE
 _FORM = 'a line is CLASS X Y WIDTH HEIGHT [SCORE] [TRACK], in shares of the frame'
 
 
-def read_yolo(text: str, name_of: Callable[[int], str]) -> list[Finding]:
+def read_yolo(text: str, name_of: Callable[[int], str], neighbours: str = '') -> list[Finding]:
+    """`neighbours` are lines of other files of its folder, which may show what a last 1 is."""
     lines = {n: line.split() for n, line in enumerate(text.splitlines(), start=1) if line.strip()}
     listed.check_count(len(lines))
-    # Six numbers end in a score or in a track. Only a whole file can tell what a 1 there is.
-    sixths = [words[5] for words in lines.values() if len(words) == 6]
-    are_tracks = all(map(str.isdigit, sixths)) and (len(sixths) == 1 or set(sixths) != {'1'})
+    has_tracks = _end_in_tracks(list(lines.values()), neighbours)
     findings = []
     for number, words in lines.items():
         try:
-            findings.append(_to_finding(_as_numbers(words), are_tracks, name_of))
+            findings.append(_to_finding(_as_numbers(words), has_tracks, name_of))
         except UserError as error:
             raise UserError(f'line {number}: {error}') from error
     return findings
+
+
+def is_yolo(text: str) -> bool:
+    return bool(re.fullmatch(r'[\d\s.eE+-]*', text))
+
+
+def _end_in_tracks(lines: list[list[str]], neighbours: str) -> bool:
+    """A track is a whole number. So is a score or a corner of 1, but no two tracks are equal."""
+    lasts = [words[-1] for words in lines]
+    if not lines or not all(len(words) > 5 and words[-1].isdigit() for words in lines):
+        return False
+    if max(map(int, lasts)) > 1 or len(lines) > 1:
+        return max(map(int, lasts)) > 1 or len(set(lasts)) == len(lasts)
+    if len(lines[0]) % 2 == 0 or len(lines[0]) == 7:  # no reading of it moves a corner
+        return True
+    others = {line.split()[-1] for line in neighbours.splitlines() if line.strip()} - {'0', '1'}
+    if not others:
+        raise UserError(
+            f"its last {lasts[0]} may be a corner or a track; write a corner as {lasts[0]}.0"
+        )
+    return any(map(str.isdigit, others))
 
 
 def _as_numbers(words: list[str]) -> list[float]:
@@ -38,15 +59,12 @@ def _as_numbers(words: list[str]) -> list[float]:
     return numbers
 
 
-def _to_finding(numbers: list[float], are_tracks: bool, name_of: Callable[[int], str]) -> Finding:
+def _to_finding(numbers: list[float], has_track: bool, name_of: Callable[[int], str]) -> Finding:
     label, *values = numbers
-    last_is_whole = values[-1].is_integer()
-    # Three corners are as many numbers as a box with a score and a track, which is whole.
-    has_track = {4: False, 5: are_tracks, 6: last_is_whole}.get(len(values), values[-1] > 2)
     track = listed.as_track(values.pop()) if has_track else None
     score = listed.as_score(values.pop()) if len(values) % 2 else 1.0
-    if max(values) > 2:
-        raise UserError(f'{max(values):g} looks like pixels; {_FORM}')
+    if max(values) > 1.5:
+        raise UserError(f'{max(values):g} is no share of the frame; {_FORM}')
     if len(values) > 4:
         return Finding(name_of(int(label)), score, mask=_fill(values), track=track)
     x, y, width, height = values

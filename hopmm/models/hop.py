@@ -233,7 +233,7 @@ class HoP(BaseModel):
         owners = [index for index, sample in enumerate(samples) for _ in sample.frames]
         inputs: dict[str, Any] = {
             'frames': [frame for sample in samples for frame in sample.frames],
-            'clips': [Clip(s.frames, i) for s in samples for i in range(len(s.frames))],
+            'clips': [Clip(s.frames, i, s.origin) for s in samples for i in range(len(s.frames))],
             'questions': [samples[owner].question for owner in owners],
             'fields': [samples[owner].fields for owner in owners],
         }

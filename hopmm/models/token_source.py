@@ -61,6 +61,8 @@ class Extractor(nn.Module):
 
     def check_declarations(self) -> None:
         name = type(self).__name__
+        if isinstance(self.reads_columns, str):
+            raise UserError(f'{name}.reads_columns must be a tuple: ({self.reads_columns!r},)')
         if not set(self.reads) <= set(READABLE):
             raise UserError(f'{name}.reads is {self.reads!r}; it must be a tuple from {READABLE}')
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.files import atomic_path
-from hopmm.findings.cells import file_cells_in, is_findings_column
+from hopmm.findings.cells import file_cells_in
 from hopmm.readers.record import Record
 from hopmm.readers.table import is_own_column
 
@@ -47,19 +47,17 @@ def _to_row(record: Record, folder: str) -> dict[str, Any]:
         'question': record.question,
         **{key: value for key, value in optional.items() if value is not None},
         **{
-            f'source_{key}' if is_own_column(key) else key: _moved(key, value, folder)
+            f'source_{key}' if is_own_column(key) else key: _moved(value, folder)
             for key, value in record.fields.items()
         },
     }
 
 
-def _moved(column: str, value: Any, folder: str) -> Any:
-    """Paths of findings start at the new table's folder. Text that only looks like one stays."""
+def _moved(value: Any, folder: str) -> Any:
+    """Paths of findings start at the new table's folder."""
     paths = [path for cell in file_cells_in(value) for path in cell.paths]
     is_list = isinstance(value, list)
     if not paths or (is_list and len(paths) < len(value)):
-        return value
-    if not is_findings_column(column) and not any(map(os.path.exists, paths)):
         return value
     names = [_relative(path, folder) + '/' * path.endswith('/') for path in paths]
     return names if is_list or len(names) > 1 else names[0]

@@ -11,6 +11,8 @@ class Clip:
 
     frames: Sequence[Frame]
     position: int
+    origin: str = 'the sample'
+    """Where it came from, for messages."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
 from hopmm.findings.cells import PlainText, locate_files
 from hopmm.findings.reading import read_cell
 from hopmm.findings.yolo import read_yolo
@@ -98,16 +98,58 @@ def test_every_form_gives_the_same_findings_in_a_sheet_and_after_converting(form
     assert found_in(folder / 'x/y/train.jsonl') == EXPECTED
 
 
-def test_any_column_may_name_findings_and_other_text_stays_as_it_is(folder, capsys):
-    table = table_with(folder, 'own.json', 'see notes.txt', column='tracks')
-    assert [record.fields for record in read_records(table)] == [
-        {'tracks': 'own.json'},
-        {'tracks': 'see notes.txt'},
-    ]
-    output_of(capsys, 'data', 'convert', table, moved := folder / 'new/table.jsonl')
-    assert found_in(moved, 'tracks') == EXPECTED
-    assert read_records(moved)[1].fields == {'tracks': 'see notes.txt'}
-    output_of(capsys, 'data', 'check', table_with(folder, 'A reviewer saw no fault.'))
+def test_other_columns_and_free_text_stay_as_they_are(folder, capsys):
+    output_of(
+        capsys,
+        'data',
+        'convert',
+        table_with(folder, 'own.json', column='depth'),
+        moved := folder / 'new/table.jsonl',
+    )
+    assert read_records(moved)[0].fields == {'depth': 'own.json'}
+    assert (
+        found_in(table_with(folder, 'own.json', column='Findings Radar'), 'Findings Radar')
+        == EXPECTED
+    )
+    output_of(capsys, 'data', 'check', table_with(folder, '[minor] wet road'))
+
+
+def test_cameras_whose_images_share_a_name_never_share_findings(folder, capsys):
+    def found(cell):
+        frames = [Frame(PIXELS, 0, camera) for camera in ('front', 'rear')]
+        images = ['front/a.png', 'rear/a.png']
+        cell = locate_files({'findings': cell}, str(folder), images)['findings']
+        return [[finding.label for finding in own] for own in read_cell(cell, frames)]
+
+    for cell, cause in {
+        'yolo': 'two of the frames have one name',
+        'coco/annotations.json': 'no "file_name" in it is a.png or ends in front/a.png',
+        json.dumps([CAR | dict(time=0)]): 'any of the cameras',
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            found(cell)
+    for camera, name in {'front': 'a.txt', 'rear': 'b.txt'}.items():
+        shutil.copytree(folder / 'yolo', folder / 'labels' / camera)
+        shutil.copy(folder / 'yolo' / name, folder / 'labels' / camera / 'a.txt')
+    listed = [CAR | dict(frame=0, time=0), CONE | dict(camera='rear', time=0)]
+    assert found('labels') == found(listed) == [['car'], ['cone']]
+
+    rows = [dict(images=f'{d}/a.png', question='Go?', findings='yolo') for d in ('.', 'maps')]
+    table = write_rows(folder / 'drives.jsonl', rows)
+    assert 'would be of both' in output_of(capsys, 'data', 'check', table, status=1)
+
+
+def test_findings_that_meet_no_frame_are_reported(folder, capsys):
+    (folder / 'maps/README.txt').write_text('Made on Monday.')
+    assert found_in(table_with(folder, 'maps')) == EXPECTED
+    for name in 'ab':
+        (folder / f'yolo/{name}.txt').rename(folder / f'yolo/frame_{name}.txt')
+    report = output_of(capsys, 'data', 'check', table_with(folder, 'yolo'), status=1)
+    assert 'gives no frame a finding' in report
+    with pytest.warns(HopmmWarning, match='in seconds'):
+        assert found_in(table_with(folder, [CAR | dict(time=1000)])) == [[], []]
+    close = [CAR | dict(time=0), CAR | dict(time=0.04), CONE | dict(time=0.02)]
+    assert found_in(table_with(folder, close)) == [[*EXPECTED[0], *EXPECTED[1]], []]
 
 
 def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
@@ -119,7 +161,7 @@ def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
         'results.json': 'copy the file that does to .*annotations.json',
         'cut.json': 'cut.json: Expecting value: line 1',
         'yolo/a.txt': '1 file.s. of findings for 2 frames',
-        'yolo/a.txt;pixels.txt': 'pixels.txt: line 3: 80 looks like pixels',
+        'yolo/a.txt;pixels.txt': 'pixels.txt: line 3: 80 is no share',
         'a.png;b.png': 'a.png: a label map holds one class number a pixel',
         '': 'it is empty',
         json.dumps([CAR]): 'could be of any of the 2 frames',
@@ -150,7 +192,9 @@ def test_a_folder_needs_every_label_map_and_no_yolo_file_for_an_empty_frame(fold
 
 def test_coco_masks_tracks_and_attributes_are_kept(folder):
     coco = json.loads((folder / 'coco/annotations.json').read_bytes())
-    extras = dict(track_id=3, attributes=dict(occluded=False, braking=True, colour='red'))
+    extras = dict(
+        attributes=dict(track_id=3, rotation=0.0, occluded=False, braking=True, colour='red')
+    )
     coco['annotations'][0] |= dict(extras, segmentation=[[40, 45, 80, 45, 40, 72]])
     (folder / 'own.json').write_text(json.dumps(coco))
     cell = locate_files({'findings': 'own.json'}, str(folder), ['data/a.png'])['findings']
@@ -161,21 +205,39 @@ def test_coco_masks_tracks_and_attributes_are_kept(folder):
 
 @pytest.mark.parametrize(
     ('ending', 'score', 'track'),
-    [('', 1, None), ('0.75', 0.75, None), ('12', 1, '12'), ('0.75 12', 0.75, '12')],
+    [
+        ('', 1, None),
+        ('0.75', 0.75, None),
+        ('12', 1, '12'),
+        ('0.75 12', 0.75, '12'),
+        ('2', 1, '2'),
+        ('0.75 1', 0.75, '1'),
+    ],
 )
 @pytest.mark.parametrize('shape', ['0.5 0.5 0.5 0.5', '.25 .25 .75 .25 .75 .75 .25 .75'])
 def test_a_yolo_box_or_polygon_may_end_in_a_score_and_a_track(shape, ending, score, track):
-    (finding,) = read_yolo(f'2 {shape} {ending}\n', str)
+    (finding,) = read_yolo(f'2 {shape} {ending}\n', str, '0 .1 .1 .1 .1 .9 3')
     assert (finding.label, finding.score, finding.track) == ('2', score, track)
     assert finding.bounds == pytest.approx((0.25, 0.25, 0.75, 0.75), abs=0.01)
+
+
+def test_a_polygons_last_1_is_a_corner_if_its_neighbours_show_so():
+    line = '0 0 0.5 0.5 0.5 0.5 1 0 1'
+    (finding,) = read_yolo(line, str, '0 0.1 0.1 0.2 0.1 0.2 0.3')
+    assert finding.track is None and finding.mask.mean() == pytest.approx(0.25, abs=0.01)
+    with pytest.raises(UserError, match='corner or a track'):
+        read_yolo(line, str)
 
 
 def test_a_field_takes_the_same_list_and_only_a_callers_path_is_opened(folder):
     fields = as_fields([f'findings={json.dumps([CAR])}', 'speeds=[1, 2]'])
     assert fields == {'findings': [CAR], 'speeds': '[1, 2]'}
     path = str(folder / 'yolo/a.txt')
-    assert read_cell(locate_files({'x': path}, '', [])['x'], [Frame(PIXELS)])[0][0].label == 'car'
-    for cell in (path, locate_files({'x': PlainText(path)}, '', [])['x']):
+    assert (
+        read_cell(locate_files({'findings': path}, '', [])['findings'], [Frame(PIXELS)])[0][0].label
+        == 'car'
+    )
+    for cell in (path, locate_files({'findings': PlainText(path)}, '', [])['findings']):
         with pytest.raises(UserError, match='may be opened here'):
             read_cell(cell, [Frame(PIXELS)])
 
@@ -185,9 +247,10 @@ ANY = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=6,
 )
-KEYS = ['label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time']
+KEYS = ['label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time', 'camera']
 
 
+@pytest.mark.filterwarnings('ignore::hopmm.errors.HopmmWarning')
 @given(st.dictionaries(st.sampled_from(KEYS), ANY, max_size=2))
 def test_any_entry_gives_a_sound_finding_or_a_message(changes):
     try:

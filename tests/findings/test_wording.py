@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hopmm.findings import Finding
 from hopmm.findings.geometry import SECTORS, sectors_of
 from hopmm.findings.masks import split_label_map
+from hopmm.findings.merging import merge_findings
 from hopmm.findings.vocabulary import Role, role_of
 from hopmm.findings.wording import Scene, describe_scene
 from hopmm.structures import Frame
@@ -37,22 +38,24 @@ STREET = [
 
 def test_a_street_is_told_from_the_nearest_road_user_to_the_sky():
     assert told(*STREET) == (
-        ' Detected: person (2): left edge, center left; nearest: very near, on the sidewalk;'
-        ' others on the road. car: right; near, on the road. traffic light: center right; red.'
-        ' tree: right, right edge. road: left, center left, center right, right, right edge.'
-        ' sidewalk: left edge. sky: all across.'
+        ' Detected: person on the left edge, person left of center; 2 in all;'
+        ' nearest person: very near, on the sidewalk; another person on the road.'
+        ' car on the right; nearest car: near, on the road.'
+        ' traffic light right of center; nearest traffic light: red. tree on the right edge.'
+        ' road on the left, road in the center, road on the right edge. sidewalk on the left edge.'
+        ' sky on the left edge, sky in the center, sky on the right edge.'
     )
     assert told() == ' Detected: nothing.'
 
 
-@given(st.permutations(STREET), st.integers(110, 320))
+@given(st.permutations(STREET), st.integers(70, 480))
 def test_a_budget_keeps_the_start_whatever_the_order_and_says_that_more_is_left(findings, most):
     whole, text = told(*STREET), told(*findings, fits=lambda text: len(text) <= most)
     assert len(text) <= most
     if len(whole) <= most:
         assert text == whole
-    elif text:
-        assert text.endswith('. And more.') and whole.startswith(text.removesuffix(' And more.'))
+    else:
+        assert text.endswith('. And more.') and whole.startswith(text.removesuffix('. And more.'))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ def test_a_budget_keeps_the_start_whatever_the_order_and_says_that_more_is_left(
 )
 def test_nearness_follows_from_how_far_below_the_horizon_it_stands(bottom, horizon, word):
     car = Finding('car', box=(0, 0.2, 0.1, bottom))
-    assert told(car, horizon=horizon) == f' Detected: car: left edge; {word}.'
+    assert told(car, horizon=horizon) == f' Detected: car on the left edge; nearest car: {word}.'
 
 
 def test_measured_distances_order_the_objects_and_each_is_told():
@@ -75,8 +78,8 @@ def test_measured_distances_order_the_objects_and_each_is_told():
     assert told(
         Finding('van', box=low, distance=30.4), Finding('van', box=high, distance=4.25)
     ) == (
-        ' Detected: van (2): left edge, right edge; nearest (right edge): 4.2 m away.'
-        ' Another van: left edge; 30 m away.'
+        ' Detected: van on the left edge, van on the right edge; 2 in all;'
+        ' nearest van on the right edge: 4.2 m away. Another van on the left edge: 30 m away.'
     )
 
 
@@ -100,7 +103,9 @@ def test_a_track_moves_from_the_last_frame_of_its_own_camera(box, distances, mot
         ),
     ]
     text = describe_scene(clip, 2, 0.5, lambda _: True)
-    assert text.startswith(' Detected by front: car: left; #7, ') and text.endswith(f', {motion}.')
+    assert text.startswith(
+        ' Detected by front: car on the left; nearest car: #7, '
+    ) and text.endswith(f', {motion}.')
     assert describe_scene(clip, 1, 0.5, lambda _: True).endswith('#7, very near.')
 
 
@@ -132,8 +137,25 @@ def test_a_label_maps_findings_cover_each_named_pixel_once(seed):
         ('bus', Role.ROAD_USER),
         ('trafficCones', Role.OBSTACLE),
         ('road sign', Role.SIGNAL),
+        ('vehicle.bus.rigid', Role.ROAD_USER),
+        ('bus stop', Role.UNKNOWN),
+        ('road works', Role.UNKNOWN),
+        ('ego vehicle', Role.BACKGROUND),
         ('Gabelstapler', Role.UNKNOWN),
     ],
 )
-def test_a_label_is_known_by_its_last_known_word(label, role):
+def test_a_label_is_known_by_its_last_word(label, role):
     assert role_of(label) == role
+
+
+def test_one_finding_that_serves_two_frames_shows_no_motion():
+    car = Finding('car', box=(0.25, 0.5, 0.35, 0.9), track=7, time=1.0)
+    clip = [Scene(Frame(PIXELS, time), [car]) for time in (0.9, 1.3)]
+    assert describe_scene(clip, 1, 0.5, lambda _: True).endswith('#7, very near.')
+
+
+def test_an_area_gives_way_to_the_objects_in_it_whichever_source_is_first():
+    cars = [Finding('car', box=(n / 10, 0.5, n / 10 + 0.1, 0.7), distance=n) for n in (1, 2, 3)]
+    areas = [area('car', (50, 70), (10, 40)), area('car', (50, 60), (80, 90)), STREET[1]]
+    for first, second in ((cars, areas), (areas, cars)):
+        assert set(merge_findings(first, second)) == {*cars, *areas[1:]}

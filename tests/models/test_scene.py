@@ -14,6 +14,7 @@ from hopmm.apis.export import export
 from hopmm.apis.stages import earlier_stages
 from hopmm.config.loading import load_config
 from hopmm.datasets.building import build_dataset
+from hopmm.engine.probes import Probe
 from hopmm.errors import UserError
 from hopmm.findings.masks import MASK_SIZE
 from hopmm.media.images import read_frame
@@ -70,7 +71,8 @@ def test_sources_are_combined_renamed_and_cached_whatever_the_table_says():
         for metres in (6, 12)
     ]
     assert seen(model, *samples)[1] == [
-        f' Detected: car: left edge; {far} m away. traffic cone: right edge; distant.'
+        f' Detected: car on the left edge; nearest car: {far} m away.'
+        ' traffic cone on the right edge; nearest traffic cone: distant.'
         for far in ('6.0', '12')
     ]
     seen(model, replace(samples[0], fields={'radar': []}))
@@ -91,6 +93,13 @@ def test_each_clip_of_a_batch_keeps_its_own_tracks():
     ]
     model.check_lengths(samples, training=True)
     assert model([Sample('And without frames?', [], ['Yes.'])]).isfinite().all()
+
+
+def test_a_probe_takes_a_tables_findings_with_the_frames():
+    own = Sample('Go?', [frame(0)], fields={'findings': [CAR], 'speed': 3})
+    donor = Sample('Why?', [frame(1)] * 2, fields={'findings': [[], [CAR]], 'speed': 9})
+    assert Probe(donors={0: 1}).apply([own, donor])[0].fields == {**donor.fields, 'speed': 3}
+    assert Probe(blanks_frames=True).apply([own])[0].fields == {'findings': [], 'speed': 3}
 
 
 class Speed(Hint):
@@ -126,7 +135,7 @@ def test_only_the_columns_that_a_hint_reads_count_for_the_cache_and_for_sharing(
         (scene(a=dict(type=TwoBoxes, min_score=90)), 'min_score must be from 0 to 1'),
         (scene(a=dict(type=TwoBoxes, classes=['truck'])), 'names for 1 classes, and found class 2'),
         (dict(scene(a=dict(type=TwoBoxes)), max_tokens=5), 'no room for a sentence'),
-        (scene(a=dict(type='ColumnFindings')), 'this model needs "findings"'),
+        (scene(a=dict(type='ColumnFindings')), 'the sample: this model needs "findings"'),
     ],
 )
 def test_a_bad_setting_is_named(hint, message):
@@ -163,7 +172,7 @@ def test_ask_the_inferencer_and_an_export_take_a_list_or_a_file(tmp_path, capsys
     ask = HoPInferencer('out')
     for findings in ([CAR], 'found/a.json', tmp_path / 'found'):
         (shown,) = ask.explain('a.png', 'Go?', 1, fields={'findings': findings}).frames
-        assert shown.words == {'scene': ' Detected: car: left edge; very near.'}
+        assert shown.words == {'scene': ' Detected: car on the left edge; nearest car: very near.'}
         assert [finding.label for finding in shown.regions['scene']] == ['car']
     (result,) = ask('a.png', 'Go?', 8, fields={'findings': [CAR]})
     assert [result] != ask('a.png', 'Go?', 8, fields={'findings': []})

@@ -1,5 +1,7 @@
 """mmdet's and mmsegmentation's models as sources, against the toolboxes' own inference."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from hopmm.apis.export import export
 from hopmm.compat.mmengine_bases import find_package_config
 from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.loading import load_config
+from hopmm.engine.disk_cache import DiskFeatureCache
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.openmmlab import ToolboxModel, read_model_config
 from hopmm.models.tiny import shrink
@@ -88,6 +91,22 @@ def test_a_segmenter_finds_what_mmsegs_own_inference_does(tmp_path):
     assert len({f.label for f in found}) > 1 and agreeing > 0.98 * expected.size
     with pytest.raises(UserError, match='MMDetDetector takes a model of mmdet'):
         real_sources_in_a_tiny_model(mine=dict(source, type='MMDetDetector'))
+
+
+def test_the_cache_follows_a_config_files_pipeline_and_not_the_words(tmp_path):
+    source, _ = saved(tmp_path, RTMDET, {'model.test_cfg.nms_pre': 100})
+
+    def count_folders(**options):
+        model = real_sources_in_a_tiny_model(mine=dict(source, type='MMDetDetector', **options))
+        model.feature_cache = DiskFeatureCache(model, tmp_path)
+        model.feature_cache.is_writing = True
+        seen(model, Sample('?', [PICTURE]))
+        return len(list(tmp_path.glob('v1/MMDetDetector-*')))
+
+    assert count_folders() == count_folders(names=dict(person='walker')) == 1
+    config = tmp_path / 'config.py'
+    config.write_text(re.sub(r'128,\s+128,', '96, 96,', config.read_text()))
+    assert count_folders() == 2
 
 
 def test_mmcvs_ops_follow_their_definitions_without_its_kernels():

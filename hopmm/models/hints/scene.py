@@ -1,7 +1,6 @@
 """The hint that tells any perception's findings in words. It is not in the paper."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,7 @@ from torch import nn
 from hopmm.config.components import build
 from hopmm.errors import UserError, require_positive_int
 from hopmm.findings import Finding
-from hopmm.findings.geometry import overlap
+from hopmm.findings.merging import merge_findings
 from hopmm.findings.wording import Scene, describe_scene
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints.words import WordHint
@@ -17,8 +16,6 @@ from hopmm.models.sources import FindingSource
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
-
-_SAME_OBJECT = 0.5  # two boxes of one label are one object if this much of the smaller is shared
 
 
 @HINTS.register_module()
@@ -84,7 +81,7 @@ class SceneWords(WordHint):
         merged: list[list[Finding]] = [[] for _ in context.frames]
         for name, source in self.sources.items():
             found = source(features_of(name, features), source.declared_inputs(context))
-            merged = list(map(_merge, merged, found))
+            merged = list(map(merge_findings, merged, found))
         return merged
 
     def describe(self, features: Features, context: Context) -> list[str]:
@@ -109,21 +106,3 @@ def named_sources(sources: Any) -> dict[str, Mapping]:
     if not is_named or all(source is None for source in sources.values()):
         raise UserError("sources must name a source, as in dict(mine=dict(type='HFDetector'))")
     return {name: source for name, source in sources.items() if source is not None}
-
-
-def _merge(known: list[Finding], new: list[Finding]) -> list[Finding]:
-    """An object that is found again is told once, with whatever only the later source knows."""
-    merged = list(known)
-    for finding in new:
-        shares = [overlap(old, finding) if old.label == finding.label else 0 for old in known]
-        if max(shares, default=0) < _SAME_OBJECT:
-            merged.append(finding)
-            continue
-        old = merged[index := shares.index(max(shares))]
-        merged[index] = replace(
-            old,
-            track=finding.track if old.track is None else old.track,
-            distance=finding.distance if old.distance is None else old.distance,
-            attributes=tuple(dict.fromkeys((*old.attributes, *finding.attributes))),
-        )
-    return merged

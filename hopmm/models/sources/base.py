@@ -117,7 +117,8 @@ class Detector(FindingSource):
         raise NotImplementedError
 
     def extract(self, context: Context) -> Features:
-        return frame_by_frame(lambda one: pack_boxes(one.frames[0], *self.detect(one)), context)
+        with in_fp32(context):
+            return frame_by_frame(lambda one: pack_boxes(one.frames[0], *self.detect(one)), context)
 
     def find(self, features: Features, context: Context) -> list[list[Finding]]:
         return unpack_boxes(features, self)
@@ -186,6 +187,11 @@ def unpack_maps(features: Features, source: FindingSource) -> list[list[Finding]
 
     maps = zip(*(features[key].cpu().numpy() for key in ('label_map', 'score_map')), strict=True)
     return [split_label_map(labels, name_of, scores / 255) for labels, scores in maps]
+
+
+def in_fp32(context: Context) -> torch.autocast:
+    """bf16 would round a box's corners by several pixels."""
+    return torch.autocast(context.device.type, enabled=False)
 
 
 def frame_by_frame(extract: Callable[[Context], Features], context: Context) -> Features:

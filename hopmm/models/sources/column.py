@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
@@ -6,7 +6,7 @@ from hopmm.findings import Finding
 from hopmm.findings.reading import read_cell
 from hopmm.models.sources.base import FindingSource
 from hopmm.registry import SOURCES
-from hopmm.structures import Context, Features, Frame
+from hopmm.structures import Clip, Context, Features
 
 
 @SOURCES.register_module()
@@ -17,7 +17,7 @@ class ColumnFindings(FindingSource):
     folder. docs/hints.md has the formats.
 
     Args:
-        column: Its name.
+        column: Its name. Only `findings` and `findings_NAME` may hold paths.
         options: See `FindingSource`.
     """
 
@@ -38,16 +38,16 @@ class ColumnFindings(FindingSource):
             findings
             for clip, fields in zip(context.clips, context.fields, strict=True)
             if clip.position == 0
-            for findings in self.read(fields, clip.frames)
+            for findings in self._read(fields, clip)
         ]
 
-    def read(self, fields: Mapping[str, Any], frames: Sequence[Frame]) -> list[list[Finding]]:
+    def _read(self, fields: Mapping[str, Any], clip: Clip) -> list[list[Finding]]:
         if self.column not in fields:
             raise UserError(
-                f'this model needs "{self.column}": a column of the table, or a field as in '
-                f'--field {self.column}=FILE; for no findings, give []'
+                f'{clip.origin}: this model needs "{self.column}", as a column of the table or '
+                'a field of the call; for no findings, give []'
             )
         try:
-            return read_cell(fields[self.column], frames, self.given_classes)
+            return read_cell(fields[self.column], clip.frames, self.given_classes)
         except UserError as error:
-            raise UserError(f'"{self.column}": {error}') from error
+            raise UserError(f'{clip.origin}: "{self.column}": {error}') from error

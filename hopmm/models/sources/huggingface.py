@@ -47,11 +47,7 @@ class _ProcessedModel(FindingSource):
 
     def run(self, context: Context) -> Any:
         inputs = self.processor(Image.fromarray(context.frames[0].pixels), return_tensors='pt')
-        output = self.teacher(**inputs.to(context.device))
-        for key, value in output.items():  # bf16 would round a box's corners by several pixels
-            if torch.is_tensor(value) and value.is_floating_point():
-                output[key] = value.float()
-        return output
+        return self.teacher(**inputs.to(context.device))
 
     def _choose_model(self, settings: dict, where: str) -> tuple[Any, Any]:
         kind = settings.pop('model_type', None)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from mmcv.transforms import Compose
 from mmengine.config import ConfigDict
 from mmengine.registry import DefaultScope
@@ -76,8 +75,7 @@ class _ToolboxSource(base.FindingSource):
         pixels = context.frames[0].pixels[..., ::-1].astype(self.dtype, order='C')  # BGR
         size = pixels.shape[:2]
         loaded = dict(img=pixels, img_shape=size, ori_shape=size, img_id=0)
-        # In fp32, since bf16 would round a box's corners by several pixels.
-        with torch.autocast(context.device.type, enabled=False):
+        with base.in_fp32(context):
             packed = self.pipeline({**loaded, 'scale_factor': (1.0, 1.0)})
             with DefaultScope.overwrite_default_scope(self.toolbox):
                 self.teacher.model.data_preprocessor.to(context.device)

@@ -9,7 +9,8 @@ _truth = dict(
         'sky', 'building', 'pole', 'road', 'pavement', 'tree',
         'sign', 'fence', 'car', 'pedestrian', 'cyclist', 'unlabelled',
     ],
-    names=dict(unlabelled=None))
+    names=dict(unlabelled=None),
+    min_area=0.0005)
 model = dict(hints=dict(scene=dict(type='SceneWords', sources=dict(truth=_truth))))
 
 _labelled = dict(dataset=dict(pipeline=[dict(type='LoadFrames'), dict(type='NameLabelMap')]))
