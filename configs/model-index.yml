@@ -241,7 +241,7 @@ Models:
     Description: SmolVLM-256M without hints, on CamVid-QA and CamVid-QA 2
   - Name: hop-scene_smolvlm-256m_camvid2
     Config: hop_scene/hop-scene_smolvlm-256m_camvid2.py
-    Description: SmolVLM-256M, told in words what a small segmenter finds, on both CamVid sets
+    Description: SmolVLM-256M, told in words what DETR and a small segmenter find, on both CamVid sets
   - Name: hop-scene-detr_smolvlm-256m_camvid2
     Config: hop_scene/hop-scene-detr_smolvlm-256m_camvid2.py
     Description: SmolVLM-256M, told in words what DETR finds, on both CamVid sets

@@ -4,7 +4,7 @@ _SCENE = 'hop-scene_smolvlm-256m_camvid2'
 _BASELINE = 'smolvlm-256m_camvid2'
 # As many steps as on all the frames. One draw of frames serves all seeds, as one teacher does.
 _QUARTER = dict(
-    train_dataloader=dict(dataset=dict(share=0.25, share_seed=0)), train_cfg=dict(max_iters=178))
+    train_dataloader=dict(dataset=dict(share=0.25, share_seed=0)), train_cfg=dict(max_iters=355))
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-25pct'))
 
 seeds = [0, 1, 2, 3, 4]

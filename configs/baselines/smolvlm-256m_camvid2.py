@@ -6,5 +6,4 @@ _base_ = [
     '../_base_/default_runtime.py',
 ]
 
-train_cfg = dict(global_batch_size=16)
 val_cfg = None

@@ -1,5 +1,6 @@
-# The baseline, told in words what a segmenter finds. That teacher is trained first.
-_base_ = '../baselines/smolvlm-256m_camvid2.py'
+# DETR's findings, and beside them those of a segmenter, which also knows fences, trees and the
+# ground. That teacher is trained first.
+_base_ = 'hop-scene-detr_smolvlm-256m_camvid2.py'
 
 _segmenter = dict(
     type='HeadSegmenter',
@@ -7,4 +8,5 @@ _segmenter = dict(
     encoder=dict(
         type='DINOv2Encoder', pretrained='facebook/dinov2-small', image_size=518, view='stretch'),
     min_area=0.0015)  # two of its patches; most smaller areas are mistakes
-model = dict(hints=dict(scene=dict(type='SceneWords', sources=dict(segmenter=_segmenter))))
+_road_users = dict(labels=['person', 'bicycle', 'car', 'truck', 'bus'], min_area=0.0015)
+model = dict(hints=dict(scene=dict(sources=dict(detr=_road_users, segmenter=_segmenter))))

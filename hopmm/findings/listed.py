@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -71,7 +71,11 @@ def as_entries(cell: Any) -> Sequence:
 
 
 def as_number(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e300:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not abs(cast(float, value)) < 1e300
+    ):
         raise UserError(f'"{name}" must be a number, not {value!r:.60}')
     return float(value)
 

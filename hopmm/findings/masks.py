@@ -39,8 +39,8 @@ def split_label_map(
             if np.count_nonzero(areas[rows, columns] == index) <= _SPECK * labels.size:
                 continue
             mask = areas == index
-            box = columns.start / width, rows.start / height
-            box += columns.stop / width, rows.stop / height
+            left, right = columns.start / width, columns.stop / width
+            box = left, rows.start / height, right, rows.stop / height
             score = 1.0 if scores is None else float(scores[mask].mean())
             findings.append(Finding(name, score, box, mask))
     return findings

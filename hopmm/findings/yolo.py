@@ -44,7 +44,7 @@ def _end_in_tracks(lines: list[list[str]], neighbours: str) -> bool:
     others = {line.split()[-1] for line in neighbours.splitlines() if line.strip()} - {'0', '1'}
     if not others:
         raise UserError(
-            f"its last {lasts[0]} may be a corner or a track; write a corner as {lasts[0]}.0"
+            f'its last {lasts[0]} may be a corner or a track; write a corner as {lasts[0]}.0'
         )
     return any(map(str.isdigit, others))
 

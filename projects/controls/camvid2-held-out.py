@@ -2,6 +2,10 @@
 _CAMVID = '{{$HOPMM_DATA:data}}/camvid'
 _TABLES = [_CAMVID + '/qa_train.jsonl', _CAMVID + '/qa2_train.jsonl']
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-held-out'))
+_BASELINE = 'smolvlm-256m_camvid2'
+_BY_16 = dict(
+    config=_BASELINE, train_cfg=dict(global_batch_size=16), train_dataloader=dict(batch_size=32)
+)
 
 seeds = [0]
 apart = dict(table=['qa_train', 'qa2_train'])
@@ -11,11 +15,10 @@ common = dict(
 )
 
 variants = {
-    'Baseline, 5e-5': dict(
-        config='smolvlm-256m_camvid2', optim_wrapper=dict(optimizer=dict(lr=5e-5))
-    ),
-    'Baseline, 2.5e-5': dict(
-        config='smolvlm-256m_camvid2', optim_wrapper=dict(optimizer=dict(lr=2.5e-5))
+    'Baseline': _BASELINE,
+    'Baseline, batch 16': _BY_16,
+    'Baseline, batch 16, half the rate': dict(
+        _BY_16, optim_wrapper=dict(optimizer=dict(lr=2.5e-5))
     ),
     'True labels': dict(config='configs/oracle-scene_smolvlm-256m_camvid2.py', control=True),
     'SceneWords': dict(

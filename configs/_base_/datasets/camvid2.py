@@ -4,7 +4,7 @@ _tables = dict(type='QADataset', name_tables=True)
 
 # A frame has about 8 questions, which share one prefill unless a hint reads the question.
 train_dataloader = dict(
-    batch_size=32,
+    batch_size=16,
     num_workers=1,
     sampler=dict(type='ClipBatchSampler', whole_clips=True),
     dataset=dict(_tables, ann_file=[_camvid + '/qa_train.jsonl', _camvid + '/qa2_train.jsonl']))

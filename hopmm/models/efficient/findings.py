@@ -35,7 +35,9 @@ class HeadSegmenter(Segmenter):
         super().__init__(**options)
         self.stage = Stage(pretrained, architecture, holds='decode_head')
         self.head = NeckAndHead.of(self.stage)
-        self.encoder: Encoder | None = encoder and build(MODELS, encoder, 'encoder', Encoder)
+        self.encoder: Encoder | None = None
+        if encoder:
+            self.encoder = build(MODELS, encoder, 'encoder', Encoder)
         self.reads = ('frames',) if encoder else ('frames', 'visual')
         self.feature_cache: FeatureCache | None = None
         self.requires_grad_(False)

@@ -55,8 +55,9 @@ class SceneWords(WordHint):
                 self.sources[name] = build(SOURCES, source, f'sources.{name}', FindingSource)
             except KeyError as error:  # of a name that a module cannot have
                 raise UserError(f'sources: give {name!r} another name') from error
-        self.reads = {'frames', 'clips'}.union(*(each.reads for each in self.sources.values()))
-        self.reads_columns = columns_read_by(self.sources.values())
+        parts: list[Any] = list(self.sources.values())
+        self.reads = {'frames', 'clips'}.union(*(each.reads for each in parts))
+        self.reads_columns = columns_read_by(parts)
 
     @property
     def cached_parts(self) -> Mapping[str, Extractor]:

@@ -1,6 +1,6 @@
 """What the sources of findings have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -35,7 +35,7 @@ class FindingSource(Extractor):
         min_area: Smaller findings are left out. It is a share of the frame.
     """
 
-    unused_by_extract = ('names', 'labels', 'classes', 'min_score', 'min_area')
+    unused_by_extract: Collection[str] = ('names', 'labels', 'classes', 'min_score', 'min_area')
 
     def __init__(
         self,
