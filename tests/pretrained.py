@@ -32,18 +32,18 @@ def downloaded(name):
     if not isinstance(weights, str) and name in OTHER_SMOLVLMS:
         pytest.skip(f'optional; run: hf download {name}')
     if not isinstance(weights, str):
-        _absent(f'{name} is not downloaded; run: python -m tests.pretrained')
+        absent(f'{name} is not downloaded; run: python -m tests.pretrained')
     return str(Path(weights).parent)
 
 
 def real_data(name):
     folder = Path(os.environ.get('HOPMM_DATA', 'data'), name)
     if not folder.is_dir():
-        _absent(f'{folder} is absent; set HOPMM_DATA')
+        absent(f'{folder} is absent; set HOPMM_DATA')
     return folder
 
 
-def _absent(reason):
+def absent(reason):
     (pytest.fail if os.environ.get('CI') else pytest.skip)(reason)
 
 
