@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _weights_only_unpickler
 
 
 class _Skipped:
@@ -25,7 +25,17 @@ def load_pickled_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_pickled(path: Path) -> dict[str, Any]:
-    is_zip = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 are not
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+    is_zip = zipfile.is_zipfile(path)  # mmdet publishes its checkpoints in the legacy format
+    unsafe_in = (
+        torch.serialization.get_unsafe_globals_in_checkpoint if is_zip else _globals_in_legacy
+    )
+    named = unsafe_in(path)
     with torch.serialization.safe_globals([(_Skipped, name) for name in named]):
         return torch.load(path, map_location='cpu', weights_only=True, mmap=is_zip)
+
+
+def _globals_in_legacy(path: Path) -> set[str]:
+    """The same for PyTorch's legacy format: three pickles of headers, the content, then tensors."""
+    with path.open('rb') as file:
+        named = [_weights_only_unpickler.get_globals_in_pkl(file) for _ in range(4)][-1]
+    return named - _weights_only_unpickler._get_allowed_globals().keys()

@@ -1,5 +1,6 @@
 """The hints and encoders beside the paper's defaults, each against its source's own outputs."""
 
+import shutil
 from importlib import import_module
 
 import pytest
@@ -12,6 +13,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from hopmm import UserError
+from hopmm.compat.mmengine_pickles import load_pickled
 from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.loading import load_config
 from hopmm.models import (
@@ -48,6 +50,23 @@ BACKBONES = [
 def save_pth(path, tensors):
     torch.save({'state_dict': tensors, 'message_hub': {'loss': HistoryBuffer([1.0], [1])}}, path)
     return str(path)
+
+
+def test_a_published_checkpoint_is_no_zip_and_still_runs_no_code(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return shutil.rmtree, (str(tmp_path),)
+
+    content = {
+        'state_dict': {'weight': torch.arange(3.0)},
+        'meta': {'dataset_meta': {'classes': ('car',)}, 'hook': Planted()},
+        'message_hub': {'loss': HistoryBuffer([1.0], [1])},
+    }
+    torch.save(content, tmp_path / 'a.pth', _use_new_zipfile_serialization=False)
+    loaded = load_pickled(tmp_path / 'a.pth')
+    assert loaded['state_dict']['weight'].tolist() == [0, 1, 2]
+    assert loaded['meta']['dataset_meta'] == {'classes': ('car',)}
+    assert (tmp_path / 'a.pth').exists()
 
 
 def test_similarity_is_the_real_dinov2s_cosine_matrix_through_a_linear_layer():

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from hopmm.compat.transformers_files import check_export
 from hopmm.config.plugins import require_plugins
 from hopmm.errors import UserError, first_line
 
@@ -35,6 +36,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
         if code := next((path for path in folder.rglob('*') if path.suffix in _CODE), None):
             raise UserError(f'{code}: an export runs no code of its own; move that file out')
+        check_export(folder, manifest)
         for head in folder.glob('parts/*/meta.json'):
             _placed(json.loads(head.read_bytes()), folder, head.parent.name)
         config = {'model': _placed(manifest['model'], folder, 'model')}
@@ -42,6 +44,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {
             'config': {**config, 'precision': manifest['precision']},
             'frozen': dict(manifest['frozen']),
+            'transformers': manifest.get('transformers'),
         }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f'{folder / MANIFEST} is damaged: {first_line(error)}') from error

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 
+from hopmm.compat.transformers_files import rewrite_for_both_versions
 from hopmm.config.components import arguments_of
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
@@ -35,6 +37,8 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
         for name, hint in model.hints.items()
     }
     settings = model.llm.export(folder / 'llm')
+    for each in (folder / 'llm', *folder.glob('parts/*')):
+        rewrite_for_both_versions(each)
     cfg['llm'] = {'type': _name_of(cfg['llm']['type']), 'pretrained': f'{INSIDE}llm', **settings}
 
     tensors, parts = collect(model)
@@ -49,6 +53,7 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     manifest = dict(
         format_version=FORMAT_VERSION,
         hopmm=__version__,
+        transformers=transformers.__version__,
         model=cfg,
         precision=config.get('precision', 'auto'),
         plugins=plugins_of(model),

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from hopmm.compat.transformers_files import renaming_remedy
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
@@ -118,9 +119,10 @@ class Checkpoint:
         }
         for fault, names in faults.items():
             if names:
+                remedy = renaming_remedy(self.meta.get('transformers'))
                 raise UserError(
                     f'{self.folder} does not fit this model: {fault} {some_of(names)}; '
-                    'use the config that it was trained with'
+                    f'{remedy or "use the config that it was trained with"}'
                 )
         return new
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, PretrainedConfig
 
+from hopmm.compat.transformers_files import for_this_version
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
 from hopmm.models.checkpoints.weights import Layout, stream_tensors
@@ -33,6 +34,8 @@ def read_config(source: str) -> Any:
         )
     with reading(source), quiet_transformers():
         settings, _ = PretrainedConfig.get_config_dict(source)
+        if (readable := for_this_version(settings)) != settings:
+            return AutoConfig.for_model(**readable)
         if 'LlavaLlamaForCausalLM' not in (settings.get('architectures') or ()):
             return AutoConfig.from_pretrained(source, trust_remote_code=False)
         del settings['model_type'], settings['architectures']
@@ -56,7 +59,9 @@ def read_architecture(
     The `model_type` that is read must start with one of `families`.
     """
     if architecture is not None and not isinstance(architecture, str):
-        return json.loads(json.dumps(architecture))  # a copy that transformers may change
+        return for_this_version(
+            json.loads(json.dumps(architecture))
+        )  # a copy, which may be changed
     source = architecture or source
     if source is None:
         raise UserError('give `pretrained`, or `architecture` for random weights')

@@ -54,8 +54,7 @@ class _ProcessedModel(FindingSource):
         if kind not in transformers.CONFIG_MAPPING:
             raise UserError(f'{where}: transformers has no model_type {kind!r}')
         config_class = transformers.CONFIG_MAPPING[kind]
-        if settings.get('use_pretrained_backbone'):  # it would be downloaded, and then overwritten
-            settings['use_pretrained_backbone'] = False
+        settings['use_pretrained_backbone'] = False  # it would be downloaded, and then overwritten
         for task in self.tasks:
             if config_class in (models := getattr(transformers, task)):
                 return models[config_class], config_class(**settings)

@@ -1,0 +1,103 @@
+"""transformers 4 and 5 each save configs or tokenizers that the other misreads or cannot open.
+
+Can go when hopmm requires transformers 5.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from hopmm.errors import UserError
+
+IS_VERSION_4 = transformers.__version__.startswith('4.')
+_TIMM_DEFAULTS = {'in_chans': 3, 'out_indices': [1, 2, 3, 4]}
+_UPGRADE = 'pip install -U transformers'
+
+
+def with_version_4_keys(config: Mapping) -> dict[str, Any]:
+    """A model's config, with what version 5 has renamed under its old names too.
+
+    Version 4 would otherwise take its defaults without a word, such as a `rope_theta` of 10000.
+    """
+    config = {k: with_version_4_keys(v) if _is_model(v) else v for k, v in config.items()}
+    rope = dict(config.get('rope_parameters') or {})
+    if 'rope_theta' in rope:
+        config['rope_theta'] = rope.pop('rope_theta')
+        if 'partial_rotary_factor' in rope:
+            config['partial_rotary_factor'] = rope.pop('partial_rotary_factor')
+        if rope not in ({}, {'rope_type': 'default'}):
+            config['rope_scaling'] = rope
+    if config.get('dtype'):
+        config['torch_dtype'] = config['dtype']
+    return config
+
+
+def for_this_version(config: Mapping) -> dict[str, Any]:
+    """A model's config, as the installed transformers must be given it."""
+    if not IS_VERSION_4:
+        # Version 4 writes these defaults out, and 5 then looks for the backbone on the hub.
+        has_defaults = config.get('backbone_kwargs') == _TIMM_DEFAULTS
+        return {**config, 'backbone_kwargs': None} if has_defaults else dict(config)
+    if not str(config.get('transformers_version')).startswith('5.'):
+        return dict(config)
+    config = with_version_4_keys(config)
+    if any(isinstance(each, Mapping) for each in (config.get('rope_parameters') or {}).values()):
+        raise UserError(f'its layers differ in their RoPE, as transformers 5 saves it: {_UPGRADE}')
+    backbone = config.get('backbone_config') or {}
+    if backbone.get('model_type') == 'timm_backbone':
+        config.update(backbone_config=None, backbone=backbone['backbone'], use_timm_backbone=True)
+    elif backbone:
+        config.update(backbone=None, use_timm_backbone=False, use_pretrained_backbone=False)
+    return config
+
+
+def rewrite_for_both_versions(folder: Path) -> None:
+    """The config and the tokenizer's settings that `save_pretrained` has written there."""
+    if IS_VERSION_4:
+        return
+    changes = {'config.json': with_version_4_keys, 'tokenizer_config.json': _plain_tokenizer}
+    for name, change in changes.items():
+        if (path := folder / name).is_file():
+            text = json.dumps(change(json.loads(path.read_bytes())), indent=2)
+            path.write_text(text, encoding='utf-8')
+
+
+def check_export(folder: Path, manifest: Mapping) -> None:
+    """Exports that record no version were not rewritten for transformers 4."""
+    config = folder / 'llm' / 'config.json'
+    if not IS_VERSION_4 or not config.is_file():
+        return
+    llm = json.loads(config.read_bytes())
+    if not str(version := llm.get('transformers_version')).startswith('5.'):
+        return
+    found = (
+        f'{folder} was written with transformers {version}, and this is {transformers.__version__}'
+    )
+    if 'transformers' not in manifest:
+        raise UserError(f'{found}; export it again with this hopmm, or run: {_UPGRADE}')
+    if llm.get('model_type') not in transformers.CONFIG_MAPPING:
+        raise UserError(f'{found}, which has no {llm.get("model_type")}; run: {_UPGRADE}')
+
+
+def renaming_remedy(version: str | None) -> str | None:
+    """For tensors that do not fit. Those from a pretrained file keep its names, and always do."""
+    if version is None or version[0] == transformers.__version__[0]:
+        return None
+    return f'transformers {version} wrote it, and names the tensors of random towers otherwise; use that'
+
+
+def _plain_tokenizer(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the class that takes tokenizer.json as it is, which both versions know by this name."""
+    if isinstance(settings.get('extra_special_tokens'), list):
+        settings['additional_special_tokens'] = settings.pop('extra_special_tokens')
+    if settings.get('backend') == 'tokenizers':
+        settings['tokenizer_class'] = 'PreTrainedTokenizerFast'
+        settings.setdefault('model_input_names', ['input_ids', 'attention_mask'])
+    return settings
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, Mapping) and 'model_type' in value
