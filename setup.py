@@ -48,7 +48,6 @@ setup(
     python_requires='>=3.10',
     install_requires=[
         'charset-normalizer>=3.3',
-        'filelock',
         'ftfy',  # with regex, imported by mmsegmentation, which declares neither
         'huggingface-hub>=0.24',
         'jinja2',

@@ -13,6 +13,10 @@ class Terminated(Exception):
     """A run that was asked to stop has saved, and ends unfinished."""
 
 
+class Interrupted(Terminated, KeyboardInterrupt):
+    """The same, after Ctrl-C."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another package's error, to quote in a `UserError`."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

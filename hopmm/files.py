@@ -1,5 +1,6 @@
 """Writes that leave either the old content or the new, never a part."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hopmm.errors import UserError
+from hopmm.locks import locked
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -14,20 +18,36 @@ def atomic_path(target: Path) -> Iterator[Path]:
     """Yields a path to write a file or a folder at, which then takes the place of `target`."""
     draft = target.with_name(f'.{target.name}.partial')
     replaced = target.with_name(f'.{target.name}.replaced')
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _remove(draft)
-        yield draft
-        _flush(draft)
-        if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder with content
+    with locked(draft.with_name(f'{draft.name}.lock'), target):
+        try:
+            _remove(draft)
+            yield draft
+            _flush(draft)
+            if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder with content
+                _remove(replaced)
+                target.rename(replaced)
+            draft.replace(target)
             _remove(replaced)
-            target.rename(replaced)
-        draft.replace(target)
-        _remove(replaced)
-    except OSError as error:
-        raise UserError(f'cannot write {target}: {error.strerror or error}') from error
-    finally:
-        _remove(draft)
+        except OSError as error:
+            raise UserError(f'cannot write {target}: {error.strerror or error}') from error
+        finally:
+            _remove(draft)
+
+
+@contextmanager
+def reporting_a_full_disk(place: str | os.PathLike) -> Iterator[None]:
+    """For what other packages write. `place` is named if their error names no file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not _is_full_disk(cause):
+            cause = cause.__cause__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(f'cannot write {cause.filename or place}: {cause.strerror}') from error
 
 
 def write_text(target: Path, text: str) -> None:
@@ -38,6 +58,12 @@ def write_text(target: Path, text: str) -> None:
 def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
     if target.is_dir() or any(target.resolve() == Path(path).resolve() for path in inputs):
         raise UserError(f'{target} is a folder or one of the inputs; name a new file')
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and (
+        error.errno in _NO_ROOM or 'No usable temporary directory' in str(error)
+    )
 
 
 def _flush(path: Path) -> None:

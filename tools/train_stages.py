@@ -9,13 +9,15 @@ from argparse import ArgumentParser, Namespace
 from hopmm.cli import run_command
 from hopmm.cli.run_options import add_config_arguments
 from hopmm.errors import require_positive_int
+from hopmm.processes import exiting_at_second_ctrl_c
 
 
 def run(args: Namespace) -> str:
     from hopmm.apis.stages import train_stages
 
     require_positive_int('the number of processes', args.processes)
-    return str(train_stages(args.config, args.processes, args.tiny, args.cfg_options))
+    with exiting_at_second_ctrl_c():
+        return str(train_stages(args.config, args.processes, args.tiny, args.cfg_options))
 
 
 if __name__ == '__main__':

@@ -15,7 +15,7 @@ from hopmm.analysis.attention import VISUAL, FusionShares, LastQueryAttention, r
 from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.models.llms import FRAME
-from hopmm.structures import Frame, Region, Sample, Tokens
+from hopmm.structures import Frame, Prediction, Region, Sample, Tokens
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Explanation:
     answers: dict[str, str]
     """`with hints` and `without hints`; a baseline has only the second."""
     frames: list[FrameExplanation]
+    finish_reason: str | None = None
+    """Of `answer`; see `Prediction`."""
 
     @property
     def answer(self) -> str:
@@ -82,7 +84,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
         words = {name: each[row] for name, each in texts.items()}
         frames.append(replace(described, regions=found, words=words, llm=looks))
-    return Explanation(sample.question, {name: run[0] for name, run in runs.items()}, frames)
+    answers = {name: prediction.answer for name, (prediction, _) in runs.items()}
+    return Explanation(sample.question, answers, frames, first[0].finish_reason)
 
 
 def _describe(
@@ -109,7 +112,7 @@ def _describe(
 
 def _answer(
     model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
-) -> tuple[str, list[np.ndarray]]:
+) -> tuple[Prediction, list[np.ndarray]]:
     """The answer, and its attention over each frame if the LLM runs PyTorch's own kernel."""
     recorder, given = LastQueryAttention(), list[Tokens]()
 
@@ -122,13 +125,13 @@ def _answer(
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
     (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
     if attention is None or not visual.grids:
-        return prediction.answer, []
+        return prediction, []
     mask = visual.mask.cpu()
     prompt = model.llm.encode(sample, with_answer=False).with_frames(mask.sum(1).tolist())
     rows = torch.zeros(mask.shape).masked_scatter(
         mask, attention[torch.tensor(prompt.ids) == FRAME]
     )
-    return prediction.answer, list(map(_on_grid, rows, visual.grids))
+    return prediction, list(map(_on_grid, rows, visual.grids))
 
 
 def _on_grid(row: Tensor, grid: tuple[int, int]) -> np.ndarray:

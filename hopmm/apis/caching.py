@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from hopmm.apis.runs import running_without_loops
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
+from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.models import HoP
@@ -54,7 +56,13 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
         on_main_process(_check_room, model, dataset, rows, clips)
         own = [[row] for row in rows[runner.rank :: runner.world_size]]
         workers = max(loader.get('num_workers', 0) for loader in loaders.values())
-        batches = DataLoader(dataset, batch_sampler=own, num_workers=workers, collate_fn=list)
+        batches = DataLoader(
+            dataset,
+            batch_sampler=own,
+            num_workers=workers,
+            collate_fn=list,
+            worker_init_fn=partial(start_patient_worker, None),
+        )
         for (sample,) in tqdm(batches, 'Caching', unit='clip', disable=runner.rank > 0 or None):
             _store(model, sample)
         barrier()

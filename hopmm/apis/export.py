@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from hopmm.apis.inferencer import load_model
 from hopmm.errors import UserError, first_line
 from hopmm.files import atomic_path
+from hopmm.locks import locked_output
 from hopmm.models.checkpoints.exporting import write_export
 from hopmm.structures import Frame, Sample
 
@@ -38,13 +39,14 @@ def export(
     """
     if dtype not in _TOLERANCE:
         raise UserError(f"dtype must be 'fp32' or 'bf16', not {dtype!r}")
-    check_new_folder(Path(out))
-    *held, config = load_model(model, weights, device, dtype)
-    noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
-    frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
-    fields = {**held[0].example_fields, **(fields or {})}
-    sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields)
-    return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
+    with locked_output(Path(out)):
+        check_new_folder(Path(out))
+        *held, config = load_model(model, weights, device, dtype)
+        noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
+        frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
+        fields = {**held[0].example_fields, **(fields or {})}
+        sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields)
+        return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
 
 def check_new_folder(out: Path) -> None:

@@ -20,6 +20,18 @@ from hopmm.readers.values import as_history, as_text
 from hopmm.structures import Sample
 
 
+class Answer(dict[str, Any]):
+    """A result. It also equals a dict of its question and answer alone, such as an expected one."""
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, dict) and 'finish_reason' not in other:
+            return {key: value for key, value in self.items() if key != 'finish_reason'} == other
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 class HoPInferencer:
     """Answers questions about a clip. A frame's frozen features are kept between calls.
 
@@ -33,7 +45,7 @@ class HoPInferencer:
     Example:
         >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
         >>> ask('frame.jpg', 'Is there a cyclist on the left?')
-        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.'}]
+        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.', 'finish_reason': 'stop'}]
     """
 
     def __init__(
@@ -52,28 +64,37 @@ class HoPInferencer:
         self,
         images: Any,
         questions: str | Sequence[str],
-        max_new_tokens: int = 128,
+        max_new_tokens: int | None = None,
         history: Sequence | None = None,
         fields: Mapping[str, Any] | None = None,
-    ) -> list[dict[str, str]]:
+    ) -> list[Answer]:
         """Answers each question on its own.
 
         Args:
             images: One clip: a path, a PIL image or a uint8 RGB array, or a list of those; a
                 video's path; or `Footage`, for a part of a video or to name times and cameras.
                 None asks without frames.
+            max_new_tokens: By default the config's `model.max_new_tokens`.
             history: Earlier turns, as (question, answer) pairs or as this call's results.
             fields: What a table's other columns would hold, for hints that read them. Paths of
                 findings start at the current folder.
+
+        Returns:
+            A dict for each question: `question`, `answer`, and `finish_reason`, which is `stop`, or
+            `length` if the answer was cut at `max_new_tokens`.
         """
-        require_positive_int('max_new_tokens', max_new_tokens)
+        max_new_tokens = self._length_limit(max_new_tokens)
         samples = build_samples(images, questions, self.model.video, history, fields)
         results = []
         for start in range(0, len(samples), self.batch_size):
             batch = samples[start : start + self.batch_size]
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
             results += [
-                {'question': sample.question, 'answer': prediction.answer}
+                Answer(
+                    question=sample.question,
+                    answer=prediction.answer,
+                    finish_reason=prediction.finish_reason,
+                )
                 for sample, prediction in zip(batch, predictions, strict=True)
             ]
         return results
@@ -98,14 +119,19 @@ class HoPInferencer:
         self,
         images: Any,
         question: str,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | None = None,
         history: Sequence | None = None,
         fields: Mapping[str, Any] | None = None,
     ) -> Explanation:
         """The answer, and what `hopmm.visualization.panels.draw_explanation` draws."""
-        require_positive_int('max_new_tokens', max_new_tokens)
+        max_new_tokens = self._length_limit(max_new_tokens)
         (sample,) = build_samples(images, [question], self.model.video, history, fields)
         return explain(self.model, sample, max_new_tokens)
+
+    def _length_limit(self, max_new_tokens: int | None) -> int:
+        limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens
+        require_positive_int('max_new_tokens', limit)
+        return limit
 
 
 def load_model(

@@ -15,6 +15,7 @@ from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
 from hopmm.extras import import_extra
+from hopmm.locks import locked_output
 from hopmm.models import HFCausalLM
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.savings import make_plain
@@ -51,31 +52,36 @@ def quantize(
     if group_size not in (32, 64, 128, 256) or method not in ('awq', 'rounding'):
         raise UserError('the group size is 32, 64, 128 or 256, and the method awq or rounding')
     import_extra('torchao', 'quantize', 'quantizing')
-    check_new_folder(Path(out))
-    dataset = QADataset(data, **reading)
-    if len(dataset) < 2:
-        raise UserError(f'{data} needs two rows at least: one to calibrate on, and one to check')
-    held_out = max(min(samples, len(dataset)) // 4, 1)
-    rows = random.Random(0).sample(range(len(dataset)), min(samples + held_out, len(dataset)))
-    source, config = load_model(model, weights, device)
-    if not isinstance(source.llm, HFCausalLM):
-        raise UserError(f'cannot quantize a {type(source.llm).__name__}')
-    make_plain(source.llm.lm.model)
-    groups = Counter(group_for(*layer, group_size) for layer in linear_layers(source.llm).items())
-    use_sampling(dataset, source.video)
-    checks = [dataset[row] for row in rows[:held_out]]
-    before, inputs = _log_probabilities(source, checks), None
+    with locked_output(Path(out)):
+        check_new_folder(Path(out))
+        dataset = QADataset(data, **reading)
+        if len(dataset) < 2:
+            raise UserError(
+                f'{data} needs two rows at least: one to calibrate on, and one to check'
+            )
+        held_out = max(min(samples, len(dataset)) // 4, 1)
+        rows = random.Random(0).sample(range(len(dataset)), min(samples + held_out, len(dataset)))
+        source, config = load_model(model, weights, device)
+        if not isinstance(source.llm, HFCausalLM):
+            raise UserError(f'cannot quantize a {type(source.llm).__name__}')
+        make_plain(source.llm.lm.model)
+        groups = Counter(
+            group_for(*layer, group_size) for layer in linear_layers(source.llm).items()
+        )
+        use_sampling(dataset, source.video)
+        checks = [dataset[row] for row in rows[:held_out]]
+        before, inputs = _log_probabilities(source, checks), None
 
-    if method == 'awq':
-        with recording_inputs(source.llm, max(_TOKENS // len(rows[held_out:]), 2)) as inputs:
-            for row in tqdm(rows[held_out:], 'Calibrating', unit='sample', disable=None):
-                source([dataset[row]])
-    quantize_layers(source.llm, group_size, inputs)
-    divergence = kl_div(
-        _log_probabilities(source, checks), before, reduction='batchmean', log_target=True
-    )
-    held, source = [source], None
-    write_checked(held, config, Path(out), checks[0], device, tolerance=5e-2)
+        if method == 'awq':
+            with recording_inputs(source.llm, max(_TOKENS // len(rows[held_out:]), 2)) as inputs:
+                for row in tqdm(rows[held_out:], 'Calibrating', unit='sample', disable=None):
+                    source([dataset[row]])
+        quantize_layers(source.llm, group_size, inputs)
+        divergence = kl_div(
+            _log_probabilities(source, checks), before, reduction='batchmean', log_target=True
+        )
+        held, source = [source], None
+        write_checked(held, config, Path(out), checks[0], device, tolerance=5e-2)
     return {'layers': dict(groups), 'kl': float(divergence)}
 
 

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from pathlib import Path
 
 from mmengine.config import Config
 
 from hopmm.engine import HoPRunner
+from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
-from hopmm.files import check_output
+from hopmm.files import check_output, reporting_a_full_disk
+from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
@@ -27,10 +29,10 @@ def train(cfg: Config) -> Path:
     """Trains, and returns the last checkpoint. Under torchrun, every process calls this."""
     cfg = _prepare(cfg, needs=_TRAINING)
     pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
-    if pointer.exists() and not _resumes_in_place(cfg):
-        refuse_earlier_run(cfg.work_dir)
-    with _runner(cfg) as runner:
-        runner.train()
+    with _job(cfg, locked_folder(Path(cfg.work_dir))):
+        if pointer.exists() and not _resumes_in_place(cfg):
+            refuse_earlier_run(cfg.work_dir)
+        HoPRunner.from_cfg(cfg).train()
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
 
 
@@ -51,7 +53,7 @@ def test(
             cfg.model = Checkpoint.open(checkpoint).meta['config']['model']
     cfg = _prepare(cfg, needs=_TESTING)
     if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
-        raise UserError(f'{out}: predictions are written as JSON Lines; end the name in .jsonl')
+        raise UserError(f'{out}: predictions are written as JSON; end the name in .jsonl or .json')
     if cfg.test_cfg.get('type') == 'TestLoop' and (out or report or probe or log_prob):
         raise UserError(f'{cfg.filename} answers no questions; test it without those flags')
     tables = cfg.test_dataloader.dataset.get('ann_file') or []
@@ -63,8 +65,9 @@ def test(
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
     cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
-    with _runner(cfg) as runner:
-        return runner.test()
+    outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report')))
+    with _job(cfg, *(locked_output(Path(path)) for path in outputs)):
+        return HoPRunner.from_cfg(cfg).test()
 
 
 @contextmanager
@@ -72,7 +75,9 @@ def running_without_loops(cfg: Config) -> Iterator[HoPRunner]:
     """A runner for its model and its processes alone."""
     cfg = deepcopy(cfg)
     cfg.merge_from_dict(dict.fromkeys(('train_cfg', 'val_cfg', 'test_cfg')) | {'resume': False})
-    with _runner(_prepare(cfg, needs=())) as runner:
+    cfg = _prepare(cfg, needs=())
+    with _job(cfg):
+        runner = HoPRunner.from_cfg(cfg)
         if runner.cfg.get('load_from') and not is_peft_folder(cfg.load_from):
             runner.load_checkpoint(cfg.load_from, allow_new_hints=True)
         yield runner
@@ -115,6 +120,11 @@ def _make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _runner(cfg: Config) -> Iterator[HoPRunner]:
-    with launched(**cfg.get('env_cfg', {}).get('dist_cfg', {})):
-        yield HoPRunner.from_cfg(cfg)
+def _job(cfg: Config, *locks: AbstractContextManager[None]) -> Iterator[None]:
+    """Joins the other processes, if there are any, and holds the places that they write."""
+    with (
+        reporting_a_full_disk(cfg.work_dir),
+        launched(**cfg.get('env_cfg', {}).get('dist_cfg', {})),
+        held_by_main_process(*locks),
+    ):
+        yield

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from mmengine.config import Config
 
 from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
-from hopmm.errors import UserError
+from hopmm.errors import Terminated, UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.parts import finding_sources
+from hopmm.processes import noting_stops, tied_to_this_process
 
 _OF_HOP_ALONE = ('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'train_cfg.global_')
 
@@ -42,10 +44,26 @@ def train_stages(
         launcher = ['-m', 'hopmm.cli.launch', f'--nproc-per-node={processes}']
         command = [*launcher, f'--master-port={port}', *command]
     print(f'Training {work_dir}', file=sys.stderr)
-    subprocess.run([sys.executable, *command], stdout=subprocess.DEVNULL, check=False)
+    _run_to_the_end([sys.executable, *command])
     if not has_finished(work_dir):
         raise UserError(f'{work_dir} did not finish; once that is mended, run this again')
     return work_dir
+
+
+def _run_to_the_end(command: Sequence[str]) -> None:
+    """In a session of its own, so that Ctrl-C reaches it once, as SIGTERM, on which it saves."""
+    env = {**os.environ, **tied_to_this_process()}
+    with (
+        noting_stops() as stops,
+        subprocess.Popen(
+            command, env=env, stdout=subprocess.DEVNULL, start_new_session=True
+        ) as stage,
+    ):
+        while stage.poll() is None and not stops:
+            time.sleep(0.2)
+        stage.terminate()
+    if stops:
+        raise Terminated('the stages were stopped; the same command goes on with them')
 
 
 def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:

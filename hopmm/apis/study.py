@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
 from mmengine.config import Config
 
 from hopmm.apis.stages import earlier_stages, has_finished
@@ -14,6 +13,7 @@ from hopmm.config.loading import load_config
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer
 from hopmm.files import write_text
+from hopmm.locks import locked_folder
 from hopmm.study import tables
 from hopmm.study.plan import Plan, read_plan
 from hopmm.study.plots import draw_results
@@ -144,14 +144,7 @@ def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> st
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / '.lock', timeout=0).acquire()
-    except Timeout as error:
-        raise UserError(f'another study is running in {folder}') from error
-    except OSError as error:
-        raise UserError(f'cannot write in {folder}: {error.strerror}') from error
-    with lock:
+    with locked_folder(folder):
         if log := next(filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]), None):
             raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
         yield

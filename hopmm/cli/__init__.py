@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from hopmm.cli import (
@@ -20,6 +20,7 @@ from hopmm.cli import (
     quantize,
     score,
     serve,
+    streams,
     study,
     test,
     train,
@@ -27,12 +28,15 @@ from hopmm.cli import (
 from hopmm.cli.outcome import Outcome
 from hopmm.cli.quiet import only_own_warnings
 from hopmm.cli.subcommands import add_subcommands
-from hopmm.errors import Terminated, UserError
+from hopmm.errors import Interrupted, Terminated, UserError
+from hopmm.files import reporting_a_full_disk
+from hopmm.processes import end_with_parent
 from hopmm.version import __version__
 
 EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'
 """Names a file by which one launched process tells the others that it has reported a mistake."""
 
+_INTERRUPTED = 128 + signal.SIGINT
 _TERMINATED = 128 + signal.SIGTERM
 
 _COMMANDS = {
@@ -59,35 +63,58 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=__version__)
     add_subcommands(parser, _COMMANDS)
-    return run_command(parser.parse_args(argv))
+    try:
+        args = parser.parse_args(argv)
+    finally:
+        streams.flush_or_discard()  # --help and --version print and exit
+    return run_command(args)
 
 
 def run_command(args: argparse.Namespace) -> int:
     """Calls `args.run`. What it returns goes to stdout, and all that it prints to stderr."""
     mark = os.environ.get(EXPLAINED_MARK)
+    end_with_parent()
     try:
-        with redirect_stdout(sys.stderr), only_own_warnings():
-            result = args.run(args)
+        return _run_and_print(args)
     except UserError as error:
         # A loader's worker re-raises with its traceback in front of the message.
         message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()
-        print(f'hopmm: error: {message}', file=sys.stderr)
-        if mark:
-            Path(mark).touch()
-        return 2
+        return _explain(f'error: {message}', 2, mark)
+    except Interrupted as stop:
+        return _explain(str(stop), _INTERRUPTED, mark)
     except Terminated as stop:
-        print(f'hopmm: {stop}', file=sys.stderr)
-        if mark:
-            Path(mark).write_text(str(_TERMINATED))
-        return _TERMINATED
+        return _explain(str(stop), _TERMINATED, mark)
+    except KeyboardInterrupt:
+        return _explain('interrupted', _INTERRUPTED, mark)
+    except BrokenPipeError:
+        if streams.has_lost_a_reader():
+            _leave_mark(mark, streams.PIPE_CLOSED)
+            return streams.PIPE_CLOSED
+        raise
     except RuntimeError:
         if mark and Path(mark).exists():  # a collective has lost the process that made the report
             return 2
         raise
-    except KeyboardInterrupt:
-        return 130
+    finally:
+        streams.flush_or_discard()
+
+
+def _run_and_print(args: argparse.Namespace) -> int:
+    with reporting_a_full_disk('to the disk'), redirect_stdout(sys.stderr), only_own_warnings():
+        result = args.run(args)
     text, status = result if isinstance(result, Outcome) else (result, 0)
     if text:
-        encoding = sys.stdout.encoding or 'utf-8'  # a pipe on Windows cannot take every answer
-        print(text.encode(encoding, 'backslashreplace').decode(encoding))
+        streams.print_result(text)
     return status
+
+
+def _explain(message: str, status: int, mark: str | None) -> int:
+    streams.report(message)
+    _leave_mark(mark, status)
+    return status
+
+
+def _leave_mark(mark: str | None, status: int) -> None:
+    if mark:
+        with suppress(OSError):  # on a full disk it stays empty, which the launcher reads as 2
+            Path(mark).write_text(str(status))

@@ -7,6 +7,7 @@ from hopmm.cli.model_options import (
     add_clip_arguments,
     add_model_arguments,
     read_clip_arguments,
+    warn_if_cut,
     warn_of_unread_fields,
 )
 
@@ -17,7 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_model_arguments(parser)
     add_clip_arguments(parser)
-    parser.add_argument('--json', action='store_true', help='print [{"question", "answer"}, ...]')
+    parser.add_argument(
+        '--json', action='store_true', help='print [{"question", "answer", "finish_reason"}, ...]'
+    )
 
 
 def run(args: Namespace) -> str:
@@ -27,6 +30,8 @@ def run(args: Namespace) -> str:
     inferencer = HoPInferencer(args.model, args.weights, args.device)
     warn_of_unread_fields(inferencer.model, args)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields)
+    for result in results:
+        warn_if_cut(result['question'], result['finish_reason'])
     if args.json:
         return json.dumps(results, indent=2, ensure_ascii=False)
     return '\n'.join(result['answer'] for result in results)

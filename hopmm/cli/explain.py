@@ -7,6 +7,7 @@ from hopmm.cli.model_options import (
     add_clip_arguments,
     add_model_arguments,
     read_clip_arguments,
+    warn_if_cut,
     warn_of_unread_fields,
 )
 from hopmm.files import check_output
@@ -44,4 +45,5 @@ def run(args: Namespace) -> str:
     for number, path in enumerate(paths):
         save_figure(draw_explanation(explanation, number), path)
     print(f'Answer: {explanation.answer}')
+    warn_if_cut(args.question, explanation.finish_reason)
     return '\n'.join(map(str, paths))

@@ -11,11 +11,14 @@ from torch.distributed.run import main
 
 from hopmm.cli import EXPLAINED_MARK
 from hopmm.cli.quiet import only_own_warnings
+from hopmm.processes import end_with_parent, exiting_at_second_ctrl_c, tied_to_this_process
 
 if __name__ == '__main__':
     # After SIGTERM the processes finish their step and save, which outlasts torchrun's 30 seconds.
     os.environ.setdefault('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', '1800')
-    with TemporaryDirectory() as folder, only_own_warnings():
+    end_with_parent()
+    os.environ.update(tied_to_this_process())
+    with TemporaryDirectory() as folder, only_own_warnings(), exiting_at_second_ctrl_c():
         mark = Path(folder, 'explained')
         os.environ[EXPLAINED_MARK] = str(mark)
         try:

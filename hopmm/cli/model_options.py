@@ -33,13 +33,21 @@ def add_clip_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument('--start', type=float, metavar='SECONDS', help='of the clip in the video')
     parser.add_argument('--end', type=float, metavar='SECONDS')
-    parser.add_argument('--max-new-tokens', type=int, default=128, metavar='N')
+    parser.add_argument(
+        '--max-new-tokens', type=int, metavar='N', help="the longest answer (default: the config's)"
+    )
     add_field_argument(parser)
 
 
 def warn_of_unread_fields(model: Any, args: Namespace) -> None:
     if args.field and not any('fields' in hint.reads for hint in model.hints.values()):
         warnings.warn('no hint of this model reads --field', HopmmWarning, stacklevel=1)
+
+
+def warn_if_cut(question: str, finish_reason: str | None) -> None:
+    if finish_reason == 'length':
+        message = f'the answer to {question!r} was cut short; raise --max-new-tokens'
+        warnings.warn(message, HopmmWarning, stacklevel=1)
 
 
 def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.outcome import Outcome
+from hopmm.processes import exiting_at_second_ctrl_c
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,5 +21,6 @@ def run(args: Namespace) -> Outcome:
     from hopmm.apis.study import run_study
 
     only = [] if args.report else args.only
-    report = run_study(args.study, args.work_dir, only, args.jobs, args.processes, args.tiny)
+    with exiting_at_second_ctrl_c():
+        report = run_study(args.study, args.work_dir, only, args.jobs, args.processes, args.tiny)
     return Outcome(report.markdown, 1 if report.failed else 0)

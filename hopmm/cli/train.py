@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hopmm.cli.run_options import add_run_arguments, once, read_config
 from hopmm.errors import UserError, require_positive_int
+from hopmm.processes import exiting_at_second_ctrl_c
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,4 +48,5 @@ def run(args: Namespace) -> str:
         return dry_run(cfg, processes) if os.environ.get('RANK', '0') == '0' else ''
     if args.processes is not None:
         raise UserError('--processes is for --dry-run; to start several, use tools/dist_train.sh')
-    return once(str(train(cfg)))
+    with exiting_at_second_ctrl_c():
+        return once(str(train(cfg)))

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 
 from mmengine.logging import MMLogger
 
@@ -26,6 +27,21 @@ def keep_console_short(logger: logging.Logger) -> None:
     for handler in logger.handlers:
         if not isinstance(handler, logging.FileHandler):
             handler.addFilter(lambda record: not any(s in str(record.msg) for s in _FILE_ONLY))
+
+
+def raise_write_errors(logger: logging.Logger) -> None:
+    """On a full disk, `logging` would print a traceback for each line of the log file."""
+
+    def handle_error(handler: logging.FileHandler, record: logging.LogRecord) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, OSError):
+            logger.removeHandler(handler)  # the logger outlives the run
+            raise OSError(error.errno, error.strerror, handler.baseFilename)
+        logging.FileHandler.handleError(handler, record)
+
+    for handler in logger.handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handleError = partial(handle_error, handler)  # type: ignore[method-assign]
 
 
 @contextmanager

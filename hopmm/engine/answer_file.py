@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,10 @@ _DIGITS = 12
 
 
 class AnswerFile:
-    """Each row has two fingerprints, `model` and `input`, so that a stale one is never reused."""
+    """Each row has two fingerprints, `model` and `input`, so that a stale one is never reused.
+
+    It is JSON Lines while answers are added. A `.json` file becomes one JSON list at the end.
+    """
 
     def __init__(self, path: Path, records: Sequence[Record], model: str, log_prob: bool) -> None:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
@@ -48,7 +51,9 @@ class AnswerFile:
             index = self._indices[row['id']]
             is_same = row.get('input') == _input_of(self.records[index])
             if is_same and ('log_prob' in row or not self.log_prob):
-                current[index] = Prediction(row['answer'], row.get('log_prob'))
+                current[index] = Prediction(
+                    row['answer'], row.get('log_prob'), row.get('finish_reason')
+                )
         self.log_prob |= any('log_prob' in row for row in rows)  # a rerun must not strip them
         if len(current) < len(rows):
             backup = self.path.with_name(f'{self.path.name}.old')
@@ -60,7 +65,10 @@ class AnswerFile:
             )
         # A turn depends on those before it, so a conversation is kept whole or not at all.
         kept = {i: current[i] for c in conversations if current.keys() >= set(c) for i in c}
-        self.rewrite(kept)
+        if len(kept) == len(self.records):
+            self.finish(kept)
+        else:
+            self.rewrite(kept)
         return kept
 
     def append(self, answers: Mapping[int, Prediction]) -> None:
@@ -74,26 +82,32 @@ class AnswerFile:
         """In the table's order."""
         write_text(self.path, self._lines(answers))
 
+    def finish(self, answers: Mapping[int, Prediction]) -> None:
+        """Writes all the answers, in the format that the file's name promises."""
+        if self.path.suffix.lower() == '.json':
+            write_text(self.path, '[\n' + ',\n'.join(self._encode(answers)) + '\n]\n')
+        else:
+            self.rewrite(answers)
+
     def _lines(self, answers: Mapping[int, Prediction]) -> str:
-        lines = []
+        return ''.join(f'{row}\n' for row in self._encode(answers))
+
+    def _encode(self, answers: Mapping[int, Prediction]) -> Iterator[str]:
         for index in sorted(answers):
             record, prediction = self.records[index], answers[index]
             row: dict[str, Any] = dict(
                 id=record.id, question=record.question, answer=prediction.answer
             )
+            if prediction.finish_reason is not None:
+                row['finish_reason'] = prediction.finish_reason
             if self.log_prob and prediction.log_prob is not None:
                 row['log_prob'] = prediction.log_prob
             row.update(format_version=FORMAT_VERSION, model=self.model, input=_input_of(record))
-            lines.append(json.dumps(row, ensure_ascii=False) + '\n')
-        return ''.join(lines)
+            yield json.dumps(row, ensure_ascii=False)
 
     def _read_rows(self) -> list[dict[str, Any]]:
-        *lines, unended = self.path.read_bytes().split(b'\n')
-        # A kill may tear the last row. Any other file's last line is someone's data.
-        if unended and not lines and not _is_torn(unended):
-            lines = [unended]
         try:
-            rows = [json.loads(line) for line in lines if line.strip()]
+            rows = _decode(self.path.read_bytes())
             for row in rows:
                 if row['model'] != self.model and not self._is_former(row['model']):
                     raise self._refusal("another model's answers")
@@ -134,6 +148,16 @@ def _input_of(record: Record) -> str:
     )
     shown += [version_of(path)[1:] for path in found if os.path.exists(path)]  # a detector's rerun
     return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _decode(content: bytes) -> list[Any]:
+    if content.lstrip().startswith(b'['):
+        return json.loads(content)
+    *lines, unended = content.split(b'\n')
+    # A kill may tear the last row. Any other file's last line is someone's data.
+    if unended and not lines and not _is_torn(unended):
+        lines = [unended]
+    return [json.loads(line) for line in lines if line.strip()]
 
 
 def _is_torn(line: bytes) -> bool:

@@ -21,6 +21,7 @@ from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError
+from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Record
 from hopmm.registry import LOOPS
@@ -90,7 +91,7 @@ class AnswerLoop(BaseLoop):
             if file is not None and is_main_process():
                 file.append(new)
         if file is not None:
-            on_main_process(file.rewrite, answers)
+            on_main_process(file.finish, answers)
         return answers
 
     def score(self, answers: Answers) -> dict[str, float]:
@@ -202,6 +203,8 @@ class QATestLoop(AnswerLoop):
     def answer_and_score(self) -> dict[str, float]:
         answers = self.answer(Probe(), self._answer_file())
         if not self.scores:
+            for note in notes_on_cuts([answer.finish_reason for answer in answers.values()]):
+                self.runner.logger.warning(note)
             return {}
         metrics = self.score(answers)
         for name, probe in self.probes.items():

@@ -68,6 +68,8 @@ class CheckpointHook(Hook):
         if is_main_process():
             for draft in Path(runner.work_dir).glob('.iter_*.partial'):  # of a run that was killed
                 shutil.rmtree(draft)
+            for lock in Path(runner.work_dir).glob('.iter_*.lock'):
+                lock.unlink()
 
     def after_val_epoch(self, runner: Any, metrics: Mapping[str, float]) -> None:
         if not self.save_best:

@@ -9,6 +9,7 @@ from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
+from hopmm.evaluation.predictions import count_cut, notes_on_cuts
 from hopmm.evaluation.tables import as_columns, probe_table, summary
 from hopmm.media import VideoSampling
 from hopmm.readers import Record
@@ -22,6 +23,7 @@ class QAMetric(BaseMetric):
     """`hopmm score` as a metric of mmengine. The first process scores, and all get the numbers.
 
     They are named `accuracy`, `accuracy_low`, `accuracy_high`, `accuracy/TAG` and so on.
+    `cut_answers` counts the answers that were cut at `max_new_tokens`.
 
     Args:
         metrics, judge: See `Scorer`.
@@ -41,6 +43,8 @@ class QAMetric(BaseMetric):
         super().__init__(prefix=prefix)
         self.names, self.resampling, self.judge = metrics, Resampling(unit, block), judge
         self._records: Sequence[Record] = ()
+        self._own_reasons: list[str | None] = []
+        self._finish_reasons: list[str | None] = []
         self._scorer: Scorer
         self._card: Scorecard
         self._probe_cards: dict[str, Scorecard] = {}
@@ -57,13 +61,16 @@ class QAMetric(BaseMetric):
     def process(self, data_batch: Sequence[Sample], data_samples: Sequence[Prediction]) -> None:
         for sample, prediction in zip(data_batch, data_samples, strict=True):
             self.results.append(((sample.id, sample.origin), prediction.answer))
+            self._own_reasons.append(prediction.finish_reason)
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Gathers by id and origin, since mixed tables may share ids."""
         if not self._records:
             raise UserError('QAMetric needs val_cfg and test_cfg of type QAValLoop and QATestLoop')
         answers = dict(pair for share in all_gather_object(self.results) for pair in share)
+        self._finish_reasons = [r for share in all_gather_object(self._own_reasons) for r in share]
         self.results.clear()
+        self._own_reasons.clear()
         if lacking := [r for r in self._records if (r.id, r.origin) not in answers]:
             raise UserError(f'{lacking[0].origin} and {len(lacking) - 1} more rows got no answer')
         return on_main_process(
@@ -72,10 +79,14 @@ class QAMetric(BaseMetric):
 
     def compute_metrics(self, results: list[str]) -> dict[str, float]:
         self._card = self._scorer(results)
+        self._card.cut_answers = count_cut(self._finish_reasons)
+        self._card.notes += notes_on_cuts(self._finish_reasons)
         print_log(f'\n{summary(self._card)}', 'current')
         scores = self._flatten('{}', self._card.metrics)
         for tag, estimates in self._card.by_tag.items():
             scores.update(self._flatten('{}', estimates, f'/{tag}'))
+        if self._card.cut_answers is not None:
+            scores[self._prefixed('cut_answers')] = self._card.cut_answers
         return scores
 
     def score_probe(self, name: str, answers: Sequence[str]) -> dict[str, float]:
@@ -91,12 +102,14 @@ class QAMetric(BaseMetric):
         """Of the last evaluation. Main process."""
         write_report(path, self._card, sampling, self._probe_cards)
 
+    def _prefixed(self, name: str) -> str:
+        return f'{self.prefix}/{name}' if self.prefix else name
+
     def _flatten(
         self, pattern: str, estimates: Mapping[str, Estimate], suffix: str = ''
     ) -> dict[str, float]:
-        prefix = f'{self.prefix}/' if self.prefix else ''
         return {
-            f'{prefix}{pattern.format(name)}{end}{suffix}': number
+            self._prefixed(f'{pattern.format(name)}{end}{suffix}'): number
             for name, estimate in estimates.items()
             for end, number in zip(('', '_low', '_high'), estimate, strict=True)
             if number is not None

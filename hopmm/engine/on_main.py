@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from mmengine.dist import broadcast_object_list, is_main_process
@@ -20,3 +21,12 @@ def on_main_process(function: Callable[..., _Result], *arguments: Any) -> _Resul
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+@contextmanager
+def held_by_main_process(*locks: AbstractContextManager[None]) -> Iterator[None]:
+    """The first process takes the locks for the whole job. All get its refusal."""
+    with ExitStack() as held:
+        for lock in locks:
+            on_main_process(held.enter_context, lock)
+        yield

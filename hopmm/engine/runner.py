@@ -11,16 +11,17 @@ from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
 from hopmm.compat.glibc_malloc import keep_freed_memory
-from hopmm.compat.mmengine_logs import keep_console_short
+from hopmm.compat.mmengine_logs import keep_console_short, raise_write_errors
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.building import build_model, default_device, wants_sharding
+from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.precision import choose_precision
 from hopmm.engine.process_group import join_process_group
 from hopmm.engine.resuming import check_all_see, check_same_run, describe_plan, share_out_moments
 from hopmm.engine.sharding import is_sharded, reporting_the_whole_norm
-from hopmm.engine.stopping import StopHook, start_patient_worker
+from hopmm.engine.stopping import StopHook
 from hopmm.errors import UserError
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
@@ -68,6 +69,7 @@ class HoPRunner(Runner):
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
         keep_console_short(logger)
+        raise_write_errors(logger)
         return logger
 
     def build_model(self, model: nn.Module | Mapping) -> nn.Module:

@@ -1,80 +1,74 @@
-"""SIGTERM, as schedulers send before they take a machine away: save, then exit."""
+"""Ctrl-C, or the SIGTERM that schedulers send before they take a machine away: save, then exit."""
 
 import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce
+from mmengine.dist import all_reduce, is_main_process
 from mmengine.hooks import Hook
 
+from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.resuming import resumes_in_mid_epoch
-from hopmm.errors import Terminated
+from hopmm.errors import Interrupted, Terminated
+from hopmm.processes import CtrlCCounter, can_handle_signals
 from hopmm.registry import HOOKS
+
+__all__ = ['StopHook', 'start_patient_worker']
 
 
 @HOOKS.register_module()
 class StopHook(Hook):
-    """Ends training before the next step once any process has had SIGTERM."""
+    """Ends training before the next step once any process has had SIGTERM or Ctrl-C."""
 
     priority = 'HIGHEST'
 
     def __init__(self) -> None:
-        self.is_listening = self.is_asked = False
+        self.is_listening = self.is_asked = self._is_ctrl_c = False
+        self._presses = CtrlCCounter()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        if (
-            threading.current_thread() is not threading.main_thread()
-        ):  # which alone may set handlers
+        if not can_handle_signals():
             yield
             return
-        previous = signal.getsignal(signal.SIGTERM)
+        previous = {kind: signal.getsignal(kind) for kind in (signal.SIGTERM, signal.SIGINT)}
         try:
             self.is_listening = True
             yield
         finally:
             self.is_listening = False
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            for kind, handler in previous.items():
+                signal.signal(kind, handler or signal.SIG_DFL)
 
     def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
         # Not before the first step: until then there is nothing to lose.
         if self.is_listening and resumes_in_mid_epoch(runner.train_loop):
             signal.signal(signal.SIGTERM, self._note)
+            if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a shell's background
+                signal.signal(signal.SIGINT, self._note_ctrl_c)
         self.stop_if_asked(runner)
 
     def stop_if_asked(self, runner: Any) -> None:
         """All processes call it."""
         if self.is_listening:
-            asked = torch.tensor(int(self.is_asked), device=runner.device)
-            all_reduce(asked)
-            if asked:
+            votes = torch.tensor([int(self.is_asked), int(self._is_ctrl_c)], device=runner.device)
+            all_reduce(votes)
+            is_asked, is_ctrl_c = votes.tolist()
+            if is_asked:
                 runner.call_hook('after_train')  # which saves
-                raise Terminated(
-                    f'stopped by SIGTERM after step {runner.iter}; go on with --resume'
-                )
+                kind, cause = (Interrupted, 'Ctrl-C') if is_ctrl_c else (Terminated, 'SIGTERM')
+                raise kind(f'stopped by {cause} after step {runner.iter}; go on with --resume')
 
     def _note(self, *_: Any) -> None:
         self.is_asked = True
 
-
-def start_patient_worker(start: Callable[[int], None] | None, number: int) -> None:
-    """A loader's worker that heeds only its parent's SIGTERM.
-
-    Launchers signal every process of a job, and a worker's death would end the run before it saves.
-    """
-
-    def wait_for_the_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    if hasattr(signal, 'sigwaitinfo'):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=wait_for_the_parent, daemon=True).start()
-    if start is not None:
-        start(number)
+    def _note_ctrl_c(self, *_: Any) -> None:
+        if self._presses.is_second():
+            raise KeyboardInterrupt
+        if not self._is_ctrl_c and is_main_process():
+            with suppress(OSError):  # not `print`, which the handler may have interrupted
+                os.write(2, b'\nhopmm: saving after this step; Ctrl-C again leaves at once\n')
+        self.is_asked = self._is_ctrl_c = True

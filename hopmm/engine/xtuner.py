@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,16 @@ from torch import Tensor
 from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
 from hopmm.engine.building import build_model, default_device
+from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
-from hopmm.engine.on_main import on_main_process
+from hopmm.engine.on_main import held_by_main_process, on_main_process
 from hopmm.engine.precision import choose_precision
 from hopmm.engine.process_group import join_process_group
 from hopmm.engine.runner import STORED_CONFIG, refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.files import write_text
+from hopmm.locks import locked_folder
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
 from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.registry import LOOPS, RUNNERS
@@ -107,11 +110,14 @@ class XtunerRunner(FlexibleRunner):
             if not name.startswith('llm.') and not any(w.requires_grad for w in part.parameters())
         ]
         self._hide_frozen_parts()
-        return super().train()
+        with held_by_main_process(locked_folder(Path(self.work_dir))):
+            refuse_earlier_run(self.work_dir)  # one may have ended while the model loaded
+            return super().train()
 
     def build_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().build_dataloader(*args, **kwargs)
         loader.batch_sampler.batch_size = 1  # mmengine wants one; train() sets the real one
+        loader.worker_init_fn = partial(start_patient_worker, loader.worker_init_fn)
         return loader
 
     def save_checkpoint(self, out_dir: str, filename: str, meta: dict, **_: Any) -> None:

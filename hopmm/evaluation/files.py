@@ -7,7 +7,7 @@ from typing import Any
 
 from hopmm.evaluation import Resampling, Scorecard, Scorer
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
-from hopmm.evaluation.predictions import read_answers
+from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import read_records
 
 
@@ -23,9 +23,10 @@ def score_files(
     """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
     records = read_records(references, needs_files=False, **reading)
     table = Path(references).stem
-    files = [read_answers(Path(path), records, allow_missing, table) for path in predictions]
+    files = [read_predictions(Path(path), records, allow_missing, table) for path in predictions]
     scorer, cards = Scorer(records, metrics, resampling, judge), []
-    for answers, notes in files:
+    for answers, finish_reasons, notes in files:
         cards.append(scorer(answers))
         cards[-1].notes += notes
+        cards[-1].cut_answers = count_cut(finish_reasons)
     return cards

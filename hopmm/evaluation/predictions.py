@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.benchmarks import is_scored
@@ -16,9 +16,25 @@ FORMAT_VERSION = 1
 _LISTED = 20
 
 
+class Predictions(NamedTuple):
+    """A file's answers, in the records' order."""
+
+    answers: list[str | None]
+    finish_reasons: list[str | None]
+    notes: list[str]
+
+
 def read_answers(
     path: Path, records: Sequence[Record], allow_missing: bool = False, table: str | None = None
 ) -> tuple[list[str | None], list[str]]:
+    """The answers and the notes of `read_predictions`."""
+    answers, _, notes = read_predictions(path, records, allow_missing, table)
+    return answers, notes
+
+
+def read_predictions(
+    path: Path, records: Sequence[Record], allow_missing: bool = False, table: str | None = None
+) -> Predictions:
     """The answer to each record, and any notes. Rows that repeat an id and agree count once.
 
     Args:
@@ -26,13 +42,15 @@ def read_answers(
     """
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
+    reasons: dict[str, str | None] = {}
     conflicting, reworded = set(), set()
     rows, notes = list(map(_parse, read_rows(path))), []
     own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
     if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
         notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')
         rows = own
-    for name, answer, question in rows:
+    for name, answer, question, finish_reason in rows:
+        reasons[name] = reasons.get(name) or finish_reason
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
         if question and questions.get(name, '') not in question:
@@ -49,7 +67,22 @@ def read_answers(
         raise UserError(f'{path}: {"; ".join(found)}')
     if reworded:
         notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
-    return [answers.get(record.id) for record in records], notes
+    finish_reasons = [reasons.get(record.id) for record in records]
+    notes += notes_on_cuts(finish_reasons)
+    return Predictions([answers.get(record.id) for record in records], finish_reasons, notes)
+
+
+def count_cut(finish_reasons: Sequence[str | None]) -> int | None:
+    """How many answers were cut at the length limit. None if no answer says how it ended."""
+    return finish_reasons.count('length') if any(finish_reasons) else None
+
+
+def notes_on_cuts(finish_reasons: Sequence[str | None]) -> list[str]:
+    if not (cut := count_cut(finish_reasons)):
+        return []
+    unknown = finish_reasons.count(None)
+    rest = f', and {unknown} do not say how they ended' if unknown else ''
+    return [f'{cut} of {len(finish_reasons)} answers were cut at max_new_tokens{rest}']
 
 
 def check_version(cells: dict[str, Any]) -> None:
@@ -58,8 +91,8 @@ def check_version(cells: dict[str, Any]) -> None:
         raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
 
 
-def _parse(row: Row) -> tuple[str, str, str]:
-    """(id, answer, question)"""
+def _parse(row: Row) -> tuple[str, str, str, str | None]:
+    """(id, answer, question, finish reason)"""
     cells = {column_name(key): value for key, value in row.cells.items()}
     try:
         if row.fault:
@@ -71,6 +104,7 @@ def _parse(row: Row) -> tuple[str, str, str]:
             name = as_text(cells.get('id'), 'id')
         answer = cells.get('answer')
         is_empty = 'answer' in cells and is_blank(answer)
-        return name, '' if is_empty else as_text(answer, 'answer'), str(cells.get('question') or '')
+        question, reason = (str(cells.get(key) or '') for key in ('question', 'finish_reason'))
+        return name, '' if is_empty else as_text(answer, 'answer'), question, reason or None
     except UserError as error:
         raise UserError(f'{row.origin}: {error}') from error

@@ -39,6 +39,8 @@ class Scorecard:
     resampling: Resampling
     protocol: Protocol
     notes: list[str] = field(default_factory=list)
+    cut_answers: int | None = None
+    """How many were cut at the length limit, if the answers say how they ended."""
 
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
@@ -72,6 +74,7 @@ class Scorecard:
             **section(len(self.records), self.metrics),
             'tags': {t: section(len(self.rows_by_tag[t]), e) for t, e in self.by_tag.items()},
             'resampled': {'unit': str(self.resampling), 'count': len(set(self.units))},
+            **({} if self.cut_answers is None else {'cut_answers': self.cut_answers}),
             'notes': self.notes,
         }
 

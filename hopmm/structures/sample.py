@@ -40,6 +40,8 @@ class Prediction:
     answer: str
     log_prob: float | None = field(default=None, compare=False)
     """The natural log of the probability of its tokens, with the one that ends it."""
+    finish_reason: str | None = field(default=None, compare=False)
+    """`stop` if the model ended it, `length` if `max_new_tokens` cut it; else it is not known."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,11 @@
 
 import fcntl
 import os
-import signal
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ from typing import Any
 import torch
 
 from hopmm.errors import Terminated, UserError
+from hopmm.processes import noting_stops, tied_to_this_process
 
 Job = Generator[tuple[Sequence[str], Path], int, None]
 """Yields each command's arguments and its log file, and is sent its exit status."""
@@ -31,10 +29,10 @@ class Worker:
         launcher = ['-m', 'hopmm.cli.launch', '--standalone', '--local-addr=127.0.0.1']
         launcher += [f'--nproc-per-node={self.processes}']
         with log.open('ab') as output:
-            fcntl.flock(output, fcntl.LOCK_SH)  # the command holds it, even if the study is killed
+            fcntl.flock(output, fcntl.LOCK_SH)  # the command holds it for as long as it runs
             return subprocess.Popen(
                 [sys.executable, *launcher * (self.processes > 1), '-m', 'hopmm.cli', *arguments],
-                env={**os.environ, **self.environment},
+                env={**os.environ, **self.environment, **tied_to_this_process()},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -81,7 +79,7 @@ def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
         except StopIteration:
             busy.pop(number, None)
 
-    with _noting_stops() as stops:
+    with noting_stops() as stops:
         try:
             while (waiting or busy) and not stops:
                 for number in range(len(workers)):
@@ -97,21 +95,3 @@ def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
                 process.wait()
     if stops:
         raise Terminated('the study was stopped; the same command goes on with it')
-
-
-@contextmanager
-def _noting_stops() -> Iterator[list[int]]:
-    stops: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        stops.append(number)
-
-    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
-    kinds = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
-    previous = {kind: signal.signal(kind, note) for kind in heeded}
-    try:
-        yield stops
-    finally:
-        for kind, handler in previous.items():
-            signal.signal(kind, handler)

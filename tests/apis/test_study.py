@@ -76,7 +76,9 @@ def started(monkeypatch):
 def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, capsys):
     file, folder = study(TWO), Path('work_dirs/mine_tiny')
     assert 'not finished' in output_of(capsys, 'study', file, '--tiny', '--only', 'Base')
-    assert run_study(file, tiny=True).failed == []
+    report = run_study(file, tiny=True)
+    assert report.failed == []
+    assert 'Base, seed 1: 12 of 12 answers were cut at max_new_tokens' in report.markdown
     assert [command[0] for command in started] == ['train', 'test'] * 4
     for seed in (0, 1):
         run = folder / HALF / f'seed-{seed}'

@@ -84,3 +84,12 @@ def test_drivelms_real_answers_line_up_with_its_rows(capsys):
         '--json',
     ]
     assert json.loads(output_of(capsys, *command))['samples'] == 66
+
+
+def test_cut_answers_are_counted_beside_the_scores(right, score, capsys):
+    assert 'cut' not in output_of(capsys, *score(right), '--json')
+    for row, reason in zip(right, ['length'] * 3 + ['stop'] * 7, strict=False):
+        row['finish_reason'] = reason
+    assert json.loads(output_of(capsys, *score(right * 2), '--json'))['cut_answers'] == 3
+    note = '3 of 12 answers were cut at max_new_tokens, and 2 do not say how they ended'
+    assert note in output_of(capsys, *score(right))

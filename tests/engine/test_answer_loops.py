@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from hopmm import UserError
 from hopmm.apis import runs
 from hopmm.engine import HoPRunner
+from hopmm.evaluation.files import score_files
 from hopmm.models import HoP
 from tests.helpers import read_rows, tiny_config, wake_fusion, write_rows
 from tests.layouts import write_drivegpt4
@@ -146,3 +148,33 @@ def test_answers_from_bf16_over_fp32_weights_are_taken_up(cfg, tmp_path, asked):
     scores = runs.test(cfg, out=tmp_path / 'out.jsonl')
     cfg.precision = 'bf16'
     assert runs.test(cfg, out=tmp_path / 'out.jsonl') == scores and len(asked) == 12
+
+
+def test_a_finished_json_file_is_json_and_both_forms_resume(cfg, tmp_path, asked):
+    out = tmp_path / 'out.json'
+    scores = runs.test(cfg, out=tmp_path / 'whole.jsonl')
+    whole = read_rows(tmp_path / 'whole.jsonl')
+    assert scores['cut_answers'] == sum(row['finish_reason'] == 'length' for row in whole) > 0
+    for saved, write in [(6, write_rows), (12, write_rows), (9, write_list), (12, write_list)]:
+        write(out, whole[:saved])
+        asked.clear()
+        assert runs.test(cfg, out=out) == scores
+        assert len(asked) == 12 - saved and json.loads(out.read_bytes()) == whole
+    (card,) = score_files([out], tmp_path / 'data' / 'toy.jsonl')
+    assert card.answers == [row['answer'] for row in whole]
+
+    write_list(out, [{'id': 'mine', 'answer': 'No.'}])
+    with pytest.raises(UserError, match='holds something other'):
+        runs.test(cfg, out=out)
+
+
+def test_saved_answers_without_a_finish_reason_are_kept_and_get_none(cfg, tmp_path, asked):
+    out = tmp_path / 'out.jsonl'
+    runs.test(cfg, out=out)
+    rows = [{k: v for k, v in row.items() if k != 'finish_reason'} for row in read_rows(out)]
+    assert 'cut_answers' not in runs.test(cfg, out=write_rows(out, rows))
+    assert len(asked) == 12 and read_rows(out) == rows
+
+
+def write_list(path, rows):
+    path.write_text(json.dumps(rows, indent=1))

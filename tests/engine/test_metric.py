@@ -28,3 +28,9 @@ def test_an_incomplete_run_is_not_scored(metric):
     metric.process(SAMPLES[:3], [Prediction('Yes.')] * 3)
     with pytest.raises(UserError, match='row 3 and 0 more rows got no answer'):
         metric.evaluate(4)
+
+
+def test_cut_answers_are_counted_in_each_evaluation(metric):
+    for reasons, count in [(['length', 'stop'] * 2, 2), (['stop'] * 4, 0), ([None] * 4, None)]:
+        metric.process(SAMPLES, [Prediction('Yes.', finish_reason=reason) for reason in reasons])
+        assert metric.evaluate(4).get('cut_answers') == count

@@ -26,6 +26,7 @@ def decode_greedily(
 ) -> list[Prediction]:
     answers: list[list[int]] = [[] for _ in prompt_lengths]
     log_probs = [0.0] * len(answers)
+    finish_reasons: list[str | None] = [None] * len(answers)
     unfinished = set(range(len(answers)))
     logits = next(decoder).float()
     for step in range(1, max_new_tokens + 1):
@@ -39,12 +40,14 @@ def decode_greedily(
             is_wanted = listener is None or listener(
                 row, Progress(llm._decode(answers[row]), prompt_lengths[row], step, has_ended)
             )
+            if has_ended or step == max_new_tokens:
+                finish_reasons[row] = 'stop' if has_ended else 'length'
             if has_ended or not is_wanted:
                 unfinished.remove(row)
         if not unfinished or step == max_new_tokens:
             break
         logits = decoder.send(chosen).float()
-    return list(map(Prediction, map(llm._decode, answers), log_probs))
+    return list(map(Prediction, map(llm._decode, answers), log_probs, finish_reasons))
 
 
 def row_decoder(llm: 'HFCausalLM', prompts: Sequence[list[int]], visual: Tokens) -> Decoder:

@@ -1,0 +1,109 @@
+"""How hopmm's processes end: on a signal, at a second Ctrl-C, and with their parent."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+PARENT_PID = 'HOPMM_PARENT_PID'
+"""Names the process that a command must not outlive."""
+
+_ECHO_SECONDS = 0.02
+
+# Or a forked loader worker would report its copy of a Ctrl-C, and one would count as two.
+if sys.platform != 'win32':
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def can_handle_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def tied_to_this_process() -> dict[str, str]:
+    """Environment variables that make a child command end when this process does."""
+    return {PARENT_PID: str(os.getpid())}
+
+
+def end_with_parent() -> None:
+    """If a study, a launcher or torchrun started this process: they cannot pass on `kill -9`."""
+    launcher = os.getppid() if 'TORCHELASTIC_RUN_ID' in os.environ else 0
+    parent = int(os.environ.pop(PARENT_PID, launcher))
+    is_child = parent == os.getppid()  # else a wrapper stands between, or the parent has just died
+
+    def watch() -> None:
+        while os.getppid() == parent if is_child else _exists(parent):
+            time.sleep(0.1)
+        os._exit(128 + signal.SIGKILL)
+
+    if parent and sys.platform != 'win32':
+        threading.Thread(target=watch, daemon=True).start()
+
+
+class CtrlCCounter:
+    """Two signals at once count as one, since wrappers such as `timeout` deliver it twice."""
+
+    def __init__(self) -> None:
+        self._first_at: float | None = None
+
+    def is_second(self) -> bool:
+        """Call it at each SIGINT."""
+        now = time.monotonic()
+        self._first_at = self._first_at or now
+        return now - self._first_at > _ECHO_SECONDS
+
+
+@contextmanager
+def exiting_at_second_ctrl_c() -> Iterator[None]:
+    """From a thread, since Python's handlers wait for a backward pass or a collective to return."""
+    if not can_handle_signals():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def watch() -> None:
+        presses = CtrlCCounter()
+        with reader:
+            while number := reader.recv(1):
+                if number[0] == signal.SIGINT and presses.is_second():
+                    os._exit(128 + signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
+    previous = signal.set_wakeup_fd(writer.fileno())
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        writer.close()
+
+
+@contextmanager
+def noting_stops() -> Iterator[list[int]]:
+    """Lists the signals that ask this process to stop, so that it can let its children save."""
+    stops: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        stops.append(number)
+
+    names = ('SIGINT', 'SIGTERM', 'SIGHUP') if can_handle_signals() else ()
+    kinds = [kind for kind in signal.Signals if kind.name in names]
+    heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
+    previous = {kind: signal.signal(kind, note) for kind in heeded}
+    try:
+        yield stops
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
