@@ -80,7 +80,7 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     frames = []
     for row, frame in enumerate(sample.frames):
         described = _describe(model, frame, row, tokens, shares)
-        found = {name: each[row] for name, each in regions.items() if each[row]}
+        found = {name: each[row] for name, each in regions.items() if each and each[row]}
         looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
         words = {name: each[row] for name, each in texts.items()}
         frames.append(replace(described, regions=found, words=words, llm=looks))

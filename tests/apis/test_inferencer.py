@@ -1,12 +1,16 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
-from tests.helpers import read_rows, tiny_config
+from hopmm.apis.inferencer import Answer
+from hopmm.cli import main
+from tests.helpers import frame, read_rows, tiny_config
 
 
 @pytest.fixture(scope='module')
@@ -59,3 +63,41 @@ def test_bad_arguments_are_named(trained):
         ask(None, ['Go?', 'x' * 5000], max_new_tokens=1)
     with pytest.raises(UserError, match="device 'gpu'"):
         HoPInferencer(trained[1], device='gpu')
+
+
+def test_the_config_sets_the_length_and_a_cut_answer_says_so(toy_table, tmp_path, capsys):
+    cfg = tiny_config(toy_table, tmp_path, {'model.max_new_tokens': 3})
+    ask, passes = HoPInferencer(cfg), []
+    ask.model.llm.prompts.stop_ids = set()
+    ask.model.llm.layers[0].register_forward_hook(lambda *_: passes.append(1))
+    (result,) = ask(None, 'Go?')
+    assert (len(passes), result['finish_reason']) == (3, 'length')
+    pixels = frame(0).pixels
+    explained = ask.explain(pixels, 'Go?')
+    assert explained.finish_reason == 'length'
+    assert explained.answer == ask(pixels, 'Go?', 3)[0]['answer']
+    with pytest.raises(UserError, match='max_new_tokens must be'):
+        ask(None, 'Go?', max_new_tokens=0)
+
+    ask.model.llm.prompts.stop_ids = range(10**6)  # so it ends on the last token that it may make
+    assert ask(None, 'Go?', 1) == [{'question': 'Go?', 'answer': '', 'finish_reason': 'stop'}]
+
+    cfg.dump(str(tmp_path / 'tiny.py'))
+    picture = next(toy_table.parent.glob('images/toy/*'))
+    torch.manual_seed(0)
+    (expected,) = HoPInferencer(cfg)(picture, 'Go?', 3)
+    torch.manual_seed(0)
+    capsys.readouterr()
+    assert (
+        main(['ask', str(picture), '-q', 'Go?', '--model', str(tmp_path / 'tiny.py'), '--json'])
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert json.loads(out) == [dict(expected)] and "the answer to 'Go?' was cut short" in err
+
+
+def test_a_result_equals_its_question_and_answer():
+    pair = {'question': 'Go?', 'answer': 'No.'}
+    result = Answer(pair, finish_reason='stop')
+    assert [result] == [pair] == [result] and not result != pair  # noqa: SIM202
+    assert result != {**pair, 'answer': 'Yes.'} and result != {**pair, 'finish_reason': 'length'}

@@ -1,6 +1,6 @@
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
-from hopmm.structures import Context, Features, Finding, Region
+from hopmm.structures import Context, Features, Finding, Region, Tokens
 
 
 class Hint(TokenSource):
@@ -16,7 +16,9 @@ class Hint(TokenSource):
 
     def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
         """For `hopmm explain`: what to draw on each frame. By default from `find_regions`."""
-        return [self.find_regions(context.take([row])) for row in range(len(context.frames))]
+        given = next(iter(context.inputs.values()), ())  # a hint need not read the frames
+        count = len(given.mask if isinstance(given, Tokens) else given)
+        return [self.find_regions(context.take([row])) for row in range(count)]
 
     def find_regions(self, context: Context) -> list[Region]:
         """For `hopmm explain`: the boxes or masks behind its tokens, in the context's one frame."""
