@@ -5,5 +5,9 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 16_384
 MAX_FRAMES = 1_024
 """Of one clip."""
+MAX_CLIP_PIXELS = 300_000_000
+"""Of one clip's frames together, which take 3 bytes a pixel. 32 frames of 4K are 265 million."""
+MAX_MEMBER_BYTES = 500_000_000
+"""Of an image or a video in a zip archive, which is unpacked into memory."""
 MAX_CHARACTERS = 100_000
 """Of a question or an answer."""

@@ -29,7 +29,7 @@ def write_picture(path, number=0):
     return path
 
 
-def write_video(path, frames=100, codec='libx264', ticks=None, rotation=0, **container_options):
+def write_video(path, frames=100, codec='libx264', ticks=None, **container_options):
     """Ten frames a second. Frame i shows i, and starts at `ticks[i]` tenths of a second."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == '.gif':
@@ -39,8 +39,6 @@ def write_video(path, frames=100, codec='libx264', ticks=None, rotation=0, **con
     with av.open(str(path), 'w', container_options=container_options) as container:
         stream = container.add_stream(codec, rate=10, width=64, height=32, pix_fmt='yuv420p')
         stream.codec_context.gop_size = 12
-        if rotation:
-            stream.set_display_rotation(rotation)
         for number, tick in enumerate(ticks or range(frames)):
             frame = av.VideoFrame.from_ndarray(numbered(number), format='rgb24')
             frame.pts, frame.time_base = tick, Fraction(1, 10)

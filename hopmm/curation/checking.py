@@ -9,7 +9,7 @@ import numpy as np
 
 from hopmm.curation.inventory import Inventory
 from hopmm.curation.leakage import find_leaks
-from hopmm.errors import UserError
+from hopmm.errors import UserError, some_of
 from hopmm.evaluation.accuracy import normalise
 from hopmm.media import VideoSampling
 from hopmm.media.loading import outline_footage
@@ -49,6 +49,8 @@ def check_data(
         'blind_accuracy': blind_accuracy(records),
         'notes': [f'{count} {note}' for note, count in notes.items()],
     }
+    for kind, files in inventory.media_notes.items():
+        report['notes'].append(f'{len(files)} {kind}: {some_of(files)}')
     if model is not None:
         readable = [record for record in records if record.footage in inventory.frames]
         report['tokens']['sample'], too_long = _sample_lengths(readable, model)

@@ -5,8 +5,9 @@ from pathlib import Path
 from PIL import Image
 from tqdm import tqdm
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError
 from hopmm.files import atomic_path
+from hopmm.media.decoding import decoder_errors
 
 _SCORED_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
 _LAST_ID, _IGNORED = 33, 255
@@ -27,12 +28,7 @@ def convert_labels(root: Path) -> tuple[int, int]:
 
 
 def _read_ids(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            if image.mode not in ('L', 'P') or any(image.histogram()[_LAST_ID + 1 :]):
-                raise UserError(f'{path} is not one channel of ids from 0 to {_LAST_ID}')
-            return Image.frombytes(
-                'L', image.size, image.tobytes()
-            )  # the ids, whatever the palette
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f'cannot read {path}: {first_line(error)}') from error
+    with decoder_errors(f'cannot read {path}: '), Image.open(path) as image:
+        if image.mode in ('L', 'P') and not any(image.histogram()[_LAST_ID + 1 :]):
+            return Image.frombytes('L', image.size, image.tobytes())  # whatever the palette
+    raise UserError(f'{path} is not one channel of ids from 0 to {_LAST_ID}')

@@ -1,5 +1,5 @@
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from hopmm.extras import import_extra
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.archives import file_exists
 from hopmm.media.loading import read_footage
+from hopmm.media.notes import collect_notes
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.formats import NO_FRAMES, missing_file
 
@@ -27,6 +28,8 @@ class Inventory:
     """Names for each clip's frames: their pixels' hashes, or without decoding their paths."""
     labels: Counter[str] = field(default_factory=Counter)
     """How many findings the rows give of each label."""
+    media_notes: Mapping[str, set[str]] = field(default_factory=dict)
+    """The images and videos of each kind that decoding has noted."""
 
     @classmethod
     def take(
@@ -40,7 +43,7 @@ class Inventory:
         entries = list(file.entries(needs_files=False, needs_answers=False))
         records = [entry for entry in entries if isinstance(entry, Record)]
         findings = FindingsCheck(records, finding_columns or {})
-        frames, faults = _inspect(records, sampling, decode, findings)
+        frames, faults, media_notes = _inspect(records, sampling, decode, findings)
         is_labelled = any(record.references for record in records)
         if records and not is_labelled:
             file.source.notes['questions without answers, which can only be answered'] = len(
@@ -65,24 +68,26 @@ class Inventory:
             problems.append(Problem(str(file.path), NO_FRAMES))
         if not entries:
             problems.append(Problem(str(file.path), 'the file has no usable rows'))
-        return cls(
-            records, list(dict.fromkeys(problems)), frames, sum(findings.labels.values(), Counter())
-        )
+        labels = sum(findings.labels.values(), Counter[str]())
+        return cls(records, list(dict.fromkeys(problems)), frames, labels, media_notes)
 
 
 def _inspect(
     records: Sequence[Record], sampling: VideoSampling, decode: bool, findings: FindingsCheck
-) -> tuple[dict[Footage, list[str]], dict[Footage, str]]:
-    """The names of the good clips' frames, and the faults of the others."""
+) -> tuple[dict[Footage, list[str]], dict[Footage, str], dict[str, set[str]]]:
+    """The names of the good clips' frames, the faults of the others, and the media notes."""
     clips: dict[Footage, list[Record]] = {}
     for record in records:
         clips.setdefault(record.footage, []).append(record)
+    noted: list[tuple[str, str]] = []
 
     def inspect(clip: Footage) -> list[str] | str:
         try:
             if fault := missing_file(clip):
                 return fault
-            frames = read_footage(clip, sampling) if decode else None
+            with collect_notes() as notes:
+                frames = read_footage(clip, sampling) if decode else None
+            noted.extend(notes)
             if clip.files:
                 findings.check(clips[clip], frames)
             if frames is None:
@@ -100,7 +105,11 @@ def _inspect(
         found = dict(zip(clips, progress, strict=True))
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+    media_notes = defaultdict(set)
+    for kind, name in sorted(noted):
+        media_notes[kind].add(name)
     return (
         {clip: names for clip, names in found.items() if isinstance(names, list)},
         {clip: fault for clip, fault in found.items() if isinstance(fault, str)},
+        dict(media_notes),
     )

@@ -13,8 +13,8 @@ from hopmm.errors import UserError
 from hopmm.findings import listed
 from hopmm.findings.finding import Finding
 from hopmm.findings.masks import shrink_map
+from hopmm.media.decoding import check_size
 from hopmm.media.frame import Frame
-from hopmm.media.images import check_size
 
 BESIDE_RESULTS = 'annotations.json'
 """A file of results has numbers alone, and takes its images and categories from this one."""

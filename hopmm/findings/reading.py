@@ -18,8 +18,8 @@ from hopmm.findings.folders import contents_of, files_for, version_of
 from hopmm.findings.listed import as_entries, read_listed
 from hopmm.findings.masks import shrink_map, split_label_map
 from hopmm.findings.yolo import read_yolo
+from hopmm.media.decoding import check_size, decoder_errors
 from hopmm.media.frame import Frame
-from hopmm.media.images import check_size
 from hopmm.rows.text import read_text
 
 _CLASSES = 'classes.txt'
@@ -112,7 +112,7 @@ def _read_file(
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         cause = f'{error} is missing' if isinstance(error, KeyError) else first_line(error)
         raise UserError(f'{path}: neither COCO JSON nor a list of findings ({cause})') from error
-    except (UserError, OSError, ValueError, RecursionError, Image.DecompressionBombError) as error:
+    except (UserError, OSError, ValueError, RecursionError) as error:
         raise UserError(f'{path}: {first_line(error).removeprefix(f"{path}: ")}') from error
 
 
@@ -131,7 +131,7 @@ def _open_json(path: str, version: tuple) -> CocoIndex | list:
 
 
 def _read_label_map(path: str, name_of: Callable[[int], str]) -> list[Finding]:
-    with Image.open(path) as image:
+    with decoder_errors(), Image.open(path) as image:
         check_size(*image.size)
         if len(image.getbands()) > 1:
             raise UserError(f'a label map holds one class number a pixel, and this is {image.mode}')

@@ -9,6 +9,7 @@ from zipfile import BadZipFile, ZipFile
 from zlib import error as ZlibError
 
 from hopmm.errors import UserError, first_line
+from hopmm.limits import MAX_MEMBER_BYTES
 
 
 def file_exists(path: str) -> bool:
@@ -18,12 +19,21 @@ def file_exists(path: str) -> bool:
     return archive is not None and member in archive.NameToInfo
 
 
-def open_file(path: str) -> IO[bytes]:
+def open_file(path: str, streamed: bool = False) -> IO[bytes]:
+    """`streamed` unpacks only what is read, which suits a header but makes seeking slow."""
     archive, member = _split(path)
     if archive is None:
         return open(path, 'rb')
     try:
-        return io.BytesIO(archive.read(member))
+        if (size := archive.getinfo(member).file_size) > MAX_MEMBER_BYTES:
+            raise OSError(
+                f'it unpacks to {size:,} bytes, and the limit in a zip is {MAX_MEMBER_BYTES:,}; '
+                'unzip it'
+            )
+        if streamed:
+            return archive.open(member)
+        with archive.open(member) as file:
+            return io.BytesIO(file.read(size))  # a plain read() would inflate past a false size
     except (KeyError, BadZipFile, ZlibError, RuntimeError) as error:
         raise OSError(first_line(error)) from error
 
@@ -40,5 +50,5 @@ def _open_archive(path: str, process: int) -> ZipFile:
     """Once in each process: forked workers would otherwise share one file position."""
     try:
         return ZipFile(path)
-    except (OSError, BadZipFile) as error:
+    except (OSError, BadZipFile, ValueError, NotImplementedError) as error:
         raise UserError(f'cannot open {path}: {first_line(error)}; download it again') from error

@@ -1,13 +1,19 @@
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from hopmm.errors import UserError, first_line
-from hopmm.limits import MAX_PIXELS, MAX_SIDE
+from hopmm.errors import UserError
 from hopmm.media.archives import open_file
+from hopmm.media.decoding import check_size, decoder_errors, note_unused_bits
 from hopmm.media.frame import Frame
+from hopmm.media.orientation import apply_exif_orientation
+
+_RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
 
 
 def read_frame(source: Any) -> Frame:
@@ -17,38 +23,58 @@ def read_frame(source: Any) -> Frame:
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, Image.Image):
-        return _from_image(source)
-    if not isinstance(source, str | os.PathLike):
-        raise UserError(f'a frame is a path, a PIL image or an array, not {type(source).__name__}')
-    try:
-        with open_file(os.fspath(source)) as file, Image.open(file) as image:
-            # Cameras' MPO files are photos with a preview as their second picture.
-            if getattr(image, 'is_animated', False) and image.format != 'MPO':
-                raise ValueError('it holds several frames; save it as a GIF or an MP4')
-            return _from_image(image)
-    except UnidentifiedImageError as error:
-        raise UserError(f'cannot read the image {source}: not a known image format') from error
-    except (OSError, ValueError, SyntaxError, UserError, Image.DecompressionBombError) as error:
-        cause = getattr(error, 'strerror', None) or first_line(error)
-        raise UserError(f'cannot read the image {source}: {cause}') from error
+        file = getattr(source, 'filename', '')
+        with decoder_errors(f'cannot read the image {file}: ' if file else ''):
+            return _from_image(source, file or 'an image')
+    with _open(source) as image:
+        # Cameras' MPO files are photos with a preview as their second picture.
+        if getattr(image, 'is_animated', False) and image.format != 'MPO':
+            raise UserError('it holds several frames; save it as a GIF or an MP4')
+        return _from_image(image, os.fspath(source))
 
 
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise UserError(
-            f'{width} x {height} pixels, and the limit is {MAX_PIXELS:,} with {MAX_SIDE:,} a side; '
-            'scale it down'
-        )
+def count_pixels(source: Any) -> int:
+    """Of what `read_frame` takes, without decoding it."""
+    if isinstance(source, Frame):
+        source = source.pixels
+    if isinstance(source, np.ndarray):
+        return int(np.prod(source.shape[:2]))
+    if isinstance(source, Image.Image):
+        return source.width * source.height
+    with _open(source, streamed=True) as image:
+        check_size(*image.size)
+        return image.width * image.height
 
 
-def _from_image(image: Image.Image) -> Frame:
+@contextmanager
+def _open(path: Any, streamed: bool = False) -> Iterator[Image.Image]:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f'a frame is a path, a PIL image or an array, not {type(path).__name__}')
+    with (
+        decoder_errors(f'cannot read the image {path}: '),
+        open_file(os.fspath(path), streamed) as file,
+    ):
+        try:
+            image = Image.open(file)
+        except UnidentifiedImageError as error:
+            raise UserError('not a known image format') from error
+        with image:
+            yield image
+
+
+def _from_image(image: Image.Image, name: str) -> Frame:
     check_size(*image.size)  # from the header, before any decoding
     if image.mode == 'F' or (image.mode == 'I' and image.format == 'TIFF'):
         raise UserError('32-bit pixels have no fixed range; save them with 8 or 16 bits')
-    upright = ImageOps.exif_transpose(image) or image
+    # Pillow decodes 16-bit colour to 8 bits, so only its tiles show the depth, until it loads.
+    is_16_bit = bool(_RAW_16_BIT.search(str(getattr(image, 'tile', ''))))
+    upright = apply_exif_orientation(image, name)
     if upright.mode.startswith('I'):  # 16-bit grey, which convert() would clip to white
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    return Frame(np.asarray(upright.convert('RGB')))
+        upright, is_16_bit = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8)), True
+    pixels = np.asarray(upright.convert('RGB'))
+    if is_16_bit:
+        note_unused_bits(pixels, name)
+    return Frame(pixels)
 
 
 def _from_array(array: np.ndarray) -> Frame:
@@ -57,4 +83,4 @@ def _from_array(array: np.ndarray) -> Frame:
         raise UserError(
             f'a frame must be uint8 of shape (height, width, 3), not {array.dtype} {array.shape}'
         )
-    return _from_image(Image.fromarray(array))
+    return _from_image(Image.fromarray(array), 'an array')

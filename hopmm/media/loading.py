@@ -1,13 +1,15 @@
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from hopmm.media.decoding import check_clip_size
 from hopmm.media.footage import Footage, check_frame_count
 from hopmm.media.frame import Frame
-from hopmm.media.images import read_frame
+from hopmm.media.images import count_pixels, read_frame
 from hopmm.media.sampling import VideoSampling
 from hopmm.media.video import count_frames, read_video
 
@@ -15,9 +17,10 @@ from hopmm.media.video import count_frames, read_video
 def read_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
     if footage.video is not None:
         return read_video(footage, sampling)
+    frames = _read_frames(footage.images)
     return [
-        replace(read_frame(path), time=time, camera=camera)
-        for path, time, camera in zip_longest(footage.images, footage.times, footage.cameras)
+        replace(frame, time=time, camera=camera)
+        for frame, time, camera in zip_longest(frames, footage.times, footage.cameras)
     ]
 
 
@@ -36,4 +39,12 @@ def read_clip(clip: Any, sampling: VideoSampling) -> list[Frame]:
     check_frame_count(len(sources))
     if all(isinstance(source, str | os.PathLike) for source in sources):
         return read_footage(Footage.of([os.fspath(path) for path in sources]), sampling)
+    return _read_frames(sources)
+
+
+def _read_frames(sources: Sequence[Any]) -> list[Frame]:
+    """Reads all the headers first, so that a clip past the limit is never decoded."""
+    first = next((source for source in sources if isinstance(source, str | os.PathLike)), None)
+    name = 'the clip' if first is None else f'the clip with {first}'
+    check_clip_size(len(sources), sum(map(count_pixels, sources)), name)
     return [read_frame(source) for source in sources]

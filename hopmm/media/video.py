@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.limits import MAX_PIXELS
 from hopmm.media.archives import open_file
+from hopmm.media.decoding import check_clip_size, check_size, decoder_errors, note_unused_bits
 from hopmm.media.footage import Footage
 from hopmm.media.frame import Frame
-from hopmm.media.images import check_size
+from hopmm.media.mp4 import is_cut_off_mp4
+from hopmm.media.notes import note
+from hopmm.media.orientation import apply_display_matrix
 from hopmm.media.sampling import VideoSampling
 
 _WORTH_SEEKING = 2.0  # seconds; across a smaller gap, decoding on is quicker
-_SLACK = 1.0  # seconds by which a header may overstate the length
+_SLACK = 1.0  # seconds by which a header or a table may overstate the length
+_NEARLY_SQUARE = 0.02  # scaling to an even size leaves pixels slightly off
 _TAIL = 60.0  # seconds at the end in which to look for the last frame
 
 
@@ -30,8 +34,15 @@ def read_video(
             raise UserError(
                 f'a frame has {pixels:,} pixels, not up to {max_pixels:,}; scale it down'
             )
-        shown = dict(video.frame_at(time) for time in video.sample_times(footage, sampling))
-        return [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
+        times = video.sample_times(footage, sampling)
+        count = min(len(times), video.stream.frames or len(times))
+        check_clip_size(count, count * pixels)
+        shown = dict(video.frame_at(time) for time in times)
+        # The frames' size may change after the header.
+        check_clip_size(len(shown), sum(frame.width * frame.height for frame in shown.values()))
+        frames = [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
+        video.note_surprises(footage, frames)
+        return frames
 
 
 def count_frames(footage: Footage, sampling: VideoSampling) -> int:
@@ -45,22 +56,25 @@ def count_frames(footage: Footage, sampling: VideoSampling) -> int:
 class _Video:
     """Times are in seconds from the first frame, and are asked for in rising order."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, is_cut_off: bool) -> None:
         if not container.streams.video:
             raise UserError('it holds no pictures')
-        self.container = container
+        self.container, self.is_cut_off = container, is_cut_off
         self.stream = container.streams.best('video')
+        if self.stream is None or self.stream.codec_context is None:
+            raise UserError('its codec is unknown')
         self.stream.thread_count = 1  # the loader's workers decode in parallel
         self.origin = self.stream.start_time
         if self.origin is None:
             raise UserError('it has no timestamps; add them with: ffmpeg -i FILE -c copy NEW.mp4')
         check_size(self.stream.width, self.stream.height)
+        self.length = self._length()
         self._frames: Iterator[Any] = iter(())
         self._current: Any = None
         self._next: Any = None
 
     def sample_times(self, footage: Footage, sampling: VideoSampling) -> list[float]:
-        start, length = footage.start or 0.0, self._length()
+        start, length = footage.start or 0.0, self.length
         if start >= length:
             raise UserError(f'the clip starts at {start:g} s, and the video ends at {length:g} s')
         return sampling.times(start, min(footage.end or length, length))
@@ -76,6 +90,28 @@ class _Video:
         if self._next is None and time > end + _SLACK:
             raise UserError(f'it is cut off at {end:g} s')
         return start, self._current
+
+    def note_surprises(self, footage: Footage, frames: list[Frame]) -> None:
+        from av.stream import Disposition
+
+        (path,) = footage.files
+        tracks = [
+            stream
+            for stream in self.container.streams.video
+            if not stream.disposition & Disposition.attached_pic  # a cover or a thumbnail
+        ]
+        if len(tracks) > 1 and self.stream in tracks:
+            which = f'{path} (track {tracks.index(self.stream) + 1} of {len(tracks)})'
+            note('videos with a second video track, of which only one is read', which)
+        if self.is_cut_off:
+            note('videos that are cut off', f'{path} ({self.length:g} s long)')
+        if (footage.end or 0) > self.length + _SLACK:
+            kind = "videos that are shorter than a clip's end, and are read to their own"
+            note(kind, f'{path} ({self.length:g} s long)')
+        if abs((aspect := self.stream.sample_aspect_ratio or 1) - 1) > _NEARLY_SQUARE:
+            note('videos whose pixels are not square, and are read as stored', f'{path} ({aspect})')
+        if self._current.format.components[0].bits == 16:
+            note_unused_bits(np.array([frame.pixels.max() for frame in frames]), path)
 
     def _seek(self, time: float) -> None:
         # Without an index, as in MPEG-TS, a seek can land past the key frame that is needed.
@@ -116,20 +152,23 @@ def _open(footage: Footage) -> Iterator[_Video]:
     av = import_extra('av', 'video', 'reading a video')
     (path,) = footage.files
     local_only = {'protocol_whitelist': 'file'}  # a playlist could otherwise fetch URLs
-    try:
-        with (
-            open_file(path) as file,
-            av.open(file, 'r', container_options=local_only, metadata_errors='ignore') as container,
-        ):
-            yield _Video(container)
-    except (av.FFmpegError, OSError, UserError) as error:
-        cause = getattr(error, 'strerror', None) or first_line(error)
-        raise UserError(f'cannot read the video {path}: {cause}') from error
+    with decoder_errors(f'cannot read the video {path}: '), open_file(path) as file:
+        is_cut_off = is_cut_off_mp4(file)
+        with av.open(file, 'r', container_options=local_only, metadata_errors='ignore') as opened:
+            try:
+                yield _Video(opened, is_cut_off)
+            except av.InvalidDataError as error:
+                raise UserError('it is cut off' if is_cut_off else 'it is damaged') from error
 
 
 def _upright_pixels(frame: Any) -> np.ndarray:
+    from av.sidedata.sidedata import SideDataContainer
     from av.video.reformatter import VideoReformatter
 
+    check_size(frame.width, frame.height)
     # PyAV's own reformatter keeps threads, for which a forked loader worker would wait for ever.
     pixels = VideoReformatter().reformat(frame, format='rgb24').to_ndarray()
-    return np.rot90(pixels, round(frame.rotation / 90)).copy()
+    # `frame.side_data` makes a reference cycle, which would keep the frame in memory.
+    if (matrix := SideDataContainer(frame).get('DISPLAYMATRIX')) is not None:
+        pixels = apply_display_matrix(pixels, np.frombuffer(bytes(matrix), np.int32).reshape(3, 3))
+    return pixels.copy()

@@ -1,15 +1,19 @@
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from hopmm import UserError
-from hopmm.media import Footage, VideoSampling
+from hopmm.errors import HopmmWarning
+from hopmm.media import Footage, VideoSampling, decoding
 from hopmm.media.loading import outline_footage, read_clip
-from tests.layouts import number_of, numbered, write_video
+from hopmm.media.notes import collect_notes
+from tests.layouts import number_of, write_video
 from tests.pretrained import real_data
 
 CODECS = {'mp4': 'libx264', 'mkv': 'libx264', 'ts': 'libx264', 'webm': 'libvpx'}
@@ -50,11 +54,76 @@ def test_an_uneven_frame_rate(tmp_path):
     assert numbers(path, num_frames=4) == [2, 4]
 
 
-@pytest.mark.parametrize('degrees', [90, 180, -90])
-def test_rotation_is_honoured(tmp_path, degrees):
-    path = write_video(tmp_path / 'a.mp4', frames=3, rotation=degrees)
+CORNER = np.zeros((32, 64, 3), np.uint8)
+CORNER[:16, 8:32] = 255  # no turn or flip leaves it as it is
+
+
+def write_tracks(path, *setups, codec='libx264', pixels=CORNER, pix_fmt='yuv420p'):
+    """A track of one frame for each function, which is given its stream."""
+    with av.open(str(path), 'w') as container:
+        options = dict(rate=10, width=64, height=32, pix_fmt=pix_fmt)
+        streams = [container.add_stream(codec, **options) for _ in setups]
+        for stream, setup in zip(streams, setups, strict=True):
+            setup(stream)
+        for stream in streams:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format='rgb24')))
+            container.mux(stream.encode())
+    return path
+
+
+def notes_on(clip):
+    with collect_notes() as notes:
+        read_clip(clip, VideoSampling())
+    return '; '.join(map(': '.join, notes))
+
+
+@pytest.mark.parametrize('hflip', [False, True])
+@pytest.mark.parametrize('degrees', [0, 90, 180, -90, 30])
+def test_the_display_matrix_is_honoured(tmp_path, degrees, hflip):
+    path = write_tracks(tmp_path / 'a.mp4', lambda s: s.set_display_rotation(degrees, hflip))
     (frame,) = read_clip(path, VideoSampling(1))
-    assert np.array_equal(frame.pixels > 127, np.rot90(numbered(1), degrees // 90) > 127)
+    turned = np.asarray(Image.fromarray(CORNER).rotate(degrees, expand=degrees % 90 == 0))
+    expected = np.fliplr(turned) if hflip else turned
+    assert np.mean((frame.pixels > 127) != (expected > 127)) <= (0.01 if degrees % 90 else 0)
+
+
+def test_a_second_track_oblong_pixels_and_unused_bits_are_noted(tmp_path):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+
+    assert not notes_on(write_tracks(tmp_path / 'one.mp4', id))
+    two = write_tracks(tmp_path / 'two.mp4', id, id)
+    assert notes_on(two).endswith('two.mp4 (track 1 of 2)')
+    with pytest.warns(HopmmWarning, match='a second video track'):
+        read_clip(two, VideoSampling())
+    assert notes_on(write_tracks(tmp_path / 'wide.mp4', widen)).endswith('wide.mp4 (4/3)')
+    deep = dict(codec='ffv1', pix_fmt='gray16le')
+    assert not notes_on(write_tracks(tmp_path / 'full.mkv', id, **deep))
+    assert '12 bits' in notes_on(write_tracks(tmp_path / 'a.mkv', id, pixels=CORNER // 20, **deep))
+
+
+def test_an_end_past_the_video_is_noted_with_the_length(video):
+    assert not notes_on(Footage.of([video], 2, 10.5))
+    assert notes_on(Footage.of([video], 2, 15)).endswith(f'{video} (10 s long)')
+
+
+def test_a_cut_off_fragmented_mp4_is_noted(tmp_path):
+    path = write_video(tmp_path / 'a.mp4', movflags='frag_keyframe+empty_moov')
+    assert not notes_on(path)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: whole.index(b'moof', len(whole) // 2) - 6])
+    assert notes_on(Footage.of([str(path)], 0, 2)).startswith('videos that are cut off')
+    with pytest.raises(UserError, match='it is cut off'):  # inside the last frame
+        numbers(path, num_frames=32)
+
+
+def test_a_clip_past_the_limit_is_refused(video, monkeypatch):
+    monkeypatch.setattr(decoding, 'MAX_CLIP_PIXELS', 4 * 64 * 32)
+    assert len(numbers(video, num_frames=4)) == 4
+    with pytest.raises(
+        UserError, match=r'a b\..*10,240 pixels in 5 frames, and the limit is 8,192'
+    ):
+        numbers(video)
 
 
 def test_a_broken_video_is_named(tmp_path):
