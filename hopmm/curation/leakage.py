@@ -1,11 +1,13 @@
 import math
 import os
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from hopmm.curation.inventory import Inventory
-from hopmm.media import Footage
 from hopmm.readers import Problem, Record
 
 
@@ -48,23 +50,32 @@ def _shared(
 
 def _overlapping_stretches(here: Inventory, there: Inventory) -> Iterator[Leak]:
     """Of one video file, whatever the tables call them."""
-    stretches = defaultdict(list)
-    for video, other in _videos(there):
-        stretches[video].append(other)
-    for video, record in _videos(here):
-        for other in stretches[video]:
-            if _overlap(record.footage, other.footage):
-                if record.clip is None or record.clip != other.clip:
-                    yield Leak(
-                        'clip', f'{video} from {record.footage.start or 0:g} s', record, other
-                    )
-                break
+    others, stretches = _by_video(there), _by_video(here)
+    for video, records in stretches.items():
+        by_start = sorted(others.get(video, ()), key=_start)
+        # Among the first n to start, the one that ends last overlaps a stretch if any does.
+        last_to_end = list(accumulate(by_start, partial(max, key=_end)))
+        for record in records:
+            earlier = bisect_left(by_start, _end(record), key=_start)
+            if not earlier or _end(other := last_to_end[earlier - 1]) <= _start(record):
+                continue
+            if record.clip is None or record.clip != other.clip:
+                yield Leak('clip', f'{video} from {_start(record):g} s', record, other)
 
 
-def _videos(side: Inventory) -> list[tuple[str, Record]]:
-    first = {record.footage: record for record in reversed(side.records)}
-    return [(os.path.realpath(clip.video), first[clip]) for clip in reversed(first) if clip.video]
+def _by_video(side: Inventory) -> dict[str, list[Record]]:
+    """The first record of each stretch."""
+    first: dict[Hashable, Record] = {}
+    videos, real_path = defaultdict(list), cache(os.path.realpath)
+    for record in side.records:
+        if record.footage.video and first.setdefault(record.footage, record) is record:
+            videos[real_path(record.footage.video)].append(record)
+    return videos
 
 
-def _overlap(a: Footage, b: Footage) -> bool:
-    return max(a.start or 0, b.start or 0) < min(a.end or math.inf, b.end or math.inf)
+def _start(record: Record) -> float:
+    return record.footage.start or 0
+
+
+def _end(record: Record) -> float:
+    return record.footage.end or math.inf

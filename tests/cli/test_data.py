@@ -1,11 +1,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from hopmm.cli import main
+from hopmm.curation.inventory import Inventory
+from hopmm.curation.leakage import find_leaks
 from hopmm.curation.splitting import split_records
 from hopmm.media import Footage
 from hopmm.readers import Record, read_records
@@ -65,6 +69,39 @@ def test_leakage_by_a_copied_frame_an_overlapping_stretch_and_a_drive(tmp_path, 
         'clips': [f'{tmp_path}/v.mp4 from 4.8 s'],
         'drives': ['d1'],
     }
+
+
+stretches = st.lists(st.tuples(st.sampled_from('ab'), st.integers(0, 20), st.integers(0, 6)))
+
+
+@given(here=stretches, there=stretches)
+def test_overlaps_are_those_that_comparing_every_pair_finds(here, there):
+    def inventory(rows):  # a length of 0 stands for no end
+        clips = {
+            Footage.of([f'{v}.mp4'], s, s + length if length else None) for v, s, length in rows
+        }
+        return Inventory([Record('', '', clip, 'Go?', []) for clip in clips], [], {})
+
+    def seconds(record):
+        clip = record.footage
+        return {(clip.video, second) for second in range(clip.start, clip.end or 99)}
+
+    here, there = inventory(here), inventory(there)
+    leaks = list(find_leaks(here, there))
+    assert all(seconds(leak.here) & seconds(leak.there) for leak in leaks)
+    assert {leak.here.footage for leak in leaks} == {
+        a.footage for a in here.records for b in there.records if seconds(a) & seconds(b)
+    }
+
+
+def test_what_decoding_notes_is_counted_and_named(tmp_path, capsys):
+    for name in 'ab':
+        Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / f'{name}.png')
+    write_video(tmp_path / 'v.mp4', frames=50)
+    rows = [ROW, {**ROW, 'images': ['a.png', 'b.png']}, {**ROW, 'images': 'v.mp4', 'end': 9}]
+    dark, short = check(capsys, write_rows(tmp_path / 't.jsonl', rows), status=0)['notes']
+    assert dark.startswith('2 16-bit pictures') and dark.endswith(f'a.png, {tmp_path}/b.png')
+    assert short.startswith('1 videos that are shorter') and short.endswith('v.mp4 (5 s long)')
 
 
 def test_camvid_leaks_a_drive_and_cannot_be_guessed(capsys):
