@@ -2,14 +2,16 @@
 
 import base64
 import io
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from PIL import Image
 
 from hopmm.errors import UserError, first_line
+from hopmm.limits import MAX_CHARACTERS
 from hopmm.media.images import read_frame
 from hopmm.models import HoP
 from hopmm.readers.values import as_history, as_text
@@ -56,10 +58,7 @@ class RequestReader:
             question, history = _turns(request.messages)
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
-        try:
-            as_text(str(request.fields), 'fields')  # a hint may put them into words
-        except UserError as error:
-            raise ApiError(400, str(error), param='fields') from error
+        _check_fields(request.fields)
         blanks = [Frame.blank()] * len(urls)
         outline = Sample(question, blanks, (), history, request.fields or {}, origin='the request')
         self._check_length(outline, wanted)
@@ -97,6 +96,14 @@ class RequestReader:
             self.llm.check_length(outline, prompt, new_tokens)
         except UserError as error:
             raise ApiError(400, str(error), 'context_length_exceeded', 'messages') from error
+
+
+def _check_fields(fields: dict | None) -> None:
+    """A hint may put them into words. They are measured piece by piece, to stop at the limit."""
+    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(fields)
+    if any(length > MAX_CHARACTERS for length in accumulate(map(len, pieces))):
+        message = f'"fields" is too long, and the limit is {MAX_CHARACTERS} characters'
+        raise ApiError(400, message, param='fields')
 
 
 def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:

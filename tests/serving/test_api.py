@@ -98,6 +98,15 @@ def test_a_stop_is_never_streamed_even_in_part(ask, url, monkeypatch):
         ([user('a' * 500, *[A] * 70)], dict(max_tokens=3400), 'the LLM takes 4096'),
         ([user('a' * 100_001)], {}, 'the limit is 100000'),
         ([user('Go?')], {'extra_body': {'fields': {'a': 'a' * 100_001}}}, 'the limit is 100000'),
+        ([user('Go?')], {'extra_body': {'fields': {'a': [0] * 250_001}}}, '250,000 JSON values'),
+        ([user('Go?')], {'extra_body': {'images': ['a']}}, 'images: this server does not'),
+        ([user('Go?')], {'extra_body': {'repetition_penalty': 1.2}}, 'repetition_penalty: this'),
+        ([user('Go?')], {'extra_body': {'add_generation_prompt': False}}, 'add_generation_prompt'),
+        ([user('Go?')], dict(tool_choice='required'), 'tool_choice: this'),
+        ([{**user('Go?'), 'images': ['a']}], {}, 'messages.0.images: this'),
+        ([user('Go?', {**image_part(A), 'max_pixels': 9})], {}, 'max_pixels: this'),
+        ([user('Go?', {**image_part(A), 'type': 'text', 'text': ''})], {}, 'image_url: this'),
+        ([user('Go?', {'type': 'image_url', 'image_url': dict(url='', crop=1)})], {}, 'crop: this'),
         ([user(' ', A)], {}, 'is empty'),
         ([user('Go?'), {'role': 'assistant', 'content': 'No'}], {}, 'end with a question'),
         ([{'role': 'tool', 'content': 'x'}], {}, 'messages.0.role'),
@@ -115,6 +124,21 @@ def test_a_bad_request_is_refused_before_the_model(
     with pytest.raises(openai.BadRequestError, match=message) as refusal:
         chat(url, *messages, **options, stream=stream)
     assert refusal.value.type == 'invalid_request_error'
+
+
+def test_harmless_fields_leave_the_answer_as_it_is(url):
+    image = image_part(A)
+    image['image_url']['detail'] = 'auto'
+    reply = chat(url, user('Go?'), max_tokens=2).choices[0].message.model_copy()
+    reply.content = 'No.'
+    options = dict(seed=1, top_p=0.5, user='me', store=False, metadata={'a': 'b'}, n=1, tools=[])
+    options |= dict(tool_choice='auto', logprobs=False, modalities=['text'], presence_penalty=0)
+    extra = dict(top_k=5, repetition_penalty=1.0, images=[], unheard_of=None)
+    messages = [{**user('Go?', image), 'name': 'me'}, reply.model_dump(), user('Why?')]
+    plain = [user('Go?', A), {'role': 'assistant', 'content': 'No.'}, user('Why?')]
+    answer = chat(url, *messages, max_tokens=4, **options, extra_body=extra)
+    expected = chat(url, *plain, max_tokens=4)
+    assert (text_of(answer), answer.usage) == (text_of(expected), expected.usage)
 
 
 def test_a_url_is_not_fetched(url):
