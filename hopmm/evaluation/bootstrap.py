@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hopmm.readers import Record
 
 RESAMPLES = 2000
 _DRAWS_AT_ONCE = 4_000_000
+_Unit = TypeVar('_Unit', bound=Hashable)
 
 
 class Estimate(NamedTuple):
@@ -35,7 +36,8 @@ class Resampling:
     """What counts as one independent unit.
 
     Args:
-        unit: `clip` or `drive`. Rows that name no clip are grouped by their frames.
+        unit: `clip` or `drive`. Rows that name no clip are grouped by their frames. A
+            conversation is never divided: the clips or drives of its turns are one unit.
         block: Joins this many clips that follow each other in a drive, by the order of their names.
     """
 
@@ -50,16 +52,16 @@ class Resampling:
     def __str__(self) -> str:
         return f'blocks of {self.block} clips' if self.block > 1 else f'{self.unit}s'
 
-    def units(self, records: Sequence[Record]) -> list[Hashable]:
+    def units(self, records: Sequence[Record]) -> Sequence[Hashable]:
         """Each record's unit."""
         if self.unit == 'drive':
             for record in records:
                 if record.drive is None:
                     raise UserError(f'{record.origin}: no "drive" to resample by')
-            return [record.drive for record in records]
-        clips = [(record.drive, record.clip_key) for record in records]
+            return _join_conversations(records, [record.drive for record in records])
+        clips = _join_conversations(records, [(r.drive, r.clip_key) for r in records])
         if self.block == 1:
-            return list(clips)
+            return clips
         drives = defaultdict(list)
         for drive, clip in sorted(set(clips), key=lambda pair: _natural_order(str(pair[1]))):
             drives[drive].append(clip)
@@ -96,6 +98,25 @@ def estimate(
         least, most = _wilson_interval(value, min(size, len(rows)))
         low, high = min(low, least), max(high, most)
     return Estimate(*(float(scale * number) for number in (value, low, high)))
+
+
+def _join_conversations(records: Sequence[Record], units: list[_Unit]) -> list[_Unit]:
+    """Units that a conversation links, directly or through others, take the first one's name."""
+    unit_of = {record.id: unit for record, unit in zip(records, units, strict=True)}
+    links = [
+        (unit_of[record.follows], unit)
+        for record, unit in zip(records, units, strict=True)
+        if record.follows and unit_of.get(record.follows, unit) != unit
+    ]
+    if not links:
+        return units
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(units)
+    for link in links:
+        linked.merge(*link)
+    names: dict[_Unit, _Unit] = {}
+    return [names.setdefault(linked[unit], unit) for unit in units]
 
 
 def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:

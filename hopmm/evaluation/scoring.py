@@ -12,7 +12,7 @@ from hopmm.evaluation.captions import Captions, require_meteor, require_spice
 from hopmm.evaluation.java import import_coco, java_version
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE, MAX_TOKENS, LingoJudge
 from hopmm.evaluation.measure import Measure
-from hopmm.evaluation.tokenizing import tokenize_with_java, tokenize_with_python
+from hopmm.evaluation.tokenizing import lacks_word_spaces, tokenize_with_java, tokenize_with_python
 from hopmm.readers import Record
 
 _CAPTION_METRICS: dict[str, Callable[[Captions], Measure]] = {
@@ -141,6 +141,12 @@ class Scorer:
         if names := [name for name in self.metrics if name in _CAPTION_METRICS]:
             if java_version() is None:
                 notes.append('no Java: a Python tokenizer stood in, so scores may differ slightly')
+            rows = zip(texts, references, strict=True)
+            if unspaced := sum(any(map(lacks_word_spaces, (text, *own))) for text, own in rows):
+                notes.append(
+                    f'caption metrics need spaces between words, and {unspaced} of {len(texts)} '
+                    'samples have text without them; segment the answers and the references'
+                )
             tokenize = tokenize_with_java if java_version() else tokenize_with_python
             captions = Captions(texts, references, tokenize)
             measures.update({name: _CAPTION_METRICS[name](captions) for name in names})

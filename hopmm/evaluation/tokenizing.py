@@ -9,6 +9,20 @@ from hopmm.evaluation.java import import_coco, pipe_through_java
 _ENDS_ANY_TAG = """"<"<'<'<"""
 _WORD = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|\S")
 _BRACKETS = dict(zip('()[]{}', ('-lrb-', '-rrb-', '-lsb-', '-rsb-', '-lcb-', '-rcb-'), strict=True))
+# Scripts that are written without spaces, and a length that few single words reach in each.
+_UNSPACED_SCRIPTS = {
+    '[\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f\U00020000-\U0003ffff]': 4,  # Chinese, Japanese
+    '[\u0e00-\u109f\u1780-\u17ff]': 10,  # Thai, Lao, Tibetan, Burmese, Khmer
+}
+
+
+def lacks_word_spaces(text: str) -> bool:
+    """Whether it is in a script without spaces, and has not been segmented into words."""
+    for letter, length in _UNSPACED_SCRIPTS.items():
+        has_spaces = re.search(rf'{letter}\s+{letter}', text)  # perhaps only between clauses
+        if re.search(f'{letter}{{{2 * length if has_spaces else length}}}', text):
+            return True
+    return False
 
 
 def tokenize_with_java(texts: Sequence[str]) -> list[str]:

@@ -53,3 +53,11 @@ def test_blocks_follow_the_clips_numbers_and_stay_inside_a_drive():
 def test_one_clip_gives_no_interval_and_says_so():
     card = Scorer([record(n, 'Yes.', clip='only') for n in range(2)])(['Yes.', 'No.'])
     assert card.metrics == {'accuracy': (50, None, None)} and 'only 1 clips' in card.notes[0]
+
+
+def test_a_conversation_is_one_unit_with_all_that_shares_its_clips():
+    turns = [('a', None), ('b', '0'), ('c', '1'), ('d', None), ('e', '3'), ('b', None), ('f', 'x')]
+    records = [record(n, clip=clip, follows=follows) for n, (clip, follows) in enumerate(turns)]
+    assert [clip for _, clip in Resampling().units(records)] == [*'aaaddaf']
+    assert [block for _, block in Resampling(block=2).units(records)] == [0, 0, 0, 0, 0, 0, 1]
+    assert Resampling('drive').units([r._replace(drive=r.clip) for r in records]) == [*'aaaddaf']

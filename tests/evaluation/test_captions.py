@@ -125,3 +125,23 @@ def test_dramas_cider_is_not_multiplied(tmp_path, no_java):
     records = read_records(write_drama(tmp_path))
     scores = Scorer(records, ['cider', 'rouge_l'])([r.references[0] for r in records]).metrics
     assert (scores['cider'].value, scores['rouge_l'].value) == pytest.approx((10, 100))
+
+
+@pytest.mark.parametrize(
+    ('text', 'is_noted'),
+    [
+        ('前方有一辆白色货车正在减速', True),
+        ('前の車がブレーキをかけています', True),
+        ('รถคันหน้ากำลังชะลอความเร็ว ควรหยุด', True),
+        ('前方 有 一辆 白色 货车 正在 减速', False),
+        ('앞차가 속도를 줄이고 있습니다', False),
+        ('The sign says 止まれ.', False),
+    ],
+)
+def test_text_without_spaces_between_words_is_noted(no_java, text, is_noted):
+    def noted(metric, reference, answer):
+        notes = Scorer([record(0, reference)], [metric])([answer]).notes
+        return any('spaces between words' in note for note in notes)
+
+    assert noted('bleu_1', text, 'Stop.') == noted('rouge_l', 'Stop.', text) == is_noted
+    assert not noted('accuracy', text, text)
