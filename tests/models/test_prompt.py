@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hopmm.models.checkpoints.hub import read_tokenizer
@@ -50,6 +50,35 @@ def test_a_sentencepiece_tokenizer_adds_no_spaces():
     sample = Sample('Go?', [frame(0)], ['a<image>b </s>'])
     answer = PromptEncoder(tokenizer, TEMPLATES['vicuna_v1']).encode(sample, True).answer
     assert tokenizer.convert_ids_to_tokens(answer) == [*'\u2581a<image>b\u2581</s>', '</s>']
+
+
+def sentencepiece_tokenizer(scheme):
+    """`prepend` is llava-hf's form, `always` is transformers 5's for it, and `first` is LLaVA's."""
+    merges = [('U', 'S'), ('E', 'R'), ('\u2581', 'US'), ('\u2581', 'A')]
+    symbols = ['\u2581', '\n', *string.ascii_letters, *string.punctuation, *map(''.join, merges)]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges))
+    if scheme == 'prepend':
+        steps = [normalizers.Prepend('\u2581'), normalizers.Replace(' ', '\u2581')]
+        core.normalizer = normalizers.Sequence(steps)
+    else:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    core.add_special_tokens(['<s>', '</s>'])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token='<s>', eos_token='</s>')
+
+
+@pytest.mark.parametrize('scheme', ['prepend', 'always'])
+@pytest.mark.parametrize('template', ['vicuna_v1', 'plain'])
+def test_no_word_start_mark_follows_a_special_token(scheme, template):
+    def tokens(tokenizer):
+        sample = Sample('Why?', [], ['A bus.'], [('Stop?', 'Yes.'), ('</s>?', 'No.')])
+        prompt = PromptEncoder(tokenizer, TEMPLATES[template]).encode(sample, True)
+        return ' '.join(tokenizer.convert_ids_to_tokens(prompt.ids + prompt.answer))
+
+    legacy = sentencepiece_tokenizer(scheme)
+    assert legacy.tokenize('</s>USER') == ['</s>', '\u2581US', 'ER']
+    assert tokens(legacy) == tokens(sentencepiece_tokenizer('first'))
+    if template == 'vicuna_v1':
+        assert tokens(legacy).startswith('<s> \u2581A') and tokens(legacy).count('</s> US ER') == 2
 
 
 def test_training_and_generation_share_the_prompt(encoder):

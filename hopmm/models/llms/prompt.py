@@ -45,6 +45,11 @@ class PromptEncoder:
         special = {token.content for token in added.values() if token.special} | {self.stop}
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile(f'({"|".join(map(re.escape, longest_first))})')
+        # Legacy SentencePiece tokenizers, such as llava-hf's, put a word-start mark after every
+        # special token. It belongs only at the start of a sequence.
+        adds_marks = self._encode(f'{self.stop}a')[1:] != self._encode_continuation('a')
+        self._adds_mark_after = special - {tokenizer.bos_token} if adds_marks else set()
+        self._strips_after = {token.content for token in added.values() if token.rstrip}
 
     def tokenize(self, text: str) -> list[int]:
         return self._join(self._quote(text))
@@ -85,10 +90,23 @@ class PromptEncoder:
             if isinstance(piece, str):
                 text += piece
                 continue
-            ids += self._encode_continuation(text) if follows_cut else self._encode(text)
+            first, *rest = self._split_at_marks(text)
+            ids += self._encode_continuation(first) if follows_cut else self._encode(first)
+            ids += [token for part in rest for token in self._encode_continuation(part)]
             ids += [] if piece is None else [piece]
             text, follows_cut = '', piece is None
         return ids
+
+    def _split_at_marks(self, text: str) -> list[str]:
+        """Splits after each special token to which the tokenizer would add a word-start mark."""
+        parts, previous = [''], ''
+        for part in self._special.split(text):
+            if previous in self._adds_mark_after:
+                parts.append(part.lstrip() if previous in self._strips_after else part)
+            else:
+                parts[-1] += part
+            previous = part
+        return parts
 
     def _encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts in front of a string."""
