@@ -1,5 +1,11 @@
 """Sizes past which input is refused. They lie far above what driving data holds."""
 
+MAX_WORKBOOK_BYTES = 500_000_000
+"""Of an xlsx once unpacked, without its pictures."""
+MAX_CELL_BYTES = 1_000_000
+"""Of a cell of an xlsx. Excel's own limit is 32,767 characters."""
+MAX_ROW_GROUP_BYTES = 1_000_000_000
+"""Of a parquet row group that holds images or videos, which is loaded whole."""
 MAX_PIXELS = 80_000_000
 """Of an image or a video's frame. 8K is 33 million."""
 MAX_SIDE = 16_384

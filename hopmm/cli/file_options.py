@@ -17,10 +17,16 @@ def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
         f'--{prefix}split', help="a BDD-X list, a part of DRAMA, or a workbook's sheet"
     )
+    parser.add_argument(
+        f'--{prefix}encoding',
+        metavar='NAME',
+        help='of a text file, such as cp1251 or gbk (default: UTF-8, UTF-16 or Windows-1252)',
+    )
 
 
 def reading_options(args: Namespace, prefix: str = '') -> dict[str, Any]:
-    return {key: getattr(args, prefix + key) for key in ('format', 'media_root', 'split')}
+    keys = ('format', 'media_root', 'split', 'encoding')
+    return {key: getattr(args, prefix + key, None) for key in keys}
 
 
 def add_scoring_arguments(parser: ArgumentParser) -> None:
@@ -40,6 +46,9 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--judge', metavar='NAME|DIR', help='where Lingo-Judge is')
     parser.add_argument('--allow-missing', action='store_true', help='count missing ids as wrong')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
+    parser.add_argument(
+        '--predictions-encoding', metavar='NAME', help='as --encoding is for the references'
+    )
     add_reading_arguments(parser)
 
 
@@ -52,5 +61,6 @@ def scoring_options(args: Namespace) -> dict[str, Any]:
         'resampling': Resampling(args.unit, args.block),
         'allow_missing': args.allow_missing,
         **({'judge': args.judge} if args.judge else {}),
+        'predictions_encoding': args.predictions_encoding,
         **reading_options(args),
     }

@@ -27,10 +27,11 @@ class QADataset(BaseDataset):
     Args:
         ann_file: A file, or a list of them to mix.
         pipeline: Transforms of a record's dict, which must add `frames`. By default `LoadFrames`.
-        format, media_root, split: See `RecordFile`.
+        format, media_root, split, encoding: See `RecordFile`.
         max_bad_rows: How many rows training may skip. One that turns out bad only as its frames
             are read comes as a `Problem`, for the loop to count.
-        indices, data_root, metainfo, test_mode, lazy_init: As for `BaseDataset`.
+        test_mode: Rows without an answer are not bad rows.
+        indices, data_root, metainfo, lazy_init: As for `BaseDataset`.
         share, share_seed: Keeps this share of the clips, each with all its questions.
         without_share: Leaves out the clips that `share` would keep at this value.
         drives, without_drives: See `DriveFilter`.
@@ -57,6 +58,7 @@ class QADataset(BaseDataset):
         without_drives: Sequence[str] | None = None,
         without_share: float = 0.0,
         name_tables: bool = False,
+        encoding: str | None = None,
     ) -> None:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
@@ -73,7 +75,9 @@ class QADataset(BaseDataset):
         self.name_tables = name_tables
         if name_tables and len({Path(file).stem for file in self.files}) < len(self.files):
             raise UserError(f'name_tables needs files of different names, not {ann_file!r}')
-        self.reading: dict[str, Any] = dict(format=format, media_root=media_root, split=split)
+        self.reading: dict[str, Any] = dict(
+            format=format, media_root=media_root, split=split, encoding=encoding
+        )
         self.max_bad_rows = max_bad_rows
         self.skipped: list[Problem] = []
         self.video = VideoSampling()
@@ -133,7 +137,7 @@ class QADataset(BaseDataset):
         for path in self.files:
             file = RecordFile(path, **self.reading)
             # Only training skips rows. Without that, whoever needs the answers reports their lack.
-            needs_answers = self.max_bad_rows > 0
+            needs_answers = self.max_bad_rows > 0 and not self.test_mode and self._is_labelled(path)
             records = file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
             if self.name_tables:
                 records = (record.in_table(file.path.stem) for record in records)
@@ -141,6 +145,10 @@ class QADataset(BaseDataset):
             for note, count in file.source.notes.items():
                 print_log(f'{path}: {count} {note}', 'current')
         self.drives.check_names(', '.join(self.files))
+
+    def _is_labelled(self, path: str) -> bool:
+        entries = RecordFile(path, **self.reading).entries(needs_files=False, needs_answers=False)
+        return any(isinstance(entry, Record) and entry.references for entry in entries)
 
     def _checked_indices(self) -> list[int]:
         rows, indices = range(len(self)), self._indices

@@ -23,7 +23,7 @@ from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.readers import Record
+from hopmm.readers import Problem, Record
 from hopmm.registry import LOOPS
 from hopmm.structures import Prediction, Sample
 
@@ -45,10 +45,10 @@ class AnswerLoop(BaseLoop):
         sampler = (loader_cfg.get('sampler') or {}).get('type', 'DefaultSampler')
         if sampler != 'DefaultSampler' or any(map(loader_cfg.get, ('drop_last', 'batch_sampler'))):
             raise UserError(f'{where}: every row is answered, so it takes no sampler or drop_last')
+        loader_cfg['dataset'] = _in_test_mode(loader_cfg.get('dataset'))
         super().__init__(runner, {**loader_cfg, 'sampler': None, 'batch_sampler': []})
         dataset = self.dataloader.dataset
-        if any(part.max_bad_rows for part in qa_datasets_in(dataset)):
-            raise UserError(f'{where}.dataset.max_bad_rows: only training may skip rows')
+        self._refuse_bad_rows([row for part in qa_datasets_in(dataset) for row in part.skipped])
         self.records = [to_record(dataset.get_data_info(i)) for i in range(len(dataset))]
         self.conversations = _conversations(self.records)
         self.evaluator = runner.build_evaluator(evaluator)
@@ -101,6 +101,11 @@ class AnswerLoop(BaseLoop):
         self.evaluator.process([answers[index] for index in share], samples)
         return self.evaluator.evaluate(len(self.records))
 
+    def _refuse_bad_rows(self, rows: Sequence[Any]) -> None:
+        for problem in (row for row in rows if isinstance(row, Problem)):
+            key = f'{self.stage}_dataloader.dataset.max_bad_rows'
+            raise UserError(f'{problem} ({key}: only training may skip rows)')
+
     def _plan(self, conversations: list[list[int]]) -> list[list[list[int]]]:
         """Each process's batches: the first turns of some conversations, then their second.
 
@@ -132,6 +137,7 @@ class AnswerLoop(BaseLoop):
         self, step: int, rows: list[int], loaded: list[Sample], histories: Histories, probe: Probe
     ) -> Answers:
         """Takes each row's own earlier turns from `histories`, and leaves the next row's there."""
+        self._refuse_bad_rows(loaded)
         samples = [
             replace(sample, history=histories.pop(index, sample.history))
             for index, sample in zip(rows, probe.apply(loaded), strict=True)
@@ -139,7 +145,14 @@ class AnswerLoop(BaseLoop):
         call_hook, model = self.runner.call_hook, self.runner.bare_model
         call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
         options = {'without_hints': probe.without_hints} if probe.without_hints else {}
-        outputs = model(**model.data_preprocessor(samples, False), mode='predict', **options)
+        asked, outputs = [sample for sample in samples if sample.question], []
+        if asked:
+            outputs = list(
+                model(**model.data_preprocessor(asked, False), mode='predict', **options)
+            )
+        for place, sample in enumerate(samples):
+            if not sample.question:  # DriveLM's validation file has one
+                outputs.insert(place, Prediction('', log_prob=0.0, finish_reason='stop'))
         call_hook(f'after_{self.stage}_iter', batch_idx=step, data_batch=samples, outputs=outputs)
         for index, sample, output in zip(rows, samples, outputs, strict=True):
             if index + 1 < len(self.records) and self.records[index + 1].follows:
@@ -239,6 +252,16 @@ class QATestLoop(AnswerLoop):
         if cfg.get('load_from'):
             Checkpoint.open(cfg.load_from).load_into(model, cfg.model)
         return model
+
+
+def _in_test_mode(cfg: Any) -> Any:
+    """A data set's config, in which `max_bad_rows` no longer counts rows without an answer."""
+    if isinstance(cfg, list | tuple):
+        return list(map(_in_test_mode, cfg))
+    if not isinstance(cfg, dict):
+        return cfg
+    inner = {key: _in_test_mode(cfg[key]) for key in ('dataset', 'datasets') if key in cfg}
+    return {**cfg, **inner, **({'test_mode': True} if cfg.get('max_bad_rows') else {})}
 
 
 def _conversations(records: Sequence[Record]) -> list[list[int]]:

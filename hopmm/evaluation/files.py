@@ -8,7 +8,8 @@ from typing import Any
 from hopmm.evaluation import Resampling, Scorecard, Scorer
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, read_predictions
-from hopmm.readers import read_records
+from hopmm.readers import RecordFile
+from hopmm.rows.text import ASSUMED_ENCODING
 
 
 def score_files(
@@ -18,15 +19,22 @@ def score_files(
     resampling: Resampling | None = None,
     judge: str = LINGO_JUDGE,
     allow_missing: bool = False,
+    predictions_encoding: str | None = None,
     **reading: Any,
 ) -> list[Scorecard]:
     """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
-    records = read_records(references, needs_files=False, **reading)
+    file = RecordFile(references, **reading)
+    records = list(file.records(needs_files=False))
     table = Path(references).stem
-    files = [read_predictions(Path(path), records, allow_missing, table) for path in predictions]
+    files = [
+        read_predictions(Path(path), records, allow_missing, table, predictions_encoding)
+        for path in predictions
+    ]
     scorer, cards = Scorer(records, metrics, resampling, judge), []
     for answers, finish_reasons, notes in files:
         cards.append(scorer(answers))
         cards[-1].notes += notes
         cards[-1].cut_answers = count_cut(finish_reasons)
+        if file.source.notes[ASSUMED_ENCODING]:
+            cards[-1].notes.append(f'{references}: a {ASSUMED_ENCODING} with --encoding')
     return cards

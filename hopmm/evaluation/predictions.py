@@ -1,5 +1,6 @@
 """Reads anyone's predictions, and lines them up with the references."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +26,10 @@ class Predictions(NamedTuple):
 
 
 def read_answers(
-    path: Path, records: Sequence[Record], allow_missing: bool = False, table: str | None = None
+    path: Path,
+    records: Sequence[Record],
+    allow_missing: bool = False,
+    table: str | None = None,
 ) -> tuple[list[str | None], list[str]]:
     """The answers and the notes of `read_predictions`."""
     answers, _, notes = read_predictions(path, records, allow_missing, table)
@@ -33,7 +37,11 @@ def read_answers(
 
 
 def read_predictions(
-    path: Path, records: Sequence[Record], allow_missing: bool = False, table: str | None = None
+    path: Path,
+    records: Sequence[Record],
+    allow_missing: bool = False,
+    table: str | None = None,
+    encoding: str | None = None,
 ) -> Predictions:
     """The answer to each record, and any notes. Rows that repeat an id and agree count once.
 
@@ -44,7 +52,9 @@ def read_predictions(
     answers: dict[str, str] = {}
     reasons: dict[str, str | None] = {}
     conflicting, reworded = set(), set()
-    rows, notes = list(map(_parse, read_rows(path))), []
+    assumed: Counter[str] = Counter()
+    rows = list(map(_parse, read_rows(path, None, encoding, assumed)))
+    notes = [f'{path}: a {note} with --predictions-encoding' for note in assumed]
     own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
     if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
         notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')

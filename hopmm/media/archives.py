@@ -10,10 +10,11 @@ from zlib import error as ZlibError
 
 from hopmm.errors import UserError, first_line
 from hopmm.limits import MAX_MEMBER_BYTES
+from hopmm.media.embedded import is_embedded, read_embedded
 
 
 def file_exists(path: str) -> bool:
-    if os.path.isfile(path):
+    if os.path.isfile(path) or is_embedded(path):
         return True
     archive, member = _split(path)
     return archive is not None and member in archive.NameToInfo
@@ -21,6 +22,8 @@ def file_exists(path: str) -> bool:
 
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:
     """`streamed` unpacks only what is read, which suits a header but makes seeking slow."""
+    if is_embedded(path):
+        return io.BytesIO(read_embedded(path))
     archive, member = _split(path)
     if archive is None:
         return open(path, 'rb')

@@ -1,9 +1,11 @@
 """BDD-X, as its annotation CSV or as DriveGPT4-style conversations."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
@@ -24,6 +26,7 @@ QUESTIONS = {
 _SLOTS = range(1, 16)
 _SLOT_PARTS = ('start', 'end', *QUESTIONS)
 _DRIVEGPT4_FRAMES = (0, 3, 7, 11, 15, 19, 23, 27)
+_VIDEO_NAME = re.compile(r'[0-9a-f]{8}-[0-9a-f]{8}')
 
 
 def difficulty(action: str, justification: str) -> str:
@@ -75,17 +78,28 @@ def read_bddx_conversations(source: Source) -> Entries:
 
     def to_records(row: Row, position: int) -> Iterator[Record]:
         name, video = names.of(row, position), row.cells.get('video')
-        if not video and not row.cells.get('image'):
-            stem = f'BDD_X_imgs_select/{as_text(row.cells.get("id"), "id")}'
-            frames = [f'{stem}_{number}.png' for number in _DRIVEGPT4_FRAMES]
-            row = row._replace(cells={**row.cells, 'video': [frames]})
+        drive = PurePosixPath(video).stem.partition('_')[0] if isinstance(video, str) else None
+        if not video and (row.cells.get('idx_list') or not row.cells.get('image')):
+            frames = _selected_frames(row.cells)
+            drive = match[0] if (match := _VIDEO_NAME.search(frames[0])) else None
+            row = row._replace(cells={**row.cells, 'image': None, 'video': [frames]})
         turns = [turn._replace(clip=name) for turn in to_turns(source, row, name)]
         if len(turns) < 2:
             raise UserError('a BDD-X conversation has an action and a justification')
-        drive = PurePosixPath(video).stem.partition('_')[0] if isinstance(video, str) else None
+        if any(len(turn.history) != number for number, turn in enumerate(turns)):
+            raise UserError("BDD-X's turns go by position, so none can be history only")
         return _label(turns, drive)
 
     return source.convert(to_records)
+
+
+def _selected_frames(cells: dict[str, Any]) -> list[str]:
+    """DriveGPT4's `image` names no file, but the stem of its frames."""
+    image, numbers = cells.get('image'), cells.get('idx_list') or list(_DRIVEGPT4_FRAMES)
+    stem = PurePosixPath(as_text(image, 'image')).stem if image else as_text(cells.get('id'), 'id')
+    if not isinstance(numbers, list):
+        raise UserError(f'"idx_list" must list the frames\' numbers, not {numbers!r:.60}')
+    return [f'BDD_X_imgs_select/{stem}_{as_text(number, "idx_list")}.png' for number in numbers]
 
 
 def _label(turns: list[Record], drive: str | None) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""LLaVA's `conversations`, and the `messages` of ms-swift and LLaMA-Factory."""
+"""LLaVA's `conversations`, and the `messages` of ms-swift, LLaMA-Factory and OpenAI."""
 
 import re
 from collections import Counter
@@ -7,20 +7,23 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.record import Record, as_conversation
+from hopmm.media.footage import is_video
+from hopmm.readers.chat_keys import check_marks, check_row
+from hopmm.readers.drivelm import CAMERAS, keep_empty_question
+from hopmm.readers.messages import Attachment, Message, as_attachment, read_messages
+from hopmm.readers.placeholders import place_files
+from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
-from hopmm.readers.values import as_label, as_list, as_seconds, as_text, refuse_lookalikes
+from hopmm.readers.stretches import STRETCH_KEYS, Stretch, read_stretch
+from hopmm.readers.values import as_label, as_list, as_text, refuse_lookalikes
 from hopmm.rows import Row
 
 TURN_KEYS = ('conversations', 'messages')
-_PLACEHOLDER = re.compile(r'<(?:image|video)>')
 
 _MEDIA_KEYS = ('image', 'images', 'video', 'videos')
 _LABELS = ('clip', 'drive', 'tag')
 _OWN_KEYS = {'id', 'system', 'start', 'end', *TURN_KEYS, *_MEDIA_KEYS, *_LABELS}
-_ROLES = {'human': 'user', 'gpt': 'assistant'}
-_PLACEHOLDER_WITH_BREAK = re.compile(r'<(?:image|video)>\n?')
-_OUTER_PLACEHOLDER = re.compile(r'^<(?:image|video)>|<(?:image|video)>$')
+_OPTION_KEYS = ('chat_template_kwargs', 'mm_processor_kwargs')
 _NUSCENES_CAMERA = re.compile(r'/(CAM_(?:FRONT|BACK)(?:_LEFT|_RIGHT)?)/')
 
 
@@ -46,91 +49,107 @@ class RowNames:
 
 
 def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
-    """A record for each question. With several, their ids are `NAME:1`, `NAME:2` and so on."""
-    cells = row.cells
-    media = next(filter(None, (as_list(cells.get(key)) for key in ('images', 'image'))), [])
-    media = media + next(filter(None, (as_list(cells.get(key)) for key in ('videos', 'video'))), [])
-    in_messages: list = []
-    exchanges = _exchanges(cells, in_messages)
-    # A video may be given as the list of its frames.
-    entries = [[source.find(_path_of(x)) for x in as_list(entry)] for entry in media or in_messages]
-    marks = [len(_PLACEHOLDER.findall(question)) for question, _ in exchanges]
-    if not entries and any(_OUTER_PLACEHOLDER.search(q.strip()) for q, _ in exchanges):
-        raise UserError('a question has a placeholder, and the row has no image or video')
-    if media and in_messages and len(media) != len(in_messages):
-        raise UserError('the messages and the row name different files; name them in one place')
-    if sum(marks) > len(entries) > 0:
-        source.notes['rows with more placeholders than files, the rest kept as text'] += 1
+    """A record for each question, but for those whose answer is marked as not to be learnt.
 
-    start, end = (as_seconds(cells.get(key), key) for key in ('start', 'end'))
+    With several questions, the ids are `NAME:1`, `NAME:2` and so on.
+    """
+    cells = row.cells
+    check_row(cells)
+    messages = _messages_of(cells, source.notes)
+    attachments = [
+        each._replace(files=list(map(source.find, each.files)))
+        for each in _attachments_of(cells, messages)
+    ]
+    start, end = _stretch_of(cells, attachments, messages)
+    placed = place_files(messages, attachments, source.notes)
+    if messages[0].role == 'system':  # templates have no place of their own for it
+        (system, _), (question, files) = placed[:2]
+        messages, placed = messages[1:], [(f'{system.strip()}\n{question}', files), *placed[2:]]
     labels: dict[str, Any] = {key: as_label(cells.get(key), key) for key in _LABELS}
     fields = {key: value for key, value in cells.items() if key not in _OWN_KEYS}
-    turns, unplaced = [], len(entries)
-    for number, (question, answer) in enumerate(exchanges, start=1):
-        if unplaced:
-            question, placed = _PLACEHOLDER_WITH_BREAK.subn('', question, count=unplaced)
-            unplaced -= placed
-        # With a placeholder for each file, a turn does not see those that later turns bring.
-        shown = entries[: len(entries) - unplaced] if sum(marks) == len(entries) else entries
-        files = [file for entry in shown for file in entry]
-        turns.append(
-            Record(
-                id=name if len(exchanges) == 1 else f'{name}:{number}',
-                origin=row.origin if len(exchanges) == 1 else f'{row.origin}, turn {number}',
-                footage=Footage.of(files, start, end, cameras=_cameras_of(files)),
-                question=as_text(question, 'question'),
-                references=[] if answer is None else [as_text(answer, 'answer')],
-                fields=fields,
-                **labels,
-            )
+    if not attachments:
+        refuse_lookalikes(fields, Footage.of([], start, end))
+
+    history: list[tuple[str, str]] = []
+    follows, is_single = None, len(messages) <= 2
+    for index in range(0, len(messages), 2):
+        number, (question, files) = index // 2 + 1, placed[index]
+        reply = messages[index + 1] if index + 1 < len(messages) else Message('assistant', '', [])
+        cameras = _cameras_of(files)
+        turn = Record(
+            id=name if is_single else f'{name}:{number}',
+            origin=row.origin if is_single else f'{row.origin}, turn {number}',
+            footage=Footage.of(files, start, end, cameras=cameras) if files else Footage(),
+            question='',
+            references=[as_text(reply.text, 'answer')] if reply.text.strip() else [],
+            history=history or (),
+            follows=follows,
+            fields=fields,
+            **labels,
         )
-    refuse_lookalikes(fields, turns[-1].footage)
-    return as_conversation(turns)
-
-
-def _exchanges(cells: Mapping[str, Any], media: list) -> list[tuple[str, str | None]]:
-    """(question, answer) pairs. Files that the messages themselves name are added to `media`."""
-    messages = cells.get('conversations') or cells.get('messages')
-    if not isinstance(messages, list) or not all(isinstance(m, Mapping) for m in messages):
-        raise UserError('"conversations" or "messages" must list the turns')
-    roles = [str(message.get('from') or message.get('role')) for message in messages]
-    texts = [_text_of(message.get('value', message.get('content')), media) for message in messages]
-    system = as_label(cells.get('system'), 'system')
-    if roles[:1] == ['system']:
-        system, roles, texts = texts[0].strip(), roles[1:], texts[1:]
-    for number, role in enumerate(roles):
-        due = ('user', 'assistant')[number % 2]
-        if _ROLES.get(role, role) != due:
-            raise UserError(f"a message from {role!r} stands where the {due}'s is due")
-    if not texts:
-        raise UserError('the conversation has no question')
-    if system:  # templates have no place of their own for it
-        texts[0] = f'{system}\n{texts[0]}'
-    answers = [text if text.strip() else None for text in texts[1::2]]
-    return list(zip(texts[::2], [*answers, None], strict=False))
-
-
-def _text_of(content: Any, media: list) -> str:
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else as_label(content, 'content') or ''
-    text = ''
-    for part in content:
-        kind = part.get('type') if isinstance(part, Mapping) else None
-        if kind == 'text':
-            text += _text_of(part.get('text'), media)
-        elif kind in ('image', 'image_url', 'video'):
-            text += '<image>'
-            if file := part.get(kind) or part.get('path') or part.get('url'):
-                media.append(file)
+        if is_single and not question.strip() and len(cameras) == len(CAMERAS):
+            turn = keep_empty_question(source, turn)
         else:
-            raise UserError(f'a message may hold text, image and video parts, not {part!r:.60}')
-    return text
+            turn = turn._replace(question=as_text(question, 'question'))
+        history = [*history, (turn.question, turn.references[0] if turn.references else '')]
+        follows = turn.id if reply.is_learnt else None
+        if reply.is_learnt:
+            yield turn
+        else:
+            source.notes['answers marked as not to be learnt, which are history only'] += 1
 
 
-def _path_of(file: Any) -> str:
-    """Hugging Face's datasets and OpenAI's messages wrap it in a dict."""
-    path = file.get('path') or file.get('url') if isinstance(file, Mapping) else file
-    return as_text(path, 'image')
+def _messages_of(cells: Mapping[str, Any], notes: Counter[str]) -> list[Message]:
+    """Perhaps a system message, and then questions and answers in turn."""
+    first, second = map(cells.get, TURN_KEYS)
+    messages = read_messages(first or second, notes)
+    if first and second and read_messages(second, Counter()) != messages:
+        raise UserError('"conversations" and "messages" differ; keep one of them')
+    has_system = bool(messages) and messages[0].role == 'system'
+    for number, message in enumerate(messages[has_system:]):
+        if message.role != (due := ('user', 'assistant')[number % 2]):
+            spelt = (first or second or [])[number + has_system]
+            role = spelt.get('from') or spelt.get('role')
+            raise UserError(f"a message from {role!r} stands where the {due}'s is due")
+    if not messages[has_system:]:
+        raise UserError('the conversation has no question')
+    for key in () if has_system else ('system', 'system_prompt'):
+        if system := as_label(cells.get(key), key):
+            check_marks(system)
+            return [Message('system', system, []), *messages]
+    return messages
+
+
+def _attachments_of(cells: Mapping[str, Any], messages: list[Message]) -> list[Attachment]:
+    in_row = []
+    for kind in ('image', 'video'):
+        one, many = as_list(cells.get(kind)), as_list(cells.get(f'{kind}s'))
+        if one and many and one != many:
+            raise UserError(f'"{kind}" and "{kind}s" name different files; keep one of them')
+        in_row += [as_attachment(kind, entry) for entry in many or one]
+    for attachment in in_row:
+        if not attachment.files:
+            raise UserError(f'an entry of "{attachment.kind}s" names no file')
+    parts = [part for message in messages for part in message.media_parts]
+    in_parts = [part for part in parts if part.files]
+    if in_row and in_parts and len(in_row) != len(in_parts):
+        raise UserError('the messages and the row name different files; name them in one place')
+    if not in_row and 0 < len(in_parts) < len(parts):
+        raise UserError('an image or video part names no file')
+    return in_row or in_parts
+
+
+def _stretch_of(
+    cells: Mapping[str, Any], attachments: list[Attachment], messages: list[Message]
+) -> Stretch:
+    parts = [part for message in messages for part in message.media_parts]
+    options = [each.options for each in (*attachments, *parts) if each.options]
+    if any(is_video(file) for attachment in attachments for file in attachment.files):
+        options += [cells[key] for key in _OPTION_KEYS if isinstance(cells.get(key), Mapping)]
+        return read_stretch(cells, *options)
+    # Beside frames, a row's other times may say where they were cut from.
+    own = [{key: each.get(key) for key in STRETCH_KEYS} for each in options]
+    return read_stretch({key: cells.get(key) for key in ('start', 'end')}, *own)
 
 
 def _cameras_of(files: list[str]) -> list[str]:

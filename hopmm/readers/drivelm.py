@@ -10,7 +10,10 @@ from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text
 from hopmm.rows import Row
 
-_CAMERAS = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
+EMPTY_QUESTION = 'empty_question'
+"""A field, so that the row is still read once it is converted to a table."""
+
+CAMERAS = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
 
 
 def read_drivelm(source: Source) -> Entries:
@@ -25,24 +28,32 @@ def read_drivelm(source: Source) -> Entries:
     return source.convert(to_records)
 
 
+def keep_empty_question(source: Source, record: Record) -> Record:
+    """The validation file has one, and a submission must have every id."""
+    source.notes['empty questions, which keep their ids and get an empty answer'] += 1
+    return record._replace(question='', fields={**record.fields, EMPTY_QUESTION: True})
+
+
 def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> Entries:
     paths = _section(key_frame, 'image_paths', 'it')
-    files = [source.find(as_text(paths.get(camera), camera)) for camera in _CAMERAS]
-    footage = Footage.of(files, cameras=_CAMERAS)
+    files = [source.find(as_text(paths.get(camera), camera)) for camera in CAMERAS]
+    footage = Footage.of(files, cameras=CAMERAS)
     for number, (stage, pair) in enumerate(_pairs(_section(key_frame, 'QA', 'it'))):
         origin = f'{source.path}, frame {frame}, question {number + 1}'
+        is_empty = isinstance(pair.get('Q'), str) and not pair['Q'].strip()
         try:
-            yield Record(
+            record = Record(
                 id=f'{scene}_{frame}_{number}',
                 origin=origin,
                 footage=footage,
-                question=as_text(pair.get('Q'), 'Q'),
+                question='' if is_empty else as_text(pair.get('Q'), 'Q'),
                 references=[as_text(answer, 'A') for answer in as_list(pair.get('A'))],
                 clip=frame,
                 drive=scene,
                 tag=stage,
                 fields={k: v for k, v in pair.items() if k not in ('Q', 'A') and v is not None},
             )
+            yield keep_empty_question(source, record) if is_empty else record
         except UserError as error:
             yield Problem(origin, str(error))
 

@@ -1,6 +1,7 @@
 """Tells a file's format, and makes the checks that all formats share."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -14,11 +15,12 @@ from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
 from hopmm.readers.conversations import TURN_KEYS, read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
-from hopmm.readers.lingoqa import read_lingoqa
+from hopmm.readers.embedded import with_embedded_paths
+from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.table import read_table
-from hopmm.rows import column_name, is_spreadsheet, is_workbook, read_rows
+from hopmm.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
 
 NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'
 
@@ -46,6 +48,7 @@ class RecordFile:
         format: A name from `FORMATS`. By default the first row tells.
         media_root: Where relative paths start. By default the file's folder.
         split: A BDD-X list, a part of DRAMA, or a workbook's sheet.
+        encoding: Of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252.
     """
 
     def __init__(
@@ -54,22 +57,27 @@ class RecordFile:
         format: str | None = None,
         media_root: str | os.PathLike | None = None,
         split: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.path = _match_case(Path(path))
         if media_root is not None and not os.path.isdir(media_root):
             raise UserError(f'{self.path}: its media_root {media_root} is no folder')
-        rows = read_rows(self.path, split)
+        notes: Counter[str] = Counter()
+        rows = read_rows(self.path, split, encoding, notes)
+        if is_parquet(self.path):
+            rows = with_embedded_paths(self.path, rows)
         head = list(islice(rows, 20))
         if not head:
             raise UserError(f'{self.path}: the file has no rows')
-        self.format = format or _detect(next((row.cells for row in head if row.cells), {}))
+        first = next((row.cells for row in head if row.cells), {})
+        self.format = format or _detect(first, is_spreadsheet(self.path))
         if self.format not in FORMATS:
             raise UserError(f'unknown format {format!r}; the formats are {", ".join(FORMATS)}')
         is_bddx_csv = self.format == 'bddx' and is_spreadsheet(self.path)
         if split and not (is_bddx_csv or self.format == 'drama' or is_workbook(self.path)):
             raise UserError(f'{self.path} has no parts for `split`; see `hopmm data split`')
         root = os.fspath(self.path.parent if media_root is None else media_root)
-        self.source = Source(self.path, chain(head, rows), root, split)
+        self.source = Source(self.path, chain(head, rows), root, split, notes)
 
     def entries(self, needs_files: bool = True, needs_answers: bool = True) -> Entries:
         """A record for each question and a problem for each bad row, in the file's order."""
@@ -131,13 +139,14 @@ def read_records(
     return list(file.records(needs_files=needs_files, needs_answers=needs_answers))
 
 
-def _detect(cells: dict[str, Any]) -> str:
+def _detect(cells: dict[str, Any], spreadsheet: bool) -> str:
     names = set(map(column_name, cells))
     if 'input.video' in names:
         return 'bddx'
     if 's3_fileurl' in names:
         return 'drama'
-    images = cells.get('images')
+    # An empty cell would pass as a list of LingoQA's frames.
+    images = from_spreadsheet(cells).get('images') or None if spreadsheet else cells.get('images')
     in_images = isinstance(images, list) and all(str(x).startswith('images/') for x in images)
     if in_images and names >= {'question_id', 'segment_id'} and 'id' not in names:
         return 'lingoqa'
@@ -149,8 +158,10 @@ def _detect(cells: dict[str, Any]) -> str:
         return 'messages'
     turns = cells.get('conversations')
     video = cells.get('video') or cells.get('image')
-    # DriveGPT4's rows name no file: their frames follow from the id.
+    # DriveGPT4's rows name no file: their frames follow from the id, or from `idx_list`.
     is_bddx = 'bddx' in str(video).lower() if video else '<video>' in str(turns)
+    if cells.get('idx_list') and not cells.get('video') and '<video>' in str(turns):
+        return 'bddx'
     return 'bddx' if is_bddx and isinstance(turns, list) and len(turns) >= 4 else 'llava'
 
 

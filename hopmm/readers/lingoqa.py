@@ -1,14 +1,17 @@
-"""LingoQA's parquet files, beside `images/` or `images.zip`."""
+"""LingoQA's parquet files or spreadsheets made of them, beside `images/` or `images.zip`."""
 
 import os
 from functools import lru_cache
+from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
-from hopmm.readers.values import as_list, as_text
-from hopmm.rows import Row
+from hopmm.readers.values import as_list, as_text, spelt_answers, split_paths
+from hopmm.rows import Row, column_name, is_spreadsheet
+
+_COLUMNS = ('question_id', 'segment_id', 'images', 'question', 'answer')
 
 
 def lingoqa_id(question_id: str, segment_id: str) -> str:
@@ -16,7 +19,7 @@ def lingoqa_id(question_id: str, segment_id: str) -> str:
 
 
 def read_lingoqa(source: Source) -> Entries:
-    images = _image_folder(source.media_root)
+    images, spreadsheet = _image_folder(source.media_root), is_spreadsheet(source.path)
 
     @lru_cache(maxsize=2**15)
     def locate(paths: tuple[str, ...]) -> Footage:
@@ -24,7 +27,7 @@ def read_lingoqa(source: Source) -> Entries:
         return Footage.of([f'{images}/{path}' for path in inner])
 
     def to_record(row: Row, position: int) -> list[Record]:
-        fields = row.cells  # what is left of them
+        fields = from_spreadsheet(row.cells) if spreadsheet else row.cells  # what is left of them
         question_id = fields['question_id'] = as_text(fields.get('question_id'), 'question_id')
         segment_id = as_text(fields.pop('segment_id', None), 'segment_id')
         if not (paths := fields.pop('images', None)) or not isinstance(paths, list):
@@ -40,6 +43,14 @@ def read_lingoqa(source: Source) -> Entries:
     entries = source.convert(to_record)
     is_training = 'train' in source.path.stem.lower()
     return _number_repeats(source, entries) if is_training else _merge_references(source, entries)
+
+
+def from_spreadsheet(row: dict[str, Any]) -> dict[str, Any]:
+    """The cells as the parquet file has them."""
+    cells = {column_name(k) if column_name(k) in _COLUMNS else k: v for k, v in row.items()}
+    if isinstance(cells.get('images'), str):
+        cells['images'] = [path.replace('\\', '/') for path in split_paths(cells['images'])]
+    return {**cells, 'answer': spelt_answers(cells.get('answer'))}
 
 
 def _merge_references(source: Source, entries: Entries) -> Entries:

@@ -5,10 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import QUOTED
 from hopmm.media import Footage
+from hopmm.media.footage import is_video
+from hopmm.readers.chat_keys import check_table_row, is_false
+from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
+from hopmm.readers.stretches import read_stretch
 from hopmm.readers.values import (
     as_history,
     as_label,
@@ -17,7 +20,9 @@ from hopmm.readers.values import (
     as_text,
     is_blank,
     refuse_lookalikes,
+    spelt_answers,
     spelt_list,
+    split_paths,
 )
 from hopmm.rows import Row, column_name, is_spreadsheet
 
@@ -26,8 +31,6 @@ _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 
 _COLUMNS |= _VIDEO_AND_TIMING
 _NAMES = {name: name for name in _COLUMNS}
 _NAMES |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
-# After a suffix only, since a name may hold any of these separators.
-_BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
 
 
 def read_table(source: Source) -> Entries:
@@ -46,16 +49,20 @@ def read_table(source: Source) -> Entries:
         names_frames |= 'images' in cells or 'video' in cells
         if spreadsheet:
             _unpack_lists(cells)
-        footage = locate(*_footage_arguments(cells))
+        footage = locate(*_footage_arguments(cells, fields))
         if fields:
             refuse_lookalikes(fields, footage)
+            check_table_row(fields, cells.get('question'), cells.get('answer'))
+            if is_false(fields.get('label')):  # in a table it may as well be the user's own
+                source.notes['rows with a false "label", whose answers count like any other'] += 1
+        is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
         if not footage.files and is_blank(cells.get('images')):
             source.notes['rows with nothing under "images", read as text only'] += 1
         record = Record(
             id=as_label(cells.get('id'), 'id') or str(position),
             origin=row.origin,
             footage=footage,
-            question=as_text(cells.get('question'), 'question'),
+            question='' if is_unasked else as_text(cells.get('question'), 'question'),
             references=[as_text(answer, 'answer') for answer in as_list(cells.get('answer'))],
             history=as_history(cells['history']) if 'history' in cells else [],
             clip=as_label(cells.get('clip'), 'clip'),
@@ -63,6 +70,8 @@ def read_table(source: Source) -> Entries:
             tag=as_label(cells.get('tag'), 'tag'),
             fields=fields,
         )
+        if is_unasked:
+            record = keep_empty_question(source, record)
         if follows := as_label(cells.get('follows'), 'follows'):
             if earlier is None or earlier.id != follows or record.history:
                 raise UserError(
@@ -100,37 +109,28 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _unpack_lists(cells: dict[str, Any]) -> None:
     if isinstance(cells.get('images'), str) and cells['images'].strip():
-        cells['images'] = _split_paths(cells['images'])
+        cells['images'] = split_paths(cells['images'])
     for name in cells.keys() & ('times', 'cameras', 'history'):
         if (spelt := spelt_list(cells[name])) is not None:
             cells[name] = spelt
         elif name != 'history' and isinstance(cells[name], str) and cells[name].strip():
             cells[name] = re.split(r'[;|\n]', cells[name])
-    # Of text only: [120, 40] is one answer, a point.
-    if (spelt := spelt_list(cells.get('answer'))) and all(isinstance(x, str) for x in spelt):
-        cells['answer'] = spelt
+    if 'answer' in cells:
+        cells['answer'] = spelt_answers(cells['answer'])
 
 
-@lru_cache(maxsize=2**10)
-def _split_paths(cell: str) -> list[str]:
-    if cell.lstrip().startswith('['):
-        # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
-        names = QUOTED.findall(cell)
-        if names or not cell.strip('[] '):
-            return [(double or single).replace('\\\\', '\\') for double, single in names]
-    return [name for name in _BETWEEN_IMAGES.sub('\\1\n', cell).split('\n') if name.strip()]
-
-
-def _footage_arguments(cells: dict[str, Any]) -> tuple:
+def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
     """Those of `Footage.of`, hashable."""
     images, video = as_list(cells.get('images')), as_list(cells.get('video'))
     files = (*images, *video)
     for file in files:
         if not isinstance(file, str):
             raise UserError(f'"images" and "video" take paths, not {file!r:.70}')
-    if _VIDEO_AND_TIMING.isdisjoint(cells):
+    has_video = bool(video) or any(map(is_video, files))
+    if not has_video and _VIDEO_AND_TIMING.isdisjoint(cells):
         return (files,)
-    start, end = (as_seconds(cells.get(name), name) for name in ('start', 'end'))
+    bounds = {name: cells.get(name) for name in ('start', 'end')}
+    start, end = read_stretch(bounds, fields if has_video else {})
     times = tuple(as_seconds(time, 'times') for time in as_list(cells.get('times')))
     cameras = tuple(as_text(camera, 'cameras') for camera in as_list(cells.get('cameras')))
     return files, start, end, times, cameras, bool(video)

@@ -5,24 +5,26 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import is_findings_column
+from hopmm.findings.cells import QUOTED, is_findings_column
 from hopmm.findings.listed import as_entries
 from hopmm.limits import MAX_CHARACTERS
 from hopmm.media import Footage
 from hopmm.rows import column_name
 
-# A comma before exactly three digits may separate thousands, and so is no decimal mark here.
-_SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?!\d{3}\b)\d+)?|\.\d+)\s*s?')
+# A comma before exactly three digits may separate thousands, unless it is in 00:00:02,500.
+_SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?(2)|(?!\d{3}\b))\d+)?|\.\d+)\s*s?')
 _STRING = r'"(?:[^"\\]|\\.)*"|' r"'(?:[^'\\]|\\.)*'"
 _STRINGS = re.compile(rf'\[\s*(?:(?:{_STRING})\s*)+\]')
-# As fields, these would silently turn a row into a question without frames, or about a whole video.
+# As fields, these would silently turn a row into a question without frames.
 _LIKE_FRAMES = re.compile(
     r'(img|image|picture|photo|frame|video)s?(_?(path|file|name|url)s?|_?\d+)?'
 )
-_LIKE_TIMES = re.compile(r'(start|end|begin|stop)([_(].*|time)?|(t|time)_(start|end)')
+# After a suffix only, since a name may hold any of these separators.
+_BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
 
 
 def is_blank(value: Any) -> bool:
@@ -115,14 +117,25 @@ def spelt_list(cell: Any) -> list | None:
     return None
 
 
+def spelt_answers(cell: Any) -> Any:
+    """A spreadsheet's cell, or the references that it lists. [120, 40] is one answer, a point."""
+    spelt = spelt_list(cell)
+    return spelt if spelt and all(isinstance(x, str) for x in spelt) else cell
+
+
+@lru_cache(maxsize=2**10)
+def split_paths(cell: str) -> list[str]:
+    """The images that a spreadsheet's cell lists."""
+    if cell.lstrip().startswith('['):
+        # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
+        names = QUOTED.findall(cell)
+        if names or not cell.strip('[] '):
+            return [(double or single).replace('\\\\', '\\') for double, single in names]
+    return [name for name in _BETWEEN_IMAGES.sub('\\1\n', cell).split('\n') if name.strip()]
+
+
 def refuse_lookalikes(fields: Mapping[str, Any], footage: Footage) -> None:
-    """Refuses a field that was plainly meant to say which frames to show."""
-    if not footage.files:
-        pattern, remedy = _LIKE_FRAMES, 'give the files under "images" or "video"'
-    elif footage.video and footage.start is None and footage.end is None:
-        pattern, remedy = _LIKE_TIMES, 'give the seconds under "start" and "end"'
-    else:
-        return
-    for key, value in fields.items():
-        if value and pattern.fullmatch(column_name(key)):
-            raise UserError(f'"{key}" is not read; {remedy}')
+    """Refuses a field that was plainly meant to give the frames of a row that has none."""
+    for key, value in () if footage.files else fields.items():
+        if value and _LIKE_FRAMES.fullmatch(column_name(key)):
+            raise UserError(f'"{key}" is not read; give the files under "images" or "video"')

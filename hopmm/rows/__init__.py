@@ -1,5 +1,6 @@
 """From a file of rows, however it was saved, to dicts. What the columns mean is not known here."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,17 +9,26 @@ from hopmm.rows.delimited import read_delimited
 from hopmm.rows.json_rows import read_json
 from hopmm.rows.parquet import read_parquet
 from hopmm.rows.row import Row, column_name
+from hopmm.rows.text import read_text
 from hopmm.rows.workbook import read_workbook
 
-__all__ = ['Row', 'column_name', 'is_spreadsheet', 'is_workbook', 'read_rows']
+__all__ = ['Row', 'column_name', 'is_parquet', 'is_spreadsheet', 'is_workbook', 'read_rows']
 
 _WORKBOOKS = ('.xlsx', '.xlsm')
 _DELIMITED = ('.csv', '.tsv', '.tab', '.txt')  # Excel saves TSV as .txt
 _JSON = ('.json', '.jsonl', '.ndjson')
 
 
-def read_rows(path: Path, sheet: str | None = None) -> Iterator[Row]:
-    """The suffix chooses the reader. A fault of one row is yielded; one of the file is raised."""
+def read_rows(
+    path: Path,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    notes: Counter[str] | None = None,
+) -> Iterator[Row]:
+    """The suffix chooses the reader. A fault of one row is yielded; one of the file is raised.
+
+    `encoding` and `notes` are `read_text`'s.
+    """
     suffix = path.suffix.lower()
     try:
         path.open('rb').close()
@@ -27,14 +37,18 @@ def read_rows(path: Path, sheet: str | None = None) -> Iterator[Row]:
             f'{path}: {error.strerror}; check the path, and $HOPMM_DATA for the shipped configs'
         ) from error
     if suffix in _JSON:
-        return read_json(path)
+        return read_json(path, read_text(path, encoding, notes))
     if suffix in _DELIMITED:
-        return read_delimited(path)
+        return read_delimited(path, read_text(path, encoding, notes))
     if suffix in _WORKBOOKS:
         return read_workbook(path, sheet)
-    if suffix == '.parquet':
+    if is_parquet(path):
         return read_parquet(path)
     raise UserError(f'{path}: save the table as .jsonl, .json, .csv, .tsv, .xlsx or .parquet')
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == '.parquet'
 
 
 def is_workbook(path: Path) -> bool:

@@ -14,8 +14,8 @@ from hopmm.rows.text import lines_of, read_text
 _QUOTING = 'a cell that starts with a quote must end with one, and a quote inside is written twice'
 
 
-def read_delimited(path: Path) -> Iterator[Row]:
-    text = read_text(path)
+def read_delimited(path: Path, text: str | None = None) -> Iterator[Row]:
+    text = read_text(path) if text is None else text
     for top, line in enumerate(islice(lines_of(text), HEADER_WITHIN)):
         for delimiter in ',;\t|':
             with suppress(csv.Error):

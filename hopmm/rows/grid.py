@@ -23,8 +23,8 @@ def is_header(cells: list[Any]) -> bool:
     return len(_LANDMARKS.intersection(_keys(cells))) >= 2
 
 
-def under_header(lines: Lines) -> Iterator[Row]:
-    """The first line is the header."""
+def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:
+    """The first line is the header. `is_trimmed`: empty cells at a line's end are not stored."""
     header_origin, header, *_ = next(lines)
     names = ['' if str(cell).startswith('Unnamed: ') else str(cell).strip() for cell in header]
     keys = _keys([name for name in names if name])
@@ -33,6 +33,8 @@ def under_header(lines: Lines) -> Iterator[Row]:
     first = next(index for index, name in enumerate(names) if name)  # before it, pandas' index
     unnamed = [index for index, name in enumerate(names) if index > first and not name]
     corner, header_keys = names[first].lower(), _keys(list(header))
+    # Other columns are not padded: fields count in the digests that saved runs resume by.
+    padded = [name for name in names if is_trimmed and column_name(name) in _LANDMARKS]
     for line in lines:
         if isinstance(line, Row):
             yield line
@@ -58,6 +60,8 @@ def under_header(lines: Lines) -> Iterator[Row]:
         else:
             named = dict(zip(names, cells, strict=False))
             named.pop('', None)
+            for name in padded:
+                named.setdefault(name, '')
             yield Row(origin, named)
 
 

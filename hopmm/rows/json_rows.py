@@ -12,12 +12,14 @@ from hopmm.rows.text import lines_of, read_text
 
 _SPACE = re.compile(r'\s*')
 _OPENS_LIST = re.compile(r'\s*\[')
+_LIST_A_LINE = re.compile(r'\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]')
 _OPENS_INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*[\r\n]')
 
 
-def read_json(path: Path) -> Iterator[Row]:
-    text = read_text(path)
-    if _OPENS_LIST.match(text) or _OPENS_INDENTED_OBJECT.match(text):
+def read_json(path: Path, text: str | None = None) -> Iterator[Row]:
+    text = read_text(path) if text is None else text
+    is_list = _OPENS_LIST.match(text) and not _LIST_A_LINE.match(text)
+    if is_list or _OPENS_INDENTED_OBJECT.match(text):
         return _read_document(path, text)
     return _read_lines(str(path), text)
 
@@ -28,7 +30,7 @@ def _read_lines(path: str, text: str) -> Iterator[Row]:
             continue
         origin = f'{path}, line {number}'
         try:
-            yield _as_row(origin, _DECODER.decode(line))
+            yield _as_row(origin, _DECODER.decode(line), 'line')
         except json.JSONDecodeError as error:
             yield Row(origin, {}, f'not JSON ({error.msg}, column {error.pos + 1})')
         except (ValueError, RecursionError) as error:
@@ -42,7 +44,7 @@ def _read_document(path: Path, text: str) -> Iterator[Row]:
     try:
         while text[position : position + 1] != (']' if opening else ''):
             value, position = _DECODER.raw_decode(text, position)
-            yield _as_row(f'{path}, item {number}', value)
+            yield _as_row(f'{path}, item {number}', value, 'item')
             position, number = _skip(text, position), number + 1
             if opening and text.startswith(',', position):
                 position = _skip(text, position + 1)
@@ -61,8 +63,10 @@ def _skip(text: str, position: int) -> int:
     return space.end() if space else position
 
 
-def _as_row(origin: str, value: Any) -> Row:
-    return Row(origin, value) if isinstance(value, dict) else Row(origin, {}, 'not a JSON object')
+def _as_row(origin: str, value: Any, unit: str) -> Row:
+    if isinstance(value, dict):
+        return Row(origin, value)
+    return Row(origin, {}, f'not a JSON object; each {unit} must be an object, with named columns')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

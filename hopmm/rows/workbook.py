@@ -1,7 +1,7 @@
 """Excel's xlsx."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +12,7 @@ from hopmm.errors import UserError, first_line
 from hopmm.extras import import_extra
 from hopmm.rows.grid import HEADER_WITHIN, NO_HEADER, is_header, under_header
 from hopmm.rows.row import Row
+from hopmm.rows.workbook_parts import scan_parts
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')
 
@@ -29,6 +30,7 @@ class _NotText:
 def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
     load = import_extra('openpyxl', 'tables', f'{path}: Excel').load_workbook
     try:
+        merged = scan_parts(path)
         # The second view tells an empty cell from a formula that was never calculated.
         with (
             closing(load(path, read_only=True, data_only=True)) as values,
@@ -36,14 +38,39 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
         ):
             sheet, top = _choose_sheet(path, values, sheet)
             rows = zip(_rows_of(values[sheet]), _rows_of(formulas[sheet]), strict=True)
+            shown = (list(map(_as_shown, *views)) for views in rows)
+            ranges = merged.get(values[sheet]._worksheet_path, [])
+            lines = _fill_merged(islice(enumerate(shown, start=1), top, None), ranges, top + 1)
             yield from under_header(
-                (f'{path}, row {number}', list(map(_as_shown, *views)))
-                for number, views in islice(enumerate(rows, start=1), top, None)
+                ((f'{path}, row {number}', cells) for number, cells in lines), is_trimmed=True
             )
     except UserError:
         raise
     except Exception as error:  # whatever its zip and XML parsers meet
         raise UserError(f'{path}: cannot be read as a workbook: {first_line(error)}') from error
+
+
+def _fill_merged(
+    lines: Iterable[tuple[int, list]], ranges: list[str], header: int
+) -> Iterator[tuple[int, list]]:
+    """A merged cell below the header holds for all its rows, in its first column."""
+    from openpyxl.utils import range_boundaries
+
+    starting: dict[int, list[tuple[int, int]]] = {}
+    for column, first, _, last in map(range_boundaries, ranges):
+        if first > header:
+            starting.setdefault(first, []).append((column - 1, last))
+    held: dict[int, tuple[Any, int]] = {}  # by column: the value, and its last row
+    for number, cells in lines:
+        held = {column: entry for column, entry in held.items() if entry[1] >= number}
+        # A row with nothing of its own only makes the one above it taller.
+        has_own = any(cell != '' for column, cell in enumerate(cells) if column not in held)
+        for column, (value, _) in held.items():
+            cells += [''] * (column + 1 - len(cells))
+            cells[column] = value if has_own else ''
+        for column, last in starting.get(number, ()):
+            held[column] = cells[column] if column < len(cells) else '', last
+        yield number, cells
 
 
 def _choose_sheet(path: Path, book: Any, name: str | None) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """From a config's data to the model: videos, mixes, and bad rows."""
 
+import json
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
+from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
 from hopmm.media import Footage
 from hopmm.models import HoP
@@ -115,6 +117,20 @@ def test_skipping_is_opt_in_bounded_and_as_if_the_rows_were_not_there(tmp_path, 
     assert losses == pytest.approx(train(clean, 'clean', 0))
     with pytest.raises(UserError, match='only training may skip'):
         runs.test(tiny_config(table, tmp_path, {'test_dataloader.dataset.max_bad_rows': 2}))
+
+
+def test_rows_without_an_answer_or_a_question_are_answered_with_max_bad_rows_set(tmp_path):
+    write_picture(tmp_path / 'a.png')
+    unlabelled = {**ROW, 'answer': None}
+    rows = [{**unlabelled, 'question': '', 'empty_question': True}, unlabelled, ROW]
+    table, out = write_rows(tmp_path / 't.jsonl', rows), tmp_path / 'out.jsonl'
+    options = {'test_dataloader.dataset.max_bad_rows': 1, 'test_cfg.out_file': str(out)}
+    runs.test(tiny_config(table, tmp_path / 'run', options))
+    answers = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [row['id'] for row in answers] == ['0', '1', '2']
+    assert answers[0]['answer'] == '' != answers[1]['answer'] == answers[2]['answer']
+    assert len(QADataset(write_rows(table, [unlabelled] * 2), max_bad_rows=1)) == 2
+    assert len(QADataset(write_rows(table, [unlabelled, ROW]), max_bad_rows=1)) == 1
 
 
 @pytest.mark.slow

@@ -1,0 +1,119 @@
+"""The keys of ms-swift, LLaMA-Factory and OpenAI's format that hopmm must not pass over."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.readers.values import is_blank
+
+WEIGHT_KEYS = ('loss', 'weight', 'loss_weight', 'loss_scale', 'train')
+
+_PREFERENCE = 'hopmm does no preference tuning; put the preferred answer into "messages"'
+_REFUSED = {
+    **dict.fromkeys(('tools', 'functions'), 'hopmm calls no tools'),
+    **dict.fromkeys(('audio', 'audios', 'ref_audios', 'audio_codes'), 'hopmm takes no audio'),
+    **dict.fromkeys(('chosen', 'chosen_messages', 'preferred_output'), _PREFERENCE),
+    **dict.fromkeys(
+        ('positive_messages', 'negative_messages', 'target_probs'), 'hopmm learns answers only'
+    ),
+}
+_REFUSED_IN_MESSAGE = {
+    **dict.fromkeys(('tool_calls', 'function_call', 'tool_call_id'), 'hopmm calls no tools'),
+    **dict.fromkeys(('audio', 'audios'), 'hopmm takes no audio'),
+    **dict.fromkeys(
+        ('reasoning', 'reasoning_content', 'thinking', 'refusal'), 'put its text into "content"'
+    ),
+    **dict.fromkeys(
+        ('image', 'images', 'image_url', 'video', 'videos', 'video_url'),
+        'give the files in the row, or as parts of "content"',
+    ),
+}
+_VERDICTS = ('label', 'kto_tag', 'kto_label', 'loss', 'weight', 'loss_weight', 'loss_scale')
+_BAD_IN_EXTRA_INFO = re.compile(r'(?i)kto_\w+["\']\s*:[^:]*?\b(false|0)\b')
+_OTHER_LAYOUTS = ('instruction', 'query', 'prompt', 'problem', 'conversation')
+_GROUNDING = re.compile(r'<ref-object>|<bbox>(?![^<]*</bbox>)')
+_UNREAD_MARK = re.compile(r'<(?:audio|start-image|cot-process)>|<(img|image|video)>[^<\n]+</\1>')
+
+
+def check_row(cells: Mapping[str, Any]) -> None:
+    """Of a conversation."""
+    for key in filter(cells.__contains__, _REFUSED):
+        # A single flag or number of such a name is someone's own column.
+        if is_given(cells[key]) and not isinstance(cells[key], int | float):
+            raise UserError(f'"{key}" is not read; {_REFUSED[key]}')
+    if is_given(history := cells.get('history')) and str(history).startswith('['):
+        raise UserError('"history" is not read; put the earlier turns into the conversation')
+    bad = [key for key in _VERDICTS if key in cells and is_false(cells[key])]
+    if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
+        bad.append('extra_info')
+    if bad:
+        raise UserError(
+            f'"{bad[0]}" marks the answer as one not to learn; leave the row out, or rename the '
+            'key if it means something else'
+        )
+    options = cells.get('chat_template_kwargs')
+    if isinstance(options, Mapping) and is_given(options.get('response_prefix')):
+        raise UserError('"response_prefix" in "chat_template_kwargs" is not read')
+
+
+def check_table_row(fields: Mapping[str, Any], question: Any, answer: Any) -> None:
+    """ms-swift reads `question` and `answer` too, so a table may have been made for it."""
+    for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS) if question is None else ():
+        if key in fields:
+            remedy = _REFUSED.get(key, 'use "question" and "answer", or "messages"')
+            raise UserError(f'"question" is missing, and "{key}" is not read; {remedy}')
+    if is_false(fields.get('kto_tag')):
+        raise UserError('"kto_tag" marks the answer as one not to learn; leave the row out')
+    if is_given(fields.get('objects')):
+        _refuse_grounding(f'{question} {answer}')
+    for kind in ('audio', 'video'):
+        for key in (kind, f'{kind}s'):
+            if is_given(fields.get(key)) and f'<{kind}>' in str(question):
+                raise UserError(f'"{key}" is not read, and the question has <{kind}>')
+
+
+def check_message(message: Mapping[str, Any]) -> None:
+    for key in filter(_REFUSED_IN_MESSAGE.__contains__, message):
+        if is_given(message[key]):
+            raise UserError(f'"{key}" in a message is not read; {_REFUSED_IN_MESSAGE[key]}')
+
+
+def check_marks(text: str) -> None:
+    """Refuses a mark that stands for something that hopmm does not read."""
+    if '<' in text:
+        _refuse_grounding(text)
+        if mark := _UNREAD_MARK.search(text):
+            raise UserError(
+                f'{mark[0]:.60} is not read; hopmm takes the files under "images" and "videos"'
+            )
+
+
+def is_learnt(message: Mapping[str, Any]) -> bool:
+    """Of an answer. Every answer that is learnt has the same weight."""
+    weights = {key: message[key] for key in WEIGHT_KEYS if not is_blank(message.get(key))}
+    for key, value in weights.items():
+        if not is_false(value) and str(value).lower() not in ('true', '1', '1.0'):
+            raise UserError(f'"{key}" is {value!r:.40}; an answer is learnt (1) or not (0)')
+    return not any(map(is_false, weights.values()))
+
+
+def is_false(value: Any) -> bool:
+    return isinstance(value, str | int | float) and (
+        str(value).strip().lower() in ('false', '0', '0.0')
+    )
+
+
+def is_given(value: Any) -> bool:
+    """Parquet fills in every key that any row has, and LLaMA-Factory spells no tools as "[]"."""
+    if isinstance(value, Mapping):
+        return any(map(is_given, value.values()))
+    return not is_blank(value) and value not in ([], '[]')
+
+
+def _refuse_grounding(text: str) -> None:
+    if mark := _GROUNDING.search(text):
+        raise UserError(
+            f'{mark[0]} stands for an entry of "objects", which is not read; write the names and '
+            'boxes into the text'
+        )

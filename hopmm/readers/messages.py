@@ -1,0 +1,96 @@
+"""A conversation's messages and their parts, in any of their spellings."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hopmm.errors import UserError
+from hopmm.readers import chat_keys
+from hopmm.readers.stretches import STRETCH_KEYS, read_stretch
+from hopmm.readers.values import as_label, as_list, as_text
+
+_ROLES = {'human': 'user', 'gpt': 'assistant', 'bot': 'assistant', 'developer': 'system'}
+_MESSAGE_KEYS = {'role', 'from', 'content', 'value', 'name', *chat_keys.WEIGHT_KEYS}
+_TEXT_TYPES = ('text', 'input_text', 'output_text')
+_MEDIA_TYPES = {'image': 'image', 'image_url': 'image', 'input_image': 'image'}
+_MEDIA_TYPES |= {'video': 'video', 'video_url': 'video'}
+_FILE_KEYS = ('image', 'image_url', 'video', 'video_url', 'value', 'path', 'url')
+_PART_KEYS = {'type', 'text', 'index', *_FILE_KEYS, *STRETCH_KEYS, 'duration'}
+_PART_KEYS |= {'detail', *chat_keys.WEIGHT_KEYS}
+
+
+class Attachment(NamedTuple):
+    """What one placeholder stands for."""
+
+    kind: str
+    """`image` or `video`."""
+    files: list[str]
+    """One, or the frames of a video."""
+    options: dict[str, Any]
+    """The keys beside its path, such as `video_start`."""
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+    """With `<image>` or `<video>` in the place of each such part."""
+    media_parts: list[Attachment]
+    """Those without files stand for files of the row."""
+    is_learnt: bool = True
+
+
+def read_messages(messages: Any, notes: Counter[str]) -> list[Message]:
+    if not isinstance(messages, list) or not all(isinstance(m, Mapping) for m in messages):
+        raise UserError('"conversations" or "messages" must list the turns')
+    return [_read_message(message, notes) for message in messages]
+
+
+def as_attachment(kind: str, entry: Any) -> Attachment:
+    """From a path, a list of frames, or a dict around either."""
+    options: dict[str, Any] = {}
+    while isinstance(entry, Mapping):
+        options |= {k: v for k, v in entry.items() if k not in _FILE_KEYS and v is not None}
+        entry = next(filter(None, map(entry.get, _FILE_KEYS)), None)
+    if isinstance(entry, list):
+        frames = [as_attachment('image', frame).files or [None] for frame in entry]
+        entry = [file for files in frames for file in files]
+    return Attachment(kind, [as_text(file, kind) for file in as_list(entry)], options)
+
+
+def _read_message(message: Mapping[str, Any], notes: Counter[str]) -> Message:
+    role = str(message.get('from') or message.get('role'))
+    role = _ROLES.get(role, role)
+    if others := {k: v for k, v in message.items() if k not in _MESSAGE_KEYS}:
+        chat_keys.check_message(others)
+        if any(read_stretch({k: v for k, v in others.items() if k in STRETCH_KEYS})):
+            raise UserError('a message has a start or an end; give them in the row or the part')
+        _note_unread(others, 'messages', notes)
+    content = message.get('content') if message.get('value') is None else message['value']
+    text, media_parts = '', []
+    for part in content if isinstance(content, list) else [{'type': 'text', 'text': content}]:
+        kind = part.get('type') if isinstance(part, Mapping) else None
+        if kind in _TEXT_TYPES:
+            words = part.get('value') if part.get('text') is None else part['text']
+            text += words if isinstance(words, str) else as_label(words, 'content') or ''
+        elif isinstance(kind, str) and kind in _MEDIA_TYPES:
+            text += f'<{_MEDIA_TYPES[kind]}>'
+            media_parts.append(as_attachment(_MEDIA_TYPES[kind], part))
+        else:
+            raise UserError(f'a message may hold text, image and video parts, not {part!r:.60}')
+        if len(part) > 2:
+            _check_part(part, role, notes)
+    chat_keys.check_marks(text)
+    return Message(role, text, media_parts, role != 'assistant' or chat_keys.is_learnt(message))
+
+
+def _check_part(part: Mapping[str, Any], role: str, notes: Counter[str]) -> None:
+    if role == 'assistant' and not chat_keys.is_learnt(part):
+        key = next(key for key in chat_keys.WEIGHT_KEYS if chat_keys.is_false(part.get(key)))
+        raise UserError(f'"{key}" on a part is not read; an answer is learnt whole or not at all')
+    _note_unread({k: v for k, v in part.items() if k not in _PART_KEYS}, 'parts', notes)
+
+
+def _note_unread(cells: Mapping[str, Any], holders: str, notes: Counter[str]) -> None:
+    for key, value in cells.items():
+        if chat_keys.is_given(value):
+            notes[f'{holders} with "{key}", which is not read'] += 1

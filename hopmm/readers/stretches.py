@@ -1,0 +1,95 @@
+"""Which seconds of a video a row asks about."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.readers.values import as_seconds, is_blank
+from hopmm.rows import column_name
+
+Stretch = tuple[float | None, float | None]
+
+STRETCH_KEYS = {'start': 'start', 'end': 'end', 'video_start': 'start', 'video_end': 'end'}
+
+_BOUNDS = {'start', 'starts', 'end', 'ends', 'begin', 'stop', 'finish', 'from', 'to', 'until'}
+_BOUNDS |= {'onset', 'offset', 'in', 'out'}
+_MOMENTS = {'t', 'ts', 'time', 'times', 'timestamp', 'timestamps', 'timecode', 'frame', 'second'}
+_MOMENTS |= {'seconds', 'sec', 'secs'}
+_SPANS = {'segment', 'segments', 'span', 'window', 'windows', 'interval', 'range', 'bounds'}
+_LENGTHS = {'duration', 'dur', 'length', 'len'}
+_QUALIFIERS = {'video', 'vid', 'clip', 'seg', 'event', 'relevant', 'at', 'of', 'point', 'pos'}
+_QUALIFIERS |= {'s', 'ms', 'msec', 'millis', 'us', 'min', 'minutes', 'hh', 'mm', 'ss', 'tc', 'pts'}
+_QUALIFIERS |= {'frames', 'idx', 'index', 'no', 'number', 'stamp'}
+_JOINED = re.compile(r'\b(t|time|clip|video|)(start|end|begin|stop)(time|sec|frame|ms|)\b')
+_TWO_NUMBERS = re.compile(r'\d\s*s?\s*(?:[-\u2013,;\s]|to)[\s\'"]*\d')
+_CLOCK_TIME = re.compile(r'\d{4}-\d\d-\d\d|(?<![.\d])\d{9}')  # a date, or Unix time
+
+
+def read_stretch(*places: Mapping[str, Any]) -> Stretch:
+    """From the keys of a video's row, and of the parts that name it.
+
+    A key that looks like a time and is not understood is refused, unless both ends are given.
+    """
+    given = [(k, v) for cells in places for k, v in cells.items() if not is_blank(v)]
+    bounds: dict[str, float | None] = {}
+    duration, unread = None, []
+    for key, value in given:
+        if bound := STRETCH_KEYS.get(column_name(key)):
+            seconds = as_seconds(value, key)
+            if bounds.setdefault(bound, seconds) != seconds:
+                raise UserError(f'"{key}" is {seconds:g} s, and the row gives another {bound} too')
+        elif column_name(key) == 'duration':
+            duration = value
+        else:
+            unread.append((key, value))
+    start, end = bounds.get('start'), bounds.get('end')
+    has_bound, length = start is not None or end is not None, None
+    # Alone, a duration may also be a word, such as "short".
+    if None in (start, end) and (start is not None or _has_digit(duration)):
+        length = as_seconds(duration, 'duration')
+    if length is not None and end is None:
+        end = (start or 0) + length
+    elif length is not None and end is not None and length < end:
+        raise UserError('"duration" counts from "start", and the row has only "end"')
+    if start is None or end is None:
+        _refuse_times(unread, has_bound)
+    return start, end
+
+
+def _refuse_times(cells: list[tuple[str, Any]], has_bound: bool) -> None:
+    for key, value in cells:
+        if _is_time(key, value, has_bound):
+            raise UserError(
+                f'"{key}" is not read; give the seconds under "start" and "end", or rename it '
+                'if it does not say what to show'
+            )
+
+
+def _is_time(key: str, value: Any, has_bound: bool) -> bool:
+    words = _words_of(key)
+    if not words <= _BOUNDS | _MOMENTS | _SPANS | _LENGTHS | _QUALIFIERS:
+        # "start_of_braking" may be one, and "stop_sign" with its yes or no is not.
+        opens_as_one = re.match(r'(start|end|begin|stop)[_(]', column_name(key))
+        return bool(opens_as_one) and not has_bound and _has_digit(value)
+    if not _has_digit(value):
+        return False
+    if words & _LENGTHS:  # alone, it is the whole video's
+        return has_bound
+    if words & _BOUNDS:
+        return True
+    if words & _MOMENTS:
+        return not _CLOCK_TIME.search(str(value))
+    return bool(words & _SPANS and _TWO_NUMBERS.search(str(value)))
+
+
+@lru_cache(maxsize=4096)
+def _words_of(key: str) -> frozenset[str]:
+    """`startTime (s)` and `starttime_s` both have start, time and s."""
+    spaced = re.sub(r'(?<=[a-z])(?=[A-Z])|[\W\d_]', ' ', key).lower()
+    return frozenset(_JOINED.sub(r'\1 \2 \3', spaced).split())
+
+
+def _has_digit(value: Any) -> bool:
+    return re.search(r'\d', str(value)) is not None

@@ -1,0 +1,38 @@
+"""What openpyxl's streaming mode does not give: limits on an xlsx's size, and its merged cells."""
+
+import re
+from pathlib import Path
+from zipfile import ZipFile
+
+from hopmm.errors import UserError
+from hopmm.limits import MAX_CELL_BYTES, MAX_WORKBOOK_BYTES
+
+_MERGED = re.compile(rb'mergeCell\s+ref=["\']([A-Z]+\d+:[A-Z]+\d+)')
+
+
+def scan_parts(path: Path) -> dict[str, list[str]]:
+    """Refuses a workbook past the limits. Returns each part's merged ranges, such as `B2:B3`."""
+    with ZipFile(path) as archive:
+        # Pictures and macros are never unpacked.
+        parts = [p for p in archive.infolist() if not re.search(r'/media/|\.bin$', p.filename)]
+        if (size := sum(part.file_size for part in parts)) > MAX_WORKBOOK_BYTES:
+            raise UserError(
+                f'{path}: {size // 10**6:,} MB once unpacked, and the limit is '
+                f'{MAX_WORKBOOK_BYTES // 10**6:,} MB; save it as CSV or parquet'
+            )
+        names = [part.filename for part in parts if part.filename.endswith('.xml')]
+        return {name: _scan(path, archive, name) for name in names}
+
+
+def _scan(path: Path, archive: ZipFile, name: str) -> list[str]:
+    ranges, unfinished = [], b''
+    with archive.open(name) as part:
+        while block := part.read(2**16):
+            whole, _, unfinished = (unfinished + block).rpartition(b'<')
+            if len(unfinished) > MAX_CELL_BYTES:
+                raise UserError(
+                    f'{path}: a cell in {name} is past the limit of '
+                    f'{MAX_CELL_BYTES // 10**6} MB; shorten it'
+                )
+            ranges += _MERGED.findall(whole)
+    return [cells.decode() for cells in ranges]
