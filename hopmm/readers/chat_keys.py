@@ -30,6 +30,10 @@ _REFUSED_IN_MESSAGE = {
     ),
 }
 _VERDICTS = ('label', 'kto_tag', 'kto_label', 'loss', 'weight', 'loss_weight', 'loss_scale')
+_MARKED_BAD = (
+    'marks the answer as one not to learn; leave the row out, or rename the key if it means '
+    'something else'
+)
 _BAD_IN_EXTRA_INFO = re.compile(r'(?i)kto_\w+["\']\s*:[^:]*?\b(false|0)\b')
 _OTHER_LAYOUTS = ('instruction', 'query', 'prompt', 'problem', 'conversation')
 _GROUNDING = re.compile(r'<ref-object>|<bbox>(?![^<]*</bbox>)')
@@ -44,14 +48,9 @@ def check_row(cells: Mapping[str, Any]) -> None:
             raise UserError(f'"{key}" is not read; {_REFUSED[key]}')
     if is_given(history := cells.get('history')) and str(history).startswith('['):
         raise UserError('"history" is not read; put the earlier turns into the conversation')
-    bad = [key for key in _VERDICTS if key in cells and is_false(cells[key])]
+    _refuse_bad_answer(cells)
     if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
-        bad.append('extra_info')
-    if bad:
-        raise UserError(
-            f'"{bad[0]}" marks the answer as one not to learn; leave the row out, or rename the '
-            'key if it means something else'
-        )
+        raise UserError(f'"extra_info" {_MARKED_BAD}')
     options = cells.get('chat_template_kwargs')
     if isinstance(options, Mapping) and is_given(options.get('response_prefix')):
         raise UserError('"response_prefix" in "chat_template_kwargs" is not read')
@@ -59,12 +58,12 @@ def check_row(cells: Mapping[str, Any]) -> None:
 
 def check_table_row(fields: Mapping[str, Any], question: Any, answer: Any) -> None:
     """ms-swift reads `question` and `answer` too, so a table may have been made for it."""
-    for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS) if question is None else ():
-        if key in fields:
+    for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS):
+        if question is None and key in fields:
             remedy = _REFUSED.get(key, 'use "question" and "answer", or "messages"')
             raise UserError(f'"question" is missing, and "{key}" is not read; {remedy}')
     if is_false(fields.get('kto_tag')):
-        raise UserError('"kto_tag" marks the answer as one not to learn; leave the row out')
+        raise UserError(f'"kto_tag" {_MARKED_BAD}')
     if is_given(fields.get('objects')):
         _refuse_grounding(f'{question} {answer}')
     for kind in ('audio', 'video'):
@@ -74,6 +73,8 @@ def check_table_row(fields: Mapping[str, Any], question: Any, answer: Any) -> No
 
 
 def check_message(message: Mapping[str, Any]) -> None:
+    """Of its keys other than the role, the content and the weight."""
+    _refuse_bad_answer(message)
     for key in filter(_REFUSED_IN_MESSAGE.__contains__, message):
         if is_given(message[key]):
             raise UserError(f'"{key}" in a message is not read; {_REFUSED_IN_MESSAGE[key]}')
@@ -109,6 +110,12 @@ def is_given(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(is_given, value.values()))
     return not is_blank(value) and value not in ([], '[]')
+
+
+def _refuse_bad_answer(cells: Mapping[str, Any]) -> None:
+    for key in _VERDICTS:
+        if is_false(cells.get(key)):
+            raise UserError(f'"{key}" {_MARKED_BAD}')
 
 
 def _refuse_grounding(text: str) -> None:

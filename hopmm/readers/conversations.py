@@ -113,8 +113,8 @@ def _messages_of(cells: Mapping[str, Any], notes: Counter[str]) -> list[Message]
             raise UserError(f"a message from {role!r} stands where the {due}'s is due")
     if not messages[has_system:]:
         raise UserError('the conversation has no question')
-    for key in () if has_system else ('system', 'system_prompt'):
-        if system := as_label(cells.get(key), key):
+    for key in ('system', 'system_prompt'):
+        if not has_system and (system := as_label(cells.get(key), key)):
             check_marks(system)
             return [Message('system', system, []), *messages]
     return messages

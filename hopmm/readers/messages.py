@@ -52,7 +52,7 @@ def as_attachment(kind: str, entry: Any) -> Attachment:
         options |= {k: v for k, v in entry.items() if k not in _FILE_KEYS and v is not None}
         entry = next(filter(None, map(entry.get, _FILE_KEYS)), None)
     if isinstance(entry, list):
-        frames = [as_attachment('image', frame).files or [None] for frame in entry]
+        frames = [as_attachment('image', frame).files or [''] for frame in entry]
         entry = [file for files in frames for file in files]
     return Attachment(kind, [as_text(file, kind) for file in as_list(entry)], options)
 

@@ -55,6 +55,8 @@ def read_table(source: Source) -> Entries:
             check_table_row(fields, cells.get('question'), cells.get('answer'))
             if is_false(fields.get('label')):  # in a table it may as well be the user's own
                 source.notes['rows with a false "label", whose answers count like any other'] += 1
+            if not is_blank(fields.get('system')):
+                source.notes['rows with "system", which is a field and not in the prompt'] += 1
         is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
         if not footage.files and is_blank(cells.get('images')):
             source.notes['rows with nothing under "images", read as text only'] += 1

@@ -136,6 +136,8 @@ def split_paths(cell: str) -> list[str]:
 
 def refuse_lookalikes(fields: Mapping[str, Any], footage: Footage) -> None:
     """Refuses a field that was plainly meant to give the frames of a row that has none."""
-    for key, value in () if footage.files else fields.items():
+    if footage.files:
+        return
+    for key, value in fields.items():
         if value and _LIKE_FRAMES.fullmatch(column_name(key)):
             raise UserError(f'"{key}" is not read; give the files under "images" or "video"')

@@ -54,8 +54,7 @@ def _fill_merged(
     lines: Iterable[tuple[int, list]], ranges: list[str], header: int
 ) -> Iterator[tuple[int, list]]:
     """A merged cell below the header holds for all its rows, in its first column."""
-    from openpyxl.utils import range_boundaries
-
+    range_boundaries = import_extra('openpyxl.utils', 'tables', 'Excel').range_boundaries
     starting: dict[int, list[tuple[int, int]]] = {}
     for column, first, _, last in map(range_boundaries, ranges):
         if first > header:

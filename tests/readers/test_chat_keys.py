@@ -57,6 +57,7 @@ def test_an_answer_not_to_be_learnt_is_history_only(tmp_path, mark):
         ({'question': 'Go?', 'answer': 'Yes.', 'kto_tag': False}, '"kto_tag"'),
         ({'question': 'Where?', 'answer': '<bbox>', 'objects': {'bbox': [[1, 2]]}}, '"objects"'),
         ({**asked('Where?', '<bbox>'), 'objects': {'bbox': [[1, 2]]}}, '"objects"'),
+        (asked(label=False), '"label"'),
         (asked(loss_weight=0.5), '"loss_weight"'),
         (asked(tool_calls=[{'id': 'a'}]), '"tool_calls"'),
         (asked(reasoning_content='It is red.'), '"reasoning_content"'),
