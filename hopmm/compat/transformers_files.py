@@ -86,7 +86,7 @@ def renaming_remedy(version: str | None) -> str | None:
     """For tensors that do not fit. Those from a pretrained file keep its names, and always do."""
     if version is None or version[0] == transformers.__version__[0]:
         return None
-    return f'transformers {version} wrote it, and names the tensors of random towers otherwise; use that'
+    return f'it needs transformers {version}, which names the tensors of random towers differently'
 
 
 def _plain_tokenizer(settings: dict[str, Any]) -> dict[str, Any]:
