@@ -169,6 +169,7 @@ def _upright_pixels(frame: Any) -> np.ndarray:
     # PyAV's own reformatter keeps threads, for which a forked loader worker would wait for ever.
     pixels = VideoReformatter().reformat(frame, format='rgb24').to_ndarray()
     # `frame.side_data` makes a reference cycle, which would keep the frame in memory.
-    if (matrix := SideDataContainer(frame).get('DISPLAYMATRIX')) is not None:
+    side_data = SideDataContainer(frame)  # type: ignore[call-arg]  # PyAV's stub has no __init__
+    if (matrix := side_data.get('DISPLAYMATRIX')) is not None:
         pixels = apply_display_matrix(pixels, np.frombuffer(bytes(matrix), np.int32).reshape(3, 3))
     return pixels.copy()

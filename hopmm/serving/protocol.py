@@ -11,7 +11,7 @@ from hopmm.limits import MAX_CHARACTERS
 MAX_JSON_VALUES = 250_000
 """Of a body. Parsing holds the GIL, so millions of values would stall every other request."""
 
-_EMPTY = (None, '', [], {})
+_EMPTY: tuple[object, ...] = (None, '', [], {})
 _OFF = (*_EMPTY, False)
 _CACHE_HINTS = ('cache_control', 'prompt_cache_breakpoint')
 
