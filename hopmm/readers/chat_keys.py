@@ -1,12 +1,15 @@
 """The keys of ms-swift, LLaMA-Factory and OpenAI's format that hopmm must not pass over."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.values import is_blank
+from hopmm.readers.values import as_list, as_mapping, is_blank
+from hopmm.rows import column_name
 
+TURN_KEYS = ('conversations', 'messages')
 WEIGHT_KEYS = ('loss', 'weight', 'loss_weight', 'loss_scale', 'train')
 
 _PREFERENCE = 'hopmm does no preference tuning; put the preferred answer into "messages"'
@@ -37,11 +40,14 @@ _MARKED_BAD = (
 _BAD_IN_EXTRA_INFO = re.compile(r'(?i)kto_\w+["\']\s*:[^:]*?\b(false|0)\b')
 _OTHER_LAYOUTS = ('instruction', 'query', 'prompt', 'problem', 'conversation')
 _GROUNDING = re.compile(r'<ref-object>|<bbox>(?![^<]*</bbox>)')
-_UNREAD_MARK = re.compile(r'<(?:audio|start-image|cot-process)>|<(img|image|video)>[^<\n]+</\1>')
+_UNREAD_MARK = re.compile(
+    r'<(?:audio|\|(?i:audio)\w*\||start-image|cot-process)>|<(img|image|video)>[^<\n]+</\1>'
+)
 
 
 def check_row(cells: Mapping[str, Any]) -> None:
     """Of a conversation."""
+    cells = _by_column_name(cells)
     for key in filter(cells.__contains__, _REFUSED):
         # A single flag or number of such a name is someone's own column.
         if is_given(cells[key]) and not isinstance(cells[key], int | float):
@@ -51,19 +57,36 @@ def check_row(cells: Mapping[str, Any]) -> None:
     _refuse_bad_answer(cells)
     if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
         raise UserError(f'"extra_info" {_MARKED_BAD}')
-    options = cells.get('chat_template_kwargs')
-    if isinstance(options, Mapping) and is_given(options.get('response_prefix')):
+    is_learnt({key: cells.get(key) for key in ('loss_weight', 'loss_scale')})
+    if is_given(as_mapping(cells.get('chat_template_kwargs')).get('response_prefix')):
         raise UserError('"response_prefix" in "chat_template_kwargs" is not read')
 
 
-def check_table_row(fields: Mapping[str, Any], question: Any, answer: Any) -> None:
+def check_table_row(
+    fields: Mapping[str, Any], question: Any, answer: Any, notes: Counter[str]
+) -> None:
     """ms-swift reads `question` and `answer` too, so a table may have been made for it."""
+    fields = _by_column_name(fields)
     for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS):
         if question is None and key in fields:
             remedy = _REFUSED.get(key, 'use "question" and "answer", or "messages"')
             raise UserError(f'"question" is missing, and "{key}" is not read; {remedy}')
-    if is_false(fields.get('kto_tag')):
-        raise UserError(f'"kto_tag" {_MARKED_BAD}')
+    for key in filter(fields.__contains__, _VERDICTS):
+        if is_false(fields[key]):
+            if key.startswith('kto_'):
+                raise UserError(f'"{key}" {_MARKED_BAD}')
+            # In a table the other names may as well be the user's own.
+            notes[f'rows with a false "{key}", whose answers count like any other'] += 1
+    for key in filter(fields.__contains__, TURN_KEYS):
+        turns = [turn for turn in as_list(fields[key]) if isinstance(turn, Mapping)]
+        if any(is_false(turn.get(weight)) for turn in turns for weight in WEIGHT_KEYS):
+            raise UserError(
+                f'"{key}" marks an answer as one not to learn, and is not read beside "question"; '
+                'set the format to "messages", or remove one of the two'
+            )
+    for key in ('system', 'videos', *TURN_KEYS):
+        if is_given(fields.get(key)):
+            notes[f'rows with "{key}", which is a field and not in the prompt'] += 1
     if is_given(fields.get('objects')):
         _refuse_grounding(f'{question} {answer}')
     for kind in ('audio', 'video'):
@@ -112,9 +135,13 @@ def is_given(value: Any) -> bool:
     return not is_blank(value) and value not in ([], '[]')
 
 
+def _by_column_name(cells: Mapping[str, Any]) -> dict[str, Any]:
+    return {**{column_name(str(key)): value for key, value in cells.items()}, **cells}
+
+
 def _refuse_bad_answer(cells: Mapping[str, Any]) -> None:
     for key in _VERDICTS:
-        if is_false(cells.get(key)):
+        if is_false(verdict := cells.get(key)) or verdict == [False]:
             raise UserError(f'"{key}" {_MARKED_BAD}')
 
 

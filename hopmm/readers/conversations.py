@@ -8,7 +8,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
-from hopmm.readers.chat_keys import check_marks, check_row
+from hopmm.readers.chat_keys import TURN_KEYS, check_marks, check_row
 from hopmm.readers.drivelm import CAMERAS, keep_empty_question
 from hopmm.readers.messages import Attachment, Message, as_attachment, read_messages
 from hopmm.readers.placeholders import place_files
@@ -18,12 +18,9 @@ from hopmm.readers.stretches import STRETCH_KEYS, Stretch, read_stretch
 from hopmm.readers.values import as_label, as_list, as_text, refuse_lookalikes
 from hopmm.rows import Row
 
-TURN_KEYS = ('conversations', 'messages')
-
 _MEDIA_KEYS = ('image', 'images', 'video', 'videos')
 _LABELS = ('clip', 'drive', 'tag')
 _OWN_KEYS = {'id', 'system', 'start', 'end', *TURN_KEYS, *_MEDIA_KEYS, *_LABELS}
-_OPTION_KEYS = ('chat_template_kwargs', 'mm_processor_kwargs')
 _NUSCENES_CAMERA = re.compile(r'/(CAM_(?:FRONT|BACK)(?:_LEFT|_RIGHT)?)/')
 
 
@@ -114,7 +111,9 @@ def _messages_of(cells: Mapping[str, Any], notes: Counter[str]) -> list[Message]
     if not messages[has_system:]:
         raise UserError('the conversation has no question')
     for key in ('system', 'system_prompt'):
-        if not has_system and (system := as_label(cells.get(key), key)):
+        if has_system and cells.get(key) and cells[key] != messages[0].text:
+            notes[f'rows whose "{key}" gives way to their system message'] += 1
+        elif not has_system and (system := as_label(cells.get(key), key)):
             check_marks(system)
             return [Message('system', system, []), *messages]
     return messages
@@ -132,11 +131,15 @@ def _attachments_of(cells: Mapping[str, Any], messages: list[Message]) -> list[A
             raise UserError(f'an entry of "{attachment.kind}s" names no file')
     parts = [part for message in messages for part in message.media_parts]
     in_parts = [part for part in parts if part.files]
-    if in_row and in_parts and len(in_row) != len(in_parts):
+    if in_row and in_parts and _file_names(in_row) != _file_names(in_parts):
         raise UserError('the messages and the row name different files; name them in one place')
     if not in_row and 0 < len(in_parts) < len(parts):
         raise UserError('an image or video part names no file')
     return in_row or in_parts
+
+
+def _file_names(attachments: list[Attachment]) -> list[str]:
+    return sorted(re.split(r'[/\\]', file)[-1] for each in attachments for file in each.files)
 
 
 def _stretch_of(
@@ -145,7 +148,6 @@ def _stretch_of(
     parts = [part for message in messages for part in message.media_parts]
     options = [each.options for each in (*attachments, *parts) if each.options]
     if any(is_video(file) for attachment in attachments for file in attachment.files):
-        options += [cells[key] for key in _OPTION_KEYS if isinstance(cells.get(key), Mapping)]
         return read_stretch(cells, *options)
     # Beside frames, a row's other times may say where they were cut from.
     own = [{key: each.get(key) for key in STRETCH_KEYS} for each in options]

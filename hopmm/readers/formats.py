@@ -2,17 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import locate_files
+from hopmm.findings.cells import holds_findings, is_findings_column, locate_files
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
-from hopmm.readers.conversations import TURN_KEYS, read_conversations
+from hopmm.readers.chat_keys import TURN_KEYS, is_given
+from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
 from hopmm.readers.embedded import with_embedded_paths
@@ -91,6 +92,7 @@ class RecordFile:
             if entry.fields:
                 root, images = self.source.media_root, entry.footage.images
                 entry = entry._replace(fields=locate_files(entry.fields, root, images))
+                self._note_unread_findings(entry.fields)
             cause = None
             if (id_hash := hash(entry.id)) in used_ids:
                 cause = f'the id {entry.id!r} is already used above'
@@ -106,6 +108,13 @@ class RecordFile:
             yield Problem(entry.origin, cause) if cause else entry
         if needs_files:
             self.require_frames()
+
+    def _note_unread_findings(self, fields: Mapping[str, Any]) -> None:
+        """Such a cell may be a mistyped folder, or as well someone's free text."""
+        for key in filter(is_findings_column, fields):
+            if is_given(fields[key]) and not holds_findings(key, fields[key]):
+                note = f'rows whose "{key}" is no list, folder or .json, .txt or .png file'
+                self.source.notes[note] += 1
 
     def require_frames(self) -> None:
         """Once the file is read: a misnamed column must not turn all its rows into text only."""

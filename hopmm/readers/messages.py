@@ -71,13 +71,15 @@ def _read_message(message: Mapping[str, Any], notes: Counter[str]) -> Message:
         kind = part.get('type') if isinstance(part, Mapping) else None
         if kind in _TEXT_TYPES:
             words = part.get('value') if part.get('text') is None else part['text']
+            if words is None and chat_keys.is_given(part.get('content')):
+                raise UserError('"content" in a part is not read; put its words under "text"')
             text += words if isinstance(words, str) else as_label(words, 'content') or ''
         elif isinstance(kind, str) and kind in _MEDIA_TYPES:
             text += f'<{_MEDIA_TYPES[kind]}>'
             media_parts.append(as_attachment(_MEDIA_TYPES[kind], part))
         else:
             raise UserError(f'a message may hold text, image and video parts, not {part!r:.60}')
-        if len(part) > 2:
+        if part.keys() - {'type', 'text'}:
             _check_part(part, role, notes)
     chat_keys.check_marks(text)
     return Message(role, text, media_parts, role != 'assistant' or chat_keys.is_learnt(message))

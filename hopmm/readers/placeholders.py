@@ -12,7 +12,7 @@ _PLACEHOLDER = re.compile(r'<(image|video)>\n?')
 _STANDING_APART = re.compile(r'(?m)^\s*<(?:image|video)>|<(?:image|video)>\s*$')
 _OF_OTHER_MODELS = re.compile(
     r'(?i)<\|?(?:(?:image|img|video)[ _-]?(?:\d+|pad|placeholder|here|context)|vision_start)\|?>'
-    r'|<\|(?:image|video)\|>|<start_of_image>'
+    r'|<\|(?:image|video)\|>|<start_of_image>|<img\b[^<>]*>|(?-i:<(?:Image|IMAGE|Video|VIDEO)>|\[IMG\])'
 )
 
 
@@ -54,7 +54,7 @@ def place_files(
     for message in messages:
         is_answer = message.role == 'assistant'
         text = message.text if is_answer else _PLACEHOLDER.sub(take, message.text)
-        if '<' in text:
+        if '<' in text or '[' in text:
             _check_leftovers(message, text, bool(attachments), notes)
         placed.append((text, list(shown)))
     return placed

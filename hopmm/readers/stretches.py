@@ -6,23 +6,31 @@ from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.values import as_seconds, is_blank
+from hopmm.readers.values import as_mapping, as_seconds, is_blank
 from hopmm.rows import column_name
 
 Stretch = tuple[float | None, float | None]
 
 STRETCH_KEYS = {'start': 'start', 'end': 'end', 'video_start': 'start', 'video_end': 'end'}
+OPTION_KEYS = ('chat_template_kwargs', 'mm_processor_kwargs')
 
-_BOUNDS = {'start', 'starts', 'end', 'ends', 'begin', 'stop', 'finish', 'from', 'to', 'until'}
-_BOUNDS |= {'onset', 'offset', 'in', 'out'}
+_EDGES = {'start', 'starting', 'begin', 'beginning', 'end', 'ending'}
+_BOUNDS = {*_EDGES, 'starts', 'ends', 'stop', 'finish', 'onset', 'offset'}
+_PREPOSITIONS = {'from', 'to', 'until', 'in', 'out'}
 _MOMENTS = {'t', 'ts', 'time', 'times', 'timestamp', 'timestamps', 'timecode', 'frame', 'second'}
-_MOMENTS |= {'seconds', 'sec', 'secs'}
+_MOMENTS |= {'seconds', 'sec', 'secs', 'moment', 'tmin', 'tmax'}
 _SPANS = {'segment', 'segments', 'span', 'window', 'windows', 'interval', 'range', 'bounds'}
 _LENGTHS = {'duration', 'dur', 'length', 'len'}
 _QUALIFIERS = {'video', 'vid', 'clip', 'seg', 'event', 'relevant', 'at', 'of', 'point', 'pos'}
 _QUALIFIERS |= {'s', 'ms', 'msec', 'millis', 'us', 'min', 'minutes', 'hh', 'mm', 'ss', 'tc', 'pts'}
-_QUALIFIERS |= {'frames', 'idx', 'index', 'no', 'number', 'stamp'}
+_QUALIFIERS |= {'frames', 'idx', 'index', 'no', 'number', 'stamp', 'id', 'ids', 'num', 'indices'}
+_QUALIFIERS |= {'first', 'last', 'key', 'max'}
+_TIME_WORDS = _BOUNDS | _PREPOSITIONS | _MOMENTS | _SPANS | _LENGTHS | _QUALIFIERS
+_OTHER_QUANTITIES = {'speed', 'velocity', 'distance', 'heading', 'yaw', 'angle', 'lane', 'x', 'y'}
+_OTHER_QUANTITIES |= {'lat', 'latitude', 'lon', 'lng', 'longitude', 'gps', 'km', 'odometer', 'date'}
+_OTHER_QUANTITIES |= {'char', 'token', 'rear', 'dead'}
 _JOINED = re.compile(r'\b(t|time|clip|video|)(start|end|begin|stop)(time|sec|frame|ms|)\b')
+_OPENS_WITH_NUMBER = re.compile(r'[\s\[(\'"]*\.?\d')
 _TWO_NUMBERS = re.compile(r'\d\s*s?\s*(?:[-\u2013,;\s]|to)[\s\'"]*\d')
 _CLOCK_TIME = re.compile(r'\d{4}-\d\d-\d\d|(?<![.\d])\d{9}')  # a date, or Unix time
 
@@ -32,7 +40,8 @@ def read_stretch(*places: Mapping[str, Any]) -> Stretch:
 
     A key that looks like a time and is not understood is refused, unless both ends are given.
     """
-    given = [(k, v) for cells in places for k, v in cells.items() if not is_blank(v)]
+    options = [as_mapping(cells.get(key)) for cells in places for key in OPTION_KEYS]
+    given = [(k, v) for cells in (*places, *options) for k, v in cells.items() if not is_blank(v)]
     bounds: dict[str, float | None] = {}
     duration, unread = None, []
     for key, value in given:
@@ -42,7 +51,7 @@ def read_stretch(*places: Mapping[str, Any]) -> Stretch:
                 raise UserError(f'"{key}" is {seconds:g} s, and the row gives another {bound} too')
         elif column_name(key) == 'duration':
             duration = value
-        else:
+        elif key not in OPTION_KEYS:
             unread.append((key, value))
     start, end = bounds.get('start'), bounds.get('end')
     has_bound, length = start is not None or end is not None, None
@@ -69,19 +78,25 @@ def _refuse_times(cells: list[tuple[str, Any]], has_bound: bool) -> None:
 
 def _is_time(key: str, value: Any, has_bound: bool) -> bool:
     words = _words_of(key)
-    if not words <= _BOUNDS | _MOMENTS | _SPANS | _LENGTHS | _QUALIFIERS:
-        # "start_of_braking" may be one, and "stop_sign" with its yes or no is not.
-        opens_as_one = re.match(r'(start|end|begin|stop)[_(]', column_name(key))
-        return bool(opens_as_one) and not has_bound and _has_digit(value)
+    if any(_has_digit(as_mapping(value).get(bound)) for bound in STRETCH_KEYS):
+        return True
     if not _has_digit(value):
         return False
+    if not words <= _TIME_WORDS:
+        # "action_start" and "stop_time_of_car" may be one; "end_speed" and "stop_sign" are not.
+        is_edge = words & _EDGES or ('stop' in words and words & _MOMENTS)
+        return bool(is_edge and _OPENS_WITH_NUMBER.match(str(value))) and not (
+            words & _OTHER_QUANTITIES
+        )
     if words & _LENGTHS:  # alone, it is the whole video's
         return has_bound
     if words & _BOUNDS:
         return True
+    if words & _PREPOSITIONS:
+        return bool(_OPENS_WITH_NUMBER.match(str(value)))
     if words & _MOMENTS:
         return not _CLOCK_TIME.search(str(value))
-    return bool(words & _SPANS and _TWO_NUMBERS.search(str(value)))
+    return bool(words & _SPANS and 'id' not in words and _TWO_NUMBERS.search(str(value)))
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
-from hopmm.readers.chat_keys import check_table_row, is_false
+from hopmm.readers.chat_keys import check_table_row
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
@@ -52,11 +52,7 @@ def read_table(source: Source) -> Entries:
         footage = locate(*_footage_arguments(cells, fields))
         if fields:
             refuse_lookalikes(fields, footage)
-            check_table_row(fields, cells.get('question'), cells.get('answer'))
-            if is_false(fields.get('label')):  # in a table it may as well be the user's own
-                source.notes['rows with a false "label", whose answers count like any other'] += 1
-            if not is_blank(fields.get('system')):
-                source.notes['rows with "system", which is a field and not in the prompt'] += 1
+            check_table_row(fields, cells.get('question'), cells.get('answer'), source.notes)
         is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
         if not footage.files and is_blank(cells.get('images')):
             source.notes['rows with nothing under "images", read as text only'] += 1
@@ -121,10 +117,15 @@ def _unpack_lists(cells: dict[str, Any]) -> None:
         cells['answer'] = spelt_answers(cells['answer'])
 
 
+def _path_of(file: Any) -> Any:
+    """Hugging Face's datasets write a file that they did not embed as `{bytes: null, path}`."""
+    return file.get('path', file) if isinstance(file, dict) and not file.get('bytes') else file
+
+
 def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
     """Those of `Footage.of`, hashable."""
     images, video = as_list(cells.get('images')), as_list(cells.get('video'))
-    files = (*images, *video)
+    files = tuple(map(_path_of, (*images, *video)))
     for file in files:
         if not isinstance(file, str):
             raise UserError(f'"images" and "video" take paths, not {file!r:.70}')

@@ -1,7 +1,7 @@
 """Cells as text, lists and seconds."""
 
 import ast
-import math
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ from hopmm.rows import column_name
 
 # A comma before exactly three digits may separate thousands, unless it is in 00:00:02,500.
 _SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?(2)|(?!\d{3}\b))\d+)?|\.\d+)\s*s?')
+_MAX_SECONDS = 1e300  # what a float still holds
 _STRING = r'"(?:[^"\\]|\\.)*"|' r"'(?:[^'\\]|\\.)*'"
 _STRINGS = re.compile(rf'\[\s*(?:(?:{_STRING})\s*)+\]')
 # As fields, these would silently turn a row into a question without frames.
@@ -65,15 +66,24 @@ def as_list(value: Any) -> list:
     return value if isinstance(value, list) else [] if is_blank(value) else [value]
 
 
+def as_mapping(value: Any) -> Mapping[str, Any]:
+    """A dict, also one spelt as JSON, as in CSV or parquet. Any other value holds no keys."""
+    if isinstance(value, str) and value.lstrip().startswith('{'):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value if isinstance(value, Mapping) else {}
+
+
 def as_seconds(value: Any, name: str) -> float | None:
     """From 90, 90.5, "90,5" or "1:30.5"."""
     if is_blank(value):
         return None
-    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _MAX_SECONDS:
         return float(value)
     if isinstance(value, str) and (match := _SECONDS.fullmatch(value.strip())):
         hours, minutes, seconds = (float(part.replace(',', '.')) for part in match.groups('0'))
-        return 3600 * hours + 60 * minutes + seconds
+        if (total := 3600 * hours + 60 * minutes + seconds) < _MAX_SECONDS:
+            return total
     raise UserError(f'"{name}" must be seconds, such as 90.5 or the text 1:30.5, not {value!r:.70}')
 
 

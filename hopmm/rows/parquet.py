@@ -12,7 +12,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
     with _opened(path) as file:
         # pandas stores its row index as a column.
         names = [n for n in file.schema_arrow.names if not n.startswith('__index_level_')]
-        size = 16 if _binary_columns(file) else 4096  # a cell may hold a whole image or video
+        # A cell may hold a whole video, and a long text is stored once for all its rows.
+        size = 16 if _binary_columns(file) else 128
         batches = file.iter_batches(size, columns=names, use_threads=False)
         rows = (cells for batch in batches for cells in batch.to_pylist())
         prefix = f'{path}, row '

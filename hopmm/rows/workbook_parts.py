@@ -9,6 +9,8 @@ from hopmm.limits import MAX_CELL_BYTES, MAX_WORKBOOK_BYTES
 
 _MERGED = re.compile(rb'mergeCell\s+ref=["\']([A-Z]+\d+:[A-Z]+\d+)')
 
+_LAST_EDGE_OF_TEXT = re.compile(rb'(?s).*<(/?)(?:\w+:)?(?:si|is)>')  # shared or inline
+
 
 def scan_parts(path: Path) -> dict[str, list[str]]:
     """Refuses a workbook past the limits. Returns each part's merged ranges, such as `B2:B3`."""
@@ -26,10 +28,16 @@ def scan_parts(path: Path) -> dict[str, list[str]]:
 
 def _scan(path: Path, archive: ZipFile, name: str) -> list[str]:
     ranges, unfinished = [], b''
+    open_text = 0  # the bytes so far of a cell's text, which may be many runs of rich text
     with archive.open(name) as part:
         while block := part.read(2**16):
-            whole, _, unfinished = (unfinished + block).rpartition(b'<')
-            if len(unfinished) > MAX_CELL_BYTES:
+            whole, bracket, rest = (unfinished + block).rpartition(b'<')
+            unfinished = bracket + rest
+            if edge := _LAST_EDGE_OF_TEXT.match(whole):
+                open_text = 0 if edge[1] else 1 + len(whole) - edge.end()
+            elif open_text:
+                open_text += len(whole)
+            if open_text + len(unfinished) > MAX_CELL_BYTES:
                 raise UserError(
                     f'{path}: a cell in {name} is past the limit of '
                     f'{MAX_CELL_BYTES // 10**6} MB; shorten it'

@@ -57,6 +57,16 @@ def test_an_answer_not_to_be_learnt_is_history_only(tmp_path, mark):
         ({'question': 'Go?', 'answer': 'Yes.', 'kto_tag': False}, '"kto_tag"'),
         ({'question': 'Where?', 'answer': '<bbox>', 'objects': {'bbox': [[1, 2]]}}, '"objects"'),
         ({**asked('Where?', '<bbox>'), 'objects': {'bbox': [[1, 2]]}}, '"objects"'),
+        ({'question': 'Go?', 'answer': 'Yes.', 'KTO_TAG': 'FALSE'}, '"kto_tag"'),
+        ({'question': 'Go?', 'answer': 'No.', **asked(loss=False)}, '"messages"'),
+        ({**asked(), 'Label': [False]}, '"label"'),
+        ({**asked(), 'loss_scale': 'last_round'}, '"loss_scale"'),
+        ({**asked(), 'chat_template_kwargs': '{"response_prefix": "So"}'}, '"response_prefix"'),
+        ({**asked([{'type': 'image', 'image': 'b.jpg'}]), 'images': ['a.jpg']}, 'different files'),
+        (asked([{'type': 'text', 'content': 'Go?'}]), '"content"'),
+        (asked('<img src="a.jpg">Go?'), 'img src'),
+        (asked('[IMG]Go?'), 'IMG'),
+        (asked('<|AUDIO|>Go?'), 'AUDIO'),
         (asked(label=False), '"label"'),
         (asked(loss_weight=0.5), '"loss_weight"'),
         (asked(tool_calls=[{'id': 'a'}]), '"tool_calls"'),
@@ -87,6 +97,19 @@ def test_harmless_keys_travel_as_fields_or_are_noted(tmp_path):
     assert dict(file.source.notes) == {'messages with "rating", which is not read': 1}
 
 
+@pytest.mark.parametrize(
+    'field',
+    [{'Label': 0}, {'loss': False}, {'videos': ['v.mp4']}, asked(), {'findings': 'lables'}],
+)
+def test_a_table_notes_a_field_that_may_have_been_meant_to_count(tmp_path, field):
+    row = {'image': {'bytes': None, 'path': 'a.jpg'}, 'question': 'Go?', 'answer': 'No.', **field}
+    file = RecordFile(write_rows(tmp_path / 't.jsonl', [row]))
+    (record,) = file.records(needs_files=False)
+    (note,) = file.source.notes
+    assert (names(record), record.fields) == (['a.jpg'], field)
+    assert f'"{next(iter(field)).lower()}"' in note
+
+
 def test_other_spellings_of_parts_and_of_the_system_message(tmp_path):
     text = {'type': 'text', 'value': 'Go?'}
     row = asked([{'type': 'image_url', 'value': 'a.png'}, text], [{**text, 'value': 'No.'}])
@@ -109,6 +132,12 @@ def test_each_placeholder_takes_a_file_of_its_kind(tmp_path):
     [
         {**asked(), 'videos': ['v.mp4'], 'video_start': 8, 'video_end': 10},
         {**asked(), 'video': 'v.mp4', 'chat_template_kwargs': {'video_start': 8, 'video_end': 10}},
+        {
+            'video': 'v.mp4',
+            'question': 'Go?',
+            'answer': 'No.',
+            'chat_template_kwargs': '{"video_start": 8, "video_end": 10}',
+        },
         {**asked(), 'videos': [{'video': 'v.mp4', 'video_start': 8, 'video_end': 10}]},
         asked(
             [
@@ -143,6 +172,14 @@ def test_each_spelling_of_a_stretch(tmp_path, row):
         {'timestamp': 2.5},
         {'start_frame': 50},
         {'segment': [2, 4]},
+        {'Action start': 8},
+        {'start': 2, 'end_of_braking': 4},
+        {'starting_time': 2},
+        {'first_frame': 50},
+        {'frame_indices': [1, 5]},
+        {'tmin': 2},
+        {'meta': {'start': 2, 'end': 4}},
+        {'start': 10**400},
     ],
 )
 def test_a_time_that_is_not_understood_is_refused(tmp_path, layout, times):
@@ -153,5 +190,6 @@ def test_a_time_that_is_not_understood_is_refused(tmp_path, layout, times):
 def test_other_columns_beside_a_video_stay_fields(tmp_path):
     fields = {'time': 'night', 'stop_sign': True, 'duration': 'short', 'segment': 3, 'fps': 30}
     fields |= {'timestamp': '2024-05-01 10:00', 'video_length': 40, 'time_to_collision': 2}
+    fields |= {'end_speed': 0, 'stop_line_distance': 12.5, 'to': 'lane 2', 'segment_id': '3-4'}
     (record,) = read(tmp_path, {'video': 'v.mp4', 'question': 'Go?', 'answer': 'No.', **fields})
     assert (record.footage.start, record.footage.end, record.fields) == (None, None, fields)

@@ -63,11 +63,12 @@ def test_a_workbooks_empty_last_cell_is_an_empty_answer(tmp_path):
     assert list(card.answers) == ['Yes', '']
 
 
-def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize('run', [b'x' * 20, b'x</t></r><r><t>xxxxx'])
+def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch, run):
     small = write_book(tmp_path / 's.xlsx', qa=[['question', 'answer'], ['Go?', 'HUGE']])
     with ZipFile(small) as source, ZipFile(tmp_path / 't.xlsx', 'w', ZIP_DEFLATED) as target:
         for name in source.namelist():
-            target.writestr(name, source.read(name).replace(b'HUGE', b'x' * 2_000_000))
+            target.writestr(name, source.read(name).replace(b'HUGE', run * 100_000))
     with pytest.raises(UserError, match=r't\.xlsx: a cell .* limit of 1 MB'):
         read(tmp_path / 't.xlsx')
     monkeypatch.setattr(workbook_parts, 'MAX_WORKBOOK_BYTES', 1_000_000)
