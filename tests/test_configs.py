@@ -57,9 +57,12 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
         cfg.val_cfg, cfg.train_cfg.global_batch_size = None, 2
 
     checkpoint = runs.train(cfg)
-    assert logged(tmp_path)[0] > 0 and logged(tmp_path, 'grad_norm')[0] > 0
+    assert logged(tmp_path)[0] > 0
+    if 'clip_grad' in cfg.optim_wrapper:  # only clipping logs the norm
+        assert logged(tmp_path, 'grad_norm')[0] > 0
     if answers:
-        (result,) = HoPInferencer(checkpoint)([frame(0).pixels] * 2, 'Go?', max_new_tokens=2)
+        ask, frames = HoPInferencer(checkpoint), [frame(0).pixels] * 2
+        (result,) = ask(frames, 'Go?', max_new_tokens=2, fields={'findings': []})
         assert isinstance(result['answer'], str)
     else:
         assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()

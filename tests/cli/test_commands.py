@@ -56,7 +56,7 @@ def test_list(capsys):
     assert main(['list']) == 0
     assert capsys.readouterr().out.split() == list_models()
     assert {HOP, 'smolvlm-256m_camvid'} <= set(list_models())
-    assert list_models('hop_smol*camvid') == [f'efficient-{HOP}', HOP]
+    assert list_models('hop_smol*camvid') == [f'efficient-{HOP}', HOP, f'{HOP}2']
     assert main(['list', '--long', 'hop-concat']) == 0
     assert "concatenation (the paper's Lingo-Judge: 58.8)" in capsys.readouterr().out
 
