@@ -5,6 +5,7 @@ import uuid
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from hopmm.limits import MAX_CHARACTERS
 
@@ -14,6 +15,7 @@ MAX_JSON_VALUES = 250_000
 _EMPTY: tuple[object, ...] = (None, '', [], {})
 _OFF = (*_EMPTY, False)
 _CACHE_HINTS = ('cache_control', 'prompt_cache_breakpoint')
+_UNSUPPORTED = 'this server does not support it; leave it out'
 
 
 class ApiError(Exception):
@@ -25,6 +27,14 @@ class ApiError(Exception):
         kinds = {401: 'authentication_error', 429: 'rate_limit_error', 500: 'server_error'}
         kind = kinds.get(status, 'invalid_request_error')
         self.body = {'error': {'message': message, 'type': kind, 'param': param, 'code': code}}
+
+
+def _refuse(value: Any) -> None:
+    if value:
+        raise PydanticCustomError('unsupported', _UNSUPPORTED)
+
+
+_Unsupported = Annotated[None, BeforeValidator(_refuse)]
 
 
 class _Form(BaseModel, extra='forbid'):
@@ -93,21 +103,14 @@ class ChatRequest(_Form):
     """Decoding is greedy, so `temperature` and its kin are taken and have no effect."""
 
     harmless = (
-        *(
-            'temperature',
-            'top_p',
-            'top_k',
-            'min_p',
-            'seed',
-            'frequency_penalty',
-            'presence_penalty',
-        ),
+        *('temperature', 'top_p', 'top_k', 'min_p', 'seed'),
+        *('frequency_penalty', 'presence_penalty'),
         *('model', 'user', 'metadata', 'store', 'service_tier', 'safety_identifier', 'prediction'),
         *('prompt_cache_key', 'prompt_cache_options', 'prompt_cache_retention'),
         'parallel_tool_calls',
     )
     neutral: ClassVar[dict[str, tuple]] = {
-        **dict.fromkeys(('logprobs', 'top_logprobs', 'logit_bias', 'tools', 'functions'), _OFF),
+        'top_logprobs': _OFF,
         **dict.fromkeys(('tool_choice', 'function_call'), (None, 'none', 'auto')),
         'modalities': (None, ['text']),
         'reasoning_effort': (None, 'none', 'minimal'),
@@ -136,6 +139,10 @@ class ChatRequest(_Form):
     # Refused, since an answer without them would not be what was asked for.
     n: Literal[1] | None = None
     response_format: dict[Literal['type'], Literal['text']] | None = None
+    logprobs: _Unsupported = None
+    logit_bias: _Unsupported = None
+    tools: _Unsupported = None
+    functions: _Unsupported = None
 
     @classmethod
     def parse(cls, body: bytes) -> 'ChatRequest':
@@ -152,7 +159,7 @@ class ChatRequest(_Form):
             where = '.'.join(map(str, fault['loc']))[:200]
             cause = fault['msg']
             if fault['type'] == 'extra_forbidden':
-                cause = 'this server does not support it; leave it out'
+                cause = _UNSUPPORTED
                 if 'image' in str(fault['loc'][-1]) or 'video' in str(fault['loc'][-1]):
                     cause += ', and send each frame as an image_url part of a message'
             message = f'{where or "the body"}: {cause:.300}'

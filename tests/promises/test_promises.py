@@ -59,7 +59,7 @@ def test_every_released_name_argument_and_flag_is_still_there(release, tmp_path)
     listed = run_with(release, 'list_names.py', tmp_path, '[]')
     then, now = json.loads(listed), json.loads(run_with(ROOT, 'list_names.py', tmp_path, listed))
     assert {'hopmm.models.hop.HoP.forward', 'hopmm train --resume', 'HINTS DETRWords'} < then.keys()
-    assert not then.keys() - now.keys()
+    assert sorted(then.keys() - now.keys()) == []
 
     def still_takes(before, after):
         by_position = [[name for name, can, _ in each if can] for each in (before, after)]
