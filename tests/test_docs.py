@@ -107,19 +107,15 @@ def desk(toy_root, tmp_path, monkeypatch):
 
     monkeypatch.setattr(loading, 'check_config', make_tiny)
     monkeypatch.setattr(stages, 'load_config', lambda name: Config.fromfile(find_config(name)))
-    monkeypatch.setattr(stages, 'subprocess', Launcher)
+    monkeypatch.setattr(stages, '_run_to_the_end', train_in_this_process)
     monkeypatch.setattr('uvicorn.Server.run', lambda *_: None)
     monkeypatch.setattr(
         'hopmm.serving.server._bind', lambda *_: socket.create_server(('127.0.0.1', 0))
     )
 
 
-class Launcher:
-    DEVNULL = None
-
-    @staticmethod
-    def run(command, **_):
-        assert main(command[command.index('train') :]) == 0
+def train_in_this_process(command):
+    assert main(command[command.index('train') :]) == 0
 
 
 def parses(monkeypatch, run):
