@@ -90,7 +90,9 @@ def as_word(value: Any, name: str) -> str:
     """On one line, since it goes into a sentence."""
     word = ' '.join(str(value).split()) if isinstance(value, str | Real) else ''
     if not 0 < len(word) <= _MAX_WORD or not word.isprintable():
-        raise UserError(f'"{name}" must be text of up to {_MAX_WORD} characters, not {value!r:.60}')
+        raise UserError(
+            f'"{name}" must be printable text of up to {_MAX_WORD} characters, not {value!r:.60}'
+        )
     return word
 
 
