@@ -62,7 +62,8 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
         assert logged(tmp_path, 'grad_norm')[0] > 0
     if answers:
         ask, frames = HoPInferencer(checkpoint), [frame(0).pixels] * 2
-        (result,) = ask(frames, 'Go?', max_new_tokens=2, fields={'findings': []})
+        fields = {'findings': []} if 'ColumnFindings' in str(cfg.model) else {}
+        (result,) = ask(frames, 'Go?', max_new_tokens=2, fields=fields)
         assert isinstance(result['answer'], str)
     else:
         assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()
