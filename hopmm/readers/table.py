@@ -119,7 +119,9 @@ def _unpack_lists(cells: dict[str, Any]) -> None:
 
 def _path_of(file: Any) -> Any:
     """Hugging Face's datasets write a file that they did not embed as `{bytes: null, path}`."""
-    return file.get('path', file) if isinstance(file, dict) and not file.get('bytes') else file
+    if isinstance(file, dict) and file.keys() <= {'bytes', 'path'} and not file.get('bytes'):
+        return file.get('path', file)
+    return file
 
 
 def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:

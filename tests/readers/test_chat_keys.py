@@ -59,6 +59,7 @@ def test_an_answer_not_to_be_learnt_is_history_only(tmp_path, mark):
         ({**asked('Where?', '<bbox>'), 'objects': {'bbox': [[1, 2]]}}, '"objects"'),
         ({'question': 'Go?', 'answer': 'Yes.', 'KTO_TAG': 'FALSE'}, '"kto_tag"'),
         ({'question': 'Go?', 'answer': 'No.', **asked(loss=False)}, '"messages"'),
+        ({'question': 'Go?', 'video': {'path': 'v.mp4', 'video_start': 8}}, 'video_start'),
         ({**asked(), 'Label': [False]}, '"label"'),
         ({**asked(), 'loss_scale': 'last_round'}, '"loss_scale"'),
         ({**asked(), 'chat_template_kwargs': '{"response_prefix": "So"}'}, '"response_prefix"'),
