@@ -57,7 +57,7 @@ def check_row(cells: Mapping[str, Any]) -> None:
     _refuse_bad_answer(cells)
     if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
         raise UserError(f'"extra_info" {_MARKED_BAD}')
-    is_learnt({key: cells.get(key) for key in ('loss_weight', 'loss_scale')})
+    _check_weights(cells, ('loss_weight', 'loss_scale'))
     if is_given(as_mapping(cells.get('chat_template_kwargs')).get('response_prefix')):
         raise UserError('"response_prefix" in "chat_template_kwargs" is not read')
 
@@ -84,14 +84,14 @@ def check_table_row(
                 f'"{key}" marks an answer as one not to learn, and is not read beside "question"; '
                 'set the format to "messages", or remove one of the two'
             )
-    for key in ('system', 'videos', *TURN_KEYS):
-        if is_given(fields.get(key)):
+    for key in filter(fields.__contains__, ('system', 'videos', *TURN_KEYS)):
+        if is_given(fields[key]):
             notes[f'rows with "{key}", which is a field and not in the prompt'] += 1
-    if is_given(fields.get('objects')):
+    if 'objects' in fields and is_given(fields['objects']):
         _refuse_grounding(f'{question} {answer}')
     for kind in ('audio', 'video'):
         for key in (kind, f'{kind}s'):
-            if is_given(fields.get(key)) and f'<{kind}>' in str(question):
+            if key in fields and is_given(fields[key]) and f'<{kind}>' in str(question):
                 raise UserError(f'"{key}" is not read, and the question has <{kind}>')
 
 
@@ -115,11 +115,8 @@ def check_marks(text: str) -> None:
 
 def is_learnt(message: Mapping[str, Any]) -> bool:
     """Of an answer. Every answer that is learnt has the same weight."""
-    weights = {key: message[key] for key in WEIGHT_KEYS if not is_blank(message.get(key))}
-    for key, value in weights.items():
-        if not is_false(value) and str(value).lower() not in ('true', '1', '1.0'):
-            raise UserError(f'"{key}" is {value!r:.40}; an answer is learnt (1) or not (0)')
-    return not any(map(is_false, weights.values()))
+    _check_weights(message, WEIGHT_KEYS)
+    return not any(is_false(message.get(key)) for key in WEIGHT_KEYS)
 
 
 def is_false(value: Any) -> bool:
@@ -137,6 +134,13 @@ def is_given(value: Any) -> bool:
 
 def _by_column_name(cells: Mapping[str, Any]) -> dict[str, Any]:
     return {**{column_name(str(key)): value for key, value in cells.items()}, **cells}
+
+
+def _check_weights(cells: Mapping[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
+        value = cells.get(key)
+        if not (is_blank(value) or is_false(value) or str(value).lower() in ('true', '1', '1.0')):
+            raise UserError(f'"{key}" is {value!r:.40}; an answer is learnt (1) or not (0)')
 
 
 def _refuse_bad_answer(cells: Mapping[str, Any]) -> None:

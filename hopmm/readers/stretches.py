@@ -12,7 +12,7 @@ from hopmm.rows import column_name
 Stretch = tuple[float | None, float | None]
 
 STRETCH_KEYS = {'start': 'start', 'end': 'end', 'video_start': 'start', 'video_end': 'end'}
-OPTION_KEYS = ('chat_template_kwargs', 'mm_processor_kwargs')
+_OPTION_KEYS = ('chat_template_kwargs', 'mm_processor_kwargs')
 
 _EDGES = {'start', 'starting', 'begin', 'beginning', 'end', 'ending'}
 _BOUNDS = {*_EDGES, 'starts', 'ends', 'stop', 'finish', 'onset', 'offset'}
@@ -40,7 +40,7 @@ def read_stretch(*places: Mapping[str, Any]) -> Stretch:
 
     A key that looks like a time and is not understood is refused, unless both ends are given.
     """
-    options = [as_mapping(cells.get(key)) for cells in places for key in OPTION_KEYS]
+    options = [as_mapping(cells.get(key)) for cells in places for key in _OPTION_KEYS]
     given = [(k, v) for cells in (*places, *options) for k, v in cells.items() if not is_blank(v)]
     bounds: dict[str, float | None] = {}
     duration, unread = None, []
@@ -51,7 +51,7 @@ def read_stretch(*places: Mapping[str, Any]) -> Stretch:
                 raise UserError(f'"{key}" is {seconds:g} s, and the row gives another {bound} too')
         elif column_name(key) == 'duration':
             duration = value
-        elif key not in OPTION_KEYS:
+        elif key not in _OPTION_KEYS:
             unread.append((key, value))
     start, end = bounds.get('start'), bounds.get('end')
     has_bound, length = start is not None or end is not None, None
@@ -77,11 +77,12 @@ def _refuse_times(cells: list[tuple[str, Any]], has_bound: bool) -> None:
 
 
 def _is_time(key: str, value: Any, has_bound: bool) -> bool:
-    words = _words_of(key)
-    if any(_has_digit(as_mapping(value).get(bound)) for bound in STRETCH_KEYS):
+    nested = as_mapping(value)
+    if any(_has_digit(nested[bound]) for bound in nested.keys() & STRETCH_KEYS):
         return True
     if not _has_digit(value):
         return False
+    words = _words_of(key)
     if not words <= _TIME_WORDS:
         # "action_start" and "stop_time_of_car" may be one; "end_speed" and "stop_sign" are not.
         is_edge = words & _EDGES or ('stop' in words and words & _MOMENTS)
