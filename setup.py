@@ -20,7 +20,7 @@ TEST = [*chain(*EXTRAS.values()), 'hypothesis', 'openai', 'psutil', 'pytest', 'p
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']
 OTHER_EXTRAS = {
-    'dev': [*TEST, *UI, 'build', 'mypy', 'playwright', 'pre-commit', 'ruff'],
+    'dev': [*TEST, *UI, 'build', 'import-linter', 'mypy', 'playwright', 'pre-commit', 'ruff'],
     'test': TEST,
     'ui': UI,
     'wandb': ['wandb'],

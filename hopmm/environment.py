@@ -78,7 +78,7 @@ def _describe_engines() -> dict[str, str]:
 
 def _describe_devices() -> dict[str, str]:
     import_module('hopmm.registry')
-    from hopmm.engine.precision import choose_precision
+    from hopmm.runtime.precision import choose_precision
 
     names = {'cpu': f'{os.cpu_count()} cores'}
     for index in range(torch.cuda.device_count()):

@@ -12,12 +12,12 @@ import torch
 
 from hopmm.apis.inferencer import with_files
 from hopmm.config.loading import load_config
-from hopmm.engine import MemoryFeatureCache, build_model
 from hopmm.errors import UserError, first_line
 from hopmm.media import VideoSampling
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.tiny import shrink
+from hopmm.runtime import MemoryFeatureCache, build_model
 from hopmm.structures import Context, Frame, Sample, Tokens
 
 _NAME = 'checked'

@@ -10,11 +10,11 @@ from torch import nn
 
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.compat.glibc_malloc import keep_freed_memory
-from hopmm.engine import MemoryFeatureCache
 from hopmm.errors import UserError
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
 from hopmm.registry import FUSIONS
+from hopmm.runtime import MemoryFeatureCache
 from hopmm.structures import Frame, Sample
 
 _FUSIONS: dict[str, dict[str, Any]] = {

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from hopmm.compat.transformers_meta import building_on
 from hopmm.config.components import build
 from hopmm.models import HoP
-from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 

@@ -13,18 +13,18 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.building import build_cache, default_device, wants_sharding
-from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.held_out import check_held_out
 from hopmm.engine.host_memory import peak_host_bytes
-from hopmm.engine.precision import choose_precision
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
-from hopmm.models.checkpoints.pretrained import load_pretrained
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.registry import MODELS
+from hopmm.runtime.building import build_cache, default_device, wants_sharding
+from hopmm.runtime.feature_cache import MemoryFeatureCache
+from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
 
 _CUDA_CONTEXT = 1e9

@@ -12,7 +12,7 @@ from hopmm.apis.inferencer import load_model
 from hopmm.errors import UserError, first_line
 from hopmm.files import atomic_path
 from hopmm.locks import locked_output
-from hopmm.models.checkpoints.exporting import write_export
+from hopmm.models.exporting import write_export
 from hopmm.structures import Frame, Sample
 
 _TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}  # merging a LoRA changes the order of the roundings

@@ -9,7 +9,6 @@ from mmengine.config import Config
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import import_plugins, require_plugins
-from hopmm.engine import build_model
 from hopmm.errors import UserError, first_line, require_positive_int
 from hopmm.findings.cells import locate_files
 from hopmm.media import Footage, VideoSampling
@@ -17,6 +16,7 @@ from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.readers.values import as_history, as_text
+from hopmm.runtime import build_model
 from hopmm.structures import Sample
 
 

@@ -16,7 +16,7 @@ from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import outline_footage
-from hopmm.models.checkpoints.hub import DownloadError
+from hopmm.models.pretrained.hub import DownloadError
 from hopmm.models.tiny import shrink
 from hopmm.readers import Record, read_records
 

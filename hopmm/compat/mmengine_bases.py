@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hopmm.config.catalog import CONFIG_ROOT
+from hopmm.locations import CONFIG_ROOT
 
 _MODULE = 'mmengine.config.config'
 

@@ -6,10 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-_INSTALLED = _PACKAGE / '.mim' / 'configs'
-CONFIG_ROOT = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / 'configs'
+from hopmm.locations import CONFIG_ROOT
 
 
 def list_models(pattern: str = '*') -> list[str]:

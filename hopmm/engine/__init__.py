@@ -2,15 +2,15 @@
 
 from hopmm.engine.affinity_metric import AffinityMetric
 from hopmm.engine.answer_loops import QATestLoop, QAValLoop
-from hopmm.engine.building import build_model
-from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.engine.hooks import CheckpointHook, LengthCheckHook
 from hopmm.engine.loop import QATrainLoop
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
 from hopmm.engine.runner import HoPRunner
-from hopmm.engine.sharding import FSDP2
 from hopmm.engine.stopping import StopHook
+from hopmm.runtime.building import build_model
+from hopmm.runtime.feature_cache import MemoryFeatureCache
+from hopmm.runtime.sharding import FSDP2
 
 __all__ = [
     'FSDP2',

@@ -15,16 +15,16 @@ from mmengine.runner import BaseLoop
 from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
-from hopmm.engine.building import build_model
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
-from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Problem, Record
 from hopmm.registry import LOOPS
+from hopmm.runtime.building import build_model
+from hopmm.runtime.sharding import gathered
 from hopmm.structures import Prediction, Sample
 
 Answers = dict[int, Prediction]

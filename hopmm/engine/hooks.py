@@ -12,10 +12,10 @@ from hopmm.datasets.dataset import outlines_of
 from hopmm.engine.held_out import check_held_out
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.resuming import resumes_in_mid_epoch
-from hopmm.engine.sharding import gathered
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.registry import HOOKS
+from hopmm.runtime.sharding import gathered
 
 
 @HOOKS.register_module()

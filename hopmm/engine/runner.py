@@ -14,13 +14,10 @@ from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.compat.mmengine_logs import keep_console_short, raise_write_errors
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
-from hopmm.engine.building import build_model, default_device, wants_sharding
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.on_main import on_main_process
-from hopmm.engine.precision import choose_precision
 from hopmm.engine.process_group import join_process_group
 from hopmm.engine.resuming import check_all_see, check_same_run, describe_plan, share_out_moments
-from hopmm.engine.sharding import is_sharded, reporting_the_whole_norm
 from hopmm.engine.stopping import StopHook
 from hopmm.errors import UserError
 from hopmm.files import write_text
@@ -28,6 +25,9 @@ from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.shards import gather_on_main
 from hopmm.registry import METRICS, MODEL_WRAPPERS
+from hopmm.runtime.building import build_model, default_device, wants_sharding
+from hopmm.runtime.precision import choose_precision
+from hopmm.runtime.sharding import is_sharded, reporting_the_whole_norm
 
 STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
 _run_numbers = count()

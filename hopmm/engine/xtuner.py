@@ -16,11 +16,9 @@ from torch import Tensor
 
 from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.building import build_model, default_device
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
 from hopmm.engine.on_main import held_by_main_process, on_main_process
-from hopmm.engine.precision import choose_precision
 from hopmm.engine.process_group import join_process_group
 from hopmm.engine.runner import STORED_CONFIG, refuse_earlier_run
 from hopmm.errors import UserError
@@ -28,8 +26,10 @@ from hopmm.extras import import_extra
 from hopmm.files import write_text
 from hopmm.locks import locked_folder
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
-from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.registry import LOOPS, RUNNERS
+from hopmm.runtime.building import build_model, default_device
+from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')

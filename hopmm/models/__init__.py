@@ -1,5 +1,4 @@
 from hopmm.models.adapters import Adapter, MLPAdapter, PatchMergerAdapter, PixelShuffleAdapter
-from hopmm.models.checkpoints.pretrained import Backbone, Pretrained
 from hopmm.models.efficient import (
     AffinityDecoder,
     AffinityDistiller,
@@ -37,11 +36,11 @@ from hopmm.models.hints import (
     MMPretrainAffinity,
     OpenMMLabSemantic,
     QueryHint,
-    SceneWords,
     WordHint,
 )
 from hopmm.models.hop import HoP, HoPDataPreprocessor
 from hopmm.models.llms import LLM, HFCausalLM, Qwen3VLLM
+from hopmm.models.pretrained.modules import Backbone, Pretrained
 from hopmm.models.reducers import AffinityMerge, DropPadding, Reducer
 from hopmm.models.sources import (
     ColumnFindings,
@@ -52,6 +51,7 @@ from hopmm.models.sources import (
     HFSegmenter,
     MMDetDetector,
     MMSegSegmenter,
+    SceneWords,
     Segmenter,
 )
 

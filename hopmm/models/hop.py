@@ -12,12 +12,12 @@ from hopmm.config.components import build, resolve
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
-from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.reducers import Reducer
 from hopmm.models.token_source import (
     Extractor,

@@ -9,7 +9,7 @@ from hopmm.config.catalog import list_models
 from hopmm.config.components import resolve
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
-from hopmm.models.hints.scene import SceneWords, named_sources
+from hopmm.models.sources.scene_words import SceneWords, named_sources
 from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS, SOURCES
 
 _PLACES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}

@@ -10,9 +10,9 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from hopmm.config.components import arguments_of, resolve
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.checkpoints.hub import read_architecture
-from hopmm.models.checkpoints.openmmlab import ToolboxModel
-from hopmm.models.checkpoints.pretrained import Backbone
+from hopmm.models.pretrained.hub import read_architecture
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.openmmlab import ToolboxModel
 from hopmm.registry import MODELS
 
 _WITHOUT_POOLING = {'out_type': 'featmap', 'gap_before_final_norm': False}

@@ -8,8 +8,8 @@ import uvicorn
 from fastapi import FastAPI
 
 from hopmm.apis.inferencer import HoPInferencer
-from hopmm.engine import MemoryFeatureCache
 from hopmm.errors import UserError
+from hopmm.runtime import MemoryFeatureCache
 from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher
 from hopmm.serving.limits import Limits

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hopmm import UserError
-from hopmm.engine.precision import choose_precision
+from hopmm.runtime.precision import choose_precision
 
 
 @pytest.mark.parametrize(('native', 'expected'), [(True, 'bf16'), (False, 'fp32')])

@@ -17,7 +17,7 @@ from hopmm.config.loading import load_config
 from hopmm.curation.cityscapes import convert_labels
 from hopmm.media.images import read_frame
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
-from hopmm.models.checkpoints.openmmlab import read_model_config
+from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import DATASETS, MODELS
 from hopmm.structures import Sample

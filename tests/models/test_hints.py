@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from hopmm.engine import WarmupCosineLR
 from hopmm.models import DETRSemantic, DINOv2Affinity, Hint, Mask2FormerSemantic
-from hopmm.models.checkpoints.pretrained import load_pretrained
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.tiny import shrink
 from hopmm.structures import Context, Frame, Sample, Tokens, View
 from tests.helpers import PAPER_PARTS, SMALL_PARTS, build, frame, tiny_model

@@ -23,9 +23,9 @@ from hopmm.models import (
     MMPretrainAffinity,
     OpenMMLabSemantic,
 )
-from hopmm.models.checkpoints.openmmlab import read_model_config
-from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.pretrained.modules import load_pretrained
+from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import MODELS
 from hopmm.structures import Context, View

@@ -13,10 +13,10 @@ from hopmm.apis.export import export
 from hopmm.compat.mmengine_bases import find_package_config
 from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.loading import load_config
-from hopmm.engine.disk_cache import DiskFeatureCache
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.openmmlab import ToolboxModel, read_model_config
+from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config
 from hopmm.models.tiny import shrink
+from hopmm.runtime.disk_cache import DiskFeatureCache
 from hopmm.structures import Sample
 from tests.helpers import frame
 from tests.models.test_scene import real_sources_in_a_tiny_model, scene, seen

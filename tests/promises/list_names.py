@@ -32,10 +32,11 @@ def members_of(kind):
 
 
 def python_names(wanted):
-    for module in map(import_module, modules()):
+    for module_name in [*modules(), *getattr(getattr(hopmm, 'moved', None), 'MOVED_MODULES', ())]:
+        module = import_module(module_name)
         own = inspect.getsource(module)
         for name, value in list(vars(module).items()):
-            path = f'{module.__name__}.{name}'
+            path = f'{module_name}.{name}'
             is_defined = any(f'\n{start}' in own for start in definitions_of(name))
             is_listed = name in getattr(module, '__all__', ())
             if name.startswith('_') or not (is_defined or is_listed or path in wanted):

@@ -18,8 +18,8 @@ from hopmm import HoPInferencer
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
 from hopmm.engine.host_memory import peak_host_bytes
-from hopmm.models.checkpoints.hub import LLAVA
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.pretrained.hub import LLAVA
 from hopmm.models.true_size import shipped_architectures, without_weights
 
 CONFIG = 'hop_llava-1.5-7b_lingoqa'

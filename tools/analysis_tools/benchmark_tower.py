@@ -11,8 +11,8 @@ import torch
 
 from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.config.loading import load_config
-from hopmm.engine import build_model
-from hopmm.engine.precision import has_native_bf16
+from hopmm.runtime import build_model
+from hopmm.runtime.precision import has_native_bf16
 
 ROUNDS = 5
 

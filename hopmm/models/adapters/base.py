@@ -1,7 +1,7 @@
 from torch import nn
 
 from hopmm.models.adapters.pairing import check_pairing
-from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.structures import Tokens
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.hub import CLIP, is_weights_file, read_config, reading
-from hopmm.models.checkpoints.pretrained import Pretrained, pretrained_parts
-from hopmm.models.checkpoints.weights import find_layout, stream_tensors
 from hopmm.models.encoders import CLIPEncoder
+from hopmm.models.pretrained.hub import CLIP, is_weights_file, read_config, reading
+from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
+from hopmm.models.pretrained.weights import find_layout, stream_tensors
 
 _TENSORS_COMPARED = 8  # in the order of their names, which reaches into the first layer
 

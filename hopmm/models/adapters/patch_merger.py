@@ -6,9 +6,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.adapters.base import Adapter
-from hopmm.models.checkpoints.hub import QWEN3_VL
-from hopmm.models.checkpoints.pretrained import Pretrained
-from hopmm.models.checkpoints.weights import VLM_PARTS
+from hopmm.models.pretrained.hub import QWEN3_VL
+from hopmm.models.pretrained.modules import Pretrained
+from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import ADAPTERS
 from hopmm.structures import Tokens
 

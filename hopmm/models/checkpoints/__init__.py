@@ -1,1 +1,1 @@
-"""Weights in and out: other people's (`hub`, `pretrained`) and hopmm's own (`folder`)."""
+"""What a training run saves and loads."""

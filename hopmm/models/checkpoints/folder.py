@@ -17,10 +17,10 @@ from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exported import is_export, read_manifest
-from hopmm.models.checkpoints.pretrained import pretrained_parts, shape_mismatches
 from hopmm.models.checkpoints.settings import added_parts, check_settings, modules_of
 from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
+from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
 from hopmm.version import __version__
 
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from hopmm.errors import UserError, first_line, some_of
-from hopmm.models.checkpoints.pretrained import shape_mismatches
 from hopmm.models.checkpoints.shards import shard_like
+from hopmm.models.pretrained.modules import shape_mismatches
 
 _CONFIG, _WEIGHTS = 'adapter_config.json', 'adapter_model.safetensors'
 _BEFORE_THE_LAYERS = re.compile(

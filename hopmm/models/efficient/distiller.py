@@ -10,11 +10,11 @@ from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.media import VideoSampling
-from hopmm.models.checkpoints.pretrained import load_pretrained
 from hopmm.models.efficient.decoder import AffinityDecoder
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints import Hint
 from hopmm.models.hop import HoPDataPreprocessor, keep_frozen_in_eval
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Frame, Sample

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.models.checkpoints.hub import Layout
-from hopmm.models.checkpoints.pretrained import Pretrained
 from hopmm.models.efficient.decoder import AffinityDecoder
 from hopmm.models.efficient.segmentation import frame_maps
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints import Hint
 from hopmm.models.hints.openmmlab import QueryRecorder, blank_samples
 from hopmm.models.hints.queries import QueryHint
+from hopmm.models.pretrained.hub import Layout
+from hopmm.models.pretrained.modules import Pretrained
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Features, Tokens
 

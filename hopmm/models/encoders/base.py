@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.models.token_source import TokenSource
 from hopmm.structures import Context, Features, Tokens, View
 

@@ -6,10 +6,10 @@ from transformers import CLIPVisionConfig, CLIPVisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.hub import LLAVA, read_architecture, read_config, reading
-from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.checkpoints.weights import VLM_PARTS, find_layout
 from hopmm.models.encoders.base import Encoder, tower_layouts
+from hopmm.models.pretrained.hub import LLAVA, read_architecture, read_config, reading
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.weights import VLM_PARTS, find_layout
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, View
 

@@ -5,10 +5,10 @@ import transformers
 from torch import Tensor
 
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.checkpoints.hub import QWEN3_VL, read_architecture
-from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.encoders.base import Encoder
+from hopmm.models.pretrained.hub import QWEN3_VL, read_architecture
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, NativeView
 

@@ -3,10 +3,10 @@ from collections.abc import Mapping
 from PIL import Image
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
-from hopmm.models.checkpoints.hub import SMOLVLM, read_architecture
-from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.encoders.base import Encoder, tower_layouts
+from hopmm.models.pretrained.hub import SMOLVLM, read_architecture
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, Frame, View
 from hopmm.structures.view import stack_images

@@ -3,7 +3,6 @@ from hopmm.models.hints.base import Hint
 from hopmm.models.hints.openmmlab import OpenMMLabSemantic
 from hopmm.models.hints.queries import QueryHint
 from hopmm.models.hints.question import CLIPQuestion, LLMQuestion
-from hopmm.models.hints.scene import SceneWords
 from hopmm.models.hints.semantic import DETRSemantic, GroundingDINOSemantic, Mask2FormerSemantic
 from hopmm.models.hints.words import DETRWords, WordHint
 
@@ -19,6 +18,5 @@ __all__ = [
     'Mask2FormerSemantic',
     'OpenMMLabSemantic',
     'QueryHint',
-    'SceneWords',
     'WordHint',
 ]

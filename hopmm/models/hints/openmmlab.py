@@ -8,8 +8,8 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.openmmlab import ToolboxModel, read_model_config
 from hopmm.models.hints.queries import QueryHint, check_box, fitted_images
+from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config
 from hopmm.registry import HINTS
 from hopmm.structures import Context
 

@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
 
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.checkpoints.pretrained import pretrained_parts
 from hopmm.models.hints.base import Hint
+from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.structures import Context, Features, Region, Tokens
 from hopmm.structures.view import stack_images
 

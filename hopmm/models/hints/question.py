@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from hopmm.models.checkpoints.hub import CLIP, read_architecture, read_tokenizer
-from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.hints.base import Hint
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.pretrained.hub import CLIP, read_architecture, read_tokenizer
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Tokens
 

@@ -17,10 +17,10 @@ from transformers import (
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.hub import read_architecture, read_tokenizer
-from hopmm.models.checkpoints.pretrained import Backbone
 from hopmm.models.hints.queries import QueryHint, check_box, fitted_images
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.pretrained.hub import read_architecture, read_tokenizer
+from hopmm.models.pretrained.modules import Backbone
 from hopmm.registry import HINTS
 from hopmm.structures import Context
 

@@ -14,15 +14,6 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, Generation
 from hopmm.compat.transformers_cache import kv_cache_name
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
-from hopmm.models.checkpoints.hub import (
-    LLAVA,
-    is_weights_file,
-    read_architecture,
-    read_config,
-    read_tokenizer,
-)
-from hopmm.models.checkpoints.pretrained import Backbone
-from hopmm.models.checkpoints.weights import VLM_PARTS
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.decoding import decode_greedily, pack_decoder, row_decoder
@@ -37,6 +28,15 @@ from hopmm.models.llms.savings import (
     recompute_activations,
 )
 from hopmm.models.llms.templates import choose_template
+from hopmm.models.pretrained.hub import (
+    LLAVA,
+    is_weights_file,
+    read_architecture,
+    read_config,
+    read_tokenizer,
+)
+from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import LLMS
 from hopmm.structures import Listener, Prediction, Sample, Tokens
 

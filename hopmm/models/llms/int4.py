@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from hopmm.errors import UserError
-from hopmm.models.checkpoints.pretrained import Pretrained, shape_mismatches
+from hopmm.models.pretrained.modules import Pretrained, shape_mismatches
 
 WEIGHTS = 'int4.safetensors'  # not model.safetensors, which transformers would load in part
 _FEW_ROWS = 16  # beyond these, widening the weights costs less than the 4-bit kernel loses

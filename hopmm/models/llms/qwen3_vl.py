@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopmm.models.checkpoints.hub import QWEN3_VL, read_architecture, read_config
 from hopmm.models.llms.causal_lm import HFCausalLM
+from hopmm.models.pretrained.hub import QWEN3_VL, read_architecture, read_config
 from hopmm.registry import LLMS
 from hopmm.structures import Tokens
 

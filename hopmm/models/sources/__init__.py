@@ -2,6 +2,7 @@ from hopmm.models.sources.base import Detector, FindingSource, Segmenter
 from hopmm.models.sources.column import ColumnFindings
 from hopmm.models.sources.huggingface import GroundingDINODetector, HFDetector, HFSegmenter
 from hopmm.models.sources.openmmlab import MMDetDetector, MMSegSegmenter
+from hopmm.models.sources.scene_words import SceneWords
 
 __all__ = [
     'ColumnFindings',
@@ -12,5 +13,6 @@ __all__ = [
     'HFSegmenter',
     'MMDetDetector',
     'MMSegSegmenter',
+    'SceneWords',
     'Segmenter',
 ]

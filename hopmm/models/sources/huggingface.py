@@ -12,9 +12,9 @@ from torch import Tensor
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.findings.masks import MASK_SIZE
-from hopmm.models.checkpoints.hub import read_architecture, reading
-from hopmm.models.checkpoints.pretrained import Backbone
 from hopmm.models.hints.semantic import ROAD_THINGS, GroundingDINOSemantic
+from hopmm.models.pretrained.hub import read_architecture, reading
+from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.sources.base import Detector, FindingSource, Segmenter
 from hopmm.registry import SOURCES
 from hopmm.structures import Context

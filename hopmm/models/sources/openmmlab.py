@@ -11,7 +11,7 @@ from torchvision.ops import masks_to_boxes
 
 from hopmm.compat.openmmlab import import_toolbox
 from hopmm.errors import UserError, first_line
-from hopmm.models.checkpoints.openmmlab import ToolboxModel, read_model_config, read_test_set
+from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config, read_test_set
 from hopmm.models.sources import base
 from hopmm.registry import SOURCES
 from hopmm.structures import Context, Features, Finding

@@ -19,10 +19,10 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.config.components import settings_of
-from hopmm.engine.feature_cache import MemoryFeatureCache
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Encoder
-from hopmm.models.checkpoints.pretrained import pretrained_parts
+from hopmm.models.pretrained.modules import pretrained_parts
+from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.structures import Context, Features, View
 
 FORMAT_VERSION = 1

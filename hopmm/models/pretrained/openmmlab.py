@@ -17,8 +17,8 @@ from hopmm.compat.mmengine_pickles import load_pickled
 from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
 from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line
-from hopmm.models.checkpoints.hub import Layout
-from hopmm.models.checkpoints.pretrained import Pretrained
+from hopmm.models.pretrained.hub import Layout
+from hopmm.models.pretrained.modules import Pretrained
 from hopmm.registry import MODELS
 
 _CLASSES = 'classes.json'

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, Pr
 from hopmm.compat.transformers_files import for_this_version
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
-from hopmm.models.checkpoints.weights import Layout, stream_tensors
+from hopmm.models.pretrained.weights import Layout, stream_tensors
 
 SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
 LLAVA = 'llava-hf/llava-1.5-7b-hf'

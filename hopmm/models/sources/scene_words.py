@@ -12,7 +12,7 @@ from hopmm.findings.merging import merge_findings
 from hopmm.findings.wording import Scene, describe_scene
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints.words import WordHint
-from hopmm.models.sources import FindingSource
+from hopmm.models.sources.base import FindingSource
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features

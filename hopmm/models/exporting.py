@@ -18,10 +18,10 @@ from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
 from hopmm.models.checkpoints.folder import collect
-from hopmm.models.checkpoints.pretrained import Pretrained, pretrained_parts
 from hopmm.models.efficient import HeadSegmenter
-from hopmm.models.hints import SceneWords
 from hopmm.models.hop import HoP
+from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
+from hopmm.models.sources import SceneWords
 from hopmm.version import __version__
 
 

@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 from hopmm.config.components import build
-from hopmm.engine.disk_cache import DiskFeatureCache
-from hopmm.engine.feature_cache import MemoryFeatureCache
-from hopmm.engine.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
-from hopmm.engine.sharding import FSDP2
 from hopmm.models import HoP
-from hopmm.models.checkpoints.pretrained import load_pretrained
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.registry import MODELS
+from hopmm.runtime.disk_cache import DiskFeatureCache
+from hopmm.runtime.feature_cache import MemoryFeatureCache
+from hopmm.runtime.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
+from hopmm.runtime.sharding import FSDP2
 
 
 def default_device() -> torch.device:
