@@ -67,6 +67,13 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
             regions[name] = source.findings_by_frame(*inputs)
         if name in model.word_hints:
             texts[name] = source.describe(*inputs)
+        if getattr(source, 'per_clip', False):  # its one row is the last frame's
+            earlier = len(sample.frames) - 1
+            tokens[name] = output.take([0] * len(sample.frames))
+            regions[name] = [[]] * earlier + regions[name]
+            if name in texts:
+                tokens[name] = tokens[name].only_rows([earlier])
+                texts[name] = [''] * earlier + texts[name]
 
     with ExitStack() as hooks:
         for name, source in {VISUAL: model.encoder, **model.hints}.items():
@@ -82,7 +89,11 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         described = _describe(model, frame, row, tokens, shares)
         found = {name: each[row] for name, each in regions.items() if each and each[row]}
         looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
-        words = {name: each[row] for name, each in texts.items()}
+        words = {
+            name: each[row]
+            for name, each in texts.items()
+            if each[row] or not model.hints[name].per_clip
+        }
         frames.append(replace(described, regions=found, words=words, llm=looks))
     answers = {name: prediction.answer for name, (prediction, _) in runs.items()}
     return Explanation(sample.question, answers, frames, first[0].finish_reason)
@@ -121,7 +132,12 @@ def _answer(
         recorder.is_on = True
         return generate(samples, visual, *rest)
 
-    with patch.object(model.llm, 'generate', partial(recorded, model.llm.generate)), recorder:
+    with (
+        patch.object(model.llm, 'generate', partial(recorded, model.llm.generate)),
+        patch.object(model.llm, 'compiled_step', None, create=True),  # a graph hides its attention
+        torch.compiler.set_stance('force_eager'),
+        recorder,
+    ):
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
     (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
     if attention is None or not visual.grids:

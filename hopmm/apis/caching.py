@@ -17,6 +17,7 @@ from hopmm.apis.runs import running_without_loops
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.loader_workers import start_patient_worker
+from hopmm.engine.loading import LoadedRows, PreparingLoader
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.models import HoP
@@ -63,8 +64,11 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
             collate_fn=list,
             worker_init_fn=partial(start_patient_worker, None),
         )
-        for (sample,) in tqdm(batches, 'Caching', unit='clip', disable=runner.rank > 0 or None):
-            _store(model, sample)
+        loads = PreparingLoader(model, with_answers=False)(batches)
+        for loaded in tqdm(
+            loads, 'Caching', len(own), unit='clip', disable=runner.rank > 0 or None
+        ):
+            _store(model, loaded)
         barrier()
     return os.fspath(cfg.feature_cache.folder)
 
@@ -83,9 +87,10 @@ def _distinct_rows(model: HoP, infos: Iterable[dict]) -> tuple[list[int], int]:
     return list(rows.values()), len({key[0] for key in rows})
 
 
-def _store(model: HoP, sample: Sample | Problem) -> None:
-    if isinstance(sample, Sample):  # training counts the bad rows that it may skip
-        model.compute_tokens([sample])
+def _store(model: HoP, loaded: list[Sample | Problem]) -> None:
+    # Training counts the bad rows that it may skip.
+    if samples := [row for row in loaded if isinstance(row, Sample)]:
+        model.compute_tokens(loaded.batch if isinstance(loaded, LoadedRows) else samples)
 
 
 def _check_room(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
@@ -93,7 +98,7 @@ def _check_room(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
     cache: Any = model.feature_cache
     trials = random.SystemRandom().sample(rows, min(len(rows) // 10 + 1, 20))
     for row in trials:
-        _store(model, dataset[row])
+        _store(model, [dataset[row]])
     needed = sum(
         size / len(trials) * (len(rows) if _OF_A_ROW & set(source.reads) else clips)
         for source, size in cache.bytes_written.items()

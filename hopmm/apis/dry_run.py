@@ -114,5 +114,7 @@ def _describe_memory(
     yield f'Estimated memory for each process ({device.type}, {precision}, {engine}), in GB:'
     rows = {**parts, 'all': sum(parts.values())}
     yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in rows.items()])
-    cache = build_cache(model, cfg.get('feature_cache')).max_bytes
-    yield f'The feature cache grows by up to {cache / 1e9:g} GB of host memory beside that.'
+    cache = build_cache(model, cfg.get('feature_cache'))
+    where = 'GPU' if cache.on_device and device.type == 'cuda' else 'host'
+    size = cache.max_bytes / 1e9
+    yield f'The feature cache grows by up to {size:g} GB of {where} memory beside that.'

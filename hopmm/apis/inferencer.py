@@ -1,5 +1,6 @@
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.readers.values import as_history, as_text
 from hopmm.runtime import build_model
-from hopmm.structures import Sample
+from hopmm.structures import PreparedBatch, Sample
 
 
 class Answer(dict[str, Any]):
@@ -41,6 +42,7 @@ class HoPInferencer:
         weights: A checkpoint for a config. With none, the pretrained weights answer.
         device: By default a GPU, if there is one.
         batch_size: How many questions run at once.
+        compile: Whether to compile the towers and the decoding step. By default as the config says.
 
     Example:
         >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
@@ -54,9 +56,10 @@ class HoPInferencer:
         weights: str | os.PathLike | None = None,
         device: str | torch.device | None = None,
         batch_size: int = 8,
+        compile: bool | Mapping | None = None,
     ) -> None:
         require_positive_int('batch_size', batch_size)
-        self.model, _ = load_model(model, weights, device)
+        self.model, _ = load_model(model, weights, device, compile=compile)
         self.batch_size = batch_size
 
     @torch.no_grad()
@@ -85,9 +88,9 @@ class HoPInferencer:
         """
         max_new_tokens = self._length_limit(max_new_tokens)
         samples = build_samples(images, questions, self.model.video, history, fields)
-        results = []
+        prepared, results = self._prepare(samples), []
         for start in range(0, len(samples), self.batch_size):
-            batch = samples[start : start + self.batch_size]
+            batch = prepared.select(samples[start : start + self.batch_size])
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
             results += [
                 Answer(
@@ -113,7 +116,8 @@ class HoPInferencer:
         Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`.
         """
         samples = build_samples(images, questions, self.model.video, history, fields)
-        return [self.model([sample], mode='embed') for sample in samples]
+        prepared = self._prepare(samples)
+        return [self.model(prepared.select([sample]), mode='embed') for sample in samples]
 
     def explain(
         self,
@@ -128,6 +132,10 @@ class HoPInferencer:
         (sample,) = build_samples(images, [question], self.model.video, history, fields)
         return explain(self.model, sample, max_new_tokens)
 
+    def _prepare(self, samples: Sequence[Sample]) -> PreparedBatch:
+        with ThreadPoolExecutor(thread_name_prefix='frames') as threads:
+            return self.model.preparer()(samples, map=threads.map)
+
     def _length_limit(self, max_new_tokens: int | None) -> int:
         limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens
         require_positive_int('max_new_tokens', limit)
@@ -139,6 +147,7 @@ def load_model(
     weights: str | os.PathLike | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    compile: bool | Mapping | None = None,
 ) -> tuple[Any, Mapping]:
     """A model that is ready to answer, and its config. See `HoPInferencer`."""
     _check_device(device)
@@ -161,6 +170,7 @@ def load_model(
         cfg.get('feature_cache'),
         for_training=False,
         for_checkpoint=checkpoint is not None,
+        compile=cfg.get('compile') if compile is None else compile,
     )
     if not hasattr(built, 'llm'):
         raise UserError(f'{type(built).__name__} answers no questions; name the model that uses it')

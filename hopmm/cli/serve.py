@@ -24,6 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar='GB',
         help="for frames' features (default: the config's, or 4)",
     )
+    parser.add_argument(
+        '--compile',
+        action='store_true',
+        default=None,
+        help='use torch.compile; the first requests of each size are then slow',
+    )
     for limit in fields(Limits):
         parser.add_argument(
             f'--{limit.name.replace("_", "-")}',
@@ -42,5 +48,14 @@ def run(args: Namespace) -> str:
 
     key = os.environ.get('HOPMM_API_KEY') if args.api_key is None else args.api_key
     where = {'host': args.host, 'port': args.port, 'device': args.device, 'cache_gb': args.cache_gb}
-    serve(args.model, args.weights, name=args.name, api_key=key, ui=args.ui, limits=limits, **where)
+    serve(
+        args.model,
+        args.weights,
+        name=args.name,
+        api_key=key,
+        ui=args.ui,
+        limits=limits,
+        compile=args.compile,
+        **where,
+    )
     return ''

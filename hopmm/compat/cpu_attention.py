@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 
-def attend_with_mass(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+def attend_with_mass(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+) -> tuple[Tensor, ...]:
     """The mixed values and the log of the softmax's denominator, in fp32 and without gradients."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return kernel(query.float(), key.float(), value.float(), attn_mask=bias.float())
+    return kernel(
+        query.float(), key.float(), value.float(), attn_mask=None if bias is None else bias.float()
+    )

@@ -1,5 +1,5 @@
 """Late in transformers 5, a model's `past_key_values` became `cache`; and in transformers 4,
-some caches (Gemma 2's) cannot grow.
+some caches (Gemma 2's) cannot grow, and some are plain tuples.
 
 Can go when hopmm requires a version with the new name.
 """
@@ -8,6 +8,8 @@ import inspect
 from typing import Any
 
 import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from hopmm.errors import UserError
 
@@ -22,3 +24,16 @@ def kv_cache_name(model_class: Any, config: Any) -> str:
         if name in arguments:
             return name
     raise UserError(f'{model_class.__name__} has no KV cache, which generation needs')
+
+
+def can_decode_statically(model_class: Any) -> bool:
+    """Whether its static cache counts for itself. Older ones must be told where to write."""
+    needs_telling = 'cache_position' in inspect.signature(model_class.forward).parameters
+    return not transformers.__version__.startswith('4.') and not needs_telling
+
+
+def select_cache_rows(cache: Any, rows: Tensor) -> Any:
+    if isinstance(cache, tuple | list):  # of some models in transformers 4
+        return tree_map_only(Tensor, lambda states: states[rows], cache)
+    cache.reorder_cache(rows)
+    return cache

@@ -18,6 +18,7 @@ from hopmm.extras import import_extra
 
 _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'activation_checkpointing',
+    'compile',
     'custom_imports',
     'feature_cache',
     'find_unused_parameters',
@@ -49,7 +50,7 @@ _PLAIN_KEYS: dict[str, set[str]] = {
     'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
     'env_cfg.dist_cfg': {'backend', 'timeout', 'patience'},
     'env_cfg.mp_cfg': {'mp_start_method', 'opencv_num_threads'},
-    'feature_cache': {'max_gb', 'folder'},
+    'feature_cache': {'max_gb', 'folder', 'on_device'},
     'optim_wrapper': {'type', 'constructor', 'optimizer', 'clip_grad', 'paramwise_cfg'},
     'optim_wrapper.clip_grad': {'type', 'max_norm', 'norm_type', 'clip_value', 'foreach'},
     'optim_wrapper.paramwise_cfg': {'custom_keys', 'bypass_duplicate', 'bias_lr_mult'}

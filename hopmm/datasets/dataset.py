@@ -120,6 +120,15 @@ class QADataset(BaseDataset):
         footage = Footage(*unpack(*self._clips, info['footage']))
         return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A loader's batch. Its questions about one clip share the frames, which are read once."""
+        steps = self.pipeline.transforms
+        # Any other step might change the frames in place.
+        if len(steps) != 1 or type(steps[0]) is not LoadFrames:
+            return [self[index] for index in indices]
+        with steps[0].reading_once():
+            return [self[index] for index in indices]
+
     def prepare_data(self, idx: int) -> Sample | Problem:
         info = self.get_data_info(idx)
         origin = info['origin']

@@ -1,7 +1,10 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mmcv.transforms import BaseTransform
 
+from hopmm.media.frame import Frame
 from hopmm.media.loading import read_footage
 from hopmm.registry import TRANSFORMS
 
@@ -10,5 +13,20 @@ from hopmm.registry import TRANSFORMS
 class LoadFrames(BaseTransform):
     """Reads a record's `footage` into `frames`. Each part resizes and normalises for itself."""
 
+    _clips: dict[tuple, list[Frame]] | None = None
+
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        return {**results, 'frames': read_footage(results['footage'], results['video'])}
+        clip = results['footage'], results['video']
+        if self._clips is None:
+            return {**results, 'frames': read_footage(*clip)}
+        if clip not in self._clips:
+            self._clips[clip] = read_footage(*clip)
+        return {**results, 'frames': list(self._clips[clip])}
+
+    @contextmanager
+    def reading_once(self) -> Iterator[None]:
+        self._clips = {}
+        try:
+            yield
+        finally:
+            self._clips = None

@@ -15,6 +15,7 @@ from mmengine.runner import BaseLoop
 from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
+from hopmm.engine.loading import PreparingLoader, with_prepared
 from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
@@ -47,6 +48,7 @@ class AnswerLoop(BaseLoop):
             raise UserError(f'{where}: every row is answered, so it takes no sampler or drop_last')
         loader_cfg['dataset'] = _in_test_mode(loader_cfg.get('dataset'))
         super().__init__(runner, {**loader_cfg, 'sampler': None, 'batch_sampler': []})
+        self._preparing = PreparingLoader(runner.bare_model, with_answers=False)
         dataset = self.dataloader.dataset
         self._refuse_bad_rows([row for part in qa_datasets_in(dataset) for row in part.skipped])
         self.records = [to_record(dataset.get_data_info(i)) for i in range(len(dataset))]
@@ -83,7 +85,7 @@ class AnswerLoop(BaseLoop):
         self.dataloader.batch_sampler[:] = map(probe.rows_to_load, own)
 
         steps, histories = range(max(map(len, plans))), Histories()
-        for step, rows, loaded in zip_longest(steps, own, self.dataloader):
+        for step, rows, loaded in zip_longest(steps, own, self._preparing(self.dataloader)):
             new = self._answer_batch(step, rows, loaded, histories, probe) if rows else {}
             new = {i: p for share in all_gather_object(new) for i, p in share.items()}
             answers.update(new)
@@ -139,7 +141,7 @@ class AnswerLoop(BaseLoop):
         """Takes each row's own earlier turns from `histories`, and leaves the next row's there."""
         self._refuse_bad_rows(loaded)
         samples = [
-            replace(sample, history=histories.pop(index, sample.history))
+            replace(sample, history=histories.pop(index)) if index in histories else sample
             for index, sample in zip(rows, probe.apply(loaded), strict=True)
         ]
         call_hook, model = self.runner.call_hook, self.runner.bare_model
@@ -147,9 +149,8 @@ class AnswerLoop(BaseLoop):
         options = {'without_hints': probe.without_hints} if probe.without_hints else {}
         asked, outputs = [sample for sample in samples if sample.question], []
         if asked:
-            outputs = list(
-                model(**model.data_preprocessor(asked, False), mode='predict', **options)
-            )
+            inputs = with_prepared(model.data_preprocessor(asked, False), loaded)
+            outputs = list(model(**inputs, mode='predict', **options))
         for place, sample in enumerate(samples):
             if not sample.question:  # DriveLM's validation file has one
                 outputs.insert(place, Prediction('', log_prob=0.0, finish_reason='stop'))

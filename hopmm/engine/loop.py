@@ -17,11 +17,13 @@ from hopmm.datasets.dataset import to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
 from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.engine.loading import LoadedRows, PreparingLoader, with_prepared
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.token_source import clip_key
 from hopmm.readers import Problem
 from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
 from hopmm.structures import Sample
+from hopmm.structures.transfer import to_device
 
 
 @LOOPS.register_module()
@@ -89,6 +91,9 @@ class QATrainLoop(EpochBasedTrainLoop):
         self.passes_a_step = self._count_passes(global_batch_size)
         self._last_end = perf_counter()
         self.bad_rows = BadRowCount(dataset, runner.logger)
+        self._preparing = PreparingLoader(runner.bare_model, with_answers=True)
+        self._loaded: Sequence[Sample | Problem] = ()
+        self._named_losses: dict[str, Tensor] = {}
         self._epoch: int
         self._iter: int
 
@@ -114,7 +119,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         self._last_end = perf_counter()
         end = (self._epoch + 1) * len(self.sampler)
         self.sampler.start_step = self._iter
-        for samples in self.dataloader if self._iter < end else ():
+        for samples in self._preparing(self.dataloader) if self._iter < end else ():
             self.run_iter(self._iter, samples)
             if not self.by_epoch:
                 self._validate_if_due(self._iter)
@@ -126,7 +131,7 @@ class QATrainLoop(EpochBasedTrainLoop):
             self._validate_if_due(self._epoch)
 
     def run_iter(self, idx: int, loaded: Sequence[Sample | Problem]) -> None:
-        runner = self.runner
+        runner, self._loaded = self.runner, loaded
         data_batch = self.bad_rows.good_ones(loaded[: len(self.sampler.share(idx))])
         runner.model.train()
         # Dropout then depends on the step alone, and a resumed run needs no generator's state.
@@ -135,7 +140,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         )
         runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
         loss = self._learn_from(data_batch)
-        outputs = {'loss': loss, **self._pace(idx)}
+        outputs = {'loss': loss, **self._summed_named_losses(), **self._pace(idx)}
         runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)
         self._iter += 1
 
@@ -148,7 +153,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         for number, (inputs, weight) in enumerate(self._passes(share, count), start=1):
             defer_sync = number < count and hasattr(wrapper, 'no_sync')
             with wrapper.no_sync() if defer_sync else nullcontext():
-                mean, _ = runner.bare_model.parse_losses(wrapper(**inputs, mode='loss'))
+                mean = self._total_of(wrapper(**inputs, mode='loss'), weight)
                 # The wrapper averages gradients over the processes, and these are to be summed.
                 runner.optim_wrapper.backward(mean * weight * runner.world_size)
             loss += mean.detach() * weight
@@ -156,6 +161,20 @@ class QATrainLoop(EpochBasedTrainLoop):
         runner.optim_wrapper.step()
         runner.optim_wrapper.zero_grad()
         return loss
+
+    def _total_of(self, losses: dict[str, Tensor], weight: Tensor) -> Tensor:
+        """A pass's whole loss. Its share of each named loss is kept for the log."""
+        model = self.runner.bare_model
+        for name in getattr(model, 'loss_names', ()):
+            share = losses[name].detach() * weight
+            self._named_losses[name] = self._named_losses.get(name, 0) + share
+        return model.parse_losses(losses)[0]
+
+    def _summed_named_losses(self) -> dict[str, Tensor]:
+        losses, self._named_losses = self._named_losses, {}
+        for loss in losses.values():
+            all_reduce(loss)
+        return losses
 
     def _count_passes(self, samples: int) -> int:
         return math.ceil(math.ceil(samples / self.runner.world_size) / self.micro_batch_size)
@@ -168,11 +187,14 @@ class QATrainLoop(EpochBasedTrainLoop):
         )
         share = [sample for clip in clips for sample in clip]
         chunks = [share[start : start + size] for start in range(0, count * size, size)]
-        tokens = [model.count_answer_tokens(chunk) for chunk in chunks]
-        total = torch.tensor(sum(tokens), device=self.runner.device)
+        loaded = self._loaded
+        batches = map(loaded.batch.select, chunks) if isinstance(loaded, LoadedRows) else chunks
+        tokens = [model.count_answer_tokens(batch) for batch in batches]
+        total = to_device(torch.tensor(sum(tokens)), self.runner.device)
         all_reduce(total)
         for chunk, own in zip(chunks, tokens, strict=True):
-            yield model.data_preprocessor(chunk or [self._filler()], True), own / total.clamp(min=1)
+            inputs = model.data_preprocessor(chunk or [self._filler()], True)
+            yield with_prepared(inputs, loaded), own / total.clamp(min=1)
 
     def _finite_sum(self, loss: Tensor) -> Tensor:
         all_reduce(loss)

@@ -91,6 +91,7 @@ class HoPRunner(Runner):
             for_training=trains,
             for_checkpoint=start is not None and not is_peft_folder(start),
             sharding=build(MODEL_WRAPPERS, wrapper, 'model_wrapper_cfg') if shards else None,
+            compile=self.cfg.get('compile'),
         )
 
     def _init_model_weights(self) -> None:

@@ -43,7 +43,7 @@ class DeepSpeedTrainLoop(QATrainLoop):
     def _learn_from(self, share: Sequence[Sample]) -> Tensor:
         engine, loss = self.runner.model.model, torch.zeros((), device=self.runner.device)
         for inputs, weight in self._passes(share, self.passes_a_step):
-            weighted = engine(**inputs, mode='loss')['loss'] * weight
+            weighted = self._total_of(engine(**inputs, mode='loss'), weight) * weight
             # DeepSpeed averages over the passes and the processes, and these are to be summed.
             engine.backward(weighted * self.passes_a_step * self.runner.world_size)
             engine.step()
@@ -63,6 +63,8 @@ class XtunerRunner(FlexibleRunner):
         if 'strategy' not in cfg or cfg.get('resume'):
             raise UserError('this route needs --deepspeed, and cannot resume; else use hopmm train')
         refuse_earlier_run(cfg.work_dir)
+        if cfg.get('compile'):
+            raise UserError('this route takes no `compile`; leave it out, or use hopmm train')
         if 'RANK' not in os.environ:  # DeepSpeed needs a process group even when it is alone
             alone = {'RANK': '0', 'WORLD_SIZE': '1', 'LOCAL_WORLD_SIZE': '1'}
             os.environ.update(

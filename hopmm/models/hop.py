@@ -1,6 +1,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
 from hopmm.models.llms.prompt import Prompt
+from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
+from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.reducers import Reducer
 from hopmm.models.token_source import (
@@ -28,7 +31,9 @@ from hopmm.models.token_source import (
     run_source,
 )
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
-from hopmm.structures import Clip, Context, Frame, Listener, Sample, Tokens
+from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
+from hopmm.structures.batch import Layout, TokenIds
+from hopmm.structures.context import inputs_of
 
 
 @MODELS.register_module()
@@ -110,67 +115,113 @@ class HoP(BaseModel):
         without_hints: Collection[str] = (),
         **decoding: Listener,
     ) -> Any:
-        """Gives the answer tokens' logits (`tensor`), their mean `loss`, answers (`predict`, which
-        may be given a `listener`), or the LLM's inputs (`embed`).
         """
-        visual = self.embed_frames(samples, without_hints)  # (frames, tokens, LLM width)
+        Args:
+            samples: A `PreparedBatch`, or plain samples, whose CPU work is then done here.
+            mode: See below.
+            without_hints: The names of hints whose tokens are masked out.
+            decoding: For `predict`, a `listener`.
+
+        Returns:
+            - `tensor`: the (N, V) logits of the batch's N answer tokens.
+            - `loss`: a dict with their mean cross-entropy as `loss`. If parts have losses of their
+              own, it has those, weighed, and the cross-entropy as `loss_answer`.
+            - `predict`: a `Prediction` for each sample.
+            - `embed`: the arguments of the LLM's first pass.
+        """
+        batch = self.as_batch(samples)
+        visual = self.embed_frames(batch, without_hints)  # (F, T, LLM width)
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
-            return self.llm.generate(samples, visual, length, **decoding)
+            return self.llm.generate(batch, visual, length, **decoding)
         if mode == 'embed':
-            return self.llm.embed(samples, visual)
-        logits, targets = self.llm(samples, visual)  # (answer tokens, vocabulary), (answer tokens)
-        if mode == 'loss':
-            return {'loss': cross_entropy(logits.float(), targets)}
+            return self.llm.embed(batch, visual)
+        logits, targets = self.llm(batch, visual)  # (N, V), (N,)
         if mode == 'tensor':
             return logits
-        raise ValueError(f"mode must be 'tensor', 'loss', 'predict' or 'embed', not {mode!r}")
+        if mode != 'loss':
+            raise ValueError(f"mode must be 'tensor', 'loss', 'predict' or 'embed', not {mode!r}")
+        loss = cross_entropy(logits.float(), targets)
+        if not visual.losses:
+            return {'loss': loss}
+        return {ANSWER_LOSS: loss, **mean_losses(visual.losses, batch, self._answer_lengths(batch))}
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()
     ) -> Tokens:
-        """The LLM's input for each frame of each sample, in order.
+        """The LLM's input for each of the batch's F frames, in order.
 
         Samples that differ only in what no part reads, such as the question, share the work.
         """
         if not any(sample.frames for sample in samples):
             # Every trainable part must run on every rank, or the gradient exchange hangs.
             return self.embed_frames([self._with_only(samples[0], Frame.blank())]).masked_out()
-        reads = {name for source in self._token_sources() for name in source.reads}
-        columns = columns_read_by(self._token_sources())
-        keys = [clip_key(sample, reads, columns) for sample in samples]
-        distinct = dict(zip(keys, samples, strict=True))
+        distinct, rows = self.as_batch(samples).distinct()
         with self.autocast():
-            visual = self._embed_distinct(list(distinct.values()), without_hints)
+            visual = self._embed_distinct(distinct, without_hints)
         if len(distinct) == len(samples):
             return visual
-        count = iter(range(len(visual.mask)))
-        rows_of = {key: [next(count) for _ in sample.frames] for key, sample in distinct.items()}
-        rows = [row for key in keys for row in rows_of[key]]
         return replace(visual.take(rows), originals=list(map(rows.index, rows)))
 
-    def _embed_distinct(self, samples: Sequence[Sample], without_hints: Collection[str]) -> Tokens:
-        visual, hints = self.compute_tokens(samples)  # one row a frame, each in its own width
+    def _embed_distinct(self, batch: PreparedBatch, without_hints: Collection[str]) -> Tokens:
+        losses = LossCollector(self._parts())
+        visual, hints = self.compute_tokens(batch)  # (F, patches, D), and (F, T, each hint's width)
+        visual = losses.take('encoder', visual)
+        hints = {name: losses.take(f'hints.{name}', tokens) for name, tokens in hints.items()}
         hints.update({name: hints[name].masked_out() for name in without_hints})
-        words = [hints.pop(name) for name in self.word_hints]
-        if self.fusion is not None:
-            visual = replace(self.fusion(visual, hints), side=visual.side)
-        visual = self.adapter(visual)
-        if self.reducer is not None:
-            frames = [frame for sample in samples for frame in sample.frames]
-            visual = self.reducer(visual, hints, frames, self.encoder.view)
-        return Tokens.join([visual, *words]) if words else visual
+        words = [hints.pop(name) for name in sorted(self.word_hints, key=self._is_per_clip)]
+        if self.fusion is not None:  # (F, patches, D), or longer if it appends tokens
+            visual = replace(losses.take('fusion', self.fusion(visual, hints)), side=visual.side)
+        visual = losses.take('adapter', self.adapter(visual))  # (F, T, LLM width)
+        if self.reducer is not None:  # the same, with fewer real tokens
+            frames = [frame for sample in batch for frame in sample.frames]
+            visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
+        return replace(Tokens.join([visual, *words]) if words else visual, losses=losses.taken)
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
-        """The encoder's tokens, and each hint's by name."""
-        context = self._build_context(samples)
+        """The encoder's tokens, and each hint's by name. All have a row for each frame."""
+        batch = self.as_batch(samples)
+        context = self._build_context(batch)
         with self.autocast():
             visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
-            context = context.adding(visual=visual)
+            context = context.adding(visual=replace(visual, losses={}))
             return visual, {
-                name: run_source(hint, context, self.encoder, self.feature_cache)
-                for name, hint in self.hints.items()
+                name: self._run_hint(name, context, batch.layout) for name in self.hints
             }
+
+    def _run_hint(self, name: str, context: Context, layout: Layout) -> Tokens:
+        hint, cache = self.hints[name], self.feature_cache
+        if not self._is_per_clip(name):
+            return run_source(hint, context, self.encoder, cache)
+        clips = run_source(hint, context.take(layout.last_frames), self.encoder, cache)  # (C, T, D)
+        frames = clips.take(layout.clip_of_frame)  # (F, T, D)
+        # Each frame is fused with its clip's tokens, but words are said once, after the last one.
+        return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
+
+    def as_batch(self, samples: Sequence[Sample]) -> PreparedBatch:
+        """Plain samples become a batch for which nothing is prepared."""
+        if isinstance(samples, PreparedBatch):
+            return samples
+        return PreparedBatch(list(samples), [TokenIds()] * len(samples), self._clip_key())
+
+    def preparer(self) -> Preparer:
+        """What prepares this model's batches, in any process or thread. It holds no weights.
+
+        Examples:
+            >>> batch = model.preparer()(samples, with_answers=True)  # as in a loader's worker
+            >>> loss = model(batch, mode='loss')
+        """
+        with self.autocast():
+            is_autocast = torch.is_autocast_enabled(next(self.parameters()).device.type)
+        renderings, needs = picture_needs(self._token_sources(), self.feature_cache, is_autocast)
+        prompts = self.llm.prompt_encoder
+        return Preparer(self.encoder.view, self._clip_key(), renderings, needs, prompts)
+
+    @property
+    def loss_names(self) -> list[str]:
+        """The keys of mode `loss`, if parts have losses of their own."""
+        names = LossCollector(self._parts()).names
+        return [ANSWER_LOSS, *names] if names else []
 
     def init_weights(self) -> None:
         """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
@@ -193,7 +244,14 @@ class HoP(BaseModel):
 
     def count_answer_tokens(self, samples: Iterable[Sample]) -> int:
         """How many tokens the loss of these samples is a mean over."""
-        return sum(len(self.llm.encode(sample, with_answer=True).answer) for sample in samples)
+        return sum(self._answer_lengths(samples))
+
+    def _answer_lengths(self, samples: Iterable[Sample]) -> list[int]:
+        batch = self.as_batch(samples if isinstance(samples, Sequence) else list(samples))
+        return [
+            len((ids.prompt and ids.prompt.answer) or self.llm.encode(sample, True).answer)
+            for sample, ids in zip(batch, batch.token_ids, strict=True)
+        ]
 
     def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
         """Refuses a sample too long for the LLM. With a reducer that takes its real frames."""
@@ -230,24 +288,26 @@ class HoP(BaseModel):
         return replace(sample, frames=[frame], fields={**sample.fields, **self.example_fields})
 
     def _build_context(self, samples: Sequence[Sample]) -> Context:
-        owners = [index for index, sample in enumerate(samples) for _ in sample.frames]
-        inputs: dict[str, Any] = {
-            'frames': [frame for sample in samples for frame in sample.frames],
-            'clips': [Clip(s.frames, i, s.origin) for s in samples for i in range(len(s.frames))],
-            'questions': [samples[owner].question for owner in owners],
-            'fields': [samples[owner].fields for owner in owners],
-        }
+        batch, inputs = self.as_batch(samples), inputs_of(samples)
         if any('question_embeddings' in source.reads for source in self._token_sources()):
-            questions = self.llm.embed_texts([sample.question for sample in samples])
-            inputs['question_embeddings'] = questions.take(owners)
-        device = next(self.parameters()).device
+            questions = self.llm.embed_questions(batch)
+            inputs['question_embeddings'] = questions.take(batch.layout.sample_of_frame)
         return Context(
             self.encoder.view,
-            device,
+            next(self.parameters()).device,
             inputs,
             embed_texts=self._embed_words,
             count_tokens=self._count_tokens,
+            pictures=batch.pictures,
         )
+
+    def _clip_key(self) -> Callable[[Sample], Hashable]:
+        sources = self._token_sources()
+        reads = {name for source in sources for name in source.reads}
+        return partial(clip_key, reads=reads, columns=columns_read_by(sources))
+
+    def _is_per_clip(self, hint: str) -> bool:
+        return self.hints[hint].per_clip
 
     def _count_tokens(self, text: str) -> int:
         return len(self.llm.tokenize(text))
@@ -274,6 +334,11 @@ class HoP(BaseModel):
 
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]
+
+    def _parts(self) -> dict[str, nn.Module | None]:
+        hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
+        after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
+        return {'encoder': self.encoder, **hints, **after}
 
 
 def keep_frozen_in_eval(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Ways to give the LLM fewer tokens, after the adapter. They change the answers."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from hopmm.errors import UserError
 from hopmm.registry import REDUCERS
 from hopmm.structures import Frame, Tokens, View
 from hopmm.structures.tokens import flatten_maps
+from hopmm.structures.transfer import derive, mirrored, on_host, to_device
 from hopmm.structures.view import cells_in
 
 
@@ -39,7 +41,8 @@ class DropPadding(Reducer):
         for row, (frame, grid) in enumerate(zip(frames, visual.grids, strict=True)):
             shown = cells_in(view.content_share(frame), grid).flatten()
             keeps[row, : len(shown)] = torch.from_numpy(shown)
-        return replace(visual, mask=visual.mask & keeps.to(visual.mask.device))
+        mask = derive(torch.logical_and, visual.mask, mirrored(keeps, visual.mask.device))
+        return replace(visual, mask=mask)
 
 
 @REDUCERS.register_module()
@@ -69,32 +72,47 @@ class AffinityMerge(DropPadding):
         visual, guide = super().forward(visual, hints, frames, view), hints[self.hint]
         if not guide.grids:
             raise UserError(f'model.reducer.hint: the tokens of {self.hint} form no grid')
-        places = torch.arange(visual.mask.shape[1], device=visual.mask.device)
-        targets = places.repeat(len(frames), 1)
+        device, is_real, is_guided = visual.mask.device, on_host(visual.mask), on_host(guide.mask)
+        alike = defaultdict(list)  # rows of one shape are merged together; most batches have one
         for row, grid in enumerate(visual.grids or ()):
-            cells = places[: grid[0] * grid[1]][visual.mask[row, : grid[0] * grid[1]]]
-            source = guide if guide.mask[row].any() else visual  # as when a probe masks the hint
-            maps = adaptive_avg_pool2d(source.take([row]).maps().detach().float(), grid)
-            count = max(round(self.keep * len(cells)), 1)
-            targets[row, cells] = cells[_cluster(flatten_maps(maps)[0, cells], count)]
+            shown = is_real[row, : grid[0] * grid[1]].nonzero().flatten().tolist()
+            # Where a probe has masked the hint, the tokens guide themselves.
+            guide_grid = guide.grids[row] if is_guided[row].any() else None
+            alike[grid, guide_grid, tuple(shown)].append(row)
+        places = torch.arange(visual.mask.shape[1], device=device)
+        targets = places.repeat(len(frames), 1)  # (F, T): the token that each is merged into
+        for (grid, guide_grid, kept), rows in alike.items():
+            source, cells = guide if guide_grid else visual, to_device(kept, device)
+            maps = adaptive_avg_pool2d(source.take(rows).maps().detach().float(), grid)
+            clusters = _cluster(flatten_maps(maps)[:, cells], max(round(self.keep * len(kept)), 1))
+            targets[to_device(rows, device)[:, None], cells] = cells[clusters]
         side = None if visual.side is None else _average(visual.side, targets)
         mask = visual.mask & (targets == places)
         return replace(visual, values=_average(visual.values, targets), mask=mask, side=side)
 
 
 def _cluster(features: Tensor, count: int) -> Tensor:
-    """For each token, the one that stands for it. Each round matches the odd ones to the even."""
+    """From (B, N, D) to (B, N): for each token, the one of `count` that stands for it.
+
+    Each round matches the odd ones to the even, and merges the best half of those pairs.
+    """
     sums = normalize(features, dim=-1)
-    targets = left = torch.arange(len(sums), device=sums.device)
-    while len(left) > count:
-        stay, may_go = left[0::2], left[1::2]
+    rows = torch.arange(len(sums), device=sums.device)[:, None]
+    tokens = targets = left = torch.arange(sums.shape[1], device=sums.device).repeat(len(sums), 1)
+    while left.shape[1] > count:
+        stay, may_go = left[:, 0::2], left[:, 1::2]
         with torch.autocast(sums.device.type, enabled=False):
-            likeness, match = (normalize(sums[may_go]) @ normalize(sums[stay]).T).max(dim=1)
-        gone = likeness.topk(min(len(left) - count, -(-len(may_go) // 2))).indices
-        sums.index_add_(0, stay[match[gone]], sums[may_go[gone]])
-        moves = torch.arange(len(sums), device=sums.device)
-        targets = moves.index_copy(0, may_go[gone], stay[match[gone]])[targets]
-        left = targets.unique()
+            likeness = (
+                normalize(sums[rows, may_go], dim=-1) @ normalize(sums[rows, stay], dim=-1).mT
+            )
+        best, match = likeness.max(dim=-1)
+        merged = min(left.shape[1] - count, -(-may_go.shape[1] // 2))
+        pairs = best.topk(merged).indices
+        gone, into = may_go[rows, pairs], stay[rows, match[rows, pairs]]
+        sums.scatter_add_(1, into[..., None].expand(-1, -1, sums.shape[2]), sums[rows, gone])
+        targets = tokens.scatter(1, gone, into).gather(1, targets)
+        # A sort, since the size of a selection by mask would be read back from the device.
+        left = (targets != tokens).byte().argsort(stable=True)[:, : left.shape[1] - merged]
     return targets
 
 

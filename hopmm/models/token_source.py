@@ -2,8 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
 from hopmm.findings.cells import file_cells_in
-from hopmm.structures import Context, Features, Frame, Sample, Tokens
+from hopmm.structures import Context, Features, Frame, Rendering, Sample, Tokens, View
 from hopmm.structures.context import READABLE, select_columns
+from hopmm.structures.transfer import to_device
 
 FRAMES_AT_ONCE = 8
 """The most that one call of `extract` gets, which bounds a teacher's memory."""
 
 
 class FeatureCache(Protocol):
-    """Keeps one frame's frozen features for each key. It may forget any of them."""
+    """Keeps one frame's frozen features for each key. It may forget any of them.
+
+    A cache may also have `lookup`, as `MemoryFeatureCache` does, to spare workers needless resizes.
+    """
 
     def get(self, key: Hashable) -> Features | None: ...
 
@@ -45,6 +49,16 @@ class Extractor(nn.Module):
         different calls are padded with zeros along their first axis, so a `mask` stays true.
         """
         return {}
+
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        """The pictures that `extract` asks its context for, which loader workers then make ahead.
+
+        Any other picture is made in the step. `context.images()` asks for `InView(view)`.
+
+        Args:
+            view: The encoder's.
+        """
+        return ()
 
     @property
     def has_frozen_half(self) -> bool:
@@ -76,6 +90,8 @@ class TokenSource(Extractor):
 
     out_width: int
     """The width of its tokens."""
+    loss_weights: Mapping[str, float] = {}
+    """The weight of each of its own losses. See `Tokens.losses`."""
 
     def forward(self, features: Features, context: Context) -> Tokens:
         """The trainable half. It must use each trainable parameter in every call."""
@@ -137,17 +153,9 @@ def _frozen_features(
     source: Extractor, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Features:
     readable = set(source.reads) - {'question_embeddings'}
-    depends_on, columns = set(readable), source.reads_columns
-    if 'visual' in readable:
-        depends_on |= set(encoder.reads)
-        columns = columns_read_by([source, encoder])
-        if any(parameter.requires_grad for parameter in encoder.parameters()):
-            cache = None  # P changes with every step
+    inputs, cache = FeatureInputs.of(source, encoder), cache_for(source, encoder, cache)
     precision = torch.is_autocast_enabled(context.device.type)
-    keys = [
-        (source, precision, *_row_key(context, row, depends_on, columns))
-        for row in range(len(context.frames))
-    ]
+    keys = [(source, precision, *inputs.key(context, row)) for row in range(len(context.frames))]
 
     found: dict[Hashable, Features] = {}
     wanted: dict[Hashable, list[int]] = defaultdict(list)  # rows to extract, by frame size
@@ -172,25 +180,44 @@ def _frozen_features(
                 cache.put(keys[row], found[keys[row]])
 
     return {
-        name: _stack([found[key][name].to(context.device) for key in keys])
+        name: _stack([to_device(found[key][name], context.device) for key in keys])
         for name in found[keys[0]]
     }
 
 
-def _row_key(
-    context: Context, row: int, depends_on: set[str], columns: Collection[str] | None
-) -> list[Hashable]:
-    key: list[Hashable] = []
-    if 'frames' in depends_on:
-        key.append(_frame_key(context.frames[row]))
-    if 'clips' in depends_on:
-        clip = context.clips[row]
-        key.append((clip.position, *map(_frame_key, clip.frames)))
-    if depends_on & {'questions', 'question_embeddings'}:
-        key.append(context.questions[row])
-    if 'fields' in depends_on:
-        key.append(fields_key(context.fields[row], columns))
-    return key
+def cache_for(
+    source: Extractor, encoder: TokenSource, cache: FeatureCache | None
+) -> FeatureCache | None:
+    """None for a part that reads a trainable encoder's tokens, which change with every step."""
+    changes = 'visual' in source.reads and any(w.requires_grad for w in encoder.parameters())
+    return None if changes else cache
+
+
+class FeatureInputs(NamedTuple):
+    """All that one part's frozen features depend on, beside the part itself."""
+
+    reads: frozenset[str]
+    columns: Collection[str] | None
+
+    @classmethod
+    def of(cls, source: Extractor, encoder: TokenSource) -> 'FeatureInputs':
+        reads = frozenset(source.reads) - {'question_embeddings'}
+        if 'visual' in reads:
+            return cls(reads.union(encoder.reads), columns_read_by([source, encoder]))
+        return cls(reads, source.reads_columns)
+
+    def key(self, context: Context, row: int) -> tuple[Hashable, ...]:
+        key: list[Hashable] = []
+        if 'frames' in self.reads:
+            key.append(_frame_key(context.frames[row]))
+        if 'clips' in self.reads:
+            clip = context.clips[row]
+            key.append((clip.position, *map(_frame_key, clip.frames)))
+        if self.reads & {'questions', 'question_embeddings'}:
+            key.append(context.questions[row])
+        if 'fields' in self.reads:
+            key.append(fields_key(context.fields[row], self.columns))
+        return tuple(key)
 
 
 def clip_key(

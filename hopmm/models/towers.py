@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import normalize
 from transformers import Dinov2Config, Dinov2Model
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
@@ -14,6 +13,7 @@ from hopmm.models.pretrained.hub import read_architecture
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.openmmlab import ToolboxModel
 from hopmm.registry import MODELS
+from hopmm.structures.renderings import standardize
 
 _WITHOUT_POOLING = {'out_type': 'featmap', 'gap_before_final_norm': False}
 _BESIDE_A_BACKBONE = ('neck.', 'head.', 'data_preprocessor.', 'target_generator.')
@@ -32,7 +32,7 @@ class DINOv2Tower(Backbone):
 
     def maps(self, images: Tensor) -> Tensor:
         """From RGB between 0 and 1 to (frames, width, grid height, grid width)."""
-        pixels = normalize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        pixels = standardize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
         patches = self(pixel_values=pixels).last_hidden_state[:, 1:]  # without CLS
         return patches.transpose(1, 2).unflatten(2, (images.shape[2] // self.patch_size, -1))
 
@@ -71,7 +71,7 @@ class MMPretrainTower(ToolboxModel):
         _check_multiple(image_size, shape[2] * self.patch_size)
 
     def maps(self, images: Tensor) -> Tensor:
-        pixels = normalize(images, self.mean, self.std)
+        pixels = standardize(images, self.mean, self.std)
         return self(pixels.to(next(self.model.parameters()).dtype))[-1]
 
 

@@ -8,6 +8,7 @@ from hopmm.config.components import build
 from hopmm.models import HoP
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.registry import MODELS
+from hopmm.runtime.compiling import compile_model, compile_options
 from hopmm.runtime.disk_cache import DiskFeatureCache
 from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.runtime.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
@@ -39,6 +40,7 @@ def build_model(
     for_training: bool = True,
     for_checkpoint: bool = False,
     sharding: FSDP2 | None = None,
+    compile: bool | Mapping | None = None,
 ) -> nn.Module:
     """Builds a model, loads its pretrained weights, and readies it to run on `device`.
 
@@ -47,7 +49,9 @@ def build_model(
     Args:
         for_training: In bf16, an LLM that is frozen or not for training has bf16 weights too.
         for_checkpoint: A checkpoint is to follow, whose adapter has learnt to fit its neighbours.
+        compile: True, or arguments of `torch.compile`. See `compile_model`.
     """
+    compiling = compile_options(compile)
     device = default_device() if device is None else torch.device(device)
     precision = choose_precision(precision, device)
     model: Any = model_cfg
@@ -76,4 +80,6 @@ def build_model(
     for module in model.modules():
         if hasattr(module, 'feature_cache'):
             setattr(module, 'feature_cache', cache)  # noqa: B010
+    if compiling is not None and isinstance(model, HoP):
+        compile_model(model, device, compiling)
     return model

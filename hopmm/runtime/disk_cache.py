@@ -6,7 +6,8 @@ import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -23,7 +24,7 @@ from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Encoder
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.runtime.feature_cache import MemoryFeatureCache
-from hopmm.structures import Context, Features, View
+from hopmm.structures import Context, Features, InView, View
 
 FORMAT_VERSION = 1
 _CHECK_EVERY = 500  # hits of a source, from the first on
@@ -36,8 +37,14 @@ class DiskFeatureCache(MemoryFeatureCache):
     changes that the name cannot see, a hit is now and then computed again and compared.
     """
 
-    def __init__(self, model: nn.Module, folder: str | os.PathLike, max_gb: float = 4.0) -> None:
-        super().__init__(max_gb)
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: str | os.PathLike,
+        max_gb: float = 4.0,
+        on_device: bool = False,
+    ) -> None:
+        super().__init__(max_gb, on_device)
         self.root = Path(folder, f'v{FORMAT_VERSION}')
         self.is_writing = False
         self.bytes_written: Counter[nn.Module] = Counter()
@@ -81,6 +88,10 @@ class DiskFeatureCache(MemoryFeatureCache):
         super().clear()
         self._folders.clear()
 
+    def lookup(self, source: nn.Module, is_autocast: bool) -> Callable[[tuple], bool]:
+        in_memory = super().lookup(source, is_autocast)
+        return partial(_is_stored, in_memory, self._folder(source), is_autocast)
+
     def _write(self, path: Path, features: Features) -> int:
         draft = path.with_suffix(f'.{uuid4().hex}')  # two processes may meet one frame
         content = save(
@@ -97,13 +108,29 @@ class DiskFeatureCache(MemoryFeatureCache):
 
     def _path(self, key: Any) -> Path:
         source, *inputs = key
+        return _file_in(self._folder(source), inputs)
+
+    def _folder(self, source: Any) -> Path:
         if source not in self._folders:
-            parts = [source, self._encoder] if 'visual' in source.reads else [source]
+            parts: list[Any] = [source, self._encoder] if 'visual' in source.reads else [source]
             view = getattr(source if isinstance(source, Encoder) else self._encoder, 'view', None)
             makers = [view, *(fact for part in parts for fact in _makers_of(part))]
+            makers += [
+                _source_of_rendering(each) for part in parts for each in part.renderings(view)
+            ]
             self._folders[source] = self.root / f'{type(source).__name__}-{_hash(makers)[:16]}'
-        name = _hash(inputs)[:32]
-        return self._folders[source] / name[:2] / f'{name}.safetensors'
+        return self._folders[source]
+
+
+def _file_in(folder: Path, inputs: list) -> Path:
+    name = _hash(inputs)[:32]
+    return folder / name[:2] / f'{name}.safetensors'
+
+
+def _is_stored(
+    in_memory: Callable[[tuple], bool], folder: Path, is_autocast: bool, inputs: tuple
+) -> bool:
+    return in_memory(inputs) or _file_in(folder, [is_autocast, *inputs]).is_file()
 
 
 def _makers_of(part: Any) -> Iterator[Any]:
@@ -111,7 +138,7 @@ def _makers_of(part: Any) -> Iterator[Any]:
     left_out = {'pretrained', *getattr(part, 'unused_by_extract', ())}
     settings = {**settings_of(part), **getattr(part, 'settings_from_files', {})}
     yield {key: value for key, value in settings.items() if key not in left_out}
-    yield transformers.__version__, _source_of(View), _source_of(Context)
+    yield transformers.__version__, *map(_source_of, (View, Context, InView))
     yield [held.architecture for held in pretrained_parts(part).values()]
     yield part.tokenizer.get_vocab() if hasattr(part, 'tokenizer') else None
     classes = {kind for module in part.modules() for kind in type(module).__mro__}
@@ -129,11 +156,16 @@ def _makers_of(part: Any) -> Iterator[Any]:
             yield hashlib.sha256(tensor.cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
 
 
-def _source_of(kind: type) -> str:
+def _source_of(kind: Any) -> str:
     try:
         return inspect.getsource(inspect.getmodule(kind) or kind)
     except (OSError, TypeError):  # as in a notebook; the spot checks remain
         return kind.__qualname__
+
+
+def _source_of_rendering(rendering: Any) -> str:
+    function = getattr(rendering, 'func', rendering)  # of a partial
+    return _source_of(function if inspect.isroutine(function) else type(function))
 
 
 def _hash(facts: Any) -> str:

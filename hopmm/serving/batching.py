@@ -16,7 +16,7 @@ from hopmm.errors import UserError
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
 from hopmm.serving.reading import Question
-from hopmm.structures import Progress
+from hopmm.structures import PreparedBatch, Progress, Sample
 
 _LINGER = 0.01  # seconds that an idle model waits, so that requests sent together run together
 _TRIM_EVERY = 5  # batches
@@ -144,7 +144,7 @@ class Batcher:
             return
         try:
             self.model(
-                [job.question.sample for job in jobs],
+                _batch_of([job.question for job in jobs]),
                 mode='predict',
                 max_new_tokens=max(job.question.max_tokens for job in jobs),
                 listener=lambda row, progress: jobs[row].hear(progress),
@@ -156,6 +156,12 @@ class Batcher:
                 return
         for job in jobs:  # so that one request's fault is not the others'
             self._answer([job])
+
+
+def _batch_of(questions: Sequence[Question]) -> Sequence[Sample]:
+    samples = [question.sample for question in questions]
+    prepared = [question.prepared for question in questions if question.prepared]
+    return PreparedBatch.join(prepared).select(samples) if prepared else samples
 
 
 def _without_a_stops_start(text: str, stops: Sequence[str]) -> str:

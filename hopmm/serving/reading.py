@@ -17,7 +17,7 @@ from hopmm.models import HoP
 from hopmm.readers.values import as_history, as_text
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, ImagePart, Message
-from hopmm.structures import Frame, Sample
+from hopmm.structures import Frame, PreparedBatch, Sample
 
 IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
 
@@ -27,6 +27,8 @@ class Question:
     sample: Sample
     max_tokens: int
     stop: Sequence[str] = ()
+    prepared: PreparedBatch | None = None
+    """The sample as a batch of one."""
 
 
 class RequestReader:
@@ -34,6 +36,7 @@ class RequestReader:
 
     def __init__(self, model: HoP, limits: Limits) -> None:
         self.llm, self.limits = model.llm, limits
+        self.prepare = model.preparer()
         self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
         self.least_frame_tokens = 1
         with suppress(UserError):  # of a hint that needs its fields
@@ -64,7 +67,8 @@ class RequestReader:
         self._check_length(outline, wanted)
         frames = self.decode([_bytes_of(url, n) for n, url in enumerate(urls, start=1)])
         request.messages.clear()  # they are megabytes, and the request may wait long
-        return request, Question(replace(outline, frames=frames), wanted, request.stop)
+        sample = replace(outline, frames=frames)
+        return request, Question(sample, wanted, request.stop, self.prepare([sample]))
 
     def check_count(self, frames: int) -> None:
         if frames > self.limits.max_frames:

@@ -47,6 +47,7 @@ def serve(
     ui: bool = False,
     limits: Limits | None = None,
     cache_gb: float | None = None,
+    compile: bool | None = None,
 ) -> None:
     """Runs until it is interrupted. A port of 0 takes a free one."""
     if api_key == '':
@@ -56,7 +57,7 @@ def serve(
     with _bind(host, port) as listener:
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
-        inferencer = HoPInferencer(model, weights, device)
+        inferencer = HoPInferencer(model, weights, device, compile=compile)
         inferencer.model.feature_cache = cache or inferencer.model.feature_cache
         app = create_app(inferencer, name, api_key, ui, limits)
         url = f'http://{f"[{host}]" if ":" in host else host}:{listener.getsockname()[1]}'

@@ -2,8 +2,10 @@
 
 from hopmm.findings import Finding
 from hopmm.media.frame import Frame
+from hopmm.structures.batch import PreparedBatch
 from hopmm.structures.context import Context
 from hopmm.structures.region import Region
+from hopmm.structures.renderings import FittedInBox, InView, Rendering
 from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample
 from hopmm.structures.tokens import Features, Tokens
 from hopmm.structures.view import NativeView, View
@@ -13,12 +15,16 @@ __all__ = [
     'Context',
     'Features',
     'Finding',
+    'FittedInBox',
     'Frame',
+    'InView',
     'Listener',
     'NativeView',
     'Prediction',
+    'PreparedBatch',
     'Progress',
     'Region',
+    'Rendering',
     'Sample',
     'Tokens',
     'View',

@@ -1,16 +1,19 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
 from hopmm.rows import column_name
-from hopmm.structures.sample import Clip
+from hopmm.structures.renderings import InView, Pictures, Rendering
+from hopmm.structures.sample import Clip, Sample
 from hopmm.structures.tokens import Tokens
-from hopmm.structures.view import View, stack_images
+from hopmm.structures.transfer import to_device
+from hopmm.structures.view import View
 
 READABLE = ('frames', 'clips', 'visual', 'questions', 'question_embeddings', 'fields')
 
@@ -28,6 +31,16 @@ def select_columns(fields: Mapping[str, Any], columns: Collection[str] | None) -
     return {name: fields[key] for name, key in keys.items() if key is not None}
 
 
+def inputs_of(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Those inputs of a `Context` that need no model."""
+    return {
+        'frames': [frame for sample in samples for frame in sample.frames],
+        'clips': [Clip(s.frames, i, s.origin) for s in samples for i in range(len(s.frames))],
+        'questions': [sample.question for sample in samples for _ in sample.frames],
+        'fields': [sample.fields for sample in samples for _ in sample.frames],
+    }
+
+
 @dataclass(frozen=True)
 class Context:
     """All that an encoder or a hint may look at, with one row for each frame of the batch.
@@ -43,6 +56,8 @@ class Context:
     """The LLM's input embeddings. They may train, so it is not for the frozen half."""
     count_tokens: Callable[[str], int] = _without_an_llm
     """How many tokens the LLM makes of a text."""
+    pictures: Pictures = field(default_factory=Pictures)
+    """Those that have been rendered ahead. `images` and `render` look here first."""
 
     @property
     def frames(self) -> Sequence[Frame]:
@@ -70,12 +85,22 @@ class Context:
     def fields(self) -> Sequence[Mapping[str, Any]]:
         return self._read('fields')
 
-    def images(self, size: int | tuple[int, int] | None = None) -> Tensor:
-        """The frames in the encoder's view: (frames, 3, height, width), from 0 to 1.
+    def images(
+        self, size: int | tuple[int, int] | None = None, rendering: Rendering | None = None
+    ) -> Tensor:
+        """The frames as (F, 3, H, W) on the device, from 0 to 1.
 
-        `size` is a square's side or (height, width), and by default the encoder's own.
+        Args:
+            size: A square's side or (height, width), and by default the encoder's own.
+            rendering: What to make of each frame, in place of the encoder's view at `size`.
         """
-        return stack_images([self.view.render(frame, size) for frame in self.frames], self.device)
+        pictures = self.render(rendering or InView(self.view, size))
+        return torch.stack(pictures).permute(0, 3, 1, 2) / 255
+
+    def render(self, rendering: Rendering) -> list[Any]:
+        """Each frame's picture, with its arrays as tensors on the device."""
+        pictures = [self.pictures.of(frame, rendering) for frame in self.frames]
+        return tree_map_only(Tensor, lambda tensor: to_device(tensor, self.device), pictures)
 
     def adding(self, **inputs: Any) -> 'Context':
         return replace(self, inputs={**self.inputs, **inputs})

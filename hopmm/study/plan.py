@@ -14,7 +14,14 @@ from hopmm.errors import UserError, require_positive_int
 
 _OF_A_STUDY = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
 _OF_A_VARIANT = ('config', 'seeds', 'control', 'curve', 'paper')
-_OF_THE_MACHINE = {'feature_cache', 'env_cfg', 'default_hooks', 'visualizer', 'model_wrapper_cfg'}
+_OF_THE_MACHINE = {
+    'compile',
+    'feature_cache',
+    'env_cfg',
+    'default_hooks',
+    'visualizer',
+    'model_wrapper_cfg',
+}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from torch.nn.functional import adaptive_max_pool2d
 
 from hopmm.models import Hint
 from hopmm.registry import HINTS
-from hopmm.structures import Context, Features, Tokens
+from hopmm.structures import Context, Features, InView, Rendering, Tokens, View
 
 
 @HINTS.register_module()
@@ -19,6 +19,10 @@ class ColourHint(Hint):
         self.out_width = width
         self.embed = nn.Linear(3, width)
         self.places = nn.Parameter(0.1 * torch.randn(cells * cells, width))
+
+    def renderings(self, view: View) -> list[Rendering]:
+        """Optional: loader workers then resize the frames for `context.images()`."""
+        return [InView(view)]
 
     def extract(self, context: Context) -> Features:
         """The frozen half: it runs once a frame, and is cached."""

@@ -53,7 +53,7 @@ def post(url, body, **headers):
 
 
 def test_images_and_history_give_the_inferencers_answer_whole_and_streamed(ask, url, monkeypatch):
-    monkeypatch.setattr(ask.model.llm, '_decode', lambda ids: ' '.join(map(str, ids)))
+    monkeypatch.setattr(ask.model.llm, 'detokenize', lambda ids: ' '.join(map(str, ids)))
     (expected,) = ask([A, B], 'Why?', 40, history=[('Be brief.\nGo?', 'No.')])
     messages = [{'role': 'system', 'content': 'Be brief.'}, user('Go?', A)]
     messages += [{'role': 'assistant', 'content': 'No.'}, user('Why?', B)]

@@ -2,7 +2,6 @@ from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.adapters.base import Adapter
@@ -11,6 +10,7 @@ from hopmm.models.pretrained.modules import Pretrained
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import ADAPTERS
 from hopmm.structures import Tokens
+from hopmm.structures.transfer import to_device
 
 _LAYOUTS = ({'model.visual.merger.': 'main.', 'model.visual.deepstack_merger_list.': 'side.'},)
 
@@ -63,21 +63,34 @@ class PatchMergerAdapter(Adapter):
         if not visual.grids or any(length % size for grid in visual.grids for length in grid):
             raise UserError(f'model.adapter needs grids that {size} divides, not {visual.grids}')
         grids = [(height // size, width // size) for height, width in visual.grids]
+        squares = _Squares(grids, size, visual.values.device)
         side = None
         if visual.side is not None:
             layers = zip(mergers['side'], visual.side.unbind(2), strict=True)
-            side = torch.stack([self._merge(*layer, grids) for layer in layers], dim=2)
-        patches = Tokens.patches(self._merge(mergers['main'], visual.values, grids), grids, side)
+            side = torch.stack([squares.merge(*layer) for layer in layers], dim=2)
+        patches = Tokens.patches(squares.merge(mergers['main'], visual.values), grids, side)
         if self.off_grid is None:
             return patches
         appended = visual.off_grid()
         return Tokens.join([patches, Tokens(self.off_grid(appended.values), appended.mask)])
 
-    def _merge(self, merger: nn.Module, values: Tensor, grids: list[tuple[int, int]]) -> Tensor:
-        size = self.merge_size
-        squares = [
-            row[: height * width * size**2].reshape(height, size, width, -1).transpose(1, 2)
-            for row, (height, width) in zip(values, grids, strict=True)
+
+class _Squares:
+    """The indices of all frames' squares, so that any mix of `grids` of them is one gather."""
+
+    def __init__(self, grids: list[tuple[int, int]], size: int, device: torch.device) -> None:
+        patches = [
+            torch.arange(height * width * size**2).view(height, size, width, size).transpose(1, 2)
+            for height, width in grids
         ]
-        merged = merger(torch.cat([square.flatten(2).flatten(0, 1) for square in squares]))
-        return pad_sequence(list(merged.split([h * w for h, w in grids])), batch_first=True)
+        counts = torch.tensor([height * width for height, width in grids])
+        self.shape = len(grids), int(counts.max())
+        is_square = torch.arange(self.shape[1]) < counts[:, None]
+        self.rows, self.places = to_device(is_square.nonzero(), device).unbind(1)  # (N,) each
+        self.patches = to_device(torch.cat([each.reshape(-1, size**2) for each in patches]), device)
+
+    def merge(self, merger: nn.Module, values: Tensor) -> Tensor:
+        """From (F, patches, D) to (F, squares, the merger's width), padded with zeros."""
+        merged = merger(values[self.rows[:, None], self.patches].flatten(1))  # (N, width)
+        padded = merged.new_zeros(*self.shape, merged.shape[1])
+        return padded.index_put((self.rows, self.places), merged)

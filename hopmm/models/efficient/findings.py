@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.sources.base import Segmenter, as_probabilities
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import MODELS, SOURCES
-from hopmm.structures import Context
+from hopmm.structures import Context, Rendering, View
 
 
 @SOURCES.register_module()
@@ -50,9 +51,12 @@ class HeadSegmenter(Segmenter):
         count = self.head.model.decode_head.num_classes
         return self.stage.classes or [f'class {number}' for number in range(count)]
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return self.encoder.renderings(self.encoder.view) if self.encoder else ()
+
     def segment(self, context: Context) -> Tensor:
         if self.encoder is not None:
-            context = Context(self.encoder.view, context.device, {'frames': context.frames})
+            context = replace(context, view=self.encoder.view)
             visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
             context = context.adding(visual=visual)
         self.head.require_loaded()

@@ -13,6 +13,7 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Frame, Tokens
+from hopmm.structures.transfer import to_device
 
 
 @MODELS.register_module()
@@ -52,7 +53,8 @@ def frame_maps(visual: Tokens, context: Context) -> Tensor:
     size = max(round(bottom - top), 2), max(round(right - left), 2)  # the neck halves it
     if size == maps.shape[2:]:
         return maps
-    return roi_align(maps, [maps.new_tensor([box])] * len(maps), size, 1, 1, aligned=True)
+    boxes = to_device(torch.tensor([box], dtype=maps.dtype), maps.device)
+    return roi_align(maps, [boxes] * len(maps), size, 1, 1, aligned=True)
 
 
 @MODELS.register_module()

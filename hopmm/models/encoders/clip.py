@@ -1,7 +1,6 @@
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
-from torchvision.transforms.functional import normalize
 from transformers import CLIPVisionConfig, CLIPVisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
@@ -11,7 +10,8 @@ from hopmm.models.pretrained.hub import LLAVA, read_architecture, read_config, r
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS, find_layout
 from hopmm.registry import MODELS
-from hopmm.structures import Context, Features, View
+from hopmm.structures import Context, Features, InView, Rendering, View
+from hopmm.structures.renderings import standardize
 
 _LAYOUTS = tower_layouts(
     *(
@@ -56,11 +56,14 @@ class CLIPEncoder(Encoder):
         self.view = View(view, config.image_size, config.patch_size)
         self.out_width = config.hidden_size
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [InView(view)]
+
     def extract(self, context: Context) -> Features:
         return {'patches': self.hidden_states(context)[self.layer][:, 1:]}  # without CLS
 
     def hidden_states(self, context: Context) -> Sequence[Tensor]:
-        pixels = normalize(context.images(), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+        pixels = standardize(context.images(), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
         return self.tower(pixel_values=pixels, output_hidden_states=True).hidden_states
 
 

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import transformers
@@ -10,7 +10,8 @@ from hopmm.models.pretrained.hub import QWEN3_VL, read_architecture
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import MODELS
-from hopmm.structures import Context, Features, NativeView
+from hopmm.structures import Context, Features, InView, NativeView, Rendering, View
+from hopmm.structures.transfer import to_device
 
 _LAYOUTS = ({'model.visual.': ''},)
 _MERGERS = ('merger.', 'deepstack_merger_list.')  # the adapter's
@@ -50,9 +51,12 @@ class Qwen3VLEncoder(Encoder):
         self.out_width = config.hidden_size
         self.side_layers = len(config.deepstack_visual_indexes)
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [InView(view)]
+
     def extract(self, context: Context) -> Features:
         images, grid = context.images() * 2 - 1, self.view.grid(context.frames[0])
-        grids = torch.tensor([[1, *grid]] * len(images), device=context.device)
+        grids = to_device([[1, *grid]] * len(images), context.device)
         output = self.tower(self._cut_patches(images).to(self.tower.model.dtype), grids)
         features = {'patches': self._row_by_row(output.last_hidden_state, grid)}
         if self.side_layers:

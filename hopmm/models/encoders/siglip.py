@@ -1,5 +1,7 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
@@ -8,8 +10,7 @@ from hopmm.models.pretrained.hub import SMOLVLM, read_architecture
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import MODELS
-from hopmm.structures import Context, Features, Frame, View
-from hopmm.structures.view import stack_images
+from hopmm.structures import Context, Features, Frame, Rendering, View
 
 _FAMILIES = ('siglip', 'idefics3', 'smolvlm')
 _LAYOUTS = tower_layouts('model.vision_model.')
@@ -39,15 +40,24 @@ class SigLIPEncoder(Encoder):
         self.view = View(view, config.image_size, config.patch_size)
         self.out_width = config.hidden_size
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [AsSmolVLM(self.view)]
+
     def extract(self, context: Context) -> Features:
-        images = stack_images([self._resize(frame) for frame in context.frames], context.device)
+        images = context.images(rendering=AsSmolVLM(self.view))
         return {'patches': self.tower(pixel_values=images * 2 - 1).last_hidden_state}
 
-    def _resize(self, frame: Frame) -> Image.Image:
-        """As SmolVLM's processor does: the long side to four times the size, then to the square."""
+
+@dataclass(frozen=True)
+class AsSmolVLM:
+    """Resizes as SmolVLM's processor does: the long side to four times the size, then a square."""
+
+    view: View
+
+    def __call__(self, frame: Frame) -> np.ndarray:
         image, size = self.view.arrange(frame), self.view.size
         short = max(4 * size * min(image.size) // max(image.size), 1)
         short += short % 2
         large = (4 * size, short) if image.width >= image.height else (short, 4 * size)
         lanczos = Image.Resampling.LANCZOS
-        return image.resize(large, lanczos).resize((size, size), lanczos)
+        return np.array(image.resize(large, lanczos).resize((size, size), lanczos))

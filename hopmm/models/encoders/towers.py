@@ -7,7 +7,7 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from hopmm.models.encoders.base import Encoder
 from hopmm.models.towers import DINOv2Tower, MMPretrainTower, Tower
 from hopmm.registry import MODELS
-from hopmm.structures import Context, Features, View
+from hopmm.structures import Context, Features, InView, Rendering, View
 from hopmm.structures.tokens import flatten_maps
 
 
@@ -17,6 +17,9 @@ class TowerEncoder(Encoder):
         self.tower = tower
         self.view = View(view, tower.image_size, tower.patch_size)
         self.out_width = tower.width
+
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [InView(view)]
 
     def extract(self, context: Context) -> Features:
         return {'patches': flatten_maps(self.tower.maps(context.images()))}

@@ -44,11 +44,14 @@ class CrossAttention(nn.Module):
         query, key, keys, bias = self._prepare(queries, sources)
         value = self._by_head(self.value(keys.values))
         mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias)
-        return self.output(mixed.transpose(1, 2).flatten(2)) * keys.mask.any(dim=1)[:, None, None]
+        update = self.output(mixed.transpose(1, 2).flatten(2))
+        has_keys = any(source.is_dense and source.mask.shape[1] for source in sources)
+        return update if has_keys else update * keys.mask.any(dim=1)[:, None, None]
 
     def shares(self, queries: Tensor, sources: Sequence[Tokens]) -> Tensor:
         """(rows, queries, sources): how much attention each source gets, as the heads' mean."""
         query, key, keys, bias = self._prepare(queries, sources)
+        bias = query.new_zeros(len(query)) if bias is None else bias
         rows = [  # one at a time, since the weights are large
             (q @ k.mT / q.shape[-1] ** 0.5 + b).float().softmax(-1).mean(0)
             for q, k, b in zip(query, key, bias, strict=True)
@@ -76,9 +79,11 @@ class CrossAttention(nn.Module):
 
     def _prepare(
         self, queries: Tensor, sources: Sequence[Tokens]
-    ) -> tuple[Tensor, Tensor, Tokens, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tokens, Tensor | None]:
         keys = Tokens.join(sources)
         query, key = self._by_head(self.query(queries)), self._by_head(self.key(keys.values))
+        if keys.is_dense and not self.balance:  # only then can a flash kernel run
+            return query, key, keys, None
         bias = torch.cat([self._key_bias(source) for source in sources], dim=1)
         bias = bias.masked_fill(~keys.mask & keys.mask.any(dim=1, keepdim=True), -torch.inf)
         return query, key, keys, bias.to(query.dtype)[:, None, None]

@@ -31,8 +31,9 @@ class Fusion(nn.Module):
     def forward(self, visual: Tokens, hints: Mapping[str, Tokens]) -> Tokens:
         projected = {}
         for name, hint in hints.items():
+            values = hint.values.to(visual.values.dtype)
             # Zeroed, because a NaN in the padding would survive a weight of zero.
-            values = hint.values.to(visual.values.dtype).masked_fill(~hint.mask[..., None], 0)
+            values = values if hint.is_dense else values.masked_fill(~hint.mask[..., None], 0)
             projected[name] = replace(hint, values=self.projections[name](values))
         return self.fuse(visual, projected)
 

@@ -10,7 +10,8 @@ from hopmm.errors import require_positive_int
 from hopmm.models.hints.base import Hint
 from hopmm.models.towers import DINOv2Tower, MMPretrainTower, Tower
 from hopmm.registry import HINTS
-from hopmm.structures import Context, Features, Frame, Tokens, View
+from hopmm.structures import Context, Features, Frame, Rendering, Tokens, View
+from hopmm.structures.renderings import InTeacherView
 from hopmm.structures.tokens import flatten_maps
 
 _SIMILARITY_GRID = (24, 24)  # LLaVA's. It is fixed so that one layer serves any frame and encoder.
@@ -38,10 +39,12 @@ class GridAffinity(Hint):
         places = _SIMILARITY_GRID[0] * _SIMILARITY_GRID[1]
         self.embed = nn.Linear(places, self.out_width) if similarity else None
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [self._rendering(view)]
+
     def extract(self, context: Context) -> Features:
         view, frame = context.view, context.frames[0]
-        shape = view.shape_for_teacher(frame, self.image_size, self.teacher.patch_size)
-        maps = self.teacher.maps(context.images(shape))
+        maps = self.teacher.maps(context.images(rendering=self._rendering(view)))
         patches = _resample(maps, self._grid(view, frame))
         if self.embed is not None:
             places = _resample(maps, _SIMILARITY_GRID)
@@ -53,6 +56,9 @@ class GridAffinity(Hint):
         if self.embed is not None:
             patches = self.embed(patches.to(self.embed.weight.dtype))
         return Tokens.patches(patches, [self._grid(context.view, f) for f in context.frames])
+
+    def _rendering(self, view: View) -> Rendering:
+        return InTeacherView(view, self.image_size, self.teacher.patch_size)
 
     def _grid(self, view: View, frame: Frame) -> tuple[int, int]:
         return (self.pool_to, self.pool_to) if self.pool_to else view.grid(frame)

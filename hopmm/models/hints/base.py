@@ -11,6 +11,12 @@ class Hint(TokenSource):
     `WordHint` for a hint that needs no fusion.
     """
 
+    per_clip = False
+    """If True, its context and its tokens have one row for each clip: that of the last frame.
+
+    The fusion gives those tokens to each of the clip's frames. Words follow the last frame only.
+    """
+
     def check_encoder(self, encoder: Encoder) -> None:
         """Called once the weights are loaded. A hint that suits one encoder refuses others here."""
 

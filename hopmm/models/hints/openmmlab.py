@@ -11,7 +11,9 @@ from hopmm.errors import UserError
 from hopmm.models.hints.queries import QueryHint, check_box, fitted_images
 from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config
 from hopmm.registry import HINTS
-from hopmm.structures import Context
+from hopmm.structures import Context, FittedInBox, Rendering, View
+
+_STRIDE = 32
 
 
 @HINTS.register_module()
@@ -42,8 +44,11 @@ class OpenMMLabSemantic(QueryHint):
     def name_labels(self) -> Sequence[str]:
         return self.teacher.read_classes()
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [FittedInBox(tuple(self.image_size), _STRIDE)]
+
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
-        return self.queries.record(self.teacher, fitted_images(context, self.image_size, 32))
+        return self.queries.record(self.teacher, fitted_images(context, self.image_size, _STRIDE))
 
 
 class _QueryModel(ToolboxModel):

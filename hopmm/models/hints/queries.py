@@ -1,7 +1,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
@@ -9,8 +8,7 @@ from torchvision.ops import box_convert
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.hints.base import Hint
 from hopmm.models.pretrained.modules import pretrained_parts
-from hopmm.structures import Context, Features, Region, Tokens
-from hopmm.structures.view import stack_images
+from hopmm.structures import Context, Features, FittedInBox, Region, Tokens
 
 
 class QueryHint(Hint):
@@ -90,8 +88,4 @@ def check_box(image_size: Sequence[int]) -> Sequence[int]:
 
 def fitted_images(context: Context, box: Sequence[int], multiple: int) -> Tensor:
     """Queries form no grid, so their model sees the whole frame, with its aspect kept, in `box`."""
-    images = [Image.fromarray(frame.pixels) for frame in context.frames]
-    scale = min(box[0] / images[0].height, box[1] / images[0].width)
-    width, height = (max(round(side * scale / multiple), 1) * multiple for side in images[0].size)
-    resized = [image.resize((width, height), Image.Resampling.BILINEAR) for image in images]
-    return stack_images(resized, context.device)
+    return context.images(rendering=FittedInBox(tuple(box), multiple))

@@ -12,6 +12,7 @@ from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Tokens
+from hopmm.structures.transfer import to_device
 
 _CLIP_LAYOUTS = ({'text_model.': 'text_model.'}, {'': 'text_model.'})
 
@@ -63,7 +64,7 @@ class CLIPQuestion(Hint):
         )
         start, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         pieces = (
-            torch.tensor([[start, *words[first : first + self.room], end]], device=device)
+            to_device([[start, *words[first : first + self.room], end]], device)
             for first in range(0, len(words) or 1, self.room)
         )
         return torch.cat([self.teacher(input_ids=ids).last_hidden_state[0] for ids in pieces])

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import normalize
 from transformers import (
     DetrConfig,
     DetrForObjectDetection,
@@ -22,7 +21,9 @@ from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.pretrained.hub import read_architecture, read_tokenizer
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.registry import HINTS
-from hopmm.structures import Context
+from hopmm.structures import Context, FittedInBox, Rendering, View
+from hopmm.structures.renderings import standardize
+from hopmm.structures.transfer import to_device
 
 ROAD_THINGS = (
     *('car', 'truck', 'bus', 'train', 'motorcycle', 'bicycle', 'person', 'rider'),
@@ -69,10 +70,13 @@ class QuerySemantic(QueryHint):
     def shapes_in(self, output: Any) -> Tensor | None:
         return getattr(output, 'pred_boxes', getattr(output, 'masks_queries_logits', None))
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [FittedInBox(tuple(self.image_size), self.size_multiple)]
+
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
         images = fitted_images(context, self.image_size, self.size_multiple)
         queries, logits = self.run_teacher(
-            normalize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+            standardize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
         )
         return queries, self.probabilities(logits.float())
 
@@ -166,7 +170,7 @@ class GroundingDINOSemantic(QuerySemantic):
             )
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        ids = torch.tensor([self.prompt] * len(pixels), device=pixels.device)
+        ids = to_device([self.prompt] * len(pixels), pixels.device)
         output = self.teacher(pixel_values=pixels, input_ids=ids)
         by_class = [output.logits[..., phrase].amax(-1) for phrase in self.phrases]
         return output.last_hidden_state, torch.stack(by_class, dim=-1)

@@ -1,7 +1,16 @@
-from hopmm.models.llms.base import LLM
+from hopmm.models.llms.base import LLM, DecodingState
 from hopmm.models.llms.causal_lm import HFCausalLM
 from hopmm.models.llms.prompt import FRAME, Prompt
 from hopmm.models.llms.qwen3_vl import Qwen3VLLM
 from hopmm.models.llms.templates import TEMPLATES, Template
 
-__all__ = ['FRAME', 'LLM', 'TEMPLATES', 'HFCausalLM', 'Prompt', 'Qwen3VLLM', 'Template']
+__all__ = [
+    'FRAME',
+    'LLM',
+    'TEMPLATES',
+    'DecodingState',
+    'HFCausalLM',
+    'Prompt',
+    'Qwen3VLLM',
+    'Template',
+]

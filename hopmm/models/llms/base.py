@@ -1,27 +1,44 @@
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hopmm.errors import UserError
-from hopmm.models.llms.prompt import Prompt
-from hopmm.structures import Listener, Prediction, Sample, Tokens
+from hopmm.errors import HopmmWarning, UserError
+from hopmm.models.llms.greedy import continue_greedily
+from hopmm.models.llms.prompt import Prompt, PromptEncoder
+from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
+
+
+class DecodingState:
+    """What `LLM.prefill` leaves for `LLM.step`. Each LLM adds what it needs, such as a KV cache."""
+
+    def __init__(self, prompt_lengths: Sequence[int]) -> None:
+        self.prompt_lengths = prompt_lengths
 
 
 class LLM(nn.Module):
     """Owns the prompt, the splicing of frames into it, positions and decoding. In `LLMS`.
 
-    `visual` has one row for each frame of the samples, in order.
+    `visual` has one row for each frame of the samples, in order. To answer, write `prefill`,
+    `step`, `detokenize` and `stop_ids`; or else `generate`.
     """
 
     width: int
     max_length: int | None
     """How many positions it has."""
+    stop_ids: Collection[int | None]
+    """The tokens that end an answer."""
 
     def tokenize(self, text: str) -> list[int]:
         """A user's text, in which a special token's name is just text."""
+        raise NotImplementedError
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """An answer's text."""
         raise NotImplementedError
 
     def spell(self, ids: Sequence[int]) -> str:
@@ -31,6 +48,10 @@ class LLM(nn.Module):
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
         raise NotImplementedError
 
+    def embed_questions(self, batch: PreparedBatch) -> Tokens:
+        """`embed_texts` of each sample's question."""
+        return self.embed_texts([sample.question for sample in batch])
+
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         raise NotImplementedError
 
@@ -38,6 +59,30 @@ class LLM(nn.Module):
         """The logits that predict the answers' tokens, end to end, and those tokens."""
         raise NotImplementedError
 
+    def prefill(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> tuple[Tensor, DecodingState]:
+        """Reads the prompts.
+
+        Returns:
+            The (B, V) logits of each answer's first token, and the state for `step`, which has
+            room for `max_new_tokens` steps.
+        """
+        raise NotImplementedError
+
+    def step(self, state: Any, tokens: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        """Adds one token to each answer, and updates `state` in place.
+
+        Args:
+            tokens: (B,) One for each sample that goes on.
+            keep: Which rows of the last logits go on, if not all. The others leave for good.
+
+        Returns:
+            The (B, V) logits of the tokens that follow.
+        """
+        raise NotImplementedError
+
+    @torch.no_grad()
     def generate(
         self,
         samples: Sequence[Sample],
@@ -45,7 +90,24 @@ class LLM(nn.Module):
         max_new_tokens: int,
         listener: Listener | None = None,
     ) -> list[Prediction]:
-        raise NotImplementedError
+        """Greedy answers."""
+        logits, state = self.prefill(samples, visual, max_new_tokens)
+        step, lengths = partial(self.step, state), state.prompt_lengths
+        return continue_greedily(
+            logits, step, lengths, max_new_tokens, self.stop_ids, self.detokenize, listener
+        )
+
+    def compile_step(self, options: Mapping[str, Any]) -> None:
+        """Compiles `step`, with these arguments of `torch.compile`, or warns that it cannot."""
+        message = (
+            f'compile: this {type(self).__name__} has no fixed-shape step, and decodes eagerly'
+        )
+        warnings.warn(message, HopmmWarning, stacklevel=2)
+
+    @property
+    def prompt_encoder(self) -> PromptEncoder | None:
+        """For loader workers: what does `encode` and `tokenize` without the model, if anything."""
+        return None
 
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
         """The arguments of the language model's first pass over the prompts."""

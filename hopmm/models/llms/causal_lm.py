@@ -1,24 +1,25 @@
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
+from torch.distributed.fsdp import FSDPModule
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
-from hopmm.compat.transformers_cache import kv_cache_name
+from hopmm.compat.transformers_cache import can_decode_statically, kv_cache_name
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
-from hopmm.models.llms.decoding import decode_greedily, pack_decoder, row_decoder
+from hopmm.models.llms.compiled_step import CompiledStep
 from hopmm.models.llms.int4 import Int4Backbone, save_int4
-from hopmm.models.llms.packing import SHARED, Pack, block_mask, find_packs
+from hopmm.models.llms.kv_cache import CacheState, FixedRows, OwnRows, SharedRows
+from hopmm.models.llms.packing import PADDING, Pack, find_packs, pad_rows
+from hopmm.models.llms.passes import Passes
 from hopmm.models.llms.prompt import FRAME, Prompt, PromptEncoder
 from hopmm.models.llms.savings import (
     add_lora,
@@ -38,7 +39,8 @@ from hopmm.models.pretrained.hub import (
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import LLMS
-from hopmm.structures import Listener, Prediction, Sample, Tokens
+from hopmm.structures import PreparedBatch, Sample, Tokens
+from hopmm.structures.transfer import mirrored, on_host, to_device
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM
@@ -115,6 +117,7 @@ class HFCausalLM(LLM):
         self.max_length = max_length or getattr(config, 'max_position_embeddings', None)
         self._cache_name = kv_cache_name(model_class, config)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
+        self.compiled_step: CompiledStep | None = None
 
         home = pretrained  # of the tokenizer and the template
         if pretrained is None or is_weights_file(pretrained):
@@ -153,12 +156,29 @@ class HFCausalLM(LLM):
         """The positions of a padded batch, and any further inputs of the LM's first pass over it.
 
         Args:
-            mask, is_frame: (samples, length). The second is True where `visual`'s real tokens go.
+            mask, is_frame: (B, T). The second is True where `visual`'s real tokens go.
+                `on_host` gives either without reading the device.
         """
         return (mask.cumsum(1) - 1).clamp(min=0), {}
 
     def tokenize(self, text: str) -> list[int]:
         return self.prompts.tokenize(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    @property
+    def stop_ids(self) -> set[int | None]:  # type: ignore[override]
+        return self.prompts.stop_ids
+
+    @property
+    def prompt_encoder(self) -> PromptEncoder | None:
+        return self.prompts if self._inherits('encode') and self._inherits('tokenize') else None
+
+    @property
+    def passes(self) -> Passes:
+        is_plain = self._takes_block_masks and self._inherits('place')
+        return Passes(self.lm, self.place, self._cache_name, self._takes_positions, is_plain)
 
     def spell(self, ids: Sequence[int]) -> str:
         runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
@@ -170,39 +190,52 @@ class HFCausalLM(LLM):
         return self.prompts.encode(sample, with_answer)
 
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
-        ids, mask = self._pad([self.tokenize(text) for text in texts])
-        return Tokens(self._embed(ids), mask)
+        return self._embed_ids([self.tokenize(text) for text in texts])
+
+    def embed_questions(self, batch: PreparedBatch) -> Tokens:
+        rows = [ids.question for ids in batch.token_ids if ids.question is not None]
+        is_prepared = len(rows) == len(batch) and self._inherits('embed_texts')
+        return self._embed_ids(rows) if is_prepared else super().embed_questions(batch)
 
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         prompts = self._prompts(samples, visual, new_tokens=0)
+        targets = to_device([token for p in prompts for token in p.answer], self.lm.model.device)
         if packs := self._packs(samples, prompts, visual):
-            return self._learn_packed(packs, prompts, visual)
-        inputs, positions, extras = self._splice([p.ids + p.answer[:-1] for p in prompts], visual)
-        # Rows end together, so an answer of n tokens is predicted at its row's last n positions.
-        targets, is_target = self._pad([prompt.answer for prompt in prompts])
-        wanted = pad(is_target, (inputs.mask.shape[1] - is_target.shape[1], 0))
-        output = self._run(inputs.values, inputs.mask, positions, wanted, use_cache=False, **extras)
-        return output.logits[0], targets[is_target]
+            return self.passes.learn_packs(packs, prompts, visual), targets
+        return self.passes.learn_rows(prompts, visual), targets
 
     @torch.no_grad()
-    def generate(
-        self,
-        samples: Sequence[Sample],
-        visual: Tokens,
-        max_new_tokens: int,
-        listener: Listener | None = None,
-    ) -> list[Prediction]:
+    def prefill(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> tuple[Tensor, CacheState]:
         prompts = self._prompts(samples, visual, max_new_tokens)
         if packs := self._packs(samples, prompts, visual):
-            decoder = pack_decoder(self, packs, visual)
+            prefilled = self.passes.prefill_packs(packs, visual)
         else:
-            decoder = row_decoder(self, [prompt.ids for prompt in prompts], visual)
-        lengths = [len(prompt.ids) for prompt in prompts]
-        return decode_greedily(self, decoder, lengths, max_new_tokens, listener)
+            prefilled = self.passes.prefill_rows([prompt.ids for prompt in prompts], visual)
+        # FSDP's hooks on each layer would cut the graph to pieces.
+        if self.compiled_step and not any(isinstance(each, FSDPModule) for each in self.layers):
+            return prefilled.logits, self.compiled_step.start(prefilled, max_new_tokens)
+        return prefilled.logits, (SharedRows if packs else OwnRows)(prefilled, max_new_tokens)
+
+    @torch.no_grad()
+    def step(self, state: Any, tokens: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        if keep is not None:
+            state.keep(keep)
+        if self.compiled_step and isinstance(state, FixedRows):
+            return self.compiled_step(self.passes, state, tokens)
+        logits, state.cache = self.passes.decode(state.cache, *state.advance(tokens))
+        return state.by_sample(logits)
+
+    def compile_step(self, options: Mapping[str, Any]) -> None:
+        if self._takes_block_masks and can_decode_statically(type(self.lm.model)):
+            self.compiled_step = CompiledStep(self.lm.model.config, options)
+        else:
+            super().compile_step(options)
 
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
-        inputs, positions, extras = self._splice(rows, visual)
+        inputs, positions, extras = self.passes.splice(pad_rows(rows), visual)
         extras |= {'position_ids': positions} if self._takes_positions else {}
         return {'inputs_embeds': inputs.values, 'attention_mask': inputs.mask.long(), **extras}
 
@@ -221,14 +254,29 @@ class HFCausalLM(LLM):
         settings = {'template': asdict(self.prompts.template), 'max_length': self.max_length}
         return settings | ({'quantize': 'int4'} if is_int4 else {})
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+    @property
+    def _takes_block_masks(self) -> bool:
+        config = self.lm.model.config
+        return (
+            config.model_type in _TAKE_BLOCK_MASKS
+            and config._attn_implementation in ('sdpa', 'eager')
+            and not getattr(config, 'use_sliding_window', False)
+        )
+
+    def _inherits(self, method: str) -> bool:
+        return getattr(getattr(self, method), '__func__', None) is getattr(HFCausalLM, method)
+
+    def _embed_ids(self, rows: Sequence[list[int]]) -> Tokens:
+        ids = pad_rows(rows)
+        return Tokens(self.passes.embed(ids), mirrored(ids != PADDING, self.lm.model.device))
 
     def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
-        lengths = iter(visual.mask.sum(dim=1).tolist())
+        lengths, with_answer = iter(on_host(visual.mask).sum(dim=1).tolist()), new_tokens == 0
         prompts = []
-        for sample in samples:
-            prompt = self.encode(sample, with_answer=new_tokens == 0)
+        for index, sample in enumerate(samples):
+            prompt = samples.token_ids[index].prompt if isinstance(samples, PreparedBatch) else None
+            if prompt is None or bool(prompt.answer) != with_answer:
+                prompt = self.encode(sample, with_answer)
             prompts.append(prompt.with_frames(list(islice(lengths, len(sample.frames)))))
             self.check_length(sample, prompts[-1], new_tokens)
         return prompts
@@ -236,64 +284,5 @@ class HFCausalLM(LLM):
     def _packs(
         self, samples: Sequence[Sample], prompts: Sequence[Prompt], visual: Tokens
     ) -> list[Pack] | None:
-        config = self.lm.model.config
-        can_pack = (
-            config.model_type in _TAKE_BLOCK_MASKS
-            and config._attn_implementation in ('sdpa', 'eager')
-            and not getattr(config, 'use_sliding_window', False)
-        )
-        return find_packs(samples, [p.ids for p in prompts], visual) if can_pack else None
-
-    def _learn_packed(
-        self, packs: Sequence[Pack], prompts: Sequence[Prompt], visual: Tokens
-    ) -> tuple[Tensor, Tensor]:
-        packs = [
-            replace(pack, rests={i: r + prompts[i].answer[:-1] for i, r in pack.rests.items()})
-            for pack in packs
-        ]
-        frames = visual.take([row for pack in packs for row in pack.frames])
-        inputs, positions, extras = self._splice([p.start + p.ids for p in packs], frames)
-        owners, is_real = self._pad([[SHARED] * len(p.start) + p.owners for p in packs])
-        # Each rest goes back by the length of those before it.
-        back = [[0] * len(p.start) + [n - s for n, s in enumerate(p.steps, 1)] for p in packs]
-        places = {}
-        for row, pack in enumerate(packs):
-            end = owners.shape[1] - len(pack.ids)
-            for index, rest in pack.rests.items():
-                end += len(rest)
-                places[index] = [(row, n) for n in range(end - len(prompts[index].answer), end)]
-        wanted = owners.new_tensor([place for i in sorted(places) for place in places[i]]).unbind(1)
-        mask = block_mask(owners.masked_fill(~is_real, -1), owners.shape[1], inputs.values.dtype)
-        positions = positions - self._pad(back)[0]
-        output = self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)
-        return output.logits[0], owners.new_tensor([t for p in prompts for t in p.answer])
-
-    def _splice(self, rows: Sequence[list[int]], visual: Tokens) -> tuple[Tokens, Tensor, dict]:
-        """The rows' embeddings with the frames in their places, and what `place` gives."""
-        ids, mask = self._pad(rows)
-        text, is_frame = self._embed(ids.clamp(min=0)), ids == FRAME
-        frames = visual.values[visual.mask].to(text.dtype)
-        inputs = Tokens(text.masked_scatter(is_frame[..., None], frames), mask)
-        return inputs, *self.place(mask, is_frame, visual)
-
-    def _run(
-        self, embeddings: Tensor, mask: Tensor, positions: Tensor, wanted: Any, **options: Any
-    ) -> Any:
-        """Runs the LM with logits at the index `wanted` only, as (1, wanted, vocabulary)."""
-        mask = mask.long() if mask.ndim == 2 else mask
-        if self._takes_positions:
-            options['position_ids'] = positions
-        # A hook, not a call of the head: some models scale or cap their logits after it.
-        head = self.lm.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, states: states[0][wanted][None]):
-            return self.lm(inputs_embeds=embeddings, attention_mask=mask, **options)
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.lm.model.get_input_embeddings()(ids)
-
-    def _pad(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-        """Ids and mask, padded on the left so that every row's next token comes at the end."""
-        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side='left')
-        ids = ids.to(self.lm.model.device)
-        return ids.masked_fill(ids == -1, 0), ids != -1
+        rows = [prompt.ids for prompt in prompts]
+        return find_packs(samples, rows, visual) if self._takes_block_masks else None

@@ -10,12 +10,15 @@ from itertools import islice, takewhile
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.models.llms.prompt import FRAME
 from hopmm.structures import Sample, Tokens
 
 SHARED = -2
-"""In place of a sample's index, for a token that all of its pack see. Padding has -1."""
+"""In place of a sample's index, for a token that all of its pack see."""
+PADDING = -1
+"""In place of a sample's index or of a token's id."""
 
 
 @dataclass(frozen=True)
@@ -69,4 +72,15 @@ def block_mask(owners: Tensor, queries: int, dtype: torch.dtype) -> Tensor:
     keys = torch.arange(owners.shape[1], device=owners.device)
     is_seen = (owners[:, None] == SHARED) | (owners[:, None] == owners[:, -queries:, None])
     is_seen &= keys <= keys[-queries:, None]
-    return torch.where(is_seen, 0, -torch.inf).to(dtype)[:, None]
+    return as_bias(is_seen, dtype)
+
+
+def as_bias(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """From (R, Q, T) booleans to the (R, 1, Q, T) that attention adds to its logits."""
+    return torch.zeros_like(is_seen, dtype=dtype).masked_fill(~is_seen, -torch.inf)[:, None]
+
+
+def pad_rows(rows: Sequence[list[int]], side: str = 'left') -> Tensor:
+    """(R, T) on the host, filled up with `PADDING`."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=PADDING, padding_side=side)

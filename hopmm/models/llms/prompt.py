@@ -1,31 +1,14 @@
 """From a sample to token ids, with users' text kept as text."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.models.llms.templates import Template
 from hopmm.structures import Sample
-
-FRAME = -200
-"""Stands in the ids where a frame's tokens go."""
+from hopmm.structures.prompt import FRAME, Prompt
 
 _Pieces = list[str | int | None]  # text, a finished id, or None to cut the text at that point
-
-
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    answer: list[int]
-    """With the stop token. Empty when the answer is to be generated."""
-
-    def with_frames(self, lengths: Sequence[int]) -> 'Prompt':
-        """Widens each `FRAME` to as many slots as that frame has tokens."""
-        widths = iter(lengths)
-        ids = [slot for i in self.ids for slot in ([i] * next(widths) if i == FRAME else [i])]
-        return Prompt(ids, self.answer)
 
 
 class PromptEncoder:

@@ -9,6 +9,7 @@ from hopmm.models.llms.causal_lm import HFCausalLM
 from hopmm.models.pretrained.hub import QWEN3_VL, read_architecture, read_config
 from hopmm.registry import LLMS
 from hopmm.structures import Tokens
+from hopmm.structures.transfer import on_host, select_masked, to_device
 
 
 @LLMS.register_module()
@@ -40,25 +41,27 @@ class Qwen3VLLM(HFCausalLM):
         return settings
 
     def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
+        device = mask.device
+        mask, is_frame, is_real = map(on_host, (mask, is_frame, visual.mask))
+        grids = torch.tensor(visual.grids or [(0, 0)] * len(is_real))
+        heights, widths = grids[:, :1], grids[:, 1:]  # (F, 1)
+        cells = torch.arange(is_real.shape[1])
+        on_grid = cells < heights * widths  # (F, N)
         # For each of the frames' tokens: how far it lies from the running position on each axis,
         # and how far it moves that on. A grid does so once, at its last token, by its longer side.
-        offsets, steps = mask.new_zeros(3, *visual.mask.shape).long(), visual.mask.long()
-        on_grid = torch.zeros_like(visual.mask)
-        for row, (height, width) in enumerate(visual.grids or ()):
-            cells = torch.arange(height * width, device=mask.device)
-            offsets[1:, row, cells] = torch.stack([cells // width, cells % width])
-            steps[row, cells] = (cells == (cells * visual.mask[row, cells]).max()) * max(
-                height, width
-            )
-            on_grid[row, cells] = True
+        rows, columns = cells // widths.clamp(min=1), cells % widths.clamp(min=1)
+        offsets = torch.stack([torch.zeros_like(rows), rows, columns]) * on_grid
+        is_last = cells == (cells * (on_grid & is_real)).amax(dim=1, keepdim=True)
+        steps = torch.where(on_grid, is_last * torch.maximum(heights, widths), 1)
 
-        moves = mask.long().masked_scatter(is_frame, steps[visual.mask])
+        moves = mask.long().masked_scatter(is_frame, steps[is_real])
         positions = (moves.cumsum(1) - moves).repeat(3, 1, 1)
-        positions[:, is_frame] += offsets[:, visual.mask]
+        positions[:, is_frame] += offsets[:, is_real]
         if visual.side is None:
-            return positions, {}
-        has_side = (on_grid & visual.mask)[:, : visual.side.shape[1]]
-        return positions, {
-            'visual_pos_masks': is_frame.masked_scatter(is_frame, on_grid[visual.mask]),
-            'deepstack_visual_embeds': list(visual.side[has_side].unbind(1)),
+            return to_device(positions, device), {}
+        has_side = (on_grid & is_real)[:, : visual.side.shape[1]]
+        takes_side = is_frame.masked_scatter(is_frame, on_grid[is_real])
+        return to_device(positions, device), {
+            'visual_pos_masks': to_device(takes_side, device),
+            'deepstack_visual_embeds': list(select_masked(visual.side, has_side).unbind(1)),
         }

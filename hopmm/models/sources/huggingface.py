@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -17,9 +19,15 @@ from hopmm.models.pretrained.hub import read_architecture, reading
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.sources.base import Detector, FindingSource, Segmenter
 from hopmm.registry import SOURCES
-from hopmm.structures import Context
+from hopmm.structures import Context, Frame, Rendering, View
 
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'criterion.')
+
+
+def _process(processor: Any, frame: Frame) -> dict[str, np.ndarray]:
+    """The model's inputs, as a batch of one."""
+    inputs = processor(Image.fromarray(frame.pixels), return_tensors='pt')
+    return {name: tensor.numpy() for name, tensor in inputs.items()}
 
 
 class _ProcessedModel(FindingSource):
@@ -40,14 +48,17 @@ class _ProcessedModel(FindingSource):
         home = architecture if isinstance(architecture, str) else pretrained
         self.processor, complete = _build_processor(home, processor or {})
         self.settings_from_files = {'processor': complete}
+        self._rendering = partial(_process, self.processor)
 
     def read_classes(self) -> Sequence[str]:
         names = self.teacher.model.config.id2label
         return [names.get(number, f'class {number}') for number in range(max(names) + 1)]
 
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [self._rendering]
+
     def run(self, context: Context) -> Any:
-        inputs = self.processor(Image.fromarray(context.frames[0].pixels), return_tensors='pt')
-        return self.teacher(**inputs.to(context.device))
+        return self.teacher(**context.render(self._rendering)[0])
 
     def _choose_model(self, settings: dict, where: str) -> tuple[Any, Any]:
         kind = settings.pop('model_type', None)
@@ -131,6 +142,9 @@ class GroundingDINODetector(Detector):
         )
         self.queries.top_k = self.queries.teacher.model.config.num_queries
         self.tokenizer = self.queries.tokenizer
+
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return self.queries.renderings(view)
 
     def detect(self, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         found = self.queries.find_regions(context)

@@ -1,6 +1,8 @@
 """Findings from any detector of mmdet and any segmenter of mmsegmentation."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from mmcv.transforms import Compose
@@ -14,7 +16,7 @@ from hopmm.errors import UserError, first_line
 from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config, read_test_set
 from hopmm.models.sources import base
 from hopmm.registry import SOURCES
-from hopmm.structures import Context, Features, Finding
+from hopmm.structures import Context, Features, Finding, Frame, Rendering, View
 
 _PACKERS = {'mmdet': 'PackDetInputs', 'mmseg': 'PackSegInputs'}
 _PANOPTIC_OFFSET = 1000  # mmdet's panoptic ids are the class, plus this times the instance
@@ -25,6 +27,14 @@ class _Predictor(ToolboxModel):
         self.require_loaded()
         batch = {key: [value] for key, value in packed.items()}
         return self.model.test_step(batch)[0]
+
+
+def _run_pipeline(pipeline: Compose, dtype: str, frame: Frame) -> dict[str, Any]:
+    pixels = frame.pixels[..., ::-1].astype(dtype, order='C')  # BGR
+    size = pixels.shape[:2]
+    loaded = dict(img=pixels, img_shape=size, ori_shape=size, img_id=0)
+    packed = pipeline({**loaded, 'scale_factor': (1.0, 1.0)})
+    return {**packed, 'inputs': packed['inputs'].numpy()}
 
 
 class _ToolboxSource(base.FindingSource):
@@ -56,6 +66,10 @@ class _ToolboxSource(base.FindingSource):
                 self.pipeline = Compose([*_with_tuples(own), {'type': _PACKERS[self.toolbox]}])
         except (AssertionError, KeyError, TypeError) as error:
             raise UserError(f'pipeline: {first_line(error)}') from error
+        self._rendering = partial(_run_pipeline, self.pipeline, self.dtype)
+
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [self._rendering]
 
     def read_classes(self) -> Sequence[str]:
         """The checkpoint's, or else those of its config's data set."""
@@ -72,14 +86,11 @@ class _ToolboxSource(base.FindingSource):
 
     def predict(self, context: Context) -> Any:
         """The toolbox's data sample for the context's one frame, at the frame's own size."""
-        pixels = context.frames[0].pixels[..., ::-1].astype(self.dtype, order='C')  # BGR
-        size = pixels.shape[:2]
-        loaded = dict(img=pixels, img_shape=size, ori_shape=size, img_id=0)
-        with base.in_fp32(context):
-            packed = self.pipeline({**loaded, 'scale_factor': (1.0, 1.0)})
-            with DefaultScope.overwrite_default_scope(self.toolbox):
-                self.teacher.model.data_preprocessor.to(context.device)
-                return self.teacher(packed)
+        packed = context.render(self._rendering)[0]
+        packed['data_samples'] = deepcopy(packed['data_samples'])  # the results are written there
+        with base.in_fp32(context), DefaultScope.overwrite_default_scope(self.toolbox):
+            self.teacher.model.data_preprocessor.to(context.device)
+            return self.teacher(packed)
 
 
 @SOURCES.register_module()

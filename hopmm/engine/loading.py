@@ -1,0 +1,117 @@
+"""Has a data loader's workers prepare its batches, and hand them over without a copy."""
+
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from hopmm.models.preparing import Preparer
+from hopmm.structures import PreparedBatch, Sample
+
+_ALIGNMENT = 64  # bytes
+
+
+class LoadedRows(list):
+    """What the loader's own `collate_fn` gave, bad rows too, with the batch of its samples."""
+
+    batch: PreparedBatch
+
+    def pin_memory(self) -> 'LoadedRows':
+        self.batch = self.batch.pin_memory()
+        return self
+
+
+class PreparingLoader:
+    """Iterates over a loader, whose workers also do the CPU's share of a model's step.
+
+    The loader itself still gives plain samples to anyone else.
+    """
+
+    def __init__(self, model: Any, with_answers: bool) -> None:
+        self.model, self.with_answers = model, with_answers
+        self._preparer: Preparer | None = None
+
+    def __call__(self, loader: Any) -> Iterator[Any]:
+        has_workers = isinstance(loader, DataLoader) and loader.num_workers
+        if not has_workers or not hasattr(self.model, 'preparer'):
+            yield from loader
+            return
+        if self._preparer is None or not loader.persistent_workers:  # those keep the first one
+            self._preparer = self.model.preparer()
+        preparer = self._preparer
+        for loaded in self._start(loader, preparer):
+            if isinstance(loaded, LoadedRows):
+                pictures = replace(loaded.batch.pictures, renderings=preparer.renderings)
+                loaded.batch = replace(loaded.batch, pictures=pictures)
+            yield loaded
+
+    def _start(self, loader: DataLoader, preparer: Preparer) -> Iterator[Any]:
+        collate, pins = loader.collate_fn, loader.pin_memory
+        if share := getattr(self.model.feature_cache, 'share_index', None):
+            share()
+        loader.collate_fn = partial(_collate_and_prepare, collate, preparer, self.with_answers)
+        loader.pin_memory = pins or next(self.model.parameters()).is_cuda
+        try:
+            return iter(loader)
+        finally:
+            loader.collate_fn, loader.pin_memory = collate, pins
+
+
+def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
+    """A data preprocessor's output, with what the workers have prepared for its samples."""
+    if not isinstance(loaded, LoadedRows) or 'samples' not in inputs:
+        return inputs
+    return {**inputs, 'samples': loaded.batch.select(inputs['samples'])}
+
+
+def _collate_and_prepare(
+    collate: Callable, preparer: Preparer, with_answers: bool, items: list
+) -> Any:
+    collated = collate(items)
+    if not isinstance(collated, list | tuple):
+        return collated
+    rows = LoadedRows(collated)
+    batch = preparer([row for row in rows if isinstance(row, Sample)], with_answers)
+    # The main process has its own renderings. Theirs need not survive pickling.
+    rows.batch = replace(batch, pictures=replace(batch.pictures, renderings=()))
+    return _in_shared_memory(rows)
+
+
+class _Parcel:
+    """Unpickles as its content, whose arrays lie in `block`."""
+
+    def __init__(self, head: bytes, block: Tensor, spans: list[slice]) -> None:
+        self._parts = head, block, spans
+
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        return _unpack, self._parts
+
+
+def _in_shared_memory(content: Any) -> Any:
+    """A pipe would cost the main process a copy of every frame, and tensors a socket call each."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(content, protocol=5, buffer_callback=buffers.append)
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    *starts, size = accumulate(
+        (math.ceil(len(a) / _ALIGNMENT) * _ALIGNMENT for a in arrays), initial=0
+    )
+    spans = [slice(start, start + len(a)) for start, a in zip(starts, arrays, strict=True)]
+    with suppress(RuntimeError):  # a container's /dev/shm may be too small; the pipe still works
+        block = torch.empty(max(size, 1), dtype=torch.uint8).share_memory_()
+        for span, array in zip(spans, arrays, strict=True):
+            block.numpy()[span] = array
+        return _Parcel(head, block, spans)
+    return content
+
+
+def _unpack(head: bytes, block: Tensor, spans: list[slice]) -> Any:
+    return pickle.loads(head, buffers=[block.numpy()[span] for span in spans])

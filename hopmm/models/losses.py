@@ -1,0 +1,55 @@
+"""The losses that parts return beside their tokens. See `Tokens.losses`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from hopmm.errors import UserError
+from hopmm.structures import PreparedBatch, Tokens
+from hopmm.structures.transfer import to_device
+
+ANSWER_LOSS = 'loss_answer'
+
+
+class LossCollector:
+    """Gathers one pass's losses, weighed, as `PART.loss_NAME`."""
+
+    def __init__(self, parts: Mapping[str, nn.Module | None]) -> None:
+        self._weights = {name: getattr(part, 'loss_weights', {}) for name, part in parts.items()}
+        self.taken: dict[str, Tensor] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [f'{part}.loss_{name}' for part, own in self._weights.items() for name in own]
+
+    def take(self, part: str, tokens: Tokens) -> Tokens:
+        """The tokens without their losses, which the next part would otherwise pass on."""
+        self._check(part, tokens)
+        for name, weight in self._weights[part].items():
+            self.taken[f'{part}.loss_{name}'] = weight * tokens.losses[name].float()
+        return replace(tokens, losses={}) if tokens.losses else tokens
+
+    def _check(self, part: str, tokens: Tokens) -> None:
+        """The names may not vary, since all processes must log the same ones."""
+        if set(tokens.losses) != set(self._weights[part]):
+            raise UserError(
+                f'model.{part} gave the losses {sorted(tokens.losses)}, and its `loss_weights` '
+                f'name {sorted(self._weights[part])}; return exactly those in every call'
+            )
+
+
+def mean_losses(
+    losses: Mapping[str, Tensor], batch: PreparedBatch, answer_lengths: Sequence[int]
+) -> dict[str, Tensor]:
+    """From (F,) to the mean over each sample's frames, and then over the batch's answer tokens.
+
+    The answers' own loss is such a mean too, so no result depends on how a batch is divided.
+    """
+    total = sum(answer_lengths)
+    shares = [
+        answer_lengths[i] / total / len(batch[i].frames) for i in batch.layout.sample_of_frame
+    ]
+    weights = torch.tensor(shares or [0.0])  # a batch without frames has run a blank one
+    return {name: (loss * to_device(weights, loss.device)).sum() for name, loss in losses.items()}

@@ -1,0 +1,44 @@
+"""`torch.compile`, applied from outside the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hopmm.config.components import arguments_of, check_keys
+from hopmm.errors import UserError
+from hopmm.models import Backbone, HoP
+
+
+def compile_options(setting: Any) -> dict[str, Any] | None:
+    """From a config's `compile` to arguments of `torch.compile`, or None if it is off."""
+    if setting is None or isinstance(setting, bool):
+        return {} if setting else None
+    if not isinstance(setting, Mapping):
+        raise UserError(
+            f"compile must be True, False or a dict such as dict(mode='max-autotune'), "
+            f'not {setting!r}'
+        )
+    taken = (arguments_of(torch.compile) or set()) - {'model'}
+    check_keys(setting, taken, 'compile', 'torch.compile')
+    return dict(setting)
+
+
+def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) -> None:
+    """Compiles the frozen image towers and the decoding step, each at its first call."""
+    for part in (model.encoder, *model.hints.values()):
+        for tower in filter(_is_frozen_image_tower, part.children()):
+            tower.get_submodule('model').compile(**options)
+    # CUDA graphs reuse their outputs' memory, so they suit the step and not the cached features.
+    has_choice = {'mode', 'options', 'backend'} & options.keys()
+    graphs = {'mode': 'reduce-overhead'} if device.type == 'cuda' and not has_choice else {}
+    model.llm.compile_step({**graphs, **options})
+
+
+def _is_frozen_image_tower(module: nn.Module) -> bool:
+    return (
+        isinstance(module, Backbone)
+        and module.model.main_input_name == 'pixel_values'
+        and not any(weight.requires_grad for weight in module.parameters())
+    )

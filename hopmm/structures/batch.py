@@ -1,0 +1,96 @@
+"""A batch of samples, with the CPU's work on them already done."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from hopmm.structures.prompt import Prompt
+from hopmm.structures.renderings import Pictures
+from hopmm.structures.sample import Sample
+
+
+class TokenIds(NamedTuple):
+    """One sample's. What is None is tokenized in the step, if it is needed."""
+
+    prompt: Prompt | None = None
+    question: list[int] | None = None
+
+
+class Layout(NamedTuple):
+    """Whose the rows of `Tokens` are. Tokens of a frame have F rows, and those of a clip C."""
+
+    sample_of_frame: list[int]
+    """(F,) Each frame's sample, by its index in the batch."""
+    clip_of_frame: list[int]
+    """(F,) Each frame's clip. A sample without frames has no clip."""
+    last_frames: list[int]
+    """(C,) The row of each clip's last frame."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> 'Layout':
+        counts = [len(sample.frames) for sample in samples if sample.frames]
+        return cls(
+            [index for index, sample in enumerate(samples) for _ in sample.frames],
+            [clip for clip, count in enumerate(counts) for _ in range(count)],
+            [end - 1 for end in accumulate(counts)],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedBatch(Sequence[Sample]):
+    """A sequence of samples, with their token ids, pictures and layout. See `HoP.preparer`.
+
+    Whatever it lacks is made in the step, so it changes the speed and never a result.
+    """
+
+    samples: Sequence[Sample]
+    token_ids: Sequence[TokenIds]
+    clip_key: Callable[[Sample], Hashable]
+    """Equal for samples that differ only in what no part before the LLM reads."""
+    pictures: Pictures = field(default_factory=Pictures)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.samples[index]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self.samples)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.samples)
+
+    def distinct(self) -> tuple['PreparedBatch', list[int]]:
+        """One sample for each `clip_key`, and for each frame of this batch its row among theirs."""
+        keys = list(map(self.clip_key, self.samples))
+        chosen = dict(zip(keys, self.samples, strict=True))
+        starts = accumulate((len(sample.frames) for sample in chosen.values()), initial=0)
+        start_of = dict(zip(chosen, starts, strict=False))
+        rows = [start_of[key] + n for key in keys for n in range(len(chosen[key].frames))]
+        return self.select(chosen.values()), rows
+
+    def select(self, samples: Iterable[Sample]) -> 'PreparedBatch':
+        """A batch of `samples`, with all that has been prepared for them or for their frames."""
+        known = dict(zip(map(id, self.samples), self.token_ids, strict=True))
+        samples = list(samples)
+        token_ids = [known.get(id(sample), TokenIds()) for sample in samples]
+        return replace(self, samples=samples, token_ids=token_ids)
+
+    @classmethod
+    def join(cls, batches: Sequence['PreparedBatch']) -> 'PreparedBatch':
+        """Batches of one `Preparer`, end to end."""
+        made = {key: picture for each in batches for key, picture in each.pictures.made.items()}
+        return cls(
+            [sample for batch in batches for sample in batch],
+            [ids for batch in batches for ids in batch.token_ids],
+            batches[0].clip_key,
+            replace(batches[0].pictures, made=made),
+        )
+
+    def pin_memory(self) -> 'PreparedBatch':
+        """Pins the pictures, so that their copy to a GPU does not block. Frames are not copied."""
+        return replace(self, pictures=self.pictures.pin_memory())
