@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hopmm.compat.transformers_hooks import install_output_hooks
 from hopmm.config.components import arguments_of, check_keys
 from hopmm.errors import UserError
 from hopmm.models import Backbone, HoP
@@ -29,6 +30,7 @@ def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) 
     """Compiles the frozen image towers and the decoding step, each at its first call."""
     for part in (model.encoder, *model.hints.values()):
         for tower in filter(_is_frozen_image_tower, part.children()):
+            install_output_hooks(tower)
             tower.get_submodule('model').compile(**options)
     # CUDA graphs reuse their outputs' memory, so they suit the step and not the cached features.
     has_choice = {'mode', 'options', 'backend'} & options.keys()

@@ -26,7 +26,8 @@ class Passes:
     cache_name: str
     takes_positions: bool
     is_plain: bool
-    """Whether, with no padding on the left, it needs no mask and counts positions as `place`."""
+    """Whether it can go without a mask. transformers then takes any repeated position id for the
+    start of another sequence."""
 
     def learn_rows(self, prompts: Sequence[Prompt], visual: Tokens) -> Tensor:
         """(N, V): the logits of the N answer tokens, with a row for each sample."""
@@ -38,9 +39,8 @@ class Passes:
             for row, prompt in enumerate(prompts)
             for n in range(len(prompt.answer))
         ]
-        # Given a mask or position ids, transformers reads them back to choose a kernel.
-        mask, position_ids = (None, None) if self.is_plain else (inputs.mask, positions)
-        return self._run(inputs.values, mask, position_ids, wanted, use_cache=False, **extras)[0]
+        mask = None if self.is_plain else inputs.mask  # all ones
+        return self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)[0]
 
     def learn_packs(
         self, packs: Sequence[Pack], prompts: Sequence[Prompt], visual: Tokens
@@ -128,7 +128,7 @@ class Passes:
         self,
         embeddings: Tensor,
         mask: Tensor | None,
-        positions: Tensor | None,
+        positions: Tensor,
         wanted: Sequence[tuple[int, int]],
         **options: Any,
     ) -> tuple[Tensor, Any]:
@@ -141,7 +141,7 @@ class Passes:
         return output.logits[0], output.get(self.cache_name)
 
     def _call(
-        self, embeddings: Tensor, mask: Tensor | None, positions: Tensor | None, **options: Any
+        self, embeddings: Tensor, mask: Tensor | None, positions: Tensor, **options: Any
     ) -> Any:
         mask = mask.long() if mask is not None and mask.ndim == 2 else mask
         if self.takes_positions:
