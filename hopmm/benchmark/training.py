@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -13,14 +14,20 @@ from mmengine.hooks import Hook
 from PIL import Image
 
 from hopmm.benchmark.peers import Peer
-from hopmm.benchmark.setting import Setting, stages_of
+from hopmm.benchmark.setting import Setting, fill_randomly, stages_of
 from hopmm.benchmark.timing import Timings
 from hopmm.compat.glibc_malloc import release_freed_memory
+from hopmm.config.components import build
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.models.llms import FRAME
+from hopmm.models.llms.int4 import without_parameters
+from hopmm.registry import MODELS
+from hopmm.runtime import build_model
+
+_SMALL = 2**18  # such weights are initialised as usual: norms, and those that mmcv sets by value
 
 
 def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
@@ -45,6 +52,41 @@ def alone(setting: Setting) -> dict[str, Timings]:
     """For recipes that no peer has, such as a LoRA's."""
     with TemporaryDirectory() as folder:
         return {'hopmm': _train_hopmm(setting, _write_table(setting, Path(folder)))[0]}
+
+
+def build_runner(setting: Setting, table: Path, loader: dict, **changes: Any) -> HoPRunner:
+    """A runner that only trains, on `table`. `loader` and `changes` hold keys of its config."""
+    cfg = setting.cfg.copy()
+    cfg.update(
+        dict.fromkeys(
+            f'{a}_{b}' for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')
+        )
+    )
+    cfg.update(
+        model=setting.model_cfg(),
+        precision=setting.precision,
+        work_dir=str(table.parent),
+        load_from=None,
+        log_level='WARNING',
+        **changes,
+    )
+    cfg.train_dataloader = {
+        'num_workers': setting.loader_workers,
+        'dataset': {'type': 'QADataset', 'ann_file': str(table)},
+        **loader,
+    }
+    builder = partial(_build_randomly, setting.dtype) if setting.random else build_model
+    with patch('hopmm.engine.runner.build_model', builder):
+        return HoPRunner.from_cfg(cfg)
+
+
+def _build_randomly(dtype: torch.dtype, model_cfg: Any, *args: Any, **kwargs: Any) -> Any:
+    """`build_model` without transformers' initialisation, which takes minutes for 7B."""
+    with without_parameters(above=_SMALL):
+        model = build(MODELS, model_cfg, 'model')
+    trains = any(weight.requires_grad for weight in model.llm.parameters())
+    fill_randomly(model, {} if trains else {'llm.': dtype})
+    return build_model(model, *args, **kwargs)
 
 
 def _write_table(setting: Setting, folder: Path) -> Path:
@@ -72,28 +114,14 @@ class _Stopwatch(Hook):
 
 
 def _train_hopmm(setting: Setting, table: Path) -> tuple[Timings, Any]:
-    cfg, timings = setting.cfg.copy(), Timings(setting.device)
-    cfg.update(
-        dict.fromkeys(
-            f'{a}_{b}' for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')
-        )
-    )
-    cfg.update(
-        model=setting.model_cfg(),
-        precision=setting.precision,
-        work_dir=str(table.parent),
-        load_from=None,
-        log_level='WARNING',
-        default_hooks={'checkpoint': None},
+    timings = Timings(setting.device)
+    runner = build_runner(
+        setting,
+        table,
+        {'batch_size': setting.questions, 'sampler': {'type': 'ClipBatchSampler'}},
         train_cfg={'max_epochs': 1, 'global_batch_size': setting.questions},
+        default_hooks={'checkpoint': None},
     )
-    cfg.train_dataloader = {
-        'batch_size': setting.questions,
-        'num_workers': setting.loader_workers,
-        'sampler': {'type': 'ClipBatchSampler'},
-        'dataset': {'type': 'QADataset', 'ann_file': str(table)},
-    }
-    runner = HoPRunner.from_cfg(cfg)
     runner.register_hook(_Stopwatch(timings), 'LOWEST')
     with timings.watching({**stages_of(runner.model), 'backward': [(torch.autograd, 'backward')]}):
         runner.train()
