@@ -8,13 +8,18 @@ PYTEST_OPTIONS := --numprocesses 2 --dist loadfile
 
 MODEL := small
 DATA :=
+TINY :=
+MINUTES :=
 # Recipes read these from the environment, so that any file name stays one argument.
 export MODEL DATA
 
-.PHONY: quickstart lint test test-slow test-pinned test-all
+.PHONY: quickstart gpu-report lint test test-slow test-pinned test-all
 
 quickstart: $(VENV)/.installed
 	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
+
+gpu-report: $(VENV)/.installed
+	@$(VENV)/bin/python tools/gpu_report.py $(if $(filter-out 0,$(TINY)),--tiny) $(if $(MINUTES),--minutes $(MINUTES))
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
