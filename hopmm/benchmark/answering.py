@@ -2,20 +2,24 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
+import transformers
 
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting, stages_of
 from hopmm.benchmark.timing import Stages, Timings
+from hopmm.compat.transformers_hooks import install_output_hooks
 from hopmm.config.loading import load_config
 from hopmm.models.llms.awq import quantize_layers
+from hopmm.runtime.compiling import compile_options
 from hopmm.structures import Sample
 
-_Contestant = tuple[Callable[[Sequence[Sample]], object], Stages, torch.nn.Module]
+_Contestant = tuple[Callable[[Sequence[Sample], Timings], object], Stages, torch.nn.Module]
+"""`decoding` is all that follows the first token's logits, with each side's own loop."""
 _PAPER = {
     'LLaVA-1.5, Vicuna-7B (the paper: 631 ms)': 'llava-1.5-7b_lingoqa',
     'HoP, Vicuna-7B (956)': 'hop_llava-1.5-7b_lingoqa',
@@ -27,17 +31,8 @@ _PAPER = {
 
 def against_transformers(setting: Setting, reducer: str | None = None) -> dict[str, Timings]:
     model = setting.build()
-    peer = Peer(setting, model, setting.dtype)
-    peer.model.eval()
-
-    def generate(samples: Sequence[Sample]) -> None:
-        inputs = {key: value.to(setting.device) for key, value in peer.inputs(samples).items()}
-        inputs['pixel_values'] = inputs['pixel_values'].to(setting.dtype)
-        length = dict(min_new_tokens=setting.tokens, max_new_tokens=setting.tokens)
-        peer.model.generate(**inputs, **length, do_sample=False, pad_token_id=0)
-
     contestants = {
-        'transformers, no hints': (generate, peer.stages, peer.model),
+        'transformers, no hints': _transformers(setting, model),
         'hopmm': _hopmm(setting, model),
     }
     if reducer:
@@ -69,9 +64,50 @@ def the_papers_table(setting: Setting) -> dict[str, Timings]:
     return results | _race(own, {'Efficient HoP, Qwen2.5-3B, 4-bit (281)': _hopmm(own, last)})
 
 
+def _transformers(setting: Setting, like: Any) -> _Contestant:
+    peer = Peer(setting, like, setting.dtype)
+    peer.model.eval()
+    options: dict[str, Any] = dict(min_new_tokens=setting.tokens, max_new_tokens=setting.tokens)
+    if (compiling := compile_options(setting.cfg.get('compile'))) is not None:
+        install_output_hooks(peer.tower)
+        peer.tower.forward = torch.compile(peer.tower.forward, **compiling)
+        graphs = {} if setting.device.type == 'cuda' else {'mode': 'default'}
+        config = transformers.CompileConfig(**{**graphs, **compiling})
+        config._compile_all_devices = True  # or it compiles on a GPU only
+        options.update(cache_implementation='static', compile_config=config)
+
+    def generate(samples: Sequence[Sample], timings: Timings) -> None:
+        inputs = {key: value.to(setting.device) for key, value in peer.inputs(samples).items()}
+        inputs['pixel_values'] = inputs['pixel_values'].to(setting.dtype)
+
+        def end_the_prefill(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            if ids.shape == inputs['input_ids'].shape:
+                timings.lap('prefill')
+            return logits
+
+        watchers = transformers.LogitsProcessorList([end_the_prefill])
+        peer.model.generate(
+            **inputs, **options, do_sample=False, pad_token_id=0, logits_processor=watchers
+        )
+
+    return generate, _without_llm(peer.stages), peer.model
+
+
 def _hopmm(setting: Setting, model: Any) -> _Contestant:
     model.llm.prompts.stop_ids = set()  # so that every answer has as many tokens
-    return partial(model, mode='predict', max_new_tokens=setting.tokens), stages_of(model), model
+
+    def answer(samples: Sequence[Sample], timings: Timings) -> None:
+        with ThreadPoolExecutor() as threads:  # as in the inferencer
+            batch = model.preparer()(samples, map=threads.map)
+        timings.lap('images')
+        model(batch, mode='predict', max_new_tokens=setting.tokens)
+
+    return answer, {**_without_llm(stages_of(model)), 'prefill': [(model.llm, 'prefill')]}, model
+
+
+def _without_llm(stages: Stages) -> Stages:
+    """A timer around each of its steps would break a compiled graph, and make a GPU wait."""
+    return {name: methods for name, methods in stages.items() if name != 'llm'}
 
 
 @torch.no_grad()
@@ -90,6 +126,7 @@ def _race(setting: Setting, contestants: Mapping[str, _Contestant]) -> dict[str,
             with results[name].watching(stages):
                 results[name].begin()
                 for start in range(0, len(samples), setting.batch_size):
-                    answer(samples[start : start + setting.batch_size])
+                    answer(samples[start : start + setting.batch_size], results[name])
+                    results[name].lap('decoding')
                 results[name].end()
     return results

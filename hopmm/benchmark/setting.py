@@ -74,7 +74,8 @@ class Setting:
             model.llm = llm_of.llm
         if self.random:
             fill_randomly(model, {'llm.': self.dtype})
-        return build_model(model, self.device, self.precision, for_training=False).eval()
+        options = {'for_training': False, 'compile': self.cfg.get('compile')}
+        return build_model(model, self.device, self.precision, **options).eval()
 
 
 def stages_of(model: Any) -> Stages:

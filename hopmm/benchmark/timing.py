@@ -34,6 +34,7 @@ class Timings:
     peak_bytes: int = 0
     _held: int = 0
     _start: float = 0.0
+    _last_stage_end: float = 0.0
 
     @property
     def seconds(self) -> list[float]:
@@ -48,7 +49,7 @@ class Timings:
             _reset_peak(self.device)
             self._held = _peak(self.device)
         self.stages.append(defaultdict(float))
-        self._start = now(self.device)
+        self._start = self._last_stage_end = now(self.device)
 
     def end(self) -> None:
         self.rounds.append(now(self.device) - self._start)
@@ -56,6 +57,11 @@ class Timings:
             self.peak_bytes = _peak(self.device)
         elif len(self.rounds) == 1:
             self.peak_bytes = self.weights + _peak(self.device) - self._held
+
+    def lap(self, stage: str) -> None:
+        """Gives the stage all the time since the last one ended."""
+        since, self._last_stage_end = self._last_stage_end, now(self.device)
+        self.stages[-1][stage] += self._last_stage_end - since
 
     @contextmanager
     def watching(self, stages: Stages) -> Iterator[None]:
@@ -77,7 +83,8 @@ class Timings:
         # Not added afterwards: with recomputation a backward pass calls itself, and counts once.
         before, start = self.stages[-1][name], now(self.device)
         result = run(*args, **kwargs)
-        self.stages[-1][name] = before + now(self.device) - start
+        self._last_stage_end = now(self.device)
+        self.stages[-1][name] = before + self._last_stage_end - start
         return result
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 import transformers
 from mmengine.hooks import Hook
 from PIL import Image
+from torch.utils.data import DataLoader
 
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting, fill_randomly, stages_of
-from hopmm.benchmark.timing import Timings
+from hopmm.benchmark.timing import Stages, Timings
 from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.config.components import build
 from hopmm.datasets import QADataset
@@ -165,13 +167,17 @@ def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: b
         QADataset(table),
         callbacks=[Stopwatch()],
     )
-    stages = {**peer.stages, 'backward': [(torch.autograd, 'backward')]}
-    if setting.loader_workers:  # which cannot report their time, nor wait for a GPU
-        del stages['images']
-    with timings.watching(stages):
+    with timings.watching(_training_stages(setting, peer)):
         trainer.train()
     timings.stages.pop()
     return timings
+
+
+def _training_stages(setting: Setting, peer: Peer) -> Stages:
+    stages = {**peer.stages, 'backward': [(torch.autograd, 'backward')]}
+    if setting.loader_workers:  # which cannot report their time, nor wait for a GPU
+        del stages['images']
+    return stages
 
 
 def _train_xtuner(setting: Setting, table: Path, peer: Peer, recomputes: bool) -> Timings:
@@ -183,12 +189,19 @@ def _train_xtuner(setting: Setting, table: Path, peer: Peer, recomputes: bool) -
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer, timings = torch.optim.AdamW(weights, 2e-5, fused=True), Timings(setting.device)
     dataset, peer.frame_tokens, peer.image_id = QADataset(table), 1, FRAME  # xtuner's mark too
-    with timings.watching({**peer.stages, 'backward': [(torch.autograd, 'backward')]}):
-        for first in range(0, len(dataset), setting.questions):
+    loader: DataLoader = DataLoader(
+        dataset,
+        setting.batch_size,
+        num_workers=setting.loader_workers,
+        collate_fn=partial(peer.inputs, with_answers=True),
+        pin_memory=setting.device.type == 'cuda',
+    )
+    with timings.watching(_training_stages(setting, peer)):
+        batches = iter(loader)
+        for _ in range(len(dataset) // setting.questions):
             timings.begin()
-            for start in range(first, first + setting.questions, setting.batch_size):
-                batch = [dataset[row] for row in range(start, start + setting.batch_size)]
-                data = {k: v.to(setting.device) for k, v in peer.inputs(batch, True).items()}
+            for batch in islice(batches, setting.questions // setting.batch_size):
+                data = {key: value.to(setting.device) for key, value in batch.items()}
                 with torch.autocast(
                     setting.device.type, torch.bfloat16, setting.precision == 'bf16'
                 ):

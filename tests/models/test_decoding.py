@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from hopmm import UserError
+from hopmm.compat.cpu_few_rows import WeightFirstProducts
 from hopmm.config.loading import load_config
 from hopmm.errors import HopmmWarning
 from hopmm.models.llms import LLM, DecodingState, decoding
@@ -106,6 +107,16 @@ def test_a_step_beyond_the_room_is_refused(model):
     state = check_steps(model, two_clips(), [1] * 6)
     with pytest.raises(ValueError, match='larger max_new_tokens'):
         model.llm.step(state, torch.zeros(6, dtype=torch.long))
+
+
+@pytest.mark.parametrize('rows', [(1, 1), (2, 3), (17,)])
+@pytest.mark.parametrize(('outputs', 'has_bias'), [(6, True), (7, False)])
+def test_the_weight_first_product_is_linears(rows, outputs, has_bias, monkeypatch):
+    monkeypatch.setattr(torch, 'get_num_threads', lambda: 2)
+    layer, inputs = torch.nn.Linear(5, outputs, has_bias), torch.randn(*rows, 5)
+    with WeightFirstProducts():
+        result = layer(inputs)
+    assert_close(result, layer(inputs), check_stride=True)
 
 
 class Countdown(LLM):

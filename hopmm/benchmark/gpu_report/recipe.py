@@ -1,8 +1,6 @@
 """Trains a recipe for a few steps: its memory, the device's busy time, and its FLOPs."""
 
-import json
 from collections.abc import Generator, Iterator
-from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -10,20 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.hooks import Hook
-from PIL import Image
 
 from hopmm.analysis.hollow import build_hollow
 from hopmm.benchmark.gpu_report.fitting import check_fit, setting_for, training_bytes
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.gpu_report.profiling import FlopCount, busy_seconds, device_profiler
+from hopmm.benchmark.hd_table import ANSWER, HEIGHT, QUESTION, WIDTH, write_hd_table
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import now
 from hopmm.benchmark.training import build_runner
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.structures import Frame, Sample
 
-_WIDTH, _HEIGHT = 1920, 1080
-_QUESTION, _ANSWER = 'Is it safe to go?', 'No, wait at the line.'  # a random LLM spells in bytes
 _PASSES = 2  # the second runs beside the first one's gradients, as every later one would
 _STEPS = 64  # more than are run, so that the loader's workers never fall idle
 _PREFETCH = 2  # batches for each worker, by DataLoader's default
@@ -39,12 +35,12 @@ def measure(note: Note, tiny: bool, config: str, frames: int) -> None:
     samples = min(_PASSES * size, setting.cfg.train_cfg.global_batch_size)
     note(frames=frames, batch_size=size, samples=samples)
 
-    blank = Frame(np.zeros((_HEIGHT, _WIDTH, 3), np.uint8))
-    batch = [Sample(_QUESTION, [blank] * frames, [_ANSWER])] * size
+    blank = Frame(np.zeros((HEIGHT, WIDTH, 3), np.uint8))
+    batch = [Sample(QUESTION, [blank] * frames, [ANSWER])] * size
     estimate = training_bytes(setting, build_hollow(setting.model_cfg()), batch)
     if not check_fit(note, setting.device, estimate):
         return
-    table = _write_table(Path.cwd(), samples, frames)
+    table = write_hd_table(Path.cwd(), _STEPS, samples, frames)
     runner = build_runner(
         setting,
         table,
@@ -98,7 +94,6 @@ class _Driver(Hook):
         self.script = script
 
     def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
-        runner.model.feature_cache.clear()  # so that the next step's frames are new to the model
         try:
             next(self.script)
         except StopIteration:
@@ -112,18 +107,3 @@ def _peak_memory(device: torch.device) -> dict[str, int]:
         'allocated': torch.cuda.max_memory_allocated(device),
         'reserved': torch.cuda.max_memory_reserved(device),
     }
-
-
-def _write_table(folder: Path, samples: int, frames: int) -> Path:
-    """Every step decodes the same files anew. Within a step, no two frames are equal."""
-    # Smooth noise takes a photograph's room as a JPEG; flat toy scenes would decode too fast.
-    noise = np.random.default_rng(0).integers(0, 256, (_HEIGHT // 8, _WIDTH // 8, 3), np.uint8)
-    pixels = np.asarray(Image.fromarray(noise).resize((_WIDTH, _HEIGHT)))
-    names = [f'{number}.jpg' for number in range(samples * frames)]
-    for shift, name in enumerate(names):
-        Image.fromarray(np.roll(pixels, shift, axis=0)).save(folder / name)
-    clips = [names[start : start + frames] for start in range(0, len(names), frames)]
-    rows = (dict(images=clip, question=_QUESTION, answer=_ANSWER) for clip in cycle(clips))
-    table = folder / 'table.jsonl'
-    table.write_text('\n'.join(map(json.dumps, islice(rows, _STEPS * samples))))
-    return table

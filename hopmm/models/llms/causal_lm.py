@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
+from hopmm.compat.cpu_few_rows import fast_on_few_rows
 from hopmm.compat.transformers_cache import can_decode_statically, kv_cache_name
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
@@ -224,7 +225,8 @@ class HFCausalLM(LLM):
             state.keep(keep)
         if self.compiled_step and isinstance(state, FixedRows):
             return self.compiled_step(self.passes, state, tokens)
-        logits, state.cache = self.passes.decode(state.cache, *state.advance(tokens))
+        with fast_on_few_rows(tokens.device):
+            logits, state.cache = self.passes.decode(state.cache, *state.advance(tokens))
         return state.by_sample(logits)
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
