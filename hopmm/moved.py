@@ -1,6 +1,7 @@
 """Keeps modules that have moved importable by their old names."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -30,3 +31,14 @@ class OldNames(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = import_module(MOVED_MODULES[module.__name__])
+
+
+def moved_attributes(package: str) -> Callable[[str], ModuleType]:
+    """A `__getattr__` for a package, which gives the modules that have left it."""
+
+    def find(name: str) -> ModuleType:
+        if f'{package}.{name}' not in MOVED_MODULES:
+            raise AttributeError(f'module {package!r} has no attribute {name!r}')
+        return import_module(MOVED_MODULES[f'{package}.{name}'])
+
+    return find

@@ -16,6 +16,7 @@ from hopmm.errors import UserError, first_line
 from hopmm.media import VideoSampling
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
+from hopmm.models.losses import LossCollector
 from hopmm.models.tiny import shrink
 from hopmm.runtime import MemoryFeatureCache, build_model
 from hopmm.structures import Context, Frame, Sample, Tokens
@@ -105,6 +106,7 @@ def _check_shapes(trial: _Trial) -> Iterator[str]:
         raise UserError('its mask must be bool, of shape (frames, tokens), True for real tokens')
     if not tokens.values.is_floating_point() or not tokens.values[tokens.mask].isfinite().all():
         raise UserError('its real tokens must be finite floats; mask those that have no value')
+    LossCollector({f'hints.{_NAME}': trial.hint}).take(f'hints.{_NAME}', tokens)
     if not tokens.mask.any():
         yield 'its mask hides every token; True marks the real ones (does it need `fields`?)'
     grids = tokens.grids or [(0, 0)] * len(tokens.mask)
@@ -161,8 +163,14 @@ def _check_gradients(trial: _Trial) -> Iterator[str]:
     for batch in [trial.samples, [blank], *([sample] for sample in trial.samples)]:
         trial.model.zero_grad()
         tokens = trial.tokens(batch)
-        if tokens.values.requires_grad:
-            tokens.values[tokens.mask].square().sum().backward()
+        if wrong := [name for name, loss in tokens.losses.items() if not loss.isfinite().all()]:
+            yield f'its loss {wrong[0]!r} is not finite; give 0 for a row that has no target'
+            return
+        total = tokens.values[tokens.mask].square().sum() + sum(
+            map(torch.sum, tokens.losses.values())
+        )
+        if total.requires_grad:
+            total.backward()
         for name, weight in trial.trainable.items():
             if weight.grad is None:
                 idle.add(name)

@@ -18,7 +18,7 @@ from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.readers.values import as_history, as_text
 from hopmm.runtime import build_model
-from hopmm.structures import PreparedBatch, Sample
+from hopmm.structures import Sample
 
 
 class Answer(dict[str, Any]):
@@ -88,9 +88,8 @@ class HoPInferencer:
         """
         max_new_tokens = self._length_limit(max_new_tokens)
         samples = build_samples(images, questions, self.model.video, history, fields)
-        prepared, results = self._prepare(samples), []
-        for start in range(0, len(samples), self.batch_size):
-            batch = prepared.select(samples[start : start + self.batch_size])
+        results = []
+        for batch in self._batches(samples, self.batch_size):
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
             results += [
                 Answer(
@@ -116,8 +115,7 @@ class HoPInferencer:
         Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`.
         """
         samples = build_samples(images, questions, self.model.video, history, fields)
-        prepared = self._prepare(samples)
-        return [self.model(prepared.select([sample]), mode='embed') for sample in samples]
+        return [self.model(batch, mode='embed') for batch in self._batches(samples, 1)]
 
     def explain(
         self,
@@ -132,9 +130,12 @@ class HoPInferencer:
         (sample,) = build_samples(images, [question], self.model.video, history, fields)
         return explain(self.model, sample, max_new_tokens)
 
-    def _prepare(self, samples: Sequence[Sample]) -> PreparedBatch:
+    def _batches(self, samples: Sequence[Sample], size: int) -> list[Sequence[Sample]]:
+        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        if not hasattr(self.model, 'preparer'):
+            return batches
         with ThreadPoolExecutor(thread_name_prefix='frames') as threads:
-            return self.model.preparer()(samples, map=threads.map)
+            return list(map(self.model.preparer()(samples, map=threads.map).select, batches))
 
     def _length_limit(self, max_new_tokens: int | None) -> int:
         limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens

@@ -32,8 +32,15 @@ def can_decode_statically(model_class: Any) -> bool:
     return not transformers.__version__.startswith('4.') and not needs_telling
 
 
+def can_select_rows(cache: Any) -> bool:
+    """Some models' own caches hold states that `reorder_cache` misses."""
+    if isinstance(cache, tuple):  # transformers 4's, with each layer's (B, heads, T, D) states
+        return all(isinstance(layer, tuple) and layer[0].ndim == 4 for layer in cache)
+    return type(cache) is transformers.DynamicCache
+
+
 def select_cache_rows(cache: Any, rows: Tensor) -> Any:
-    if isinstance(cache, tuple | list):  # of some models in transformers 4
+    if isinstance(cache, tuple):
         return tree_map_only(Tensor, lambda states: states[rows], cache)
     cache.reorder_cache(rows)
     return cache

@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class QADataset(BaseDataset):
         name_tables: Keeps mixed files apart. A row's id becomes `STEM/id`, after its file's name
             without the suffix, and each file gets scores of its own.
     """
+
+    shares_frames = False
 
     def __init__(
         self,
@@ -121,9 +124,8 @@ class QADataset(BaseDataset):
         return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """A loader's batch. Its questions about one clip share the frames, which are read once."""
-        steps = self.pipeline.transforms
-        # Any other step might change the frames in place.
+        """A loader's batch. See `sharing_frames`."""
+        steps = self.pipeline.transforms if self.shares_frames else []
         if len(steps) != 1 or type(steps[0]) is not LoadFrames:
             return [self[index] for index in indices]
         with steps[0].reading_once():
@@ -202,3 +204,19 @@ def use_sampling(dataset: Any, video: VideoSampling) -> None:
     """Makes the data set turn videos into frames as a model expects."""
     for part in qa_datasets_in(dataset):
         part.video = video
+
+
+@contextmanager
+def sharing_frames(dataset: Any) -> Iterator[None]:
+    """A batch's questions about one clip then get the same `Frame`s, which are read once.
+
+    A subclass, or a pipeline with more than `LoadFrames`, might change them in place, and does not.
+    """
+    if type(dataset) is not QADataset:
+        yield
+        return
+    dataset.shares_frames = True
+    try:
+        yield
+    finally:
+        dataset.shares_frames = False

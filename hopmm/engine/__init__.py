@@ -8,6 +8,7 @@ from hopmm.engine.metric import QAMetric
 from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
 from hopmm.engine.runner import HoPRunner
 from hopmm.engine.stopping import StopHook
+from hopmm.moved import moved_attributes
 from hopmm.runtime.building import build_model
 from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.runtime.sharding import FSDP2
@@ -28,3 +29,5 @@ __all__ = [
     'WarmupCosineLR',
     'build_model',
 ]
+
+__getattr__ = moved_attributes(__name__)

@@ -2,8 +2,9 @@
 
 import math
 import pickle
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -11,11 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from hopmm.datasets.dataset import sharing_frames
 from hopmm.models.preparing import Preparer
-from hopmm.structures import PreparedBatch, Sample
+from hopmm.structures import Frame, PreparedBatch, Sample
 
 _ALIGNMENT = 64  # bytes
 
@@ -24,6 +27,8 @@ class LoadedRows(list):
     """What the loader's own `collate_fn` gave, bad rows too, with the batch of its samples."""
 
     batch: PreparedBatch
+    checksums: dict[Frame, int]
+    """Of the frames as they were prepared, if a hook might change them."""
 
     def pin_memory(self) -> 'LoadedRows':
         self.batch = self.batch.pin_memory()
@@ -40,7 +45,11 @@ class PreparingLoader:
         self.model, self.with_answers = model, with_answers
         self._preparer: Preparer | None = None
 
-    def __call__(self, loader: Any) -> Iterator[Any]:
+    def __call__(self, loader: Any, is_hooked: bool = False) -> Iterator[Any]:
+        """`is_hooked`: a user's hook gets the samples, and may keep them or draw on their frames.
+
+        Each sample then has frames of its own, in the main process's own memory.
+        """
         has_workers = isinstance(loader, DataLoader) and loader.num_workers
         if not has_workers or not hasattr(self.model, 'preparer'):
             yield from loader
@@ -48,22 +57,39 @@ class PreparingLoader:
         if self._preparer is None or not loader.persistent_workers:  # those keep the first one
             self._preparer = self.model.preparer()
         preparer = self._preparer
-        for loaded in self._start(loader, preparer):
+        for loaded in self._start(loader, preparer, is_hooked):
             if isinstance(loaded, LoadedRows):
                 pictures = replace(loaded.batch.pictures, renderings=preparer.renderings)
                 loaded.batch = replace(loaded.batch, pictures=pictures)
             yield loaded
 
-    def _start(self, loader: DataLoader, preparer: Preparer) -> Iterator[Any]:
-        collate, pins = loader.collate_fn, loader.pin_memory
+    def _start(self, loader: DataLoader, preparer: Preparer, is_hooked: bool) -> Iterator[Any]:
+        """The workers get copies of the loader's settings, which are then put back."""
+        collate, pins, dataset = loader.collate_fn, loader.pin_memory, loader.dataset
         if share := getattr(self.model.feature_cache, 'share_index', None):
             share()
-        loader.collate_fn = partial(_collate_and_prepare, collate, preparer, self.with_answers)
+        loader.collate_fn = partial(_prepare, collate, preparer, self.with_answers, is_hooked)
         loader.pin_memory = pins or next(self.model.parameters()).is_cuda
+        keeps_frames = getattr(collate, 'func', collate) in (list, pseudo_collate) and not is_hooked
         try:
-            return iter(loader)
+            with sharing_frames(dataset) if keeps_frames else nullcontext():
+                return iter(loader)
         finally:
             loader.collate_fn, loader.pin_memory = collate, pins
+
+
+def has_users_hooks(runner: Any, stage: str) -> bool:
+    """Whether a hook from outside hopmm and mmengine gets this stage's samples."""
+    names = f'before_{stage}_iter', f'after_{stage}_iter', '_before_iter', '_after_iter'
+    homes = {getattr(hook, name).__module__ for hook in runner.hooks for name in names}
+    return any(not str(home).startswith(('hopmm.', 'mmengine.')) for home in homes)
+
+
+def forget_changed_frames(loaded: Any) -> None:
+    """After a hook. A frame's pictures and features are found by its digest, so that goes."""
+    for frame, checksum in loaded.checksums.items() if isinstance(loaded, LoadedRows) else ():
+        if checksum != _checksum(frame):
+            vars(frame).pop('digest', None)
 
 
 def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
@@ -73,17 +99,22 @@ def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
     return {**inputs, 'samples': loaded.batch.select(inputs['samples'])}
 
 
-def _collate_and_prepare(
-    collate: Callable, preparer: Preparer, with_answers: bool, items: list
+def _prepare(
+    collate: Callable, preparer: Preparer, with_answers: bool, is_hooked: bool, items: list
 ) -> Any:
     collated = collate(items)
     if not isinstance(collated, list | tuple):
         return collated
     rows = LoadedRows(collated)
     batch = preparer([row for row in rows if isinstance(row, Sample)], with_answers)
-    # The main process has its own renderings. Theirs need not survive pickling.
+    # The main process has its own renderings, so they need not be picklable.
     rows.batch = replace(batch, pictures=replace(batch.pictures, renderings=()))
-    return _in_shared_memory(rows)
+    rows.checksums = {f: _checksum(f) for sample in batch for f in sample.frames if is_hooked}
+    return rows if is_hooked else _in_shared_memory(rows)
+
+
+def _checksum(frame: Frame) -> int:
+    return zlib.crc32(np.ascontiguousarray(frame.pixels).data)
 
 
 class _Parcel:

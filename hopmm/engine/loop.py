@@ -17,7 +17,13 @@ from hopmm.datasets.dataset import to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
 from hopmm.engine.host_memory import peak_host_bytes
-from hopmm.engine.loading import LoadedRows, PreparingLoader, with_prepared
+from hopmm.engine.loading import (
+    LoadedRows,
+    PreparingLoader,
+    forget_changed_frames,
+    has_users_hooks,
+    with_prepared,
+)
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.token_source import clip_key
 from hopmm.readers import Problem
@@ -119,7 +125,8 @@ class QATrainLoop(EpochBasedTrainLoop):
         self._last_end = perf_counter()
         end = (self._epoch + 1) * len(self.sampler)
         self.sampler.start_step = self._iter
-        for samples in self._preparing(self.dataloader) if self._iter < end else ():
+        batches = self._preparing(self.dataloader, has_users_hooks(self.runner, 'train'))
+        for samples in batches if self._iter < end else ():
             self.run_iter(self._iter, samples)
             if not self.by_epoch:
                 self._validate_if_due(self._iter)
@@ -139,6 +146,7 @@ class QATrainLoop(EpochBasedTrainLoop):
             np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0]
         )
         runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
+        forget_changed_frames(loaded)
         loss = self._learn_from(data_batch)
         outputs = {'loss': loss, **self._summed_named_losses(), **self._pace(idx)}
         runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)

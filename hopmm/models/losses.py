@@ -17,7 +17,9 @@ class LossCollector:
     """Gathers one pass's losses, weighed, as `PART.loss_NAME`."""
 
     def __init__(self, parts: Mapping[str, nn.Module | None]) -> None:
-        self._weights = {name: getattr(part, 'loss_weights', {}) for name, part in parts.items()}
+        self._weights = {
+            name: getattr(part, 'aux_loss_weights', {}) for name, part in parts.items()
+        }
         self.taken: dict[str, Tensor] = {}
 
     @property
@@ -35,7 +37,7 @@ class LossCollector:
         """The names may not vary, since all processes must log the same ones."""
         if set(tokens.losses) != set(self._weights[part]):
             raise UserError(
-                f'model.{part} gave the losses {sorted(tokens.losses)}, and its `loss_weights` '
+                f'model.{part} gave the losses {sorted(tokens.losses)}, and its `aux_loss_weights` '
                 f'name {sorted(self._weights[part])}; return exactly those in every call'
             )
 

@@ -90,7 +90,7 @@ class TokenSource(Extractor):
 
     out_width: int
     """The width of its tokens."""
-    loss_weights: Mapping[str, float] = {}
+    aux_loss_weights: Mapping[str, float] = {}
     """The weight of each of its own losses. See `Tokens.losses`."""
 
     def forward(self, features: Features, context: Context) -> Tokens:

@@ -31,11 +31,19 @@ def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) 
     for part in (model.encoder, *model.hints.values()):
         for tower in filter(_is_frozen_image_tower, part.children()):
             install_output_hooks(tower)
-            tower.get_submodule('model').compile(**options)
+            # A new frame size gets a graph of its own. Symbolic sizes take minutes to compile.
+            tower.get_submodule('model').compile(**{'dynamic': False, **options})
+            tower.register_forward_pre_hook(_free_batch_size, with_kwargs=True)
     # CUDA graphs reuse their outputs' memory, so they suit the step and not the cached features.
     has_choice = {'mode', 'options', 'backend'} & options.keys()
     graphs = {'mode': 'reduce-overhead'} if device.type == 'cuda' and not has_choice else {}
     model.llm.compile_step({**graphs, **options})
+
+
+def _free_batch_size(tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    """A call has as many frames as missed the cache, and all those counts are to share a graph."""
+    if len(pixels := kwargs.get('pixel_values', ())) > 1:
+        torch._dynamo.maybe_mark_dynamic(pixels, 0)
 
 
 def _is_frozen_image_tower(module: nn.Module) -> bool:

@@ -58,7 +58,9 @@ def serve(
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
         inferencer = HoPInferencer(model, weights, device, compile=compile)
-        inferencer.model.feature_cache = cache or inferencer.model.feature_cache
+        if cache is not None:
+            cache.on_device = inferencer.model.feature_cache.on_device
+            inferencer.model.feature_cache = cache
         app = create_app(inferencer, name, api_key, ui, limits)
         url = f'http://{f"[{host}]" if ":" in host else host}:{listener.getsockname()[1]}'
         page = f', and its page at {url}/ui/' if ui else ''

@@ -19,7 +19,7 @@ class TokenIds(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Whose the rows of `Tokens` are. Tokens of a frame have F rows, and those of a clip C."""
+    """Maps the rows of `Tokens` to samples. Per-frame tokens have F rows, and per-clip ones C."""
 
     sample_of_frame: list[int]
     """(F,) Each frame's sample, by its index in the batch."""
@@ -59,6 +59,12 @@ class PreparedBatch(Sequence[Sample]):
 
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
+
+    def __add__(self, other: Iterable[Sample]) -> list[Sample]:  # plugins may take it for a list
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Sample]) -> list[Sample]:
+        return [*other, *self]
 
     @cached_property
     def layout(self) -> Layout:

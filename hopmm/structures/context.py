@@ -57,7 +57,7 @@ class Context:
     count_tokens: Callable[[str], int] = _without_an_llm
     """How many tokens the LLM makes of a text."""
     pictures: Pictures = field(default_factory=Pictures)
-    """Those that have been rendered ahead. `images` and `render` look here first."""
+    """`images` and `render` look here before they render a frame themselves."""
 
     @property
     def frames(self) -> Sequence[Frame]:

@@ -23,7 +23,7 @@ Those that are equal make the same picture. It runs in other processes and threa
 
 @dataclass(frozen=True)
 class Pictures:
-    """Those that have been made ahead."""
+    """The pictures that a worker or a thread has rendered before the step."""
 
     renderings: Sequence[Rendering] = ()
     made: Mapping[tuple[str, int], Any] = field(default_factory=dict)

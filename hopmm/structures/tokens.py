@@ -26,7 +26,7 @@ class Tokens:
     originals: Sequence[int] | None = None
     """For each row, the first of the rows that are copies of one another, if that is known."""
     losses: Mapping[str, Tensor] = field(default_factory=dict)
-    """The part's own losses, each of shape (rows,), under the names in its `loss_weights`."""
+    """The part's own losses, each of shape (rows,), under the names in its `aux_loss_weights`."""
 
     def __post_init__(self) -> None:
         for name, loss in self.losses.items():
@@ -60,7 +60,7 @@ class Tokens:
         return replace(parts[0], values=values, mask=mask)
 
     @property
-    def is_dense(self) -> bool:
+    def is_known_dense(self) -> bool:
         """Whether the host knows that there is no padding. It never reads the device."""
         mask = host_copy(self.mask)
         return mask is not None and bool(mask.all())

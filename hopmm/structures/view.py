@@ -101,6 +101,6 @@ def cells_in(content: Sequence[float], grid: Sequence[int]) -> np.ndarray:
 
 
 def stack_images(images: Sequence[Image.Image], device: torch.device) -> Tensor:
-    """(images, 3, height, width), from 0 to 1."""
+    """For plugins that resize in the step: (images, 3, height, width), from 0 to 1."""
     pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images]))
     return pixels.to(device).permute(0, 3, 1, 2) / 255

@@ -26,7 +26,7 @@ from hopmm.engine import HoPRunner
 from hopmm.engine.loading import PreparingLoader, _in_shared_memory
 from hopmm.models import Hint
 from hopmm.models.tiny import shrink
-from hopmm.registry import HINTS
+from hopmm.registry import HINTS, TRANSFORMS
 from hopmm.runtime import MemoryFeatureCache, build_model
 from hopmm.structures import Frame, Sample, Tokens
 from tests.helpers import (
@@ -97,9 +97,17 @@ def test_the_training_process_neither_resizes_nor_hashes_a_frame(tmp_path, work)
 
 class Rewrite(Hook):
     def before_train_iter(self, runner, batch_idx, data_batch):
-        first, second = data_batch[:2]
+        first, second, *others = data_batch
         mirrored = [Frame(each.pixels[:, ::-1]) for each in second.frames]
         data_batch[:2] = replace(first, references=['Who knows?']), replace(second, frames=mirrored)
+        for each in (each for sample in others for each in sample.frames):
+            each.pixels[:8] += 10
+
+
+@TRANSFORMS.register_module()
+class Writable:
+    def __call__(self, results):
+        return {**results, 'frames': [Frame(each.pixels.copy()) for each in results['frames']]}
 
 
 @HINTS.register_module()
@@ -123,8 +131,8 @@ class OwnPictures(Hint):
         return Tokens.dense(features['pixels'])
 
 
-@pytest.mark.parametrize('persistent', [False, True])
-def test_workers_change_no_loss_with_hooks_plugins_and_bad_rows(tmp_path, persistent):
+@pytest.mark.parametrize(('persistent', 'hooks'), [(False, [Rewrite()]), (True, [])])
+def test_workers_change_no_loss_with_hooks_plugins_and_bad_rows(tmp_path, persistent, hooks):
     rows = read_rows(write_toy_table(tmp_path, 'toy', scenes=4))
     (tmp_path / 'cut.png').write_bytes(b'\x89PNG')
     table = write_rows(tmp_path / 'rows.jsonl', [{**rows[0], 'images': ['cut.png']}, *rows[1:]])
@@ -132,9 +140,10 @@ def test_workers_change_no_loss_with_hooks_plugins_and_bad_rows(tmp_path, persis
         options = {
             'model.hints.own': dict(type='OwnPictures'),
             'train_dataloader.dataset.max_bad_rows': 1,
+            'train_dataloader.dataset.pipeline': [dict(type='LoadFrames'), dict(type='Writable')],
             'train_dataloader.persistent_workers': persistent and workers > 0,
         }
-        runner = train(config(table, tmp_path / str(workers), workers, **options), Rewrite())
+        runner = train(config(table, tmp_path / str(workers), workers, **options), *hooks)
     assert len(logged(tmp_path / '0')) == 4 and logged(tmp_path / '0') == logged(tmp_path / '1')
     assert any(isinstance(row, Sample) for row in next(iter(runner.train_dataloader)))
 
@@ -231,13 +240,26 @@ def test_the_inferencer_hashes_and_resizes_in_threads(toy_table, tmp_path, work)
         assert work == Counter({('hash', False): 2, ('resize', False): new_pictures})
 
 
-def test_a_batch_reads_each_clip_once_unless_a_step_may_change_it(toy_table, monkeypatch):
-    reads, read = [], transforms.read_footage
-    monkeypatch.setattr(transforms, 'read_footage', lambda *a: reads.append(a) or read(*a))
-    for pipeline, expected in (None, 4), ([transforms.LoadFrames(), dict], 12):
-        reads.clear()
-        (samples,) = DataLoader(QADataset(toy_table, pipeline), batch_size=12, collate_fn=list)
-        assert (len(samples), len(reads)) == (12, expected)
+def reverse(samples):
+    return samples[::-1]
+
+
+@pytest.mark.parametrize(
+    ('pipeline', 'collate', 'is_hooked', 'frames'),
+    [
+        (None, list, False, 4),
+        ([transforms.LoadFrames(), dict], list, False, 12),
+        (None, reverse, False, 12),
+        (None, list, True, 12),
+    ],
+)
+def test_a_batch_reads_each_clip_once_unless_users_code_may_change_it(
+    toy_table, pipeline, collate, is_hooked, frames
+):
+    loader = DataLoader(QADataset(toy_table, pipeline), 12, num_workers=1, collate_fn=collate)
+    (loaded,) = PreparingLoader(tiny_model(), with_answers=True)(loader, is_hooked)
+    assert len({id(sample.frames[0]) for sample in loaded}) == frames
+    assert len({id(sample.frames[0]) for sample in next(iter(loader))}) == 12
 
 
 @pytest.mark.parametrize('has_room', [True, False])

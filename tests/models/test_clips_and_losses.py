@@ -13,7 +13,7 @@ from hopmm.apis import runs
 from hopmm.models import Hint, JointCrossAttention, WordHint
 from hopmm.registry import FUSIONS, HINTS
 from hopmm.structures import InView, Sample, Tokens
-from hopmm.testing import check_hint
+from hopmm.testing import HintError, check_hint
 from tests.helpers import frame, logged, mixed_batch, tiny_config, tiny_model
 
 
@@ -86,7 +86,7 @@ class Brightness(Hint):
 
     def __init__(self, weight=0.5):
         super().__init__()
-        self.loss_weights = {'guess': weight}
+        self.aux_loss_weights = {'guess': weight}
         self.guess = nn.Parameter(torch.zeros(()))
 
     def forward(self, features, context):
@@ -97,7 +97,7 @@ class Brightness(Hint):
 
 @FUSIONS.register_module()
 class Gentle(JointCrossAttention):
-    loss_weights = {'size': 2.0}  # noqa: RUF012
+    aux_loss_weights = {'size': 2.0}  # noqa: RUF012
 
     def fuse(self, visual, hints):
         fused = super().fuse(visual, hints)
@@ -138,8 +138,20 @@ def test_training_logs_and_learns_them_whatever_the_batch_size(toy_table, tmp_pa
 
 def test_a_loss_that_is_not_declared_or_not_by_row_is_refused():
     model = tiny_model(**WITH_LOSSES)
-    model.hints['light'].loss_weights = {}
+    model.hints['light'].aux_loss_weights = {}
     with pytest.raises(UserError, match=r"model\.hints\.light gave the losses \['guess'\]"):
         model(mixed_batch(), mode='loss')
     with pytest.raises(UserError, match='one value for each of the 2 rows'):
         replace(Tokens.dense(torch.ones(2, 1, 1)), losses={'mean': torch.zeros(())})
+
+
+class NotANumber(Brightness):
+    def forward(self, features, context):
+        tokens = super().forward(features, context)
+        return replace(tokens, losses={'guess': tokens.losses['guess'] * torch.nan})
+
+
+def test_check_hint_counts_a_loss_as_a_parameters_use_and_refuses_nan():
+    check_hint(dict(type=Brightness))
+    with pytest.raises(HintError, match="its loss 'guess' is not finite"):
+        check_hint(dict(type=NotANumber))

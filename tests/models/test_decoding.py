@@ -103,6 +103,12 @@ def test_finished_answers_leave_the_batch(model, batch, rows):
     assert (answers[2], answers[2].log_prob) == (alone, pytest.approx(alone.log_prob, abs=1e-4))
 
 
+@pytest.mark.parametrize('lengths', [[1, 3, 2, 3], [3, 1, 1, 2]])
+def test_rows_idle_in_a_cache_that_cannot_drop_them(model, lengths, monkeypatch):
+    monkeypatch.setattr('hopmm.models.llms.kv_cache.can_select_rows', lambda _: False)
+    assert check_steps(model, mixed_batch(), lengths).positions.shape == (4,)
+
+
 def test_a_step_beyond_the_room_is_refused(model):
     state = check_steps(model, two_clips(), [1] * 6)
     with pytest.raises(ValueError, match='larger max_new_tokens'):
@@ -122,7 +128,8 @@ def test_the_weight_first_product_is_linears(rows, outputs, has_bias, monkeypatc
 class Countdown(LLM):
     """Another engine: it counts down from the question's length."""
 
-    stop_ids = (0,)
+    def is_stop_token(self, token):
+        return token == 0
 
     def prefill(self, samples, visual, max_new_tokens):
         starts = [len(sample.question) for sample in samples]
@@ -193,6 +200,9 @@ def test_compiled_steps_are_exact_for_two_states_at_once_and_for_a_copy():
     model, _ = compiled(BASELINE)
     held = check_steps(model, two_clips(), [1, 3, 2, 1, 3, 2])
     assert check_steps(model, two_clips(), [1, 3, 2, 1, 3, 2]).cache is not held.cache
+    with torch.inference_mode():
+        check_steps(model, mixed_batch(), [1] * 4)
+    check_steps(model, mixed_batch(), [1] * 4)
     twin = copy.deepcopy(model)
     torch.nn.init.normal_(twin.llm.lm.model.get_output_embeddings().weight)
     check_steps(twin, mixed_batch(), [2, 1, 1, 2])
@@ -210,6 +220,15 @@ def test_each_frozen_tower_is_one_graph(parts):
             assert_close(ours.values, theirs.values)
     assert backend.frame_count == 2 and not counters['graph_break']
     assert model.state_dict().keys() == eager.state_dict().keys()
+
+
+@needs_static_cache
+def test_a_tower_is_not_compiled_again_for_each_number_of_frames(monkeypatch):
+    monkeypatch.setattr('hopmm.models.token_source.frames_at_once', lambda _: 8)  # as on a GPU
+    model, backend = compiled(BASELINE)
+    for count in (2, 3, 5):
+        model.compute_tokens([Sample('Go?', [frame(10 * count + n) for n in range(count)])])
+    assert backend.frame_count == 1
 
 
 def test_an_llm_without_a_fixed_step_says_so_and_still_answers():

@@ -82,8 +82,12 @@ def measure(frames: int, steps: int, prepares: bool) -> list[float]:
             patches.enter_context(
                 patch.object(owner, name, lambda *a, run=timed, **k: run(*a, **k))
             )
+        # This benchmark's own hook leaves the samples alone.
+        patches.enter_context(patch('hopmm.engine.loop.has_users_hooks', return_value=False))
         if not prepares:
-            patches.enter_context(patch.object(PreparingLoader, '__call__', lambda _, each: each))
+            patches.enter_context(
+                patch.object(PreparingLoader, '__call__', lambda _, each, __: each)
+            )
         runner.train()
     return clock.steps[1:]
 

@@ -45,7 +45,7 @@ class CrossAttention(nn.Module):
         value = self._by_head(self.value(keys.values))
         mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias)
         update = self.output(mixed.transpose(1, 2).flatten(2))
-        has_keys = any(source.is_dense and source.mask.shape[1] for source in sources)
+        has_keys = any(source.is_known_dense and source.mask.shape[1] for source in sources)
         return update if has_keys else update * keys.mask.any(dim=1)[:, None, None]
 
     def shares(self, queries: Tensor, sources: Sequence[Tokens]) -> Tensor:
@@ -82,7 +82,7 @@ class CrossAttention(nn.Module):
     ) -> tuple[Tensor, Tensor, Tokens, Tensor | None]:
         keys = Tokens.join(sources)
         query, key = self._by_head(self.query(queries)), self._by_head(self.key(keys.values))
-        if keys.is_dense and not self.balance:  # only then can a flash kernel run
+        if keys.is_known_dense and not self.balance:  # only then can a flash kernel run
             return query, key, keys, None
         bias = torch.cat([self._key_bias(source) for source in sources], dim=1)
         bias = bias.masked_fill(~keys.mask & keys.mask.any(dim=1, keepdim=True), -torch.inf)

@@ -33,7 +33,7 @@ class Fusion(nn.Module):
         for name, hint in hints.items():
             values = hint.values.to(visual.values.dtype)
             # Zeroed, because a NaN in the padding would survive a weight of zero.
-            values = values if hint.is_dense else values.masked_fill(~hint.mask[..., None], 0)
+            values = values if hint.is_known_dense else values.masked_fill(~hint.mask[..., None], 0)
             projected[name] = replace(hint, values=self.projections[name](values))
         return self.fuse(visual, projected)
 

@@ -1,5 +1,5 @@
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,12 @@ class LLM(nn.Module):
     """Owns the prompt, the splicing of frames into it, positions and decoding. In `LLMS`.
 
     `visual` has one row for each frame of the samples, in order. To answer, write `prefill`,
-    `step`, `detokenize` and `stop_ids`; or else `generate`.
+    `step`, `detokenize` and `is_stop_token`; or else `generate`.
     """
 
     width: int
     max_length: int | None
     """How many positions it has."""
-    stop_ids: Collection[int | None]
-    """The tokens that end an answer."""
 
     def tokenize(self, text: str) -> list[int]:
         """A user's text, in which a special token's name is just text."""
@@ -39,6 +37,9 @@ class LLM(nn.Module):
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """An answer's text."""
+        raise NotImplementedError
+
+    def is_stop_token(self, token: int) -> bool:
         raise NotImplementedError
 
     def spell(self, ids: Sequence[int]) -> str:
@@ -92,9 +93,10 @@ class LLM(nn.Module):
     ) -> list[Prediction]:
         """Greedy answers."""
         logits, state = self.prefill(samples, visual, max_new_tokens)
-        step, lengths = partial(self.step, state), state.prompt_lengths
+        # From the class, since a plugin may count its training steps in an attribute `step`.
+        step, lengths = partial(type(self).step, self, state), state.prompt_lengths
         return continue_greedily(
-            logits, step, lengths, max_new_tokens, self.stop_ids, self.detokenize, listener
+            logits, step, lengths, max_new_tokens, self.is_stop_token, self.detokenize, listener
         )
 
     def compile_step(self, options: Mapping[str, Any]) -> None:

@@ -168,18 +168,17 @@ class HFCausalLM(LLM):
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    @property
-    def stop_ids(self) -> set[int | None]:  # type: ignore[override]
-        return self.prompts.stop_ids
+    def is_stop_token(self, token: int) -> bool:
+        return token in self.prompts.stop_ids
 
     @property
     def prompt_encoder(self) -> PromptEncoder | None:
         return self.prompts if self._inherits('encode') and self._inherits('tokenize') else None
 
     @property
-    def passes(self) -> Passes:
-        is_plain = self._takes_block_masks and self._inherits('place')
-        return Passes(self.lm, self.place, self._cache_name, self._takes_positions, is_plain)
+    def lm_passes(self) -> Passes:
+        needs_no_mask = self._takes_block_masks and self._inherits('place')
+        return Passes(self.lm, self.place, self._cache_name, self._takes_positions, needs_no_mask)
 
     def spell(self, ids: Sequence[int]) -> str:
         runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
@@ -202,8 +201,8 @@ class HFCausalLM(LLM):
         prompts = self._prompts(samples, visual, new_tokens=0)
         targets = to_device([token for p in prompts for token in p.answer], self.lm.model.device)
         if packs := self._packs(samples, prompts, visual):
-            return self.passes.learn_packs(packs, prompts, visual), targets
-        return self.passes.learn_rows(prompts, visual), targets
+            return self.lm_passes.learn_packs(packs, prompts, visual), targets
+        return self.lm_passes.learn_rows(prompts, visual), targets
 
     @torch.no_grad()
     def prefill(
@@ -211,9 +210,9 @@ class HFCausalLM(LLM):
     ) -> tuple[Tensor, CacheState]:
         prompts = self._prompts(samples, visual, max_new_tokens)
         if packs := self._packs(samples, prompts, visual):
-            prefilled = self.passes.prefill_packs(packs, visual)
+            prefilled = self.lm_passes.prefill_packs(packs, visual)
         else:
-            prefilled = self.passes.prefill_rows([prompt.ids for prompt in prompts], visual)
+            prefilled = self.lm_passes.prefill_rows([prompt.ids for prompt in prompts], visual)
         # FSDP's hooks on each layer would cut the graph to pieces.
         if self.compiled_step and not any(isinstance(each, FSDPModule) for each in self.layers):
             return prefilled.logits, self.compiled_step.start(prefilled, max_new_tokens)
@@ -224,9 +223,9 @@ class HFCausalLM(LLM):
         if keep is not None:
             state.keep(keep)
         if self.compiled_step and isinstance(state, FixedRows):
-            return self.compiled_step(self.passes, state, tokens)
+            return self.compiled_step(self.lm_passes, state, tokens)
         with fast_on_few_rows(tokens.device):
-            logits, state.cache = self.passes.decode(state.cache, *state.advance(tokens))
+            logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
         return state.by_sample(logits)
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
@@ -237,7 +236,7 @@ class HFCausalLM(LLM):
 
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
-        inputs, positions, extras = self.passes.splice(pad_rows(rows), visual)
+        inputs, positions, extras = self.lm_passes.splice(pad_rows(rows), visual)
         extras |= {'position_ids': positions} if self._takes_positions else {}
         return {'inputs_embeds': inputs.values, 'attention_mask': inputs.mask.long(), **extras}
 
@@ -270,7 +269,7 @@ class HFCausalLM(LLM):
 
     def _embed_ids(self, rows: Sequence[list[int]]) -> Tokens:
         ids = pad_rows(rows)
-        return Tokens(self.passes.embed(ids), mirrored(ids != PADDING, self.lm.model.device))
+        return Tokens(self.lm_passes.embed(ids), mirrored(ids != PADDING, self.lm.model.device))
 
     def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
         lengths, with_answer = iter(on_host(visual.mask).sum(dim=1).tolist()), new_tokens == 0

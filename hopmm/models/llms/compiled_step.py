@@ -18,10 +18,14 @@ class CompiledStep:
     """`config` is the language model's, and `options` are arguments of `torch.compile`."""
 
     def __init__(self, config: Any, options: Mapping[str, Any]) -> None:
-        self._logits, self._config = torch.compile(_logits, **options), config
+        self._config, self._options = config, options
+        self._logits = torch.compile(_logits, **options)
         self._cache: Any = None
         self._shape: tuple = ()
         self._user: Callable[[], FixedRows | None] = lambda: None
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self._config, self._options)
 
     def start(self, prefilled: Prefilled, room: int) -> FixedRows:
         """Moves a prefill's keys and values into a static cache."""
@@ -29,7 +33,7 @@ class CompiledStep:
         needed = length + room * max(map(len, prefilled.members))
         capacity = -(-needed // _CAPACITY_STEP) * _CAPACITY_STEP
         first = prefilled.cache.layers[0].keys
-        shape = rows, capacity, first.device, first.dtype
+        shape = rows, capacity, first.device, first.dtype, torch.is_inference_mode_enabled()
         # A CUDA graph is tied to the cache's addresses, so the last one is reused if it is free.
         if shape != self._shape or self._user() is not None:
             self._cache, self._shape = transformers.StaticCache(self._config, capacity), shape

@@ -35,17 +35,17 @@ def decode_greedily(
         return decoder.send(all_tokens.index_copy(0, present, tokens))[present]
 
     return continue_greedily(
-        logits, step, prompt_lengths, max_new_tokens, llm.stop_ids, llm.detokenize, listener
+        logits, step, prompt_lengths, max_new_tokens, llm.is_stop_token, llm.detokenize, listener
     )
 
 
 def row_decoder(llm: HFCausalLM, prompts: Sequence[list[int]], visual: Tokens) -> Decoder:
-    prefilled = llm.passes.prefill_rows(prompts, visual)
+    prefilled = llm.lm_passes.prefill_rows(prompts, visual)
     yield from _decoder(llm, prefilled.logits, OwnRows(prefilled, llm.max_length or _ROOM))
 
 
 def pack_decoder(llm: HFCausalLM, packs: Sequence[Pack], visual: Tokens) -> Decoder:
-    prefilled = llm.passes.prefill_packs(packs, visual)
+    prefilled = llm.lm_passes.prefill_packs(packs, visual)
     yield from _decoder(llm, prefilled.logits, SharedRows(prefilled, llm.max_length or _ROOM))
 
 

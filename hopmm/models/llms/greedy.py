@@ -1,6 +1,6 @@
 """Greedy decoding, by an LLM's `step` alone."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def continue_greedily(
     step: Step,
     prompt_lengths: Sequence[int],
     max_new_tokens: int,
-    stop_ids: Collection[int | None],
+    is_stop_token: Callable[[int], bool],
     detokenize: Callable[[Sequence[int]], str],
     listener: Listener | None = None,
 ) -> list[Prediction]:
@@ -33,7 +33,7 @@ def continue_greedily(
         going_on = []
         for row, sample in enumerate(present):
             log_probs[sample] += gains[row]
-            has_ended = int(ids[row]) in stop_ids
+            has_ended = is_stop_token(int(ids[row]))
             answers[sample] += [] if has_ended else [int(ids[row])]
             is_wanted = listener is None or listener(
                 sample,

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hopmm.compat.transformers_cache import select_cache_rows
+from hopmm.compat.transformers_cache import can_select_rows, select_cache_rows
 from hopmm.models.llms.base import DecodingState
 from hopmm.models.llms.packing import PADDING, SHARED, as_bias, pad_rows
-from hopmm.structures.transfer import select_rows, to_device
+from hopmm.structures.transfer import to_device
 
 
 class Prefilled(NamedTuple):
@@ -61,23 +61,35 @@ class CacheState(DecodingState):
 
 
 class OwnRows(CacheState):
-    """For any model: each sample has a row, and a padding mask only if a row is padded."""
+    """For any model: each sample has a row, and a padding mask only if a row is padded.
+
+    In a cache that cannot drop rows, those of finished samples idle.
+    """
 
     def __init__(self, prefilled: Prefilled, room: int) -> None:
         super().__init__(prefilled, room)
         is_real = pad(prefilled.owners != PADDING, (0, room), value=True)
         self.mask = None if is_real.all() else to_device(is_real.long(), self.device)
+        self._busy_rows: Tensor | None = None
 
     def by_sample(self, logits: Tensor) -> Tensor:
-        return logits[:, -1]
+        return logits[:, -1] if self._busy_rows is None else logits[self._busy_rows, -1]
 
     def keep(self, samples: Sequence[int]) -> None:
-        super().keep(samples)
-        self.cache = select_cache_rows(self.cache, to_device(samples, self.device))
-        self.mask = None if self.mask is None else select_rows(self.mask, samples)
+        rows = to_device(samples, self.device)
+        if can_select_rows(self.cache):
+            super().keep(samples)
+            self.cache = select_cache_rows(self.cache, rows)
+            self.mask = None if self.mask is None else self.mask[rows]
+        else:
+            self._busy_rows = rows if self._busy_rows is None else self._busy_rows[rows]
 
     def _lay_out(self, tokens: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         self.length += 1
+        if self._busy_rows is not None:
+            tokens = tokens.new_zeros(self.positions.shape[-1]).index_put(
+                (self._busy_rows,), tokens
+            )
         mask = None if self.mask is None else self.mask[:, : self.length]
         return tokens[:, None], mask, self.positions[..., None]
 

@@ -25,7 +25,7 @@ class Passes:
     """See `HFCausalLM.place`."""
     cache_name: str
     takes_positions: bool
-    is_plain: bool
+    needs_no_mask: bool
     """Whether it can go without a mask. transformers then takes any repeated position id for the
     start of another sequence."""
 
@@ -39,7 +39,7 @@ class Passes:
             for row, prompt in enumerate(prompts)
             for n in range(len(prompt.answer))
         ]
-        mask = None if self.is_plain else inputs.mask  # all ones
+        mask = None if self.needs_no_mask else inputs.mask  # all ones
         return self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)[0]
 
     def learn_packs(
@@ -68,7 +68,7 @@ class Passes:
         """Each sample has a row of its own."""
         inputs, positions, extras = self.splice(pad_rows(prompts), visual)
         lasts = [(row, inputs.mask.shape[1] - 1) for row in range(len(prompts))]
-        mask = None if self.is_plain and inputs.is_dense else inputs.mask
+        mask = None if self.needs_no_mask and inputs.is_known_dense else inputs.mask
         logits, cache = self._run(inputs.values, mask, positions, lasts, use_cache=True, **extras)
         return Prefilled(
             logits,
