@@ -97,7 +97,9 @@ def fill_randomly(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
         if weight.is_meta:
             if weight not in filled:
                 dtype = next((d for key, d in dtypes.items() if name.startswith(key)), weight.dtype)
-                values = pool.to(dtype).repeat(weight.numel() // len(pool) + 1)[: weight.numel()]
+                values = torch.empty(weight.numel(), dtype=dtype)
+                for part in values.split(len(pool)):
+                    part.copy_(pool[: len(part)])
                 filled[weight] = nn.Parameter(values.view(weight.shape), weight.requires_grad)
             owner, _, leaf = name.rpartition('.')
             setattr(model.get_submodule(owner), leaf, filled[weight])

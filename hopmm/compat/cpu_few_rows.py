@@ -4,42 +4,42 @@ the weight on the left and in one part a thread, the same product is twice as fa
 Can go when PyTorch chooses that form itself.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
 _FEW_ROWS = 16
 
 
-def fast_on_few_rows(device: torch.device) -> AbstractContextManager:
-    """For a decoding step."""
+@contextmanager
+def fast_on_few_rows(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For a decoding step. A `TorchFunctionMode` would slow each of its other operations."""
     applies = device.type == 'cpu' and not torch.is_autocast_enabled('cpu') and _is_mkl_on_amd()
-    return WeightFirstProducts() if applies else nullcontext()
+    layers = [each for each in (model.modules() if applies else ()) if _is_plain_linear(each)]
+    for layer in layers:
+        vars(layer)['forward'] = partial(_weight_first, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop('forward', None)
 
 
-class WeightFirstProducts(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is linear and not kwargs and _suits(*args[:2]):
-            return _weight_first(*args)
-        return func(*args, **kwargs or {})
+def _is_plain_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and 'forward' not in vars(module)
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
-    is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
-    return is_plain and weight.ndim == 2 and 0 < inputs.numel() <= _FEW_ROWS * weight.shape[1]
-
-
-def _weight_first(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    (outputs, width), threads = weight.shape, torch.get_num_threads()
+def _weight_first(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    weight, bias, threads = layer.weight, layer.bias, torch.get_num_threads()
+    outputs, width = weight.shape
+    is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
+    if not is_plain or inputs.numel() > _FEW_ROWS * width:
+        return linear(inputs, weight, bias)
     parts = 1 if outputs % threads else threads
     columns = inputs.reshape(-1, width).T.expand(parts, -1, -1)
     product = torch.bmm(weight.reshape(parts, -1, width), columns).view(outputs, -1).T

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from hopmm import UserError
-from hopmm.compat.cpu_few_rows import WeightFirstProducts
+from hopmm.compat.cpu_few_rows import fast_on_few_rows
 from hopmm.config.loading import load_config
 from hopmm.errors import HopmmWarning
 from hopmm.models.llms import LLM, DecodingState, decoding
@@ -120,9 +120,11 @@ def test_a_step_beyond_the_room_is_refused(model):
 def test_the_weight_first_product_is_linears(rows, outputs, has_bias, monkeypatch):
     monkeypatch.setattr(torch, 'get_num_threads', lambda: 2)
     layer, inputs = torch.nn.Linear(5, outputs, has_bias), torch.randn(*rows, 5)
-    with WeightFirstProducts():
+    monkeypatch.setattr('hopmm.compat.cpu_few_rows._is_mkl_on_amd', lambda: True)
+    with fast_on_few_rows(layer, inputs.device):
         result = layer(inputs)
     assert_close(result, layer(inputs), check_stride=True)
+    assert 'forward' not in vars(layer)
 
 
 class Countdown(LLM):

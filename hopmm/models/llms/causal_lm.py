@@ -224,7 +224,7 @@ class HFCausalLM(LLM):
             state.keep(keep)
         if self.compiled_step and isinstance(state, FixedRows):
             return self.compiled_step(self.lm_passes, state, tokens)
-        with fast_on_few_rows(tokens.device):
+        with fast_on_few_rows(self.lm, tokens.device):
             logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
         return state.by_sample(logits)
 
