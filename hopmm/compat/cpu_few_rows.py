@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and 'forward' not in vars(module)
 
 
-def _weight_first(layer: nn.Linear, inputs: Tensor) -> Tensor:
+def _weight_first(layer: Any, inputs: Tensor) -> Tensor:
     weight, bias, threads = layer.weight, layer.bias, torch.get_num_threads()
     outputs, width = weight.shape
     is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
