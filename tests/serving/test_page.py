@@ -59,7 +59,7 @@ def pictures_on(page, count):
 
 def test_frames_or_a_video_give_the_answer_and_its_pictures_offline(browser, tmp_path, monkeypatch):
     ask, outside = tiny_inferencer(video=dict(num_frames=3)), []
-    monkeypatch.setattr(ask.model.llm, '_decode', lambda ids: f'<img src=x> {list(ids)}')
+    monkeypatch.setattr(ask.model.llm, 'detokenize', lambda ids: f'<img src=x> {list(ids)}')
     images = [Image.fromarray(frame(seed).pixels) for seed in range(3)]
     files = [tmp_path / f'{number}.png' for number in range(2)]
     for image, file in zip(images, files, strict=False):

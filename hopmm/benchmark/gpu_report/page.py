@@ -13,7 +13,7 @@ _Rows = Mapping[Job, Figures]
 
 _SPEED = """Median seconds of a round, after one that warms up. The peer has no hints, and answers \
 have 16 tokens. SmolVLM is left out, since its peer needs a download."""
-_DECODING = f"""One sequence. A token's time is that of the LLM's forward pass, which reads each \
+_DECODING = f"""One sequence. A token's time is that of a whole decoding step, which reads each \
 weight once; the KV cache is not counted. The goal is {BANDWIDTH_GOAL:.0%} of the bandwidth."""
 _TRAINING = f"""Whole steps on new 1080p JPEG frames, with the recipe's loader workers. A step has \
 at most two passes, so the optimizer weighs more than in most real runs. Busy is the union of the \
