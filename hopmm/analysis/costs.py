@@ -67,9 +67,8 @@ def count_costs(
         raise UserError('only a HoP is counted; name the config that uses this head')
     keep_freed_memory()
     model.feature_cache = MemoryFeatureCache()
-    hints = {f'hints.{name}': hint for name, hint in model.hints.items()}
-    named = {'encoder': model.encoder, **hints, 'fusion': model.fusion, 'adapter': model.adapter}
-    parts = {name: part for name, part in {**named, 'llm': model.llm}.items() if part is not None}
+    counted = {**model.named_parts(), 'llm': model.llm}
+    parts = {name: part for name, part in counted.items() if part is not None and name != 'reducer'}
     counter = ProductCounter()
     for name, part in parts.items():
         for method in {'extract', 'forward', 'generate'} & set(dir(part)):

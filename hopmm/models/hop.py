@@ -164,7 +164,7 @@ class HoP(BaseModel):
         return replace(visual.take(rows), originals=list(map(rows.index, rows)))
 
     def _embed_distinct(self, batch: PreparedBatch, without_hints: Collection[str]) -> Tokens:
-        losses = LossCollector(self._parts())
+        losses = LossCollector(self.named_parts())
         visual, hints = self.compute_tokens(batch)  # (F, patches, D), and (F, T, each hint's width)
         visual = losses.take('encoder', visual)
         hints = {name: losses.take(f'hints.{name}', tokens) for name, tokens in hints.items()}
@@ -198,11 +198,12 @@ class HoP(BaseModel):
         # Each frame is fused with its clip's tokens, but words are said once, after the last one.
         return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
 
-    def as_batch(self, samples: Sequence[Sample]) -> PreparedBatch:
+    def as_batch(self, samples: Iterable[Sample]) -> PreparedBatch:
         """Plain samples become a batch for which nothing is prepared."""
         if isinstance(samples, PreparedBatch):
             return samples
-        return PreparedBatch(list(samples), [TokenIds()] * len(samples), self._clip_key())
+        samples = list(samples)
+        return PreparedBatch(samples, [TokenIds()] * len(samples), self._clip_key())
 
     def preparer(self) -> Preparer:
         """What prepares this model's batches, in any process or thread. It holds no weights.
@@ -220,7 +221,7 @@ class HoP(BaseModel):
     @property
     def loss_names(self) -> list[str]:
         """The keys of mode `loss`, if parts have losses of their own."""
-        names = LossCollector(self._parts()).names
+        names = LossCollector(self.named_parts()).names
         return [ANSWER_LOSS, *names] if names else []
 
     def init_weights(self) -> None:
@@ -247,7 +248,7 @@ class HoP(BaseModel):
         return sum(self._answer_lengths(samples))
 
     def _answer_lengths(self, samples: Iterable[Sample]) -> list[int]:
-        batch = self.as_batch(samples if isinstance(samples, Sequence) else list(samples))
+        batch = self.as_batch(samples)
         return [
             len((ids.prompt and ids.prompt.answer) or self.llm.encode(sample, True).answer)
             for sample, ids in zip(batch, batch.token_ids, strict=True)
@@ -335,7 +336,8 @@ class HoP(BaseModel):
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]
 
-    def _parts(self) -> dict[str, nn.Module | None]:
+    def named_parts(self) -> dict[str, nn.Module | None]:
+        """Those before the LLM, by their keys in the config."""
         hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
         after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
         return {'encoder': self.encoder, **hints, **after}

@@ -9,7 +9,8 @@ from torch import nn
 from hopmm.compat.transformers_hooks import install_output_hooks
 from hopmm.config.components import arguments_of, check_keys
 from hopmm.errors import UserError
-from hopmm.models import Backbone, HoP
+from hopmm.models import HoP
+from hopmm.runtime.precision import frozen_towers
 
 
 def compile_options(setting: Any) -> dict[str, Any] | None:
@@ -28,11 +29,11 @@ def compile_options(setting: Any) -> dict[str, Any] | None:
 
 def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) -> None:
     """Compiles the frozen image towers and the decoding step, each at its first call."""
-    for part in (model.encoder, *model.hints.values()):
-        for tower in filter(_is_frozen_image_tower, part.children()):
+    for tower in frozen_towers(model):
+        if tower.model.main_input_name == 'pixel_values':
             install_output_hooks(tower)
             # A new frame size gets a graph of its own. Symbolic sizes take minutes to compile.
-            tower.get_submodule('model').compile(**{'dynamic': False, **options})
+            tower.model.compile(**{'dynamic': False, **options})
             tower.register_forward_pre_hook(_free_batch_size, with_kwargs=True)
     # CUDA graphs reuse their outputs' memory, so they suit the step and not the cached features.
     has_choice = {'mode', 'options', 'backend'} & options.keys()
@@ -44,11 +45,3 @@ def _free_batch_size(tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> N
     """A call has as many frames as missed the cache, and all those counts are to share a graph."""
     if len(pixels := kwargs.get('pixel_values', ())) > 1:
         torch._dynamo.maybe_mark_dynamic(pixels, 0)
-
-
-def _is_frozen_image_tower(module: nn.Module) -> bool:
-    return (
-        isinstance(module, Backbone)
-        and module.model.main_input_name == 'pixel_values'
-        and not any(weight.requires_grad for weight in module.parameters())
-    )

@@ -48,7 +48,8 @@ class MemoryFeatureCache:
             for name, value in features.items()
         }
         self.used_bytes += _size(self._entries[key])
-        self._index[_hash_of(key) % _INDEX_SLOTS] = _hash_of(key)
+        number = _hash_of(key)
+        self._index[number % _INDEX_SLOTS] = number
         while self.used_bytes > self.max_bytes:
             oldest, dropped = self._entries.popitem(last=False)
             self.used_bytes -= _size(dropped)

@@ -1,5 +1,6 @@
 """bf16 autocast where the hardware has bf16, and plain fp32 elsewhere."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,11 +29,16 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def narrow_frozen_towers(model: HoP) -> None:
     """Rounds their linear layers once, as autocast would in every call, and to the same effect."""
+    for tower in frozen_towers(model):
+        for layer in filter(lambda child: type(child) is nn.Linear, tower.modules()):
+            layer.bfloat16()
+
+
+def frozen_towers(model: HoP) -> Iterator[Backbone]:
     for part in (model.encoder, *model.hints.values()):
-        for tower in filter(lambda child: isinstance(child, Backbone), part.children()):
-            if not any(weight.requires_grad for weight in tower.parameters()):
-                for layer in filter(lambda child: type(child) is nn.Linear, tower.modules()):
-                    layer.bfloat16()
+        for child in part.children():
+            if isinstance(child, Backbone) and not any(w.requires_grad for w in child.parameters()):
+                yield child
 
 
 class Bf16Autocast:

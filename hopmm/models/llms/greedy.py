@@ -27,9 +27,10 @@ def continue_greedily(
     finish_reasons: list[str | None] = [None] * len(answers)
     present = list(range(len(answers)))
     for count in range(1, max_new_tokens + 1):
-        best, tokens = logits.float().log_softmax(-1).max(-1)
+        logits = logits.float()
+        best, tokens = logits.max(-1)
         # The step's one read of the device. An id is exact in fp32.
-        ids, gains = torch.stack([tokens.float(), best]).tolist()
+        ids, gains = torch.stack([tokens.float(), best - logits.logsumexp(-1)]).tolist()
         going_on = []
         for row, sample in enumerate(present):
             log_probs[sample] += gains[row]
