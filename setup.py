@@ -16,7 +16,10 @@ EXTRAS = {
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
     'video': ['av>=14.1'],
 }
-TEST = [*chain(*EXTRAS.values()), 'hypothesis', 'openai', 'psutil', 'pytest', 'pytest-xdist']
+TEST = [
+    *chain(*EXTRAS.values()),
+    *('hypothesis', 'num2words', 'openai', 'psutil', 'pytest', 'pytest-xdist'),
+]
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']
 OTHER_EXTRAS = {

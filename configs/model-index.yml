@@ -34,6 +34,9 @@ Models:
     Config: baselines/dinov2_llava-1.5-7b_lingoqa.py
     Description: LLaVA-1.5-7B with DINOv2 in place of CLIP, on LingoQA
     Paper: {Lingo-Judge: 62.8}
+  - Name: custom
+    Config: baselines/custom.py
+    Description: Any VLM with LoRA and without hints, on your own table
   - Name: lora_qwen3-vl-2b_custom
     Config: baselines/lora_qwen3-vl-2b_custom.py
     Description: Qwen3-VL-2B with LoRA and without hints, on your own table, for one 24 GB card
@@ -61,6 +64,9 @@ Models:
   - Name: hop_smolvlm2-2.2b_lingoqa
     Config: hop/hop_smolvlm2-2.2b_lingoqa.py
     Description: HoP on SmolVLM2-2.2B, on LingoQA
+  - Name: hop_custom
+    Config: hop/hop_custom.py
+    Description: HoP on any VLM with LoRA, on your own table
   - Name: hop-lora_qwen3-vl-2b_custom
     Config: hop/hop-lora_qwen3-vl-2b_custom.py
     Description: HoP on Qwen3-VL-2B with LoRA, on your own table, for one 24 GB card
@@ -239,6 +245,9 @@ Models:
   - Name: smolvlm-256m_camvid2
     Config: baselines/smolvlm-256m_camvid2.py
     Description: SmolVLM-256M without hints, on CamVid-QA and CamVid-QA 2
+  - Name: hop-scene_custom
+    Config: hop_scene/hop-scene_custom.py
+    Description: Any VLM with LoRA, told in words what DETR finds, on your own table
   - Name: hop-scene_smolvlm-256m_camvid2
     Config: hop_scene/hop-scene_smolvlm-256m_camvid2.py
     Description: SmolVLM-256M, told in words what DETR and a small segmenter find, on both CamVid sets

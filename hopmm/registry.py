@@ -23,6 +23,7 @@ FUSIONS = _own('fusion', 'hopmm.models')
 ADAPTERS = _own('adapter', 'hopmm.models')
 REDUCERS = _own('reducer', 'hopmm.models')
 LLMS = _own('llm', 'hopmm.models')
+FAMILIES = _own('family', 'hopmm.models')
 MODELS = _child(root.MODELS, 'hopmm.models')
 
 DATASETS = _child(root.DATASETS, 'hopmm.datasets')

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from hopmm.curation.cityscapes import convert_labels
@@ -24,3 +26,11 @@ def toy_data(toy_root, monkeypatch):
     """Makes toy scenes, in CamVid's and Cityscapes' layouts, the configs' data."""
     monkeypatch.setenv('HOPMM_DATA', str(toy_root))
     return toy_root
+
+
+@pytest.fixture(scope='session')
+def base_folder(tmp_path_factory):
+    """Gives the folder of a tiny random VLM, by its model_type."""
+    from tests.bases import save_base
+
+    return cache(lambda kind: save_base(kind, tmp_path_factory.mktemp(kind)))

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 HOP = 'hop_smolvlm-256m_camvid'
 HAS_QWEN3_VL = not transformers.__version__.startswith('4.')
 needs_qwen3_vl = pytest.mark.skipif(not HAS_QWEN3_VL, reason='Qwen3-VL needs transformers 5')
+needs_base = pytest.mark.skipif(not HAS_QWEN3_VL, reason='model.base needs transformers 5')
 needs_lora = pytest.mark.skipif(
     bool(find_spec('xtuner')), reason="xtuner's bitsandbytes breaks peft"
 )

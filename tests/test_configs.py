@@ -19,7 +19,7 @@ from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
-from tests.helpers import ROOT, frame, logged, needs_lora, needs_qwen3_vl
+from tests.helpers import ROOT, frame, logged, needs_base, needs_lora, needs_qwen3_vl
 
 SHIPPED = sorted(ROOT.glob('configs/[!_]*/**/*.py'))
 CONFIGS = [*SHIPPED, *sorted(ROOT.glob('projects/*/configs/*.py'))]
@@ -34,6 +34,7 @@ HOP = 'hop_llava-1.5-7b_lingoqa'
 def by_name(paths):
     no_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
     needs = {'qwen3': needs_qwen3_vl, 'lora': needs_lora, 'xtuner': no_xtuner}
+    needs['custom'] = needs_base
     marked = [
         pytest.param(path, marks=[needs[word] for word in needs if word in path.stem], id=path.stem)
         for path in paths

@@ -78,7 +78,7 @@ def count_costs(
     while len(model.llm.tokenize(question)) < question_tokens:
         question += 'a'
     # Equal frames would be encoded once.
-    clip = [Frame(np.zeros((*frame_size, 3), np.uint8), time=number) for number in range(frames)]
+    clip = [Frame(np.zeros((*frame_size, 3), np.uint8), time, 'front') for time in range(frames)]
     sample = Sample(question, clip, fields=model.example_fields)
     with counter:
         model([sample], mode='predict', max_new_tokens=1)

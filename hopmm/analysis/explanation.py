@@ -25,7 +25,8 @@ class FrameExplanation:
     frame: Frame
     content: tuple[float, float, float, float]
     """(left, top, right, bottom), from 0 to 1."""
-    encoder: np.ndarray
+    encoder: np.ndarray | None
+    """None if the places of the encoder's patches are not known."""
     hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens of each hint that has a grid, with NaN where they are masked."""
     regions: dict[str, list[Region]] = field(default_factory=dict)
@@ -114,10 +115,10 @@ def _describe(
     fusion = {
         layer: {name: _on_grid(share[row], grid) for name, share in sources.items()}
         for layer, sources in shares.items()
-        if all(share.shape[1] >= rows * columns for share in sources.values())
+        if VISUAL in maps and all(share.shape[1] >= rows * columns for share in sources.values())
     }
     content = model.encoder.view.content_share(frame)
-    encoder = maps.pop(VISUAL)
+    encoder = maps.pop(VISUAL, None)
     return FrameExplanation(frame, content, encoder, maps, token_counts=counts, fusion=fusion)
 
 
@@ -139,15 +140,20 @@ def _answer(
         recorder,
     ):
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
-    (visual,), attention = given, recorder.over_the_prompt(len(model.llm.layers) or 1)
+    (visual,), attention = given, recorder.over_the_prompt(_attention_layers(model.llm))
     if attention is None or not visual.grids:
         return prediction, []
     mask = visual.mask.cpu()
-    prompt = model.llm.encode(sample, with_answer=False).with_frames(mask.sum(1).tolist())
+    (prompt,) = model.llm.full_prompts([sample], visual, with_answer=False)
     rows = torch.zeros(mask.shape).masked_scatter(
         mask, attention[torch.tensor(prompt.ids) == FRAME]
     )
     return prediction, list(map(_on_grid, rows, visual.grids))
+
+
+def _attention_layers(llm: Any) -> int:
+    kinds = getattr(getattr(llm, 'text_config', None), 'layer_types', None) or ()
+    return len(llm.layers) - list(kinds).count('linear_attention') or 1
 
 
 def _on_grid(row: Tensor, grid: tuple[int, int]) -> np.ndarray:

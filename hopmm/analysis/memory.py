@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from hopmm.analysis.hollow import ProductCounter
-from hopmm.models import Backbone
+from hopmm.models import Backbone, VLMEncoder
 from hopmm.models.token_source import FRAMES_AT_ONCE
+from hopmm.models.vlm.tower import Tower
 from hopmm.structures import Sample
 
 _GAPS = 0.25  # as measured with glibc's; CUDA's caching allocator has not been
@@ -45,6 +46,7 @@ def estimate_memory(
     teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
     fused = {name: hints[name] for name in hints if name in model.fused_hints}
     activations = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
+    activations += _tower_bytes(model.encoder, visual, size) if visual else 0
     length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
     answers = sum(len(prompt.answer) for prompt in prompts)
     activations += _llm_bytes(model.llm, len(batch) * length, answers, size)
@@ -80,9 +82,19 @@ def _fusion_bytes(visual: Any, hints: Mapping[str, Any], text_width: int, size: 
     return frames * size * (width * (5 * keys + 5 * patches) + 2 * text_width * patches)
 
 
+def _tower_bytes(encoder: Any, visual: Any, size: int) -> float:
+    """What the blocks of a base's tower keep for the backward pass, if it trains."""
+    if not isinstance(encoder, VLMEncoder) or encoder.has_frozen_half:
+        return 0
+    tower = Tower.of(encoder.tower.model)
+    block, count = tower.width * (4 * 4 + 14 * size), len(tower.blocks)
+    kept = count * 4 * tower.width + 2 * block if encoder.recompute else count * block
+    return visual.mask.numel() * kept
+
+
 def _llm_bytes(llm: Any, tokens: int, answer_tokens: int, size: int) -> float:
     """What a Llama-like layer keeps for its backward pass, for each token."""
-    config = llm.lm.model.config
+    config = llm.lm.model.config.get_text_config()
     width = llm.width
     inner = getattr(config, 'intermediate_size', None) or 4 * width
     norms = 4 * 4 * width

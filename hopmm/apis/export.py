@@ -43,7 +43,8 @@ def export(
         check_new_folder(Path(out))
         *held, config = load_model(model, weights, device, dtype)
         noise = np.random.default_rng(0).integers(0, 256, (2, 9, 16, 3), np.uint8)
-        frames = [Frame(pixels.repeat(20, axis=0).repeat(20, axis=1)) for pixels in noise]
+        pictures = noise.repeat(20, axis=1).repeat(20, axis=2)
+        frames = [Frame(pixels, time, 'front') for time, pixels in enumerate(pictures)]
         fields = {**held[0].example_fields, **(fields or {})}
         sample = Sample('Is it safe?', frames, ['Yes, it is.'], [('Stop?', 'No.')], fields)
         return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)

@@ -1,4 +1,5 @@
 import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,9 +17,11 @@ from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.readers.values import as_history, as_text
+from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.runtime import build_model
 from hopmm.structures import Sample
+
+_OWN_FOLDERS = ('work_dirs', 'configs')  # a mistyped path in one is not to be sent to the hub
 
 
 class Answer(dict[str, Any]):
@@ -37,8 +40,8 @@ class HoPInferencer:
     """Answers questions about a clip. A frame's frozen features are kept between calls.
 
     Args:
-        model: A name from `list_models()`, a config or its path, a checkpoint or work folder, or an
-            export.
+        model: A name from `list_models()`, a config or its path, a checkpoint or work folder, an
+            export, or the hub name or folder of any VLM of transformers.
         weights: A checkpoint for a config. With none, the pretrained weights answer.
         device: By default a GPU, if there is one.
         batch_size: How many questions run at once.
@@ -70,6 +73,8 @@ class HoPInferencer:
         max_new_tokens: int | None = None,
         history: Sequence | None = None,
         fields: Mapping[str, Any] | None = None,
+        cameras: Sequence[str] = (),
+        times: Sequence[float] = (),
     ) -> list[Answer]:
         """Answers each question on its own.
 
@@ -81,13 +86,17 @@ class HoPInferencer:
             history: Earlier turns, as (question, answer) pairs or as this call's results.
             fields: What a table's other columns would hold, for hints that read them. Paths of
                 findings start at the current folder.
+            cameras, times: Each image's camera and its time in seconds, for a model with a
+                `frame_label` and for hints that read them. A video takes one camera.
 
         Returns:
             A dict for each question: `question`, `answer`, and `finish_reason`, which is `stop`, or
             `length` if the answer was cut at `max_new_tokens`.
         """
         max_new_tokens = self._length_limit(max_new_tokens)
-        samples = build_samples(images, questions, self.model.video, history, fields)
+        samples = build_samples(
+            images, questions, self.model.video, history, fields, cameras, times
+        )
         results = []
         for batch in self._batches(samples, self.batch_size):
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
@@ -108,13 +117,18 @@ class HoPInferencer:
         questions: str | Sequence[str],
         history: Sequence | None = None,
         fields: Mapping[str, Any] | None = None,
+        cameras: Sequence[str] = (),
+        times: Sequence[float] = (),
     ) -> list[dict[str, Any]]:
         """For each question, the arguments of the first pass of an export's `llm/`.
 
         They are `inputs_embeds`, `attention_mask` and `position_ids`, each a batch of one; and for
-        Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`.
+        Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`. With a `base`
+        they are for the export's `base/`, with `input_ids` and `mm_encoder_outputs`.
         """
-        samples = build_samples(images, questions, self.model.video, history, fields)
+        samples = build_samples(
+            images, questions, self.model.video, history, fields, cameras, times
+        )
         return [self.model(batch, mode='embed') for batch in self._batches(samples, 1)]
 
     def explain(
@@ -124,10 +138,14 @@ class HoPInferencer:
         max_new_tokens: int | None = None,
         history: Sequence | None = None,
         fields: Mapping[str, Any] | None = None,
+        cameras: Sequence[str] = (),
+        times: Sequence[float] = (),
     ) -> Explanation:
         """The answer, and what `hopmm.visualization.panels.draw_explanation` draws."""
         max_new_tokens = self._length_limit(max_new_tokens)
-        (sample,) = build_samples(images, [question], self.model.video, history, fields)
+        (sample,) = build_samples(
+            images, [question], self.model.video, history, fields, cameras, times
+        )
         return explain(self.model, sample, max_new_tokens)
 
     def _batches(self, samples: Sequence[Sample], size: int) -> list[Sequence[Sample]]:
@@ -155,6 +173,8 @@ def load_model(
     cfg: Any
     if isinstance(model, Config):
         cfg = model
+    elif names_a_base(model):
+        cfg = {'model': {'type': 'HoP', 'base': os.fspath(model)}}
     elif Path(model).is_dir() or Path(model).name == LAST_CHECKPOINT:
         meta = Checkpoint.open(model).meta
         require_plugins(meta.get('plugins', {}), model)
@@ -180,15 +200,26 @@ def load_model(
     return built.eval(), cfg
 
 
+def names_a_base(model: str | os.PathLike) -> bool:
+    """Whether it is a folder that transformers has saved, or has the form of a hub name."""
+    path = Path(model)
+    if path.exists():
+        return (path / 'config.json').is_file()
+    is_hub_name = re.fullmatch(r'\w[\w.-]*/[\w.-]+', os.fspath(model)) and path.suffix != '.py'
+    return bool(is_hub_name) and path.parts[0] not in _OWN_FOLDERS and not path.parent.is_dir()
+
+
 def build_samples(
     images: Any,
     questions: str | Sequence[str],
     video: VideoSampling,
     history: Sequence | None = None,
     fields: Mapping[str, Any] | None = None,
+    cameras: Sequence[str] = (),
+    times: Sequence[float] = (),
 ) -> list[Sample]:
     """Checks a call's arguments, and makes one sample of each question."""
-    frames = read_clip(images, video)
+    frames = read_clip(images, video, as_times(times), as_cameras(cameras))
     turns, fields = as_history(history), with_files(fields or {}, images)
     return [
         Sample(

@@ -16,7 +16,7 @@ from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
 from hopmm.extras import import_extra
 from hopmm.locks import locked_output
-from hopmm.models import HFCausalLM
+from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.savings import make_plain
 
@@ -62,6 +62,11 @@ def quantize(
         held_out = max(min(samples, len(dataset)) // 4, 1)
         rows = random.Random(0).sample(range(len(dataset)), min(samples + held_out, len(dataset)))
         source, config = load_model(model, weights, device)
+        if isinstance(source.llm, VLMLanguageModel):
+            raise UserError(
+                'a model with a `base` has no 4-bit export; run `hopmm export`, and quantize its '
+                'base/ folder with the tool of your serving engine'
+            )
         if not isinstance(source.llm, HFCausalLM):
             raise UserError(f'cannot quantize a {type(source.llm).__name__}')
         make_plain(source.llm.lm.model)

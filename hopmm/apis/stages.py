@@ -16,7 +16,10 @@ from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.parts import finding_sources
 from hopmm.processes import noting_stops, tied_to_this_process
 
-_OF_HOP_ALONE = ('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'train_cfg.global_')
+_OF_HOP_ALONE = (
+    *('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'model.frame_label'),
+    *('model.base', 'model.processor', 'train_cfg.global_'),
+)
 
 
 def train_stages(

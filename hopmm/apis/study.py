@@ -101,7 +101,8 @@ def _fill_cache(runs: Sequence[Run]) -> Job:
             continue
         data = [cfg.train_dataloader.dataset, cfg.test_dataloader.dataset]
         parts = [None, *(cfg.model.get('hints') or {}).values()]
-        needed = {repr([cfg.model.encoder, part, cfg.get('precision'), data]) for part in parts}
+        encoder = [cfg.model.get(key) for key in ('encoder', 'base', 'processor')]
+        needed = {repr([encoder, part, cfg.get('precision'), data]) for part in parts}
         if not needed <= stored:
             print(f'{run}: storing its frozen features')
             if (yield ['cache', str(run.config), '--data', 'train', 'test'], run.log):

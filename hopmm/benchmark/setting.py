@@ -15,6 +15,7 @@ from torch import nn
 from hopmm.benchmark.timing import Stages
 from hopmm.config.components import build
 from hopmm.datasets.toy import Scene, draw_scene
+from hopmm.errors import UserError
 from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
@@ -50,6 +51,8 @@ class Setting:
     def model_cfg(self, **changes: Any) -> dict[str, Any]:
         """A random LLM spells in bytes, so a short template gives it a real prompt's length."""
         cfg = {**self.cfg.to_dict()['model'], **changes}
+        if cfg.get('base'):
+            raise UserError('there is no peer for a `base`; see benchmark_base.py')
         if self.random:
             cfg = without_weights(cfg)
             cfg['llm']['template'] = 'plain'

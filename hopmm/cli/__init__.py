@@ -11,6 +11,7 @@ from pathlib import Path
 from hopmm.cli import (
     ask,
     cache,
+    check_base,
     compare,
     data,
     env,
@@ -52,6 +53,7 @@ _COMMANDS = {
     'export': export,
     'quantize': quantize,
     'serve': serve,
+    'check-base': check_base,
     'list': list_,
     'env': env,
 }

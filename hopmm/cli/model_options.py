@@ -11,7 +11,8 @@ def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there i
     parser.add_argument(
         '--model',
         required=True,
-        help='a name from `hopmm list`, a config, a checkpoint or an export',
+        help='a name from `hopmm list`, a config, a checkpoint, an export, '
+        'or the hub name or folder of a VLM of transformers',
     )
     parser.add_argument('--weights', help='a checkpoint for the config')
     parser.add_argument('--device', help=f'such as cpu or cuda:1 (default: {device})')
@@ -34,6 +35,12 @@ def add_clip_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--start', type=float, metavar='SECONDS', help='of the clip in the video')
     parser.add_argument('--end', type=float, metavar='SECONDS')
     parser.add_argument(
+        '--cameras', nargs='+', default=(), metavar='NAME', help='one for each file'
+    )
+    parser.add_argument(
+        '--times', nargs='+', type=float, default=(), metavar='SECONDS', help='one for each image'
+    )
+    parser.add_argument(
         '--max-new-tokens', type=int, metavar='N', help="the longest answer (default: the config's)"
     )
     add_field_argument(parser)
@@ -54,8 +61,9 @@ def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:
     """The footage and the fields. A fault in them or in the question shows before a model loads."""
     from hopmm.apis.inferencer import build_samples
     from hopmm.media import Footage, VideoSampling
-    from hopmm.readers.values import as_fields
+    from hopmm.readers.values import as_cameras, as_fields, as_times
 
-    clip = Footage.of(args.files, args.start, args.end)
+    labels = as_times(args.times), as_cameras(args.cameras)
+    clip = Footage.of(args.files, args.start, args.end, *labels)
     build_samples(clip, args.question, VideoSampling(1))
     return clip, as_fields(args.field)

@@ -4,6 +4,7 @@ import ast
 import os
 import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from hopmm.errors import UserError
@@ -30,7 +31,7 @@ def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> 
         help='overrides, such as model.fusion.balance=True or model.hints.semantic=None',
     )
     parser.add_argument(
-        '--tiny', action='store_true', help='shrink the model to a few random layers; no download'
+        '--tiny', action='store_true', help='shrink the model to a few random layers; no weights'
     )
 
 
@@ -39,12 +40,7 @@ def read_config(args: Namespace) -> Any:
     from hopmm.config.loading import load_config
     from hopmm.models.tiny import shrink
 
-    options = {}
-    for option in args.cfg_options:
-        key, equals, value = option.partition('=')
-        if not equals:
-            raise UserError(f'--cfg-options {option}: write it as KEY=VALUE')
-        options[key] = _parse_value(key, value.strip())
+    options = parse_options(args.cfg_options, '--cfg-options')
     cfg = load_config(args.config, options)
     is_trial = args.tiny and not cfg.get('work_dir')  # which must not take the real run's folder
     cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')
@@ -59,7 +55,17 @@ def read_config(args: Namespace) -> Any:
     return cfg
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_options(pairs: Sequence[str], flag: str) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition('=')
+        if not equals:
+            raise UserError(f'{flag} {pair}: write it as KEY=VALUE')
+        options[key] = _parse_value(f'{flag} {key}', value.strip())
+    return options
+
+
+def _parse_value(where: str, text: str) -> Any:
     """As mmengine reads it, unless that would join the words of a path or a phrase."""
     from mmengine.config import DictAction
 
@@ -70,12 +76,12 @@ def _parse_value(key: str, text: str) -> Any:
             return ast.literal_eval(text)
         except (ValueError, SyntaxError) as error:
             raise UserError(
-                f"--cfg-options {key}: quote the texts in {text} as in Python: ['a b', 'c']"
+                f"{where}: quote the texts in {text} as in Python: ['a b', 'c']"
             ) from error
     try:
         return DictAction._parse_iterable(text)
     except AssertionError as error:
-        raise UserError(f'--cfg-options {key}: the brackets in {text} do not pair') from error
+        raise UserError(f'{where}: the brackets in {text} do not pair') from error
 
 
 def once(result: str) -> str:

@@ -5,10 +5,13 @@ Can go when hopmm requires a version with the new name.
 """
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from hopmm.errors import UserError
@@ -44,3 +47,23 @@ def select_cache_rows(cache: Any, rows: Tensor) -> Any:
         return tree_map_only(Tensor, lambda states: states[rows], cache)
     cache.reorder_cache(rows)
     return cache
+
+
+def stack_caches(caches: Sequence[Any], lengths: Sequence[int]) -> Any:
+    """Joins caches of one row each, as if their prompts had been padded on the left.
+
+    transformers has no call for it. The longest is changed in place, and so keeps its counters.
+    """
+    joined = caches[lengths.index(max(lengths))]
+    for target, *layers in zip(joined.layers, *(cache.layers for cache in caches), strict=True):
+        for name in ('keys', 'values'):  # (1, heads, T, D)
+            if getattr(target, name, None) is not None:
+                room, rows = getattr(target, name).shape[2], (getattr(x, name) for x in layers)
+                setattr(
+                    target, name, torch.cat([pad(x, (0, 0, room - x.shape[2], 0)) for x in rows])
+                )
+        for name in ('conv_states', 'recurrent_states'):  # of linear attention
+            for key, state in getattr(target, name, {}).items():
+                if state is not None:
+                    getattr(target, name)[key] = torch.cat([getattr(x, name)[key] for x in layers])
+    return joined

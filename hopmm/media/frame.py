@@ -23,3 +23,7 @@ class Frame:
     @classmethod
     def blank(cls) -> 'Frame':
         return cls(np.zeros((64, 64, 3), np.uint8))
+
+
+class UnreadFrame(Frame):
+    """A blank in place of a frame that is not decoded, and whose size is so unknown."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from hopmm.errors import UserError
 from hopmm.media.decoding import check_clip_size
 from hopmm.media.footage import Footage, check_frame_count
-from hopmm.media.frame import Frame
+from hopmm.media.frame import Frame, UnreadFrame
 from hopmm.media.images import count_pixels, read_frame
 from hopmm.media.sampling import VideoSampling
 from hopmm.media.video import count_frames, read_video
@@ -17,29 +18,49 @@ from hopmm.media.video import count_frames, read_video
 def read_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
     if footage.video is not None:
         return read_video(footage, sampling)
-    frames = _read_frames(footage.images)
-    return [
-        replace(frame, time=time, camera=camera)
-        for frame, time, camera in zip_longest(frames, footage.times, footage.cameras)
-    ]
+    return with_labels(_read_frames(footage.images), footage.times, footage.cameras)
 
 
 def outline_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
     """Blanks in place of the frames, to measure a sample without decoding it."""
-    count = len(footage.images) if footage.video is None else count_frames(footage, sampling)
-    return [Frame.blank()] * count
+    if footage.video is None:
+        blanks = [UnreadFrame.blank()] * len(footage.images)
+        return with_labels(blanks, footage.times, footage.cameras)
+    (camera,) = footage.cameras or (None,)
+    blank = replace(UnreadFrame.blank(), time=footage.start or 0.0, camera=camera)
+    return [blank] * count_frames(footage, sampling)
 
 
-def read_clip(clip: Any, sampling: VideoSampling) -> list[Frame]:
+def with_labels(
+    frames: Sequence[Frame], times: Sequence[float] = (), cameras: Sequence[str] = ()
+) -> list[Frame]:
+    """Gives each frame its time and its camera, where there are any."""
+    for name, values in (('times', times), ('cameras', cameras)):
+        if values and len(values) != len(frames):
+            raise UserError(f'{len(values)} "{name}" for {len(frames)} frame(s)')
+    if not times and not cameras:
+        return list(frames)
+    return [
+        replace(frame, time=time, camera=camera)
+        for frame, time, camera in zip_longest(frames, times, cameras)
+    ]
+
+
+def read_clip(
+    clip: Any, sampling: VideoSampling, times: Sequence[float] = (), cameras: Sequence[str] = ()
+) -> list[Frame]:
     """From `Footage`, a video's path, one frame or a list of them, or None. See `read_frame`."""
     if isinstance(clip, Footage):
+        if times or cameras:
+            raise UserError('`Footage` has its own "times" and "cameras"; give them there')
         return read_footage(clip, sampling)
     is_list = isinstance(clip, list | tuple) or (isinstance(clip, np.ndarray) and clip.ndim == 4)
     sources = clip if is_list else [] if clip is None else [clip]
     check_frame_count(len(sources))
     if all(isinstance(source, str | os.PathLike) for source in sources):
-        return read_footage(Footage.of([os.fspath(path) for path in sources]), sampling)
-    return _read_frames(sources)
+        paths = [os.fspath(path) for path in sources]
+        return read_footage(Footage.of(paths, times=times, cameras=cameras), sampling)
+    return with_labels(_read_frames(sources), times, cameras)
 
 
 def _read_frames(sources: Sequence[Any]) -> list[Frame]:

@@ -16,6 +16,7 @@ from hopmm.models.encoders import (
     Qwen3VLEncoder,
     SigLIPEncoder,
 )
+from hopmm.models.families import Family
 from hopmm.models.fusions import (
     Concatenation,
     Fusion,
@@ -54,6 +55,7 @@ from hopmm.models.sources import (
     SceneWords,
     Segmenter,
 )
+from hopmm.models.vlm import VLMAdapter, VLMEncoder, VLMLanguageModel
 
 __all__ = [
     'LLM',
@@ -75,6 +77,7 @@ __all__ = [
     'DropPadding',
     'Encoder',
     'EncoderBackbone',
+    'Family',
     'FindingSource',
     'Fusion',
     'GroundingDINODetector',
@@ -109,6 +112,9 @@ __all__ = [
     'SelfCrossAttention',
     'SequentialCrossAttention',
     'SigLIPEncoder',
+    'VLMAdapter',
+    'VLMEncoder',
+    'VLMLanguageModel',
     'ViTDetPyramid',
     'WordHint',
 ]

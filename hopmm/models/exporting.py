@@ -22,7 +22,12 @@ from hopmm.models.efficient import HeadSegmenter
 from hopmm.models.hop import HoP
 from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
 from hopmm.models.sources import SceneWords
+from hopmm.models.vlm import VLMEncoder
+from hopmm.models.vlm.composing import PARTS, part_configs
+from hopmm.models.vlm.saving import save_base
 from hopmm.version import __version__
+
+_OF_TRAINING = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
 
 
 def write_export(folder: Path, model: HoP, config: Mapping) -> None:
@@ -30,26 +35,29 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     folder.mkdir()
     cfg = {key: value for key, value in config['model'].items() if value is not None}
     cfg['type'] = _name_of(cfg['type'])
-    for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys():
+    of_base = PARTS.keys() if 'base' in cfg else set()
+    for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys() - of_base:
         cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])
     cfg['hints'] = {
         name: _write_part(folder, f'hints.{name}', hint, cfg['hints'][name])
         for name, hint in model.hints.items()
     }
-    settings = model.llm.export(folder / 'llm')
-    for each in (folder / 'llm', *folder.glob('parts/*')):
+    written, place = (of_base, 'base') if of_base else (['llm'], 'llm')
+    cfg |= _write_base(folder, model, cfg) if of_base else _write_llm(folder, model, cfg)
+    for each in folder.glob('parts/*'):
         rewrite_for_both_versions(each)
-    cfg['llm'] = {'type': _name_of(cfg['llm']['type']), 'pretrained': f'{INSIDE}llm', **settings}
 
     tensors, parts = collect(model)
-    in_llm = tuple(f'llm.{name}.' for name in pretrained_parts(model.llm))
-    own = {n: t.detach().contiguous() for n, t in tensors.items() if not n.startswith(in_llm)}
+    held = tuple(
+        f'{key}.{name}.' for key in written for name in pretrained_parts(getattr(model, key))
+    )
+    own = {n: t.detach().contiguous() for n, t in tensors.items() if not n.startswith(held)}
     save_file(own, folder / 'model.safetensors')
     frozen = {
         name: {'source': 'the export', 'fingerprint': record['fingerprint']}
         for name, record in parts['frozen'].items()
     }
-    frozen |= {prefix[:-1]: {'source': 'llm/', 'fingerprint': None} for prefix in in_llm}
+    frozen |= {prefix[:-1]: {'source': f'{place}/', 'fingerprint': None} for prefix in held}
     manifest = dict(
         format_version=FORMAT_VERSION,
         hopmm=__version__,
@@ -65,8 +73,26 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
         raise UserError(f'the config of an export is JSON, and an {error}') from error
 
 
+def _write_llm(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
+    settings = model.llm.export(folder / 'llm')
+    rewrite_for_both_versions(folder / 'llm')
+    return {'llm': {'type': _name_of(cfg['llm']['type']), 'pretrained': f'{INSIDE}llm', **settings}}
+
+
+def _write_base(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
+    save_base(folder / 'base', model.encoder, model.adapter, model.llm)
+    parts = {
+        key: {k: v for k, v in part.items() if k not in _OF_TRAINING}
+        | {'type': _name_of(part['type'])}
+        for key, part in part_configs(cfg).items()
+    }
+    return {'base': f'{INSIDE}base', **parts}
+
+
 def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[str, Any]:
     """Copies the files that the part was built from, and returns a config that names the copies."""
+    if isinstance(part, VLMEncoder):
+        raise UserError(f"model.{name} is a second base's tower, which an export cannot carry")
     defaults = _defaults_of(type(part))
     given = {**defaults, **cfg}
     settings = {**cfg, 'type': _name_of(cfg['type'])}

@@ -9,7 +9,7 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from hopmm.config.components import build, resolve
+from hopmm.config.components import build, resolve, settings_of
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
@@ -17,7 +17,7 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
-from hopmm.models.llms.prompt import Prompt
+from hopmm.models.llms.prompt import FRAME, Prompt
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import load_pretrained
@@ -30,6 +30,7 @@ from hopmm.models.token_source import (
     columns_read_by,
     run_source,
 )
+from hopmm.models.vlm.composing import with_base
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import Layout, TokenIds
@@ -51,24 +52,35 @@ class HoP(BaseModel):
     Building reads architectures only; `init_weights` then loads the pretrained weights.
 
     Args:
-        encoder, fusion, adapter, reducer, llm: Each part's config.
+        encoder, fusion, adapter, reducer, llm: Each part's config. Beside `base`, the encoder, the
+            adapter and the LLM take only their options.
         hints: Configs by name, in the order that the fusion takes them. None drops one. A
             `WordHint` needs no fusion.
         max_new_tokens: The longest answer, unless a call asks for another length.
         video: How a video becomes frames, in training, testing and asking. See `VideoSampling`.
+        base: The hub name or folder of a VLM of transformers, which gives those three parts.
+        processor: Options of the base's image processor, such as its resolution and tiling.
+        frame_label: A text to stand before each frame, such as `'{camera}, {time:.1f} s:'`. See
+            `FrameLabels`.
+
+    Examples:
+        >>> model = dict(type='HoP', base='Qwen/Qwen3.5-4B', llm=dict(lora=dict(r=16)))
     """
 
     def __init__(
         self,
-        encoder: Mapping,
-        adapter: Mapping,
-        llm: Mapping,
+        encoder: Mapping | None = None,
+        adapter: Mapping | None = None,
+        llm: Mapping | None = None,
         hints: Mapping[str, Mapping | None] | None = None,
         fusion: Mapping | None = None,
         max_new_tokens: int = 128,
         data_preprocessor: Mapping | None = None,
         video: Mapping | None = None,
         reducer: Mapping | None = None,
+        base: str | Mapping | None = None,
+        processor: Mapping | None = None,
+        frame_label: str | None = None,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
@@ -81,9 +93,13 @@ class HoP(BaseModel):
         if self.fused_hints and fusion is None:
             raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
 
-        self.llm: LLM = build(LLMS, llm, 'model.llm', LLM)
+        parts = {'encoder': encoder, 'adapter': adapter, 'llm': llm}
+        parts, of_base = with_base(parts, base, processor, fusion, reducer)
+        self.llm: LLM = _build_llm(parts['llm'], frame_label, **of_base)
         told: dict[str, Any] = {'text_width': self.llm.width}
-        self.encoder: Encoder = build(MODELS, encoder, 'model.encoder', Encoder, **told)
+        self.encoder: Encoder = build(
+            MODELS, parts['encoder'], 'model.encoder', Encoder, **told, **of_base
+        )
         told['visual_width'] = self.encoder.out_width
         self.hints: Any = nn.ModuleDict()
         for name, hint in hints.items():
@@ -96,7 +112,9 @@ class HoP(BaseModel):
             self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **told)
         self.appends_tokens = bool(self.fused_hints and self.fusion and self.fusion.appends_tokens)
         told.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
-        self.adapter: Adapter = build(ADAPTERS, adapter, 'model.adapter', Adapter, **told)
+        self.adapter: Adapter = build(
+            ADAPTERS, parts['adapter'], 'model.adapter', Adapter, **told, **of_base
+        )
 
         self.reducer: Reducer | None = None
         if reducer is not None:
@@ -171,12 +189,13 @@ class HoP(BaseModel):
         hints.update({name: hints[name].masked_out() for name in without_hints})
         words = [hints.pop(name) for name in sorted(self.word_hints, key=self._is_per_clip)]
         if self.fusion is not None:  # (F, patches, D), or longer if it appends tokens
-            visual = replace(losses.take('fusion', self.fusion(visual, hints)), side=visual.side)
+            fused = losses.take('fusion', self.fusion(visual, hints))
+            visual = replace(fused, side=visual.side, details=visual.details)
         visual = losses.take('adapter', self.adapter(visual))  # (F, T, LLM width)
         if self.reducer is not None:  # the same, with fewer real tokens
             frames = [frame for sample in batch for frame in sample.frames]
             visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
-        return replace(Tokens.join([visual, *words]) if words else visual, losses=losses.taken)
+        return replace(self.llm.add_words(visual, words) if words else visual, losses=losses.taken)
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
         """The encoder's tokens, and each hint's by name. All have a row for each frame."""
@@ -274,6 +293,9 @@ class HoP(BaseModel):
         Args:
             frame_lengths: Empty at first. It saves running the model again for the next sample.
         """
+        prompt = self.llm.encode(sample, with_answer)
+        if prompt.spans:  # a base's processor has counted its frames' tokens
+            return prompt.with_frames(self._with_appended(sample, prompt, frame_lengths))
         # Only where hints are appended does a frame's length depend on its question's.
         question = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
         view = self.encoder.view
@@ -282,7 +304,20 @@ class HoP(BaseModel):
             if kind not in frame_lengths:
                 tokens = self.embed_frames([self._with_only(sample, frame)], self.word_hints)
                 frame_lengths[kind] = int(tokens.mask.sum())
-        return self.llm.encode(sample, with_answer).with_frames([frame_lengths[k] for k in kinds])
+        return prompt.with_frames([frame_lengths[kind] for kind in kinds])
+
+    def _with_appended(
+        self, sample: Sample, prompt: Prompt, frame_lengths: dict[Hashable, int]
+    ) -> list[int]:
+        """The length of each frame of a base, with any tokens that the fusion appends."""
+        lengths = [span.count(FRAME) for span in prompt.spans]
+        for row, frame in enumerate(sample.frames if self.appends_tokens else ()):
+            kind = len(self.llm.tokenize(sample.question)), self.encoder.view.grid(frame)
+            if kind not in frame_lengths:
+                _, hints = self.compute_tokens([self._with_only(sample, frame)])
+                frame_lengths[kind] = sum(int(hints[name].mask.sum()) for name in self.fused_hints)
+            lengths[row] += frame_lengths[kind]
+        return lengths
 
     def _with_only(self, sample: Sample, frame: Frame) -> Sample:
         """The sample with one stand-in frame, which its own findings would not fit."""
@@ -341,6 +376,14 @@ class HoP(BaseModel):
         hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
         after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
         return {'encoder': self.encoder, **hints, **after}
+
+
+def _build_llm(cfg: Mapping | None, frame_label: str | None, **told: Any) -> LLM:
+    labelled = {} if frame_label is None else {'frame_label': frame_label}
+    llm = build(LLMS, cfg, 'model.llm', LLM, **told, **labelled)
+    if labelled.keys() - settings_of(llm).keys():
+        raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')
+    return llm
 
 
 def keep_frozen_in_eval(module: nn.Module) -> None:

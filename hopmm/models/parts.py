@@ -10,18 +10,24 @@ from hopmm.config.components import resolve
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.sources.scene_words import SceneWords, named_sources
+from hopmm.models.vlm import Base
 from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS, SOURCES
 
 _PLACES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}
 
 
 def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> dict[str, Any]:
-    """A copy, with `rewrite(class, config)` for each encoder, hint, source, adapter and LLM."""
+    """A copy, with `rewrite(class, config)` for each encoder, hint, source, adapter and LLM.
+
+    A `base` stands for its parts, and is rewritten as `rewrite(Base, dict(pretrained=...))`.
+    """
     model = deepcopy(dict(model_cfg))
     if 'encoder' in model.get('backbone', ()):  # a segmentation stage
         model['backbone'] = rewrite_parts(model['backbone'], rewrite)
+    if model.get('base') is not None:
+        model['base'] = rewrite(Base, {'pretrained': model['base']})['pretrained']
     for key, registry in _PLACES.items():
-        if key in model:
+        if model.get(key) is not None and model.get('base') is None:
             model[key] = rewrite(resolve(registry, model[key], f'model.{key}'), dict(model[key]))
     for name, hint in (model.get('hints') or {}).items():
         if hint is None:

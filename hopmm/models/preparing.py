@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hopmm.models.llms.prompt import PromptEncoder
+from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.token_source import FeatureCache, FeatureInputs, TokenSource, cache_for
 from hopmm.structures import Context, Frame, PreparedBatch, Rendering, Sample, View
 from hopmm.structures.batch import TokenIds
@@ -33,10 +33,11 @@ def picture_needs(
     renderings: list[Rendering] = []
     needs = []
     for source in sources:
-        for part in source.cached_parts.values():
+        for part in source.cached_parts.values() or [source]:
             if own := part.renderings(encoder.view):
                 renderings += [each for each in own if each not in renderings]
-                lookup = getattr(cache_for(part, encoder, cache), 'lookup', None)
+                held_in = cache_for(part, encoder, cache) if source.cached_parts else None
+                lookup = getattr(held_in, 'lookup', None)
                 need = PictureNeed(
                     list(map(renderings.index, own)),
                     FeatureInputs.of(part, encoder),
@@ -55,7 +56,7 @@ class Preparer:
     clip_key: Callable[[Sample], Hashable]
     renderings: Sequence[Rendering]
     needs: Sequence[PictureNeed]
-    prompts: PromptEncoder | None
+    prompts: TextEncoder | None
     """None for an LLM that tokenizes in its own way, which it then does in the step."""
 
     def __call__(

@@ -1,4 +1,4 @@
-"""Shrinks a model's config to a few random layers of the same classes, with no download."""
+"""Shrinks a model's config to a few random layers of the same classes. No weights are read."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -8,8 +8,13 @@ from typing import Any
 from hopmm import models
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.parts import rewrite_parts, stage_model
+from hopmm.models.pretrained.hub import read_config
+from hopmm.models.true_size import base_without_weights
+from hopmm.models.vlm.base import Base, model_class_of, require_transformers_5
+from hopmm.models.vlm.twins import shrink_architecture
 
 _WIDTH = 64  # of every tiny encoder
+_BYTE_VOCABULARY = 320
 _LAYERS = dict(num_hidden_layers=2, num_attention_heads=2)
 _TOWER = dict(_LAYERS, hidden_size=_WIDTH, intermediate_size=128, image_size=64, patch_size=8)
 _DETR = dict(
@@ -75,7 +80,7 @@ _LLAMA = dict(
     model_type='llama',
     hidden_size=48,
     intermediate_size=96,
-    vocab_size=320,
+    vocab_size=_BYTE_VOCABULARY,
     max_position_embeddings=4096,
     initializer_range=0.1,
 )
@@ -133,6 +138,8 @@ def shrink(model_cfg: Mapping) -> dict[str, Any]:
 
 
 def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
+    if issubclass(part, Base | models.VLMEncoder):
+        return {**cfg, 'pretrained': _shrink_base(cfg['pretrained'])}
     if issubclass(part, models.DistilledAffinity | models.HeadSemantic):
         return _shrink_head_hint(cfg)
     if issubclass(part, models.HeadSegmenter):
@@ -143,6 +150,18 @@ def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
         if known in _OVERRIDES:
             return {**cfg, 'pretrained': None, **deepcopy(_OVERRIDES[known])}
     return cfg
+
+
+def _shrink_base(base: str | Mapping) -> dict[str, Any]:
+    """Unless hopmm ships its architecture, this reads its config, and keeps its processor."""
+    require_transformers_5()
+    twin = base_without_weights(base)
+    if not isinstance(twin, Mapping):
+        config = read_config(str(twin))
+        model_class_of(config, str(twin))
+        twin = {'architecture': config.to_dict(), 'tokenizer': str(twin)}
+    vocab_size = None if twin.get('tokenizer') else _BYTE_VOCABULARY
+    return {**twin, 'architecture': shrink_architecture(twin['architecture'], vocab_size)}
 
 
 def _shrink_head_hint(cfg: dict) -> dict[str, Any]:

@@ -12,6 +12,9 @@ import torch
 from hopmm import models
 from hopmm.config.components import build
 from hopmm.models.parts import rewrite_parts, stage_model
+from hopmm.models.pretrained.hub import QWEN3_VL
+from hopmm.models.vlm.base import Base, require_transformers_5
+from hopmm.models.vlm.twins import stand_in_architecture
 from hopmm.registry import MODELS
 
 _KINDS = {
@@ -33,7 +36,20 @@ def shipped_architectures() -> dict[str, dict[str, dict]]:
     return json.loads(Path(__file__).with_name('architectures.json').read_bytes())
 
 
+def base_without_weights(base: str | Mapping) -> str | Mapping:
+    """A base whose architecture hopmm does not ship stays as it is."""
+    if base != QWEN3_VL:
+        return base
+    require_transformers_5()
+    vision, text = (
+        shipped_architectures()[QWEN3_VL][k]['architecture'] for k in ('encoder', 'llm')
+    )
+    return {'architecture': stand_in_architecture(vision, text)}
+
+
 def _without_weights(part: type, cfg: dict) -> dict:
+    if issubclass(part, Base | models.VLMEncoder):
+        return {**cfg, 'pretrained': base_without_weights(cfg['pretrained'])}
     default = inspect.signature(part).parameters.get('pretrained')
     source = cfg.get('pretrained', default and default.default)
     is_head = issubclass(

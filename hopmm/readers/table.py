@@ -13,11 +13,12 @@ from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
 from hopmm.readers.values import (
+    as_cameras,
     as_history,
     as_label,
     as_list,
-    as_seconds,
     as_text,
+    as_times,
     is_blank,
     refuse_lookalikes,
     spelt_answers,
@@ -136,6 +137,5 @@ def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
         return (files,)
     bounds = {name: cells.get(name) for name in ('start', 'end')}
     start, end = read_stretch(bounds, fields if has_video else {})
-    times = tuple(as_seconds(time, 'times') for time in as_list(cells.get('times')))
-    cameras = tuple(as_text(camera, 'cameras') for camera in as_list(cells.get('cameras')))
+    times, cameras = as_times(cells.get('times')), as_cameras(cells.get('cameras'))
     return files, start, end, times, cameras, bool(video)

@@ -87,6 +87,20 @@ def as_seconds(value: Any, name: str) -> float | None:
     raise UserError(f'"{name}" must be seconds, such as 90.5 or the text 1:30.5, not {value!r:.70}')
 
 
+def as_times(value: Any) -> tuple:
+    return tuple(as_seconds(time, 'times') for time in _items(value))
+
+
+def as_cameras(value: Any) -> tuple[str, ...]:
+    return tuple(as_text(camera, 'cameras') for camera in _items(value))
+
+
+def _items(value: Any) -> list:
+    """Python's callers may give a tuple or an array."""
+    value = value.tolist() if hasattr(value, 'tolist') else value
+    return list(value) if isinstance(value, tuple) else as_list(value)
+
+
 def as_history(turns: Any) -> list[tuple[str, str]]:
     """Earlier turns, each a (question, answer) pair or a dict with those two keys."""
     history = []

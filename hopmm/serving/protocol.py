@@ -135,6 +135,9 @@ class ChatRequest(_Form):
     ] = Field([], max_length=4)
     fields: dict[str, Any] | None = None
     """hopmm's own: what a table's other columns would hold."""
+    cameras: list[Annotated[str, Field(max_length=200)]] | None = None
+    times: list[Annotated[float, Field(strict=True, allow_inf_nan=False)]] | None = None
+    """hopmm's own too: one for each image."""
 
     # Refused, since an answer without them would not be what was asked for.
     n: Literal[1] | None = None

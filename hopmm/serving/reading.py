@@ -12,12 +12,15 @@ from PIL import Image
 
 from hopmm.errors import UserError, first_line
 from hopmm.limits import MAX_CHARACTERS
+from hopmm.media.frame import UnreadFrame
 from hopmm.media.images import read_frame
+from hopmm.media.loading import with_labels
 from hopmm.models import HoP
-from hopmm.readers.values import as_history, as_text
+from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, ImagePart, Message
 from hopmm.structures import Frame, PreparedBatch, Sample
+from hopmm.structures.prompt import Prompt
 
 IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
 
@@ -42,7 +45,7 @@ class RequestReader:
         with suppress(UserError):  # of a hint that needs its fields
             visual = model.embed_frames([Sample('?', [Frame.blank()], fields=model.example_fields)])
             grid = (visual.grids or [(1, 1)])[0]
-            self.least_frame_tokens = 1 if model.reducer else grid[0] * grid[1]
+            self.least_frame_tokens = 1 if model.reducer or visual.details else grid[0] * grid[1]
 
     def read(self, body: bytes) -> tuple[ChatRequest, Question]:
         request = ChatRequest.parse(body)
@@ -62,13 +65,22 @@ class RequestReader:
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
         _check_fields(request.fields)
-        blanks = [Frame.blank()] * len(urls)
-        outline = Sample(question, blanks, (), history, request.fields or {}, origin='the request')
-        self._check_length(outline, wanted)
+        fields = request.fields or {}
+        try:
+            labels = as_times(request.times), as_cameras(request.cameras)
+            blanks = with_labels([UnreadFrame.blank()] * len(urls), *labels)
+            outline = Sample(question, blanks, (), history, fields, origin='the request')
+            prompt = self.llm.encode(outline, with_answer=False)
+        except UserError as error:
+            raise ApiError(400, str(error)) from error
+        self._check_length(outline, prompt, wanted)
         frames = self.decode([_bytes_of(url, n) for n, url in enumerate(urls, start=1)])
         request.messages.clear()  # they are megabytes, and the request may wait long
-        sample = replace(outline, frames=frames)
-        return request, Question(sample, wanted, request.stop, self.prepare([sample]))
+        sample = replace(outline, frames=with_labels(frames, *labels))
+        try:
+            return request, Question(sample, wanted, request.stop, self.prepare([sample]))
+        except UserError as error:  # a base's processor may refuse a frame's shape
+            raise ApiError(400, str(error), 'invalid_image', 'messages') from error
 
     def check_count(self, frames: int) -> None:
         if frames > self.limits.max_frames:
@@ -92,12 +104,11 @@ class RequestReader:
                 raise _bad_image(number, first_line(error)) from error
         return frames
 
-    def _check_length(self, outline: Sample, new_tokens: int) -> None:
+    def _check_length(self, outline: Sample, prompt: Prompt, new_tokens: int) -> None:
         """Exact where all frames take as many tokens. Elsewhere the model's own check follows."""
         lengths = [self.least_frame_tokens] * len(outline.frames)
         try:
-            prompt = self.llm.encode(outline, with_answer=False).with_frames(lengths)
-            self.llm.check_length(outline, prompt, new_tokens)
+            self.llm.check_length(outline, prompt.with_frames(lengths), new_tokens)
         except UserError as error:
             raise ApiError(400, str(error), 'context_length_exceeded', 'messages') from error
 

@@ -1,5 +1,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ class Tokens:
     """For each row, the first of the rows that are copies of one another, if that is known."""
     losses: Mapping[str, Tensor] = field(default_factory=dict)
     """The part's own losses, each of shape (rows,), under the names in its `aux_loss_weights`."""
+    details: Sequence[Any] | None = None
+    """For each row, what the parts of a `base` need beside the values; or a hint's words."""
 
     def __post_init__(self) -> None:
         for name, loss in self.losses.items():
@@ -82,7 +85,9 @@ class Tokens:
         side = None if self.side is None else select_rows(self.side, rows)
         mask = derive(lambda mask: select_rows(mask, rows), self.mask)
         losses = {name: select_rows(loss, rows) for name, loss in self.losses.items()}
-        return Tokens(select_rows(self.values, rows), mask, grids, side, losses=losses)
+        details = None if self.details is None else [self.details[row] for row in rows]
+        values = select_rows(self.values, rows)
+        return Tokens(values, mask, grids, side, losses=losses, details=details)
 
     def off_grid(self) -> 'Tokens':
         """What lies behind the largest grid."""
@@ -91,7 +96,9 @@ class Tokens:
 
     def maps(self) -> Tensor:
         """The patches as (rows, width, grid height, grid width). The rows must share one grid."""
-        ((height, width),) = set(self.grids or ())
+        if not self.grids:
+            raise UserError("a part needs the frame's patches as a grid, and these form none")
+        ((height, width),) = set(self.grids)
         return self.values[:, : height * width].transpose(1, 2).unflatten(2, (height, width))
 
 

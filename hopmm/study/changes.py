@@ -34,7 +34,7 @@ def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str
 
 def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
     before, after = then['settings'], now['settings']
-    counted = ('pretrained', 'freeze', 'freeze_embeddings', 'max_new_tokens')
+    counted = ('pretrained', 'base', 'freeze', 'freeze_embeddings', 'max_new_tokens')
     skipped = _OF_NO_EFFECT + _OF_THE_TEST * (not is_tested)
     changes = changes_between(before, after, '', also=counted)
     if found := [text for key, text in changes.items() if not key.startswith(skipped)]:

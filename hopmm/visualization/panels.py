@@ -46,7 +46,8 @@ def draw_explanation(explanation: Explanation, frame: int = 0) -> Figure:
 def _panels(shown: FrameExplanation, picture: Image.Image) -> Iterator[_Panel]:
     heat = partial(_draw_heat, shown, picture)
     yield label_of(shown.frame) or 'Frame', partial(_draw_picture, picture)
-    for name, tokens in {'Encoder': shown.encoder, **shown.hint_maps}.items():
+    encoder = {} if shown.encoder is None else {'Encoder': shown.encoder}
+    for name, tokens in {**encoder, **shown.hint_maps}.items():
         colours = on_frame(principal_colours(tokens, shown.content), shown.content, picture.size)
         yield f'{name}: principal components', partial(_draw_picture, colours)
     for name, regions in shown.regions.items():
@@ -68,7 +69,8 @@ def _panels(shown: FrameExplanation, picture: Image.Image) -> Iterator[_Panel]:
         title = f"LLM's attention {name}: {attention.sum():.0%} on this frame"
         yield title, partial(heat, attention, top)
     if not shown.llm:
-        yield "LLM's attention", partial(_draw_note, "needs model.llm.attention='sdpa'")
+        needs = "needs model.llm.attention='sdpa',\nand a frame that is one tile"
+        yield "LLM's attention", partial(_draw_note, needs)
 
 
 def _draw_picture(picture: Image.Image | np.ndarray, axes: Axes) -> None:
@@ -118,13 +120,12 @@ def _draw_regions(picture: Image.Image, regions: Sequence[Region], axes: Axes) -
 
 def _draw_shares(shown: FrameExplanation, axes: Axes) -> None:
     """Means over the frame's patches, beside what an even spread over the tokens would give."""
-    inside = cells_in(shown.content, shown.encoder.shape)
     names, shares, even = [], [], []
     for layer, sources in shown.fusion.items():
         counts = {name: shown.token_counts.get(name, 0) for name in sources}
         for name, share in sources.items():
             names.append(plain(name if len(shown.fusion) == 1 else f'{layer}: {name}'))
-            shares.append(share[inside].mean())
+            shares.append(share[cells_in(shown.content, share.shape)].mean())
             even.append(counts[name] / max(sum(counts.values()), 1))
     places = range(len(names))
     axes.barh(places, shares, color='lightsteelblue')

@@ -1,4 +1,4 @@
-"""Opens an export: hopmm.json, model.safetensors, llm/ and parts/. It needs nothing else."""
+"""Opens an export: hopmm.json, model.safetensors, llm/ or base/, and parts/."""
 
 import json
 import re
@@ -64,6 +64,7 @@ def _placed(node: Any, folder: Path, where: str) -> Any:
             raise UserError(f'{folder} lacks {node}; copy the whole export')
         return str(folder.absolute() / node)
     names_code = key in ('type', '_scope_', 'attention') or 'attn_implementation' in key
-    if key in _NAMES_A_SOURCE or (names_code and not _REGISTERED_NAME.fullmatch(node)):
+    names_source = key in _NAMES_A_SOURCE or where == 'model.base'
+    if names_source or (names_code and not _REGISTERED_NAME.fullmatch(node)):
         raise UserError(f'{folder}: {where} is {node!r}, which is outside the export')
     return node

@@ -17,7 +17,7 @@ from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exported import is_export, read_manifest
-from hopmm.models.checkpoints.settings import added_parts, check_settings, modules_of
+from hopmm.models.checkpoints.settings import LORAS, added_parts, check_settings, modules_of
 from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
@@ -85,7 +85,9 @@ class Checkpoint:
     ) -> list[str]:
         """All that `load_into` checks and returns."""
         trained_cfg = self.meta.get('config', {}).get('model')
-        if is_export(self.folder) and (model_cfg or {}).get('llm') != trained_cfg['llm']:
+        if is_export(self.folder) and any(
+            (model_cfg or {}).get(key) != trained_cfg.get(key) for key in ('llm', 'base')
+        ):
             raise UserError(
                 f'{self.folder} is an export, and has its own config; give it as --model'
             )
@@ -101,6 +103,7 @@ class Checkpoint:
         parts = pretrained_parts(model)
         frozen = self.meta['frozen']
         left_out = tuple(f'{name}.' for name in [*frozen, *modules_of(new)])
+        new_loras = tuple(part.removesuffix('lora') for part in new if part in LORAS)
         lacking = [name for name in own if name not in stored]
         faults = {
             'the model has no place for': [name for name in stored if name not in own]
@@ -108,7 +111,7 @@ class Checkpoint:
             'it lacks': [
                 name
                 for name in lacking
-                if ('llm.lora' not in new if '.lora_' in name else not name.startswith(left_out))
+                if not name.startswith(new_loras if '.lora_' in name else left_out)
             ],
             'another shape in': shape_mismatches(stored, own),
             'it was trained with other frozen weights in': [

@@ -50,7 +50,7 @@ def load_peft_folder(path: str, model: nn.Module) -> None:
     ):
         raise UserError(f'{path} is a LoRA; set model.llm.lora={remedy}')
     own = {
-        name.removeprefix('model.').replace('.default.', '.'): weight
+        _BEFORE_THE_LAYERS.sub('', f'base_model.model.{name}').replace('.default.', '.'): weight
         for name, weight in lm.named_parameters()
         if '.lora_' in name
     }

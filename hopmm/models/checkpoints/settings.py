@@ -7,20 +7,22 @@ from typing import Any
 
 from hopmm.errors import HopmmWarning, UserError
 
-# They do not change what the weights compute. For `pretrained`, the fingerprint decides.
+# They do not change what the weights compute. For `pretrained` and `base`, the fingerprint decides.
 _HARMLESS = {
-    *('pretrained', 'max_new_tokens', 'max_length', 'allow_mismatch'),
+    *('pretrained', 'base', 'max_new_tokens', 'max_length', 'allow_mismatch'),
     *('freeze', 'freeze_embeddings', 'attention', 'recompute', 'fused', 'foreach'),
 }
+LORAS = ('llm.lora', 'encoder.lora')
 _HINT_ORDER = 'the order of model.hints'
 
 
 def added_parts(then: Mapping, now: Mapping) -> list[str]:
-    """Of `hints.NAME`, `fusion` and `llm.lora`, those that `now` has and `then` did not."""
+    """Of `hints.NAME`, `fusion` and `LORAS`, those that `now` has and `then` did not."""
 
     def parts(cfg: Mapping) -> list[str]:
         hints = {f'hints.{name}': hint for name, hint in (cfg.get('hints') or {}).items()}
-        others = {'fusion': cfg.get('fusion'), 'llm.lora': (cfg.get('llm') or {}).get('lora')}
+        loras = {name: (cfg.get(name.partition('.')[0]) or {}).get('lora') for name in LORAS}
+        others = {'fusion': cfg.get('fusion'), **loras}
         return [name for name, part in {**hints, **others}.items() if part is not None]
 
     return [name for name in parts(now) if name not in parts(then)]

@@ -32,7 +32,7 @@ class WordHint(Hint):
         texts = self.describe(features, context)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise UserError(f'{type(self).__name__}.describe must give a list of one text a frame')
-        return context.embed_texts(texts)
+        return replace(context.embed_texts(texts), details=texts)
 
 
 @HINTS.register_module()

@@ -1,6 +1,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.llms.greedy import continue_greedily
-from hopmm.models.llms.prompt import Prompt, PromptEncoder
+from hopmm.models.llms.prompt import Prompt, TextEncoder
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
+from hopmm.structures.transfer import on_host
 
 
 class DecodingState:
@@ -55,6 +57,22 @@ class LLM(nn.Module):
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         raise NotImplementedError
+
+    def add_words(self, visual: Tokens, words: Sequence[Tokens]) -> Tokens:
+        """Puts what each hint in words says behind the frames' tokens."""
+        return Tokens.join([visual, *words])
+
+    def full_prompts(
+        self, samples: Sequence[Sample], visual: Tokens, with_answer: bool
+    ) -> list[Prompt]:
+        """Each sample's prompt, with a slot for each real token of its frames."""
+        lengths, prompts = iter(on_host(visual.mask).sum(dim=1).tolist()), []
+        for index, sample in enumerate(samples):
+            prompt = samples.token_ids[index].prompt if isinstance(samples, PreparedBatch) else None
+            if prompt is None or bool(prompt.answer) != with_answer:
+                prompt = self.encode(sample, with_answer)
+            prompts.append(prompt.with_frames(list(islice(lengths, len(sample.frames)))))
+        return prompts
 
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         """The logits that predict the answers' tokens, end to end, and those tokens."""
@@ -107,7 +125,7 @@ class LLM(nn.Module):
         warnings.warn(message, HopmmWarning, stacklevel=2)
 
     @property
-    def prompt_encoder(self) -> PromptEncoder | None:
+    def prompt_encoder(self) -> TextEncoder | None:
         """For loader workers: what does `encode` and `tokenize` without the model, if anything."""
         return None
 

@@ -4,17 +4,30 @@ Ids, masks and indices are worked out on the host, so nothing here waits for the
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hopmm.compat.transformers_cache import stack_caches
 from hopmm.models.llms.kv_cache import Prefilled
 from hopmm.models.llms.packing import PADDING, SHARED, Pack, block_mask, pad_rows
 from hopmm.models.llms.prompt import FRAME, Prompt
 from hopmm.structures import Tokens
 from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
+
+
+class Spliced(NamedTuple):
+    """A batch of prompts with their frames in."""
+
+    inputs: dict[str, Any]
+    """The LM's arguments, bar the other two."""
+    mask: Tensor
+    """(B, T), True for real tokens."""
+    positions: Tensor
+    """(..., B, T) position ids."""
 
 
 @dataclass(frozen=True)
@@ -28,19 +41,21 @@ class Passes:
     needs_no_mask: bool
     """Whether it can go without a mask. transformers then takes any repeated position id for the
     start of another sequence."""
+    filler: int = 0
+    """A token that stands where the ids have no token of their own."""
 
     def learn_rows(self, prompts: Sequence[Prompt], visual: Tokens) -> Tensor:
         """(N, V): the logits of the N answer tokens, with a row for each sample."""
         # No token attends to padding on its right, so it needs no mask, and flash kernels can run.
         ids = pad_rows([prompt.ids + prompt.answer[:-1] for prompt in prompts], 'right')
-        inputs, positions, extras = self.splice(ids.masked_fill(ids == PADDING, 0), visual)
+        inputs, ones, positions = self.splice(ids.masked_fill(ids == PADDING, self.filler), visual)
         wanted = [
             (row, len(prompt.ids) - 1 + n)
             for row, prompt in enumerate(prompts)
             for n in range(len(prompt.answer))
         ]
-        mask = None if self.needs_no_mask else inputs.mask  # all ones
-        return self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)[0]
+        mask = None if self.needs_no_mask else ones
+        return self._run(inputs, mask, positions, wanted, use_cache=False)[0]
 
     def learn_packs(
         self, packs: Sequence[Pack], prompts: Sequence[Prompt], visual: Tokens
@@ -51,9 +66,9 @@ class Passes:
             for pack in packs
         ]
         frames = visual.take([row for pack in packs for row in pack.frames])
-        inputs, positions, extras = self.splice(pad_rows([p.start + p.ids for p in packs]), frames)
+        inputs, _, positions = self.splice(pad_rows([p.start + p.ids for p in packs]), frames)
         owners = self._to_device(pad_rows([[SHARED] * len(p.start) + p.owners for p in packs]))
-        mask = block_mask(owners, owners.shape[1], inputs.values.dtype)
+        mask = block_mask(owners, owners.shape[1], self.dtype)
         # Each suffix's position ids restart at the end of the shared prefix.
         back = [[0] * len(p.start) + [n - s for n, s in enumerate(p.steps, 1)] for p in packs]
         positions = positions - self._to_device(pad_rows(back).clamp(min=0))
@@ -62,22 +77,22 @@ class Passes:
             for sample, row, end in _ends_by_sample(packs, owners.shape[1])
             for column in range(end - len(prompts[sample].answer), end)
         ]
-        return self._run(inputs.values, mask, positions, wanted, use_cache=False, **extras)[0]
+        return self._run(inputs, mask, positions, wanted, use_cache=False)[0]
 
     def prefill_rows(self, prompts: Sequence[list[int]], visual: Tokens) -> Prefilled:
         """Each sample has a row of its own."""
-        inputs, positions, extras = self.splice(pad_rows(prompts), visual)
-        lasts = [(row, inputs.mask.shape[1] - 1) for row in range(len(prompts))]
-        mask = None if self.needs_no_mask and inputs.is_known_dense else inputs.mask
-        logits, cache = self._run(inputs.values, mask, positions, lasts, use_cache=True, **extras)
+        inputs, mask, positions = self.splice(pad_rows(prompts), visual)
+        lasts, is_real = [(row, mask.shape[1] - 1) for row in range(len(prompts))], on_host(mask)
+        needed = None if self.needs_no_mask and is_real.all() else mask
+        logits, cache = self._run(inputs, needed, positions, lasts, use_cache=True)
         return Prefilled(
             logits,
             cache,
             prompt_lengths=list(map(len, prompts)),
             positions=positions[..., -1],
-            owners=torch.where(on_host(inputs.mask), SHARED, PADDING),
+            owners=torch.where(is_real, SHARED, PADDING),
             members=[[row] for row in range(len(prompts))],
-            dtype=inputs.values.dtype,
+            dtype=self.dtype,
         )
 
     def prefill_packs(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
@@ -85,15 +100,15 @@ class Passes:
         frames = visual.take([row for pack in packs for row in pack.frames])
         # The prefixes run on their own, since only a plain causal mask gets the fastest kernels.
         prefixes = self.prefill_rows([pack.start for pack in packs], frames)
-        suffixes = self.embed(pad_rows([pack.ids for pack in packs]))  # (R, T, D)
+        suffixes = pad_rows([pack.ids for pack in packs])  # (R, T)
         steps = self._to_device(pad_rows([pack.steps for pack in packs]).clamp(min=0))
         positions = prefixes.positions[..., None] + steps
         owners = torch.cat([prefixes.owners, pad_rows([pack.owners for pack in packs])], dim=1)
-        mask = block_mask(self._to_device(owners), suffixes.shape[1], suffixes.dtype)
+        mask = block_mask(self._to_device(owners), suffixes.shape[1], self.dtype)
         ends = _ends_by_sample(packs, suffixes.shape[1])
         lasts = [(row, end - 1) for _, row, end in ends]
-        cached = {self.cache_name: prefixes.cache, 'use_cache': True}
-        logits, cache = self._run(suffixes, mask, positions, lasts, **cached)
+        inputs = self._continuing(prefixes.cache, self._to_device(self._filled(suffixes)))
+        logits, cache = self._run(inputs, mask, positions, lasts)
         last_rows, last_columns = self._to_device(lasts).unbind(1)
         return Prefilled(
             logits,
@@ -102,31 +117,71 @@ class Passes:
             positions=positions[..., last_rows, last_columns],
             owners=owners,
             members=[list(pack.rests) for pack in packs],
-            dtype=suffixes.dtype,
+            dtype=self.dtype,
+        )
+
+    def prefill_copies(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
+        """For an LM that takes no block mask: each question continues a copy of its clip's cache.
+
+        The questions run one by one, since padding after a prefix would enter a recurrent state or
+        a sliding window. Their caches are then joined, as if the rows had been padded on the left.
+        """
+        runs = {}
+        for pack in packs:
+            prefix = self.prefill_rows([pack.start], visual.take(pack.frames))
+            for sample, suffix in pack.rests.items():
+                positions = prefix.positions[..., None] + self._to_device(range(1, len(suffix) + 1))
+                inputs = self._continuing(deepcopy(prefix.cache), self._to_device([suffix]))
+                logits, cache = self._run(inputs, None, positions, [(0, len(suffix) - 1)])
+                runs[sample] = logits, cache, positions[..., -1], len(pack.start + suffix)
+        all_logits, caches, lasts, lengths = zip(*map(runs.__getitem__, sorted(runs)), strict=True)
+        return Prefilled(
+            torch.cat(all_logits),
+            stack_caches(caches, lengths),
+            prompt_lengths=list(lengths),
+            positions=torch.cat(lasts, dim=-1),
+            owners=pad_rows([[SHARED] * length for length in lengths]),
+            members=[[sample] for sample in sorted(runs)],
+            dtype=self.dtype,
         )
 
     def decode(self, cache: Any, ids: Tensor, mask: Tensor | None, positions: Tensor) -> Any:
         """From (R, S) ids on the device to (R, S, V) logits, and the cache that now has them."""
-        embeddings = self.lm.model.get_input_embeddings()(ids)
-        cached = {self.cache_name: cache, 'use_cache': True}
-        output = self._call(embeddings, mask, positions, **cached)
+        output = self._call(self._continuing(cache, ids), mask, positions)
         return output.logits, output[self.cache_name]
 
-    def splice(self, ids: Tensor, visual: Tokens) -> tuple[Tokens, Tensor, dict]:
-        """From (B, T) ids on the host to embeddings with the frames in, and what `place` gives."""
+    def splice(self, ids: Tensor, visual: Tokens) -> Spliced:
+        """From (B, T) ids on the host, in which `FRAME` marks the slots of `visual`'s tokens."""
         text, is_frame, device = self.embed(ids), ids == FRAME, self.lm.model.device
         frames = select_masked(visual.values, on_host(visual.mask)).to(text.dtype)
-        slots = self._to_device(is_frame.nonzero()).unbind(1)
-        inputs = Tokens(text.index_put(slots, frames), mirrored(ids != PADDING, device))
-        return inputs, *self.place(inputs.mask, mirrored(is_frame, device), visual)
+        slots, mask = (
+            self._to_device(is_frame.nonzero()).unbind(1),
+            mirrored(ids != PADDING, device),
+        )
+        positions, extras = self.place(mask, mirrored(is_frame, device), visual)
+        return Spliced({'inputs_embeds': text.index_put(slots, frames), **extras}, mask, positions)
+
+    def text_inputs(self, ids: Tensor) -> dict[str, Any]:
+        """The LM's arguments for ids on the device, among which there is no frame."""
+        return {'inputs_embeds': self.lm.model.get_input_embeddings()(ids)}
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Ids on the host. `PADDING` and `FRAME` get token 0's embedding."""
-        return self.lm.model.get_input_embeddings()(self._to_device(ids.clamp(min=0)))
+        """Ids on the host. `PADDING` and `FRAME` get the filler's embedding."""
+        return self.lm.model.get_input_embeddings()(self._to_device(self._filled(ids)))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.lm.model.get_input_embeddings().weight.dtype
+
+    def _filled(self, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids < 0, self.filler)
+
+    def _continuing(self, cache: Any, ids: Tensor) -> dict[str, Any]:
+        return {**self.text_inputs(ids), self.cache_name: cache, 'use_cache': True}
 
     def _run(
         self,
-        embeddings: Tensor,
+        inputs: dict[str, Any],
         mask: Tensor | None,
         positions: Tensor,
         wanted: Sequence[tuple[int, int]],
@@ -137,16 +192,13 @@ class Passes:
         # A hook, not a call of the head: some models scale or cap their logits after it.
         head = self.lm.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0][index][None]):
-            output = self._call(embeddings, mask, positions, **options)
+            output = self._call(inputs | options, mask, positions)
         return output.logits[0], output.get(self.cache_name)
 
-    def _call(
-        self, embeddings: Tensor, mask: Tensor | None, positions: Tensor, **options: Any
-    ) -> Any:
+    def _call(self, inputs: dict[str, Any], mask: Tensor | None, positions: Tensor) -> Any:
         mask = mask.long() if mask is not None and mask.ndim == 2 else mask
-        if self.takes_positions:
-            options['position_ids'] = positions
-        return self.lm(inputs_embeds=embeddings, attention_mask=mask, **options)
+        placed = {'position_ids': positions} if self.takes_positions else {}
+        return self.lm(**inputs, attention_mask=mask, **placed)
 
     def _to_device(self, data: Tensor | Sequence) -> Tensor:
         return to_device(data, self.lm.model.device)

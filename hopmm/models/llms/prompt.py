@@ -1,71 +1,66 @@
 """From a sample to token ids, with users' text kept as text."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.templates import Template
 from hopmm.structures import Sample
 from hopmm.structures.prompt import FRAME, Prompt
 
-_Pieces = list[str | int | None]  # text, a finished id, or None to cut the text at that point
+Pieces = list[str | int | None]
+"""Text, a finished id, or None to cut the text at that point."""
 
 
-class PromptEncoder:
-    def __init__(self, tokenizer: Any, template: Template) -> None:
+class TextEncoder:
+    """Tokenizes a prompt so that users' text in it never becomes a control token.
+
+    Args:
+        controls: The tokens that count as such, beside the tokenizer's special ones.
+    """
+
+    stop_id: int
+    """It ends an answer in training."""
+    stop_ids: set[int]
+    """Any of them ends a generated one."""
+
+    def __init__(self, tokenizer: Any, controls: Collection[str]) -> None:
         self.tokenizer = tokenizer
-        self.template = template
-        self.stop = template.stop or tokenizer.eos_token
-        stop_ids = self._encode(self.stop or '')
-        if len(stop_ids) != 1:
-            raise UserError(f'the tokenizer has no stop token {self.stop!r}; set `template`')
-        self.stop_id = stop_ids[0]
-        added = tokenizer.added_tokens_decoder
-        others = {
-            number for number, token in added.items() if token.content in template.other_stops
-        }
-        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *others}
-        special = {token.content for token in added.values() if token.special} | {self.stop}
-        longest_first = sorted(special, key=len, reverse=True)
+        added = tokenizer.added_tokens_decoder.values()
+        self._controls = {token.content for token in added if token.special} | set(controls)
+        longest_first = sorted(self._controls, key=len, reverse=True)
         self._special = re.compile(f'({"|".join(map(re.escape, longest_first))})')
-        # Legacy SentencePiece tokenizers, such as llava-hf's, put a word-start mark after every
-        # special token. It belongs only at the start of a sequence.
-        adds_marks = self._encode(f'{self.stop}a')[1:] != self._encode_continuation('a')
-        self._adds_mark_after = special - {tokenizer.bos_token} if adds_marks else set()
-        self._strips_after = {token.content for token in added.values() if token.rstrip}
 
     def tokenize(self, text: str) -> list[int]:
         return self._join(self._quote(text))
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
-        template, bos = self.template, self.tokenizer.bos_token_id
-        pieces: _Pieces = [bos] if template.bos and bos is not None else []
-        pieces.append(template.start)
-        frame: _Pieces = [template.before_frame, FRAME, template.after_frame]
-        pieces += frame * len(sample.frames) or [template.without_frames]
-        for question, answer in sample.history:
-            pieces += [*self._quote(question), template.ask, template.before_answer]
-            pieces += [*self._quote(answer), self.stop, template.next_turn]
-        pieces += [*self._quote(sample.question), template.ask]
+        raise NotImplementedError
+
+    def _prompt(
+        self, pieces: Pieces, before_answer: str, sample: Sample, with_answer: bool
+    ) -> Prompt:
         ids = self._join(pieces)
         if not with_answer:
             return Prompt(ids, [])
         if not sample.references:
             raise UserError(f'{sample.origin}: no answer to learn')
-        reply: _Pieces = [template.before_answer, *self._quote(sample.references[0])]
+        reply: Pieces = [before_answer, *self._quote(sample.references[0])]
         # In context where possible: alone, SentencePiece would put a space of its own in front.
         whole = self._join(pieces + reply)
         answer_ids = whole[len(ids) :] if whole[: len(ids)] == ids else self._join(reply)
         return Prompt(ids, [*answer_ids, self.stop_id])
 
-    def _quote(self, text: str) -> _Pieces:
+    def _quote(self, text: str) -> Pieces:
         """Cuts through each special token's name, so that the tokenizer never sees it whole."""
-        pieces: _Pieces = []
+        pieces: Pieces = []
         for index, part in enumerate(self._special.split(text)):
             pieces += [part[:1], None, part[1:]] if index % 2 else [part]
         return pieces
 
-    def _join(self, pieces: _Pieces) -> list[int]:
+    def _join(self, pieces: Pieces) -> list[int]:
         """Neighbouring text is tokenized as one string, as the model saw it in training."""
         ids: list[int] = []
         text, follows_cut = '', False
@@ -81,6 +76,57 @@ class PromptEncoder:
         return ids
 
     def _split_at_marks(self, text: str) -> list[str]:
+        return [text]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts in front of a string."""
+        anchor, anchored = self._encode('\n'), self._encode(f'\n{text}')
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+class PromptEncoder(TextEncoder):
+    """Lays a sample out by a `Template`."""
+
+    def __init__(
+        self, tokenizer: Any, template: Template, labels: FrameLabels | None = None
+    ) -> None:
+        self.template, self.labels = template, labels
+        self.stop = template.stop or tokenizer.eos_token
+        super().__init__(tokenizer, [self.stop] if self.stop else [])
+        stop_ids = self._encode(self.stop or '')
+        if len(stop_ids) != 1:
+            raise UserError(f'the tokenizer has no stop token {self.stop!r}; set `template`')
+        self.stop_id = stop_ids[0]
+        added = tokenizer.added_tokens_decoder
+        others = {
+            number for number, token in added.items() if token.content in template.other_stops
+        }
+        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *others}
+        # Legacy SentencePiece tokenizers, such as llava-hf's, put a word-start mark after every
+        # special token. It belongs only at the start of a sequence.
+        adds_marks = self._encode(f'{self.stop}a')[1:] != self._encode_continuation('a')
+        self._adds_mark_after = self._controls - {tokenizer.bos_token} if adds_marks else set()
+        self._strips_after = {token.content for token in added.values() if token.rstrip}
+
+    def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        template, bos = self.template, self.tokenizer.bos_token_id
+        pieces: Pieces = [bos] if template.bos and bos is not None else []
+        pieces.append(template.start)
+        labels = self.labels(sample) if self.labels else [''] * len(sample.frames)
+        if not labels or labels[0]:  # the turn starts with text
+            pieces.append(template.without_frames)
+        for label in labels:
+            pieces += [*self._quote(label), template.before_frame, FRAME, template.after_frame]
+        for question, answer in sample.history:
+            pieces += [*self._quote(question), template.ask, template.before_answer]
+            pieces += [*self._quote(answer), self.stop, template.next_turn]
+        pieces += [*self._quote(sample.question), template.ask]
+        return self._prompt(pieces, template.before_answer, sample, with_answer)
+
+    def _split_at_marks(self, text: str) -> list[str]:
         """Splits after each special token to which the tokenizer would add a word-start mark."""
         parts, previous = [''], ''
         for part in self._special.split(text):
@@ -90,11 +136,3 @@ class PromptEncoder:
                 parts[-1] += part
             previous = part
         return parts
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts in front of a string."""
-        anchor, anchored = self._encode('\n'), self._encode(f'\n{text}')
-        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self._encode(text)
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

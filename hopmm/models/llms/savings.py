@@ -20,11 +20,11 @@ def lora_config(settings: Mapping) -> Any:
         raise UserError(f'lora: {first_line(error)}') from error
 
 
-def add_lora(lm: nn.Module, config: Any) -> None:
+def add_lora(lm: nn.Module, config: Any, part: str = 'llm') -> None:
     try:
         import_extra('peft', 'lora', 'lora').inject_adapter_in_model(config, lm)
     except (ImportError, ValueError) as error:
-        raise UserError(f'model.llm.lora: {first_line(error)}') from error
+        raise UserError(f'model.{part}.lora: {first_line(error)}') from error
     for weight in lm.parameters():
         if weight.requires_grad:  # peft gives them the base's dtype, and bf16 loses small updates
             weight.data = weight.data.float()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.models.families import family_of
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,11 @@ TEMPLATES = {
         bos=True, start='USER: ', ask=' ASSISTANT:', stop='</s>', next_turn='\n<s>USER: '
     ),
 }
-_BY_MODEL_TYPE = {'idefics3': 'smolvlm', 'smolvlm': 'smolvlm', 'llava': 'vicuna_v1'}
 
 
 def choose_template(choice: str | Mapping | None, model_type: str, tokenizer: Any) -> Template:
     """By default: the base model's own, else the tokenizer's chat template, else `plain`."""
-    choice = choice or _BY_MODEL_TYPE.get(model_type)
+    choice = choice or family_of(model_type).template
     if choice is None:
         return _from_chat_template(tokenizer) if tokenizer.chat_template else TEMPLATES['plain']
     if isinstance(choice, Mapping):

@@ -19,6 +19,8 @@ LLAVA = 'llava-hf/llava-1.5-7b-hf'
 CLIP = 'openai/clip-vit-large-patch14-336'
 QWEN3_VL = 'Qwen/Qwen3-VL-2B-Instruct'
 
+USE_BASE = 'give it as `model.base`, as in: hopmm train custom --cfg-options model.base=NAME'
+
 _WEIGHT_FILES = ('.pth', '.pt', '.bin', '.safetensors')
 
 
@@ -74,8 +76,10 @@ def read_architecture(
                 f'{source} has its mm_vision_tower at {config.mm_vision_tower}, which cannot be '
                 'read; name that CLIP as `pretrained`, or as `architecture` if these files hold it'
             ) from error
-    config = getattr(config, section, config) if section else config
+    whole, config = config, getattr(config, section, config) if section else config
     if not config.model_type.startswith(families):
+        if section and hasattr(whole, 'image_token_id'):
+            raise UserError(f'{source} is a {whole.model_type} model; {USE_BASE}')
         raise UserError(
             f'{source} holds a {config.model_type} model, not {families[0]}; set `pretrained` too '
             '(to swap a type, add _delete_=True)'
@@ -107,5 +111,5 @@ def reading(source: str) -> Iterator[None]:
             raise UserError(f'cannot read the model in {source}: {first_line(error)}') from error
         raise DownloadError(
             f'cannot download {source}: check the name and the network, or give a local folder '
-            f'as `pretrained` ({first_line(error)})'
+            f'in its place ({first_line(error)})'
         ) from error

@@ -1,0 +1,9 @@
+# HoP on any VLM with LoRA, on your own table. Name another as model.base.
+_base_ = '../baselines/custom.py'
+
+model = dict(
+    hints=dict(
+        affinity=dict(type='DINOv2Affinity'),
+        semantic=dict(type='Mask2FormerSemantic', top_k=16),
+        question=dict(type='LLMQuestion')),
+    fusion=dict(type='JointCrossAttention'))

@@ -1,0 +1,190 @@
+"""Compares a `base` in hopmm with transformers' own processor, chat template and model."""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from hopmm.compat.transformers_logs import quiet_transformers
+from hopmm.datasets.toy import Scene, draw_scene
+from hopmm.errors import UserError, first_line
+from hopmm.evaluation.tables import as_columns
+from hopmm.models.vlm import Base
+from hopmm.models.vlm.prompt import close_reasoning
+from hopmm.runtime import build_model
+from hopmm.runtime.building import default_device
+from hopmm.structures import Frame, Sample
+
+_TOKENS = 6
+_TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}
+_FUSED = dict(
+    hints=dict(question=dict(type='LLMQuestion')),
+    fusion=dict(type='JointCrossAttention', num_heads=1),
+)
+
+
+class Reference(NamedTuple):
+    """transformers' greedy answer to one sample."""
+
+    tokens: Tensor
+    """(T,)"""
+    logits: Tensor
+    """(T, V)"""
+
+
+@dataclass(frozen=True)
+class BaseReport:
+    title: str
+    differences: dict[str, float]
+    """For each case, the largest norm of the logits' difference, as a share of their own."""
+    tolerance: float
+    features: dict[str, str]
+
+    @property
+    def agrees(self) -> bool:
+        return all(difference <= self.tolerance for difference in self.differences.values())
+
+    def __str__(self) -> str:
+        rows = [
+            [case, 'agrees' if difference <= self.tolerance else 'DIFFERS', f'{difference:.1e}']
+            for case, difference in self.differences.items()
+        ]
+        table = as_columns([['Against transformers', '', 'Relative difference'], *rows])
+        features = '\n'.join(f'{name}: {state}' for name, state in self.features.items())
+        verdict = 'It works as a base.' if self.agrees else 'Do not use it as a base: it differs.'
+        return '\n\n'.join([self.title, table, features, verdict])
+
+
+@torch.no_grad()
+def check_base(
+    name: str, processor: Mapping | None = None, device: str | None = None, precision: str = 'fp32'
+) -> BaseReport:
+    """Answers a few questions about toy scenes both ways, with one model in memory at a time.
+
+    Args:
+        name, processor: As `model.base` and `model.processor`.
+        precision: `fp32`, which tells small faults from rounding, or `bf16` for a large model.
+    """
+    if precision not in _TOLERANCE:
+        raise UserError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
+    place, cases = torch.device(device) if device else default_device(), _cases()
+    cfg = {'type': 'HoP', 'base': name, 'processor': processor}
+
+    def build(**more: Any) -> Any:
+        gc.collect()
+        return build_model(cfg | more, place, precision, for_training=False).eval()
+
+    base = Base(name, processor)
+    peer = base.load(torch.float32 if precision == 'fp32' else torch.bfloat16).to(place)
+    samples = {sample.origin: sample for batch in cases.values() for sample in batch}
+    expected = {origin: _reference(base, peer, sample) for origin, sample in samples.items()}
+    del peer
+
+    model = build()
+    differences = {case: _answering(model, batch, expected) for case, batch in cases.items()}
+    differences['Training'] = _training(model, list(samples.values()), expected)
+    features = dict(_features(model))
+    del model
+    try:
+        fused = _answering(build(**_FUSED), cases['One frame'], expected)
+        differences['A new fusion'], features['Fused hints'] = fused, 'on'
+    except UserError as error:
+        features['Fused hints'] = f'off: {first_line(error)}'
+    known = 'a known family' if base.is_known else 'an unknown family'
+    title = f'{name}: {base.config.model_type}, {known}; {precision} on {place}'
+    return BaseReport(title, differences, _TOLERANCE[precision], features)
+
+
+def _cases() -> dict[str, list[Sample]]:
+    scene = Scene(light='red', has_car=True, pedestrian_side='left')
+    wide, tall = (
+        Frame(np.asarray(draw_scene(scene, Random(seed))[0].resize(size)))
+        for seed, size in enumerate([(640, 240), (160, 400)])
+    )
+    one = Sample('What is in the picture?', [wide])
+    two = Sample('Is it safe to go?', [wide, tall])
+    none = Sample('What does a red light mean?')
+    history = replace(one, question='Why?', history=[('May I go?', 'No, wait.')])
+    other = replace(two, question='How do the two pictures differ from each other?')
+    one, two, none, history, other = (
+        replace(sample, origin=f'check {number}')
+        for number, sample in enumerate([one, two, none, history, other], start=1)
+    )
+    return {
+        'One frame': [one],
+        'Frames of two sizes': [two],
+        'No frame': [none],
+        'With history': [history],
+        'In a batch': [one, two, none],
+        'Questions that share a clip': [two, one, other, history],
+    }
+
+
+def _reference(base: Base, peer: Any, sample: Sample) -> Reference:
+    texts = [*(text for turn in sample.history for text in turn), sample.question]
+    messages = [
+        {'role': ('user', 'assistant')[number % 2], 'content': [{'type': 'text', 'text': text}]}
+        for number, text in enumerate(texts)
+    ]
+    messages[0]['content'] = [*[{'type': 'image'}] * len(sample.frames), *messages[0]['content']]
+    processor, images = base.processor, [Image.fromarray(frame.pixels) for frame in sample.frames]
+    with quiet_transformers():
+        text = processor.apply_chat_template(
+            messages, add_generation_prompt=True, enable_thinking=False
+        )
+        text = close_reasoning(text, base.reasoning_tokens)
+        has_bos = processor.tokenizer.bos_token and text.startswith(processor.tokenizer.bos_token)
+        inputs = processor(
+            images=[images] if images else None,
+            text=[text],
+            add_special_tokens=not has_bos,
+            return_tensors='pt',
+            **base.frames.options,
+        )
+        peer.generation_config = transformers.GenerationConfig(
+            max_new_tokens=_TOKENS, output_logits=True, return_dict_in_generate=True
+        )
+        output = peer.generate(**inputs.to(peer.device, dtype=peer.dtype))
+    return Reference(output.sequences[0, -len(output.logits) :], torch.cat(output.logits))
+
+
+def _answering(model: Any, batch: Sequence[Sample], expected: Mapping[str, Reference]) -> float:
+    """Decodes along transformers' tokens, so that a near tie does not end the comparison."""
+    tokens, logits = map(torch.stack, zip(*(expected[each.origin] for each in batch), strict=True))
+    with model.autocast():
+        first, state = model.llm.prefill(batch, model.embed_frames(batch), _TOKENS)
+        steps = [first, *(model.llm.step(state, column) for column in tokens.T[:-1])]
+    return _difference(torch.stack(steps, dim=1), logits)
+
+
+def _training(model: Any, batch: Sequence[Sample], expected: Mapping[str, Reference]) -> float:
+    """Of the logits that predict each answer's first token."""
+    answered = [replace(sample, references=['Yes.']) for sample in batch]
+    rows = model(answered).split([model.count_answer_tokens([each]) for each in answered])
+    firsts = torch.stack([expected[each.origin].logits[0] for each in batch])
+    return _difference(torch.stack([row[0] for row in rows]), firsts)
+
+
+def _difference(logits: Tensor, expected: Tensor) -> float:
+    return float(((logits.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def _features(model: Any) -> Iterator[tuple[str, str]]:
+    llm, base = model.llm, model.llm.base
+    layout = base.frames.layout(Frame(np.zeros((900, 1600, 3), np.uint8)))
+    yield 'Tokens for a lone frame of 1600 x 900', str(layout.image_tokens)
+    shares = llm.packs or llm.copies_prefix
+    yield 'One prefill for the questions about a clip', 'on' if shares else 'off: a row for each'
+    yield 'Packing them in training', 'on' if llm.packs else 'off: a row for each'
+    yield 'Training the projector', 'on' if base.is_split else 'only with a fusion or the tower'
+    yield 'Patch grid, for pictures and Efficient HoP', 'off' if layout.patch_grid is None else 'on'
+    if base.reasoning_tokens:
+        yield 'Reasoning', 'off, unless model.llm.thinking=True'
+    yield 'Hints in words', 'on'

@@ -1,0 +1,192 @@
+"""What all LLMs that hold a model of transformers have in common."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from hopmm.compat.cpu_few_rows import fast_on_few_rows
+from hopmm.compat.transformers_cache import can_decode_statically, kv_cache_name
+from hopmm.errors import UserError, first_line
+from hopmm.models.families import family_of
+from hopmm.models.llms.base import LLM
+from hopmm.models.llms.compiled_step import CompiledStep
+from hopmm.models.llms.kv_cache import CacheState, FixedRows, OwnRows, SharedRows
+from hopmm.models.llms.packing import PADDING, find_packs, pad_rows
+from hopmm.models.llms.passes import Passes
+from hopmm.models.llms.prompt import FRAME, Prompt, TextEncoder
+from hopmm.models.llms.savings import add_lora, lora_config, quantize_nf4, recompute_activations
+from hopmm.structures import PreparedBatch, Sample, Tokens
+from hopmm.structures.transfer import mirrored, to_device
+
+
+class TransformersLM(LLM):
+    """A subclass calls `_set_up` with the `Backbone`, and sets `tokenizer` and `prompts`."""
+
+    tokenizer: Any
+    prompts: TextEncoder
+
+    def _set_up(
+        self,
+        lm: Any,
+        max_length: int | None,
+        lora: Mapping | None,
+        quantize: str | None,
+        recompute: bool,
+    ) -> None:
+        self.lm, model_class = lm, type(lm.model)
+        self.lora = None if lora is None else lora_config(lora)
+        self.quantize, self.recompute, self._is_prepared = quantize, recompute, False
+        self.width = lm.model.get_input_embeddings().embedding_dim
+        self.max_length = max_length or getattr(self.text_config, 'max_position_embeddings', None)
+        self._cache_name = kv_cache_name(model_class, self.text_config)
+        self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
+        self.compiled_step: CompiledStep | None = None
+
+    @property
+    def text_config(self) -> Any:
+        return self.lm.model.config.get_text_config()
+
+    @property
+    def packs(self) -> bool:
+        """Whether the questions about one clip share a sequence. See `Family.packs`."""
+        config = self.text_config
+        return (
+            family_of(config.model_type).packs
+            and config._attn_implementation in ('sdpa', 'eager')
+            and not getattr(config, 'use_sliding_window', False)
+        )
+
+    @property
+    def copies_prefix(self) -> bool:
+        """Whether, without packing, they still share their prefill. See `Family.copies_prefix`."""
+        return False
+
+    def prepare(self) -> None:
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        if self.quantize == 'nf4' and self.lm.model.device.type != 'meta':
+            quantize_nf4(self.lm.model, self.layers)
+        if self.lora is not None:
+            add_lora(self.lm.model, self.lora)
+        if self.recompute:
+            recompute_activations(self.layers)
+
+    def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
+        """The positions of a padded batch, and any further inputs of the LM's first pass over it.
+
+        Args:
+            mask, is_frame: (B, T). The second is True where `visual`'s real tokens go.
+                `on_host` gives either without reading the device.
+        """
+        return (mask.cumsum(1) - 1).clamp(min=0), {}
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.prompts.tokenize(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def is_stop_token(self, token: int) -> bool:
+        return token in self.prompts.stop_ids
+
+    @property
+    def prompt_encoder(self) -> TextEncoder | None:
+        return self.prompts if self._inherits('encode') and self._inherits('tokenize') else None
+
+    @property
+    def lm_passes(self) -> Passes:
+        needs_no_mask = self.packs and self._inherits('place')
+        return Passes(self.lm, self.place, self._cache_name, self._takes_positions, needs_no_mask)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
+        return ''.join(
+            '<frame>' * len(r) if frame else self.tokenizer.decode(r) for frame, r in runs
+        )
+
+    def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        return self.prompts.encode(sample, with_answer)
+
+    def embed_texts(self, texts: Sequence[str]) -> Tokens:
+        return self._embed_ids([self.tokenize(text) for text in texts])
+
+    def embed_questions(self, batch: PreparedBatch) -> Tokens:
+        rows = [ids.question for ids in batch.token_ids if ids.question is not None]
+        is_prepared = len(rows) == len(batch) and self._inherits('embed_texts')
+        return self._embed_ids(rows) if is_prepared else super().embed_questions(batch)
+
+    def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
+        prompts = self._prompts(samples, visual, new_tokens=0)
+        targets = to_device([token for p in prompts for token in p.answer], self.lm.model.device)
+        if self.packs and (packs := find_packs(samples, [p.ids for p in prompts], visual)):
+            return self.lm_passes.learn_packs(packs, prompts, visual), targets
+        return self.lm_passes.learn_rows(prompts, visual), targets
+
+    @torch.no_grad()
+    def prefill(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> tuple[Tensor, CacheState]:
+        rows = [prompt.ids for prompt in self._prompts(samples, visual, max_new_tokens)]
+        packs = find_packs(samples, rows, visual) if self.packs or self.copies_prefix else None
+        if not packs:
+            prefilled = self.lm_passes.prefill_rows(rows, visual)
+        elif self.packs:
+            prefilled = self.lm_passes.prefill_packs(packs, visual)
+        else:
+            prefilled = self.lm_passes.prefill_copies(packs, visual)
+        # FSDP's hooks on each layer would cut the graph to pieces.
+        if self.compiled_step and not any(isinstance(each, FSDPModule) for each in self.layers):
+            return prefilled.logits, self.compiled_step.start(prefilled, max_new_tokens)
+        state_class = SharedRows if packs and self.packs else OwnRows
+        return prefilled.logits, state_class(prefilled, max_new_tokens)
+
+    @torch.no_grad()
+    def step(self, state: Any, tokens: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        if keep is not None:
+            state.keep(keep)
+        if self.compiled_step and isinstance(state, FixedRows):
+            return self.compiled_step(self.lm_passes, state, tokens)
+        with fast_on_few_rows(self.lm, tokens.device):
+            logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
+        return state.by_sample(logits)
+
+    def compile_step(self, options: Mapping[str, Any]) -> None:
+        if self.packs and can_decode_statically(type(self.lm.model)):
+            self.compiled_step = CompiledStep(self.text_config, options)
+        else:
+            super().compile_step(options)
+
+    def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
+        rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
+        inputs, mask, positions = self.lm_passes.splice(pad_rows(rows), visual)
+        placed = {'position_ids': positions} if self._takes_positions else {}
+        return {**inputs, 'attention_mask': mask.long(), **placed}
+
+    def _inherits(self, method: str) -> bool:
+        return getattr(getattr(self, method), '__func__', None) is getattr(TransformersLM, method)
+
+    def _embed_ids(self, rows: Sequence[list[int]]) -> Tokens:
+        ids = pad_rows(rows)
+        return Tokens(self.lm_passes.embed(ids), mirrored(ids != PADDING, self.lm.model.device))
+
+    def _prompts(self, samples: Sequence[Sample], visual: Tokens, new_tokens: int) -> list[Prompt]:
+        prompts = self.full_prompts(samples, visual, with_answer=new_tokens == 0)
+        for sample, prompt in zip(samples, prompts, strict=True):
+            self.check_length(sample, prompt, new_tokens)
+        return prompts
+
+
+@contextmanager
+def building_an_lm(attention: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
+        raise UserError(f'{first_line(error)}{remedy}') from error

@@ -1,0 +1,105 @@
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hopmm.errors import UserError
+from hopmm.models.adapters import Adapter
+from hopmm.models.vlm.base import Base
+from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
+from hopmm.models.vlm.parts import BasePart, graph_anchor, keep_image_side
+from hopmm.models.vlm.tower import Replay, Tower, Unreachable
+from hopmm.registry import ADAPTERS
+from hopmm.structures import Tokens
+from hopmm.structures.transfer import derive, mirrored, to_device
+
+
+@ADAPTERS.register_module()
+class VLMAdapter(Adapter):
+    """All that a `base` does between its tower's blocks and its language model.
+
+    For an unknown family without a fusion, the encoder has done that, and this part is empty.
+
+    Args:
+        pretrained: Set from `model.base`.
+        freeze: Keeps the projector as it is.
+    """
+
+    def __init__(
+        self,
+        pretrained: Base | str | Mapping,
+        visual_width: int,
+        text_width: int,
+        off_grid_tokens: bool = False,
+        freeze: bool = False,
+    ) -> None:
+        super().__init__()
+        base, self.freeze, self._is_checked = Base.of(pretrained), freeze, False
+        self.projector = BasePart(base, self._cut) if base.is_split else None
+        self.off_grid = nn.Linear(visual_width, text_width) if off_grid_tokens else None
+
+    def forward(self, visual: Tokens) -> Tokens:
+        if self.projector is None:
+            return visual
+        self.projector.require_loaded()
+        frames: Sequence[Any] = visual.details or ()
+        tokens, sides, forms = zip(
+            *(self._project(self.projector.model, visual, row) for row in range(len(frames))),
+            strict=True,
+        )
+        values = pad_sequence(list(tokens), batch_first=True) + graph_anchor(self.projector)
+        counts = torch.tensor(list(map(len, tokens)))
+        grids = list(map(_token_grid, frames))
+        projected = Tokens(
+            values,
+            mirrored(torch.arange(values.shape[1]) < counts[:, None], values.device),
+            [grid for grid in grids if grid] if all(grids) else None,
+            None if sides[0] is None else pad_sequence(list(sides), batch_first=True),
+            details=[
+                FrameDetails(f.layout, form=form) for f, form in zip(frames, forms, strict=True)
+            ],
+        )
+        if self.off_grid is None:
+            return projected
+        start = max(len(frame.order) for frame in frames)
+        mask = derive(lambda mask: mask[:, start:], visual.mask)
+        return Tokens.join([projected, Tokens(self.off_grid(visual.values[:, start:]), mask)])
+
+    def _project(self, model: Any, visual: Tokens, row: int) -> tuple[Tensor, Tensor | None, Form]:
+        frame, device = (visual.details or ())[row], visual.values.device
+        count, as_in_tower = len(frame.order), to_device(frame.order.argsort(), device)
+        deeper = [] if visual.side is None else visual.side[row, :count].unbind(1)
+        taps = [tap[as_in_tower] for tap in (*deeper, visual.values[row, :count] * frame.scale)]
+        output = self._replay.image_features(model, frame.layout.inputs_on(device), taps)
+        tokens, side, form = flatten_features(output)
+        if len(tokens) != frame.layout.image_tokens:
+            raise UserError(
+                f'the base makes {len(tokens)} tokens of a frame, and its processor leaves room '
+                f'for {frame.layout.image_tokens}; check model.processor'
+            )
+        if not self._is_checked and taps[-1].isfinite().all() and tokens.isnan().any():
+            raise Unreachable(model, "its projector reads more than the tower's last blocks")
+        self._is_checked = True
+        return tokens, side, form
+
+    def _cut(self, model: Any) -> None:
+        keep_image_side(model)
+        tower = Tower.of(model)
+        model.requires_grad_(not self.freeze)
+        tower.module.requires_grad_(False)
+        for merger in tower.mergers():
+            merger.requires_grad_(not self.freeze)
+        self._replay = Replay(tower)
+
+
+def _token_grid(frame: Any) -> tuple[int, int] | None:
+    """Where the frame is one tile, its tokens are squares of its patches."""
+    grid, tokens = frame.layout.patch_grid, frame.layout.image_tokens
+    if grid is None or len(frame.order) >= 2 * grid.numel():
+        return None
+    side = math.isqrt(grid.numel() // tokens)
+    is_square = side**2 * tokens == grid.numel()
+    return (grid.shape[0] // side, grid.shape[1] // side) if is_square else None

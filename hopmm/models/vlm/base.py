@@ -1,0 +1,161 @@
+"""What the three parts of one base share: its config, its processor and its files."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+
+from hopmm.compat.transformers_files import IS_VERSION_4
+from hopmm.compat.transformers_logs import quiet_transformers
+from hopmm.config.components import check_keys
+from hopmm.errors import UserError, first_line, some_of
+from hopmm.models.families import Family, family_of
+from hopmm.models.pretrained.hub import read_config, reading
+from hopmm.models.vlm.frames import FrameProcessor
+from hopmm.models.vlm.twins import stand_in_processor
+
+
+class Base:
+    """A VLM of transformers, before its weights are loaded.
+
+    Args:
+        base: A hub name or a folder. For random weights, a dict with the model's config as
+            `architecture`, and as `tokenizer` the model whose processor it takes, if any.
+        processor: Options of its image processor.
+        is_fused: Whether hints are to be fused into its patches.
+    """
+
+    def __init__(
+        self, base: str | Mapping, processor: Mapping | None = None, is_fused: bool = False
+    ) -> None:
+        require_transformers_5()
+        self.source: str | None
+        if isinstance(base, Mapping):
+            check_keys(base, ('architecture', 'tokenizer'), 'model.base', 'a dict as `base`')
+            self.source, home = None, base.get('tokenizer')
+            self.config = _config_from(base.get('architecture') or {})
+        else:
+            self.source = home = str(base)
+            self.config = read_config(self.source)
+        self.name = home or 'the random base'
+        self.model_class = model_class_of(self.config, self.name)
+        self.family = family_of(self.config.model_type)
+        self.is_known = type(self.family) is not Family
+        self.is_split = self.is_known or is_fused
+        """Whether the encoder ends at the tower's patches. If not, it holds the projector too."""
+        self.processor = _read_processor(home) if home else stand_in_processor()
+        self.frames = FrameProcessor(self.processor, self.config, self.family, processor or {})
+        if not self.is_known:
+            self.frames.check_frames_are_independent(self.name)
+        self._random: Any = None
+
+    @classmethod
+    def of(cls, base: 'Base | str | Mapping') -> 'Base':
+        return base if isinstance(base, Base) else cls(base)
+
+    @property
+    def reasoning_tokens(self) -> tuple[str, ...]:
+        """Those that open and close its reasoning, or none."""
+        added = self.processor.tokenizer.get_added_vocab().keys()
+        return next((pair for pair in self.family.reasoning_tokens if set(pair) <= added), ())
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those at which transformers' `generate` would stop."""
+        ends = None
+        with suppress(OSError), quiet_transformers():  # a model need not have the file
+            ends = self.source and transformers.GenerationConfig.from_pretrained(self.source)
+        ids = ends.eos_token_id if ends else None
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
+    def build(self, **options: Any) -> Any:
+        """The whole model: on the meta device if it has a source, and else with random weights."""
+        with quiet_transformers():
+            if self.source is not None:
+                with torch.device('meta'):
+                    return self._from_config(**options)
+            if self._random is None:  # the parts overlap, and so must get the same weights
+                self._random = self._from_config()
+            model = deepcopy(self._random)
+            if options:
+                model.set_attn_implementation(options['attn_implementation'])
+            return model
+
+    def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        """The whole model, strictly. In its files' own dtype, the default, it is only mapped."""
+        config = deepcopy(self.config)
+        for section in (config, *filter(None, (getattr(config, n) for n in config.sub_configs))):
+            section.dtype = None  # so that `auto` goes by the tensors
+        with reading(str(self.source)), quiet_transformers(), torch.random.fork_rng(devices=[]):
+            model, report = self.model_class.from_pretrained(
+                self.source,
+                config=config,
+                dtype=dtype or 'auto',
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+        for fault, names in {
+            'it lacks': report['missing_keys'],
+            'nothing takes': report['unexpected_keys'],
+            'another shape in': [name for name, *_ in report['mismatched_keys']],
+        }.items():
+            if names:
+                raise UserError(f'{self.source} does not fit: {fault} {some_of(sorted(names))}')
+        return model
+
+    def _from_config(self, **options: Any) -> Any:
+        return self.model_class._from_config(deepcopy(self.config), dtype=torch.float32, **options)
+
+
+def require_transformers_5() -> None:
+    if IS_VERSION_4:
+        raise UserError(
+            f'model.base needs transformers 5, and this is {transformers.__version__}; run: '
+            'pip install -U transformers (xtuner pins 4, so under it name the three parts instead)'
+        )
+
+
+def model_class_of(config: Any, name: str) -> Any:
+    """Refuses a model that does not keep the conventions by which hopmm runs it."""
+    kind, classes = config.model_type, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) not in classes:
+        raise UserError(f'{name} is a {kind} model, and no vision-language model of transformers')
+    model_class = classes[type(config)]
+    arguments = inspect.signature(model_class.forward).parameters
+    for is_unfit, reason in (
+        (config.is_encoder_decoder, 'it is an encoder-decoder model'),
+        (
+            getattr(config, 'quantization_config', None),
+            "its weights are quantized; take the plain model, and set model.llm.quantize='nf4'",
+        ),
+        (
+            'mm_encoder_outputs' not in arguments,
+            f'in transformers {transformers.__version__}, {model_class.__name__} takes no image '
+            'features as mm_encoder_outputs; a newer version may: pip install -U transformers',
+        ),
+        (getattr(config, 'image_token_id', None) is None, 'its config has no image_token_id'),
+    ):
+        if is_unfit:
+            raise UserError(f'{name} cannot be a base: {reason}')
+    return model_class
+
+
+def _config_from(architecture: Mapping) -> Any:
+    try:
+        return transformers.AutoConfig.for_model(**json.loads(json.dumps(architecture)))
+    except Exception as error:  # its validators raise huggingface_hub's own errors
+        raise UserError(f'model.base.architecture: {first_line(error)}') from error
+
+
+def _read_processor(source: str) -> Any:
+    with reading(source), quiet_transformers():
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    if not all(getattr(processor, name, None) for name in ('image_processor', 'image_token')):
+        raise UserError(f'{source} has no processor for images and text; save that beside it')
+    return processor

@@ -1,0 +1,153 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hopmm.models.encoders import Encoder
+from hopmm.models.families import patch_size_of
+from hopmm.models.llms.savings import add_lora, lora_config, recompute_activations
+from hopmm.models.vlm.base import Base
+from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
+from hopmm.models.vlm.frames import FrameLayout, Processed, ProcessorView
+from hopmm.models.vlm.parts import BasePart, graph_anchor, keep_image_side, keep_only
+from hopmm.models.vlm.tower import Tower, hollow_out, image_features, tapped_outputs
+from hopmm.registry import MODELS
+from hopmm.structures import Context, Features, Rendering, Tokens, View
+from hopmm.structures.transfer import mirrored, to_device
+
+_VIEW_PATCHES = 24  # a side of the teachers' grid, where the frame's own is not known
+
+
+@MODELS.register_module()
+class VLMEncoder(Encoder):
+    """The vision tower of a `base`, on what the base's own processor makes of a frame.
+
+    Its tokens are the last block's patches, each divided by its root mean square, since the fusion
+    has no norm of its own. Those that cover the whole frame come first, row by row, and any tiles
+    follow. For an unknown family without a fusion, they are the projector's output.
+
+    Args:
+        pretrained: Set from `model.base`.
+        freeze: False trains the whole tower. Its features are then not cached.
+        lora: Arguments of peft's `LoraConfig`, to train the tower's blocks that way.
+        recompute: Activation checkpointing, for a tower that trains.
+    """
+
+    def __init__(
+        self,
+        pretrained: Base | str | Mapping,
+        freeze: bool = True,
+        lora: Mapping | None = None,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__()
+        self.base = base = Base.of(pretrained)
+        self.trains_whole, self.lora = not freeze and lora is None, lora
+        self.recompute, self.out_width = recompute, base.config.get_text_config().hidden_size
+        self.tower = BasePart(base, self._cut)
+        patch = patch_size_of(getattr(base.config, 'vision_config', None)) or 16
+        self.view = ProcessorView('stretch', _VIEW_PATCHES * patch, patch, base.frames)
+        if base.family.tiles_lone_frames_only:
+            self.reads = ('frames', 'clips')
+
+    @property
+    def has_frozen_half(self) -> bool:
+        return not self.trains_whole and self.lora is None
+
+    def renderings(self, view: View) -> Sequence[Rendering]:
+        return [Processed(self.base.frames, self.base.family.tiles_lone_frames_only)]
+
+    def extract(self, context: Context) -> Features:
+        self.tower.require_loaded()
+        rows = []
+        for row, length in enumerate(self._clip_lengths(context)):
+            rendering = Processed(self.base.frames, self.base.frames.is_in_clip(length))
+            rows.append(self._encode(*context.take([row]).render(rendering)))
+        return {name: pad_sequence([row[name] for row in rows], True) for name in rows[0]}
+
+    def forward(self, features: Features, context: Context) -> Tokens:
+        if not self.has_frozen_half:
+            features = self.extract(context)
+            features['tokens'] = features['tokens'] + graph_anchor(self)
+        clips = zip(context.frames, self._clip_lengths(context), strict=True)
+        layouts = [self.base.frames.layout(frame, length) for frame, length in clips]
+        counts, *forms = features['shape'].cpu().unbind(1)
+        values, side = features['tokens'], features.get('side')  # (F, N, D), (F, N, L, D)
+        mask = mirrored(torch.arange(values.shape[1]) < counts[:, None], values.device)
+        if not self.base.is_split:
+            details = [
+                FrameDetails(layout, form=Form(bool(is_list), int(tile_length)))
+                for layout, is_list, tile_length in zip(layouts, *forms, strict=True)
+            ]
+            return Tokens(values, mask, side=side, details=details)
+
+        orders = [_grid_first(layout, values.shape[1]) for layout in layouts]
+        index = torch.arange(len(values))[:, None], torch.stack(orders)
+        index = to_device(index[0], values.device), to_device(index[1], values.device)
+        values, side = values[index].float(), None if side is None else side[index]
+        scales = (values.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+        details = [
+            FrameDetails(layout, order[:count], scale[:count])
+            for layout, order, scale, count in zip(layouts, orders, scales, counts, strict=True)
+        ]
+        return Tokens(values / scales, mask, _grids_of(layouts), side, details=details)
+
+    def _encode(self, image_inputs: Mapping[str, Tensor]) -> Features:
+        model, form = self.tower.model, Form(False, 0)
+        if self.base.is_split:
+            blocks = model.get_submodule(self._blocks)
+            *deeper, tokens = tapped_outputs(model, blocks, self._taps, image_inputs)
+            side = torch.stack(deeper, dim=1) if deeper else None
+        else:
+            tokens, side, form = flatten_features(image_features(model, image_inputs))
+        features = {'tokens': tokens, 'shape': to_device([len(tokens), *form], tokens.device)}
+        return features if side is None else {**features, 'side': side}
+
+    def _clip_lengths(self, context: Context) -> list[int]:
+        if 'clips' not in self.reads:
+            return [1] * len(context.frames)
+        return [len(clip.frames) for clip in context.clips]
+
+    def _cut(self, model: Any) -> None:
+        keep_image_side(model.requires_grad_(False))
+        trained, layers = list(model.parameters()), model
+        if self.base.is_split or self.recompute:
+            tower = Tower.of(model)
+            layers = tower.blocks
+        if self.base.is_split:
+            keep_only(model, [tower.module])
+            for merger in tower.mergers():  # DeepStack's run between the blocks
+                for each in merger if isinstance(merger, nn.ModuleList) else [merger]:
+                    hollow_out(each, _unchanged)
+            del layers[tower.taps[-1] + 1 :]
+            trained = tower.own_parameters()
+            self._blocks = next(name for name, each in model.named_modules() if each is layers)
+            self._taps, self.side_layers = tower.taps, len(tower.taps) - 1
+            self.out_width = tower.width
+        for weight in trained:
+            weight.requires_grad_(self.trains_whole)
+        if self.lora is not None:
+            linear = {module for module in layers.modules() if type(module) is nn.Linear}
+            names = [name for name, module in model.named_modules() if module in linear]
+            add_lora(model, lora_config({'target_modules': names, **self.lora}), 'encoder')
+        if self.recompute:
+            recompute_activations(layers)
+
+
+def _unchanged(hidden_states: Tensor) -> Tensor:
+    return hidden_states
+
+
+def _grid_first(layout: FrameLayout, length: int) -> Tensor:
+    """An order of `length` tokens that starts with the frame's grid, and keeps the rest's order."""
+    others = torch.ones(length, dtype=torch.bool)
+    grid = others.new_zeros(0).long() if layout.patch_grid is None else layout.patch_grid.flatten()
+    others[grid] = False
+    return torch.cat([grid, others.nonzero()[:, 0]])
+
+
+def _grids_of(layouts: Sequence[FrameLayout]) -> list[tuple[int, int]] | None:
+    grids = [layout.patch_grid for layout in layouts if layout.patch_grid is not None]
+    return [(len(g), g.shape[1]) for g in grids] if len(grids) == len(layouts) else None

@@ -1,0 +1,68 @@
+"""What a base's parts hand to each other for a frame, beside its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from hopmm.models.vlm.frames import FrameLayout
+
+
+class Form(NamedTuple):
+    """How a model shapes its image features. Its `forward` wants them back that way."""
+
+    is_list: bool
+    """Whether there is a tensor for each image, or one for all."""
+    tile_length: int
+    """T, where they are (tiles, T, D); 0 where they are (N, D)."""
+
+
+@dataclass(frozen=True)
+class FrameDetails:
+    """One row of `Tokens.details`."""
+
+    layout: FrameLayout
+    order: Tensor | None = None
+    """(N,) on the host: for each of the encoder's tokens, its index in the tower's own order."""
+    scale: Tensor | None = None
+    """(N, 1): what the encoder has divided each token by."""
+    form: Form | None = None
+    """Known once the projector has run."""
+    words: str = ''
+    """What hints in words say about the frame."""
+
+
+def flatten_features(output: Any) -> tuple[Tensor, Tensor | None, Form]:
+    """From `get_image_features`' output to (N, D) tokens, and any (N, L, D) DeepStack features."""
+    pooled = output.pooler_output
+    first = pooled if isinstance(pooled, Tensor) else pooled[0]
+    form = Form(first is not pooled, first.shape[1] if first.ndim == 3 else 0)
+    layers = [_flatten(layer) for layer in getattr(output, 'deepstack_features', None) or ()]
+    return _flatten(pooled), torch.stack(layers, dim=1) if layers else None, form
+
+
+def as_encoder_output(
+    tokens: Sequence[Tensor], deepstack: Sequence[Tensor] | None, forms: Sequence[Form]
+) -> Any:
+    """The reverse of `flatten_features`, for several frames."""
+
+    def shaped(frames: Sequence[Tensor]) -> Any:
+        pieces = [
+            frame.unflatten(0, (-1, form.tile_length)) if form.tile_length else frame
+            for frame, form in zip(frames, forms, strict=True)
+        ]
+        return pieces if forms[0].is_list else torch.cat(pieces)
+
+    output = BaseModelOutputWithPooling(pooler_output=shaped(tokens))
+    if deepstack is not None:
+        by_layer = zip(*(frame.unbind(1) for frame in deepstack), strict=True)
+        output.deepstack_features = list(map(shaped, by_layer))
+    return output
+
+
+def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:
+    pieces = [features] if isinstance(features, Tensor) else features
+    return torch.cat([piece.flatten(0, -2) for piece in pieces])

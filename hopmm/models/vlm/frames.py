@@ -1,0 +1,180 @@
+"""Runs a base's own processor on one frame at a time, and never on users' text."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hopmm.errors import UserError, first_line
+from hopmm.media.frame import Frame, UnreadFrame
+from hopmm.models.families import Family
+from hopmm.structures import View
+from hopmm.structures.prompt import FRAME
+from hopmm.structures.transfer import to_device
+
+TOKEN_TYPES = ('token_type_ids', 'mm_token_type_ids')
+_SIZES_KEPT = 1024
+_UNREAD_SIZES = ((64, 64), (36, 64))  # tiles make a square the longer one, and pixels the shorter
+_NOT_OPTIONS = {'return_tensors', 'data_format', 'input_data_format', 'device'}
+
+
+@dataclass(frozen=True, eq=False)
+class FrameLayout:
+    """What the processor makes of any frame of one size."""
+
+    before: str
+    """The text that it puts before the first image token."""
+    span: list[int]
+    """From the first image token to the last. Each is `FRAME`, and the rest separate tiles."""
+    after: str
+    image_inputs: Mapping[str, Tensor]
+    """Its outputs for the tower, with NaN for the pixels."""
+    patch_grid: Tensor | None
+    """See `Family.patch_grid`."""
+
+    @property
+    def image_tokens(self) -> int:
+        return self.span.count(FRAME)
+
+    def inputs_on(self, device: torch.device) -> dict[str, Tensor]:
+        return {
+            name: to_device(tensor, device)
+            if any(tensor.stride())
+            else to_device(tensor[(0,) * tensor.ndim], device).expand(tensor.shape)
+            for name, tensor in self.image_inputs.items()
+        }
+
+
+class FrameProcessor:
+    """It holds no weights, and so runs in loader workers too."""
+
+    def __init__(self, processor: Any, config: Any, family: Family, options: Mapping) -> None:
+        if not isinstance(options, Mapping):
+            raise UserError(f'model.processor must be a dict, not {options!r}')
+        self.processor, self.config, self.family = processor, config, family
+        self.options = json.loads(json.dumps(options))  # plain dicts, as transformers wants them
+        taken = processor.image_processor.valid_kwargs.__annotations__.keys() - _NOT_OPTIONS
+        if unknown := sorted(self.options.keys() - taken):
+            raise UserError(
+                f'model.processor.{unknown[0]}: {type(processor.image_processor).__name__} takes '
+                f'no such key, only {", ".join(sorted(taken))}'
+            )
+        self._layouts: dict[tuple[int, int, bool], FrameLayout] = {}
+
+    def __repr__(self) -> str:
+        settings = self.processor.image_processor.to_dict() | self.options
+        settings.pop('processor_class', None)
+        return json.dumps(settings, sort_keys=True, default=str)
+
+    def is_in_clip(self, clip_length: int) -> bool:
+        """Whether a frame is processed as one of several."""
+        return clip_length > 1 and self.family.tiles_lone_frames_only
+
+    def image_inputs(self, frame: Frame, in_clip: bool) -> dict[str, Tensor]:
+        return self._process(frame.pixels, in_clip)[1]
+
+    def layout(self, frame: Frame, clip_length: int = 1) -> FrameLayout:
+        """A frame that is not read yet counts as a small one, so no sample is wrongly too long."""
+        sizes = _UNREAD_SIZES if isinstance(frame, UnreadFrame) else [frame.pixels.shape[:2]]
+        in_clip = self.is_in_clip(clip_length)
+        layouts = (self._layout(height, width, in_clip) for height, width in sizes)
+        return min(layouts, key=lambda layout: len(layout.span))
+
+    def check_frames_are_independent(self, name: str) -> None:
+        pixels, image_id = np.zeros((360, 640, 3), np.uint8), self.config.image_token_id
+        one, two = (self._call(pixels, n)['input_ids'].eq(image_id).sum() for n in (1, 2))
+        if two != 2 * one:
+            raise UserError(
+                f'{name} cannot be a base yet: its processor treats a frame differently beside '
+                'another; register a Family with tiles_lone_frames_only for it (see docs/models.md)'
+            )
+
+    def _layout(self, height: int, width: int, in_clip: bool) -> FrameLayout:
+        if (layout := self._layouts.get((height, width, in_clip))) is not None:
+            return layout
+        ids, inputs = self._process(np.zeros((height, width, 3), np.uint8), in_clip)
+        ids = [FRAME if token == self.config.image_token_id else token for token in ids]
+        if FRAME not in ids:
+            raise UserError(
+                f"the base's processor gives a frame no token {self.config.image_token_id}, which "
+                "is its config's image_token_id"
+            )
+        first, end = ids.index(FRAME), len(ids) - ids[::-1].index(FRAME)
+        before, after = (
+            self.processor.tokenizer.decode(text, clean_up_tokenization_spaces=False)
+            for text in (ids[:first], ids[end:])
+        )
+        grid = self.family.patch_grid(inputs, self.config)
+        stand_ins = {name: _stand_in(name, tensor) for name, tensor in inputs.items()}
+        layout = FrameLayout(before, ids[first:end], after, stand_ins, grid)
+        if len(self._layouts) >= _SIZES_KEPT:
+            self._layouts.clear()
+        self._layouts[height, width, in_clip] = layout
+        return layout
+
+    def _process(self, pixels: np.ndarray, in_clip: bool) -> tuple[list[int], dict[str, Tensor]]:
+        """The frame's token ids and image inputs. In a clip, it is processed beside its copy."""
+        copies = 2 if in_clip else 1
+        outputs = self._call(pixels, copies)
+        (ids,) = outputs['input_ids'].tolist()
+        inputs = {
+            name: value[:1] if in_clip else value
+            for name, value in outputs.items()
+            if isinstance(value, Tensor)
+            and name not in ('input_ids', 'attention_mask', *TOKEN_TYPES)
+        }
+        return ids[: len(ids) // copies], inputs
+
+    def _call(self, pixels: np.ndarray, copies: int) -> Mapping[str, Any]:
+        try:
+            return self.processor(
+                images=[[Image.fromarray(pixels)] * copies],
+                text=[self.processor.image_token * copies],
+                add_special_tokens=False,
+                return_tensors='pt',
+                **self.options,
+            )
+        except Exception as error:  # its validators raise huggingface_hub's own errors
+            height, width = pixels.shape[:2]
+            given = f' with model.processor={self.options}' if self.options else ''
+            raise UserError(
+                f"the base's processor refuses a frame of {width} x {height} pixels{given}: "
+                f'{" ".join(str(error).split()) or first_line(error)}'
+            ) from error
+
+
+@dataclass(frozen=True)
+class Processed:
+    """The rendering of a frame by the base's processor."""
+
+    frames: FrameProcessor
+    in_clip: bool
+
+    def __call__(self, frame: Frame) -> dict[str, np.ndarray]:
+        inputs = self.frames.image_inputs(frame, self.in_clip)
+        return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
+
+
+@dataclass(frozen=True)
+class ProcessorView(View):
+    """The whole frame, at the size of its patch grid. Without a grid, a square of `size`."""
+
+    frames: FrameProcessor
+
+    def shape(self, frame: Frame) -> tuple[int, int]:
+        if (grid := self.frames.layout(frame).patch_grid) is None:
+            return super().shape(frame)
+        return grid.shape[0] * self.patch_size, grid.shape[1] * self.patch_size
+
+
+def _stand_in(name: str, tensor: Tensor) -> Tensor:
+    """Large inputs are constant, and so take no memory."""
+    first = tensor[(0,) * tensor.ndim].clone()
+    if name.endswith('pixel_values'):
+        return torch.full_like(first, torch.nan).expand(tensor.shape)
+    return first.expand(tensor.shape) if tensor.eq(first).all() else tensor

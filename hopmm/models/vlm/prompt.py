@@ -1,0 +1,146 @@
+"""From a sample to token ids through a base's own chat template, with users' text kept as text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, count
+from typing import Any
+
+from jinja2 import TemplateError
+
+from hopmm.errors import UserError, first_line
+from hopmm.models.llms.frame_labels import FrameLabels
+from hopmm.models.llms.prompt import FRAME, Pieces, Prompt, TextEncoder
+from hopmm.models.vlm.base import Base
+from hopmm.structures import Sample
+
+_PRIVATE_USE = 0xF0000
+_MARK = chr(_PRIVATE_USE)
+
+
+class ChatPromptEncoder(TextEncoder):
+    """See `VLMLanguageModel` for the arguments."""
+
+    def __init__(
+        self, base: Base, chat_template: str | None, thinking: bool, labels: FrameLabels | None
+    ) -> None:
+        processor, tokenizer = base.processor, base.processor.tokenizer
+        template = chat_template or processor.chat_template or tokenizer.chat_template
+        self.chat_template = template.get('default') if isinstance(template, dict) else template
+        if not self.chat_template:
+            raise UserError(f'{base.name} has no chat template; give one as `chat_template`')
+        self.name, self.frames, self.labels, self.thinking = (
+            base.name,
+            base.frames,
+            labels,
+            thinking,
+        )
+        self.marker, self.image_id = processor.image_token, base.config.image_token_id
+        self.image_token = tokenizer.convert_ids_to_tokens(self.image_id)
+        vocabulary = tokenizer.get_added_vocab()
+        self.reasoning = base.reasoning_tokens
+        self.reasoning_ids = [vocabulary[token] for token in self.reasoning]
+        # Not all that a template takes for markup is a special token: Qwen's <think> is not.
+        markup = [t for t in vocabulary if t[:1] in '<[' and t[1:] and t in self.chat_template]
+        controls = {self.marker, self.image_token, *self.reasoning, *markup}
+        super().__init__(tokenizer, controls)
+
+        self.before_answer, stop = self._around_an_answer()
+        self.stop_id = tokenizer.convert_tokens_to_ids(stop)
+        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *base.end_tokens}
+        asking = self._render([_turn('user', '?')], thinking)
+        self._opens_reasoning = close_reasoning(asking, self.reasoning) != asking
+        order = self._render([_turn('user', _MARK, None)], thinking=False)
+        if order.count(self.marker) != 1:
+            raise UserError(
+                f"{base.name}'s chat template does not write {self.marker} for an image"
+            )
+        self._keeps_order = order.index(_MARK) < order.index(self.marker)
+
+    def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
+        """`words` has a text to follow each frame."""
+        layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
+        labels = self.labels(sample) if self.labels else [''] * len(layouts)
+        words = [f'{text.strip()}\n'.lstrip() for text in words] or [''] * len(layouts)
+        first, *later = *chain(*sample.history), sample.question
+        # The texts before, between and after the frames.
+        gaps = [said + label for said, label in zip(['', *words], [*labels, first], strict=True)]
+        cut = _absent_character([*gaps, *later])
+
+        def escape(text: str) -> str:
+            return ''.join(cut if piece is None else str(piece) for piece in self._quote(text))
+
+        inline = [''] * len(gaps)
+        if not self._keeps_order:  # the template would move all texts behind all images
+            inline = list(map(escape, [*gaps[:-1], *words[-1:]] or ['']))
+            gaps = [''] * len(layouts) + [first]
+        content = [part for gap in gaps for part in (escape(gap), None)][:-1]
+        messages = [_turn('user', *content)]
+        messages += [_turn(('assistant', 'user')[n % 2], escape(t)) for n, t in enumerate(later)]
+        text, *rest = self._render(messages, self.thinking and not with_answer).split(self.marker)
+        if len(rest) != len(layouts):
+            raise UserError(f"{sample.origin}: {self.name}'s chat template leaves frames out")
+        text += inline[0]
+        for layout, beside, following in zip(layouts, inline[1:], rest, strict=True):
+            text += layout.before + self.image_token + layout.after + beside + following
+
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        pieces: Pieces = [] if has_bos else [*self.tokenizer.encode('')]
+        pieces += [piece for part in text.split(cut) for piece in (part, None)][:-1]
+        prompt = self._prompt(pieces, self.before_answer, sample, with_answer)
+        ids = [FRAME if token == self.image_id else token for token in prompt.ids]
+        return replace(prompt, ids=ids, spans=[layout.span for layout in layouts])
+
+    def without_reasoning(self, ids: Sequence[int]) -> list[int]:
+        """The tokens of an answer that lie outside its reasoning, which may not have ended yet."""
+        kept, is_reasoning = [], self._opens_reasoning
+        for token in ids:
+            if token in self.reasoning_ids:
+                is_reasoning = token == self.reasoning_ids[0]
+            elif not is_reasoning:
+                kept.append(token)
+        return kept
+
+    def _render(self, messages: list[dict], thinking: bool, asks: bool = True) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.chat_template,
+                tokenize=False,
+                add_generation_prompt=asks,
+                enable_thinking=thinking,
+            )
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"{self.name}'s chat template fails: {first_line(error)}") from error
+        return text if thinking else close_reasoning(text, self.reasoning)
+
+    def _around_an_answer(self) -> tuple[str, str]:
+        """The text between a prompt and its answer, and the token that ends the answer."""
+        question = _turn('user', '?')
+        prompt = self._render([question], thinking=False)
+        whole = self._render([question, _turn('assistant', _MARK)], thinking=False, asks=False)
+        before, _, after = whole.partition(_MARK)
+        found = self._special.search(after)
+        if not (stop := found[0] if found else self.tokenizer.eos_token):
+            raise UserError(f"{self.name}'s chat template ends an answer with no token")
+        return before[len(prompt) :] if before.startswith(prompt) else '', stop
+
+
+def close_reasoning(prompt: str, reasoning_tokens: Sequence[str]) -> str:
+    """Some templates open the reasoning whatever `enable_thinking` says."""
+    is_open = reasoning_tokens and prompt.rstrip().endswith(reasoning_tokens[0])
+    return f'{prompt}\n{reasoning_tokens[1]}\n\n' if is_open else prompt
+
+
+def _turn(role: str, *parts: str | None) -> dict[str, Any]:
+    """A chat message, in which None stands for an image."""
+    content = [
+        {'type': 'image'} if part is None else {'type': 'text', 'text': part}
+        for part in parts
+        if part != '' or len(parts) == 1
+    ]
+    return {'role': role, 'content': content}
+
+
+def _absent_character(texts: Sequence[str]) -> str:
+    used = set().union(*texts)
+    return next(mark for mark in map(chr, count(_PRIVATE_USE)) if mark not in used)

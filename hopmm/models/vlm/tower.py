@@ -1,0 +1,137 @@
+"""Splits a base's `get_image_features` at the tower's blocks.
+
+The encoder runs it up to the blocks whose outputs are used later. The adapter runs it again with
+the blocks replaced by those outputs, so the model does its own merging and reordering.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hopmm.errors import UserError
+
+_MERGER = 'merger'  # in the names of a projector's modules, where the tower holds them
+
+
+class Unreachable(UserError):
+    def __init__(self, model: nn.Module, reason: str) -> None:
+        super().__init__(
+            f'the patches of {type(model).__name__} cannot be reached, since {reason}; '
+            'leave model.fusion out, and use hints in words'
+        )
+
+
+@dataclass(frozen=True)
+class Tower:
+    module: nn.Module
+    blocks: nn.ModuleList
+    taps: list[int]
+    """The blocks whose outputs are used later, in order. The last one's are the patches."""
+    width: int
+
+    @classmethod
+    def of(cls, model: Any) -> 'Tower':
+        module, config = model.get_encoder('image'), model.config
+        lists = [
+            child
+            for name, child in module.named_modules()
+            if isinstance(child, nn.ModuleList) and _MERGER not in name
+        ]
+        vision = getattr(config, 'vision_config', None)
+        width = getattr(vision, 'embed_dim', None) or getattr(vision, 'hidden_size', None)
+        if module is model or not lists or not isinstance(width, int):
+            raise Unreachable(model, 'it has no tower of transformer blocks')
+        blocks = max(lists, key=lambda blocks: sum(w.numel() for w in blocks.parameters()))
+        layers = getattr(config, 'vision_feature_layer', None) or -1  # 0 is the blocks' input
+        layers = [layers] if isinstance(layers, int) else layers
+        taps = {layer - 1 if layer > 0 else len(blocks) + layer for layer in layers}
+        taps.update(getattr(vision, 'deepstack_visual_indexes', None) or ())
+        return cls(module, blocks, sorted(taps), width)
+
+    def mergers(self) -> list[nn.Module]:
+        return [child for name, child in self.module.named_children() if _MERGER in name]
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """Those that make the patches: of the blocks, and of the embeddings before them."""
+        ordered, last = list(self.module.parameters()), list(self.blocks.parameters())[-1]
+        end = next(index for index, weight in enumerate(ordered) if weight is last)
+        merging = {weight for merger in self.mergers() for weight in merger.parameters()}
+        return [weight for weight in ordered[: end + 1] if weight not in merging]
+
+
+def image_features(model: Any, image_inputs: Mapping[str, Tensor]) -> Any:
+    """The model's own `get_image_features`, on those of the inputs that it takes."""
+    run = feature_method(model)
+    taken = inspect.signature(run).parameters
+    return run(**{k: v for k, v in image_inputs.items() if k in taken}, return_dict=True)
+
+
+def feature_method(model: Any) -> Any:
+    for owner in (model.base_model, model):
+        if hasattr(owner, 'get_image_features'):
+            return owner.get_image_features
+    raise UserError(f'{type(model).__name__} cannot be a base: it has no get_image_features')
+
+
+def hollow_out(module: nn.Module, forward: Callable) -> None:
+    """The module itself stays, since transformers finds hidden states by the blocks' class."""
+    module._modules.clear()
+    module._parameters.clear()
+    module.forward = forward
+
+
+class _AllTapped(Exception):
+    pass
+
+
+def tapped_outputs(
+    model: Any, blocks: nn.ModuleList, taps: Sequence[int], image_inputs: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """Each tap's output for one frame, as (N, D). Nothing runs after the last."""
+    outputs: list[Tensor] = []
+
+    def keep(block: nn.Module, inputs: tuple, output: Any) -> None:
+        if not isinstance(output, Tensor):
+            raise Unreachable(model, "its tower's blocks do not return a tensor")
+        outputs.append(output.flatten(0, -2))
+        if len(outputs) == len(taps):
+            raise _AllTapped
+
+    with ExitStack() as hooks, suppress(_AllTapped):
+        for tap in taps:
+            hooks.enter_context(blocks[tap].register_forward_hook(keep))
+        image_features(model, image_inputs)
+        raise Unreachable(model, "its tower's blocks do not all run")
+    return outputs
+
+
+class Replay:
+    """Empties a tower's blocks, which then return the tensors that `image_features` is given.
+
+    Any other block returns NaN, so a model that needs more than those cannot be silently wrong.
+    """
+
+    def __init__(self, tower: Tower) -> None:
+        self.taps, self._outputs = tower.taps, dict[int, Tensor]()
+        for index, block in enumerate(tower.blocks):
+            hollow_out(block, partial(self._output_of, index))
+
+    def image_features(
+        self, model: Any, image_inputs: Mapping[str, Tensor], outputs: Sequence[Tensor]
+    ) -> Any:
+        self._outputs = dict(zip(self.taps, outputs, strict=True))
+        try:
+            return image_features(model, image_inputs)
+        finally:
+            self._outputs = {}
+
+    def _output_of(self, index: int, /, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        if index in self._outputs:
+            return self._outputs[index].reshape(hidden_states.shape)
+        return hidden_states.new_full((), torch.nan).expand(hidden_states.shape)
