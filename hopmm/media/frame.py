@@ -27,3 +27,7 @@ class Frame:
 
 class UnreadFrame(Frame):
     """A blank in place of a frame that is not decoded, and whose size is so unknown."""
+
+    @cached_property
+    def digest(self) -> str:
+        return 'unread'  # a base may give it another size than a real blank

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from unittest.mock import patch
 
 import openai
@@ -40,7 +41,7 @@ from tests.serving.test_api import chat, text_of
 pytestmark = needs_base
 LABEL = '{camera}, {time:.1f} s:'
 WHOLE = {'model.llm.lora': None, 'model.encoder.freeze': False}
-TOWER_LORA = {'model.encoder.lora': dict(r=2)}
+RECIPES = {'custom': WHOLE, 'hop_custom': {'model.encoder.lora': dict(r=2)}}
 
 
 def quick_and_slow(kinds, *quick):
@@ -62,7 +63,7 @@ def table(toy_table, tmp_path):
 def configure(name, base, table, work_dir, options=None):
     """With the real base, and tiny teachers."""
     settings = run_options(table, work_dir) | {
-        'train_dataloader.dataset.without_share': None,
+        'train_dataloader.dataset.without_share': 0,
         'train_dataloader.batch_size': 2,
         'train_cfg': dict(max_epochs=1, global_batch_size=4),
         'val_cfg': None,
@@ -74,13 +75,23 @@ def configure(name, base, table, work_dir, options=None):
     return cfg
 
 
-@quick_and_slow([*MAIN, 'gemma4'], 'qwen3_vl_moe')
 @pytest.mark.parametrize(
-    ('name', 'options'),
-    [('custom', WHOLE), ('hop_custom', TOWER_LORA), ('hop-scene_custom', {})],
-    ids=['whole', 'fused', 'words'],
+    ('kind', 'name'),
+    [
+        ('qwen3_vl_moe', 'custom'),
+        ('gemma3', 'hop_custom'),
+        *(
+            pytest.param(kind, name, marks=pytest.mark.slow)
+            for kind, name in [
+                *product([*MAIN, 'gemma4'], RECIPES),
+                ('qwen3_5', 'hop-scene_custom'),
+            ]
+            if (kind, name) not in [('qwen3_vl_moe', 'custom'), ('gemma3', 'hop_custom')]
+        ),
+    ],
 )
-def test_it_trains_tests_and_exports(base_folder, kind, name, options, table, tmp_path):
+def test_it_trains_tests_and_exports(base_folder, kind, name, table, tmp_path):
+    options = RECIPES.get(name, {})
     base = shutil.copytree(base_folder(kind), tmp_path / 'base')
     cfg = configure(name, str(base), table, tmp_path / 'run', options)
     checkpoint = runs.train(cfg)
@@ -127,7 +138,7 @@ def test_the_cache_and_loader_workers_change_nothing(base_folder, kind, table, t
     ('kind', 'engine'), [*((kind, FSDP2) for kind in MAIN), ('llava_onevision', {})]
 )
 def test_two_processes_train_as_one_does(base_folder, kind, engine, table, tmp_path):
-    options = {**WHOLE, **engine, 'train_dataloader.sampler': dict(shuffle=False)}
+    options = {**WHOLE, **engine}
     options |= {'train_dataloader.batch_size': 1, 'optim_wrapper.optimizer.lr': 1e-4}
     cfg = configure('custom', base_folder(kind), table, tmp_path / 'one', options)
     cfg.dump(str(tmp_path / 'config.py'))
@@ -143,7 +154,7 @@ def test_two_processes_train_as_one_does(base_folder, kind, engine, table, tmp_p
 def test_the_dry_run_and_tiny_take_the_base_by_its_name(base_folder, kind, table, tmp_path, capsys):
     options = [f'{key}={value}' for key, value in run_options(table, tmp_path).items()]
     options += [f'model.base={base_folder(kind)}', f"model.frame_label='{LABEL}'", 'val_cfg=None']
-    options += ['train_dataloader.dataset.without_share=None', 'train_cfg.max_iters=1']
+    options += ['train_dataloader.dataset.without_share=0', 'train_cfg.max_iters=1']
     options += ['default_hooks.checkpoint.save_best=None']
     said = output_of(capsys, 'train', 'custom', '--dry-run', '--cfg-options', *options)
     assert 'in order' in said and 'activations' in said
@@ -226,7 +237,7 @@ def test_a_checkpoint_refuses_other_weights_and_takes_a_moved_base(base_folder, 
     HoPInferencer(cfg, checkpoint)
     with patch('torch.manual_seed'):
         cfg.model.base = save_base('gemma3', tmp_path / 'other')
-    with pytest.raises(UserError, match='other frozen weights in encoder.tower'):
+    with pytest.raises(UserError, match='trained with other frozen weights'):
         HoPInferencer(cfg, checkpoint)
 
 

@@ -113,7 +113,7 @@ class VLMEncoder(Encoder):
     def _cut(self, model: Any) -> None:
         keep_image_side(model.requires_grad_(False))
         trained, layers = list(model.parameters()), model
-        if self.base.is_split or self.recompute:
+        if self.base.is_split or self.recompute or self.lora is not None:
             tower = Tower.of(model)
             layers = tower.blocks
         if self.base.is_split:
@@ -129,9 +129,8 @@ class VLMEncoder(Encoder):
         for weight in trained:
             weight.requires_grad_(self.trains_whole)
         if self.lora is not None:
-            linear = {module for module in layers.modules() if type(module) is nn.Linear}
-            names = [name for name, module in model.named_modules() if module in linear]
-            add_lora(model, lora_config({'target_modules': names, **self.lora}), 'encoder')
+            names = [name for name, module in layers.named_modules() if type(module) is nn.Linear]
+            add_lora(layers, lora_config({'target_modules': names, **self.lora}), 'encoder')
         if self.recompute:
             recompute_activations(layers)
 

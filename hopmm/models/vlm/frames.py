@@ -76,14 +76,12 @@ class FrameProcessor:
         return clip_length > 1 and self.family.tiles_lone_frames_only
 
     def image_inputs(self, frame: Frame, in_clip: bool) -> dict[str, Tensor]:
-        return self._process(frame.pixels, in_clip)[1]
+        return self._process(self._pixels_of(frame, in_clip), in_clip)[1]
 
     def layout(self, frame: Frame, clip_length: int = 1) -> FrameLayout:
-        """A frame that is not read yet counts as a small one, so no sample is wrongly too long."""
-        sizes = _UNREAD_SIZES if isinstance(frame, UnreadFrame) else [frame.pixels.shape[:2]]
         in_clip = self.is_in_clip(clip_length)
-        layouts = (self._layout(height, width, in_clip) for height, width in sizes)
-        return min(layouts, key=lambda layout: len(layout.span))
+        height, width, _ = self._pixels_of(frame, in_clip).shape
+        return self._layout(height, width, in_clip)
 
     def check_frames_are_independent(self, name: str) -> None:
         pixels, image_id = np.zeros((360, 640, 3), np.uint8), self.config.image_token_id
@@ -93,6 +91,13 @@ class FrameProcessor:
                 f'{name} cannot be a base yet: its processor treats a frame differently beside '
                 'another; register a Family with tiles_lone_frames_only for it (see docs/models.md)'
             )
+
+    def _pixels_of(self, frame: Frame, in_clip: bool) -> np.ndarray:
+        """A frame that is not read counts as a short one, so that no sample is wrongly too long."""
+        if not isinstance(frame, UnreadFrame):
+            return frame.pixels
+        size = min(_UNREAD_SIZES, key=lambda size: len(self._layout(*size, in_clip).span))
+        return np.zeros((*size, 3), np.uint8)
 
     def _layout(self, height: int, width: int, in_clip: bool) -> FrameLayout:
         if (layout := self._layouts.get((height, width, in_clip))) is not None:
