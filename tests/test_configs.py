@@ -102,6 +102,7 @@ def test_every_true_size_config_leaves_512_positions_for_text(path):
         (HOP, 8, 80),
         pytest.param('hop-qlora_llava-1.5-7b_lingoqa', 1, 24, marks=needs_lora),
         pytest.param('hop-lora_qwen3-vl-2b_custom', 1, 24, marks=needs_lora),
+        pytest.param('hop_custom', 1, 24, marks=needs_lora),
     ],
 )
 @pytest.mark.slow

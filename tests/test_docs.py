@@ -141,6 +141,8 @@ def works(program, words, monkeypatch):
     if program == 'hopmm':
         if words[0] == 'study':  # its runs are other processes, whose models would not be tiny
             return parses(monkeypatch, lambda: main(words)) and bool(read_plan(words[1]).variants)
+        if any(re.search(r'(Qwen|google)/', word) for word in words):  # a large download
+            return parses(monkeypatch, lambda: main(words))
         if '--split' in words or words[-1] in ('train.jsonl', 'val.jsonl', 'test.jsonl'):  # BDD-X
             return parses(monkeypatch, lambda: main(words))
         if words[0] == 'train' and '--work-dir' not in words:  # another page may have trained it

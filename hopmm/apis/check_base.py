@@ -183,7 +183,7 @@ def _features(model: Any) -> Iterator[tuple[str, str]]:
     shares = llm.packs or llm.copies_prefix
     yield 'One prefill for the questions about a clip', 'on' if shares else 'off: a row for each'
     yield 'Packing them in training', 'on' if llm.packs else 'off: a row for each'
-    yield 'Training the projector', 'on' if base.is_split else 'only with a fusion or the tower'
+    yield 'Training the projector', 'on' if base.is_split else 'only with the tower'
     yield 'Patch grid, for pictures and Efficient HoP', 'off' if layout.patch_grid is None else 'on'
     if base.reasoning_tokens:
         yield 'Reasoning', 'off, unless model.llm.thinking=True'

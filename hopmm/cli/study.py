@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     choice.add_argument('--report', action='store_true', help='check and report, but run nothing')
     parser.add_argument('--jobs', type=int, help='runs at once (default: as the GPUs allow)')
     parser.add_argument('--processes', type=int, help="of each run (default: the study's)")
-    parser.add_argument('--tiny', action='store_true', help='shrink the models; no download')
+    parser.add_argument('--tiny', action='store_true', help='shrink the models; no weights')
 
 
 def run(args: Namespace) -> Outcome:

@@ -42,13 +42,17 @@ def import_installed_plugins() -> dict[str, str | None]:
 
 
 def plugins_of(model: Any) -> dict[str, str | None]:
-    """The modules that registered a model's parts, each with its package if it has one."""
+    """The modules that registered a model's parts or family, each with its package if it has one."""
     registered = {
         part
         for r in (MODELS, HINTS, FUSIONS, ADAPTERS, REDUCERS, LLMS)
         for part in r.module_dict.values()
     }
     modules = {type(part).__module__ for part in model.modules() if type(part) in registered}
+    bases = (
+        part.base for part in model.modules() if hasattr(getattr(part, 'base', None), 'family')
+    )
+    modules |= {type(base.family).__module__ for base in bases}
     return {name: _package_of(name) for name in sorted(modules) if _top_of(name) != 'hopmm'}
 
 

@@ -14,10 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from hopmm.config.loading import load_config
+from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
 from hopmm.models import Family, WordHint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
+from hopmm.models.vlm.saving import save_base as save_parts
 from hopmm.models.vlm.tower import Tower
 from hopmm.registry import FAMILIES
 from hopmm.structures import Frame, Sample
@@ -296,8 +298,25 @@ def test_a_plugin_registers_a_family(base_folder):
 
     with patch.dict(FAMILIES.module_dict, mistral3=Mistral3):
         model, samples = on(base_folder('mistral3')), with_a_shared_clip()
-    assert model.llm.copies_prefix and any(w.requires_grad for w in model.adapter.parameters())
+    assert model.llm.copies_prefix and __name__ in plugins_of(model)
     assert model(samples, mode='predict') == on(base_folder('mistral3'))(samples, mode='predict')
+
+
+@needs_base
+@pytest.mark.parametrize('kind', ['mistral3', 'gemma4'])
+def test_patches_out_of_reach_leave_all_but_the_fusion(base_folder, kind, tmp_path):
+    folder, samples, tower_of = base_folder(kind), mixed_batch(), Tower.of
+    with patch.object(Tower, 'of', lambda model: replace(tower_of(model), taps=[0])):
+        model = on(folder, hints=dict(light=dict(type=Brightness)), encoder=dict(freeze=False))
+        with pytest.raises(UserError, match='cannot be reached, since its projector reads more'):
+            on(folder, **FUSED)
+    assert not list(model.adapter.parameters())
+    plain = model(samples, without_hints=['light'])
+    assert_close(plain, expected_logits(model, Peer(folder), samples), **CLOSE)
+    model(samples, mode='loss')['loss'].backward()
+    assert all(weight.grad is not None for weight in model.encoder.parameters())
+    save_parts(tmp_path, model.encoder, model.adapter, model.llm)
+    assert_close(on(str(tmp_path))(samples), plain, **CLOSE)
 
 
 @needs_base

@@ -21,7 +21,7 @@ from hopmm.structures.transfer import derive, mirrored, to_device
 class VLMAdapter(Adapter):
     """All that a `base` does between its tower's blocks and its language model.
 
-    For an unknown family without a fusion, the encoder has done that, and this part is empty.
+    Where the tower's patches cannot be reached, the encoder has done that, and this part is empty.
 
     Args:
         pretrained: Set from `model.base`.
@@ -81,7 +81,7 @@ class VLMAdapter(Adapter):
                 f'for {frame.layout.image_tokens}; check model.processor'
             )
         if not self._is_checked and taps[-1].isfinite().all() and tokens.isnan().any():
-            raise Unreachable(model, "its projector reads more than the tower's last blocks")
+            raise Unreachable(model)
         self._is_checked = True
         return tokens, side, form
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -14,10 +15,12 @@ from hopmm.compat.transformers_files import IS_VERSION_4
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.config.components import check_keys
 from hopmm.errors import UserError, first_line, some_of
+from hopmm.media.frame import Frame
 from hopmm.models.families import Family, family_of
 from hopmm.models.pretrained.hub import read_config, reading
 from hopmm.models.vlm.frames import FrameProcessor
-from hopmm.models.vlm.twins import stand_in_processor
+from hopmm.models.vlm.tower import Unreachable, check_split
+from hopmm.models.vlm.twins import shrink_architecture, stand_in_processor
 
 
 class Base:
@@ -46,12 +49,15 @@ class Base:
         self.model_class = model_class_of(self.config, self.name)
         self.family = family_of(self.config.model_type)
         self.is_known = type(self.family) is not Family
-        self.is_split = self.is_known or is_fused
-        """Whether the encoder ends at the tower's patches. If not, it holds the projector too."""
         self.processor = _read_processor(home) if home else stand_in_processor()
         self.frames = FrameProcessor(self.processor, self.config, self.family, processor or {})
         if not self.is_known:
             self.frames.check_frames_are_independent(self.name)
+        obstacle = None if self.is_known else self._why_unsplit()
+        if obstacle and is_fused:
+            raise Unreachable(self.model_class, obstacle)
+        self.is_split = obstacle is None
+        """Whether the encoder ends at the tower's patches. If not, it holds the projector too."""
         self._random: Any = None
 
     @classmethod
@@ -108,6 +114,22 @@ class Base:
             if names:
                 raise UserError(f'{self.source} does not fit: {fault} {some_of(sorted(names))}')
         return model
+
+    @torch.no_grad()
+    def _why_unsplit(self) -> str | None:
+        """Tries the split on a tiny twin, which runs the same code. None if it is exact."""
+        frame = Frame(np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8))
+        try:
+            with quiet_transformers(), torch.random.fork_rng(devices=[]), torch.device('cpu'):
+                config = _config_from(shrink_architecture(self.config.to_dict()))
+                twin = self.model_class._from_config(config, dtype=torch.float32).eval()
+                inputs = self.frames.image_inputs(frame, in_clip=False)
+                check_split(twin, inputs, self.frames.layout(frame).image_inputs)
+        except Unreachable as error:
+            return error.reason
+        except Exception as error:  # an unknown model's own code may raise anything
+            return f'its tiny twin fails ({first_line(error)})'
+        return None
 
     def _from_config(self, **options: Any) -> Any:
         return self.model_class._from_config(deepcopy(self.config), dtype=torch.float32, **options)

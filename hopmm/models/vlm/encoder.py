@@ -26,7 +26,7 @@ class VLMEncoder(Encoder):
 
     Its tokens are the last block's patches, each divided by its root mean square, since the fusion
     has no norm of its own. Those that cover the whole frame come first, row by row, and any tiles
-    follow. For an unknown family without a fusion, they are the projector's output.
+    follow. Where the patches cannot be reached, they are the projector's output.
 
     Args:
         pretrained: Set from `model.base`.

@@ -15,14 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
+from hopmm.models.vlm.features import flatten_features
 
 _MERGER = 'merger'  # in the names of a projector's modules, where the tower holds them
+_READS_MORE = "its projector reads more than the tower's last blocks"
 
 
 class Unreachable(UserError):
-    def __init__(self, model: nn.Module, reason: str) -> None:
+    def __init__(self, model: nn.Module | type, reason: str = _READS_MORE) -> None:
+        self.reason, kind = reason, model if isinstance(model, type) else type(model)
         super().__init__(
-            f'the patches of {type(model).__name__} cannot be reached, since {reason}; '
+            f'the patches of {kind.__name__} cannot be reached, since {reason}; '
             'leave model.fusion out, and use hints in words'
         )
 
@@ -104,11 +107,17 @@ def tapped_outputs(
             raise _AllTapped
 
     with ExitStack() as hooks, suppress(_AllTapped):
+        hooks.enter_context(blocks[0].register_forward_pre_hook(_contiguous))
         for tap in taps:
             hooks.enter_context(blocks[tap].register_forward_hook(keep))
         image_features(model, image_inputs)
         raise Unreachable(model, "its tower's blocks do not all run")
     return outputs
+
+
+def _contiguous(block: nn.Module, inputs: tuple) -> tuple:
+    """Patch embeddings may come transposed. They would stay so, and each norm would copy them."""
+    return tuple(each.contiguous() for each in inputs[:1]) + inputs[1:]
 
 
 class Replay:
@@ -135,3 +144,16 @@ class Replay:
         if index in self._outputs:
             return self._outputs[index].reshape(hidden_states.shape)
         return hidden_states.new_full((), torch.nan).expand(hidden_states.shape)
+
+
+def check_split(
+    model: Any, image_inputs: Mapping[str, Tensor], stand_ins: Mapping[str, Tensor]
+) -> None:
+    """Raises `Unreachable` unless a replay gives the model's own features. It spoils the model."""
+    tower, expected = Tower.of(model), flatten_features(image_features(model, image_inputs))[0]
+    outputs = tapped_outputs(model, tower.blocks, tower.taps, image_inputs)
+    if any(output.shape != (len(outputs[-1]), tower.width) for output in outputs):
+        raise Unreachable(model, "its tower's blocks differ in size")
+    replayed = flatten_features(Replay(tower).image_features(model, stand_ins, outputs))[0]
+    if not torch.allclose(replayed, expected, atol=1e-5):
+        raise Unreachable(model)
