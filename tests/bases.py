@@ -9,6 +9,8 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from hopmm.structures import Prediction
+
 KNOWN = [
     *('qwen3_5', 'qwen2_5_vl', 'qwen3_vl_moe', 'internvl', 'gemma3', 'llava_onevision', 'idefics3'),
     *('qwen3_5_moe', 'qwen3_vl', 'smolvlm', 'llava'),
@@ -334,10 +336,16 @@ class Peer:
         return self.model(**inputs).logits[0, -len(answer_ids) :]
 
     def answer(self, sample, tokens, stop_ids):
-        inputs = self.inputs(sample)
-        ids = self.model.generate(**inputs, max_new_tokens=tokens, eos_token_id=list(stop_ids))
-        new = ids[0, inputs['input_ids'].shape[1] :]
-        return self.processor.decode(new, skip_special_tokens=True).strip()
+        output = self.model.generate(
+            **self.inputs(sample),
+            max_new_tokens=tokens,
+            eos_token_id=list(stop_ids),
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        ids = [i for i in output.sequences[0, -len(output.logits) :].tolist() if i not in stop_ids]
+        log_prob = float(torch.cat(output.logits).log_softmax(-1).amax(-1).sum())
+        return Prediction(self.processor.decode(ids, skip_special_tokens=True).strip(), log_prob)
 
 
 def _as_part(part):

@@ -42,7 +42,7 @@ def import_installed_plugins() -> dict[str, str | None]:
 
 
 def plugins_of(model: Any) -> dict[str, str | None]:
-    """The modules that registered a model's parts or family, each with its package if it has one."""
+    """The modules that registered a model's parts or family, each with any package it is in."""
     registered = {
         part
         for r in (MODELS, HINTS, FUSIONS, ADAPTERS, REDUCERS, LLMS)

@@ -174,7 +174,7 @@ def test_ask_serve_and_explain_take_a_plain_folder(base_folder, kind, tmp_path, 
     arguments = picture, '-q', sample.question, '--model', folder, '--max-new-tokens', 5
     (result,) = json.loads(output_of(capsys, 'ask', *arguments, '--json'))
     ask = HoPInferencer(folder)
-    assert result['answer'] == Peer(folder).answer(sample, 5, ask.model.llm.prompts.stop_ids)
+    assert result['answer'] == Peer(folder).answer(sample, 5, ask.model.llm.prompts.stop_ids).answer
     with serving(ask) as url:
         reply = chat(url, user(sample.question, sample.frames[0].pixels), max_tokens=5)
     assert text_of(reply) == result['answer']

@@ -70,10 +70,11 @@ def test_without_hints_or_with_a_new_fusion_it_is_transformers_model(base_folder
     assert_close(model(samples), expected, **CLOSE)
     assert_close(on(base_folder(kind), **FUSED)(samples), expected, **CLOSE)
 
-    stop_ids = model.llm.prompts.stop_ids
-    answers = [each.answer for each in model(samples, mode='predict')]
-    assert answers == [peer.answer(sample, 5, stop_ids) for sample in samples]
-    assert len(set(answers)) > 1
+    answers = model(samples, mode='predict')
+    peers = [peer.answer(sample, 5, model.llm.prompts.stop_ids) for sample in samples]
+    assert answers == peers
+    # A random model's texts are much alike, and their probabilities are not.
+    assert [a.log_prob for a in answers] == pytest.approx([p.log_prob for p in peers], abs=2e-4)
 
 
 @needs_base
@@ -366,6 +367,7 @@ def test_under_xtuners_pins_it_says_what_it_needs():
             make(load_config('custom').model)
 
 
+@pytest.mark.slow
 @needs_base
 def test_the_real_smolvlm_gives_transformers_logits():
     folder, options = downloaded(SMOLVLM), dict(size=dict(longest_edge=1024))
