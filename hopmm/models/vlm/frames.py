@@ -96,7 +96,9 @@ class FrameProcessor:
         """A frame that is not read counts as a short one, so that no sample is wrongly too long."""
         if not isinstance(frame, UnreadFrame):
             return frame.pixels
-        size = min(_UNREAD_SIZES, key=lambda size: len(self._layout(*size, in_clip).span))
+        size = min(
+            _UNREAD_SIZES, key=lambda size: len(self._layout(size[0], size[1], in_clip).span)
+        )
         return np.zeros((*size, 3), np.uint8)
 
     def _layout(self, height: int, width: int, in_clip: bool) -> FrameLayout:
