@@ -152,7 +152,7 @@ def _answer(
 
 
 def _attention_layers(llm: Any) -> int:
-    kinds = getattr(getattr(llm, 'text_config', None), 'layer_types', None) or ()
+    kinds = getattr(getattr(llm, '_text_config', None), 'layer_types', None) or ()
     return len(llm.layers) - list(kinds).count('linear_attention') or 1
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor
 
 from hopmm.compat.transformers_logs import quiet_transformers
@@ -17,13 +16,13 @@ from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError, first_line
 from hopmm.evaluation.tables import as_columns
 from hopmm.models.vlm import Base
-from hopmm.models.vlm.prompt import close_reasoning
+from hopmm.models.vlm.prompt import ChatPromptEncoder, close_reasoning
 from hopmm.runtime import build_model
-from hopmm.runtime.building import default_device
+from hopmm.runtime.building import check_device, default_device
 from hopmm.structures import Frame, Sample
 
 _TOKENS = 6
-_TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}
+_TOLERANCE = {'fp32': 1e-3, 'bf16': 0.15}  # bf16's own rounding moves SmolVLM's logits by 7%
 _FUSED = dict(
     hints=dict(question=dict(type='LLMQuestion')),
     fusion=dict(type='JointCrossAttention', num_heads=1),
@@ -59,6 +58,8 @@ class BaseReport:
         table = as_columns([['Against transformers', '', 'Relative difference'], *rows])
         features = '\n'.join(f'{name}: {state}' for name, state in self.features.items())
         verdict = 'It works as a base.' if self.agrees else 'Do not use it as a base: it differs.'
+        if self.tolerance == _TOLERANCE['bf16']:
+            verdict += " bf16's rounding can hide a fault or look like one; fp32 is the real check."
         return '\n\n'.join([self.title, table, features, verdict])
 
 
@@ -74,6 +75,7 @@ def check_base(
     """
     if precision not in _TOLERANCE:
         raise UserError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
+    check_device(device)
     place, cases = torch.device(device) if device else default_device(), _cases()
     cfg = {'type': 'HoP', 'base': name, 'processor': processor}
 
@@ -82,9 +84,13 @@ def check_base(
         return build_model(cfg | more, place, precision, for_training=False).eval()
 
     base = Base(name, processor)
+    prompts = ChatPromptEncoder(base, None, thinking=False, labels=None)  # which may refuse it
     peer = base.load(torch.float32 if precision == 'fp32' else torch.bfloat16).to(place)
     samples = {sample.origin: sample for batch in cases.values() for sample in batch}
-    expected = {origin: _reference(base, peer, sample) for origin, sample in samples.items()}
+    expected = {
+        origin: _reference(base, prompts.chat_template, peer, sample)
+        for origin, sample in samples.items()
+    }
     del peer
 
     model = build()
@@ -127,27 +133,18 @@ def _cases() -> dict[str, list[Sample]]:
     }
 
 
-def _reference(base: Base, peer: Any, sample: Sample) -> Reference:
+def _reference(base: Base, template: str, peer: Any, sample: Sample) -> Reference:
     texts = [*(text for turn in sample.history for text in turn), sample.question]
     messages = [
         {'role': ('user', 'assistant')[number % 2], 'content': [{'type': 'text', 'text': text}]}
         for number, text in enumerate(texts)
     ]
     messages[0]['content'] = [*[{'type': 'image'}] * len(sample.frames), *messages[0]['content']]
-    processor, images = base.processor, [Image.fromarray(frame.pixels) for frame in sample.frames]
     with quiet_transformers():
-        text = processor.apply_chat_template(
-            messages, add_generation_prompt=True, enable_thinking=False
+        text = base.processor.apply_chat_template(
+            messages, template, add_generation_prompt=True, enable_thinking=False
         )
-        text = close_reasoning(text, base.reasoning_tokens)
-        has_bos = processor.tokenizer.bos_token and text.startswith(processor.tokenizer.bos_token)
-        inputs = processor(
-            images=[images] if images else None,
-            text=[text],
-            add_special_tokens=not has_bos,
-            return_tensors='pt',
-            **base.frames.options,
-        )
+        inputs = base.process(close_reasoning(text, base.reasoning_tokens), sample.frames)
         peer.generation_config = transformers.GenerationConfig(
             max_new_tokens=_TOKENS, output_logits=True, return_dict_in_generate=True
         )
@@ -180,9 +177,9 @@ def _features(model: Any) -> Iterator[tuple[str, str]]:
     llm, base = model.llm, model.llm.base
     layout = base.frames.layout(Frame(np.zeros((900, 1600, 3), np.uint8)))
     yield 'Tokens for a lone frame of 1600 x 900', str(layout.image_tokens)
-    shares = llm.packs or llm.copies_prefix
+    shares = llm.packs_questions or llm.copies_prefix
     yield 'One prefill for the questions about a clip', 'on' if shares else 'off: a row for each'
-    yield 'Packing them in training', 'on' if llm.packs else 'off: a row for each'
+    yield 'Packing them in training', 'on' if llm.packs_questions else 'off: a row for each'
     yield 'Training the projector', 'on' if base.is_split else 'only with the tower'
     yield 'Patch grid, for pictures and Efficient HoP', 'off' if layout.patch_grid is None else 'on'
     if base.reasoning_tokens:

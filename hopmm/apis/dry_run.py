@@ -99,7 +99,10 @@ def _check_lengths(model: HoP, datasets: dict[str, Any]) -> Sample:
         prompts = (model.measure(sample, True, known) for sample in outlines_of(datasets['train']))
         lengths = [len(prompt.ids) + len(prompt.answer) for prompt in prompts]
     by_length = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    return next(row for i in by_length if isinstance(row := datasets['train'][i], Sample))
+    longest = next(row for i in by_length if isinstance(row := datasets['train'][i], Sample))
+    with ProductCounter():  # its frames' real sizes may make it longer
+        model.check_lengths([longest], training=True)
+    return longest
 
 
 def _describe_memory(

@@ -11,7 +11,7 @@ from mmengine.config import Config
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import import_plugins, require_plugins
-from hopmm.errors import UserError, first_line, require_positive_int
+from hopmm.errors import UserError, require_positive_int
 from hopmm.findings.cells import locate_files
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
@@ -19,6 +19,7 @@ from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.runtime import build_model
+from hopmm.runtime.building import check_device
 from hopmm.structures import Sample
 
 _OWN_FOLDERS = ('work_dirs', 'configs')  # a mistyped path in one is not to be sent to the hub
@@ -46,6 +47,7 @@ class HoPInferencer:
         device: By default a GPU, if there is one.
         batch_size: How many questions run at once.
         compile: Whether to compile the towers and the decoding step. By default as the config says.
+        processor: For a base, options of its image processor, in place of `model.processor`.
 
     Example:
         >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
@@ -60,9 +62,10 @@ class HoPInferencer:
         device: str | torch.device | None = None,
         batch_size: int = 8,
         compile: bool | Mapping | None = None,
+        processor: Mapping | None = None,
     ) -> None:
         require_positive_int('batch_size', batch_size)
-        self.model, _ = load_model(model, weights, device, compile=compile)
+        self.model, _ = load_model(model, weights, device, compile=compile, processor=processor)
         self.batch_size = batch_size
 
     @torch.no_grad()
@@ -167,9 +170,10 @@ def load_model(
     device: str | torch.device | None = None,
     precision: str | None = None,
     compile: bool | Mapping | None = None,
+    processor: Mapping | None = None,
 ) -> tuple[Any, Mapping]:
     """A model that is ready to answer, and its config. See `HoPInferencer`."""
-    _check_device(device)
+    check_device(device)
     cfg: Any
     if isinstance(model, Config):
         cfg = model
@@ -181,6 +185,8 @@ def load_model(
         cfg = {**meta['config'], 'load_from': model}
     else:
         cfg = load_config(model)
+    if processor:
+        cfg = {**cfg, 'model': {**cfg['model'], 'processor': processor}}
     weights = weights or cfg.get('load_from')
     checkpoint = Checkpoint.open(weights) if weights else None
     import_plugins(cfg.get('custom_imports'))
@@ -241,10 +247,3 @@ def with_files(fields: Mapping[str, Any], images: Any) -> dict[str, Any]:
     given = given if isinstance(given, list | tuple) else [given]
     paths = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
     return locate_files(fields, '', [path for path in paths if not is_video(path)])
-
-
-def _check_device(device: str | torch.device | None) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f'cannot use the device {device!r}: {first_line(error)}') from error

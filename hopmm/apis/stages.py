@@ -92,7 +92,7 @@ def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
     for option in options:
         if option.startswith('model.encoder.') and 'backbone' in model:
             yield option.replace('model.', 'model.backbone.', 1)
-        elif 'llm' in model or not option.startswith(_OF_HOP_ALONE):
+        elif 'llm' in model or 'base' in model or not option.startswith(_OF_HOP_ALONE):
             yield option
 
 

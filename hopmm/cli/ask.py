@@ -6,7 +6,9 @@ from argparse import ArgumentParser, Namespace
 from hopmm.cli.model_options import (
     add_clip_arguments,
     add_model_arguments,
+    add_processor_argument,
     read_clip_arguments,
+    read_processor_argument,
     warn_if_cut,
     warn_of_unread_fields,
 )
@@ -17,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         '-q', '--question', action='append', required=True, metavar='TEXT', help='may be repeated'
     )
     add_model_arguments(parser)
+    add_processor_argument(parser)
     add_clip_arguments(parser)
     parser.add_argument(
         '--json', action='store_true', help='print [{"question", "answer", "finish_reason"}, ...]'
@@ -27,7 +30,8 @@ def run(args: Namespace) -> str:
     from hopmm.apis.inferencer import HoPInferencer
 
     clip, fields = read_clip_arguments(args)
-    inferencer = HoPInferencer(args.model, args.weights, args.device)
+    processor = read_processor_argument(args)
+    inferencer = HoPInferencer(args.model, args.weights, args.device, processor=processor)
     warn_of_unread_fields(inferencer.model, args)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields)
     for result in results:

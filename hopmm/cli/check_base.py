@@ -2,20 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
+from hopmm.cli.model_options import add_processor_argument, read_processor_argument
 from hopmm.cli.outcome import Outcome
-from hopmm.cli.run_options import parse_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('name', help='a hub name or a folder, as for model.base')
-    parser.add_argument(
-        '--processor',
-        nargs='+',
-        action='extend',
-        default=[],
-        metavar='KEY=VALUE',
-        help='as for model.processor, such as do_image_splitting=False',
-    )
+    add_processor_argument(parser)
     parser.add_argument('--device', help='such as cpu or cuda:1 (default: a GPU, if there is one)')
     parser.add_argument(
         '--precision',
@@ -26,11 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from mmengine.config import Config
-
     from hopmm.apis.check_base import check_base
 
-    processor = Config()
-    processor.merge_from_dict(parse_options(args.processor, '--processor'))
-    report = check_base(args.name, processor.to_dict(), args.device, args.precision)
+    report = check_base(args.name, read_processor_argument(args), args.device, args.precision)
     return Outcome(str(report), 0 if report.agrees else 1)

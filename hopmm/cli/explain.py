@@ -6,7 +6,9 @@ from pathlib import Path
 from hopmm.cli.model_options import (
     add_clip_arguments,
     add_model_arguments,
+    add_processor_argument,
     read_clip_arguments,
+    read_processor_argument,
     warn_if_cut,
     warn_of_unread_fields,
 )
@@ -16,6 +18,7 @@ from hopmm.files import check_output
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('-q', '--question', required=True, metavar='TEXT')
     add_model_arguments(parser)
+    add_processor_argument(parser)
     add_clip_arguments(parser)
     parser.add_argument(
         '--out',
@@ -34,7 +37,8 @@ def run(args: Namespace) -> str:
     clip, fields = read_clip_arguments(args)
     check_format(args.out)
     check_output(args.out, inputs=args.files)
-    inferencer = HoPInferencer(args.model, args.weights, args.device)
+    processor = read_processor_argument(args)
+    inferencer = HoPInferencer(args.model, args.weights, args.device, processor=processor)
     warn_of_unread_fields(inferencer.model, args)
     explanation = inferencer.explain(clip, args.question, args.max_new_tokens, fields=fields)
     count = len(explanation.frames)

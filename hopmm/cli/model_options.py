@@ -4,6 +4,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from hopmm.cli.run_options import parse_options
 from hopmm.errors import HopmmWarning
 
 
@@ -16,6 +17,25 @@ def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there i
     )
     parser.add_argument('--weights', help='a checkpoint for the config')
     parser.add_argument('--device', help=f'such as cpu or cuda:1 (default: {device})')
+
+
+def add_processor_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--processor',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help="options of a base's image processor, such as do_image_splitting=False",
+    )
+
+
+def read_processor_argument(args: Namespace) -> dict[str, Any]:
+    from mmengine.config import Config
+
+    options = Config()
+    options.merge_from_dict(parse_options(args.processor, '--processor'))
+    return options.to_dict()
 
 
 def add_field_argument(parser: ArgumentParser) -> None:

@@ -69,6 +69,8 @@ def _parse_value(where: str, text: str) -> Any:
     """As mmengine reads it, unless that would join the words of a path or a phrase."""
     from mmengine.config import DictAction
 
+    if where.endswith('frame_label') and '{' in text and text[0] not in '\'"':
+        return text  # its commas make no list
     if re.search(r'[^\s,(\[] +[^\s,)\]]', text):
         if ',' not in text and text[0] not in '([\'"':
             return text

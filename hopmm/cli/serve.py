@@ -4,13 +4,18 @@ import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
-from hopmm.cli.model_options import add_model_arguments
+from hopmm.cli.model_options import (
+    add_model_arguments,
+    add_processor_argument,
+    read_processor_argument,
+)
 from hopmm.extras import import_extra
 from hopmm.serving.limits import Limits
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_processor_argument(parser)
     parser.add_argument('--host', default='127.0.0.1', help='(default: this machine alone)')
     parser.add_argument('--port', type=int, default=8000, help='(default: 8000)')
     parser.add_argument('--name', help="the model's name in the API (default: that of --model)")
@@ -56,6 +61,7 @@ def run(args: Namespace) -> str:
         ui=args.ui,
         limits=limits,
         compile=args.compile,
+        processor=read_processor_argument(args),
         **where,
     )
     return ''

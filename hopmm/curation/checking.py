@@ -55,6 +55,10 @@ def check_data(
         readable = [record for record in records if record.footage in inventory.frames]
         report['tokens']['sample'], too_long = _sample_lengths(readable, model)
         problems += too_long
+        if model.encoder.view.follows_frame_size:
+            report['notes'].append(
+                'sample lengths are lower bounds, since they take each frame as a small one'
+            )
     if against is not None:
         other = Inventory.take(against, sampling, decode)
         leaks = list(find_leaks(inventory, other))

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from hopmm.config.components import build
+from hopmm.errors import UserError, first_line
 from hopmm.models import HoP
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.registry import MODELS
@@ -19,6 +20,13 @@ def default_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device('cuda', torch.cuda.current_device())
     return torch.device('cpu')
+
+
+def check_device(device: str | torch.device | None) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f'cannot use the device {device!r}: {first_line(error)}') from error
 
 
 def wants_sharding(model_wrapper_cfg: Mapping | None) -> bool:

@@ -52,6 +52,8 @@ class Job:
             self.finish_reason = 'length'
         else:
             text = _without_a_stops_start(text.rstrip('\ufffd').rstrip(), stops)  # half a character
+        if not progress.text:  # all so far has turned out to be reasoning
+            self._sent = 0
         if piece := text[self._sent :]:
             self._sent = len(text)
             self._tell(piece)

@@ -48,6 +48,7 @@ def serve(
     limits: Limits | None = None,
     cache_gb: float | None = None,
     compile: bool | None = None,
+    processor: dict | None = None,
 ) -> None:
     """Runs until it is interrupted. A port of 0 takes a free one."""
     if api_key == '':
@@ -57,7 +58,7 @@ def serve(
     with _bind(host, port) as listener:
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
-        inferencer = HoPInferencer(model, weights, device, compile=compile)
+        inferencer = HoPInferencer(model, weights, device, compile=compile, processor=processor)
         if cache is not None:
             cache.on_device = inferencer.model.feature_cache.on_device
             inferencer.model.feature_cache = cache

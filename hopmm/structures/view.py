@@ -1,6 +1,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ class View:
     mode: str
     size: int
     patch_size: int
+    follows_frame_size: ClassVar[bool] = False
+    """Whether a larger frame may take more tokens."""
 
     def __post_init__(self) -> None:
         if self.mode not in ('pad', 'stretch'):
@@ -79,6 +82,7 @@ class NativeView(View):
 
     min_pixels: int
     max_pixels: int
+    follows_frame_size = True
 
     def shape(self, frame: Frame) -> tuple[int, int]:
         height, width = frame.pixels.shape[:2]

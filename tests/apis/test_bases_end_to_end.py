@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
 from hopmm.apis.caching import fill_cache
+from hopmm.apis.dry_run import dry_run
 from hopmm.apis.export import export
 from hopmm.config.loading import load_config
 from hopmm.models import VLMEncoder
@@ -153,7 +154,7 @@ def test_two_processes_train_as_one_does(base_folder, kind, engine, table, tmp_p
 @quick_and_slow(MAIN, 'qwen3_5')
 def test_the_dry_run_and_tiny_take_the_base_by_its_name(base_folder, kind, table, tmp_path, capsys):
     options = [f'{key}={value}' for key, value in run_options(table, tmp_path).items()]
-    options += [f'model.base={base_folder(kind)}', f"model.frame_label='{LABEL}'", 'val_cfg=None']
+    options += [f'model.base={base_folder(kind)}', f'model.frame_label={LABEL}', 'val_cfg=None']
     options += ['train_dataloader.dataset.without_share=0', 'train_cfg.max_iters=1']
     options += ['default_hooks.checkpoint.save_best=None']
     said = output_of(capsys, 'train', 'custom', '--dry-run', '--cfg-options', *options)
@@ -228,6 +229,28 @@ def test_check_base_says_what_works_and_catches_wrong_positions(base_folder, cap
     with patch('hopmm.models.vlm.passes.VLMPasses._positions', lambda _, ids, *rest: ids * 0):
         said = output_of(capsys, 'check-base', base_folder('qwen3_5'), status=1)
     assert 'DIFFERS' in said and 'Packing them in training: off' in said
+
+
+def test_a_frames_real_size_counts_in_the_dry_run_and_in_ask(base_folder, table, tmp_path, capsys):
+    large = dict(size=dict(shortest_edge=1024, longest_edge=512 * 512))
+    options = {'model.processor': large, 'model.llm.max_length': 200}
+    with pytest.raises(UserError, match='the LLM takes 200'):
+        dry_run(configure('custom', base_folder('qwen3_vl'), table, tmp_path, options))
+    arguments = read_rows(table)[0]['images'][0], '-q', 'Go?', '--model', base_folder('qwen3_vl')
+    assert 'takes no such key' in error_of(capsys, 'ask', *arguments, '--processor', 'patch_size=4')
+
+
+def test_efficient_hops_head_learns_on_a_bases_tower(base_folder, toy_data, table, tmp_path):
+    base, processor = base_folder('internvl'), dict(max_patches=2)
+    stage = load_config('affinity_smolvlm-256m_camvid', {'train_cfg.max_iters': 1})
+    stage.model = shrink(stage.model)
+    stage.model.encoder = dict(type='VLMEncoder', pretrained=base, processor=processor)
+    stage.work_dir, stage.val_cfg, stage.train_dataloader.num_workers = str(tmp_path), None, 0
+    hints = dict(affinity=dict(type='DistilledAffinity', pretrained=str(runs.train(stage))))
+    model = dict(type='HoP', base=base, hints=hints, fusion=dict(type='JointCrossAttention'))
+    assert HoPInferencer(Config(dict(model=model)), processor=processor)(frame(0).pixels, 'Go?', 1)
+    with pytest.raises(UserError, match=r"options \{'max_patches': 2\}"):
+        HoPInferencer(Config(dict(model=model)))
 
 
 def test_a_checkpoint_refuses_other_weights_and_takes_a_moved_base(base_folder, table, tmp_path):

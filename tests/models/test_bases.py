@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -15,12 +16,13 @@ from torch.testing import assert_close
 
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import plugins_of
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Family, WordHint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
 from hopmm.models.vlm.saving import save_base as save_parts
 from hopmm.models.vlm.tower import Tower
+from hopmm.models.vlm.twins import shrink_architecture
 from hopmm.registry import FAMILIES
 from hopmm.structures import Frame, Sample
 from tests.bases import KNOWN, MAIN, UNKNOWN, Peer, save_base
@@ -196,7 +198,7 @@ def test_the_grid_has_each_patch_where_it_lies_on_the_frame(base_folder, kind):
     ('kind', 'options'),
     [
         ('qwen3_5', dict(size=dict(shortest_edge=1024, longest_edge=256 * 256))),
-        ('qwen2_5_vl', dict(min_pixels=1024, max_pixels=256 * 256)),
+        ('qwen2_5_vl', dict(size=dict(shortest_edge=1024, longest_edge=200 * 200))),
         ('internvl', dict(max_patches=12)),
         ('gemma3', dict(do_pan_and_scan=True, pan_and_scan_min_crop_size=32)),
         ('idefics3', dict(size=dict(longest_edge=128))),
@@ -247,6 +249,7 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(base_folder):
         assert llm.spell(llm.encode(sample, False).ids).endswith('<think>\n\n</think>\n\n')
         assert llm.detokenize(llm.tokenizer.encode('<think>Hm.</think>\n\nNo.')) == 'No.'
         assert llm.detokenize(llm.tokenizer.encode('No.<think>Or')) == 'No.'
+        assert llm.detokenize(llm.tokenizer.encode('Hm.</think>No.')) == 'No.'
     llm = on(folder, llm=dict(thinking=True)).llm
     assert llm.spell(llm.encode(sample, False).ids).endswith('assistant\n<think>\n')
     assert llm.spell(llm.encode(sample, True).ids).endswith('</think>\n\n')
@@ -286,10 +289,22 @@ def test_files_in_bf16_give_transformers_logits_and_one_fingerprint(tmp_path, ki
 @every_family
 def test_the_tiny_twin_keeps_the_family_and_its_processor(base_folder, kind):
     model = build(shrink(dict(type='HoP', base=base_folder(kind), **FUSED)))
-    assert model.llm.lm.source is None and model.llm.text_config.hidden_size in (48, 64)
+    assert model.llm.lm.source is None and model.llm.width in (48, 64)
     sample = mixed_batch()[2]
     assert model.measure(sample, True, {}) == on(base_folder(kind)).measure(sample, True, {})
     assert model([sample], mode='loss')['loss'].isfinite()
+
+
+@needs_base
+@pytest.mark.parametrize('kind', ['gemma3', 'gemma4', 'qwen3_5_moe', 'internvl', 'llava_onevision'])
+def test_a_true_size_config_shrinks(kind):
+    config = transformers.AutoConfig.for_model(kind).to_dict()
+    twin = transformers.AutoConfig.for_model(**shrink_architecture(config, vocab_size=320))
+    with torch.device('meta'):
+        model = transformers.AutoModelForImageTextToText.from_config(twin)
+    assert model.num_parameters(exclude_embeddings=True) < 20e6
+    kinds = [set(getattr(each.text_config, 'layer_types', ())) for each in (twin, type(twin)())]
+    assert kinds[0] == kinds[1]
 
 
 @needs_base
@@ -309,12 +324,15 @@ def test_patches_out_of_reach_leave_all_but_the_fusion(base_folder, kind, tmp_pa
     folder, samples, tower_of = base_folder(kind), mixed_batch(), Tower.of
     with patch.object(Tower, 'of', lambda model: replace(tower_of(model), taps=[0])):
         model = on(folder, hints=dict(light=dict(type=Brightness)), encoder=dict(freeze=False))
-        with pytest.raises(UserError, match='cannot be reached, since its projector reads more'):
+        with pytest.raises(
+            UserError, match=r'ForConditionalGeneration cannot be reached, since its proj'
+        ):
             on(folder, **FUSED)
     assert not list(model.adapter.parameters())
-    plain = model(samples, without_hints=['light'])
+    with pytest.warns(HopmmWarning, match='projector is part of its encoder'):
+        plain = model(samples, without_hints=['light'])
     assert_close(plain, expected_logits(model, Peer(folder), samples), **CLOSE)
-    model(samples, mode='loss')['loss'].backward()
+    plain.sum().backward()
     assert all(weight.grad is not None for weight in model.encoder.parameters())
     save_parts(tmp_path, model.encoder, model.adapter, model.llm)
     assert_close(on(str(tmp_path))(samples), plain, **CLOSE)
@@ -337,6 +355,8 @@ def test_what_cannot_work_is_refused_with_the_reason(base_folder, tmp_path):
 
     assert 'model.processor.max_pixels: Gemma3' in refusal(processor=dict(max_pixels=9))
     assert 'model.processor={' in refusal(processor=dict(size='large'))
+    assert 'model.encoder: lora must be a dict' in refusal(encoder=dict(lora=8))
+    assert '`thinking` True or False' in refusal(llm=dict(thinking='no'))
     assert 'model.reducer does not go' in refusal(reducer=dict(type='DropPadding'))
     assert 'model.encoder is a SigLIPEncoder' in refusal(encoder=dict(type='SigLIPEncoder'))
     assert 'no vision-language model' in refusal(changed('text', lambda c: c['text_config']))
@@ -350,7 +370,9 @@ def test_what_cannot_work_is_refused_with_the_reason(base_folder, tmp_path):
     assert 'it lacks model.multi_modal_projector.mm_input' in refusal(tmp_path / 'holed')
 
     with patch.dict(FAMILIES.module_dict, llava_onevision=Family):
-        assert 'treats a frame differently' in refusal(base_folder('llava_onevision'))
+        assert '2 frame(s), its processor gives other input_ids' in refusal(
+            base_folder('llava_onevision')
+        )
     tower_of = Tower.of  # as if the config did not tell which blocks the projector reads
     with patch.object(Tower, 'of', lambda model: replace(tower_of(model), taps=[0])):
         assert 'patches of Gemma3ForConditionalGeneration cannot be reached' in refusal()

@@ -43,19 +43,19 @@ class TransformersLM(LLM):
         self.lora = None if lora is None else lora_config(lora)
         self.quantize, self.recompute, self._is_prepared = quantize, recompute, False
         self.width = lm.model.get_input_embeddings().embedding_dim
-        self.max_length = max_length or getattr(self.text_config, 'max_position_embeddings', None)
-        self._cache_name = kv_cache_name(model_class, self.text_config)
+        self.max_length = max_length or getattr(self._text_config, 'max_position_embeddings', None)
+        self._cache_name = kv_cache_name(model_class, self._text_config)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
         self.compiled_step: CompiledStep | None = None
 
     @property
-    def text_config(self) -> Any:
+    def _text_config(self) -> Any:
         return self.lm.model.config.get_text_config()
 
     @property
-    def packs(self) -> bool:
+    def packs_questions(self) -> bool:
         """Whether the questions about one clip share a sequence. See `Family.packs`."""
-        config = self.text_config
+        config = self._text_config
         return (
             family_of(config.model_type).packs
             and config._attn_implementation in ('sdpa', 'eager')
@@ -102,7 +102,7 @@ class TransformersLM(LLM):
 
     @property
     def lm_passes(self) -> Passes:
-        needs_no_mask = self.packs and self._inherits('place')
+        needs_no_mask = self.packs_questions and self._inherits('place')
         return Passes(self.lm, self.place, self._cache_name, self._takes_positions, needs_no_mask)
 
     def spell(self, ids: Sequence[int]) -> str:
@@ -125,7 +125,9 @@ class TransformersLM(LLM):
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         prompts = self._prompts(samples, visual, new_tokens=0)
         targets = to_device([token for p in prompts for token in p.answer], self.lm.model.device)
-        if self.packs and (packs := find_packs(samples, [p.ids for p in prompts], visual)):
+        if self.packs_questions and (
+            packs := find_packs(samples, [p.ids for p in prompts], visual)
+        ):
             return self.lm_passes.learn_packs(packs, prompts, visual), targets
         return self.lm_passes.learn_rows(prompts, visual), targets
 
@@ -134,17 +136,21 @@ class TransformersLM(LLM):
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> tuple[Tensor, CacheState]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, max_new_tokens)]
-        packs = find_packs(samples, rows, visual) if self.packs or self.copies_prefix else None
+        packs = (
+            find_packs(samples, rows, visual)
+            if self.packs_questions or self.copies_prefix
+            else None
+        )
         if not packs:
             prefilled = self.lm_passes.prefill_rows(rows, visual)
-        elif self.packs:
+        elif self.packs_questions:
             prefilled = self.lm_passes.prefill_packs(packs, visual)
         else:
             prefilled = self.lm_passes.prefill_copies(packs, visual)
         # FSDP's hooks on each layer would cut the graph to pieces.
         if self.compiled_step and not any(isinstance(each, FSDPModule) for each in self.layers):
             return prefilled.logits, self.compiled_step.start(prefilled, max_new_tokens)
-        state_class = SharedRows if packs and self.packs else OwnRows
+        state_class = SharedRows if packs and self.packs_questions else OwnRows
         return prefilled.logits, state_class(prefilled, max_new_tokens)
 
     @torch.no_grad()
@@ -158,8 +164,8 @@ class TransformersLM(LLM):
         return state.by_sample(logits)
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
-        if self.packs and can_decode_statically(type(self.lm.model)):
-            self.compiled_step = CompiledStep(self.text_config, options)
+        if self.packs_questions and can_decode_statically(type(self.lm.model)):
+            self.compiled_step = CompiledStep(self._text_config, options)
         else:
             super().compile_step(options)
 

@@ -110,6 +110,6 @@ def reading(source: str) -> Iterator[None]:
         if Path(source).exists() or type(error) in (ValueError, KeyError, ImportError):
             raise UserError(f'cannot read the model in {source}: {first_line(error)}') from error
         raise DownloadError(
-            f'cannot download {source}: check the name and the network, or give a local folder '
-            f'in its place ({first_line(error)})'
+            f'cannot download {source}, and it is no folder here: check the name and the '
+            f'network ({first_line(error)})'
         ) from error

@@ -1,4 +1,5 @@
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -6,15 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.adapters import Adapter
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
 from hopmm.models.vlm.parts import BasePart, graph_anchor, keep_image_side
-from hopmm.models.vlm.tower import Replay, Tower, Unreachable
+from hopmm.models.vlm.tower import READS_MORE, Replay, Tower, Unreachable
 from hopmm.registry import ADAPTERS
 from hopmm.structures import Tokens
 from hopmm.structures.transfer import derive, mirrored, to_device
+
+_CANNOT_TRAIN = (
+    "this base's projector is part of its encoder, and trains only with "
+    'model.encoder.freeze=False; model.adapter.freeze=True silences this'
+)
 
 
 @ADAPTERS.register_module()
@@ -43,6 +49,8 @@ class VLMAdapter(Adapter):
 
     def forward(self, visual: Tokens) -> Tokens:
         if self.projector is None:
+            if torch.is_grad_enabled() and not self.freeze:
+                warnings.warn(_CANNOT_TRAIN, HopmmWarning, stacklevel=1)
             return visual
         self.projector.require_loaded()
         frames: Sequence[Any] = visual.details or ()
@@ -81,7 +89,7 @@ class VLMAdapter(Adapter):
                 f'for {frame.layout.image_tokens}; check model.processor'
             )
         if not self._is_checked and taps[-1].isfinite().all() and tokens.isnan().any():
-            raise Unreachable(model)
+            raise Unreachable.of(model, READS_MORE)
         self._is_checked = True
         return tokens, side, form
 

@@ -2,14 +2,16 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
 from hopmm.compat.transformers_files import IS_VERSION_4
 from hopmm.compat.transformers_logs import quiet_transformers
@@ -18,6 +20,7 @@ from hopmm.errors import UserError, first_line, some_of
 from hopmm.media.frame import Frame
 from hopmm.models.families import Family, family_of
 from hopmm.models.pretrained.hub import read_config, reading
+from hopmm.models.pretrained.weights import stream_tensors
 from hopmm.models.vlm.frames import FrameProcessor
 from hopmm.models.vlm.tower import Unreachable, check_split
 from hopmm.models.vlm.twins import shrink_architecture, stand_in_processor
@@ -51,11 +54,9 @@ class Base:
         self.is_known = type(self.family) is not Family
         self.processor = _read_processor(home) if home else stand_in_processor()
         self.frames = FrameProcessor(self.processor, self.config, self.family, processor or {})
-        if not self.is_known:
-            self.frames.check_frames_are_independent(self.name)
         obstacle = None if self.is_known else self._why_unsplit()
         if obstacle and is_fused:
-            raise Unreachable(self.model_class, obstacle)
+            raise UserError(f'{obstacle}; leave model.fusion out, and use hints in words')
         self.is_split = obstacle is None
         """Whether the encoder ends at the tower's patches. If not, it holds the projector too."""
         self._random: Any = None
@@ -69,6 +70,17 @@ class Base:
         """Those that open and close its reasoning, or none."""
         added = self.processor.tokenizer.get_added_vocab().keys()
         return next((pair for pair in self.family.reasoning_tokens if set(pair) <= added), ())
+
+    def process(self, text: str, frames: Sequence[Frame]) -> Any:
+        """What transformers itself makes of a rendered prompt, to compare hopmm with."""
+        bos = self.processor.tokenizer.bos_token
+        return self.processor(
+            images=[[Image.fromarray(frame.pixels) for frame in frames]] if frames else None,
+            text=[text],
+            add_special_tokens=not (bos and text.startswith(bos)),
+            return_tensors='pt',
+            **self.frames.options,
+        )
 
     @property
     def end_tokens(self) -> list[int]:
@@ -94,14 +106,11 @@ class Base:
 
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """The whole model, strictly. In its files' own dtype, the default, it is only mapped."""
-        config = deepcopy(self.config)
-        for section in (config, *filter(None, (getattr(config, n) for n in config.sub_configs))):
-            section.dtype = None  # so that `auto` goes by the tensors
         with reading(str(self.source)), quiet_transformers(), torch.random.fork_rng(devices=[]):
             model, report = self.model_class.from_pretrained(
                 self.source,
-                config=config,
-                dtype=dtype or 'auto',
+                config=deepcopy(self.config),
+                dtype=dtype or self._stored_dtype(),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **options,
@@ -126,10 +135,19 @@ class Base:
                 inputs = self.frames.image_inputs(frame, in_clip=False)
                 check_split(twin, inputs, self.frames.layout(frame).image_inputs)
         except Unreachable as error:
-            return error.reason
+            return str(error)
         except Exception as error:  # an unknown model's own code may raise anything
-            return f'its tiny twin fails ({first_line(error)})'
+            failure = f'the tiny twin of {self.name} fails ({first_line(error)})'
+            if self.source is None:  # it is such a twin itself
+                raise UserError(f'{failure}; its Family needs a `shrink`') from error
+            return f'its patches cannot be found, since {failure}'
         return None
+
+    def _stored_dtype(self) -> torch.dtype:
+        """That of the matrices. transformers' `auto` goes by the config or the first tensor."""
+        tensors = (tensor for _, tensor in stream_tensors(str(self.source), [{'': ''}]))
+        dtypes = {each.dtype for each in tensors if each.ndim > 1 and each.is_floating_point()}
+        return reduce(torch.promote_types, dtypes)
 
     def _from_config(self, **options: Any) -> Any:
         return self.model_class._from_config(deepcopy(self.config), dtype=torch.float32, **options)

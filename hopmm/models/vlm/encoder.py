@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
 from hopmm.models.families import patch_size_of
 from hopmm.models.llms.savings import add_lora, lora_config, recompute_activations
@@ -29,10 +30,11 @@ class VLMEncoder(Encoder):
     follow. Where the patches cannot be reached, they are the projector's output.
 
     Args:
-        pretrained: Set from `model.base`.
-        freeze: False trains the whole tower. Its features are then not cached.
+        pretrained: Set from `model.base`. In a stage of Efficient HoP, the base's name.
+        freeze: False trains the tower's embeddings and blocks. Its features are then not cached.
         lora: Arguments of peft's `LoraConfig`, to train the tower's blocks that way.
         recompute: Activation checkpointing, for a tower that trains.
+        processor: In a stage of Efficient HoP, what `model.processor` will be.
     """
 
     def __init__(
@@ -41,9 +43,16 @@ class VLMEncoder(Encoder):
         freeze: bool = True,
         lora: Mapping | None = None,
         recompute: bool = False,
+        processor: Mapping | None = None,
     ) -> None:
         super().__init__()
-        self.base = base = Base.of(pretrained)
+        if not isinstance(lora, Mapping | None):
+            raise UserError(f'lora must be a dict, such as dict(r=8), not {lora!r}')
+        if isinstance(pretrained, Base) and processor is not None:
+            raise UserError("give the processor's options as model.processor")
+        base = self.base = (
+            pretrained if isinstance(pretrained, Base) else Base(pretrained, processor)
+        )
         self.trains_whole, self.lora = not freeze and lora is None, lora
         self.recompute, self.out_width = recompute, base.config.get_text_config().hidden_size
         self.tower = BasePart(base, self._cut)

@@ -1,5 +1,6 @@
 """Runs a base's own processor on one frame at a time, and never on users' text."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,9 +19,13 @@ from hopmm.structures.prompt import FRAME
 from hopmm.structures.transfer import to_device
 
 TOKEN_TYPES = ('token_type_ids', 'mm_token_type_ids')
+_OF_THE_TEXT = ('input_ids', 'attention_mask', 'labels', *TOKEN_TYPES)
 _SIZES_KEPT = 1024
 _UNREAD_SIZES = ((64, 64), (36, 64))  # tiles make a square the longer one, and pixels the shorter
-_NOT_OPTIONS = {'return_tensors', 'data_format', 'input_data_format', 'device'}
+_NOT_OPTIONS = {
+    *('return_tensors', 'data_format', 'input_data_format', 'device'),  # hopmm's to set
+    *('patch_size', 'temporal_patch_size', 'merge_size', 'image_seq_length'),  # the model's
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +62,9 @@ class FrameProcessor:
         if not isinstance(options, Mapping):
             raise UserError(f'model.processor must be a dict, not {options!r}')
         self.processor, self.config, self.family = processor, config, family
-        self.options = json.loads(json.dumps(options))  # plain dicts, as transformers wants them
+        self.options = json.loads(
+            json.dumps(options, sort_keys=True)
+        )  # plain dicts, as transformers wants them
         taken = processor.image_processor.valid_kwargs.__annotations__.keys() - _NOT_OPTIONS
         if unknown := sorted(self.options.keys() - taken):
             raise UserError(
@@ -67,9 +74,11 @@ class FrameProcessor:
         self._layouts: dict[tuple[int, int, bool], FrameLayout] = {}
 
     def __repr__(self) -> str:
+        """It is part of the view, and so of cache keys and of what a head was trained on."""
         settings = self.processor.image_processor.to_dict() | self.options
         settings.pop('processor_class', None)
-        return json.dumps(settings, sort_keys=True, default=str)
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        return f'processor {digest.hexdigest()[:16]} with the options {self.options}'
 
     def is_in_clip(self, clip_length: int) -> bool:
         """Whether a frame is processed as one of several."""
@@ -82,15 +91,6 @@ class FrameProcessor:
         in_clip = self.is_in_clip(clip_length)
         height, width, _ = self._pixels_of(frame, in_clip).shape
         return self._layout(height, width, in_clip)
-
-    def check_frames_are_independent(self, name: str) -> None:
-        pixels, image_id = np.zeros((360, 640, 3), np.uint8), self.config.image_token_id
-        one, two = (self._call(pixels, n)['input_ids'].eq(image_id).sum() for n in (1, 2))
-        if two != 2 * one:
-            raise UserError(
-                f'{name} cannot be a base yet: its processor treats a frame differently beside '
-                'another; register a Family with tiles_lone_frames_only for it (see docs/models.md)'
-            )
 
     def _pixels_of(self, frame: Frame, in_clip: bool) -> np.ndarray:
         """A frame that is not read counts as a short one, so that no sample is wrongly too long."""
@@ -130,10 +130,9 @@ class FrameProcessor:
         outputs = self._call(pixels, copies)
         (ids,) = outputs['input_ids'].tolist()
         inputs = {
-            name: value[:1] if in_clip else value
+            name: (value[:1] if in_clip else value).to(_plain_dtype(value))
             for name, value in outputs.items()
-            if isinstance(value, Tensor)
-            and name not in ('input_ids', 'attention_mask', *TOKEN_TYPES)
+            if isinstance(value, Tensor) and name not in _OF_THE_TEXT
         }
         return ids[: len(ids) // copies], inputs
 
@@ -172,11 +171,17 @@ class ProcessorView(View):
     """The whole frame, at the size of its patch grid. Without a grid, a square of `size`."""
 
     frames: FrameProcessor
+    follows_frame_size = True
 
     def shape(self, frame: Frame) -> tuple[int, int]:
         if (grid := self.frames.layout(frame).patch_grid) is None:
             return super().shape(frame)
         return grid.shape[0] * self.patch_size, grid.shape[1] * self.patch_size
+
+
+def _plain_dtype(tensor: Tensor) -> torch.dtype:
+    """Workers hand pictures over as NumPy arrays, which have no bf16."""
+    return torch.float32 if tensor.is_floating_point() else tensor.dtype
 
 
 def _stand_in(name: str, tensor: Tensor) -> Tensor:

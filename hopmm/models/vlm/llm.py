@@ -58,6 +58,11 @@ class VLMLanguageModel(TransformersLM):
         options = {'attn_implementation': attention} if attention else {}
         with building_an_lm(attention):
             lm = BasePart(base, self._cut, is_most=True, **options)
+        # A router may be a Linear with an output of its own kind, which peft cannot wrap.
+        modules = lm.model.named_modules()
+        odd = [name for name, m in modules if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
+        if odd and isinstance(lora, Mapping):
+            lora = {'exclude_modules': odd, **lora}
         self._set_up(lm, max_length, lora, quantize, recompute)
         self.tokenizer = base.processor.tokenizer
         labels = None if frame_label is None else FrameLabels(frame_label)
@@ -75,18 +80,18 @@ class VLMLanguageModel(TransformersLM):
             self.place,
             self._cache_name,
             self._takes_positions,
-            needs_no_mask=self.packs,
+            needs_no_mask=self.packs_questions,
             filler=self.prompts.stop_id,
         )
 
     @property
-    def packs(self) -> bool:
-        return self.base.family.packs and super().packs
+    def packs_questions(self) -> bool:
+        return self.base.family.packs and super().packs_questions
 
     @property
     def copies_prefix(self) -> bool:
         """A family that packs may hold any language model, which then decides."""
-        family, text = self.base.family, family_of(self.text_config.model_type)
+        family, text = self.base.family, family_of(self._text_config.model_type)
         return family.copies_prefix and (text.copies_prefix or not family.packs)
 
     def detokenize(self, ids: Sequence[int]) -> str:

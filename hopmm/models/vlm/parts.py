@@ -29,7 +29,7 @@ class BasePart(Backbone):
     ) -> None:
         model = base.build(**options)
         cut(model)
-        Pretrained.__init__(self, model, base.source)
+        Pretrained.__init__(self, model, base.source)  # Backbone's own would build the model
         self.base, self.cut, self.is_most, self.load_options = base, cut, is_most, options
         self._architecture = json.loads(base.config.to_json_string(use_diff=False))
         self._architecture.pop('_name_or_path', None)

@@ -1,17 +1,20 @@
 """From a sample to token ids through a base's own chat template, with users' text kept as text."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from hopmm.errors import UserError, first_line
 from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.prompt import FRAME, Pieces, Prompt, TextEncoder
 from hopmm.models.vlm.base import Base
-from hopmm.structures import Sample
+from hopmm.models.vlm.frames import TOKEN_TYPES
+from hopmm.structures import Frame, Sample
 
 _PRIVATE_USE = 0xF0000
 _MARK = chr(_PRIVATE_USE)
@@ -25,9 +28,13 @@ class ChatPromptEncoder(TextEncoder):
     ) -> None:
         processor, tokenizer = base.processor, base.processor.tokenizer
         template = chat_template or processor.chat_template or tokenizer.chat_template
-        self.chat_template = template.get('default') if isinstance(template, dict) else template
+        self.chat_template: Any = (
+            template.get('default') if isinstance(template, dict) else template
+        )
         if not self.chat_template:
             raise UserError(f'{base.name} has no chat template; give one as `chat_template`')
+        if not isinstance(self.chat_template, str) or not isinstance(thinking, bool):
+            raise UserError('`chat_template` must be Jinja text, and `thinking` True or False')
         self.name, self.frames, self.labels, self.thinking = (
             base.name,
             base.frames,
@@ -40,7 +47,8 @@ class ChatPromptEncoder(TextEncoder):
         self.reasoning = base.reasoning_tokens
         self.reasoning_ids = [vocabulary[token] for token in self.reasoning]
         # Not all that a template takes for markup is a special token: Qwen's <think> is not.
-        markup = [t for t in vocabulary if t[:1] in '<[' and t[1:] and t in self.chat_template]
+        tags = [token for token in vocabulary if token[1:] and token[0] in '<[']
+        markup = [tag for tag in tags if tag.startswith('<|') or tag in self.chat_template]
         controls = {self.marker, self.image_token, *self.reasoning, *markup}
         super().__init__(tokenizer, controls)
 
@@ -55,50 +63,74 @@ class ChatPromptEncoder(TextEncoder):
                 f"{base.name}'s chat template does not write {self.marker} for an image"
             )
         self._keeps_order = order.index(_MARK) < order.index(self.marker)
+        if not base.is_known:
+            self._check_against_processor(base)
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
         """`words` has a text to follow each frame."""
         layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
         labels = self.labels(sample) if self.labels else [''] * len(layouts)
         words = [f'{text.strip()}\n'.lstrip() for text in words] or [''] * len(layouts)
-        first, *later = *chain(*sample.history), sample.question
-        # The texts before, between and after the frames.
-        gaps = [said + label for said, label in zip(['', *words], [*labels, first], strict=True)]
-        cut = _absent_character([*gaps, *later])
+        question, *turns = *chain(*sample.history), sample.question
+        # A mark that no text has goes into each control token's name, and the prompt is cut there.
+        mark = _absent_character([*labels, *words, question, *turns])
 
         def escape(text: str) -> str:
-            return ''.join(cut if piece is None else str(piece) for piece in self._quote(text))
+            return ''.join(mark if piece is None else str(piece) for piece in self._quote(text))
 
-        inline = [''] * len(gaps)
-        if not self._keeps_order:  # the template would move all texts behind all images
-            inline = list(map(escape, [*gaps[:-1], *words[-1:]] or ['']))
-            gaps = [''] * len(layouts) + [first]
-        content = [part for gap in gaps for part in (escape(gap), None)][:-1]
-        messages = [_turn('user', *content)]
-        messages += [_turn(('assistant', 'user')[n % 2], escape(t)) for n, t in enumerate(later)]
+        # Around two frames: label 1, [frame], words 1 + label 2, [frame], words 2 + the question.
+        last = question if self._keeps_order else ''
+        around = [escape(a + b) for a, b in zip(['', *words], [*labels, last], strict=True)]
+        if self._keeps_order:
+            in_message, beside_frames = around, [''] * len(around)
+        else:  # the template would move all the texts behind all the frames
+            in_message, beside_frames = [*[''] * len(layouts), escape(question)], around
+        messages = [_turn('user', *_with_none_between(in_message))]
+        messages += [_turn(('assistant', 'user')[n % 2], escape(t)) for n, t in enumerate(turns)]
         text, *rest = self._render(messages, self.thinking and not with_answer).split(self.marker)
         if len(rest) != len(layouts):
             raise UserError(f"{sample.origin}: {self.name}'s chat template leaves frames out")
-        text += inline[0]
-        for layout, beside, following in zip(layouts, inline[1:], rest, strict=True):
+        text += beside_frames[0]
+        for layout, beside, following in zip(layouts, beside_frames[1:], rest, strict=True):
             text += layout.before + self.image_token + layout.after + beside + following
 
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
-        pieces: Pieces = [] if has_bos else [*self.tokenizer.encode('')]
-        pieces += [piece for part in text.split(cut) for piece in (part, None)][:-1]
+        pieces: Pieces = [*([] if has_bos else self.tokenizer.encode(''))]
+        pieces += _with_none_between(text.split(mark))
         prompt = self._prompt(pieces, self.before_answer, sample, with_answer)
         ids = [FRAME if token == self.image_id else token for token in prompt.ids]
         return replace(prompt, ids=ids, spans=[layout.span for layout in layouts])
 
     def without_reasoning(self, ids: Sequence[int]) -> list[int]:
         """The tokens of an answer that lie outside its reasoning, which may not have ended yet."""
-        kept, is_reasoning = [], self._opens_reasoning
+        kept, is_reasoning = list[int](), self._opens_reasoning
         for token in ids:
             if token in self.reasoning_ids:
+                if token == self.reasoning_ids[1] and not is_reasoning:
+                    kept.clear()  # it has reasoned without an opening token
                 is_reasoning = token == self.reasoning_ids[0]
             elif not is_reasoning:
                 kept.append(token)
         return kept
+
+    def _check_against_processor(self, base: Base) -> None:
+        """hopmm processes one frame at a time, which some processors tell from a whole prompt."""
+        labels, self.labels = self.labels, None
+        for number in (1, 2):
+            frames = [Frame(np.zeros((360, 640, 3), np.uint8))] * number
+            ids = self.encode(Sample('Go?', frames), False).with_frames([0] * number).ids
+            text = self._render([_turn('user', *[None] * number, 'Go?')], self.thinking)
+            own, is_image = base.process(text, frames), [int(token == FRAME) for token in ids]
+            taken = inspect.signature(base.model_class.forward).parameters
+            expected = {name: is_image for name in TOKEN_TYPES if name in own and name in taken}
+            expected['input_ids'] = [self.image_id if token == FRAME else token for token in ids]
+            for name, values in expected.items():
+                if own[name][0].tolist() != values:
+                    raise UserError(
+                        f'{self.name} cannot be a base: for a prompt with {number} frame(s), its '
+                        f'processor gives other {name} than follow from each frame on its own'
+                    )
+        self.labels = labels
 
     def _render(self, messages: list[dict], thinking: bool, asks: bool = True) -> str:
         try:
@@ -139,6 +171,10 @@ def _turn(role: str, *parts: str | None) -> dict[str, Any]:
         if part != '' or len(parts) == 1
     ]
     return {'role': role, 'content': content}
+
+
+def _with_none_between(parts: Sequence[str]) -> list[str | None]:
+    return [each for part in parts for each in (part, None)][:-1]
 
 
 def _absent_character(texts: Sequence[str]) -> str:

@@ -18,16 +18,15 @@ from hopmm.errors import UserError
 from hopmm.models.vlm.features import flatten_features
 
 _MERGER = 'merger'  # in the names of a projector's modules, where the tower holds them
-_READS_MORE = "its projector reads more than the tower's last blocks"
+READS_MORE = "its projector reads more than the tower's last blocks"
 
 
 class Unreachable(UserError):
-    def __init__(self, model: nn.Module | type, reason: str = _READS_MORE) -> None:
-        self.reason, kind = reason, model if isinstance(model, type) else type(model)
-        super().__init__(
-            f'the patches of {kind.__name__} cannot be reached, since {reason}; '
-            'leave model.fusion out, and use hints in words'
-        )
+    """A base whose tower cannot be split off at its blocks."""
+
+    @classmethod
+    def of(cls, model: nn.Module, reason: str) -> 'Unreachable':
+        return cls(f'the patches of {type(model).__name__} cannot be reached, since {reason}')
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Tower:
         vision = getattr(config, 'vision_config', None)
         width = getattr(vision, 'embed_dim', None) or getattr(vision, 'hidden_size', None)
         if module is model or not lists or not isinstance(width, int):
-            raise Unreachable(model, 'it has no tower of transformer blocks')
+            raise Unreachable.of(model, 'it has no tower of transformer blocks')
         blocks = max(lists, key=lambda blocks: sum(w.numel() for w in blocks.parameters()))
         layers = getattr(config, 'vision_feature_layer', None) or -1  # 0 is the blocks' input
         layers = [layers] if isinstance(layers, int) else layers
@@ -101,7 +100,7 @@ def tapped_outputs(
 
     def keep(block: nn.Module, inputs: tuple, output: Any) -> None:
         if not isinstance(output, Tensor):
-            raise Unreachable(model, "its tower's blocks do not return a tensor")
+            raise Unreachable.of(model, "its tower's blocks do not return a tensor")
         outputs.append(output.flatten(0, -2))
         if len(outputs) == len(taps):
             raise _AllTapped
@@ -111,7 +110,7 @@ def tapped_outputs(
         for tap in taps:
             hooks.enter_context(blocks[tap].register_forward_hook(keep))
         image_features(model, image_inputs)
-        raise Unreachable(model, "its tower's blocks do not all run")
+        raise Unreachable.of(model, "its tower's blocks do not all run")
     return outputs
 
 
@@ -153,7 +152,7 @@ def check_split(
     tower, expected = Tower.of(model), flatten_features(image_features(model, image_inputs))[0]
     outputs = tapped_outputs(model, tower.blocks, tower.taps, image_inputs)
     if any(output.shape != (len(outputs[-1]), tower.width) for output in outputs):
-        raise Unreachable(model, "its tower's blocks differ in size")
+        raise Unreachable.of(model, "its tower's blocks differ in size")
     replayed = flatten_features(Replay(tower).image_features(model, stand_ins, outputs))[0]
     if not torch.allclose(replayed, expected, atol=1e-5):
-        raise Unreachable(model)
+        raise Unreachable.of(model, READS_MORE)

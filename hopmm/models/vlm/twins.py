@@ -18,6 +18,7 @@ _AT_MOST = dict(
     num_local_experts=4,
     n_routed_experts=4,
     num_experts_per_tok=2,
+    top_k_experts=2,
     linear_num_key_heads=1,
     linear_num_value_heads=2,
     linear_key_head_dim=16,
@@ -64,7 +65,7 @@ def shrink_architecture(architecture: Mapping, vocab_size: int | None = None) ->
     """A VLM's config with a few narrow layers. Its patches, tiles and RoPE stay as they are."""
     config = _capped(deepcopy(dict(architecture)))
     config.pop('_name_or_path', None)
-    if text := config.get('text_config'):
+    if (text := config.get('text_config')) and {'num_hidden_layers', 'hidden_size'} <= text.keys():
         _shrink_text(text)
         text['vocab_size'] = vocab_size or text['vocab_size']
         if vision := config.get('vision_config'):
@@ -93,8 +94,13 @@ def _shrink_text(text: dict[str, Any]) -> None:
     # One layer of each kind, then the first few, in their order.
     kept = sorted({*map(kinds.index, kinds), *range(min(_LAYERS, depth))})
     for key, value in text.items():
-        if key.endswith('layer_types') and value:
+        if isinstance(value, list) and len(value) == depth and not key.endswith('token_id'):
             text[key] = [value[layer] for layer in kept]
+    if overrides := text.get('per_layer_config'):
+        by_layer = {int(layer): settings for layer, settings in overrides.items()}
+        text['per_layer_config'] = {
+            str(n): by_layer[k] for n, k in enumerate(kept) if k in by_layer
+        }
     _replace(text, num_hidden_layers=len(kept), num_kv_shared_layers=0)
 
 
