@@ -25,9 +25,9 @@ _VIEW_PATCHES = 24  # a side of the teachers' grid, where the frame's own is not
 class VLMEncoder(Encoder):
     """The vision tower of a `base`, on what the base's own processor makes of a frame.
 
-    Its tokens are the last block's patches, each divided by its root mean square, since the fusion
-    has no norm of its own. Those that cover the whole frame come first, row by row, and any tiles
-    follow. Where the patches cannot be reached, they are the projector's output.
+    Its tokens are the last block's patches, scaled to about 1. Those that cover the whole frame
+    come first, row by row, and any tiles follow. Where the patches cannot be reached, they are the
+    projector's output.
 
     Args:
         pretrained: Set from `model.base`. In a stage of Efficient HoP, the base's name.
@@ -96,7 +96,7 @@ class VLMEncoder(Encoder):
         index = torch.arange(len(values))[:, None], torch.stack(orders)
         index = to_device(index[0], values.device), to_device(index[1], values.device)
         values, side = values[index].float(), None if side is None else side[index]
-        scales = (values.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+        scales = _scales(values, mask)
         details = [
             FrameDetails(layout, order[:count], scale[:count])
             for layout, order, scale, count in zip(layouts, orders, scales, counts, strict=True)
@@ -142,6 +142,17 @@ class VLMEncoder(Encoder):
             add_lora(layers, lora_config({'target_modules': names, **self.lora}), 'encoder')
         if self.recompute:
             recompute_activations(layers)
+
+
+def _scales(values: Tensor, mask: Tensor) -> Tensor:
+    """(F, N, D): each token's root mean square, times each channel's over the frame after that.
+
+    The patches come before the tower's last norm, and the fusion has none. Unscaled, a few tokens
+    and channels would hold nearly all the energy: in SmolVLM, three channels hold 84%.
+    """
+    by_token = (values.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+    energy = (values / by_token).square().sum(1, keepdim=True)  # padding is zero
+    return by_token * (energy / mask.sum(1)[:, None, None] + 1e-6).sqrt()
 
 
 def _unchanged(hidden_states: Tensor) -> Tensor:

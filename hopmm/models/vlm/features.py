@@ -28,7 +28,7 @@ class FrameDetails:
     order: Tensor | None = None
     """(N,) on the host: for each of the encoder's tokens, its index in the tower's own order."""
     scale: Tensor | None = None
-    """(N, 1): what the encoder has divided each token by."""
+    """(N, D): what the encoder has divided the patches by."""
     form: Form | None = None
     """Known once the projector has run."""
     words: str = ''
