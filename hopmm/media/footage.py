@@ -35,9 +35,7 @@ class Footage(NamedTuple):
     ) -> 'Footage':
         """Checks that the parts fit together. Unless `video`, the files' suffixes decide."""
         check_frame_count(len(files))
-        for name, values in (('times', times), ('cameras', cameras)):
-            if values and len(values) != len(files):
-                raise UserError(f'{len(values)} "{name}" for {len(files)} file(s)')
+        check_label_counts(len(files), 'file(s)', times, cameras)
         if not video and not any(map(is_video, files)):
             if start is not None or end is not None:
                 raise UserError('"start" and "end" cut a video, and there is none')
@@ -62,6 +60,14 @@ class Footage(NamedTuple):
 
 def is_video(path: str) -> bool:
     return path.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def check_label_counts(
+    count: int, unit: str, times: Sequence[float], cameras: Sequence[str]
+) -> None:
+    for name, values in (('times', times), ('cameras', cameras)):
+        if values and len(values) != count:
+            raise UserError(f'{len(values)} "{name}" for {count} {unit}')
 
 
 def check_frame_count(count: int) -> None:

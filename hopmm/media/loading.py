@@ -8,7 +8,7 @@ import numpy as np
 
 from hopmm.errors import UserError
 from hopmm.media.decoding import check_clip_size
-from hopmm.media.footage import Footage, check_frame_count
+from hopmm.media.footage import Footage, check_frame_count, check_label_counts
 from hopmm.media.frame import Frame, UnreadFrame
 from hopmm.media.images import count_pixels, read_frame
 from hopmm.media.sampling import VideoSampling
@@ -35,9 +35,7 @@ def with_labels(
     frames: Sequence[Frame], times: Sequence[float] = (), cameras: Sequence[str] = ()
 ) -> list[Frame]:
     """Gives each frame its time and its camera, where there are any."""
-    for name, values in (('times', times), ('cameras', cameras)):
-        if values and len(values) != len(frames):
-            raise UserError(f'{len(values)} "{name}" for {len(frames)} frame(s)')
+    check_label_counts(len(frames), 'frame(s)', times, cameras)
     if not times and not cameras:
         return list(frames)
     return [

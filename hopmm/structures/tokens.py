@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hopmm.errors import UserError
-from hopmm.structures.transfer import derive, host_copy, mirrored, select_rows
+from hopmm.structures.transfer import derive, host_copy, length_mask, mirrored, select_rows
 
 Features = dict[str, Tensor]
 """What the frozen half of an encoder or a hint returns: named tensors, one row a frame."""
@@ -52,8 +52,7 @@ class Tokens:
     ) -> 'Tokens':
         """Patches alone, padded behind each grid that is smaller than the largest."""
         counts = torch.tensor([height * width for height, width in grids])
-        mask = torch.arange(values.shape[1]) < counts[:, None]
-        return cls(values, mirrored(mask, values.device), grids, side)
+        return cls(values, length_mask(counts, values), grids, side)
 
     @classmethod
     def join(cls, parts: Sequence['Tokens']) -> 'Tokens':

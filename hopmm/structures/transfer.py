@@ -47,6 +47,11 @@ def derive(compute: Callable[..., Tensor], *masks: Tensor) -> Tensor:
     return mirrored(compute(*hosts), masks[0].device)
 
 
+def length_mask(lengths: Tensor, values: Tensor) -> Tensor:
+    """For (B, T, D) values and (B,) lengths on the host: a mirrored mask of the real tokens."""
+    return mirrored(torch.arange(values.shape[1]) < lengths[:, None], values.device)
+
+
 def select_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     """`tensor[rows]`, whose own copy of the list would block."""
     return tensor[to_device(list(rows), tensor.device)]

@@ -68,9 +68,7 @@ class Pretrained(nn.Module):
             # Copied one by one, so that the file is never in memory beside the model.
             keeps = as_stored or not tensor.is_floating_point()
             tensors[name] = tensor.to(tensor.dtype if keeps else dtype, copy=not as_stored)
-        for fault, names in self._adopt(tensors).items():
-            if names:
-                raise UserError(f'{self.source} does not fit: {fault} {some_of(names)}')
+        refuse_misfits(self.source, self._adopt(tensors))
         self.fingerprint = digest.hexdigest()
 
     def read_source(self) -> Iterator[tuple[str, Tensor]]:
@@ -120,8 +118,7 @@ class Backbone(Pretrained):
         frozen: bool = True,
         others: Sequence[str] | None = None,
     ) -> None:
-        self._architecture = json.loads(config.to_json_string(use_diff=False))
-        self._architecture.pop('_name_or_path', None)
+        self._architecture = architecture_of(config)
         with building_on('meta' if source else torch.empty(0).device), quiet_transformers():
             model = model_class(config)
         super().__init__(model.requires_grad_(not frozen), source, layouts, ignored, others)
@@ -166,6 +163,20 @@ class Backbone(Pretrained):
             'nothing takes': list(report['unexpected_keys']),
             'another shape in': [key if isinstance(key, str) else key[0] for key in mismatched],
         }
+
+
+def architecture_of(config: Any) -> dict:
+    """A transformers config as plain data, without the path that it was read from."""
+    settings = json.loads(config.to_json_string(use_diff=False))
+    settings.pop('_name_or_path', None)
+    return settings
+
+
+def refuse_misfits(source: str | None, faults: Mapping[str, Sequence[str]]) -> None:
+    """`faults` has the names of the tensors with each kind of fault."""
+    for fault, names in faults.items():
+        if names:
+            raise UserError(f'{source} does not fit: {fault} {some_of(names)}')
 
 
 def load_pretrained(model: nn.Module, as_stored: bool = False, where: str = 'model') -> None:

@@ -15,7 +15,7 @@ from hopmm.models.vlm.parts import BasePart, graph_anchor, keep_image_side
 from hopmm.models.vlm.tower import READS_MORE, Replay, Tower, Unreachable
 from hopmm.registry import ADAPTERS
 from hopmm.structures import Tokens
-from hopmm.structures.transfer import derive, mirrored, to_device
+from hopmm.structures.transfer import derive, length_mask, to_device
 
 _CANNOT_TRAIN = (
     "this base's projector is part of its encoder, and trains only with "
@@ -63,7 +63,7 @@ class VLMAdapter(Adapter):
         grids = list(map(_token_grid, frames))
         projected = Tokens(
             values,
-            mirrored(torch.arange(values.shape[1]) < counts[:, None], values.device),
+            length_mask(counts, values),
             [grid for grid in grids if grid] if all(grids) else None,
             None if sides[0] is None else pad_sequence(list(sides), batch_first=True),
             details=[

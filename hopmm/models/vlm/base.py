@@ -16,10 +16,11 @@ from PIL import Image
 from hopmm.compat.transformers_files import IS_VERSION_4
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.config.components import check_keys
-from hopmm.errors import UserError, first_line, some_of
+from hopmm.errors import UserError, first_line
 from hopmm.media.frame import Frame
 from hopmm.models.families import Family, family_of
 from hopmm.models.pretrained.hub import read_config, reading
+from hopmm.models.pretrained.modules import refuse_misfits
 from hopmm.models.pretrained.weights import stream_tensors
 from hopmm.models.vlm.frames import FrameProcessor
 from hopmm.models.vlm.tower import Unreachable, check_split
@@ -62,8 +63,8 @@ class Base:
         self._random: Any = None
 
     @classmethod
-    def of(cls, base: 'Base | str | Mapping') -> 'Base':
-        return base if isinstance(base, Base) else cls(base)
+    def of(cls, base: 'Base | str | Mapping', processor: Mapping | None = None) -> 'Base':
+        return base if isinstance(base, Base) else cls(base, processor)
 
     @property
     def reasoning_tokens(self) -> tuple[str, ...]:
@@ -115,13 +116,12 @@ class Base:
                 ignore_mismatched_sizes=True,
                 **options,
             )
-        for fault, names in {
+        faults = {
             'it lacks': report['missing_keys'],
             'nothing takes': report['unexpected_keys'],
             'another shape in': [name for name, *_ in report['mismatched_keys']],
-        }.items():
-            if names:
-                raise UserError(f'{self.source} does not fit: {fault} {some_of(sorted(names))}')
+        }
+        refuse_misfits(self.source, faults)
         return model
 
     @torch.no_grad()

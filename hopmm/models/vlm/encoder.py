@@ -16,7 +16,7 @@ from hopmm.models.vlm.parts import BasePart, graph_anchor, keep_image_side, keep
 from hopmm.models.vlm.tower import Tower, hollow_out, image_features, tapped_outputs
 from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, Rendering, Tokens, View
-from hopmm.structures.transfer import mirrored, to_device
+from hopmm.structures.transfer import length_mask, to_device
 
 _VIEW_PATCHES = 24  # a side of the teachers' grid, where the frame's own is not known
 
@@ -50,9 +50,7 @@ class VLMEncoder(Encoder):
             raise UserError(f'lora must be a dict, such as dict(r=8), not {lora!r}')
         if isinstance(pretrained, Base) and processor is not None:
             raise UserError("give the processor's options as model.processor")
-        base = self.base = (
-            pretrained if isinstance(pretrained, Base) else Base(pretrained, processor)
-        )
+        base = self.base = Base.of(pretrained, processor)
         self.trains_whole, self.lora = not freeze and lora is None, lora
         self.recompute, self.out_width = recompute, base.config.get_text_config().hidden_size
         self.tower = BasePart(base, self._cut)
@@ -84,7 +82,7 @@ class VLMEncoder(Encoder):
         layouts = [self.base.frames.layout(frame, length) for frame, length in clips]
         counts, *forms = features['shape'].cpu().unbind(1)
         values, side = features['tokens'], features.get('side')  # (F, N, D), (F, N, L, D)
-        mask = mirrored(torch.arange(values.shape[1]) < counts[:, None], values.device)
+        mask = length_mask(counts, values)
         if not self.base.is_split:
             details = [
                 FrameDetails(layout, form=Form(bool(is_list), int(tile_length)))

@@ -1,7 +1,6 @@
 """Cuts a whole VLM into parts. Each keeps the model's class, so the model's own code runs it."""
 
 import hashlib
-import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
-from hopmm.models.pretrained.modules import Backbone, Pretrained
+from hopmm.models.pretrained.modules import Backbone, Pretrained, architecture_of
 from hopmm.models.vlm.base import Base
 
 _VALUES_AT_ONCE = 2**22
@@ -31,8 +30,7 @@ class BasePart(Backbone):
         cut(model)
         Pretrained.__init__(self, model, base.source)  # Backbone's own would build the model
         self.base, self.cut, self.is_most, self.load_options = base, cut, is_most, options
-        self._architecture = json.loads(base.config.to_json_string(use_diff=False))
-        self._architecture.pop('_name_or_path', None)
+        self._architecture = architecture_of(base.config)
 
     def load(self, as_stored: bool = False) -> None:
         if self.source is None or self.fingerprint is not None:

@@ -23,6 +23,8 @@ _MARK = chr(_PRIVATE_USE)
 class ChatPromptEncoder(TextEncoder):
     """See `VLMLanguageModel` for the arguments."""
 
+    labels: FrameLabels | None = None
+
     def __init__(
         self, base: Base, chat_template: str | None, thinking: bool, labels: FrameLabels | None
     ) -> None:
@@ -35,12 +37,7 @@ class ChatPromptEncoder(TextEncoder):
             raise UserError(f'{base.name} has no chat template; give one as `chat_template`')
         if not isinstance(self.chat_template, str) or not isinstance(thinking, bool):
             raise UserError('`chat_template` must be Jinja text, and `thinking` True or False')
-        self.name, self.frames, self.labels, self.thinking = (
-            base.name,
-            base.frames,
-            labels,
-            thinking,
-        )
+        self.name, self.frames, self.thinking = base.name, base.frames, thinking
         self.marker, self.image_id = processor.image_token, base.config.image_token_id
         self.image_token = tokenizer.convert_ids_to_tokens(self.image_id)
         vocabulary = tokenizer.get_added_vocab()
@@ -65,6 +62,7 @@ class ChatPromptEncoder(TextEncoder):
         self._keeps_order = order.index(_MARK) < order.index(self.marker)
         if not base.is_known:
             self._check_against_processor(base)
+        self.labels = labels  # only now, since the processor's own prompt has none
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
         """`words` has a text to follow each frame."""
@@ -115,7 +113,6 @@ class ChatPromptEncoder(TextEncoder):
 
     def _check_against_processor(self, base: Base) -> None:
         """hopmm processes one frame at a time, which some processors tell from a whole prompt."""
-        labels, self.labels = self.labels, None
         for number in (1, 2):
             frames = [Frame(np.zeros((360, 640, 3), np.uint8))] * number
             ids = self.encode(Sample('Go?', frames), False).with_frames([0] * number).ids
@@ -130,7 +127,6 @@ class ChatPromptEncoder(TextEncoder):
                         f'{self.name} cannot be a base: for a prompt with {number} frame(s), its '
                         f'processor gives other {name} than follow from each frame on its own'
                     )
-        self.labels = labels
 
     def _render(self, messages: list[dict], thinking: bool, asks: bool = True) -> str:
         try:
