@@ -17,3 +17,7 @@ MAX_MEMBER_BYTES = 500_000_000
 """Of an image or a video in a zip archive, which is unpacked into memory."""
 MAX_CHARACTERS = 100_000
 """Of a question or an answer."""
+MAX_CHOICES = 100
+"""Of one question."""
+MAX_OVERLAP = 50
+"""How many windows may cover one moment of a video. Their frames wait in memory."""

@@ -17,21 +17,34 @@ from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.readers.choices import as_choices
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.runtime import build_model
 from hopmm.runtime.building import check_device
-from hopmm.structures import Sample
+from hopmm.structures import Prediction, Sample
 
 _OWN_FOLDERS = ('work_dirs', 'configs')  # a mistyped path in one is not to be sent to the hub
 
 
 class Answer(dict[str, Any]):
-    """A result. It also equals a dict of its question and answer alone, such as an expected one."""
+    """A result. It also equals a dict that leaves out its details, such as an expected one."""
+
+    @classmethod
+    def of(cls, question: str, prediction: Prediction) -> 'Answer':
+        answer = cls(question=question, answer=prediction.answer)
+        answer.update(finish_reason=prediction.finish_reason, log_prob=prediction.log_prob)
+        if prediction.probabilities:
+            answer['probabilities'] = dict(prediction.probabilities)
+        return answer
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, dict) and 'finish_reason' not in other:
-            return {key: value for key, value in self.items() if key != 'finish_reason'} == other
-        return super().__eq__(other)
+        if not isinstance(other, dict):
+            return False
+        ignored = {'finish_reason', 'log_prob', 'probabilities'} - other.keys()
+        if isinstance(other, Answer):
+            ignored.add('log_prob')  # its last digits depend on the batch
+        keys = (self.keys() | other.keys()) - ignored
+        return all(key in self and key in other and self[key] == other[key] for key in keys)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -52,7 +65,9 @@ class HoPInferencer:
     Example:
         >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
         >>> ask('frame.jpg', 'Is there a cyclist on the left?')
-        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.', 'finish_reason': 'stop'}]
+        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.', ...}]
+        >>> ask('frame.jpg', 'Is it raining?', choices=['Yes.', 'No.'])[0]['probabilities']
+        {'Yes.': 0.08, 'No.': 0.92}
     """
 
     def __init__(
@@ -78,6 +93,7 @@ class HoPInferencer:
         fields: Mapping[str, Any] | None = None,
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
+        choices: Sequence | None = None,
     ) -> list[Answer]:
         """Answers each question on its own.
 
@@ -91,26 +107,22 @@ class HoPInferencer:
                 findings start at the current folder.
             cameras, times: Each image's camera and its time in seconds, for a model with a
                 `frame_label` and for hints that read them. A video takes one camera.
+            choices: The possible answers, of which the likeliest is given. One list serves all the
+                questions; or give a list for each, with None for a free one.
 
         Returns:
-            A dict for each question: `question`, `answer`, and `finish_reason`, which is `stop`, or
-            `length` if the answer was cut at `max_new_tokens`.
+            A dict for each question: `question`, `answer`, its natural `log_prob` with its end
+            token, and `finish_reason`, which is `stop`, or `length` if the answer was cut at
+            `max_new_tokens`. With choices it has their `probabilities`, which sum to 1.
         """
         max_new_tokens = self._length_limit(max_new_tokens)
         samples = build_samples(
-            images, questions, self.model.video, history, fields, cameras, times
+            images, questions, self.model.video, history, fields, cameras, times, choices
         )
-        results = []
+        results: list[Answer] = []
         for batch in self._batches(samples, self.batch_size):
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
-            results += [
-                Answer(
-                    question=sample.question,
-                    answer=prediction.answer,
-                    finish_reason=prediction.finish_reason,
-                )
-                for sample, prediction in zip(batch, predictions, strict=True)
-            ]
+            results += map(Answer.of, (sample.question for sample in batch), predictions)
         return results
 
     @torch.no_grad()
@@ -223,10 +235,13 @@ def build_samples(
     fields: Mapping[str, Any] | None = None,
     cameras: Sequence[str] = (),
     times: Sequence[float] = (),
+    choices: Sequence | None = None,
 ) -> list[Sample]:
     """Checks a call's arguments, and makes one sample of each question."""
     frames = read_clip(images, video, as_times(times), as_cameras(cameras))
     turns, fields = as_history(history), with_files(fields or {}, images)
+    asked = questions if isinstance(questions, list | tuple) else [questions]
+    choices = _choices_by_question(choices, len(asked))
     return [
         Sample(
             as_text(question, 'question'),
@@ -234,11 +249,20 @@ def build_samples(
             history=turns,
             fields=fields,
             origin=f'question {number}',
+            choices=choices[number - 1],
         )
-        for number, question in enumerate(
-            questions if isinstance(questions, list | tuple) else [questions], start=1
-        )
+        for number, question in enumerate(asked, start=1)
     ]
+
+
+def _choices_by_question(choices: Any, count: int) -> list[tuple[str, ...]]:
+    if not isinstance(choices, list | tuple) or not any(
+        each is None or isinstance(each, list | tuple) for each in choices
+    ):
+        return [as_choices(choices)] * count
+    if len(choices) != count:
+        raise UserError(f'{len(choices)} lists of "choices" for {count} question(s)')
+    return list(map(as_choices, choices))
 
 
 def with_files(fields: Mapping[str, Any], images: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from hopmm.cli import (
     env,
     explain,
     export,
+    label,
     list_,
     quantize,
     score,
@@ -42,6 +43,7 @@ _TERMINATED = 128 + signal.SIGTERM
 
 _COMMANDS = {
     'ask': ask,
+    'label': label,
     'train': train,
     'test': test,
     'score': score,
@@ -77,7 +79,9 @@ def run_command(args: argparse.Namespace) -> int:
     mark = os.environ.get(EXPLAINED_MARK)
     end_with_parent()
     try:
-        return _run_and_print(args)
+        if status := _run_and_print(args):
+            _leave_mark(mark, status)
+        return status
     except UserError as error:
         # A loader's worker re-raises with its traceback in front of the message.
         message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.model_options import (
+    add_choices_argument,
     add_clip_arguments,
     add_model_arguments,
     add_processor_argument,
@@ -18,24 +19,32 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '-q', '--question', action='append', required=True, metavar='TEXT', help='may be repeated'
     )
+    add_choices_argument(parser)
     add_model_arguments(parser)
     add_processor_argument(parser)
     add_clip_arguments(parser)
     parser.add_argument(
-        '--json', action='store_true', help='print [{"question", "answer", "finish_reason"}, ...]'
+        '--json',
+        action='store_true',
+        help='print [{"question", "answer", "finish_reason", "log_prob", "probabilities"}, ...]',
     )
 
 
 def run(args: Namespace) -> str:
     from hopmm.apis.inferencer import HoPInferencer
+    from hopmm.readers.choices import as_choices
 
     clip, fields = read_clip_arguments(args)
+    choices = as_choices(args.choices)
     processor = read_processor_argument(args)
     inferencer = HoPInferencer(args.model, args.weights, args.device, processor=processor)
     warn_of_unread_fields(inferencer.model, args)
-    results = inferencer(clip, args.question, args.max_new_tokens, fields=fields)
+    results = inferencer(clip, args.question, args.max_new_tokens, fields=fields, choices=choices)
     for result in results:
         warn_if_cut(result['question'], result['finish_reason'])
     if args.json:
         return json.dumps(results, indent=2, ensure_ascii=False)
+    for result in results if choices else ():  # to stderr, so that a line of stdout is an answer
+        shares = (f'{choice} {share:.1%}' for choice, share in result['probabilities'].items())
+        print(result['question'], *shares, sep='  ')
     return '\n'.join(result['answer'] for result in results)

@@ -25,9 +25,13 @@ def run(args: Namespace) -> str:
         return '\n'.join([as_columns([['', 'A', 'B', 'B - A'], *rows]), footnotes(b)[0], *notes])
     metrics = {
         name: dict(
-            a=a.metrics[name].value, b=b.metrics[name].value, difference=d, low=low, high=high
+            a=a.metrics[name].defined_value,
+            b=b.metrics[name].defined_value,
+            difference=difference.defined_value,
+            low=difference.low,
+            high=difference.high,
         )
-        for name, (d, low, high) in differences.items()
+        for name, difference in differences.items()
     }
     first = next(iter(metrics))
     result = {'samples': len(a.records), 'metric': first, **metrics[first], 'metrics': metrics}

@@ -34,8 +34,8 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--metrics',
         metavar='A,B',
-        help='of accuracy, lingo_judge, bleu_1 to bleu_4, meteor, rouge_l, cider and spice '
-        "(default: the benchmark's own, or accuracy)",
+        help='of accuracy, auroc, ece, lingo_judge, bleu_1 to bleu_4, meteor, rouge_l, cider and '
+        "spice (default: the benchmark's own, or accuracy; for choices, auroc and ece too)",
     )
     parser.add_argument(
         '--unit', choices=['clip', 'drive'], default='clip', help='what the intervals resample'

@@ -38,6 +38,22 @@ def read_processor_argument(args: Namespace) -> dict[str, Any]:
     return options.to_dict()
 
 
+def add_choices_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--choices',
+        nargs='+',
+        action='extend',
+        metavar='ANSWER',
+        help='the possible answers; the likeliest is given, with the probability of each',
+    )
+
+
+def add_length_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--max-new-tokens', type=int, metavar='N', help="the longest answer (default: the config's)"
+    )
+
+
 def add_field_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--field',
@@ -60,9 +76,7 @@ def add_clip_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--times', nargs='+', type=float, default=(), metavar='SECONDS', help='one for each image'
     )
-    parser.add_argument(
-        '--max-new-tokens', type=int, metavar='N', help="the longest answer (default: the config's)"
-    )
+    add_length_argument(parser)
     add_field_argument(parser)
 
 

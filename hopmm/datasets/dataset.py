@@ -18,7 +18,7 @@ from hopmm.readers import Problem, Record, RecordFile
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
-_SAMPLE_FIELDS = [field.name for field in fields(Sample)]
+_SAMPLE_FIELDS = [field.name for field in fields(Sample) if field.name != 'choices']
 
 
 @DATASETS.register_module()

@@ -29,8 +29,16 @@ class AnswerFile:
     It is JSON Lines while answers are added. A `.json` file becomes one JSON list at the end.
     """
 
-    def __init__(self, path: Path, records: Sequence[Record], model: str, log_prob: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        records: Sequence[Record],
+        model: str,
+        log_prob: bool,
+        choices: Sequence[Sequence[str]] = (),
+    ) -> None:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
+        self.choices = choices or [()] * len(records)
         self.former_name: Callable[[], str] | None = None
         """Gives the model's fingerprint with fp32 weights, as older files have it in bf16 too."""
         self._indices: dict[str, int] = {}
@@ -49,10 +57,13 @@ class AnswerFile:
         current = {}
         for row in rows:
             index = self._indices[row['id']]
-            is_same = row.get('input') == _input_of(self.records[index])
+            is_same = row.get('input') == input_of(self.records[index], self.choices[index])
             if is_same and ('log_prob' in row or not self.log_prob):
                 current[index] = Prediction(
-                    row['answer'], row.get('log_prob'), row.get('finish_reason')
+                    row['answer'],
+                    row.get('log_prob'),
+                    row.get('finish_reason'),
+                    row.get('probabilities'),
                 )
         self.log_prob |= any('log_prob' in row for row in rows)  # a rerun must not strip them
         if len(current) < len(rows):
@@ -102,7 +113,10 @@ class AnswerFile:
                 row['finish_reason'] = prediction.finish_reason
             if self.log_prob and prediction.log_prob is not None:
                 row['log_prob'] = prediction.log_prob
-            row.update(format_version=FORMAT_VERSION, model=self.model, input=_input_of(record))
+            if prediction.probabilities:
+                row['probabilities'] = prediction.probabilities
+            row.update(format_version=FORMAT_VERSION, model=self.model)
+            row['input'] = input_of(record, self.choices[index])
             yield json.dumps(row, ensure_ascii=False)
 
     def _read_rows(self) -> list[dict[str, Any]]:
@@ -138,7 +152,8 @@ def has_bf16_weights(model: nn.Module) -> bool:
     return any(weight.dtype == torch.bfloat16 for weight in model.parameters())
 
 
-def _input_of(record: Record) -> str:
+def input_of(record: Record, choices: Sequence[str] = ()) -> str:
+    """A fingerprint of what the model is asked, with the frames by their paths."""
     footage = record.footage
     files = list(map(os.path.realpath, footage.files))
     history = record.follows or record.history
@@ -147,6 +162,7 @@ def _input_of(record: Record) -> str:
         path for value in record.fields.values() for c in file_cells_in(value) for path in c.paths
     )
     shown += [version_of(path)[1:] for path in found if os.path.exists(path)]  # a detector's rerun
+    shown += [list(choices)] if choices else []
     return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 

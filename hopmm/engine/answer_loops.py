@@ -28,6 +28,7 @@ from hopmm.errors import UserError
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Problem, Record
+from hopmm.readers.choices import as_choices, choices_in
 from hopmm.registry import LOOPS
 from hopmm.runtime.building import build_model
 from hopmm.runtime.sharding import gathered
@@ -41,11 +42,17 @@ class AnswerLoop(BaseLoop):
     """Answers each row once. A conversation's turns come in order, after the model's own answers.
 
     The processes exchange their answers after every batch, so they need no shared disk.
+
+    Args:
+        choices: True answers each row that has a `choices` column with the likeliest of them. A
+            list does that too, and is the choices of all the other rows.
     """
 
     stage: str
 
-    def __init__(self, runner: Any, dataloader: dict, evaluator: Any) -> None:
+    def __init__(
+        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = False
+    ) -> None:
         loader_cfg, where = dict(dataloader), f'{self.stage}_dataloader'
         self.batch_size = loader_cfg.pop('batch_size', 1)
         sampler = (loader_cfg.get('sampler') or {}).get('type', 'DefaultSampler')
@@ -58,6 +65,7 @@ class AnswerLoop(BaseLoop):
         self._refuse_bad_rows([row for part in qa_datasets_in(dataset) for row in part.skipped])
         self.records = [to_record(dataset.get_data_info(i)) for i in range(len(dataset))]
         self.conversations = _conversations(self.records)
+        self.choices = _choices_of(self.records, choices, f'{self.stage}_cfg.choices')
         self.evaluator = runner.build_evaluator(evaluator)
         self.evaluator.dataset_meta = getattr(dataset, 'metainfo', None)
         self.qa_metrics = [m for m in self.evaluator.metrics if isinstance(m, QAMetric)]
@@ -79,6 +87,8 @@ class AnswerLoop(BaseLoop):
         """Finds a metric that cannot run before any answer is generated."""
         for metric in self.qa_metrics:
             metric.prepare(self.records)
+            if not any(self.choices):
+                metric.refuse_choice_metrics(f'set {self.stage}_cfg.choices=True')
 
     def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
         """Every row's answer, on every process. Those in `file` are kept, and new ones added."""
@@ -150,6 +160,10 @@ class AnswerLoop(BaseLoop):
             replace(sample, history=histories.pop(index)) if index in histories else sample
             for index, sample in zip(rows, probe.apply(loaded), strict=True)
         ]
+        samples = [
+            replace(sample, choices=self.choices[index]) if self.choices[index] else sample
+            for index, sample in zip(rows, samples, strict=True)
+        ]
         call_hook, model = self.runner.call_hook, self.runner.bare_model
         call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
         forget_changed_frames(loaded)
@@ -172,8 +186,10 @@ class AnswerLoop(BaseLoop):
 class QAValLoop(AnswerLoop):
     stage = 'val'
 
-    def __init__(self, runner: Any, dataloader: dict, evaluator: Any) -> None:
-        super().__init__(runner, dataloader, evaluator)
+    def __init__(
+        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = False
+    ) -> None:
+        super().__init__(runner, dataloader, evaluator, choices)
         self.prepare_metrics()
 
 
@@ -187,6 +203,7 @@ class QATestLoop(AnswerLoop):
         log_prob: Adds each answer's log-probability to `out_file`.
         probe: Scores again with blank frames, another clip's frames, and without each hint.
         report: An HTML file to write.
+        choices: See `AnswerLoop`.
     """
 
     stage = 'test'
@@ -200,8 +217,9 @@ class QATestLoop(AnswerLoop):
         log_prob: bool = False,
         probe: bool = False,
         report: str | None = None,
+        choices: bool | Sequence[str] = False,
     ) -> None:
-        super().__init__(runner, dataloader, evaluator)
+        super().__init__(runner, dataloader, evaluator, choices)
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
         if log_prob and not out_file:
             raise UserError('--log-prob adds to the predictions; name their file with --out')
@@ -233,8 +251,9 @@ class QATestLoop(AnswerLoop):
             for hook in self.runner.hooks:
                 if isinstance(hook, IterTimerHook):  # or the time left would count earlier passes
                     hook.time_sec_test_val = 0
-            texts = [prediction.answer for _, prediction in sorted(self.answer(probe).items())]
-            metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, texts))
+            probed = [prediction for _, prediction in sorted(self.answer(probe).items())]
+            outcome = [p.answer for p in probed], [p.probabilities for p in probed]
+            metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, *outcome))
         if self.report:
             sampling = getattr(self.runner.bare_model, 'video', None)
             on_main_process(self.qa_metrics[0].write_report, Path(self.report), sampling)
@@ -247,7 +266,7 @@ class QATestLoop(AnswerLoop):
         pipeline = cfg.get('test_dataloader', {}).get('dataset', {}).get('pipeline')
         settings, model = [cfg.get('model'), pipeline], self.runner.bare_model
         name = fingerprint_of(model, settings)
-        file = AnswerFile(Path(self.out_file), self.records, name, self.log_prob)
+        file = AnswerFile(Path(self.out_file), self.records, name, self.log_prob, self.choices)
         if has_bf16_weights(model):
             file.former_name = cache(lambda: fingerprint_of(self._in_fp32(), settings))
         return file
@@ -270,6 +289,24 @@ def _in_test_mode(cfg: Any) -> Any:
         return cfg
     inner = {key: _in_test_mode(cfg[key]) for key in ('dataset', 'datasets') if key in cfg}
     return {**cfg, **inner, **({'test_mode': True} if cfg.get('max_bad_rows') else {})}
+
+
+def _choices_of(
+    records: Sequence[Record], setting: bool | Sequence[str], key: str
+) -> list[Sequence[str]]:
+    if not setting:
+        return [()] * len(records)
+    where, found = key, []
+    try:
+        default = () if setting is True else as_choices(setting)
+        for record in records:
+            where = record.origin
+            found.append(choices_in(record.fields) or default)
+    except UserError as error:
+        raise UserError(f'{where}: {error}') from error
+    if not any(found):
+        raise UserError(f'{key} is True, and no row has "choices"; add the column, or list them')
+    return list(found)
 
 
 def _conversations(records: Sequence[Record]) -> list[list[int]]:

@@ -5,7 +5,6 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -59,8 +58,7 @@ class PreparingLoader:
         preparer = self._preparer
         for loaded in self._start(loader, preparer, is_hooked):
             if isinstance(loaded, LoadedRows):
-                pictures = replace(loaded.batch.pictures, renderings=preparer.renderings)
-                loaded.batch = replace(loaded.batch, pictures=pictures)
+                loaded.batch = loaded.batch.with_renderings(preparer.renderings)
             yield loaded
 
     def _start(self, loader: DataLoader, preparer: Preparer, is_hooked: bool) -> Iterator[Any]:
@@ -107,10 +105,9 @@ def _prepare(
         return collated
     rows = LoadedRows(collated)
     batch = preparer([row for row in rows if isinstance(row, Sample)], with_answers)
-    # The main process has its own renderings, so they need not be picklable.
-    rows.batch = replace(batch, pictures=replace(batch.pictures, renderings=()))
+    rows.batch = batch.with_renderings(())
     rows.checksums = {f: _checksum(f) for sample in batch for f in sample.frames if is_hooked}
-    return rows if is_hooked else _in_shared_memory(rows)
+    return rows if is_hooked else in_shared_memory(rows)
 
 
 def _checksum(frame: Frame) -> int:
@@ -127,7 +124,7 @@ class _Parcel:
         return _unpack, self._parts
 
 
-def _in_shared_memory(content: Any) -> Any:
+def in_shared_memory(content: Any) -> Any:
     """A pipe would cost the main process a copy of every frame, and tensors a socket call each."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(content, protocol=5, buffer_callback=buffers.append)

@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from math import isnan
 from pathlib import Path
 
 from mmengine.dist import all_gather_object
@@ -8,6 +9,7 @@ from mmengine.logging import print_log
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
+from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, notes_on_cuts
 from hopmm.evaluation.tables import as_columns, probe_table, summary
@@ -45,6 +47,8 @@ class QAMetric(BaseMetric):
         self._records: Sequence[Record] = ()
         self._own_reasons: list[str | None] = []
         self._finish_reasons: list[str | None] = []
+        self._own_probabilities: dict[tuple[str, str], Mapping[str, float] | None] = {}
+        self._probabilities: Probabilities = ()
         self._scorer: Scorer
         self._card: Scorecard
         self._probe_cards: dict[str, Scorecard] = {}
@@ -58,10 +62,17 @@ class QAMetric(BaseMetric):
         self._records = records
         on_main_process(build_scorer)
 
+    def refuse_choice_metrics(self, remedy: str) -> None:
+        """For a run in which no question has choices."""
+        for name in CHOICE_METRICS:
+            if name in (self.names or ()):
+                raise UserError(f'the metric {name} needs questions with choices; {remedy}')
+
     def process(self, data_batch: Sequence[Sample], data_samples: Sequence[Prediction]) -> None:
         for sample, prediction in zip(data_batch, data_samples, strict=True):
             self.results.append(((sample.id, sample.origin), prediction.answer))
             self._own_reasons.append(prediction.finish_reason)
+            self._own_probabilities[sample.id, sample.origin] = prediction.probabilities
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Gathers by id and origin, since mixed tables may share ids."""
@@ -69,7 +80,12 @@ class QAMetric(BaseMetric):
             raise UserError('QAMetric needs val_cfg and test_cfg of type QAValLoop and QATestLoop')
         answers = dict(pair for share in all_gather_object(self.results) for pair in share)
         self._finish_reasons = [r for share in all_gather_object(self._own_reasons) for r in share]
+        chances = {
+            k: v for own in all_gather_object(self._own_probabilities) for k, v in own.items()
+        }
+        self._probabilities = [chances.get((r.id, r.origin)) for r in self._records]
         self.results.clear()
+        self._own_probabilities.clear()
         self._own_reasons.clear()
         if lacking := [r for r in self._records if (r.id, r.origin) not in answers]:
             raise UserError(f'{lacking[0].origin} and {len(lacking) - 1} more rows got no answer')
@@ -78,7 +94,7 @@ class QAMetric(BaseMetric):
         )
 
     def compute_metrics(self, results: list[str]) -> dict[str, float]:
-        self._card = self._scorer(results)
+        self._card = self._scorer(results, self._probabilities)
         self._card.cut_answers = count_cut(self._finish_reasons)
         self._card.notes += notes_on_cuts(self._finish_reasons)
         print_log(f'\n{summary(self._card)}', 'current')
@@ -89,9 +105,11 @@ class QAMetric(BaseMetric):
             scores[self._prefixed('cut_answers')] = self._card.cut_answers
         return scores
 
-    def score_probe(self, name: str, answers: Sequence[str]) -> dict[str, float]:
+    def score_probe(
+        self, name: str, answers: Sequence[str], probabilities: Probabilities = ()
+    ) -> dict[str, float]:
         """`NAME/accuracy`, and `NAME/accuracy_change` from the last evaluation. Main process."""
-        card = self._probe_cards[name] = self._scorer(answers)
+        card = self._probe_cards[name] = self._scorer(answers, probabilities)
         print_log(f'\n{as_columns(probe_table(self._card, self._probe_cards))}', 'current')
         return {
             **self._flatten(name + '/{}', card.metrics),
@@ -112,5 +130,5 @@ class QAMetric(BaseMetric):
             self._prefixed(f'{pattern.format(name)}{end}{suffix}'): number
             for name, estimate in estimates.items()
             for end, number in zip(('', '_low', '_high'), estimate, strict=True)
-            if number is not None
+            if number is not None and not isnan(number)
         }

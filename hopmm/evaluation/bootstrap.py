@@ -19,13 +19,20 @@ _Unit = TypeVar('_Unit', bound=Hashable)
 
 
 class Estimate(NamedTuple):
-    """A single unit gives no interval."""
+    """A single unit gives no interval. The value is NaN where the metric is not defined."""
 
     value: float
     low: float | None
     high: float | None
 
+    @property
+    def defined_value(self) -> float | None:
+        """For JSON, which has no NaN."""
+        return None if np.isnan(self.value) else self.value
+
     def __str__(self) -> str:
+        if self.defined_value is None:
+            return '-'
         return f'{self.value:.2f}' + (
             '' if self.low is None else f' [{self.low:.2f}, {self.high:.2f}]'
         )
@@ -87,7 +94,8 @@ def estimate(
     if minus is not None:
         scores = scores - _scores(minus, rows, unit_of_row)
     value, resampled = scores[0], scores[1:]
-    if len(numbers) < 2:
+    resampled = resampled[~np.isnan(resampled)]  # AUROC has none where one class is missing
+    if len(numbers) < 2 or not len(resampled):
         return Estimate(float(scale * value), None, None)
     tail = _tail(len(numbers))
     low, high = np.quantile(resampled, [tail, 1 - tail])

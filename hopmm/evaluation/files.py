@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hopmm.errors import UserError
 from hopmm.evaluation import Resampling, Scorecard, Scorer
+from hopmm.evaluation.choices import CHOICE_METRICS
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
@@ -31,8 +33,14 @@ def score_files(
         for path in predictions
     ]
     scorer, cards = Scorer(records, metrics, resampling, judge), []
-    for answers, finish_reasons, notes in files:
-        cards.append(scorer(answers))
+    # Cards that are to be compared need the same metrics.
+    scores_choices = metrics or all(any(each.probabilities) for each in files)
+    for path, (answers, finish_reasons, notes, probabilities) in zip(
+        predictions, files, strict=True
+    ):
+        if not any(probabilities) and set(scorer.metrics) & set(CHOICE_METRICS):
+            raise UserError(f'{path} has no "probabilities", which auroc and ece need')
+        cards.append(scorer(answers, probabilities if scores_choices else ()))
         cards[-1].notes += notes
         cards[-1].cut_answers = count_cut(finish_reasons)
         if file.source.notes[ASSUMED_ENCODING]:

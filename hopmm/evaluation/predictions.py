@@ -1,13 +1,16 @@
 """Reads anyone's predictions, and lines them up with the references."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.benchmarks import is_scored
+from hopmm.evaluation.choices import Probabilities
 from hopmm.readers import Record
+from hopmm.readers.choices import probabilities_in
+from hopmm.readers.labels import from_labels
 from hopmm.readers.lingoqa import lingoqa_id
 from hopmm.readers.values import as_text, is_blank
 from hopmm.rows import Row, column_name, read_rows
@@ -23,6 +26,7 @@ class Predictions(NamedTuple):
     answers: list[str | None]
     finish_reasons: list[str | None]
     notes: list[str]
+    probabilities: Probabilities
 
 
 def read_answers(
@@ -32,8 +36,8 @@ def read_answers(
     table: str | None = None,
 ) -> tuple[list[str | None], list[str]]:
     """The answers and the notes of `read_predictions`."""
-    answers, _, notes = read_predictions(path, records, allow_missing, table)
-    return answers, notes
+    predictions = read_predictions(path, records, allow_missing, table)
+    return predictions.answers, predictions.notes
 
 
 def read_predictions(
@@ -51,6 +55,7 @@ def read_predictions(
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
     reasons: dict[str, str | None] = {}
+    chances: dict[str, Mapping[str, float] | None] = {}
     conflicting, reworded = set(), set()
     assumed: Counter[str] = Counter()
     rows = list(map(_parse, read_rows(path, None, encoding, assumed)))
@@ -59,7 +64,8 @@ def read_predictions(
     if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
         notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')
         rows = own
-    for name, answer, question, finish_reason in rows:
+    for name, answer, question, finish_reason, probabilities in rows:
+        chances[name] = chances.get(name) or probabilities
         reasons[name] = reasons.get(name) or finish_reason
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
@@ -79,7 +85,10 @@ def read_predictions(
         notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
     finish_reasons = [reasons.get(record.id) for record in records]
     notes += notes_on_cuts(finish_reasons)
-    return Predictions([answers.get(record.id) for record in records], finish_reasons, notes)
+    ids = [record.id for record in records]
+    return Predictions(
+        list(map(answers.get, ids)), finish_reasons, notes, list(map(chances.get, ids))
+    )
 
 
 def count_cut(finish_reasons: Sequence[str | None]) -> int | None:
@@ -101,12 +110,13 @@ def check_version(cells: dict[str, Any]) -> None:
         raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
 
 
-def _parse(row: Row) -> tuple[str, str, str, str | None]:
-    """(id, answer, question, finish reason)"""
+def _parse(row: Row) -> tuple[str, str, str, str | None, Mapping[str, float] | None]:
+    """(id, answer, question, finish reason, probabilities)"""
     cells = {column_name(key): value for key, value in row.cells.items()}
     try:
         if row.fault:
             raise UserError(row.fault)
+        cells = from_labels(cells)
         check_version(cells)
         if 'id' not in cells and 'segment_id' in cells:
             name = lingoqa_id(*(as_text(cells.get(k), k) for k in ('question_id', 'segment_id')))
@@ -115,6 +125,7 @@ def _parse(row: Row) -> tuple[str, str, str, str | None]:
         answer = cells.get('answer')
         is_empty = 'answer' in cells and is_blank(answer)
         question, reason = (str(cells.get(key) or '') for key in ('question', 'finish_reason'))
-        return name, '' if is_empty else as_text(answer, 'answer'), question, reason or None
+        answer = '' if is_empty else as_text(answer, 'answer')
+        return name, answer, question, reason or None, probabilities_in(cells)
     except UserError as error:
         raise UserError(f'{row.origin}: {error}') from error

@@ -9,6 +9,7 @@ from hopmm.evaluation.accuracy import is_correct
 from hopmm.evaluation.benchmarks import Protocol, protocol_of, scored_pairs
 from hopmm.evaluation.bootstrap import Estimate, Resampling, estimate
 from hopmm.evaluation.captions import Captions, require_meteor, require_spice
+from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities, notes_on_choices
 from hopmm.evaluation.java import import_coco, java_version
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE, MAX_TOKENS, LingoJudge
 from hopmm.evaluation.measure import Measure
@@ -22,7 +23,7 @@ _CAPTION_METRICS: dict[str, Callable[[Captions], Measure]] = {
     'cider': Captions.cider,
     'spice': Captions.spice,
 }
-METRIC_NAMES = ('accuracy', 'lingo_judge', *_CAPTION_METRICS)
+METRIC_NAMES = ('accuracy', 'lingo_judge', *_CAPTION_METRICS, *CHOICE_METRICS)
 _FEW_UNITS = 10
 
 
@@ -68,7 +69,8 @@ class Scorecard:
 
     def as_dict(self) -> dict[str, Any]:
         def section(samples: int, estimates: dict[str, Estimate]) -> dict[str, Any]:
-            return {'samples': samples, 'metrics': {n: e._asdict() for n, e in estimates.items()}}
+            metrics = {n: {**e._asdict(), 'value': e.defined_value} for n, e in estimates.items()}
+            return {'samples': samples, 'metrics': metrics}
 
         return {
             **section(len(self.records), self.metrics),
@@ -97,7 +99,8 @@ class Scorer:
     """Scores answers to these records. Making it finds any metric that cannot run.
 
     Args:
-        metrics: From `METRIC_NAMES`. By default the benchmark's own, or else `accuracy`.
+        metrics: From `METRIC_NAMES`. By default the benchmark's own, or else `accuracy`; and for
+            answers that come with probabilities, `auroc` and `ece` too.
         judge: Lingo-Judge's hub name or folder.
     """
 
@@ -114,14 +117,21 @@ class Scorer:
         self.records = records
         self.protocol = protocol_of(records)
         self.metrics = [metrics] if isinstance(metrics, str) else metrics or self.protocol.metrics
+        self._has_default_metrics = not metrics
         self.resampling = resampling or Resampling()
         self._scored = [record for record, _ in scored_pairs(records, [''] * len(records))]
         self._units = self.resampling.units(self._scored)
         _require(self.metrics)
         self._judge = LingoJudge(judge) if 'lingo_judge' in self.metrics else None
 
-    def __call__(self, answers: Sequence[str | None]) -> Scorecard:
+    def __call__(
+        self, answers: Sequence[str | None], probabilities: Probabilities = ()
+    ) -> Scorecard:
         """One answer for each record. None, a missing one, is wrong whatever a judge would say."""
+        wanted = [
+            *self.metrics,
+            *(CHOICE_METRICS if self._has_default_metrics and any(probabilities) else ()),
+        ]
         joined = [text for _, text in scored_pairs(self.records, answers)]
         texts, present = [text or '' for text in joined], [text is not None for text in joined]
         references = [record.references for record in self._scored]
@@ -150,7 +160,15 @@ class Scorer:
             tokenize = tokenize_with_java if java_version() else tokenize_with_python
             captions = Captions(texts, references, tokenize)
             measures.update({name: _CAPTION_METRICS[name](captions) for name in names})
-        measures = {name: measures[name] for name in self.metrics}
+        if names := [name for name in wanted if name in CHOICE_METRICS]:
+            chances = self._of_scored_rows(probabilities)
+            if not any(chances):
+                raise UserError(
+                    f'{names[0]} needs the probabilities of choices, and there are none'
+                )
+            measures.update({name: CHOICE_METRICS[name](chances, references) for name in names})
+            notes += notes_on_choices(chances, references)
+        measures = {name: measures[name] for name in wanted}
         return Scorecard(
             self._scored,
             texts,
@@ -161,6 +179,11 @@ class Scorer:
             self.protocol,
             notes,
         )
+
+    def _of_scored_rows(self, probabilities: Probabilities) -> Probabilities:
+        """A row that BDD-X joins from two turns has none."""
+        own = dict(zip(map(id, self.records), probabilities, strict=False))
+        return [own.get(id(record)) for record in self._scored]
 
     def _interval_notes(self) -> list[str]:
         if (count := len(set(self._units))) < _FEW_UNITS:

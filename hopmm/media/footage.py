@@ -8,6 +8,7 @@ _VIDEO_SUFFIXES = (
     *('.3gp', '.avi', '.flv', '.gif', '.h264', '.h265', '.hevc', '.m2ts', '.m4v', '.mkv'),
     *('.mov', '.mp4', '.mpeg', '.mpg', '.mts', '.ogv', '.ts', '.webm', '.wmv'),
 )
+_IMAGE_SUFFIXES = ('.bmp', '.jpeg', '.jpg', '.png', '.tif', '.tiff', '.webp')
 
 
 class Footage(NamedTuple):
@@ -60,6 +61,10 @@ class Footage(NamedTuple):
 
 def is_video(path: str) -> bool:
     return path.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def check_label_counts(

@@ -1,8 +1,8 @@
 """Decodes the wanted frames of a video or a GIF with PyAV, seeking between them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from hopmm.media.orientation import apply_display_matrix
 from hopmm.media.sampling import VideoSampling
 
 _WORTH_SEEKING = 2.0  # seconds; across a smaller gap, decoding on is quicker
+_PAST_A_KEY_FRAME = 30.0  # seconds; a seek across a smaller gap might decode frames again
 _SLACK = 1.0  # seconds by which a header or a table may overstate the length
 _NEARLY_SQUARE = 0.02  # scaling to an even size leaves pixels slightly off
 _TAIL = 60.0  # seconds at the end in which to look for the last frame
@@ -45,6 +46,46 @@ def read_video(
         return frames
 
 
+class Stretch(NamedTuple):
+    frames: list[Frame]
+    waiting: list[Frame]
+    """The frames decoded so far that a later stretch may show."""
+
+
+def read_stretches(stretches: Sequence[Footage], sampling: VideoSampling) -> Iterator[Stretch]:
+    """What `read_video` gives for each stretch of one video, from a single pass through it.
+
+    Stretches that show the same frame get the same `Frame`. It is held until its last stretch, so
+    they should come in the order of their ends.
+    """
+    (camera,) = stretches[0].cameras or (None,)
+    with _open(stretches[0], worth_seeking=_PAST_A_KEY_FRAME) as video:
+        times = [video.sample_times(footage, sampling) for footage in stretches]
+        last_use = {time: number for number, own in enumerate(times) for time in own}
+        ahead = sorted(last_use, reverse=True)
+        shown: dict[float, Frame] = {}
+        latest: list[Frame] = []
+        for number, (footage, own) in enumerate(zip(stretches, times, strict=True)):
+            count = min(len(own), video.stream.frames or len(own))
+            check_clip_size(count, count * video.stream.width * video.stream.height)
+            while ahead and ahead[-1] <= own[-1]:
+                start, decoded = video.frame_at(time := ahead.pop())
+                if not latest or latest[0].time != start:
+                    latest = [Frame(_upright_pixels(decoded), start, camera)]
+                shown[time] = latest[0]
+            frames = list(dict.fromkeys(shown[time] for time in own))
+            check_clip_size(len(frames), sum(frame.pixels.size // 3 for frame in frames))
+            video.note_surprises(footage, frames)
+            shown = {time: frame for time, frame in shown.items() if last_use[time] > number}
+            yield Stretch(frames, [*shown.values(), *latest])
+
+
+def video_length(path: str) -> float:
+    """In seconds, without decoding."""
+    with _open(Footage(video=path)) as video:
+        return video.length
+
+
 def count_frames(footage: Footage, sampling: VideoSampling) -> int:
     """The most that `read_video` gives, without decoding."""
     if sampling.fixed_count:
@@ -56,10 +97,10 @@ def count_frames(footage: Footage, sampling: VideoSampling) -> int:
 class _Video:
     """Times are in seconds from the first frame, and are asked for in rising order."""
 
-    def __init__(self, container: Any, is_cut_off: bool) -> None:
+    def __init__(self, container: Any, is_cut_off: bool, worth_seeking: float) -> None:
         if not container.streams.video:
             raise UserError('it holds no pictures')
-        self.container, self.is_cut_off = container, is_cut_off
+        self.container, self.is_cut_off, self.worth_seeking = container, is_cut_off, worth_seeking
         self.stream = container.streams.best('video')
         if self.stream is None or self.stream.codec_context is None:
             raise UserError('its codec is unknown')
@@ -81,7 +122,7 @@ class _Video:
 
     def frame_at(self, time: float) -> tuple[float, Any]:
         """The last frame that starts by `time`, and when it starts."""
-        if self._current is None or time - self._time_of(self._current) > _WORTH_SEEKING:
+        if self._current is None or time - self._time_of(self._current) > self.worth_seeking:
             self._seek(time)
         while self._next is not None and self._time_of(self._next) <= time:
             self._current, self._next = self._next, next(self._frames, None)
@@ -148,7 +189,7 @@ class _Video:
 
 
 @contextmanager
-def _open(footage: Footage) -> Iterator[_Video]:
+def _open(footage: Footage, worth_seeking: float = _WORTH_SEEKING) -> Iterator[_Video]:
     av = import_extra('av', 'video', 'reading a video')
     (path,) = footage.files
     local_only = {'protocol_whitelist': 'file'}  # a playlist could otherwise fetch URLs
@@ -156,7 +197,7 @@ def _open(footage: Footage) -> Iterator[_Video]:
         is_cut_off = is_cut_off_mp4(file)
         with av.open(file, 'r', container_options=local_only, metadata_errors='ignore') as opened:
             try:
-                yield _Video(opened, is_cut_off)
+                yield _Video(opened, is_cut_off, worth_seeking)
             except av.InvalidDataError as error:
                 raise UserError('it is cut off' if is_cut_off else 'it is damaged') from error
 

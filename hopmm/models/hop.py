@@ -17,6 +17,7 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
 from hopmm.models.llms import LLM
+from hopmm.models.llms.choices import likeliest
 from hopmm.models.llms.prompt import FRAME, Prompt
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
@@ -32,7 +33,7 @@ from hopmm.models.token_source import (
 )
 from hopmm.models.vlm.composing import with_base
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
-from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
+from hopmm.structures import Context, Frame, Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import Layout, TokenIds
 from hopmm.structures.context import inputs_of
 
@@ -138,20 +139,20 @@ class HoP(BaseModel):
             samples: A `PreparedBatch`, or plain samples, whose CPU work is then done here.
             mode: See below.
             without_hints: The names of hints whose tokens are masked out.
-            decoding: For `predict`, a `listener`.
+            decoding: For `predict`, a `listener`. It hears of no sample that has choices.
 
         Returns:
             - `tensor`: the (N, V) logits of the batch's N answer tokens.
             - `loss`: a dict with their mean cross-entropy as `loss`. If parts have losses of their
               own, it has those, weighed, and the cross-entropy as `loss_answer`.
-            - `predict`: a `Prediction` for each sample.
+            - `predict`: a `Prediction` for each sample. One with `choices` gets the likeliest.
             - `embed`: the arguments of the LLM's first pass.
         """
         batch = self.as_batch(samples)
-        visual = self.embed_frames(batch, without_hints)  # (F, T, LLM width)
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
-            return self.llm.generate(batch, visual, length, **decoding)
+            return self._predict(batch, length, without_hints, **decoding)
+        visual = self.embed_frames(batch, without_hints)  # (F, T, LLM width)
         if mode == 'embed':
             return self.llm.embed(batch, visual)
         logits, targets = self.llm(batch, visual)  # (N, V), (N,)
@@ -163,6 +164,28 @@ class HoP(BaseModel):
         if not visual.losses:
             return {'loss': loss}
         return {ANSWER_LOSS: loss, **mean_losses(visual.losses, batch, self._answer_lengths(batch))}
+
+    def _predict(
+        self,
+        batch: PreparedBatch,
+        length: int,
+        without_hints: Collection[str],
+        **decoding: Listener,
+    ) -> list[Prediction]:
+        free = [index for index, sample in enumerate(batch) if not sample.choices]
+        generated: Sequence[Prediction] = ()
+        chosen: Iterable[Prediction] = ()
+        if free:
+            asked = batch.select(batch[index] for index in free)
+            if listener := decoding.get('listener'):
+                decoding['listener'] = lambda row, progress: listener(free[row], progress)
+            visual = self.embed_frames(asked, without_hints)
+            generated = self.llm.generate(asked, visual, length, **decoding)
+        if asked := batch.select(sample for sample in batch if sample.choices):
+            scores = self.llm.score_choices(asked, self.embed_frames(asked, without_hints))
+            chosen = map(likeliest, (sample.choices for sample in asked), scores)
+        next_generated, next_chosen = iter(generated), iter(chosen)
+        return [next(next_chosen if sample.choices else next_generated) for sample in batch]
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()

@@ -209,10 +209,10 @@ class FeatureInputs(NamedTuple):
     def key(self, context: Context, row: int) -> tuple[Hashable, ...]:
         key: list[Hashable] = []
         if 'frames' in self.reads:
-            key.append(_frame_key(context.frames[row]))
+            key.append(frame_key(context.frames[row]))
         if 'clips' in self.reads:
             clip = context.clips[row]
-            key.append((clip.position, *map(_frame_key, clip.frames)))
+            key.append((clip.position, *map(frame_key, clip.frames)))
         if self.reads & {'questions', 'question_embeddings'}:
             key.append(context.questions[row])
         if 'fields' in self.reads:
@@ -226,7 +226,7 @@ def clip_key(
     """Equal for two samples that give the same tokens to parts with these declarations."""
     question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
     fields = fields_key(sample.fields, columns) if 'fields' in reads else None
-    return question, fields, *map(_frame_key, sample.frames)
+    return question, fields, *map(frame_key, sample.frames)
 
 
 def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:
@@ -236,7 +236,8 @@ def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:
     return json.dumps([read, files] if files else read, sort_keys=True, default=_as_plain)
 
 
-def _frame_key(frame: Frame) -> Hashable:
+def frame_key(frame: Frame) -> Hashable:
+    """It is an item of the cache key of each part that reads `frames`."""
     return frame.digest, frame.time, frame.camera
 
 

@@ -50,6 +50,7 @@ class RecordFile:
         media_root: Where relative paths start. By default the file's folder.
         split: A BDD-X list, a part of DRAMA, or a workbook's sheet.
         encoding: Of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252.
+        needs_questions: False lets a table list only footage. Its records' questions are empty.
     """
 
     def __init__(
@@ -59,12 +60,14 @@ class RecordFile:
         media_root: str | os.PathLike | None = None,
         split: str | None = None,
         encoding: str | None = None,
+        needs_questions: bool = True,
     ) -> None:
         self.path = _match_case(Path(path))
         if media_root is not None and not os.path.isdir(media_root):
             raise UserError(f'{self.path}: its media_root {media_root} is no folder')
         notes: Counter[str] = Counter()
-        rows = read_rows(self.path, split, encoding, notes)
+        key_columns = () if needs_questions else ('video', 'images', 'image', 'file')
+        rows = read_rows(self.path, split, encoding, notes, key_columns)
         if is_parquet(self.path):
             rows = with_embedded_paths(self.path, rows)
         head = list(islice(rows, 20))
@@ -79,6 +82,7 @@ class RecordFile:
             raise UserError(f'{self.path} has no parts for `split`; see `hopmm data split`')
         root = os.fspath(self.path.parent if media_root is None else media_root)
         self.source = Source(self.path, chain(head, rows), root, split, notes)
+        self.source.needs_questions = needs_questions
 
     def entries(self, needs_files: bool = True, needs_answers: bool = True) -> Entries:
         """A record for each question and a problem for each bad row, in the file's order."""

@@ -24,6 +24,8 @@ class Source:
     """What was left out or changed on purpose, and how often."""
     lacks_frames: bool = False
     """Whether the file has no place for frames at all, as references for scoring need not."""
+    needs_questions: bool = True
+    """False for a table that may list only footage, about which the caller has questions."""
 
     def convert(self, to_records: Callable[[Row, int], Iterable[Record | Problem]]) -> Entries:
         """Calls `to_records(row, position)` on each row. One that it refuses becomes a problem."""

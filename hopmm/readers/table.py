@@ -6,9 +6,10 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.media.footage import is_video
+from hopmm.media.footage import is_image, is_video
 from hopmm.readers.chat_keys import check_table_row
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
+from hopmm.readers.labels import FILE, from_labels
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
@@ -46,22 +47,26 @@ def read_table(source: Source) -> Entries:
     def to_record(row: Row, position: int) -> list[Record]:
         nonlocal previous, names_frames
         earlier, previous = previous, None
-        cells, fields = _sort_cells(row.cells)
-        names_frames |= 'images' in cells or 'video' in cells
+        cells, fields = _sort_cells(from_labels(row.cells))
         if spreadsheet:
             _unpack_lists(cells)
+        if fields and 'images' not in cells and 'video' not in cells:
+            _take_file(fields, cells)
+        names_frames |= 'images' in cells or 'video' in cells
         footage = locate(*_footage_arguments(cells, fields))
         if fields:
             refuse_lookalikes(fields, footage)
             check_table_row(fields, cells.get('question'), cells.get('answer'), source.notes)
         is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
+        may_lack_question = is_unasked or not source.needs_questions
         if not footage.files and is_blank(cells.get('images')):
             source.notes['rows with nothing under "images", read as text only'] += 1
         record = Record(
             id=as_label(cells.get('id'), 'id') or str(position),
             origin=row.origin,
             footage=footage,
-            question='' if is_unasked else as_text(cells.get('question'), 'question'),
+            question=(as_label if may_lack_question else as_text)(cells.get('question'), 'question')
+            or '',
             references=[as_text(answer, 'answer') for answer in as_list(cells.get('answer'))],
             history=as_history(cells['history']) if 'history' in cells else [],
             clip=as_label(cells.get('clip'), 'clip'),
@@ -104,6 +109,13 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         elif not is_blank(value):
             raise UserError(f'"{name}" is given twice')
     return cells, fields
+
+
+def _take_file(fields: dict[str, Any], cells: dict[str, Any]) -> None:
+    """`file` gives the frames if it names a video or an image, as in `hopmm label`'s tables."""
+    for key in [key for key in fields if column_name(key) == FILE]:
+        if is_video(name := str(fields[key]).strip()) or is_image(name):
+            cells['video' if is_video(name) else 'images'] = [fields.pop(key)]
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:

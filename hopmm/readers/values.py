@@ -88,14 +88,14 @@ def as_seconds(value: Any, name: str) -> float | None:
 
 
 def as_times(value: Any) -> tuple:
-    return tuple(as_seconds(time, 'times') for time in _items(value))
+    return tuple(as_seconds(time, 'times') for time in as_items(value))
 
 
 def as_cameras(value: Any) -> tuple[str, ...]:
-    return tuple(as_text(camera, 'cameras') for camera in _items(value))
+    return tuple(as_text(camera, 'cameras') for camera in as_items(value))
 
 
-def _items(value: Any) -> list:
+def as_items(value: Any) -> list:
     """Python's callers may give a tuple or an array."""
     value = value.tolist() if hasattr(value, 'tolist') else value
     return list(value) if isinstance(value, tuple) else as_list(value)

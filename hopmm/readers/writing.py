@@ -21,14 +21,15 @@ def write_table(path: Path, records: Iterable[Record]) -> int:
     ):
         folder = os.path.realpath(path.parent)
         for record in records:
-            print(json.dumps(_to_row(record, folder), ensure_ascii=False, default=str), file=file)
+            print(json.dumps(to_row(record, folder), ensure_ascii=False, default=str), file=file)
             count += 1
     return count
 
 
-def _to_row(record: Record, folder: str) -> dict[str, Any]:
+def to_row(record: Record, folder: str) -> dict[str, Any]:
+    """With paths that start at `folder`, which has no links in it."""
     footage, references = record.footage, record.references
-    files = [_relative(file, folder) for file in footage.files]
+    files = [relative_path(file, folder) for file in footage.files]
     optional = {
         'answer': references[0] if len(references) == 1 else references or None,
         'start': footage.start,
@@ -59,11 +60,11 @@ def _moved(value: Any, folder: str) -> Any:
     is_list = isinstance(value, list)
     if not paths or (is_list and len(paths) < len(value)):
         return value
-    names = [_relative(path, folder) + '/' * path.endswith('/') for path in paths]
+    names = [relative_path(path, folder) + '/' * path.endswith('/') for path in paths]
     return names if is_list or len(names) > 1 else names[0]
 
 
-def _relative(file: str, folder: str) -> str:
+def relative_path(file: str, folder: str) -> str:
     # Real folders, because `..` out of a linked folder does not lead back.
     parent, name = os.path.split(file)
     return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()

@@ -1,7 +1,7 @@
 """From a file of rows, however it was saved, to dicts. What the columns mean is not known here."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hopmm.errors import UserError
@@ -24,10 +24,11 @@ def read_rows(
     sheet: str | None = None,
     encoding: str | None = None,
     notes: Counter[str] | None = None,
+    key_columns: Collection[str] = (),
 ) -> Iterator[Row]:
     """The suffix chooses the reader. A fault of one row is yielded; one of the file is raised.
 
-    `encoding` and `notes` are `read_text`'s.
+    `encoding` and `notes` are `read_text`'s. Any one of `key_columns` makes a line the header.
     """
     suffix = path.suffix.lower()
     try:
@@ -39,9 +40,9 @@ def read_rows(
     if suffix in _JSON:
         return read_json(path, read_text(path, encoding, notes))
     if suffix in _DELIMITED:
-        return read_delimited(path, read_text(path, encoding, notes))
+        return read_delimited(path, read_text(path, encoding, notes), key_columns)
     if suffix in _WORKBOOKS:
-        return read_workbook(path, sheet)
+        return read_workbook(path, sheet, key_columns)
     if is_parquet(path):
         return read_parquet(path)
     raise UserError(f'{path}: save the table as .jsonl, .json, .csv, .tsv, .xlsx or .parquet')

@@ -1,20 +1,22 @@
 """CSV and TSV."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from hopmm.errors import UserError
-from hopmm.rows.grid import HEADER_WITHIN, NO_HEADER, Lines, is_header, under_header
+from hopmm.rows.grid import HEADER_WITHIN, Lines, is_header, no_header, under_header
 from hopmm.rows.row import Row
 from hopmm.rows.text import lines_of, read_text
 
 _QUOTING = 'a cell that starts with a quote must end with one, and a quote inside is written twice'
 
 
-def read_delimited(path: Path, text: str | None = None) -> Iterator[Row]:
+def read_delimited(
+    path: Path, text: str | None = None, key_columns: Collection[str] = ()
+) -> Iterator[Row]:
     text = read_text(path) if text is None else text
     for top, line in enumerate(islice(lines_of(text), HEADER_WITHIN)):
         for delimiter in ',;\t|':
@@ -22,10 +24,10 @@ def read_delimited(path: Path, text: str | None = None) -> Iterator[Row]:
                 header = next(
                     csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
                 )
-                if is_header(header):
+                if is_header(header, key_columns):
                     lines = islice(lines_of(text), top, None)
                     return under_header(_split(str(path), lines, top, delimiter, len(header)))
-    raise UserError(f'{path}: {NO_HEADER}')
+    raise UserError(f'{path}: {no_header(key_columns)}')
 
 
 def _split(path: str, lines: Iterable[str], top: int, delimiter: str, width: int) -> Lines:

@@ -1,6 +1,6 @@
 """What CSV and Excel share: a grid of cells, with a header somewhere near its top."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from hopmm.errors import UserError
@@ -19,8 +19,15 @@ Lines = Iterator[tuple[str, list[Any]] | Row]
 """Each line's origin and cells, or a row with a fault."""
 
 
-def is_header(cells: list[Any]) -> bool:
-    return len(_LANDMARKS.intersection(_keys(cells))) >= 2
+def is_header(cells: list[Any], key_columns: Collection[str] = ()) -> bool:
+    """It takes two of the usual columns, or one of `key_columns`."""
+    keys = _keys(cells)
+    return len(_LANDMARKS.intersection(keys)) >= 2 or any(key in key_columns for key in keys)
+
+
+def no_header(key_columns: Collection[str]) -> str:
+    named = f'no column {" or ".join(key_columns)} in the first {HEADER_WITHIN} rows'
+    return named if key_columns else NO_HEADER
 
 
 def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """Excel's xlsx."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +10,7 @@ from typing import Any
 
 from hopmm.errors import UserError, first_line
 from hopmm.extras import import_extra
-from hopmm.rows.grid import HEADER_WITHIN, NO_HEADER, is_header, under_header
+from hopmm.rows.grid import HEADER_WITHIN, is_header, no_header, under_header
 from hopmm.rows.row import Row
 from hopmm.rows.workbook_parts import scan_parts
 
@@ -27,7 +27,9 @@ class _NotText:
         return self.description
 
 
-def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
+def read_workbook(
+    path: Path, sheet: str | None, key_columns: Collection[str] = ()
+) -> Iterator[Row]:
     load = import_extra('openpyxl', 'tables', f'{path}: Excel').load_workbook
     try:
         merged = scan_parts(path)
@@ -36,7 +38,7 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
             closing(load(path, read_only=True, data_only=True)) as values,
             closing(load(path, read_only=True)) as formulas,
         ):
-            sheet, top = _choose_sheet(path, values, sheet)
+            sheet, top = _choose_sheet(path, values, sheet, key_columns)
             rows = zip(_rows_of(values[sheet]), _rows_of(formulas[sheet]), strict=True)
             shown = (list(map(_as_shown, *views)) for views in rows)
             ranges = merged.get(values[sheet]._worksheet_path, [])
@@ -72,15 +74,17 @@ def _fill_merged(
         yield number, cells
 
 
-def _choose_sheet(path: Path, book: Any, name: str | None) -> tuple[str, int]:
+def _choose_sheet(
+    path: Path, book: Any, name: str | None, key_columns: Collection[str]
+) -> tuple[str, int]:
     """Its name, and how many rows lie above its header."""
     tops: dict[str, int] = {}
     for sheet in book.worksheets:
         for top, cells in enumerate(islice(_rows_of(sheet), HEADER_WITHIN)):
-            if is_header([cell.value for cell in cells]):
+            if is_header([cell.value for cell in cells], key_columns):
                 tops.setdefault(sheet.title, top)
     if not tops:
-        raise UserError(f'{path}: {NO_HEADER}')
+        raise UserError(f'{path}: {no_header(key_columns)}')
     if name not in tops and (name is not None or len(tops) > 1):
         raise UserError(f'{path}: set `split` to the sheet to read: {", ".join(tops)}')
     name = name or next(iter(tops))

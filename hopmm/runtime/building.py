@@ -8,6 +8,7 @@ from hopmm.config.components import build
 from hopmm.errors import UserError, first_line
 from hopmm.models import HoP
 from hopmm.models.pretrained.modules import load_pretrained
+from hopmm.models.token_source import FeatureCache
 from hopmm.registry import MODELS
 from hopmm.runtime.compiling import compile_model, compile_options
 from hopmm.runtime.disk_cache import DiskFeatureCache
@@ -37,6 +38,12 @@ def build_cache(model: nn.Module, feature_cache: Mapping | None) -> MemoryFeatur
     settings = dict(feature_cache or {})
     folder = settings.pop('folder', None)
     return DiskFeatureCache(model, folder, **settings) if folder else MemoryFeatureCache(**settings)
+
+
+def attach_cache(model: nn.Module, cache: FeatureCache) -> None:
+    for module in model.modules():
+        if hasattr(module, 'feature_cache'):
+            setattr(module, 'feature_cache', cache)  # noqa: B010
 
 
 def build_model(
@@ -84,10 +91,7 @@ def build_model(
     model.to(device)
     if precision == 'bf16':
         Bf16Autocast(model, device)
-    cache = build_cache(model, feature_cache)
-    for module in model.modules():
-        if hasattr(module, 'feature_cache'):
-            setattr(module, 'feature_cache', cache)  # noqa: B010
+    attach_cache(model, build_cache(model, feature_cache))
     if compiling is not None and isinstance(model, HoP):
         compile_model(model, device, compiling)
     return model

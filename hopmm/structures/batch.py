@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hopmm.structures.prompt import Prompt
-from hopmm.structures.renderings import Pictures
+from hopmm.structures.renderings import Pictures, Rendering
 from hopmm.structures.sample import Sample
 
 
@@ -96,6 +96,10 @@ class PreparedBatch(Sequence[Sample]):
             batches[0].clip_key,
             replace(batches[0].pictures, made=made),
         )
+
+    def with_renderings(self, renderings: Sequence[Rendering]) -> 'PreparedBatch':
+        """A worker sends none, so that they need not be picklable. The receiver adds its own."""
+        return replace(self, pictures=replace(self.pictures, renderings=renderings))
 
     def pin_memory(self) -> 'PreparedBatch':
         """Pins the pictures, so that their copy to a GPU does not block. Frames are not copied."""

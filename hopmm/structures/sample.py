@@ -33,6 +33,8 @@ class Sample:
     tag: str | None = None
     origin: str = 'the sample'
     """Where it came from, for messages: `table.jsonl, line 3`."""
+    choices: Sequence[str] = ()
+    """If it has any, its answer is the likeliest of them. The prompt does not list them."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Prediction:
     """The natural log of the probability of its tokens, with the one that ends it."""
     finish_reason: str | None = field(default=None, compare=False)
     """`stop` if the model ended it, `length` if `max_new_tokens` cut it; else it is not known."""
+    probabilities: Mapping[str, float] | None = field(default=None, compare=False)
+    """Of each of the sample's choices. They sum to 1."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import to_record
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
-from hopmm.evaluation.predictions import read_answers
+from hopmm.evaluation.choices import CHOICE_METRICS
+from hopmm.evaluation.predictions import read_predictions
 from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.tables import footnotes
 from hopmm.models.checkpoints.settings import changes_between
@@ -60,8 +61,10 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
     notes: list[str] = []
     for run in runs:
         if run.has_finished:
-            answers, remarks = read_answers(run.predictions, scorer.records)
-            cards[run.variant.name][run.seed] = scorer(answers)
+            answers, _, remarks, probabilities = read_predictions(run.predictions, scorer.records)
+            # Not by default, since another variant may answer freely.
+            is_named = set(scorer.metrics) & set(CHOICE_METRICS)
+            cards[run.variant.name][run.seed] = scorer(answers, probabilities if is_named else ())
             notes += [f'{run}: {remark}' for remark in remarks]
     card = next((card for by_seed in cards.values() for card in by_seed.values()), None)
     if card is None:

@@ -10,7 +10,7 @@ from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
 from hopmm.apis.inferencer import Answer
 from hopmm.cli import main
-from tests.helpers import frame, read_rows, tiny_config
+from tests.helpers import error_of, frame, output_of, read_rows, tiny_config
 
 
 @pytest.fixture(scope='module')
@@ -96,8 +96,26 @@ def test_the_config_sets_the_length_and_a_cut_answer_says_so(toy_table, tmp_path
     assert json.loads(out) == [dict(expected)] and "the answer to 'Go?' was cut short" in err
 
 
+def test_choices_in_python_and_on_the_command_line(trained, toy_table, capsys):
+    ask, image = HoPInferencer(trained[1]), toy_table.parent / read_rows(toy_table)[0]['images'][0]
+    chosen, free = ask(image, ['Go?', 'Why?'], choices=[['Yes.', 'No.'], None])
+    shares = chosen['probabilities']
+    assert chosen['answer'] == max(shares, key=shares.get) and 'probabilities' not in free
+    assert sum(shares.values()) == pytest.approx(1) and free['log_prob'] < 0
+
+    command = ['ask', image, '-q', 'Go?', '--model', trained[1], '--choices', 'Yes.']
+    assert output_of(capsys, *command, 'No.') == f'{chosen["answer"]}\n'
+    (printed,) = json.loads(output_of(capsys, *command, 'No.', '--json'))
+    assert printed['probabilities'] == pytest.approx(shares, abs=0.01)
+    assert 'two or more' in error_of(capsys, *command)
+    assert "'Yes.' twice" in error_of(capsys, *command, 'yes.')
+    with pytest.raises(UserError, match='1 lists of "choices" for 2'):
+        ask(image, ['Go?', 'Why?'], choices=[['Yes.', 'No.']])
+
+
 def test_a_result_equals_its_question_and_answer():
     pair = {'question': 'Go?', 'answer': 'No.'}
     result = Answer(pair, finish_reason='stop')
     assert [result] == [pair] == [result] and not result != pair  # noqa: SIM202
     assert result != {**pair, 'answer': 'Yes.'} and result != {**pair, 'finish_reason': 'length'}
+    assert Answer(result, log_prob=-1.0) == Answer(result, log_prob=-1.1) == dict(result)

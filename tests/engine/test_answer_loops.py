@@ -178,3 +178,29 @@ def test_saved_answers_without_a_finish_reason_are_kept_and_get_none(cfg, tmp_pa
 
 def write_list(path, rows):
     path.write_text(json.dumps(rows, indent=1))
+
+
+def test_choices_count_only_where_the_config_asks(cfg, tmp_path, asked):
+    out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
+    cfg.test_cfg.choices = True
+    with pytest.raises(UserError, match='no row has "choices"'):
+        runs.test(cfg)
+    rows = read_rows(table)
+    write_rows(table, [row | {'choices': ['Yes.', 'No.']} for row in rows[:6]] + rows[6:])
+    cfg.test_cfg.choices = False
+    assert 'auroc' not in runs.test(cfg, out=out) and not any(s.choices for s in asked)
+
+    cfg.test_cfg.choices = True
+    asked.clear()
+    scores = runs.test(cfg, out=out)
+    assert len(asked) == 6 and all(s.fields['choices'] == list(s.choices) for s in asked)
+    assert ['probabilities' in row for row in read_rows(out)] == [True] * 6 + [False] * 6
+    assert score_files([out], table)[0].metrics['ece'].value == scores['ece']
+    assert runs.test(cfg, out=out) == scores and len(asked) == 6
+
+    cfg.test_cfg.choices = ['Red.', 'Green.']
+    assert 'blank_frames/ece_change' in runs.test(cfg, out=out, probe=True)
+    assert all(row['answer'] in ('Red.', 'Green.') for row in read_rows(out)[6:])
+    cfg.merge_from_dict({'test_cfg.choices': False, 'test_evaluator.metrics': ['auroc']})
+    with pytest.raises(UserError, match=r'auroc needs .* set test_cfg\.choices=True'):
+        runs.test(cfg)

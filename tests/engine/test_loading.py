@@ -23,7 +23,7 @@ from hopmm.config.loading import load_config
 from hopmm.datasets import QADataset, transforms
 from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
-from hopmm.engine.loading import PreparingLoader, _in_shared_memory
+from hopmm.engine.loading import PreparingLoader, in_shared_memory
 from hopmm.models import Hint
 from hopmm.models.tiny import shrink
 from hopmm.registry import HINTS, TRANSFORMS
@@ -279,7 +279,7 @@ def test_arrays_of_any_kind_cross_whole_with_or_without_shared_memory(has_room, 
         values[0, 0, 0],
     ]
     for content in arrays, []:
-        message = ForkingPickler.dumps(_in_shared_memory(content))
+        message = ForkingPickler.dumps(in_shared_memory(content))
         for got, sent in zip(pickle.loads(message), content, strict=True):
             np.testing.assert_array_equal(got, sent, strict=True)
 

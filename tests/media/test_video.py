@@ -13,6 +13,7 @@ from hopmm.errors import HopmmWarning
 from hopmm.media import Footage, VideoSampling, decoding
 from hopmm.media.loading import outline_footage, read_clip
 from hopmm.media.notes import collect_notes
+from hopmm.media.video import read_stretches
 from tests.layouts import number_of, write_video
 from tests.pretrained import real_data
 
@@ -47,6 +48,16 @@ def test_a_rate_is_held_to_its_maximum_and_a_clip_to_its_video(video):
     assert numbers(Footage.of([video], 1, 1.2), num_frames=8) == [10, 11]
     with pytest.raises(UserError, match=r'a b\..*starts at 11 s, and the video ends at 10 s'):
         numbers(Footage.of([video], 11))
+
+
+@given(st.lists(st.tuples(st.integers(0, 95), st.integers(1, 60)), min_size=1, max_size=6))
+def test_one_pass_gives_each_stretch_the_frames_that_seeking_does(video, spans):
+    clips = [Footage.of([video], start / 10, min(start + n, 105) / 10) for start, n in spans]
+    stretches = [each.frames for each in read_stretches(clips, VideoSampling(3))]
+    for clip, frames in zip(clips, stretches, strict=True):
+        assert [number_of(frame.pixels) for frame in frames] == numbers(clip, num_frames=3)
+    frames = {frame for frames in stretches for frame in frames}
+    assert len(frames) == len({frame.time for frame in frames})
 
 
 def test_an_uneven_frame_rate(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import HopmmWarning, UserError
+from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.greedy import continue_greedily
 from hopmm.models.llms.prompt import Prompt, TextEncoder
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
@@ -26,7 +27,8 @@ class LLM(nn.Module):
     """Owns the prompt, the splicing of frames into it, positions and decoding. In `LLMS`.
 
     `visual` has one row for each frame of the samples, in order. To answer, write `prefill`,
-    `step`, `detokenize` and `is_stop_token`; or else `generate`.
+    `step`, `detokenize` and `is_stop_token`; or else `generate`. Choices need `forward`, or
+    else `score_choices`.
     """
 
     width: int
@@ -116,6 +118,21 @@ class LLM(nn.Module):
         return continue_greedily(
             logits, step, lengths, max_new_tokens, self.is_stop_token, self.detokenize, listener
         )
+
+    @torch.no_grad()
+    def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
+        """For each sample, the log-likelihood of each of its choices with the token that ends it.
+
+        This one calls `forward` for the samples' first choices, then for their second, and so on.
+        """
+        if type(self).forward is LLM.forward:
+            raise UserError(f'{type(self).__name__} takes no choices until it has `score_choices`')
+        passes = []
+        for rank in range(max(len(sample.choices) for sample in samples)):
+            answered = [answered_with(s, s.choices[rank % len(s.choices)]) for s in samples]
+            answers = [self.encode(sample, True).answer for sample in answered]
+            passes.append(log_likelihoods(self(answered, visual)[0], answers))
+        return [[each[n] for each in passes[: len(s.choices)]] for n, s in enumerate(samples)]
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
         """Compiles `step`, with these arguments of `torch.compile`, or warns that it cannot."""

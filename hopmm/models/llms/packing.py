@@ -47,14 +47,20 @@ class Pack:
 def find_packs(
     samples: Sequence[Sample], prompts: Sequence[list[int]], visual: Tokens
 ) -> list[Pack] | None:
-    """None if no two samples share their frames' tokens. Each rest has a token at least."""
-    rows = iter(visual.originals or ())
+    """None if no two samples share their frames' tokens, or as for `split_off_prefixes`."""
+    packs = split_off_prefixes(samples, prompts, visual) if visual.originals else None
+    return packs if packs and len(packs) < len(samples) else None
+
+
+def split_off_prefixes(
+    samples: Sequence[Sample], prompts: Sequence[list[int]], visual: Tokens
+) -> list[Pack] | None:
+    """A pack for each clip. None if a prefix would lack a frame. Each rest has a token at least."""
+    rows = iter(visual.originals or range(len(visual.mask)))
     clips: dict[tuple, list[int]] = defaultdict(list)
-    for index, sample in enumerate(samples if visual.originals else ()):
+    for index, sample in enumerate(samples):
         frames = tuple(islice(rows, len(sample.frames)))
         clips[frames, None if frames else index].append(index)
-    if all(len(members) == 1 for members in clips.values()):
-        return None
     packs = []
     for (frames, _), members in clips.items():
         columns = zip(*(prompts[index][:-1] for index in members), strict=False)

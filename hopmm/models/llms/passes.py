@@ -1,4 +1,4 @@
-"""The passes of a transformers LM over prompts and frames: to learn, to prefill and to decode.
+"""The passes of a transformers LM over prompts and frames: to learn, prefill, score and decode.
 
 Ids, masks and indices are worked out on the host, so nothing here waits for the device.
 """
@@ -12,11 +12,15 @@ import torch
 from torch import Tensor
 
 from hopmm.compat.transformers_cache import stack_caches
+from hopmm.models.llms.choices import PrefixTree
 from hopmm.models.llms.kv_cache import Prefilled
-from hopmm.models.llms.packing import PADDING, SHARED, Pack, block_mask, pad_rows
+from hopmm.models.llms.packing import PADDING, SHARED, Pack, as_bias, block_mask, pad_rows
 from hopmm.models.llms.prompt import FRAME, Prompt
 from hopmm.structures import Tokens
 from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
+
+Answers = Sequence[Sequence[list[int]]]
+"""For each sample, the ids of each of its choices."""
 
 
 class Spliced(NamedTuple):
@@ -97,9 +101,7 @@ class Passes:
 
     def prefill_packs(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
         """Each clip has a row, so its keys and values are computed, stored and read once."""
-        frames = visual.take([row for pack in packs for row in pack.frames])
-        # The prefixes run on their own, since only a plain causal mask gets the fastest kernels.
-        prefixes = self.prefill_rows([pack.start for pack in packs], frames)
+        prefixes = self._prefill_prefixes(packs, visual)
         suffixes = pad_rows([pack.ids for pack in packs])  # (R, T)
         steps = self._to_device(pad_rows([pack.steps for pack in packs]).clamp(min=0))
         positions = prefixes.positions[..., None] + steps
@@ -128,12 +130,11 @@ class Passes:
         """
         runs = {}
         for pack in packs:
-            prefix = self.prefill_rows([pack.start], visual.take(pack.frames))
+            prefix = self._prefill_prefixes([pack], visual)
             for sample, suffix in pack.rests.items():
-                positions = prefix.positions[..., None] + self._to_device(range(1, len(suffix) + 1))
-                inputs = self._continuing(deepcopy(prefix.cache), self._to_device([suffix]))
-                logits, cache = self._run(inputs, None, positions, [(0, len(suffix) - 1)])
-                runs[sample] = logits, cache, positions[..., -1], len(pack.start + suffix)
+                logits, cache = self._continue_a_copy(prefix, suffix, kept_logits=1)
+                last = prefix.positions + len(suffix)
+                runs[sample] = logits, cache, last, len(pack.start + suffix)
         all_logits, caches, lasts, lengths = zip(*map(runs.__getitem__, sorted(runs)), strict=True)
         return Prefilled(
             torch.cat(all_logits),
@@ -144,6 +145,38 @@ class Passes:
             members=[[sample] for sample in sorted(runs)],
             dtype=self.dtype,
         )
+
+    def score_trees(self, packs: Sequence[Pack], answers: Answers, visual: Tokens) -> Tensor:
+        """(N, V): the logits of all the answers' N tokens, in one pass behind the prefixes.
+
+        A clip's questions and their answers form a tree, so a question runs once too.
+        """
+        prefixes, trees = self._prefill_prefixes(packs, visual), []
+        wanted: list[list[tuple[int, int]]] = [[] for _ in answers]
+        for row, pack in enumerate(packs):
+            leaves = [(sample, answer) for sample in pack.rests for answer in answers[sample]]
+            trees.append(PrefixTree(pack.rests[sample] + answer[:-1] for sample, answer in leaves))
+            for (sample, answer), path in zip(leaves, trees[-1].paths, strict=True):
+                wanted[sample] += [(row, node) for node in path[-len(answer) :]]
+        ids = pad_rows([tree.ids for tree in trees], 'right')  # (R, T)
+        ancestry = torch.stack([tree.ancestry(ids.shape[1]) for tree in trees])  # (R, T, T)
+        sees_prefix = (prefixes.owners == SHARED)[:, None].expand(-1, ids.shape[1], -1)
+        mask = as_bias(self._to_device(torch.cat([sees_prefix, ancestry], dim=2)), self.dtype)
+        positions = prefixes.positions[..., None] + self._to_device(ancestry.sum(dim=2))
+        inputs = self._continuing(prefixes.cache, self._to_device(self._filled(ids)))
+        return self._run(inputs, mask, positions, [place for own in wanted for place in own])[0]
+
+    def score_copies(self, packs: Sequence[Pack], answers: Answers, visual: Tokens) -> Tensor:
+        """The same for an LM that takes no block mask. See `prefill_copies`."""
+        logits: list[list[Tensor]] = [[] for _ in answers]
+        for pack in packs:
+            prefix = self._prefill_prefixes([pack], visual)
+            for sample, suffix in pack.rests.items():
+                logits[sample] = [
+                    self._continue_a_copy(prefix, suffix + answer[:-1], len(answer))[0]
+                    for answer in answers[sample]
+                ]
+        return torch.cat([each for own in logits for each in own])
 
     def decode(self, cache: Any, ids: Tensor, mask: Tensor | None, positions: Tensor) -> Any:
         """From (R, S) ids on the device to (R, S, V) logits, and the cache that now has them."""
@@ -172,6 +205,20 @@ class Passes:
     @property
     def dtype(self) -> torch.dtype:
         return self.lm.model.get_input_embeddings().weight.dtype
+
+    def _prefill_prefixes(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
+        """They run on their own, since only a plain causal mask gets the fastest kernels."""
+        frames = visual.take([row for pack in packs for row in pack.frames])
+        return self.prefill_rows([pack.start for pack in packs], frames)
+
+    def _continue_a_copy(
+        self, prefix: Prefilled, ids: list[int], kept_logits: int
+    ) -> tuple[Tensor, Any]:
+        """The logits of the last few ids, and the copy of the cache that has them all."""
+        positions = prefix.positions[..., None] + self._to_device(range(1, len(ids) + 1))
+        inputs = self._continuing(deepcopy(prefix.cache), self._to_device([ids]))
+        wanted = [(0, column) for column in range(len(ids) - kept_logits, len(ids))]
+        return self._run(inputs, None, positions, wanted)
 
     def _filled(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(ids < 0, self.filler)

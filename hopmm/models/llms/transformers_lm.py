@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from hopmm.compat.transformers_cache import can_decode_statically, kv_cache_name
 from hopmm.errors import UserError, first_line
 from hopmm.models.families import family_of
 from hopmm.models.llms.base import LLM
+from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.compiled_step import CompiledStep
 from hopmm.models.llms.kv_cache import CacheState, FixedRows, OwnRows, SharedRows
-from hopmm.models.llms.packing import PADDING, find_packs, pad_rows
+from hopmm.models.llms.packing import PADDING, find_packs, pad_rows, split_off_prefixes
 from hopmm.models.llms.passes import Passes
 from hopmm.models.llms.prompt import FRAME, Prompt, TextEncoder
 from hopmm.models.llms.savings import add_lora, lora_config, quantize_nf4, recompute_activations
@@ -66,6 +67,10 @@ class TransformersLM(LLM):
     def copies_prefix(self) -> bool:
         """Whether, without packing, they still share their prefill. See `Family.copies_prefix`."""
         return False
+
+    @property
+    def _shares_prefill(self) -> bool:
+        return self.packs_questions or self.copies_prefix
 
     def prepare(self) -> None:
         if self._is_prepared:
@@ -136,11 +141,7 @@ class TransformersLM(LLM):
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> tuple[Tensor, CacheState]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, max_new_tokens)]
-        packs = (
-            find_packs(samples, rows, visual)
-            if self.packs_questions or self.copies_prefix
-            else None
-        )
+        packs = find_packs(samples, rows, visual) if self._shares_prefill else None
         if not packs:
             prefilled = self.lm_passes.prefill_rows(rows, visual)
         elif self.packs_questions:
@@ -162,6 +163,22 @@ class TransformersLM(LLM):
         with fast_on_few_rows(self.lm, tokens.device):
             logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
         return state.by_sample(logits)
+
+    @torch.no_grad()
+    def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
+        """A clip's prefix runs once for all its questions and choices, where the LM allows that."""
+        answered = [[answered_with(s, choice) for choice in s.choices] for s in samples]
+        prompts = self.full_prompts([first for first, *_ in answered], visual, with_answer=True)
+        packs = split_off_prefixes(samples, [prompt.ids for prompt in prompts], visual)
+        if not (packs and self._inherits('forward') and self._shares_prefill):
+            return super().score_choices(samples, visual)
+        answers = [[self.encode(each, True).answer for each in own] for own in answered]
+        for sample, prompt, own in zip(samples, prompts, answers, strict=True):
+            self.check_length(sample, Prompt(prompt.ids, max(own, key=len)), 0)
+        score = self.lm_passes.score_trees if self.packs_questions else self.lm_passes.score_copies
+        every_answer = [answer for own in answers for answer in own]
+        scores = iter(log_likelihoods(score(packs, answers, visual), every_answer))
+        return [list(islice(scores, len(own))) for own in answers]
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
         if self.packs_questions and can_decode_statically(type(self.lm.model)):

@@ -1,0 +1,113 @@
+"""Labels folders of videos and images."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.dist import is_main_process
+
+from hopmm.apis.inferencer import load_model
+from hopmm.engine.answer_file import fingerprint_of
+from hopmm.engine.on_main import on_main_process
+from hopmm.engine.process_group import launched
+from hopmm.errors import UserError, require_positive_int
+from hopmm.extras import import_extra
+from hopmm.files import check_output
+from hopmm.labelling.job import Settings, Summary, open_job
+from hopmm.labelling.journal import journal_path
+from hopmm.labelling.questions import Question, as_questions, read_questions
+from hopmm.labelling.recordings import Inputs, find_files, is_table, read_table
+from hopmm.labelling.windows import Windows
+from hopmm.readers.choices import as_choices
+from hopmm.rows.writing import writer_for
+
+FilePath = str | os.PathLike
+
+
+def label(
+    footage: FilePath | Sequence[FilePath],
+    questions: str | Sequence[str | tuple[str, Sequence[str]]] | Path = (),
+    *,
+    model: FilePath | Config,
+    out: FilePath,
+    choices: Sequence[str] | None = None,
+    window: float | None = None,
+    stride: float | None = None,
+    report: FilePath | None = None,
+    max_new_tokens: int | None = None,
+    batch_size: int = 16,
+    workers: int = 2,
+    weights: FilePath | None = None,
+    device: str | torch.device | None = None,
+    processor: Mapping | None = None,
+    reading: Mapping[str, Any] | None = None,
+) -> Summary:
+    """Asks each question about each window of the footage, and writes a row for each answer.
+
+    A rerun does only what is new. Under torchrun the processes divide the files between them.
+
+    Args:
+        footage: Folders, videos and images; or one table, whose own columns are kept.
+        questions: Texts, or pairs of a text and its choices; or the `Path` of a file of them.
+        model, weights, device, processor: As for `HoPInferencer`.
+        out: A .csv, .xlsx, .parquet or .jsonl file.
+        choices: For the questions that have none of their own.
+        window, stride: In seconds. By default 4, with no overlap.
+        report: An HTML file, with the most and the least confident windows.
+        batch_size: How many questions run at once.
+        workers: How many processes decode for this one.
+        reading: A table's options. See `RecordFile`.
+
+    Example:
+        >>> label('videos', 'Is it raining?', choices=['Yes.', 'No.'], model='custom', out='a.csv')
+    """
+    paths = [os.fspath(p) for p in ([footage] if isinstance(footage, FilePath) else footage)]
+    out, report, reading = Path(out), Path(report) if report else None, dict(reading or {})
+    cutting, offered = Windows.of(window, stride), as_choices(choices)
+    require_positive_int('--batch-size', batch_size)
+    require_positive_int('--workers', workers or 1)
+    require_positive_int('--max-new-tokens', 1 if max_new_tokens is None else max_new_tokens)
+    writer_for(out)
+    sources = [*paths, str(questions)] if isinstance(questions, Path) else paths
+    check_output(out, sources)
+    if report:
+        check_output(report, [*sources, out, journal_path(out)])
+    texts: Any = [questions] if isinstance(questions, str) else questions
+    if isinstance(questions, Path):
+        texts = read_questions(questions, reading.get('encoding'))
+    asked, cuts_all = as_questions(texts, offered), (window, stride) != (None, None)
+
+    with launched():
+        inputs = on_main_process(_find_inputs, paths, asked, offered, out, cuts_all, reading)
+        with open_job(inputs, Settings(out, report, cutting, batch_size, workers)) as job:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)  # an untrained part is the same each time
+                built, cfg = load_model(model, weights, device, processor=processor)
+            name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
+            name += f' with {weights}' if weights else ''
+            fingerprint = fingerprint_of(built, cfg['model']) if is_main_process() else ''
+            return job.run(built, name, fingerprint, max_new_tokens or built.max_new_tokens)
+
+
+def _find_inputs(
+    paths: Sequence[str],
+    questions: Sequence[Question],
+    choices: tuple[str, ...],
+    out: Path,
+    cuts_all: bool,
+    reading: Mapping[str, Any],
+) -> Inputs:
+    for path in paths:
+        if not os.path.exists(path):
+            raise UserError(f'{path}: no such file or folder')
+    folder = os.path.realpath(out.parent)
+    if len(paths) == 1 and is_table(paths[0]):
+        inputs = read_table(paths[0], questions, choices, folder, cuts_all, reading)
+    else:
+        inputs = find_files(paths, questions, folder)
+    if any(recording.record.footage.video for recording in inputs.recordings):
+        import_extra('av', 'video', 'reading a video')  # or each would count as a bad file
+    return inputs

@@ -1,0 +1,1 @@
+"""`hopmm label`: from folders of footage to a table of answers. `apis.label` is the entry."""

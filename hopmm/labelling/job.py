@@ -1,0 +1,140 @@
+"""One run of `hopmm label`. The first process plans and writes, and all of them answer."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmengine.dist import get_dist_info, is_main_process
+from tqdm import tqdm
+
+from hopmm.engine.on_main import on_main_process
+from hopmm.errors import Interrupted, some_of
+from hopmm.labelling.answering import Labeller, Outcome, from_all_processes
+from hopmm.labelling.journal import Journal, open_journal
+from hopmm.labelling.loading import load_batches
+from hopmm.labelling.output import adopt_settings, refuse_if_edited, write_output
+from hopmm.labelling.plan import Task, divide, plan_tasks, size_of
+from hopmm.labelling.recordings import Inputs
+from hopmm.labelling.review import write_review
+from hopmm.labelling.table import as_table
+from hopmm.labelling.windows import Windows
+from hopmm.locks import locked_output
+from hopmm.readers import Problem
+
+
+class Summary(NamedTuple):
+    out: Path
+    rows: int
+    new_rows: int
+    cut_answers: int
+    """The rows whose free answer was cut at `max_new_tokens`."""
+    problems: list[Problem]
+    """The files, or a table's rows, that were passed over in whole or in part."""
+
+    def __str__(self) -> str:
+        lines = [f'{self.out}: {self.rows} rows, {self.new_rows} of them new']
+        if self.cut_answers:
+            lines.append(f'{self.cut_answers} answers were cut short; raise --max-new-tokens')
+        if self.problems:
+            names = some_of((problem.origin for problem in self.problems), 10)
+            lines.append(f'{len(self.problems)} bad, and passed over: {names}')
+        return '\n'.join(lines)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `hopmm.apis.label.label`."""
+
+    out: Path
+    report: Path | None
+    cutting: Windows
+    batch_size: int
+    workers: int
+
+
+class Job:
+    """From `open_job`. Only the first process has the journal."""
+
+    _journal: Journal
+
+    def __init__(self, inputs: Inputs, settings: Settings) -> None:
+        self.inputs, self.settings = inputs, settings
+        self._problems: dict[str, Problem] = {}
+        self._new_rows = 0
+
+    def run(self, model: Any, name: str, fingerprint: str, max_new_tokens: int) -> Summary:
+        """`name` and `fingerprint` are the model's."""
+        settings, (rank, processes) = self.settings, get_dist_info()
+        tasks = on_main_process(self._plan, model, fingerprint, max_new_tokens)
+        labeller = Labeller(model, settings.batch_size, max_new_tokens)
+        own = divide(tasks, processes)[rank]
+        batches = load_batches(own, settings.cutting, model, settings.batch_size, settings.workers)
+        try:
+            with _progress_bar(size_of(tasks)) as bar:
+                for outcomes in from_all_processes(map(labeller, batches)):
+                    on_main_process(self._save, outcomes)
+                    bar.update(sum(outcome.windows for outcome in outcomes))
+        except KeyboardInterrupt:
+            raise Interrupted('stopped; the same command goes on where this was') from None
+        return on_main_process(self._write, f'model-labelled by {name} ({fingerprint})', model)
+
+    def _open(self, held: ExitStack) -> None:
+        out = self.settings.out
+        held.enter_context(locked_output(out))
+        self._journal = held.enter_context(open_journal(out))
+        refuse_if_edited(out, self._journal)
+
+    def _plan(self, model: Any, fingerprint: str, max_new_tokens: int) -> list[Task]:
+        inputs, journal, cutting = self.inputs, self._journal, self.settings.cutting
+        fixed = {'model': fingerprint, 'window': cutting.length, 'stride': cutting.stride}
+        adopt_settings(self.settings.out, journal, {**fixed, 'input': inputs.table or 'files'})
+        if inputs.table:
+            journal.unlist(but=(recording.name for recording in inputs.recordings))
+        tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens)
+        journal.commit()
+        for note in inputs.notes:
+            print(note, file=sys.stderr)
+        self._name([*inputs.problems, *problems])
+        return tasks
+
+    def _save(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            self._journal.add(outcome.answers)
+            self._new_rows += len(outcome.answers)
+            self._name(outcome.problems)
+        self._journal.commit()
+
+    def _name(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self._problems.setdefault(problem.origin, problem)
+            text = problem.cause if problem.origin in problem.cause else problem
+            tqdm.write(f'passed over: {text}', file=sys.stderr)
+
+    def _write(self, labelled_by: str, model: Any) -> Summary:
+        out, table = self.settings.out, as_table(self._journal, labelled_by)
+        write_output(out, table, self._journal)
+        if self.settings.report:
+            write_review(self.settings.report, table, out, labelled_by, model.video)
+        endings = Counter(label.prediction.finish_reason for label in self._journal.labels())
+        problems = list(self._problems.values())
+        return Summary(out, endings.total(), self._new_rows, endings['length'], problems)
+
+
+@contextmanager
+def open_job(inputs: Inputs, settings: Settings) -> Iterator[Job]:
+    """Takes the output for this job, or refuses, before a model has to load."""
+    job = Job(inputs, settings)
+    with ExitStack() as held:
+        on_main_process(job._open, held)
+        yield job
+
+
+def _progress_bar(windows: int) -> tqdm:
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every state
+    is_shown = windows and is_main_process()
+    options: dict[str, Any] = dict(mininterval=pause, smoothing=0.02, disable=not is_shown)
+    return tqdm(desc='Labelling', total=windows, unit='window', **options)

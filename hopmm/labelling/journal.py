@@ -1,0 +1,182 @@
+"""Every answer so far, in an SQLite file beside the output. The output is written from it."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hopmm.errors import UserError
+from hopmm.labelling.questions import Question
+from hopmm.labelling.recordings import Recording
+from hopmm.structures import Prediction
+
+FORMAT_VERSION = 1
+
+# A query is one question about one recording. Those that are not `listed` are left out of the
+# output, and keep their answers in case they are asked again.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE recordings (
+    name TEXT PRIMARY KEY, version TEXT, seconds REAL, place INTEGER, file TEXT, columns TEXT);
+CREATE TABLE queries (
+    id INTEGER PRIMARY KEY, recording TEXT REFERENCES recordings ON DELETE CASCADE,
+    question TEXT, choices TEXT, max_new_tokens INTEGER, listed INTEGER,
+    UNIQUE (recording, question, choices, max_new_tokens));
+CREATE TABLE answers (
+    query INTEGER REFERENCES queries ON DELETE CASCADE, number INTEGER, start REAL, stop REAL,
+    prediction TEXT, PRIMARY KEY (query, number));
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Query(NamedTuple):
+    id: int
+    question: Question
+    answered: int
+    """How many of its windows are. They are answered in order."""
+
+
+class WindowAnswer(NamedTuple):
+    query: int
+    number: int
+    """The window's, from 0."""
+    start: float | None
+    end: float | None
+    prediction: Prediction
+
+
+class Label(NamedTuple):
+    """One row of the output."""
+
+    recording: str
+    file: str | None
+    columns: dict[str, Any]
+    question: str
+    start: float | None
+    end: float | None
+    prediction: Prediction
+
+
+class Journal:
+    """Changes last once they are committed."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._run, self._run_many = database.execute, database.executemany
+        self.commit = database.commit
+
+    def note(self, key: str) -> Any:
+        found = self._run('SELECT value FROM notes WHERE key = ?', [key]).fetchone()
+        return found and json.loads(found[0])
+
+    def set_note(self, key: str, value: Any) -> None:
+        self._run('REPLACE INTO notes VALUES (?, ?)', [key, json.dumps(value)])
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._run('SELECT 1 FROM answers').fetchone()
+
+    @property
+    def is_unused(self) -> bool:
+        return not self._run('SELECT 1 FROM notes').fetchone()
+
+    def clear(self) -> None:
+        self._run('DELETE FROM recordings')
+
+    def unlist(self, but: Iterable[str] = ()) -> None:
+        """Takes the recordings of all other names out of the output."""
+        names = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(but)
+        self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(names))
+
+    def enter(self, recording: Recording, version: str, place: int) -> float | None:
+        """Forgets any other version of it. Returns its video's length, if that is known."""
+        name, columns = recording.name, json.dumps(recording.columns, default=str)
+        self._run('DELETE FROM recordings WHERE name = ? AND version != ?', [name, version])
+        self._run('INSERT OR IGNORE INTO recordings (name, version) VALUES (?, ?)', [name, version])
+        self._run(
+            'UPDATE recordings SET place = ?, file = ?, columns = ? WHERE name = ?',
+            [place, recording.file, columns, name],
+        )
+        return self._run('SELECT seconds FROM recordings WHERE name = ?', [name]).fetchone()[0]
+
+    def set_length(self, name: str, seconds: float) -> None:
+        self._run('UPDATE recordings SET seconds = ? WHERE name = ?', [seconds, name])
+
+    def ask(self, name: str, question: Question, max_new_tokens: int) -> Query:
+        """Lists it, in place of the same question with other choices or another length."""
+        length = 0 if question.choices else max_new_tokens
+        key = dict(name=name, text=question.text, choices=json.dumps(question.choices), n=length)
+        same_text = 'recording = :name AND question = :text'
+        is_this = 'choices = :choices AND max_new_tokens = :n'
+        self._run('INSERT OR IGNORE INTO queries VALUES (NULL, :name, :text, :choices, :n, 0)', key)
+        self._run(f'UPDATE queries SET listed = ({is_this}) WHERE {same_text}', key)
+        number, answered = self._run(
+            'SELECT id, (SELECT count(*) FROM answers WHERE query = id) FROM queries '
+            f'WHERE {same_text} AND listed',
+            key,
+        ).fetchone()
+        return Query(number, question, answered)
+
+    def add(self, answers: Iterable[WindowAnswer]) -> None:
+        rows = ((*each[:-1], json.dumps(vars(each.prediction))) for each in answers)
+        self._run_many('INSERT INTO answers VALUES (?, ?, ?, ?, ?)', rows)
+
+    def listed_choices(self) -> list[Sequence[str]]:
+        """Each different list once. A free question has an empty one."""
+        found = self._run('SELECT choices FROM queries WHERE listed GROUP BY 1 ORDER BY min(id)')
+        return [json.loads(choices) for (choices,) in found]
+
+    def listed_columns(self) -> Iterator[Mapping[str, Any]]:
+        """Each recording's own."""
+        found = self._run(
+            'SELECT columns FROM recordings WHERE name IN '
+            '(SELECT recording FROM queries WHERE listed) ORDER BY place'
+        )
+        return (json.loads(columns) for (columns,) in found)
+
+    def most_rows_of_a_recording(self) -> int:
+        found = self._run(
+            'SELECT count(*) FROM queries JOIN answers ON query = id WHERE listed '
+            'GROUP BY recording ORDER BY 1 DESC'
+        ).fetchone()
+        return found[0] if found else 0
+
+    def labels(self) -> Iterator[Label]:
+        """By a table's rows or the files' names, then by time, then as the questions came."""
+        found = self._run(
+            'SELECT name, file, columns, question, start, stop, prediction FROM recordings '
+            'JOIN queries ON recording = name JOIN answers ON query = id WHERE listed '
+            'ORDER BY place, name, number, id'
+        )
+        for name, file, columns, question, start, end, saved in found:
+            prediction = Prediction(**json.loads(saved))
+            yield Label(name, file, json.loads(columns), question, start, end, prediction)
+
+
+def journal_path(out: Path) -> Path:
+    return out.with_name(f'{out.name}.progress')
+
+
+@contextmanager
+def open_journal(out: Path) -> Iterator[Journal]:
+    path = journal_path(out)
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            (version,) = database.execute('PRAGMA user_version').fetchone()
+            if version > FORMAT_VERSION:
+                raise UserError(
+                    f'{path}: format version {version}, and this hopmm reads {FORMAT_VERSION}; '
+                    'upgrade'
+                )
+            database.executescript(f'PRAGMA foreign_keys = ON; {"" if version else _SCHEMA}')
+            try:
+                yield (journal := Journal(database))
+            finally:
+                database.rollback()
+                if journal.is_unused:
+                    path.unlink()
+    except sqlite3.DatabaseError as error:
+        raise UserError(f'cannot use {path}, which keeps the answers so far: {error}') from error

@@ -1,0 +1,61 @@
+"""The output file, which is replaced only while it is as hopmm wrote it."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.files import atomic_path
+from hopmm.labelling.journal import Journal, journal_path
+from hopmm.rows.writing import Table, writer_for
+
+_DIGESTS, _SETTINGS = 'digests of the output', 'settings'
+
+
+def refuse_if_edited(out: Path, journal: Journal) -> None:
+    digests = journal.note(_DIGESTS)
+    if not out.exists() or _digest_of(out) in (digests or ()):
+        return
+    if not digests:
+        raise UserError(f'{out} exists, and this job has not written it; name another file')
+    raise UserError(
+        f'{out} has been edited, and would lose that; give it another name and run again, '
+        'which repeats no work'
+    )
+
+
+def adopt_settings(out: Path, journal: Journal, settings: Mapping[str, Any]) -> None:
+    """One output has the answers of one model, to windows of one kind."""
+    earlier = journal.note(_SETTINGS) or settings
+    if changed := [name for name in settings if earlier[name] != settings[name]]:
+        was_removed = journal.note(_DIGESTS) and not out.exists()
+        if not journal.is_empty and not was_removed:
+            name = changed[0]
+            raise UserError(
+                f'{out} was begun with another {name} ({earlier[name]}, not {settings[name]}); '
+                f'name another file, or delete {out if out.exists() else journal_path(out)}'
+            )
+        journal.clear()
+    if not out.exists():  # the next one has only what is asked from now on
+        journal.unlist()
+        journal.set_note(_DIGESTS, [])
+    journal.set_note(_SETTINGS, settings)
+
+
+def write_output(out: Path, table: Table, journal: Journal) -> None:
+    with atomic_path(out) as draft:
+        writer_for(out)(draft, table)
+        refuse_if_edited(out, journal)
+        # Both, since a kill may come before or after the draft takes the file's place.
+        journal.set_note(_DIGESTS, [_digest_of(path) for path in (draft, out) if path.exists()])
+        journal.commit()
+
+
+def _digest_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open('rb') as file:
+        for block in iter(partial(file.read, 2**20), b''):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,150 @@
+"""What is to be labelled: the files under some folders, or the rows of a table."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hopmm.errors import UserError, some_of
+from hopmm.labelling.questions import Question
+from hopmm.media import Footage
+from hopmm.media.footage import is_image, is_video
+from hopmm.readers import Problem, Record, RecordFile
+from hopmm.readers.choices import CHOICES, choices_in
+from hopmm.readers.writing import relative_path, to_row
+from hopmm.rows import column_name
+
+_REPLACED = {'question', 'start', 'end', CHOICES}
+
+
+class Recording(NamedTuple):
+    """A video, an image, or a table's row."""
+
+    name: str
+    """It stays the same from run to run."""
+    record: Record
+    questions: Sequence[Question]
+    is_cut: bool
+    """Into windows. Otherwise it is one clip."""
+    file: str | None
+    """Its first, from the output's folder."""
+    columns: Mapping[str, Any] = {}
+    """A table's own."""
+
+
+@dataclass
+class Inputs:
+    recordings: list[Recording] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    table: str | None = None
+    """From the output's folder."""
+
+
+def is_table(path: str) -> bool:
+    return not (os.path.isdir(path) or is_video(path) or is_image(path))
+
+
+def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str) -> Inputs:
+    """`folder` is the output's."""
+    if not questions:
+        raise UserError('give the questions with -q or --questions')
+    inputs, found, others = Inputs(), dict[str, str](), Counter[str]()
+    for path in paths:
+        if is_table(path):
+            raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
+        for file in _files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
+            name = relative_path(file, folder)
+            if not is_video(file) and not is_image(file):
+                others[Path(file).suffix.lower() or 'no suffix'] += 1
+            elif not os.path.isfile(file):
+                inputs.problems.append(Problem(file, 'it is a broken link, or no plain file'))
+            elif name.encode(errors='replace').decode() != name.strip().replace('\\', '/'):
+                inputs.problems.append(Problem(file, 'a table cannot hold its name; rename it'))
+            else:
+                found.setdefault(name, file)
+    for name, file in sorted(found.items()):
+        record = Record('', file, Footage.of([file]), '', ())
+        inputs.recordings.append(Recording(name, record, questions, is_video(file), name))
+    if others:
+        inputs.notes.append(f'{others.total()} other files are not read: {some_of(others, 10)}')
+    if not inputs.recordings and not inputs.problems:
+        raise UserError('; '.join([f'no videos or images in {some_of(paths)}', *inputs.notes]))
+    return inputs
+
+
+def read_table(
+    path: str,
+    questions: Sequence[Question],
+    choices: tuple[str, ...],
+    folder: str,
+    cuts_all: bool,
+    reading: Mapping[str, Any],
+) -> Inputs:
+    """A row with a question, a start or an end is one clip, unless `cuts_all`."""
+    file = RecordFile(path, **reading, needs_questions=False)
+    inputs, seen = Inputs(table=relative_path(path, folder)), Counter[str]()
+    has_questions = bool(questions)
+    for record in file.entries(needs_answers=False):
+        if isinstance(record, Problem):
+            inputs.problems.append(record)
+            continue
+        if record.question and questions:
+            raise UserError(f'{record.origin} has its own question; drop the column, or give none')
+        has_questions |= bool(record.question)
+        try:
+            asked = _questions_about(record, questions, choices)
+        except UserError as error:
+            inputs.problems.append(Problem(record.origin, str(error)))
+            continue
+        footage, row = record.footage, to_row(record, folder)
+        files = [relative_path(each, folder) for each in footage.files]
+        # Not by its id or its place, so that rows may be added and sorted.
+        name = json.dumps([files, footage[2:], record.question, record.history])
+        seen[name := hashlib.sha256(name.encode()).hexdigest()[:24]] += 1
+        is_clip = record.question or footage.start is not None or footage.end is not None
+        recording = Recording(
+            f'{name}-{seen[name]}',
+            record,
+            asked,
+            is_cut=footage.video is not None and (cuts_all or not is_clip),
+            file=files[0] if files else None,
+            columns={key: row[key] for key in row if column_name(key) not in _REPLACED},
+        )
+        inputs.recordings.append(recording)
+    if inputs.problems and not inputs.recordings:
+        remedy = '' if has_questions else '; questions may also come from -q or --questions'
+        raise UserError(f'no row can be labelled. {inputs.problems[0]}{remedy}')
+    inputs.notes += [f'{path}: {count} {note}' for note, count in file.source.notes.items()]
+    return inputs
+
+
+def _questions_about(
+    record: Record, questions: Sequence[Question], choices: tuple[str, ...]
+) -> Sequence[Question]:
+    if record.follows:
+        raise UserError('it is a later turn of a conversation, which `hopmm test --out` answers')
+    if not record.question and not questions:
+        raise UserError('"question" is missing')
+    own = choices_in(record.fields)
+    if record.question:
+        return [Question(record.question, own or choices)]
+    return [Question(question.text, own) for question in questions] if own else questions
+
+
+def _files_under(top: str, problems: list[Problem]) -> Iterator[str]:
+    """Follows links, once each. Hidden files are not footage: macOS leaves a `._` beside each."""
+    visited = set()
+
+    def note(error: OSError) -> None:
+        problems.append(Problem(error.filename, str(error.strerror)))
+
+    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
+        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))

@@ -1,0 +1,78 @@
+"""The journal's answers as the output's columns and rows."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hopmm.labelling.journal import Journal, Label
+from hopmm.limits import MAX_CHOICES
+from hopmm.readers.choices import CHOICES, probability_column
+from hopmm.readers.labels import FILE, FORMAT_VERSION, LABELLED_BY
+from hopmm.rows import column_name
+from hopmm.rows.writing import Table
+
+_FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence')
+_LAST = ('id', LABELLED_BY, 'format_version')
+_DECIMALS = 6
+
+
+def as_table(journal: Journal, labelled_by: str) -> Table:
+    lists = journal.listed_choices()
+    headers = _probability_headers(lists)
+    made = [*_FIRST, *headers.values()]
+    made += [CHOICES] if headers else []
+    made += [] if all(lists) else ['finish_reason']
+    own = dict.fromkeys(name for columns in journal.listed_columns() for name in columns)
+    keeps_ids = 'id' in own and journal.most_rows_of_a_recording() <= 1
+    renamed = _kept_apart([n for n in own if n != 'id' or not keeps_ids], [*made, *_LAST])
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for label in journal.labels():
+            row = _answer_cells(label, headers)
+            row.update({renamed[k]: v for k, v in label.columns.items() if k in renamed})
+            row['id'] = label.columns['id'] if keeps_ids else _id_of(label)
+            yield {**row, LABELLED_BY: labelled_by, 'format_version': FORMAT_VERSION}
+
+    return Table([*made, *renamed.values(), *_LAST], rows, text_columns=('question', 'answer'))
+
+
+def _probability_headers(lists: Sequence[Sequence[str]]) -> dict[str, str]:
+    """By their `column_name`. Too many different choices share one column, `probabilities`."""
+    headers: dict[str, str] = {}
+    for header in (probability_column(choice) for choices in lists for choice in choices):
+        headers.setdefault(column_name(header), header)
+    return headers if len(headers) <= MAX_CHOICES else {'probabilities': 'probabilities'}
+
+
+def _kept_apart(own: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+    """A table's own `answer` becomes `source_answer`, and so on."""
+    used, renamed = set(map(column_name, taken)), {}
+    for name in own:
+        new = name
+        while column_name(new) in used or (new != name and new in own):
+            new = f'source_{new}'
+        used.add(column_name(new))
+        renamed[name] = new
+    return renamed
+
+
+def _answer_cells(label: Label, headers: dict[str, str]) -> dict[str, Any]:
+    prediction = label.prediction
+    shares = {c: round(p, _DECIMALS) for c, p in (prediction.probabilities or {}).items()}
+    confidence = shares.get(prediction.answer)
+    if not shares and prediction.log_prob is not None:
+        confidence = float(f'{math.exp(prediction.log_prob):.{_DECIMALS}g}')  # may be tiny
+    cells = label.file, label.start, label.end, label.question, prediction.answer, confidence
+    row: dict[str, Any] = dict(zip(_FIRST, cells, strict=True))
+    row.update({CHOICES: list(shares) or None, 'finish_reason': prediction.finish_reason})
+    if 'probabilities' in headers:
+        return {**row, 'probabilities': json.dumps(shares, ensure_ascii=False) if shares else None}
+    return row | {headers[column_name(probability_column(c))]: p for c, p in shares.items()}
+
+
+def _id_of(label: Label) -> str:
+    """The same for any model, so that `hopmm score` can match two outputs' rows."""
+    key = json.dumps([label.recording, label.start, label.end, label.question])
+    return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # a letter keeps it text

@@ -1,0 +1,59 @@
+"""The answers that a question may have."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.limits import MAX_CHOICES
+from hopmm.readers.values import as_items, as_mapping, as_text, is_blank, spelt_list
+from hopmm.rows import column_name
+
+CHOICES = 'choices'
+
+
+def as_choices(value: Any) -> tuple[str, ...]:
+    """From a list, or a cell that spells one or has `;`, `|` or line breaks between them."""
+    if isinstance(value, str):
+        value = spelt_list(value) or list(filter(str.strip, re.split(r'[;|\n]', value)))
+    choices = tuple(as_text(choice, CHOICES) for choice in as_items(value))
+    if len(choices) == 1:
+        raise UserError(
+            f'"choices" has only {choices[0]!r:.70}; give two or more, in a cell as Yes.; No.'
+        )
+    if len(choices) > MAX_CHOICES:
+        raise UserError(f'{len(choices)} "choices", and the limit is {MAX_CHOICES}')
+    # Each heads a column of `hopmm label`'s, and headers are read in any case.
+    names = [column_name(probability_column(choice)) for choice in choices]
+    if len(set(names)) < len(names):
+        twice = choices[names.index(max(names, key=names.count))]
+        raise UserError(f'"choices" has {twice!r:.70} twice')
+    return choices
+
+
+def choices_in(cells: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of a row or of a record's fields. Empty for a free question."""
+    return as_choices(next((v for k, v in cells.items() if column_name(k) == CHOICES), None))
+
+
+def probability_column(choice: str) -> str:
+    return f'p_{choice}'
+
+
+def probabilities_in(cells: Mapping[str, Any]) -> dict[str, float] | None:
+    """A prediction's `probabilities`, or its column for each choice. Keys are `column_name`s."""
+    # Parquet fills in every key that any row has.
+    given = {k: v for k, v in as_mapping(cells.get('probabilities')).items() if v is not None}
+    if not given and any(key.startswith('p_') for key in cells):
+        given = {c: cells.get(column_name(probability_column(c))) for c in choices_in(cells)}
+    if all(map(is_blank, given.values())):
+        return None
+    return {choice: _as_probability(choice, value) for choice, value in given.items()}
+
+
+def _as_probability(choice: str, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 <= (number := float(str(value).replace(',', '.'))) <= 1:
+            return number
+    raise UserError(f'the probability of {choice!r:.70} must be from 0 to 1, not {value!r:.70}')

@@ -1,0 +1,148 @@
+"""From dicts to CSV, xlsx, parquet or JSON Lines, without holding them all in memory."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.extras import import_extra
+from hopmm.rows.escaping import escape
+
+_EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_576, 32_767, 15
+_NOT_IN_XML = re.compile('[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]')
+_ROW_GROUP = 4096
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Callable[[], Iterable[Mapping[str, Any]]]
+    """Each call starts anew. A row may lack columns."""
+    text_columns: Collection[str] = ()
+    """In these a spreadsheet must not take `007` or `1-2` for a number or a date."""
+
+    def cells(self) -> Iterator[list[Any]]:
+        return ([row.get(name) for name in self.columns] for row in self.rows())
+
+
+Writer = Callable[[Path, Table], None]
+
+
+def writer_for(path: Path) -> Writer:
+    """By the suffix. It refuses at once if a package is missing."""
+    suffix = path.suffix.lower()
+    if suffix not in _WRITERS:
+        raise UserError(f'{path}: name a file that ends in one of {", ".join(_WRITERS)}')
+    if package := {'.xlsx': 'openpyxl', '.parquet': 'pyarrow'}.get(suffix):
+        import_extra(package, 'tables', f'writing {path}')
+    return _WRITERS[suffix]
+
+
+def _write_csv(path: Path, table: Table) -> None:
+    # Without the byte order mark, Excel takes UTF-8 for the local code page.
+    with path.open('w', newline='', encoding='utf-8-sig', errors='backslashreplace') as file:
+        writer = csv.writer(file)
+        are_texts = [name in table.text_columns for name in table.columns]
+        for cells in chain([table.columns], table.cells()):
+            pairs = zip(map(_as_cell, cells), are_texts, strict=True)
+            writer.writerow(escape(x, is_text) if isinstance(x, str) else x for x, is_text in pairs)
+
+
+def _write_json_lines(path: Path, table: Table) -> None:
+    with path.open('w', encoding='utf-8', errors='backslashreplace') as file:
+        for cells in table.cells():
+            print(_as_json(dict(zip(table.columns, cells, strict=True))), file=file)
+
+
+def _write_workbook(path: Path, table: Table) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils import get_column_letter
+
+    def as_excel(value: Any) -> Any:
+        is_rounded = isinstance(value, int) and len(str(value)) > _EXCEL_DIGITS
+        if not is_rounded and not isinstance(value, str):
+            return value
+        cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(lambda c: f'_x{ord(c[0]):04X}_', str(value)))
+        cell.data_type, cell.number_format = 's', '@'  # no formula, and a correction is text too
+        return cell
+
+    widths = _measure_for_excel(table)
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet('table')
+    for number, width in enumerate(widths, start=1):
+        sheet.column_dimensions[get_column_letter(number)].width = min(width + 3, 50)
+    sheet.freeze_panes = 'A2'
+    number = 0
+    for number, cells in enumerate(chain([table.columns], table.cells()), start=1):  # noqa: B007
+        sheet.append([as_excel(_as_cell(cell)) for cell in cells])
+    sheet.auto_filter.ref = f'A1:{get_column_letter(len(widths))}{number}'
+    book.save(path)
+
+
+def _measure_for_excel(table: Table) -> list[int]:
+    """Each column's longest cell. openpyxl would cut a long one without a word."""
+    widths = list(map(len, table.columns))
+    for number, cells in enumerate(table.cells(), start=2):
+        widths = list(map(max, widths, (len(str(_as_cell(cell))) for cell in cells)))
+        if number > _EXCEL_ROWS or max(widths) > _EXCEL_CHARACTERS:
+            raise UserError(
+                f"row {number} is past Excel's limits of {_EXCEL_ROWS:,} rows and "
+                f'{_EXCEL_CHARACTERS:,} characters a cell; write CSV or parquet'
+            )
+    return widths
+
+
+def _write_parquet(path: Path, table: Table) -> None:
+    import pyarrow as arrow
+    from pyarrow.parquet import ParquetWriter
+
+    def row_groups() -> Iterator[dict[str, tuple]]:
+        cells = table.cells()
+        while rows := list(islice(cells, _ROW_GROUP)):
+            yield dict(zip(table.columns, zip(*rows, strict=True), strict=True))
+
+    schemas = {name: arrow.schema([(name, arrow.null())]) for name in table.columns}
+    mixed = set[str]()  # columns of no one type, which are spelt as text
+    for group in row_groups():
+        for name in group.keys() - mixed:
+            try:
+                found = [schemas[name], arrow.schema([(name, arrow.array(group[name]).type)])]
+                schemas[name] = arrow.unify_schemas(found, promote_options='permissive')
+                is_mixed = 'struct<>' in str(schemas[name].types)  # parquet has no empty dicts
+            except (arrow.ArrowException, OverflowError):
+                is_mixed = True
+            if is_mixed:
+                mixed.add(name)
+                schemas[name] = arrow.schema([(name, arrow.string())])
+    schema = arrow.unify_schemas(list(schemas.values()))
+    with ParquetWriter(path, schema) as writer:
+        for group in row_groups():
+            for name in mixed:
+                group[name] = tuple(None if x is None else str(_as_cell(x)) for x in group[name])
+            writer.write_table(arrow.table(group, schema))
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet spells a list or a dict as JSON, and has no NaN."""
+    if isinstance(value, float) and not isfinite(value):
+        return str(value) if value == value else None
+    return _as_json(value) if isinstance(value, list | tuple | dict) else value
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+_WRITERS: dict[str, Writer] = {
+    '.csv': _write_csv,
+    '.xlsx': _write_workbook,
+    '.parquet': _write_parquet,
+    '.jsonl': _write_json_lines,
+}

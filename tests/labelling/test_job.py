@@ -1,0 +1,256 @@
+"""`hopmm label` on folders: its windows, its work, bad files, and going on."""
+
+import os
+import shutil
+import sqlite3
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.config import Config
+
+from hopmm import HoPInferencer, UserError
+from hopmm.apis.label import label
+from hopmm.labelling.answering import WindowCache
+from hopmm.labelling.windows import Windows
+from hopmm.media import Footage
+from hopmm.media.video import _Video
+from hopmm.models import SigLIPEncoder
+from hopmm.models.tiny import shrink
+from tests.engine.launching import kill, running
+from tests.helpers import SMALL_PARTS, error_of, free_port, output_of, read_rows
+from tests.layouts import number_of, write_video
+
+YES_NO = ['Yes.', 'No.']
+
+
+def run(model, questions='Go?', out='l.jsonl', footage='fleet', **options):
+    options = {'choices': YES_NO, 'workers': 0, **options}
+    return label(footage, questions, model=model, out=out, **options)
+
+
+def command(model, *more, out='l.jsonl', footage='fleet'):
+    return [
+        'label',
+        footage,
+        '-q',
+        'Go?',
+        '--choices',
+        *YES_NO,
+        '--model',
+        model,
+        '--out',
+        out,
+        *more,
+    ]
+
+
+def places(path='l.jsonl'):
+    return [(row['file'], row['start'], row['end']) for row in read_rows(path)]
+
+
+def assert_same_rows(path, other):
+    for row, expected in zip(read_rows(path), read_rows(other), strict=True):
+        assert row.pop('choices') == expected.pop('choices')
+        assert row == pytest.approx(expected, abs=1e-4)
+
+
+@given(st.integers(1, 20_000), st.integers(10, 60), st.integers(2, 80))
+def test_windows_follow_their_rule(milliseconds, length, stride):
+    end, expected = milliseconds / 1000, []
+    for start in range(0, milliseconds, 100 * stride):
+        expected.append((start / 1000, min(start + 100 * length, milliseconds) / 1000))
+        if expected[-1][1] == end:
+            break
+    assert Windows.of(length / 10, stride / 10).within(0, end) == expected
+
+
+@pytest.mark.parametrize('workers', [0, 2])
+def test_each_row_is_what_asking_about_its_window_gives(model, fleet, workers):
+    for name in ('._a.mp4', 'notes.txt'):
+        (fleet / name).write_text('no video')
+    (fleet / 'again').symlink_to(fleet)
+    summary = run(model, [('Go?', YES_NO), 'Why?'], choices=None, workers=workers, batch_size=4)
+    assert (summary.rows, summary.problems) == (10, [])
+    assert places()[::2] == [
+        *(('fleet/a.mp4', *window) for window in [(0, 4), (4, 8), (8, 10)]),
+        ('fleet/c.JPG', None, None),
+        ('fleet/van 2/B.MP4', 0, 3),
+    ]
+    torch.manual_seed(0)
+    ask = HoPInferencer(model)
+    for row in read_rows('l.jsonl'):
+        clip = Footage.of([row['file']], row['start'], row['end'])
+        (expected,) = ask(clip, row['question'], choices=row['choices'])
+        sure = torch.tensor(expected['log_prob']).exp().item()
+        shares = expected.get('probabilities', {})
+        assert row['answer'] == expected['answer']
+        assert row['confidence'] == pytest.approx(max(shares.values(), default=sure), rel=1e-3)
+        assert row['p_No.'] == pytest.approx(shares.get('No.'), abs=1e-5)
+        assert row['labelled_by'].startswith(f'model-labelled by {model}')
+
+
+@pytest.mark.parametrize('hints', [None, SMALL_PARTS['hints']], ids=['baseline', 'HoP'])
+def test_a_video_is_decoded_once_and_a_frame_encoded_once_and_then_let_go(fleet, hints):
+    write_video(fleet / 'long.mp4', frames=250)
+    model = Config(dict(model=shrink(dict(SMALL_PARTS, hints=hints)), precision='fp32'))
+    encoded, held, extract, put = [], [], SigLIPEncoder.extract, WindowCache.put
+
+    def spy(encoder, context):
+        encoded.extend(number_of(frame.pixels) for frame in context.frames)
+        return extract(encoder, context)
+
+    def count(cache, *entry):
+        put(cache, *entry)
+        held.append(len({key[2] for key in cache._entries}))
+
+    with (
+        patch.object(SigLIPEncoder, 'extract', spy),
+        patch.object(WindowCache, 'put', count),
+        patch.object(_Video, '_seek', autospec=True, side_effect=_Video._seek) as seek,
+    ):
+        options = dict(window=5, stride=2, batch_size=2)
+        run(model, ['Go?', 'Stop?', 'Why?'], footage='fleet/long.mp4', **options)
+    assert encoded == list(range(5, 250, 10)) and max(held) == 5 and seek.call_count == 1
+
+
+def test_bad_files_are_named_and_the_rest_is_labelled(model, fleet, capsys):
+    whole = write_video(fleet / 'd.mp4', frames=200, movflags='faststart').read_bytes()
+    (fleet / 'd.mp4').write_bytes(whole[: len(whole) * 3 // 4])
+    (fleet / 'e.mp4').write_bytes((fleet / 'a.mp4').read_bytes()[:900])
+    (fleet / 'f.png').write_text('no image')
+    (fleet / 'g.mov').symlink_to('gone.mov')
+    bad = 'fleet/d.mp4, fleet/e.mp4, fleet/f.png, fleet/g.mov'
+    assert f'4 bad, and passed over: {bad}' in output_of(capsys, *command(model), status=1)
+    files = [file for file, *_ in places()]
+    assert 0 < files.count('fleet/d.mp4') < 5 and len(files) - files.count('fleet/d.mp4') == 5
+    assert ', 0 of them new' in output_of(capsys, *command(model), status=1)
+
+    (fleet / 'd.mp4').write_bytes(whole)
+    for name in ('e.mp4', 'f.png', 'g.mov'):
+        (fleet / name).unlink()
+    assert output_of(capsys, *command(model)) == 'l.jsonl: 10 rows, 5 of them new\n'
+
+
+def test_a_clip_that_the_model_refuses_spares_its_batch_mates(model, fleet):
+    rows = ['images,question', 'c.JPG,Go?', f'c.JPG,{"Go" * 5000}?', 'c.JPG,Stop?']
+    (fleet / 't.csv').write_text('\n'.join(rows))
+    cfg = Config.fromfile(str(model))
+    cfg.model.llm.max_length = 500
+    summary = run(cfg, (), footage='fleet/t.csv')
+    (problem,) = summary.problems
+    assert summary.rows == 2 and 'line 3' in problem.origin and 'LLM takes 500' in problem.cause
+
+
+def test_a_rerun_does_only_what_is_new(model, fleet, asked, capsys):
+    run(model, out='whole.jsonl', batch_size=1)
+    asked.limit = 5 + 2
+    output_of(capsys, *command(model, '--batch-size', 1), status=130)
+    asked.limit = None
+    assert run(model).new_rows == 3 and len(asked) == 10
+    assert_same_rows('l.jsonl', 'whole.jsonl')
+    with patch('hopmm.media.video.open_file', side_effect=AssertionError):
+        assert run(model)[1:] == (5, 0, 0, [])
+
+    write_video(fleet / 'b.mkv', frames=20)
+    (fleet / 'c.JPG').unlink()
+    asked.clear()
+    assert run(model, ['Stop?', 'Go?']).rows == 11
+    assert sorted(sample.question for sample in asked) == ['Go?'] + ['Stop?'] * 5
+    write_video(fleet / 'a.mp4', frames=50)
+    assert run(model, 'Go?')[1:3] == (7, 2)  # the old answers about it are gone
+    assert run(model, 'Go?', choices=['A', 'B'])[1:3] == (7, 4)
+    os.remove('l.jsonl')
+    assert run(model, 'Go?')[1:3] == (4, 0)
+
+
+def test_nobodys_file_is_overwritten(model, fleet, capsys):
+    Path('mine.jsonl').write_text('{}')
+    assert 'has not written it' in error_of(capsys, *command(model, out='mine.jsonl'))
+    assert sorted(os.listdir()) == ['fleet', 'mine.jsonl']
+    run(model)
+    written = Path('l.jsonl').read_text()
+    assert 'another window (4.0, not 2.0)' in error_of(capsys, *command(model, '--window', 2))
+    Path('other.py').write_text(f'{model.read_text()}\nmodel.update(video=dict(num_frames=2))')
+    assert 'another model' in error_of(capsys, *command('other.py'))
+    Path('l.jsonl').write_text(edited := written.replace('"answer": "', '"answer": "Not ', 1))
+    assert 'has been edited' in error_of(capsys, *command(model))
+    assert Path('l.jsonl').read_text() == edited
+    os.rename('l.jsonl', 'corrected.jsonl')
+    assert run(model).new_rows == 0 and Path('l.jsonl').read_text() == written
+    os.remove('l.jsonl')
+    assert run('other.py').new_rows == 5
+
+    with closing(sqlite3.connect('l.jsonl.progress')) as journal:
+        journal.execute('PRAGMA user_version = 2')
+    assert 'format version 2' in error_of(capsys, *command(model))
+    Path('l.jsonl.progress').write_text('not a database, but long enough to be taken for one')
+    assert 'cannot use l.jsonl.progress' in error_of(capsys, *command(model))
+
+
+def test_the_folder_may_move_with_its_labels(model, fleet, tmp_path_factory, monkeypatch):
+    run(model)
+    monkeypatch.chdir(shutil.copytree('.', tmp_path_factory.mktemp('moved') / 'desk'))
+    assert run(model, footage=Path('fleet').resolve())[1:3] == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ('options', 'message'),
+    [
+        (dict(footage='nowhere'), 'nowhere: no such file'),
+        (dict(footage='empty'), 'no videos or images in empty; 1 other files .* .heic'),
+        (dict(footage=['fleet', 'empty/a.heic']), 'a table must be given alone'),
+        (dict(questions=()), 'give the questions'),
+        (dict(questions=['Go?', 'Go? ']), 'given twice'),
+        (dict(out='l.txt'), 'ends in one of .csv'),
+        (dict(report='l.jsonl'), 'name a new file'),
+        (dict(window=0), '--window must be'),
+        (dict(stride=float('nan')), '--stride must be'),
+        (dict(window=60, stride=1), 'up to 50 times'),
+        (dict(workers=-1), '--workers'),
+    ],
+)
+def test_a_mistake_shows_before_the_model_loads(fleet, options, message):
+    Path('empty').mkdir()
+    Path('empty/a.heic').touch()
+    with pytest.raises(UserError, match=message):
+        run('no such model', **options)
+
+
+def answers_saved(path):
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f'file:{path}?mode=ro', uri=True)) as db:
+        return db.execute('SELECT count(*) FROM answers').fetchone()[0]
+    return 0
+
+
+@pytest.mark.slow
+def test_killed_and_then_divided_over_two_nodes_it_gives_the_same(model, fleet, tmp_path):
+    for number in range(6):
+        write_video(fleet / f'{number}.mp4', frames=250)
+    (fleet / 'bad.mp4').touch()
+    whole = run(model, out='whole.jsonl', window=0.5)
+    words = command(model, '--window', 0.5, out=tmp_path / 'l.jsonl', footage=fleet)
+    with running(sys.executable, '-m', 'hopmm.cli', *words, '--batch-size', 1) as process:
+        while not answers_saved('l.jsonl.progress'):
+            assert process.poll() is None, process.communicate()[1]
+            time.sleep(0.02)
+        kill(process)
+    left = whole.rows - answers_saved('l.jsonl.progress')
+    assert 0 < left < whole.rows and not os.path.exists('l.jsonl')
+
+    launch = ['bash', 'tools/launch.sh', 1, '-m', 'hopmm.cli', *words]
+    nodes = dict(NNODES='2', PORT=free_port(), CUDA_VISIBLE_DEVICES='')
+    with (
+        running(*launch, NODE_RANK='0', **nodes) as first,
+        running(*launch, NODE_RANK='1', **nodes) as second,
+    ):
+        out, err = first.communicate(timeout=300)
+        assert (first.returncode, second.wait(60)) == (1, 0) and 'Traceback' not in err, err
+    assert f'{whole.rows} rows, {left} of them new' in out and 'bad.mp4' in err
+    assert_same_rows('l.jsonl', 'whole.jsonl')

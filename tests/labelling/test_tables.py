@@ -1,0 +1,161 @@
+"""What `hopmm label` reads and writes, and training from that."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hopmm import UserError
+from hopmm.apis import runs
+from hopmm.apis.label import label
+from hopmm.labelling.questions import read_questions
+from hopmm.readers import read_records
+from hopmm.readers.choices import choices_in
+from hopmm.rows.escaping import escape, unescape
+from hopmm.rows.writing import Table, writer_for
+from tests.helpers import output_of, read_rows, tiny_config, write_rows
+
+YES_NO = ['Yes.', 'No.']
+SUFFIXES = ['csv', 'xlsx', 'parquet', 'jsonl']
+
+
+def run(model, footage, questions=(), out='l.jsonl', **options):
+    return label(footage, questions, model=model, out=out, workers=0, **options)
+
+
+@pytest.mark.parametrize('suffix', SUFFIXES)
+def test_the_output_reads_back_as_a_table_and_as_predictions(model, fleet, suffix, capsys):
+    Path('out').mkdir()
+    (fleet / 'c.JPG').rename('out/=c, d.jpg')
+    questions = [('=1+1, "Straße"\n?', ['-1', '007', '1-2']), ('Go?', ['@no', 'N/A; maybe'])]
+    run(model, ['fleet', 'out'], questions, out := f'out/l.{suffix}')
+    records = read_records(out)
+    assert [(r.question, list(choices_in(r.fields))) for r in records] == questions * 5
+    assert all(r.references[0] in choices_in(r.fields) for r in records)
+    assert records[4].footage[1:4] == ('out/../fleet/a.mp4', 8, 10)
+    assert records[-1].footage.images == ('out/=c, d.jpg',)
+    scores = json.loads(output_of(capsys, 'score', out, '--references', out, '--json'))['metrics']
+    assert scores['accuracy']['value'] == 100 and scores['ece']['value'] > 0
+    if suffix == 'csv':
+        with open(out, encoding='utf-8-sig', newline='') as file:
+            assert not [
+                cell for row in csv.reader(file) for cell in row if re.match('[=+@-]', cell)
+            ]
+    if suffix == 'xlsx':
+        header, *rows = openpyxl.load_workbook(out).active.rows
+        assert [c.value for c in header[:6]] == [
+            'file',
+            'start',
+            'end',
+            'question',
+            'answer',
+            'confidence',
+        ]
+        assert {''.join(cell.data_type for cell in row[:6]) for row in rows} == {'snnssn'}
+
+
+def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
+    run(model, 'fleet', 'Go?', 'l.xlsx', choices=YES_NO)
+    book = openpyxl.load_workbook('l.xlsx')
+    book.active['E2'], book.active['M1'], book.active['M2'] = 'Wait.', 'Remark', 'a bus'
+    book.active.delete_rows(3)
+    book.save('corrected.xlsx')
+    assert next(r.references for r in read_records('corrected.xlsx')) == ['Wait.']
+    cfg = tiny_config(tmp_path / 'corrected.xlsx', tmp_path / 'run', {'val_cfg': None})
+    assert run(runs.train(cfg), 'fleet', 'Go?', 'better.csv', choices=YES_NO).rows == 5
+
+    book.active['L2'] = 2
+    book.save('corrected.xlsx')
+    with pytest.raises(UserError, match='row 2: format version 2'):
+        read_records('corrected.xlsx')
+
+
+def test_a_table_of_footage_keeps_its_columns(model, fleet, asked):
+    lines = ['Video;start;end;Weather;confidence', 'a.mp4;;;rain;high', 'a.mp4;1;2,5;=sun;']
+    (fleet / 't.csv').write_text('\n'.join([*lines, 'gone.mp4;;;;', 'a.mp4;20;30;;']))
+    summary = run(model, 'fleet/t.csv', 'Go?', choices=YES_NO)
+    assert [problem.origin[-6:] for problem in summary.problems] == ['line 4', 'line 5']
+    keys = 'video', 'start', 'end', 'Weather', 'source_confidence'
+    assert [[row[key] for key in keys] for row in read_rows('l.jsonl')] == [
+        *(['fleet/a.mp4', start, min(start + 4, 10), 'rain', 'high'] for start in (0, 4, 8)),
+        ['fleet/a.mp4', 1, 2.5, '=sun', ''],
+    ]
+    assert len(read_records('l.jsonl')) == 4 and asked[0].fields['Weather'] == '=sun'
+
+    (fleet / 't.csv').write_text('\n'.join([lines[0], 'a.mp4;3;4;;', 'a.mp4;1;2,5;fog;']))
+    assert run(model, 'fleet/t.csv', 'Go?', choices=YES_NO)[1:3] == (2, 1)
+    assert [row['Weather'] for row in read_rows('l.jsonl')] == ['', 'fog']
+
+
+@pytest.mark.parametrize('suffix', SUFFIXES)
+def test_a_table_of_questions_keeps_its_ids_and_answers(model, fleet, suffix):
+    rows = [
+        dict(id='x', images=['c.JPG'] * 2, times=[0, 1], question='Go?', answer='No.', lane=1),
+        dict(
+            id='y', video='a.mp4', question='Go?', choices=['A', 'B'], answer=['A', 'B'], lane='2'
+        ),
+        dict(id='z', images=[], question='Red?', answer='Stop.', history=[['Hi?', 'Hi.']]),
+    ]
+    table = write_rows(fleet / 't.jsonl', rows)
+    run(model, table, out=f'l.{suffix}', choices=YES_NO, report='l.html')
+    x, y, z = read_records(f'l.{suffix}')
+    assert [x.id, y.id, z.id] == ['x', 'y', 'z'] and z.history == [('Hi?', 'Hi.')]
+    assert x.footage.times == (0, 1) and y.footage[1:4] == ('./fleet/a.mp4', 0, 10)
+    assert x.fields['source_answer'] == 'No.' and y.references[0] in 'AB'
+    with pytest.raises(UserError, match='line 1 has its own question'):
+        run(model, table, 'Why?', 'other.csv')
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('q.txt', 'Is it wet, or dry?\r\n\r\n"Go"?\r\n'),
+        ('q.txt', 'Question\tChoices\nIs it wet, or dry?\t\n"""Go""?"\t\n'),
+        ('q.csv', 'Our questions\nquestion\n"Is it wet, or dry?"\n"""Go""?"\n'),
+        ('q.json', '[{"question": "Is it wet, or dry?"}, {"question": "\\"Go\\"?"}]'),
+    ],
+)
+def test_files_of_questions(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding='utf-8-sig')
+    assert read_questions(tmp_path / name) == [('Is it wet, or dry?', ()), ('"Go"?', ())]
+
+
+def test_choices_in_a_file_of_questions(tmp_path):
+    path = tmp_path / 'q.csv'
+    path.write_text('question,choices\nGo?,Yes.; No.\nHow many?,"[0, 1]"\nWhy?,\n')
+    assert [each.choices for each in read_questions(path)] == [('Yes.', 'No.'), ('0', '1'), ()]
+    path.write_text('question,choices\nGo?,"Yes, No"\n')
+    with pytest.raises(UserError, match=r'q\.csv, line 2: "choices" has only'):
+        read_questions(path)
+
+
+def test_the_report_ranks_windows_and_keeps_text_as_text(model, fleet):
+    run(model, 'fleet', '<b>Go?', choices=['<i>', 'No.'], window=1, report='l.html')
+    page, sure = Path('l.html').read_text(), [row['confidence'] for row in read_rows('l.jsonl')]
+    assert '&lt;b&gt;Go?' in page and '<b>Go' not in page and '<i>' not in page
+    surest, least_sure = (
+        [sure[int(number) - 2] for number in re.findall(r'row (\d+)<', part)]
+        for part in page.split('Least sure')
+    )
+    assert max(surest) == max(sure) and least_sure == sorted(sure)[:8]
+    assert page.count('data:image/jpeg') >= 5 * (len(surest + least_sure) - 2)
+
+
+@given(st.text("'=+-@ \t1.e0/a", max_size=6), st.booleans())
+def test_escaping_is_undone_and_leaves_no_formula(text, keeps_spelling):
+    escaped = escape(text, keeps_spelling)
+    assert unescape(escaped) == text
+    assert not re.match(r'\s*[=+@-]', escaped) or float(escaped) <= 0
+
+
+def test_what_excel_cannot_hold_is_refused_or_escaped(tmp_path):
+    path = tmp_path / 'a.xlsx'
+    with pytest.raises(UserError, match="row 2 is past Excel's limits"):
+        writer_for(path)(path, Table(['a'], lambda: [{'a': 'x' * 40_000}]))
+    writer_for(path)(path, Table(['a', 'b'], lambda: [{'a': 'x\x01', 'b': 2**60 + 1}]))
+    assert list(openpyxl.load_workbook(path).active.values)[1] == ('x_x0001_', str(2**60 + 1))

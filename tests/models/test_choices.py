@@ -1,0 +1,129 @@
+"""Choices against transformers' own log-likelihoods."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hopmm import UserError
+from hopmm.models.llms import FRAME, LLM
+from hopmm.models.llms.choices import PrefixTree
+from hopmm.structures import Sample
+from tests.bases import KNOWN, UNKNOWN, Peer
+from tests.helpers import SMALL_PARTS, build, frame, mixed_batch, needs_base, tiny_model
+from tests.pretrained import SMOLVLM, downloaded
+
+CHOICES = [['Yes.', 'No.'], ['A car', 'A cart', 'A car ahead'], ['1', '2', '<image>']]
+BASELINE = dict(SMALL_PARTS, hints=None, fusion=None)
+
+
+def with_choices():
+    clip = [frame(5), frame(6, 96, 40)]
+    shared = [Sample(text, clip) for text in ['Go?', 'Is it red?', 'Is it safe to go on?']]
+    samples = [shared[0], *mixed_batch(), *shared[1:]]
+    return [replace(each, choices=CHOICES[n % 3]) for n, each in enumerate(samples)]
+
+
+def peer_scores(peer, sample, end, space=''):
+    scores = []
+    for choice in sample.choices:
+        tokenizer = peer.processor.tokenizer
+        ids = [*tokenizer.encode(space + choice, add_special_tokens=False), end]
+        scores.append(peer.logits(sample, ids).log_softmax(-1)[range(len(ids)), ids].sum())
+    return torch.stack(scores)
+
+
+def assert_chosen(prediction, sample, scores, tolerance=1e-3):
+    assert list(prediction.probabilities) == list(sample.choices)
+    found = torch.tensor(list(prediction.probabilities.values())).double().log()
+    assert found.tolist() == pytest.approx(scores.log_softmax(0).tolist(), abs=tolerance)
+    assert prediction.answer == sample.choices[scores.argmax()]
+    assert prediction.log_prob == pytest.approx(float(scores.max()), abs=tolerance)
+
+
+@needs_base
+@pytest.mark.parametrize('kind', [*KNOWN, *UNKNOWN])
+def test_each_family_scores_as_transformers_does(base_folder, kind):
+    model, peer = build(dict(type='HoP', base=base_folder(kind))), Peer(base_folder(kind))
+    samples = [replace(s, choices=[c for c in s.choices if '<' not in c]) for s in with_choices()]
+    prompts = model.llm.prompts
+    for sample, prediction in zip(samples, model(samples, mode='predict'), strict=True):
+        scores = peer_scores(peer, sample, prompts.stop_id, prompts.before_answer)
+        assert_chosen(prediction, sample, scores)
+
+
+@needs_base
+def test_real_smolvlm():
+    folder, options = downloaded(SMOLVLM), dict(do_image_splitting=False)
+    model, peer = build(dict(type='HoP', base=folder, processor=options)), Peer(folder, **options)
+    clip = [frame(0, 360, 480)]
+    samples = [
+        Sample('Is it colourful?', clip, choices=['Yes.', 'No.']),
+        Sample('What does it show?', clip, choices=['A street.', 'A pattern of squares.']),
+    ]
+    end = peer.processor.tokenizer.convert_tokens_to_ids('<end_of_utterance>')
+    for sample, prediction in zip(samples, model(samples, mode='predict'), strict=True):
+        assert_chosen(prediction, sample, peer_scores(peer, sample, end, ' '), 1e-2)
+
+
+@pytest.mark.parametrize('parts', [BASELINE, SMALL_PARTS], ids=['shared', 'question hint'])
+@pytest.mark.parametrize('rows', [slice(None), slice(2, 3), slice(0, 1)])
+def test_a_choice_scores_as_the_answer_of_a_lone_sample_would(parts, rows):
+    model, samples = tiny_model(parts), with_choices()[rows]
+    for sample, prediction in zip(samples, model(samples, mode='predict'), strict=True):
+        alone = [[replace(sample, references=[choice])] for choice in sample.choices]
+        losses = [model(x, mode='loss')['loss'] * model.count_answer_tokens(x) for x in alone]
+        assert_chosen(prediction, sample, -torch.stack(losses).detach())
+
+
+def test_a_clip_takes_one_pass_behind_its_prefix_and_no_step():
+    model, lengths = tiny_model(BASELINE), []
+    samples = [Sample(text, [frame(1)], choices=['ab', 'ac']) for text in ('Go?', 'Stop?')]
+    model.llm.lm.register_forward_pre_hook(
+        lambda _, __, inputs: lengths.append(inputs['inputs_embeds'].shape[:2]), with_kwargs=True
+    )
+    prompts = [model.measure(sample, False, {}).ids for sample in samples]
+    lengths.clear()
+    model(samples, mode='predict')
+    (_, prefix), (rows, rest) = lengths
+    assert prefix > prompts[0].count(FRAME) and rows == 1
+    assert rest == sum(len(ids) - prefix + len(' abc') for ids in prompts)  # a byte a token
+
+
+def test_free_questions_and_choices_share_a_batch():
+    model, chosen, heard = tiny_model(), with_choices(), set()
+    free = [replace(sample, choices=()) for sample in chosen]
+    mixed = [(free, chosen)[n % 2][n] for n in range(len(free))]
+    alone = [model([sample], mode='predict')[0] for sample in mixed]
+    assert model(mixed, mode='predict', listener=lambda n, _: not heard.add(n)) == alone
+    assert heard == {0, 2, 4, 6}
+
+
+def test_an_llm_of_ones_own_needs_only_forward():
+    model, samples = tiny_model(BASELINE), with_choices()
+    visual = model.embed_frames(samples)
+    expected = model.llm.score_choices(samples, visual)
+    for found, own in zip(LLM.score_choices(model.llm, samples, visual), expected, strict=True):
+        assert found == pytest.approx(own, abs=1e-3)
+    with pytest.raises(UserError, match='LLM takes no choices'):
+        LLM().score_choices(samples, visual)
+
+
+def test_a_choice_past_the_llms_length_is_refused():
+    model = tiny_model(BASELINE)
+    sample = Sample('Go?', [frame(1)], choices=['No.', 'x' * 200], origin='row 3')
+    with patch.object(model.llm, 'max_length', 150), pytest.raises(UserError, match='row 3'):
+        model([sample], mode='predict')
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=6))
+def test_in_a_tree_each_token_sees_just_its_own_sequence(sequences):
+    tree = PrefixTree(sequences)
+    is_seen = tree.ancestry(len(tree.ids) + 2)
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        for length, node in enumerate(path, start=1):
+            assert [tree.ids[n] for n in is_seen[node].nonzero()] == sequence[:length]
+    assert len(tree.ids) == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
