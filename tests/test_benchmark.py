@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hopmm.benchmark import answering, training
+from hopmm.benchmark import answering, labelling, training
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
@@ -42,6 +42,13 @@ def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting):
     for each in results.values():
         assert len(each.seconds) == 1 and each.stage('encoder') and each.stage('decoding')
     assert '1.00x' in report(results).splitlines()[1]
+
+
+def test_labelling_is_timed_by_the_window(setting, tmp_path, monkeypatch):
+    monkeypatch.setattr(Timings, 'end', lambda timings: timings.rounds.append(12))
+    video = labelling.write_noise_video(tmp_path / 'a.mp4', 11, (80, 40), rate=5)
+    results = labelling.against_transformers(setting, video)
+    assert [each.seconds for each in results.values()] == [[12], [12 / 3], [12 / 4]]
 
 
 def test_the_papers_table_holds_one_llm_at_a_time(setting, monkeypatch):

@@ -118,6 +118,18 @@ def train_in_this_process(command):
     assert main(command[command.index('train') :]) == 0
 
 
+def correct_the_labels():
+    """What docs/labelling.md has its reader do in a spreadsheet."""
+    import openpyxl
+
+    book = openpyxl.load_workbook('labels.xlsx')
+    book.active['E2'], book.active['E3'] = 'Yes.', 'No.'
+    book.save('corrected.xlsx')
+    book.active.delete_rows(5, book.active.max_row)
+    book.save('held-out.xlsx')
+    return True
+
+
 def parses(monkeypatch, run):
     """Whether the program takes its arguments. It ends once they are read."""
 
@@ -132,7 +144,10 @@ def parses(monkeypatch, run):
 
 
 def works(program, words, monkeypatch):
-    if program == 'bash':  # one process stands in for the N
+    if program == 'bash' and words[0] == 'tools/launch.sh':
+        assert words[1].isdigit() and words[2:4] == ['-m', 'hopmm.cli']
+        program, words = 'hopmm', words[4:]
+    elif program == 'bash':  # one process stands in for the N
         name, count = ('train', 2) if words[0] == 'tools/dist_train.sh' else ('test', 3)
         assert Path(words[0]).is_file() and words[count].isdigit()
         program, words = 'hopmm', [name, *words[1:count], *words[count + 1 :]]
@@ -147,7 +162,7 @@ def works(program, words, monkeypatch):
             return parses(monkeypatch, lambda: main(words))
         if words[0] == 'train' and '--work-dir' not in words:  # another page may have trained it
             shutil.rmtree(Path('work_dirs', Path(words[1]).name.removesuffix('.py')), True)
-        return main(words) == 0
+        return main(words) == 0 and ('labels.xlsx' not in words or correct_the_labels())
     if program == 'python' and words[0] != '-m':
         monkeypatch.setattr(sys, 'argv', words)
         if 'benchmark' in words[0]:
