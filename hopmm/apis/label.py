@@ -17,9 +17,8 @@ from hopmm.errors import UserError, require_positive_int
 from hopmm.extras import import_extra
 from hopmm.files import check_output
 from hopmm.labelling.job import Settings, Summary, open_job
-from hopmm.labelling.journal import journal_path
 from hopmm.labelling.questions import Question, as_questions, read_questions
-from hopmm.labelling.recordings import Inputs, find_files, is_table, read_table
+from hopmm.labelling.recordings import Inputs, find_files, find_rows, is_table
 from hopmm.labelling.windows import Windows
 from hopmm.readers.choices import as_choices
 from hopmm.rows.writing import writer_for
@@ -68,17 +67,20 @@ def label(
     out, report, reading = Path(out), Path(report) if report else None, dict(reading or {})
     cutting, offered = Windows.of(window, stride), as_choices(choices)
     require_positive_int('--batch-size', batch_size)
-    require_positive_int('--workers', workers or 1)
+    if not isinstance(workers, int) or workers < 0:
+        raise UserError(f'--workers must be a whole number from 0 up, not {workers!r}')
     require_positive_int('--max-new-tokens', 1 if max_new_tokens is None else max_new_tokens)
     writer_for(out)
     sources = [*paths, str(questions)] if isinstance(questions, Path) else paths
     check_output(out, sources)
     if report:
-        check_output(report, [*sources, out, journal_path(out)])
+        if report.suffix.lower() not in ('.html', '.htm'):
+            raise UserError(f'--report {report}: name a file that ends in .html')
+        check_output(report, sources)
     texts: Any = [questions] if isinstance(questions, str) else questions
     if isinstance(questions, Path):
         texts = read_questions(questions, reading.get('encoding'))
-    asked, cuts_all = as_questions(texts, offered), (window, stride) != (None, None)
+    asked, cuts_all = as_questions(texts), (window, stride) != (None, None)
 
     with launched():
         inputs = on_main_process(_find_inputs, paths, asked, offered, out, cuts_all, reading)
@@ -105,9 +107,9 @@ def _find_inputs(
             raise UserError(f'{path}: no such file or folder')
     folder = os.path.realpath(out.parent)
     if len(paths) == 1 and is_table(paths[0]):
-        inputs = read_table(paths[0], questions, choices, folder, cuts_all, reading)
+        inputs = find_rows(paths[0], questions, choices, folder, cuts_all, reading)
     else:
-        inputs = find_files(paths, questions, folder)
+        inputs = find_files(paths, [each.or_with(choices) for each in questions], folder)
     if any(recording.record.footage.video for recording in inputs.recordings):
         import_extra('av', 'video', 'reading a video')  # or each would count as a bad file
     return inputs

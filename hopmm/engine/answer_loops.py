@@ -25,6 +25,7 @@ from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.errors import UserError
+from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Problem, Record
@@ -87,8 +88,8 @@ class AnswerLoop(BaseLoop):
         """Finds a metric that cannot run before any answer is generated."""
         for metric in self.qa_metrics:
             metric.prepare(self.records)
-            if not any(self.choices):
-                metric.refuse_choice_metrics(f'set {self.stage}_cfg.choices=True')
+            if needs_choices(metric.names) and not any(self.choices):
+                raise UserError(f'auroc and ece need choices; set {self.stage}_cfg.choices=True')
 
     def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
         """Every row's answer, on every process. Those in `file` are kept, and new ones added."""

@@ -9,7 +9,7 @@ from mmengine.logging import print_log
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
-from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities
+from hopmm.evaluation.choices import Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, notes_on_cuts
 from hopmm.evaluation.tables import as_columns, probe_table, summary
@@ -61,12 +61,6 @@ class QAMetric(BaseMetric):
 
         self._records = records
         on_main_process(build_scorer)
-
-    def refuse_choice_metrics(self, remedy: str) -> None:
-        """For a run in which no question has choices."""
-        for name in CHOICE_METRICS:
-            if name in (self.names or ()):
-                raise UserError(f'the metric {name} needs questions with choices; {remedy}')
 
     def process(self, data_batch: Sequence[Sample], data_samples: Sequence[Prediction]) -> None:
         for sample, prediction in zip(data_batch, data_samples, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 from hopmm.evaluation.accuracy import is_correct, normalise
 from hopmm.evaluation.measure import Measure
 from hopmm.limits import MAX_CHOICES
+from hopmm.readers import Record
 
 Probabilities = Sequence[Mapping[str, float] | None]
 """For each row, those of its choices. None for a free question, which these metrics leave out."""
@@ -51,7 +52,12 @@ def calibration_error(probabilities: Probabilities, references: References) -> M
 CHOICE_METRICS = {'auroc': auroc, 'ece': calibration_error}
 
 
-def notes_on_choices(probabilities: Probabilities, references: References) -> list[str]:
+def needs_choices(metrics: Sequence[str] | None) -> bool:
+    return any(name in (metrics or ()) for name in CHOICE_METRICS)
+
+
+def notes_on_choices(probabilities: Probabilities, records: Sequence[Record]) -> list[str]:
+    references = [record.references for record in records]
     rows = [(own, right) for own, right in zip(probabilities, references, strict=True) if own]
     counts = {
         'have no choices, and are left out of auroc and ece': len(references) - len(rows),
@@ -65,6 +71,8 @@ def notes_on_choices(probabilities: Probabilities, references: References) -> li
             f'auroc needs 1 to {MAX_CHOICES} choices that are right in some rows and wrong in '
             f'others, and there are {classes}'
         )
+    elif len({r.question for r, own in zip(records, probabilities, strict=True) if own}) > 1:
+        notes.append('auroc pools the questions, so it also rewards knowing their usual answers')
     return notes
 
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hopmm.errors import UserError
 from hopmm.evaluation import Resampling, Scorecard, Scorer
-from hopmm.evaluation.choices import CHOICE_METRICS
+from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
@@ -26,21 +25,15 @@ def score_files(
 ) -> list[Scorecard]:
     """A card for each file of predictions. `reading` goes to the references' `RecordFile`."""
     file = RecordFile(references, **reading)
+    file.source.is_for_scoring = True
     records = list(file.records(needs_files=False))
     table = Path(references).stem
-    files = [
-        read_predictions(Path(path), records, allow_missing, table, predictions_encoding)
-        for path in predictions
-    ]
+    options = allow_missing, table, predictions_encoding, needs_choices(metrics)
+    files = [read_predictions(Path(path), records, *options) for path in predictions]
     scorer, cards = Scorer(records, metrics, resampling, judge), []
-    # Cards that are to be compared need the same metrics.
-    scores_choices = metrics or all(any(each.probabilities) for each in files)
-    for path, (answers, finish_reasons, notes, probabilities) in zip(
-        predictions, files, strict=True
-    ):
-        if not any(probabilities) and set(scorer.metrics) & set(CHOICE_METRICS):
-            raise UserError(f'{path} has no "probabilities", which auroc and ece need')
-        cards.append(scorer(answers, probabilities if scores_choices else ()))
+    all_have_choices = all(any(each.probabilities) for each in files)  # or their metrics differ
+    for answers, finish_reasons, notes, probabilities in files:
+        cards.append(scorer(answers, probabilities if all_have_choices else ()))
         cards[-1].notes += notes
         cards[-1].cut_answers = count_cut(finish_reasons)
         if file.source.notes[ASSUMED_ENCODING]:

@@ -10,7 +10,7 @@ from hopmm.evaluation.benchmarks import is_scored
 from hopmm.evaluation.choices import Probabilities
 from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
-from hopmm.readers.labels import from_labels
+from hopmm.readers.labels import from_labels, is_labels
 from hopmm.readers.lingoqa import lingoqa_id
 from hopmm.readers.values import as_text, is_blank
 from hopmm.rows import Row, column_name, read_rows
@@ -46,11 +46,14 @@ def read_predictions(
     allow_missing: bool = False,
     table: str | None = None,
     encoding: str | None = None,
+    needs_probabilities: bool = False,
 ) -> Predictions:
     """The answer to each record, and any notes. Rows that repeat an id and agree count once.
 
     Args:
         table: The references' name. Of answers to mixed tables, those with the id `TABLE/id` count.
+        needs_probabilities: Makes missing or unreadable ones an error. Others' files may have
+            columns of the same names, so otherwise unreadable ones are left out with a note.
     """
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
@@ -58,7 +61,10 @@ def read_predictions(
     chances: dict[str, Mapping[str, float] | None] = {}
     conflicting, reworded = set(), set()
     assumed: Counter[str] = Counter()
-    rows = list(map(_parse, read_rows(path, None, encoding, assumed)))
+    faults_of_probabilities: list[str] = []
+    rows = [
+        _parse(row, faults_of_probabilities) for row in read_rows(path, None, encoding, assumed)
+    ]
     notes = [f'{path}: a {note} with --predictions-encoding' for note in assumed]
     own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
     if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
@@ -85,6 +91,12 @@ def read_predictions(
         notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
     finish_reasons = [reasons.get(record.id) for record in records]
     notes += notes_on_cuts(finish_reasons)
+    if needs_probabilities and (faults_of_probabilities or not any(chances.values())):
+        lack = f'{path} has no "probabilities", which auroc and ece need'
+        raise UserError(next(iter(faults_of_probabilities), lack))
+    if faults_of_probabilities:
+        notes.append(f'no probabilities are scored: {faults_of_probabilities[0]}')
+        chances.clear()
     ids = [record.id for record in records]
     return Predictions(
         list(map(answers.get, ids)), finish_reasons, notes, list(map(chances.get, ids))
@@ -106,17 +118,19 @@ def notes_on_cuts(finish_reasons: Sequence[str | None]) -> list[str]:
 
 def check_version(cells: dict[str, Any]) -> None:
     version = cells.get('format_version') or FORMAT_VERSION
-    if str(version) != str(FORMAT_VERSION):
+    if str(version).removesuffix('.0') != str(FORMAT_VERSION):
         raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
 
 
-def _parse(row: Row) -> tuple[str, str, str, str | None, Mapping[str, float] | None]:
-    """(id, answer, question, finish reason, probabilities)"""
+def _parse(
+    row: Row, faults: list[str]
+) -> tuple[str, str, str, str | None, Mapping[str, float] | None]:
+    """(id, answer, question, finish reason, probabilities). Unreadable ones go to `faults`."""
     cells = {column_name(key): value for key, value in row.cells.items()}
     try:
         if row.fault:
             raise UserError(row.fault)
-        cells = from_labels(cells)
+        cells = from_labels(cells) if is_labels(cells) else cells
         check_version(cells)
         if 'id' not in cells and 'segment_id' in cells:
             name = lingoqa_id(*(as_text(cells.get(k), k) for k in ('question_id', 'segment_id')))
@@ -126,6 +140,11 @@ def _parse(row: Row) -> tuple[str, str, str, str | None, Mapping[str, float] | N
         is_empty = 'answer' in cells and is_blank(answer)
         question, reason = (str(cells.get(key) or '') for key in ('question', 'finish_reason'))
         answer = '' if is_empty else as_text(answer, 'answer')
-        return name, answer, question, reason or None, probabilities_in(cells)
     except UserError as error:
         raise UserError(f'{row.origin}: {error}') from error
+    try:
+        probabilities = probabilities_in(cells)
+    except UserError as error:
+        probabilities = None
+        faults.append(f'{row.origin}: {error}')
+    return name, answer, question, reason or None, probabilities

@@ -167,7 +167,7 @@ class Scorer:
                     f'{names[0]} needs the probabilities of choices, and there are none'
                 )
             measures.update({name: CHOICE_METRICS[name](chances, references) for name in names})
-            notes += notes_on_choices(chances, references)
+            notes += notes_on_choices(chances, self._scored)
         measures = {name: measures[name] for name in wanted}
         return Scorecard(
             self._scored,

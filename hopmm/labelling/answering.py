@@ -18,9 +18,7 @@ from hopmm.structures import Features
 _EXCHANGE_SECONDS = 5.0  # each exchange waits for the slowest process's batch
 
 
-class Outcome(NamedTuple):
-    """Of one batch."""
-
+class BatchResult(NamedTuple):
     answers: list[WindowAnswer]
     problems: list[Problem]
     windows: int
@@ -60,12 +58,12 @@ class Labeller:
         self._given_up: set[str] = set()
         attach_cache(model.requires_grad_(False), self._cache)  # only frozen features are kept
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> BatchResult:
         """A recording that the model refuses is a problem, and its later windows are left out."""
         problems = list(batch.problems)
         answers = self._answer_or_give_up(batch.windows, batch, problems)
         self._cache.end_batch(batch)
-        return Outcome(answers, problems, len(batch.windows) + batch.passed_over)
+        return BatchResult(answers, problems, len(batch.windows) + batch.passed_over)
 
     def _answer_or_give_up(
         self, windows: Sequence[Window], batch: Batch, problems: list[Problem]
@@ -96,15 +94,15 @@ class Labeller:
                 yield WindowAnswer(query, window.number, footage.start, footage.end, prediction)
 
 
-def from_all_processes(outcomes: Iterable[Outcome]) -> Iterator[list[Outcome]]:
+def from_all_processes(results: Iterable[BatchResult]) -> Iterator[list[BatchResult]]:
     """Every few seconds, those that are new. The processes so need no shared disk for them."""
-    outcomes = iter(outcomes)
+    results = iter(results)
     while True:
         own, deadline = [], monotonic() + _EXCHANGE_SECONDS * is_distributed()
-        for outcome in outcomes:
-            own.append(outcome)
+        for result in results:
+            own.append(result)
             if monotonic() >= deadline:
                 break
-        if not (new := [outcome for share in all_gather_object(own) for outcome in share]):
+        if not (new := [result for share in all_gather_object(own) for result in share]):
             return
         yield new

@@ -13,17 +13,18 @@ from tqdm import tqdm
 
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import Interrupted, some_of
-from hopmm.labelling.answering import Labeller, Outcome, from_all_processes
+from hopmm.labelling.answering import BatchResult, Labeller, from_all_processes
 from hopmm.labelling.journal import Journal, open_journal
 from hopmm.labelling.loading import load_batches
 from hopmm.labelling.output import adopt_settings, refuse_if_edited, write_output
-from hopmm.labelling.plan import Task, divide, plan_tasks, size_of
+from hopmm.labelling.plan import Task, count_answers, divide, plan_tasks, size_of
 from hopmm.labelling.recordings import Inputs
 from hopmm.labelling.review import write_review
 from hopmm.labelling.table import as_table
 from hopmm.labelling.windows import Windows
 from hopmm.locks import locked_output
 from hopmm.readers import Problem
+from hopmm.rows.writing import check_row_count
 
 
 class Summary(NamedTuple):
@@ -75,9 +76,9 @@ class Job:
         batches = load_batches(own, settings.cutting, model, settings.batch_size, settings.workers)
         try:
             with _progress_bar(size_of(tasks)) as bar:
-                for outcomes in from_all_processes(map(labeller, batches)):
-                    on_main_process(self._save, outcomes)
-                    bar.update(sum(outcome.windows for outcome in outcomes))
+                for results in from_all_processes(map(labeller, batches)):
+                    on_main_process(self._save, results)
+                    bar.update(sum(result.windows for result in results))
         except KeyboardInterrupt:
             raise Interrupted('stopped; the same command goes on where this was') from None
         return on_main_process(self._write, f'model-labelled by {name} ({fingerprint})', model)
@@ -93,19 +94,20 @@ class Job:
         fixed = {'model': fingerprint, 'window': cutting.length, 'stride': cutting.stride}
         adopt_settings(self.settings.out, journal, {**fixed, 'input': inputs.table or 'files'})
         if inputs.table:
-            journal.unlist(but=(recording.name for recording in inputs.recordings))
+            journal.list_only(recording.name for recording in inputs.recordings)
         tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens)
+        check_row_count(self.settings.out, sum(journal.rows_by_recording()) + count_answers(tasks))
         journal.commit()
         for note in inputs.notes:
             print(note, file=sys.stderr)
         self._name([*inputs.problems, *problems])
         return tasks
 
-    def _save(self, outcomes: Sequence[Outcome]) -> None:
-        for outcome in outcomes:
-            self._journal.add(outcome.answers)
-            self._new_rows += len(outcome.answers)
-            self._name(outcome.problems)
+    def _save(self, results: Sequence[BatchResult]) -> None:
+        for result in results:
+            self._journal.add(result.answers)
+            self._new_rows += len(result.answers)
+            self._name(result.problems)
         self._journal.commit()
 
     def _name(self, problems: Iterable[Problem]) -> None:

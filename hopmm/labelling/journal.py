@@ -14,19 +14,19 @@ from hopmm.structures import Prediction
 
 FORMAT_VERSION = 1
 
-# A query is one question about one recording. Those that are not `listed` are left out of the
-# output, and keep their answers in case they are asked again.
+# A query is one question about one recording. It is `written` if the last output had it, and
+# `listed` if the next is to. The others keep their answers in case they are asked again.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE recordings (
     name TEXT PRIMARY KEY, version TEXT, seconds REAL, place INTEGER, file TEXT, columns TEXT);
 CREATE TABLE queries (
-    id INTEGER PRIMARY KEY, recording TEXT REFERENCES recordings ON DELETE CASCADE,
-    question TEXT, choices TEXT, max_new_tokens INTEGER, listed INTEGER,
+    id INTEGER PRIMARY KEY, recording TEXT,
+    question TEXT, choices TEXT, max_new_tokens INTEGER, listed INTEGER, written INTEGER,
     UNIQUE (recording, question, choices, max_new_tokens));
 CREATE TABLE answers (
-    query INTEGER REFERENCES queries ON DELETE CASCADE, number INTEGER, start REAL, stop REAL,
+    query INTEGER, number INTEGER, start REAL, stop REAL,
     prediction TEXT, PRIMARY KEY (query, number));
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -84,41 +84,58 @@ class Journal:
         return not self._run('SELECT 1 FROM notes').fetchone()
 
     def clear(self) -> None:
-        self._run('DELETE FROM recordings')
+        for table in ('answers', 'queries', 'recordings'):
+            self._run(f'DELETE FROM {table}')
 
-    def unlist(self, but: Iterable[str] = ()) -> None:
-        """Takes the recordings of all other names out of the output."""
-        names = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(but)
-        self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(names))
+    def list_as_written(self, has_output: bool) -> None:
+        """Begins a run. What a stopped run had added is left out, unless it is asked again."""
+        self._run(
+            'UPDATE queries SET listed = written AND ?, written = written AND ?', [has_output] * 2
+        )
+
+    def mark_written(self) -> None:
+        self._run('UPDATE queries SET written = listed')
+
+    def list_only(self, names: Iterable[str]) -> None:
+        others = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(names)
+        self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(others))
 
     def enter(self, recording: Recording, version: str, place: int) -> float | None:
-        """Forgets any other version of it. Returns its video's length, if that is known."""
+        """Forgets the answers about any other version. Returns its video's length, if known."""
         name, columns = recording.name, json.dumps(recording.columns, default=str)
-        self._run('DELETE FROM recordings WHERE name = ? AND version != ?', [name, version])
-        self._run('INSERT OR IGNORE INTO recordings (name, version) VALUES (?, ?)', [name, version])
-        self._run(
-            'UPDATE recordings SET place = ?, file = ?, columns = ? WHERE name = ?',
-            [place, recording.file, columns, name],
-        )
-        return self._run('SELECT seconds FROM recordings WHERE name = ?', [name]).fetchone()[0]
+        known = self._run('SELECT version, seconds FROM recordings WHERE name = ?', [name])
+        earlier, seconds = known.fetchone() or (None, None)
+        if earlier != version:
+            seconds, own = None, 'SELECT id FROM queries WHERE recording = ?'
+            self._run(f'DELETE FROM answers WHERE query IN ({own})', [name])
+        values = [name, version, seconds, place, recording.file, columns]
+        self._run('REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?)', values)
+        return seconds
 
     def set_length(self, name: str, seconds: float) -> None:
         self._run('UPDATE recordings SET seconds = ? WHERE name = ?', [seconds, name])
 
-    def ask(self, name: str, question: Question, max_new_tokens: int) -> Query:
+    def ask(self, name: str, question: Question, max_new_tokens: int) -> None:
         """Lists it, in place of the same question with other choices or another length."""
         length = 0 if question.choices else max_new_tokens
         key = dict(name=name, text=question.text, choices=json.dumps(question.choices), n=length)
         same_text = 'recording = :name AND question = :text'
         is_this = 'choices = :choices AND max_new_tokens = :n'
-        self._run('INSERT OR IGNORE INTO queries VALUES (NULL, :name, :text, :choices, :n, 0)', key)
+        self._run(
+            'INSERT OR IGNORE INTO queries VALUES (NULL, :name, :text, :choices, :n, 0, 0)', key
+        )
         self._run(f'UPDATE queries SET listed = ({is_this}) WHERE {same_text}', key)
-        number, answered = self._run(
-            'SELECT id, (SELECT count(*) FROM answers WHERE query = id) FROM queries '
-            f'WHERE {same_text} AND listed',
-            key,
-        ).fetchone()
-        return Query(number, question, answered)
+
+    def listed_queries(self, name: str) -> list[Query]:
+        found = self._run(
+            'SELECT id, question, choices, (SELECT count(*) FROM answers WHERE query = id) '
+            'FROM queries WHERE recording = ? AND listed ORDER BY id',
+            [name],
+        )
+        return [
+            Query(number, Question(text, tuple(json.loads(choices))), answered)
+            for number, text, choices, answered in found
+        ]
 
     def add(self, answers: Iterable[WindowAnswer]) -> None:
         rows = ((*each[:-1], json.dumps(vars(each.prediction))) for each in answers)
@@ -137,12 +154,12 @@ class Journal:
         )
         return (json.loads(columns) for (columns,) in found)
 
-    def most_rows_of_a_recording(self) -> int:
+    def rows_by_recording(self) -> list[int]:
         found = self._run(
             'SELECT count(*) FROM queries JOIN answers ON query = id WHERE listed '
-            'GROUP BY recording ORDER BY 1 DESC'
-        ).fetchone()
-        return found[0] if found else 0
+            'GROUP BY recording'
+        )
+        return [count for (count,) in found]
 
     def labels(self) -> Iterator[Label]:
         """By a table's rows or the files' names, then by time, then as the questions came."""
@@ -171,7 +188,8 @@ def open_journal(out: Path) -> Iterator[Journal]:
                     f'{path}: format version {version}, and this hopmm reads {FORMAT_VERSION}; '
                     'upgrade'
                 )
-            database.executescript(f'PRAGMA foreign_keys = ON; {"" if version else _SCHEMA}')
+            if not version:
+                database.executescript(_SCHEMA)
             try:
                 yield (journal := Journal(database))
             finally:

@@ -21,8 +21,8 @@ def refuse_if_edited(out: Path, journal: Journal) -> None:
     if not digests:
         raise UserError(f'{out} exists, and this job has not written it; name another file')
     raise UserError(
-        f'{out} has been edited, and would lose that; give it another name and run again, '
-        'which repeats no work'
+        f'{out} has been edited, and a rerun would replace it; rename that file and run the same '
+        'command again, which repeats no work'
     )
 
 
@@ -38,8 +38,8 @@ def adopt_settings(out: Path, journal: Journal, settings: Mapping[str, Any]) -> 
                 f'name another file, or delete {out if out.exists() else journal_path(out)}'
             )
         journal.clear()
-    if not out.exists():  # the next one has only what is asked from now on
-        journal.unlist()
+    journal.list_as_written(out.exists())
+    if not out.exists():
         journal.set_note(_DIGESTS, [])
     journal.set_note(_SETTINGS, settings)
 
@@ -50,6 +50,7 @@ def write_output(out: Path, table: Table, journal: Journal) -> None:
         refuse_if_edited(out, journal)
         # Both, since a kill may come before or after the draft takes the file's place.
         journal.set_note(_DIGESTS, [_digest_of(path) for path in (draft, out) if path.exists()])
+        journal.mark_written()
         journal.commit()
 
 

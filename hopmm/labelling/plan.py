@@ -65,7 +65,9 @@ def plan_tasks(
             problems.append(Problem(recording.record.origin, str(error)))
             continue
         journal.set_length(recording.name, found)
-        queries = [journal.ask(recording.name, q, max_new_tokens) for q in recording.questions]
+        for question in recording.questions:
+            journal.ask(recording.name, question, max_new_tokens)
+        queries = journal.listed_queries(recording.name)  # a changed file owes earlier ones too
         if left := count - min(query.answered for query in queries):
             pending.append(Pending(recording, found, queries, left))
     return list(_as_tasks(pending)), problems
@@ -73,6 +75,15 @@ def plan_tasks(
 
 def size_of(tasks: Sequence[Task]) -> int:
     return sum(pending.left for task in tasks for pending in task)
+
+
+def count_answers(tasks: Sequence[Task]) -> int:
+    """How many they will give."""
+    total = 0
+    for pending in (each for task in tasks for each in task):
+        answered = [query.answered for query in pending.queries]
+        total += sum(min(answered) + pending.left - own for own in answered)
+    return total
 
 
 def divide(tasks: Sequence[Task], parts: int) -> list[list[Task]]:

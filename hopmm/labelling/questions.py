@@ -1,5 +1,7 @@
 """The questions that are asked of all the footage."""
 
+import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,18 +14,26 @@ from hopmm.readers.values import as_text, is_blank
 from hopmm.rows import Row, column_name, read_rows
 from hopmm.rows.text import lines_of, read_text
 
+_HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
+
 
 class Question(NamedTuple):
     text: str
     choices: tuple[str, ...] = ()
     """Empty for a free answer."""
 
+    def or_with(self, choices: tuple[str, ...]) -> 'Question':
+        """With these choices, if it has none."""
+        return self if self.choices else Question(self.text, choices)
 
-def as_questions(texts: Iterable[Any], choices: tuple[str, ...]) -> list[Question]:
-    """Each is a text, which gets `choices`, or a pair of a text and its own."""
+
+def as_questions(texts: Iterable[Any]) -> list[Question]:
+    """Each is a text, or a pair of a text and its choices."""
     pairs = [each if isinstance(each, list | tuple) else (each, ()) for each in texts]
-    questions = [Question(as_text(t, 'question'), as_choices(own) or choices) for t, own in pairs]
+    questions = [Question(as_text(t, 'question'), as_choices(own)) for t, own in pairs]
     for text, count in Counter(question.text for question in questions).items():
+        if os.path.isfile(text):
+            raise UserError(f'{text} is a file; give it as --questions, or in Python as a Path')
         if count > 1:
             raise UserError(f'the question {text!r:.70} is given twice')
     return questions
@@ -43,8 +53,8 @@ def read_questions(path: Path, encoding: str | None = None) -> list[Question]:
 def _rows_of(path: Path, encoding: str | None, notes: Counter[str]) -> Iterator[Row]:
     if path.suffix.lower() == '.txt' and path.is_file():
         lines = list(lines_of(read_text(path, encoding, notes)))
-        cells = (cell for line in lines for cell in line.replace(';', '\t').split('\t'))
-        if not any(column_name(cell.split(',')[0]) == 'question' for cell in cells):
+        # Excel saves a table as .txt too, with tabs, or with a header alone.
+        if not any('\t' in line.strip() or _HEADER.match(line) for line in lines):
             numbered = ((n, line) for n, line in enumerate(lines, start=1) if line.strip())
             return (Row(f'{path}, line {n}', {'question': line}) for n, line in numbered)
     return read_rows(path, None, encoding, notes, key_columns=['question'])

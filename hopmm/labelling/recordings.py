@@ -63,7 +63,7 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
                 others[Path(file).suffix.lower() or 'no suffix'] += 1
             elif not os.path.isfile(file):
                 inputs.problems.append(Problem(file, 'it is a broken link, or no plain file'))
-            elif name.encode(errors='replace').decode() != name.strip().replace('\\', '/'):
+            elif not _survives_a_table(name):
                 inputs.problems.append(Problem(file, 'a table cannot hold its name; rename it'))
             else:
                 found.setdefault(name, file)
@@ -77,7 +77,7 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
     return inputs
 
 
-def read_table(
+def find_rows(
     path: str,
     questions: Sequence[Question],
     choices: tuple[str, ...],
@@ -85,9 +85,9 @@ def read_table(
     cuts_all: bool,
     reading: Mapping[str, Any],
 ) -> Inputs:
-    """A row with a question, a start or an end is one clip, unless `cuts_all`."""
+    """A row with a question or a start is one clip, unless `cuts_all`."""
     file = RecordFile(path, **reading, needs_questions=False)
-    inputs, seen = Inputs(table=relative_path(path, folder)), Counter[str]()
+    inputs, repeats = Inputs(table=relative_path(path, folder)), Counter[str]()
     has_questions = bool(questions)
     for record in file.entries(needs_answers=False):
         if isinstance(record, Problem):
@@ -104,11 +104,12 @@ def read_table(
         footage, row = record.footage, to_row(record, folder)
         files = [relative_path(each, folder) for each in footage.files]
         # Not by its id or its place, so that rows may be added and sorted.
-        name = json.dumps([files, footage[2:], record.question, record.history])
-        seen[name := hashlib.sha256(name.encode()).hexdigest()[:24]] += 1
-        is_clip = record.question or footage.start is not None or footage.end is not None
+        asks = json.dumps([files, footage[2:], record.question, record.history])
+        name = hashlib.sha256(asks.encode()).hexdigest()[:24]
+        repeats[name] += 1
+        is_clip = record.question or footage.start is not None
         recording = Recording(
-            f'{name}-{seen[name]}',
+            f'{name}-{repeats[name]}',
             record,
             asked,
             is_cut=footage.video is not None and (cuts_all or not is_clip),
@@ -130,10 +131,16 @@ def _questions_about(
         raise UserError('it is a later turn of a conversation, which `hopmm test --out` answers')
     if not record.question and not questions:
         raise UserError('"question" is missing')
-    own = choices_in(record.fields)
-    if record.question:
-        return [Question(record.question, own or choices)]
-    return [Question(question.text, own) for question in questions] if own else questions
+    if not record.question and not record.footage.files:
+        raise UserError('it names no video or image')
+    offered = choices_in(record.fields) or choices
+    return [each.or_with(offered) for each in questions or [Question(record.question)]]
+
+
+def _survives_a_table(name: str) -> bool:
+    """A table is UTF-8, and its reader strips spaces and takes a backslash for a slash."""
+    is_utf8 = name.encode(errors='replace').decode() == name
+    return is_utf8 and name == name.strip() and '\\' not in name
 
 
 def _files_under(top: str, problems: list[Problem]) -> Iterator[str]:

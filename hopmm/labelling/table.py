@@ -10,6 +10,7 @@ from hopmm.labelling.journal import Journal, Label
 from hopmm.limits import MAX_CHOICES
 from hopmm.readers.choices import CHOICES, probability_column
 from hopmm.readers.labels import FILE, FORMAT_VERSION, LABELLED_BY
+from hopmm.readers.stretches import STRETCH_KEYS
 from hopmm.rows import column_name
 from hopmm.rows.writing import Table
 
@@ -25,8 +26,10 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
     made += [CHOICES] if headers else []
     made += [] if all(lists) else ['finish_reason']
     own = dict.fromkeys(name for columns in journal.listed_columns() for name in columns)
-    keeps_ids = 'id' in own and journal.most_rows_of_a_recording() <= 1
-    renamed = _kept_apart([n for n in own if n != 'id' or not keeps_ids], [*made, *_LAST])
+    keeps_ids = 'id' in own and all(count == 1 for count in journal.rows_by_recording())
+    renamed = _kept_apart(
+        [n for n in own if n != 'id' or not keeps_ids], [*made, *_LAST, *STRETCH_KEYS]
+    )
 
     def rows() -> Iterator[dict[str, Any]]:
         for label in journal.labels():

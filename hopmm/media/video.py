@@ -36,8 +36,7 @@ def read_video(
                 f'a frame has {pixels:,} pixels, not up to {max_pixels:,}; scale it down'
             )
         times = video.sample_times(footage, sampling)
-        count = min(len(times), video.stream.frames or len(times))
-        check_clip_size(count, count * pixels)
+        video.check_clip_size(times)
         shown = dict(video.frame_at(time) for time in times)
         # The frames' size may change after the header.
         check_clip_size(len(shown), sum(frame.width * frame.height for frame in shown.values()))
@@ -66,8 +65,7 @@ def read_stretches(stretches: Sequence[Footage], sampling: VideoSampling) -> Ite
         shown: dict[float, Frame] = {}
         latest: list[Frame] = []
         for number, (footage, own) in enumerate(zip(stretches, times, strict=True)):
-            count = min(len(own), video.stream.frames or len(own))
-            check_clip_size(count, count * video.stream.width * video.stream.height)
+            video.check_clip_size(own)
             while ahead and ahead[-1] <= own[-1]:
                 start, decoded = video.frame_at(time := ahead.pop())
                 if not latest or latest[0].time != start:
@@ -119,6 +117,11 @@ class _Video:
         if start >= length:
             raise UserError(f'the clip starts at {start:g} s, and the video ends at {length:g} s')
         return sampling.times(start, min(footage.end or length, length))
+
+    def check_clip_size(self, times: list[float]) -> None:
+        """By the header, before any decoding."""
+        count = min(len(times), self.stream.frames or len(times))
+        check_clip_size(count, count * self.stream.width * self.stream.height)
 
     def frame_at(self, time: float) -> tuple[float, Any]:
         """The last frame that starts by `time`, and when it starts."""
@@ -195,11 +198,16 @@ def _open(footage: Footage, worth_seeking: float = _WORTH_SEEKING) -> Iterator[_
     local_only = {'protocol_whitelist': 'file'}  # a playlist could otherwise fetch URLs
     with decoder_errors(f'cannot read the video {path}: '), open_file(path) as file:
         is_cut_off = is_cut_off_mp4(file)
-        with av.open(file, 'r', container_options=local_only, metadata_errors='ignore') as opened:
-            try:
+        is_open = False
+        try:
+            with av.open(
+                file, 'r', container_options=local_only, metadata_errors='ignore'
+            ) as opened:
+                is_open = True
                 yield _Video(opened, is_cut_off, worth_seeking)
-            except av.InvalidDataError as error:
-                raise UserError('it is cut off' if is_cut_off else 'it is damaged') from error
+        except av.InvalidDataError as error:
+            fault = 'it is damaged' if is_open else 'it is damaged, or no video'
+            raise UserError('it is cut off' if is_cut_off else fault) from error
 
 
 def _upright_pixels(frame: Any) -> np.ndarray:

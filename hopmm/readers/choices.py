@@ -15,13 +15,13 @@ CHOICES = 'choices'
 
 def as_choices(value: Any) -> tuple[str, ...]:
     """From a list, or a cell that spells one or has `;`, `|` or line breaks between them."""
+    remedy = 'each on its own'
     if isinstance(value, str):
+        remedy = 'with ; between them'
         value = spelt_list(value) or list(filter(str.strip, re.split(r'[;|\n]', value)))
     choices = tuple(as_text(choice, CHOICES) for choice in as_items(value))
     if len(choices) == 1:
-        raise UserError(
-            f'"choices" has only {choices[0]!r:.70}; give two or more, in a cell as Yes.; No.'
-        )
+        raise UserError(f'"choices" has only {choices[0]!r:.70}; give two or more, {remedy}')
     if len(choices) > MAX_CHOICES:
         raise UserError(f'{len(choices)} "choices", and the limit is {MAX_CHOICES}')
     # Each heads a column of `hopmm label`'s, and headers are read in any case.
@@ -49,7 +49,10 @@ def probabilities_in(cells: Mapping[str, Any]) -> dict[str, float] | None:
         given = {c: cells.get(column_name(probability_column(c))) for c in choices_in(cells)}
     if all(map(is_blank, given.values())):
         return None
-    return {choice: _as_probability(choice, value) for choice, value in given.items()}
+    found = {choice: _as_probability(choice, value) for choice, value in given.items()}
+    if abs(sum(found.values()) - 1) > 0.01 * len(found):  # a spreadsheet may have rounded them
+        raise UserError(f'the probabilities sum to {sum(found.values()):g}, not 1')
+    return found
 
 
 def _as_probability(choice: str, value: Any) -> float:

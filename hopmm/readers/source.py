@@ -24,6 +24,8 @@ class Source:
     """What was left out or changed on purpose, and how often."""
     lacks_frames: bool = False
     """Whether the file has no place for frames at all, as references for scoring need not."""
+    is_for_scoring: bool = False
+    """References need no frames, so there a column `file` may mean something else."""
     needs_questions: bool = True
     """False for a table that may list only footage, about which the caller has questions."""
 

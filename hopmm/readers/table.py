@@ -6,10 +6,10 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.media.footage import is_image, is_video
+from hopmm.media.footage import is_video
 from hopmm.readers.chat_keys import check_table_row
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
-from hopmm.readers.labels import FILE, from_labels
+from hopmm.readers.labels import from_labels, is_labels, with_file_as_frames
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
@@ -47,12 +47,10 @@ def read_table(source: Source) -> Entries:
     def to_record(row: Row, position: int) -> list[Record]:
         nonlocal previous, names_frames
         earlier, previous = previous, None
-        cells, fields = _sort_cells(from_labels(row.cells))
+        cells, fields = _sort_cells(_with_frames(row.cells, source))
+        names_frames |= 'images' in cells or 'video' in cells
         if spreadsheet:
             _unpack_lists(cells)
-        if fields and 'images' not in cells and 'video' not in cells:
-            _take_file(fields, cells)
-        names_frames |= 'images' in cells or 'video' in cells
         footage = locate(*_footage_arguments(cells, fields))
         if fields:
             refuse_lookalikes(fields, footage)
@@ -111,11 +109,14 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return cells, fields
 
 
-def _take_file(fields: dict[str, Any], cells: dict[str, Any]) -> None:
-    """`file` gives the frames if it names a video or an image, as in `hopmm label`'s tables."""
-    for key in [key for key in fields if column_name(key) == FILE]:
-        if is_video(name := str(fields[key]).strip()) or is_image(name):
-            cells['video' if is_video(name) else 'images'] = [fields.pop(key)]
+def _with_frames(row: dict[str, Any], source: Source) -> dict[str, Any]:
+    """The row, with any `file` that gives its frames under `images` or `video`."""
+    if row.keys() <= _COLUMNS:
+        return row
+    is_wanted = not source.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
+    if is_wanted and (framed := with_file_as_frames(row, any_suffix=not source.needs_questions)):
+        return framed
+    return from_labels(row) if is_labels(row) else row
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:

@@ -5,7 +5,8 @@ import re
 
 _FORMULA = r'\s*[=+@-]'
 _NUMBER = re.compile(r'-?\d+(\.\d+)?([eE][+-]?\d+)?')
-_REWRITTEN = r'(?!(0|[1-9]\d{0,10})$)\d[\d.,:/%\seE-]*$'  # all but a plain whole number
+# Numbers, dates and truth values, but for a plain whole number, which comes back as it was.
+_REWRITTEN = r'(?!(0|[1-9]\d{0,10})$)(\d[\d.,:/%\seE-]*|(?i:true|false))$'
 _ESCAPED = re.compile(rf"'+({_FORMULA}|{_REWRITTEN})")
 
 

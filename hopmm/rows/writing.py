@@ -44,6 +44,15 @@ def writer_for(path: Path) -> Writer:
     return _WRITERS[suffix]
 
 
+def check_row_count(path: Path, rows: int) -> None:
+    """To call before the rows are made."""
+    if path.suffix.lower() == '.xlsx' and rows >= _EXCEL_ROWS:
+        raise UserError(
+            f"{path} would have {rows:,} rows, and Excel's limit is {_EXCEL_ROWS - 1:,}; "
+            'write .csv or .parquet'
+        )
+
+
 def _write_csv(path: Path, table: Table) -> None:
     # Without the byte order mark, Excel takes UTF-8 for the local code page.
     with path.open('w', newline='', encoding='utf-8-sig', errors='backslashreplace') as file:
@@ -91,10 +100,10 @@ def _measure_for_excel(table: Table) -> list[int]:
     widths = list(map(len, table.columns))
     for number, cells in enumerate(table.cells(), start=2):
         widths = list(map(max, widths, (len(str(_as_cell(cell))) for cell in cells)))
-        if number > _EXCEL_ROWS or max(widths) > _EXCEL_CHARACTERS:
+        if max(widths) > _EXCEL_CHARACTERS:
             raise UserError(
-                f"row {number} is past Excel's limits of {_EXCEL_ROWS:,} rows and "
-                f'{_EXCEL_CHARACTERS:,} characters a cell; write CSV or parquet'
+                f'"{table.columns[widths.index(max(widths))]}" in row {number} is past Excel\'s '
+                f'limit of {_EXCEL_CHARACTERS:,} characters; shorten it, or write .csv or .parquet'
             )
     return widths
 

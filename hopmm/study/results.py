@@ -9,7 +9,7 @@ from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import to_record
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
-from hopmm.evaluation.choices import CHOICE_METRICS
+from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import read_predictions
 from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.tables import footnotes
@@ -63,7 +63,7 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
         if run.has_finished:
             answers, _, remarks, probabilities = read_predictions(run.predictions, scorer.records)
             # Not by default, since another variant may answer freely.
-            is_named = set(scorer.metrics) & set(CHOICE_METRICS)
+            is_named = needs_choices(scorer.metrics)
             cards[run.variant.name][run.seed] = scorer(answers, probabilities if is_named else ())
             notes += [f'{run}: {remark}' for remark in remarks]
     card = next((card for by_seed in cards.values() for card in by_seed.values()), None)

@@ -202,5 +202,5 @@ def test_choices_count_only_where_the_config_asks(cfg, tmp_path, asked):
     assert 'blank_frames/ece_change' in runs.test(cfg, out=out, probe=True)
     assert all(row['answer'] in ('Red.', 'Green.') for row in read_rows(out)[6:])
     cfg.merge_from_dict({'test_cfg.choices': False, 'test_evaluator.metrics': ['auroc']})
-    with pytest.raises(UserError, match=r'auroc needs .* set test_cfg\.choices=True'):
+    with pytest.raises(UserError, match=r'need choices; set test_cfg\.choices=True'):
         runs.test(cfg)

@@ -79,6 +79,9 @@ def test_files_are_scored_by_their_probabilities(tmp_path, capsys):
         capsys, 'score', free, *references, '--metrics', 'ece'
     )
     rows[2]['probabilities']['No.'] = 70
+    write_rows(chosen, rows)
     assert 'line 3: the probability' in error_of(
-        capsys, 'score', write_rows(chosen, rows), *references
+        capsys, 'score', chosen, *references, '--metrics=ece'
     )
+    scores = json.loads(output_of(capsys, 'score', chosen, *references))
+    assert list(scores['metrics']) == ['accuracy'] and 'line 3' in scores['notes'][-1]

@@ -164,8 +164,13 @@ def test_a_rerun_does_only_what_is_new(model, fleet, asked, capsys):
     assert run(model, ['Stop?', 'Go?']).rows == 11
     assert sorted(sample.question for sample in asked) == ['Go?'] + ['Stop?'] * 5
     write_video(fleet / 'a.mp4', frames=50)
-    assert run(model, 'Go?')[1:3] == (7, 2)  # the old answers about it are gone
-    assert run(model, 'Go?', choices=['A', 'B'])[1:3] == (7, 4)
+    assert run(model, 'Go?')[1:3] == (9, 4)  # the changed file gets the earlier question too
+    assert run(model, 'Go?', choices=['A', 'B'])[1:3] == (9, 4)
+    asked.limit = len(asked) + 1
+    with pytest.raises(KeyboardInterrupt):
+        run(model, 'Is it mistyped?')
+    asked.limit = None
+    assert run(model, 'Go?')[1:3] == (9, 0)
     os.remove('l.jsonl')
     assert run(model, 'Go?')[1:3] == (4, 0)
 
@@ -194,6 +199,14 @@ def test_nobodys_file_is_overwritten(model, fleet, capsys):
     assert 'cannot use l.jsonl.progress' in error_of(capsys, *command(model))
 
 
+def test_too_many_rows_for_excel_are_refused_before_any_is_answered(model, fleet, asked):
+    with patch('hopmm.rows.writing._EXCEL_ROWS', 10):
+        run(model, out='l.xlsx')
+        with pytest.raises(UserError, match='would have 10 rows'):
+            run(model, 'Stop?', out='l.xlsx')
+    assert len(asked) == 5
+
+
 def test_the_folder_may_move_with_its_labels(model, fleet, tmp_path_factory, monkeypatch):
     run(model)
     monkeypatch.chdir(shutil.copytree('.', tmp_path_factory.mktemp('moved') / 'desk'))
@@ -209,7 +222,8 @@ def test_the_folder_may_move_with_its_labels(model, fleet, tmp_path_factory, mon
         (dict(questions=()), 'give the questions'),
         (dict(questions=['Go?', 'Go? ']), 'given twice'),
         (dict(out='l.txt'), 'ends in one of .csv'),
-        (dict(report='l.jsonl'), 'name a new file'),
+        (dict(report='corrected.xlsx'), 'ends in .html'),
+        (dict(questions='empty/a.heic'), 'is a file; give it as --questions'),
         (dict(window=0), '--window must be'),
         (dict(stride=float('nan')), '--stride must be'),
         (dict(window=60, stride=1), 'up to 50 times'),

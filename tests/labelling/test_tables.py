@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hopmm import UserError
 from hopmm.apis import runs
 from hopmm.apis.label import label
+from hopmm.evaluation.files import score_files
 from hopmm.labelling.questions import read_questions
 from hopmm.readers import read_records
 from hopmm.readers.choices import choices_in
@@ -73,6 +74,25 @@ def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
     book.save('corrected.xlsx')
     with pytest.raises(UserError, match='row 2: format version 2'):
         read_records('corrected.xlsx')
+
+
+def test_labels_survive_a_decimal_comma_and_the_loss_of_columns(fleet):
+    header, row = 'file;start;end;question;answer', "fleet/a.mp4;8;{};'=Go?;'1-2"
+    Path('a.csv').write_text(f'{header};labelled_by;format_version\n{row.format("9,043")};m;1')
+    Path('b.csv').write_text(f'{header}\n{row.format("9.043")}')
+    for (record,) in map(read_records, ['a.csv', 'b.csv']):
+        assert (record.footage.end, record.question, record.references) == (9.043, '=Go?', ['1-2'])
+        assert record.drive == 'fleet/a.mp4'
+    Path('c.csv').write_text('id,file,timestamp,question,answer\n1,x.mp4,3,Go?,No.')
+    assert score_files(['c.csv'], 'c.csv')[0].records[0].fields['file'] == 'x.mp4'
+
+
+def test_a_list_of_files_is_cut_and_a_row_without_one_is_bad(model, fleet):
+    (fleet / 'a.lrv').write_bytes((fleet / 'a.mp4').read_bytes())
+    (fleet / 't.csv').write_text('file,video_end,van\na.lrv,6,1\n,,2\n')
+    (problem,) = run(model, 'fleet/t.csv', 'Go?', choices=YES_NO).problems
+    assert str(problem) == 'fleet/t.csv, line 3: it names no video or image'
+    assert [record.footage[2:4] for record in read_records('l.jsonl')] == [(0, 4), (4, 6)]
 
 
 def test_a_table_of_footage_keeps_its_columns(model, fleet, asked):
@@ -155,7 +175,7 @@ def test_escaping_is_undone_and_leaves_no_formula(text, keeps_spelling):
 
 def test_what_excel_cannot_hold_is_refused_or_escaped(tmp_path):
     path = tmp_path / 'a.xlsx'
-    with pytest.raises(UserError, match="row 2 is past Excel's limits"):
+    with pytest.raises(UserError, match="in row 2 is past Excel's limit"):
         writer_for(path)(path, Table(['a'], lambda: [{'a': 'x' * 40_000}]))
     writer_for(path)(path, Table(['a', 'b'], lambda: [{'a': 'x\x01', 'b': 2**60 + 1}]))
     assert list(openpyxl.load_workbook(path).active.values)[1] == ('x_x0001_', str(2**60 + 1))

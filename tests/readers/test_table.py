@@ -98,7 +98,7 @@ def test_a_missing_empty_or_frameless_table_is_refused(tmp_path):
     with pytest.raises(UserError, match='no rows'):
         read_records(write_rows(path, []))
     with pytest.raises(UserError, match='no row has "images"'):
-        read_records(write_rows(path, [{'file': 'a.jpg', 'question': 'Go?', 'answer': 'No.'}]))
+        read_records(write_rows(path, [{'path': 'a.jpg', 'question': 'Go?', 'answer': 'No.'}]))
 
 
 @pytest.mark.parametrize(('split', 'size'), [('train', 1616), ('val', 266), ('test', 848)])
