@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -253,8 +253,10 @@ class QATestLoop(AnswerLoop):
                 if isinstance(hook, IterTimerHook):  # or the time left would count earlier passes
                     hook.time_sec_test_val = 0
             probed = [prediction for _, prediction in sorted(self.answer(probe).items())]
-            outcome = [p.answer for p in probed], [p.probabilities for p in probed]
-            metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, *outcome))
+            score = partial(self.qa_metrics[0].score_probe, name, [p.answer for p in probed])
+            if any(self.choices):  # only then, since a plugin's metric may not take them
+                score = partial(score, [p.probabilities for p in probed])
+            metrics.update(on_main_process(score))
         if self.report:
             sampling = getattr(self.runner.bare_model, 'video', None)
             on_main_process(self.qa_metrics[0].write_report, Path(self.report), sampling)

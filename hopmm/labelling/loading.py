@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -12,15 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loading import in_shared_memory
 from hopmm.errors import UserError
-from hopmm.labelling.plan import Pending, Task, divide, size_of
+from hopmm.labelling.plan import Pending, Task, divide
 from hopmm.labelling.windows import Windows
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
-from hopmm.media.video import Stretch, read_stretches
+from hopmm.media.video import read_stretches
 from hopmm.models.preparing import Preparer
 from hopmm.models.token_source import frame_key
 from hopmm.readers import Problem
-from hopmm.structures import PreparedBatch, Sample
+from hopmm.structures import Frame, PreparedBatch, Sample
 
 _BYTES_A_BATCH = 128_000_000  # of frames; 20 in 1080p
 
@@ -77,6 +78,31 @@ def load_batches(
         yield batch
 
 
+class _Wanted(NamedTuple):
+    """A window whose frames are yet to be read."""
+
+    pending: Pending
+    number: int
+    footage: Footage
+
+    @property
+    def origin(self) -> str:
+        return self.pending.recording.record.origin
+
+    def showing(self, frames: list[Frame]) -> Window:
+        record = self.pending.recording.record
+        clip = Sample('', frames, history=record.history, fields=record.fields, origin=self.origin)
+        queries = [query for query in self.pending.queries if query.answered <= self.number]
+        samples = [
+            replace(clip, question=q.question.text, choices=q.question.choices) for q in queries
+        ]
+        return Window(self.origin, self.number, self.footage, [q.id for q in queries], samples)
+
+
+_Read = Iterator[tuple[Window, list[Frame]]]
+"""Each window, with the frames so far that a later one may show."""
+
+
 @dataclass(eq=False)
 class _Batches(IterableDataset):
     tasks: Sequence[Task]
@@ -92,41 +118,38 @@ class _Batches(IterableDataset):
 
     def _batches_of(self, task: Task) -> Iterator[Batch]:
         batch, problems, count = Batch(task[0].recording.name), list[Problem](), 0
-        for window, stretch in self._read(task, problems):
+        wanted = [_Wanted(each, *window) for each in task for window in each.windows(self.cutting)]
+        read = self._read_video if wanted[0].footage.video else self._read_images
+        for window, waiting in read(wanted, problems):
             if batch.windows and not self._fits([*batch.samples, *window.samples]):
                 yield batch
                 batch = Batch(batch.task)
             batch.windows.append(window)
-            batch.waiting, count = set(map(frame_key, stretch.waiting)), count + 1
-        yield replace(batch, waiting=set(), problems=problems, passed_over=size_of([task]) - count)
+            batch.waiting, count = set(map(frame_key, waiting)), count + 1
+        yield replace(batch, waiting=set(), problems=problems, passed_over=len(wanted) - count)
 
-    def _read(self, task: Task, problems: list[Problem]) -> Iterator[tuple[Window, Stretch]]:
-        wanted = [(each, *window) for each in task for window in each.windows(self.cutting)]
-        if wanted[0][2].video is None:
-            for footage, alike in groupby(wanted, lambda each: each[2]):
-                rows = list(alike)
-                try:
-                    frames = read_footage(footage, self.sampling)
-                except UserError as error:
-                    problems += [
-                        Problem(row[0].recording.record.origin, str(error)) for row in rows
-                    ]
-                else:
-                    yield from ((_window(*row, frames), Stretch(frames, frames)) for row in rows)
-            return
-        wanted.sort(key=lambda each: each[2].end or 0)
-        stretches = read_stretches([footage for *_, footage in wanted], self.sampling)
-        for index, row in enumerate(wanted):
+    def _read_images(self, wanted: list[_Wanted], problems: list[Problem]) -> _Read:
+        for footage, group in groupby(wanted, attrgetter('footage')):
+            alike = list(group)
             try:
-                stretch = next(stretches)
+                frames = read_footage(footage, self.sampling)
             except UserError as error:
-                # In reverse, so that each recording's first lost window is the one that stays.
-                lost = {p.recording.record.origin: f.start for p, _, f in reversed(wanted[index:])}
-                problems += [
-                    Problem(o, f'no labels from {t:g} s on: {error}') for o, t in lost.items()
-                ]
+                problems += [Problem(each.origin, str(error)) for each in alike]
+            else:
+                yield from ((each.showing(frames), frames) for each in alike)
+
+    def _read_video(self, wanted: list[_Wanted], problems: list[Problem]) -> _Read:
+        wanted = sorted(wanted, key=attrgetter('footage.end'))
+        stretches = read_stretches([each.footage for each in wanted], self.sampling)
+        for index, each in enumerate(wanted):
+            try:
+                frames, waiting = next(stretches)
+            except UserError as error:
+                first_lost = {lost.origin: lost.footage.start for lost in reversed(wanted[index:])}
+                for origin, start in first_lost.items():
+                    problems.append(Problem(origin, f'no labels from {start:g} s on: {error}'))
                 return
-            yield _window(*row, stretch.frames), stretch
+            yield each.showing(frames), waiting
 
     def _fits(self, samples: Sequence[Sample]) -> bool:
         frames = {frame for sample in samples for frame in sample.frames}
@@ -138,16 +161,3 @@ class _Batches(IterableDataset):
             with suppress(UserError):  # the model will raise it again, for the window at fault
                 batch.prepared = self.preparer(batch.samples).with_renderings(())
         return batch
-
-
-def _window(pending: Pending, number: int, footage: Footage, frames: list) -> Window:
-    record = pending.recording.record
-    queries = [query for query in pending.queries if query.answered <= number]
-    context: dict[str, Any] = dict(
-        history=record.history, fields=record.fields, origin=record.origin
-    )
-    samples = [
-        Sample(query.question.text, frames, choices=query.question.choices, **context)
-        for query in queries
-    ]
-    return Window(record.origin, number, footage, [query.id for query in queries], samples)

@@ -120,6 +120,14 @@ def test_a_video_is_decoded_once_and_a_frame_encoded_once_and_then_let_go(fleet,
     assert encoded == list(range(5, 250, 10)) and max(held) == 5 and seek.call_count == 1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+def test_cuda_gives_the_cpus_labels(model, fleet):
+    for device in ('cpu', 'cuda'):
+        run(model, ['Go?', 'Stop?'], f'{device}.jsonl', device=device, workers=2)
+    on_cpu, on_gpu = ([r['p_No.'] for r in read_rows(f'{d}.jsonl')] for d in ('cpu', 'cuda'))
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-2)
+
+
 def test_bad_files_are_named_and_the_rest_is_labelled(model, fleet, capsys):
     whole = write_video(fleet / 'd.mp4', frames=200, movflags='faststart').read_bytes()
     (fleet / 'd.mp4').write_bytes(whole[: len(whole) * 3 // 4])
