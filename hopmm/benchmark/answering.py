@@ -77,8 +77,7 @@ def _transformers(setting: Setting, like: Any) -> _Contestant:
         options.update(cache_implementation='static', compile_config=config)
 
     def generate(samples: Sequence[Sample], timings: Timings) -> None:
-        inputs = {key: value.to(setting.device) for key, value in peer.inputs(samples).items()}
-        inputs['pixel_values'] = inputs['pixel_values'].to(setting.dtype)
+        inputs = peer.inputs_on_device(samples)
 
         def end_the_prefill(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             if ids.shape == inputs['input_ids'].shape:

@@ -2,7 +2,6 @@
 
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -58,12 +57,16 @@ def against_transformers(setting: Setting, video: Path) -> dict[str, Timings]:
     """
     model = setting.build()
     peer, numbers = Peer(setting, model, setting.dtype), count()
+    peer.model.eval()
     results = {name: Timings(setting.device) for name in ['transformers', *CUTTINGS]}
 
     def time_the_peer(questions: list[str]) -> None:
         frames = read_video(Footage(video=str(video), end=4), model.video)
         results['transformers'].begin()
-        _generate(peer, [Sample(text, frames) for text in questions], setting)
+        inputs = peer.inputs_on_device([Sample(text, frames) for text in questions])
+        peer.model.generate(
+            **inputs, max_new_tokens=setting.tokens, do_sample=False, pad_token_id=0
+        )
         results['transformers'].end()
 
     def time_hopmm(name: str, cutting: Windows) -> None:
@@ -84,10 +87,3 @@ def against_transformers(setting: Setting, video: Path) -> dict[str, Timings]:
             time_hopmm(name, cutting)
         time_the_peer(QUESTIONS)
     return results
-
-
-def _generate(peer: Peer, samples: list[Sample], setting: Setting) -> None:
-    inputs: dict[str, Any] = {k: v.to(setting.device) for k, v in peer.inputs(samples).items()}
-    inputs['pixel_values'] = inputs['pixel_values'].to(setting.dtype)
-    options = dict(max_new_tokens=setting.tokens, do_sample=False, pad_token_id=0)
-    peer.model.eval().generate(**inputs, **options)

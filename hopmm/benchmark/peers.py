@@ -21,6 +21,7 @@ class Peer:
     """Built like hopmm's model `like`, whose prompts it gets, so that both have as many tokens."""
 
     def __init__(self, setting: Setting, like: Any, dtype: torch.dtype) -> None:
+        self.setting = setting
         self.prompts, lm = like.llm.prompts, like.llm.lm
         if isinstance(like.encoder, SigLIPEncoder) and lm.source:
             auto = transformers.AutoModelForImageTextToText
@@ -75,6 +76,11 @@ class Peer:
         }
         clips = [[Image.fromarray(frame.pixels) for frame in s.frames] for s in samples]
         return text | self.process(clips)
+
+    def inputs_on_device(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        """For `generate`."""
+        inputs = {key: x.to(self.setting.device) for key, x in self.inputs(samples).items()}
+        return {**inputs, 'pixel_values': inputs['pixel_values'].to(self.setting.dtype)}
 
     def _build_llava(self, like: Any, dtype: torch.dtype) -> None:
         """Random. It shares hopmm's LLM weights where they have its dtype, so that 7B fits once."""

@@ -126,6 +126,12 @@ def report(results: Mapping[str, Timings]) -> str:
     return as_columns(rows)
 
 
+def peak_host_bytes(process: int | str) -> int:
+    """Of a process by its id, on Linux."""
+    status = Path(f'/proc/{process}/status').read_text()
+    return 1024 * int(re.findall(r'VmHWM:\s*(\d+)', status)[0])
+
+
 def _reset_peak(device: torch.device) -> None:
     if device.type == 'cuda':
         torch.cuda.reset_peak_memory_stats(device)
@@ -138,5 +144,5 @@ def _peak(device: torch.device) -> int:
     if device.type == 'cuda':
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError):
-        return 1024 * int(re.findall(r'VmHWM:\s*(\d+)', Path('/proc/self/status').read_text())[0])
+        return peak_host_bytes('self')
     return 0

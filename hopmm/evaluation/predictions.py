@@ -12,7 +12,7 @@ from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
 from hopmm.readers.labels import from_labels, is_labels
 from hopmm.readers.lingoqa import lingoqa_id
-from hopmm.readers.values import as_text, is_blank
+from hopmm.readers.values import as_text, is_blank, require_format_version
 from hopmm.rows import Row, column_name, read_rows
 
 FORMAT_VERSION = 1
@@ -117,9 +117,7 @@ def notes_on_cuts(finish_reasons: Sequence[str | None]) -> list[str]:
 
 
 def check_version(cells: dict[str, Any]) -> None:
-    version = cells.get('format_version') or FORMAT_VERSION
-    if str(version).removesuffix('.0') != str(FORMAT_VERSION):
-        raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
+    require_format_version(cells.get('format_version') or FORMAT_VERSION, FORMAT_VERSION)
 
 
 def _parse(

@@ -31,12 +31,17 @@ class Pending(NamedTuple):
     seconds: float
     """Its video's length."""
     queries: Sequence[Query]
-    left: int
-    """How many windows lack an answer."""
+    total: int
+    """How many windows it has."""
+
+    @property
+    def done(self) -> int:
+        """How many of them have all their answers."""
+        return min(query.answered for query in self.queries)
 
     def windows(self, cutting: Windows) -> list[tuple[int, Footage]]:
         """Those that lack an answer, each with its number."""
-        return list(enumerate(_windows_of(self.recording, self.seconds, cutting)))[-self.left :]
+        return list(enumerate(_windows_of(self.recording, self.seconds, cutting)))[self.done :]
 
 
 Task = Sequence[Pending]
@@ -68,22 +73,18 @@ def plan_tasks(
         for question in recording.questions:
             journal.ask(recording.name, question, max_new_tokens)
         queries = journal.listed_queries(recording.name)  # a changed file owes earlier ones too
-        if left := count - min(query.answered for query in queries):
-            pending.append(Pending(recording, found, queries, left))
+        if any(query.answered < count for query in queries):
+            pending.append(Pending(recording, found, queries, count))
     return list(_as_tasks(pending)), problems
 
 
 def size_of(tasks: Sequence[Task]) -> int:
-    return sum(pending.left for task in tasks for pending in task)
+    return sum(pending.total - pending.done for task in tasks for pending in task)
 
 
 def count_answers(tasks: Sequence[Task]) -> int:
     """How many they will give."""
-    total = 0
-    for pending in (each for task in tasks for each in task):
-        answered = [query.answered for query in pending.queries]
-        total += sum(min(answered) + pending.left - own for own in answered)
-    return total
+    return sum(each.total - q.answered for task in tasks for each in task for q in each.queries)
 
 
 def divide(tasks: Sequence[Task], parts: int) -> list[list[Task]]:

@@ -58,12 +58,11 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
         if is_table(path):
             raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
         for file in _files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
-            name = relative_path(file, folder)
             if not is_video(file) and not is_image(file):
                 others[Path(file).suffix.lower() or 'no suffix'] += 1
             elif not os.path.isfile(file):
                 inputs.problems.append(Problem(file, 'it is a broken link, or no plain file'))
-            elif not _survives_a_table(name):
+            elif not _survives_a_table(name := relative_path(file, folder)):
                 inputs.problems.append(Problem(file, 'a table cannot hold its name; rename it'))
             else:
                 found.setdefault(name, file)

@@ -45,13 +45,15 @@ def read_video(
         return frames
 
 
-class Stretch(NamedTuple):
+class StretchFrames(NamedTuple):
     frames: list[Frame]
     waiting: list[Frame]
     """The frames decoded so far that a later stretch may show."""
 
 
-def read_stretches(stretches: Sequence[Footage], sampling: VideoSampling) -> Iterator[Stretch]:
+def read_stretches(
+    stretches: Sequence[Footage], sampling: VideoSampling
+) -> Iterator[StretchFrames]:
     """What `read_video` gives for each stretch of one video, from a single pass through it.
 
     Stretches that show the same frame get the same `Frame`. It is held until its last stretch, so
@@ -75,7 +77,7 @@ def read_stretches(stretches: Sequence[Footage], sampling: VideoSampling) -> Ite
             check_clip_size(len(frames), sum(frame.pixels.size // 3 for frame in frames))
             video.note_surprises(footage, frames)
             shown = {time: frame for time, frame in shown.items() if last_use[time] > number}
-            yield Stretch(frames, [*shown.values(), *latest])
+            yield StretchFrames(frames, [*shown.values(), *latest])
 
 
 def video_length(path: str) -> float:

@@ -16,9 +16,10 @@ from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
 from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
+from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
 from hopmm.models.llms.choices import likeliest
-from hopmm.models.llms.prompt import FRAME, Prompt
+from hopmm.models.llms.prompt import Prompt
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import load_pretrained
@@ -196,7 +197,7 @@ class HoP(BaseModel):
         """
         if not any(sample.frames for sample in samples):
             # Every trainable part must run on every rank, or the gradient exchange hangs.
-            return self.embed_frames([self._with_only(samples[0], Frame.blank())]).masked_out()
+            return self.embed_frames([with_stand_in(self, samples[0], Frame.blank())]).masked_out()
         distinct, rows = self.as_batch(samples).distinct()
         with self.autocast():
             visual = self._embed_distinct(distinct, without_hints)
@@ -316,35 +317,7 @@ class HoP(BaseModel):
         Args:
             frame_lengths: Empty at first. It saves running the model again for the next sample.
         """
-        prompt = self.llm.encode(sample, with_answer)
-        if prompt.spans:  # a base's processor has counted its frames' tokens
-            return prompt.with_frames(self._with_appended(sample, prompt, frame_lengths))
-        # Only where hints are appended does a frame's length depend on its question's.
-        question = len(self.llm.tokenize(sample.question)) if self.appends_tokens else 0
-        view = self.encoder.view
-        kinds = [(question, view.grid(f), self.reducer and view.content(f)) for f in sample.frames]
-        for kind, frame in zip(kinds, sample.frames, strict=True):
-            if kind not in frame_lengths:
-                tokens = self.embed_frames([self._with_only(sample, frame)], self.word_hints)
-                frame_lengths[kind] = int(tokens.mask.sum())
-        return prompt.with_frames([frame_lengths[kind] for kind in kinds])
-
-    def _with_appended(
-        self, sample: Sample, prompt: Prompt, frame_lengths: dict[Hashable, int]
-    ) -> list[int]:
-        """The length of each frame of a base, with any tokens that the fusion appends."""
-        lengths = [span.count(FRAME) for span in prompt.spans]
-        for row, frame in enumerate(sample.frames if self.appends_tokens else ()):
-            kind = len(self.llm.tokenize(sample.question)), self.encoder.view.grid(frame)
-            if kind not in frame_lengths:
-                _, hints = self.compute_tokens([self._with_only(sample, frame)])
-                frame_lengths[kind] = sum(int(hints[name].mask.sum()) for name in self.fused_hints)
-            lengths[row] += frame_lengths[kind]
-        return lengths
-
-    def _with_only(self, sample: Sample, frame: Frame) -> Sample:
-        """The sample with one stand-in frame, which its own findings would not fit."""
-        return replace(sample, frames=[frame], fields={**sample.fields, **self.example_fields})
+        return measure_prompt(self, sample, with_answer, frame_lengths)
 
     def _build_context(self, samples: Sequence[Sample]) -> Context:
         batch, inputs = self.as_batch(samples), inputs_of(samples)

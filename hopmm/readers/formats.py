@@ -17,6 +17,7 @@ from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
 from hopmm.readers.embedded import with_embedded_paths
+from hopmm.readers.labels import FILE, FRAME_COLUMNS
 from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
@@ -66,7 +67,7 @@ class RecordFile:
         if media_root is not None and not os.path.isdir(media_root):
             raise UserError(f'{self.path}: its media_root {media_root} is no folder')
         notes: Counter[str] = Counter()
-        key_columns = () if needs_questions else ('video', 'images', 'image', 'file')
+        key_columns = () if needs_questions else (*FRAME_COLUMNS, FILE)
         rows = read_rows(self.path, split, encoding, notes, key_columns)
         if is_parquet(self.path):
             rows = with_embedded_paths(self.path, rows)

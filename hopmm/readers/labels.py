@@ -3,16 +3,14 @@
 import re
 from typing import Any
 
-from hopmm.errors import UserError
 from hopmm.media.footage import is_image, is_video
-from hopmm.readers.values import is_blank
+from hopmm.readers.values import is_blank, require_format_version
 from hopmm.rows import column_name
 from hopmm.rows.escaping import unescape
 
 FORMAT_VERSION = 1
 FILE, LABELLED_BY = 'file', 'labelled_by'
-
-_FRAME_COLUMNS = {'images', 'image', 'video'}
+FRAME_COLUMNS = ('video', 'images', 'image')
 
 
 def is_labels(cells: dict[str, Any]) -> bool:
@@ -21,9 +19,8 @@ def is_labels(cells: dict[str, Any]) -> bool:
 
 def from_labels(cells: dict[str, Any]) -> dict[str, Any]:
     """Checks such a row's version, and undoes what a CSV has done to it."""
-    version = cells.get('format_version')
-    if not is_blank(version) and str(version).removesuffix('.0') != str(FORMAT_VERSION):
-        raise UserError(f'format version {version}, and this hopmm reads {FORMAT_VERSION}; upgrade')
+    if not is_blank(version := cells.get('format_version')):
+        require_format_version(version, FORMAT_VERSION)
     plain = {key: unescape(v) if isinstance(v, str) else v for key, v in cells.items()}
     for key in ('start', 'end'):  # hopmm writes no thousands, so 10,043 has a decimal comma
         if is_labels(cells) and re.fullmatch(r'\d+,\d+', str(plain.get(key))):
@@ -35,7 +32,7 @@ def with_file_as_frames(cells: dict[str, Any], any_suffix: bool) -> dict[str, An
     """None unless `file` alone gives the row's frames. Each file is a drive, if none is named."""
     keys = {column_name(key): key for key in cells}
     name = cells[keys[FILE]] if FILE in keys else None
-    if not isinstance(name, str) or not name.strip() or not _FRAME_COLUMNS.isdisjoint(keys):
+    if not isinstance(name, str) or not name.strip() or keys.keys() & FRAME_COLUMNS:
         return None
     if not (any_suffix or is_video(name.strip()) or is_image(name.strip())):
         return None

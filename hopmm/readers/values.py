@@ -62,6 +62,12 @@ def as_label(value: Any, name: str) -> str | None:
     return as_text(int(value) if is_whole else value, name)
 
 
+def require_format_version(found: Any, known: int) -> None:
+    """Of a cell, in which a spreadsheet may have made 1.0 of 1."""
+    if str(found).removesuffix('.0') != str(known):
+        raise UserError(f'format version {found}, and this hopmm reads {known}; upgrade')
+
+
 def as_list(value: Any) -> list:
     return value if isinstance(value, list) else [] if is_blank(value) else [value]
 

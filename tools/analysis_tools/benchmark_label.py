@@ -1,6 +1,5 @@
 """Times `hopmm label` against transformers, or measures its memory as the footage grows."""
 
-import re
 import sys
 import time
 from argparse import ArgumentParser
@@ -14,6 +13,7 @@ from mmengine.config import Config
 
 from hopmm.benchmark.labelling import CHOICES, QUESTIONS, against_transformers, write_noise_video
 from hopmm.benchmark.setting import Setting
+from hopmm.benchmark.timing import peak_host_bytes
 from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.config.loading import load_config
 from hopmm.models.tiny import shrink
@@ -55,8 +55,7 @@ def peak_megabytes(command: list) -> list[float]:
     while job.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):  # it may just have ended
             for process in (job, *job.children()):
-                status = Path(f'/proc/{process.pid}/status').read_text()
-                peaks[process.pid] = int(re.findall(r'VmHWM:\s*(\d+)', status)[0]) * 1024 / 1e6
+                peaks[process.pid] = peak_host_bytes(process.pid) / 1e6
         time.sleep(0.1)
     if job.returncode:
         sys.exit(job.returncode)

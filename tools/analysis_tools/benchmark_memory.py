@@ -14,6 +14,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+from hopmm.benchmark.timing import peak_host_bytes
+
 ENGINES = {'One process': (1, []), 'DDP': (2, []), 'FSDP2': (2, ['model_wrapper_cfg.type=FSDP2'])}
 SHORT = [
     *('train_cfg.max_iters=3', 'train_dataloader.batch_size=4', 'train_dataloader.num_workers=0'),
@@ -27,12 +29,11 @@ def peaks_of(processes: int, arguments: list[str]) -> list[float]:
     while job.poll() is None:
         with suppress(psutil.Error, OSError, IndexError, KeyError):  # it may just have ended
             for rank in job.children():
-                status = Path(f'/proc/{rank.pid}/status').read_text()
-                peaks[rank.environ()['RANK']] = int(re.findall(r'VmHWM:\s*(\d+)', status)[0])
+                peaks[rank.environ()['RANK']] = peak_host_bytes(rank.pid)
         time.sleep(0.2)
     if job.returncode:
         sys.exit(job.returncode)
-    return [peaks[rank] * 1024 / 1e9 for rank in sorted(peaks)]
+    return [peaks[rank] / 1e9 for rank in sorted(peaks)]
 
 
 if __name__ == '__main__':

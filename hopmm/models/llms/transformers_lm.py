@@ -167,10 +167,12 @@ class TransformersLM(LLM):
     @torch.no_grad()
     def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
         """A clip's prefix runs once for all its questions and choices, where the LM allows that."""
+        if not (self._shares_prefill and self._inherits('forward')):
+            return super().score_choices(samples, visual)
         answered = [[answered_with(s, choice) for choice in s.choices] for s in samples]
         prompts = self.full_prompts([first for first, *_ in answered], visual, with_answer=True)
         packs = split_off_prefixes(samples, [prompt.ids for prompt in prompts], visual)
-        if not (packs and self._inherits('forward') and self._shares_prefill):
+        if not packs:
             return super().score_choices(samples, visual)
         answers = [[self.encode(each, True).answer for each in own] for own in answered]
         for sample, prompt, own in zip(samples, prompts, answers, strict=True):

@@ -1,0 +1,44 @@
+"""How long a sample's prompt will be, from stand-in frames. See `HoP.measure`."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from hopmm.structures import Frame, Sample
+from hopmm.structures.prompt import FRAME, Prompt
+
+
+def measure_prompt(
+    model: Any, sample: Sample, with_answer: bool, known: dict[Hashable, int]
+) -> Prompt:
+    prompt = model.llm.encode(sample, with_answer)
+    if prompt.spans:  # a base's processor has counted its frames' tokens
+        return prompt.with_frames(_with_appended(model, sample, prompt, known))
+    # Only where hints are appended does a frame's length depend on its question's.
+    question = len(model.llm.tokenize(sample.question)) if model.appends_tokens else 0
+    view = model.encoder.view
+    kinds = [(question, view.grid(f), model.reducer and view.content(f)) for f in sample.frames]
+    for kind, frame in zip(kinds, sample.frames, strict=True):
+        if kind not in known:
+            tokens = model.embed_frames([with_stand_in(model, sample, frame)], model.word_hints)
+            known[kind] = int(tokens.mask.sum())
+    return prompt.with_frames([known[kind] for kind in kinds])
+
+
+def with_stand_in(model: Any, sample: Sample, frame: Frame) -> Sample:
+    """The sample with one stand-in frame, which its own findings would not fit."""
+    return replace(sample, frames=[frame], fields={**sample.fields, **model.example_fields})
+
+
+def _with_appended(
+    model: Any, sample: Sample, prompt: Prompt, known: dict[Hashable, int]
+) -> list[int]:
+    """The length of each frame of a base, with any tokens that the fusion appends."""
+    lengths = [span.count(FRAME) for span in prompt.spans]
+    for row, frame in enumerate(sample.frames if model.appends_tokens else ()):
+        kind = len(model.llm.tokenize(sample.question)), model.encoder.view.grid(frame)
+        if kind not in known:
+            _, hints = model.compute_tokens([with_stand_in(model, sample, frame)])
+            known[kind] = sum(int(hints[name].mask.sum()) for name in model.fused_hints)
+        lengths[row] += known[kind]
+    return lengths
