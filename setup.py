@@ -9,6 +9,7 @@ from setuptools.command.build_py import build_py
 SERVER = ['fastapi>=0.115', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
+    'judge': ['openai>=1.55.3', 'platformdirs'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
     'quantize': ['torchao>=0.18,<0.19'],  # its AWQ is a prototype, and may change
     'serve': SERVER,
@@ -18,7 +19,7 @@ EXTRAS = {
 }
 TEST = [
     *chain(*EXTRAS.values()),
-    *('hypothesis', 'num2words', 'openai', 'psutil', 'pytest', 'pytest-xdist'),
+    *('hypothesis', 'num2words', 'psutil', 'pytest', 'pytest-xdist'),
 ]
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']

@@ -18,6 +18,12 @@ Models:
   - Name: qwen3-vl-2b_lingoqa
     Config: baselines/qwen3-vl-2b_lingoqa.py
     Description: Qwen3-VL-2B without hints, on LingoQA
+  - Name: qwen3-vl-2b_drivelm
+    Config: baselines/qwen3-vl-2b_drivelm.py
+    Description: Qwen3-VL-2B without hints, on DriveLM
+  - Name: smolvlm-256m_drivelm-sample
+    Config: baselines/smolvlm-256m_drivelm-sample.py
+    Description: SmolVLM-256M, five steps on DriveLM's sample, to rehearse a submission
   - Name: smolvlm-500m_lingoqa
     Config: baselines/smolvlm-500m_lingoqa.py
     Description: SmolVLM-500M without hints, on LingoQA
@@ -58,6 +64,9 @@ Models:
   - Name: hop_qwen3-vl-2b_lingoqa
     Config: hop/hop_qwen3-vl-2b_lingoqa.py
     Description: HoP on Qwen3-VL-2B, on LingoQA
+  - Name: hop_qwen3-vl-2b_drivelm
+    Config: hop/hop_qwen3-vl-2b_drivelm.py
+    Description: HoP on Qwen3-VL-2B, on DriveLM
   - Name: hop_smolvlm-500m_lingoqa
     Config: hop/hop_smolvlm-500m_lingoqa.py
     Description: HoP on SmolVLM-500M, on LingoQA
@@ -269,6 +278,9 @@ Models:
   - Name: hop-scene_qwen3-vl-2b_lingoqa
     Config: hop_scene/hop-scene_qwen3-vl-2b_lingoqa.py
     Description: Qwen3-VL-2B, told in words what Mask2Former finds, on LingoQA
+  - Name: hop-scene_qwen3-vl-2b_drivelm
+    Config: hop_scene/hop-scene_qwen3-vl-2b_drivelm.py
+    Description: Qwen3-VL-2B, told in words what Mask2Former finds, on DriveLM
   - Name: hop-scene_smolvlm-500m_lingoqa
     Config: hop_scene/hop-scene_smolvlm-500m_lingoqa.py
     Description: SmolVLM-500M, told in words what Mask2Former finds, on LingoQA

@@ -24,6 +24,7 @@ ADAPTERS = _own('adapter', 'hopmm.models')
 REDUCERS = _own('reducer', 'hopmm.models')
 LLMS = _own('llm', 'hopmm.models')
 FAMILIES = _own('family', 'hopmm.models')
+QA_METRICS = _own('qa metric', 'hopmm.evaluation')
 MODELS = _child(root.MODELS, 'hopmm.models')
 
 DATASETS = _child(root.DATASETS, 'hopmm.datasets')

@@ -4,7 +4,8 @@ import pytest
 
 from hopmm.curation.cityscapes import convert_labels
 from hopmm.datasets.toy import write_toy_table
-from tests.layouts import write_camvid, write_cityscapes
+from tests.evaluation.stand_in import judge_endpoint
+from tests.layouts import write_camvid, write_cityscapes, write_drivelm
 
 
 @pytest.fixture(scope='session')
@@ -18,14 +19,22 @@ def toy_root(tmp_path_factory):
     root = tmp_path_factory.mktemp('data')
     write_camvid(root / 'camvid')
     convert_labels(write_cityscapes(root / 'cityscapes'))
+    write_drivelm(root / 'drivelm')
     return root
 
 
 @pytest.fixture
 def toy_data(toy_root, monkeypatch):
-    """Makes toy scenes, in CamVid's and Cityscapes' layouts, the configs' data."""
+    """Makes toy scenes, in CamVid's, Cityscapes' and DriveLM's layouts, the configs' data."""
     monkeypatch.setenv('HOPMM_DATA', str(toy_root))
     return toy_root
+
+
+@pytest.fixture
+def endpoint(tmp_path):
+    """A stand-in judge, which says 50 until it is given another `reply`."""
+    with judge_endpoint(tmp_path / 'marks') as server:
+        yield server
 
 
 @pytest.fixture(scope='session')

@@ -156,3 +156,52 @@ def write_camvid(folder):
         (folder / f'qa_{split}.jsonl').write_text(''.join(rows))
         (folder / f'qa2_{split}.jsonl').write_text(''.join(rows[::2]))
     return folder
+
+
+TEAM = dict(
+    method='HoP',
+    team='Équipe',
+    authors=['A. Author'],
+    email='team@example.org',
+    institution='Lab',
+    country='NO',
+)
+
+
+def drivelm_questions(x):
+    """(stage, question, answer, tag) for a frame with one object at `x` and one at 900."""
+    car, van = f'<c1,CAM_FRONT,{x}.5,450.0>', '<c2,CAM_BACK,900.0,400.0>'
+    return [
+        ('perception', 'What matters here?', f'A red car and a van, at {car} and {van}.', 2),
+        ('perception', f'How does {car} move? A. Ahead. B. Not at all.', 'A', 0),
+        ('prediction', 'What comes first?', f'First notice {car}, and then {van}.', 3),
+        ('planning', f'What about {van}?', 'Keep going at the same speed.', 1),
+        ('planning', 'What is safe?', f'Brake gently, {x} metres on.', 1),
+        ('behavior', 'And we? A. Fast. B. Slow.', 'B', 0),
+    ]
+
+
+def write_drivelm(folder, frames=2):
+    """The training and validation files, and the sample's two. Returns the one with tags."""
+    cameras = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
+
+    def write(name, changes):
+        key_frames = {}
+        for number in range(frames):
+            paths = {camera: f'nuscenes/samples/{camera}/{number}.jpg' for camera in cameras}
+            for path in paths.values():
+                write_picture(folder / path, number)
+            stages = {}
+            for stage, question, answer, tag in drivelm_questions(100 + 50 * number):
+                pair = {'Q': question, 'A': answer, 'C': None, 'tag': [tag], **changes}
+                stages.setdefault(stage, []).append(pair)
+            paths = {camera: f'../{path}' for camera, path in paths.items()}
+            key_frames[f'f{number}'] = {'QA': stages, 'image_paths': paths}
+        if changes.get('A') == '':
+            stages['planning'][0]['Q'] = ''
+        return write_json(folder / name, {'s': {'key_frames': key_frames}})
+
+    write('v1_1_train_nus.json', {'tag': None})
+    write('train_sample.json', {'tag': None})
+    write('v1_1_val_nus_q_only.json', {'tag': None, 'A': ''})
+    return write('test_eval.json', {})

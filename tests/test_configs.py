@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
@@ -51,7 +52,7 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
     cfg.model, answers = shrink(cfg.model), cfg.model.type == 'HoP'
     for loader in filter(None, (cfg.get(f'{k}_dataloader') for k in ('train', 'val', 'test'))):
         loader.num_workers = 0
-        if 'ann_file' in loader.dataset:
+        if 'ann_file' in loader.dataset and 'drivelm' not in path.stem:
             table = toy_data / 'camvid' / 'qa_train.jsonl'
             loader.dataset.update(ann_file=str(table), split=None, media_root=None)
     if answers:
@@ -64,7 +65,9 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
     if answers:
         ask, frames = HoPInferencer(checkpoint), [frame(0).pixels] * 2
         fields = {'findings': []} if 'ColumnFindings' in str(cfg.model) else {}
-        (result,) = ask(frames, 'Go?', max_new_tokens=2, fields=fields)
+        (result,) = ask(
+            frames, 'Go?', max_new_tokens=2, fields=fields, cameras=['CAM_FRONT', 'CAM_BACK']
+        )
         assert isinstance(result['answer'], str)
     else:
         assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()
@@ -83,7 +86,8 @@ def test_the_model_index_lists_every_config_and_each_folder_has_a_readme():
 def positions_left(model_json, frames):
     model = build_hollow(json.loads(model_json))
     with ProductCounter():
-        prompt = model.measure(Sample('a' * 20, [frame(0, 1080, 1920)] * frames), False, {})
+        clip = [replace(frame(0, 1080, 1920), camera='CAM_FRONT_RIGHT')] * frames
+        prompt = model.measure(Sample('a' * 20, clip), False, {})
     return model.llm.max_length - prompt.ids.count(FRAME)
 
 
@@ -92,7 +96,7 @@ def test_every_true_size_config_leaves_512_positions_for_text(path):
     model = load_config(path).to_dict()['model']
     if model.get('fusion', {}).get('type') != 'Concatenation':  # no other adds a token
         model.update(hints=None, fusion=None)
-    frames = model.get('video', {}).get('num_frames', 5)
+    frames = model.get('video', {}).get('num_frames', 6 if 'drivelm' in path.stem else 5)
     assert positions_left(json.dumps(model), frames) >= 512
 
 

@@ -26,7 +26,7 @@ from hopmm.datasets.toy import write_toy_table
 from hopmm.models.tiny import shrink
 from hopmm.study.plan import read_plan
 from tests.helpers import ROOT, read_rows
-from tests.layouts import write_video
+from tests.layouts import TEAM, write_json, write_video
 
 PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md'] + [
     page for pattern in ('docs/*.md', '[cp]*/*/README.md') for page in sorted(ROOT.glob(pattern))
@@ -90,6 +90,9 @@ def desk(toy_root, tmp_path, monkeypatch):
             csv.writer(file).writerows([columns, *([r[key] for key in columns] for r in whole)])
     study = re.search(r'# mine.py\n(.*?)```', (ROOT / 'docs/studies.md').read_text(), re.S)
     Path('mine.py').write_text(study[1])
+    write_json(Path('team.json'), TEAM)
+    metric = re.search(r'# my_metrics.py\n(.*?)```', (ROOT / 'docs/plugins.md').read_text(), re.S)
+    Path('my_metrics.py').write_text(metric[1])
     with open('baseline.jsonl', 'w') as file:
         file.writelines(f'{{"id": "{row["id"]}", "answer": "No."}}\n' for row in rows)
 
@@ -157,6 +160,8 @@ def works(program, words, monkeypatch):
         if words[0] == 'study':  # its runs are other processes, whose models would not be tiny
             return parses(monkeypatch, lambda: main(words)) and bool(read_plan(words[1]).variants)
         if any(re.search(r'(Qwen|google)/', word) for word in words):  # a large download
+            return parses(monkeypatch, lambda: main(words))
+        if '--judge-url' in words:  # nothing of the tests' listens there
             return parses(monkeypatch, lambda: main(words))
         if '--split' in words or words[-1] in ('train.jsonl', 'val.jsonl', 'test.jsonl'):  # BDD-X
             return parses(monkeypatch, lambda: main(words))

@@ -1,7 +1,7 @@
 """Training and testing from a config."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -13,6 +13,7 @@ from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
+from hopmm.evaluation.submission import read_team
 from hopmm.files import check_output, reporting_a_full_disk
 from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.exported import is_export
@@ -23,6 +24,10 @@ from hopmm.models.checkpoints.lora import is_peft_folder
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')
 _VALIDATION = ('val_dataloader', 'val_cfg', 'val_evaluator')
 _TESTING = ('test_dataloader', 'test_cfg', 'test_evaluator')
+# The data set's keys that drop or rename ids, with the values at which they do not.
+_KEEPING_THE_IDS = dict(
+    indices=None, share=1, without_share=0, drives=None, without_drives=None, name_tables=False
+)
 
 
 def train(cfg: Config) -> Path:
@@ -43,6 +48,8 @@ def test(
     log_prob: bool = False,
     probe: bool = False,
     report: str | os.PathLike | None = None,
+    submission: str | os.PathLike | None = None,
+    team: str | os.PathLike | None = None,
 ) -> dict[str, float]:
     """Scores a checkpoint, or with none the pretrained weights. See `QATestLoop` for the rest."""
     cfg = deepcopy(cfg)
@@ -54,18 +61,24 @@ def test(
     cfg = _prepare(cfg, needs=_TESTING)
     if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
         raise UserError(f'{out}: predictions are written as JSON; end the name in .jsonl or .json')
-    if cfg.test_cfg.get('type') == 'TestLoop' and (out or report or probe or log_prob):
+    if cfg.test_cfg.get('type') == 'TestLoop' and any((out, report, probe, log_prob, submission)):
         raise UserError(f'{cfg.filename} answers no questions; test it without those flags')
     tables = cfg.test_dataloader.dataset.get('ann_file') or []
     taken = list(tables) if isinstance(tables, list | tuple) else [tables]
-    for key, path in (('out_file', out), ('report', report)):
+    if submission or cfg.test_cfg.get('submission'):
+        _require_one_whole_table(cfg.test_dataloader.dataset, len(taken))
+    if team is not None:
+        read_team(Path(team))  # a mistake in it should not wait for the model to load
+        cfg.test_cfg.team = os.fspath(team)
+        taken.append(team)
+    for key, path in (('out_file', out), ('report', report), ('submission', submission)):
         if path is not None:
             check_output(Path(path), inputs=taken)
             _make_folder(Path(path).parent)
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
     cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
-    outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report')))
+    outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report', 'submission')))
     with _job(cfg, *(locked_output(Path(path)) for path in outputs)):
         return HoPRunner.from_cfg(cfg).test()
 
@@ -85,6 +98,16 @@ def running_without_loops(cfg: Config) -> Iterator[HoPRunner]:
 
 def work_dir_of(cfg: Config) -> str:
     return cfg.get('work_dir') or str(Path('work_dirs', Path(cfg.filename or 'run').stem))
+
+
+def _require_one_whole_table(dataset: Mapping, tables: int) -> None:
+    """DriveLM's server looks up every id of its file, as the file spells it."""
+    changes = [key for key, value in _KEEPING_THE_IDS.items() if dataset.get(key, value) != value]
+    if changes or tables != 1:
+        raise UserError(
+            f'test_dataloader.dataset.{next(iter(changes), "ann_file")}: a submission must have '
+            'every id of one file'
+        )
 
 
 def _resumes_in_place(cfg: Config) -> bool:

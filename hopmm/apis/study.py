@@ -62,6 +62,8 @@ def run_study(
     left = [run for run in wanted if not run.has_finished]
     left.sort(key=lambda run: run.variant.seeds.index(run.seed))
     if left:
+        if scorer.llm_judge:
+            scorer.llm_judge.check_access()
         with _alone_in(folder):
             _run_all(plan, left, folder, jobs, processes or plan.processes)
     failed = [str(run) for run in left if not run.has_finished]

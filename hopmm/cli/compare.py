@@ -35,4 +35,5 @@ def run(args: Namespace) -> str:
     }
     first = next(iter(metrics))
     result = {'samples': len(a.records), 'metric': first, **metrics[first], 'metrics': metrics}
-    return json.dumps({**result, 'notes': notes}, indent=2)
+    details = {'details': {'a': a.details, 'b': b.details}} if a.details else {}
+    return json.dumps({**result, **details, 'notes': notes}, indent=2)

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from hopmm.cli.judge_options import add_judge_arguments, judge_options
+
 
 def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
@@ -34,8 +36,15 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--metrics',
         metavar='A,B',
-        help='of accuracy, auroc, ece, lingo_judge, bleu_1 to bleu_4, meteor, rouge_l, cider and '
-        "spice (default: the benchmark's own, or accuracy; for choices, auroc and ece too)",
+        help='of accuracy, auroc, ece, llm_judge, lingo_judge, drivelm, bleu_1 to bleu_4, meteor, '
+        "rouge_l, cider, spice and plugins' (default: the benchmark's own, or accuracy; with a "
+        'judge, llm_judge too; for choices, auroc and ece too)',
+    )
+    parser.add_argument(
+        '--custom-imports',
+        action='append',
+        metavar='MODULE',
+        help='a module that registers metrics; give the flag again for another',
     )
     parser.add_argument(
         '--unit', choices=['clip', 'drive'], default='clip', help='what the intervals resample'
@@ -45,21 +54,35 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument('--judge', metavar='NAME|DIR', help='where Lingo-Judge is')
     parser.add_argument('--allow-missing', action='store_true', help='count missing ids as wrong')
+    parser.add_argument(
+        '--shared-ids',
+        action='store_true',
+        help="score only the ids that all the files have, as LingoQA's scorer does",
+    )
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument(
         '--predictions-encoding', metavar='NAME', help='as --encoding is for the references'
     )
     add_reading_arguments(parser)
+    add_judge_arguments(parser)
 
 
 def scoring_options(args: Namespace) -> dict[str, Any]:
-    from hopmm.evaluation import Resampling
+    from hopmm.evaluation import METRIC_NAMES, Resampling
+    from hopmm.evaluation.llm_judge import optional_judge
 
+    if args.custom_imports:
+        from hopmm.config.plugins import import_plugins
+
+        import_plugins({'imports': args.custom_imports})
+    names = (args.metrics or '').replace(',', ' ').split()
     return {
         'references': args.references,
-        'metrics': args.metrics and args.metrics.lower().replace(',', ' ').split(),
+        'metrics': [name.lower() if name.lower() in METRIC_NAMES else name for name in names],
         'resampling': Resampling(args.unit, args.block),
         'allow_missing': args.allow_missing,
+        'shared_ids': args.shared_ids,
+        'llm_judge': optional_judge(**judge_options(args)),
         **({'judge': args.judge} if args.judge else {}),
         'predictions_encoding': args.predictions_encoding,
         **reading_options(args),

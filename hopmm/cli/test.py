@@ -3,7 +3,9 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from hopmm.cli.judge_options import add_judge_arguments, judge_options
 from hopmm.cli.run_options import add_run_arguments, once, read_config
+from hopmm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,12 +23,33 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="score again with blank frames, another clip's frames, and without each hint",
     )
     parser.add_argument('--report', metavar='FILE.html', help='write a page with every answer')
+    parser.add_argument(
+        '--submission', metavar='FILE.json', help="write the file that DriveLM's leaderboard takes"
+    )
+    parser.add_argument(
+        '--team',
+        metavar='FILE.json',
+        help='for the submission: method, team, authors, email, institution and country',
+    )
+    add_judge_arguments(parser)
 
 
 def run(args: Namespace) -> str:
     from hopmm.apis.runs import test
 
+    cfg = read_config(args)
+    if judge := judge_options(args):
+        if not isinstance(cfg.get('test_evaluator'), dict):
+            raise UserError('the --judge flags need a test_evaluator that is one QAMetric')
+        cfg.test_evaluator.update(judge)
     scores = test(
-        read_config(args), args.checkpoint, args.out, args.log_prob, args.probe, args.report
+        cfg,
+        args.checkpoint,
+        args.out,
+        args.log_prob,
+        args.probe,
+        args.report,
+        args.submission,
+        args.team,
     )
     return once(json.dumps(scores, indent=2, ensure_ascii=False, default=float))

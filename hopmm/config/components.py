@@ -9,7 +9,7 @@ from mmengine.registry import Registry
 from torch import nn
 
 from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
-from hopmm.config.plugins import import_installed_plugins
+from hopmm.config.plugins import import_installed_plugins, remedy_for_unknown_names
 from hopmm.errors import UserError
 
 _SETTINGS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
@@ -28,8 +28,7 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     if not callable(component) or not _is_a(component, base):
         known = {**getattr(registry.parent, 'module_dict', {}), **registry.module_dict}
         choices = ', '.join(sorted(key for key, value in known.items() if _is_a(value, base)))
-        broken = [f'{key} does not import: {why}' for key, why in plugins.items() if why]
-        remedy = '; '.join(broken) or 'a plugin must be installed, or in custom_imports'
+        remedy = remedy_for_unknown_names(plugins, 'custom_imports')
         raise UserError(
             f'{where}.type: unknown type {name!r}; the registered ones are {choices} ({remedy})'
         )

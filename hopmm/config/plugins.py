@@ -8,7 +8,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 from hopmm.errors import UserError, first_line
-from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS, SOURCES
 
 ENTRY_POINTS = 'hopmm.plugins'
 
@@ -41,11 +41,17 @@ def import_installed_plugins() -> dict[str, str | None]:
     return faults
 
 
+def remedy_for_unknown_names(faults: Mapping[str, str | None], imported_by: str) -> str:
+    """`faults` are those of `import_installed_plugins`."""
+    broken = [f'{package} does not import: {why}' for package, why in faults.items() if why]
+    return '; '.join(broken) or f'a plugin must be installed, or in {imported_by}'
+
+
 def plugins_of(model: Any) -> dict[str, str | None]:
     """The modules that registered a model's parts or family, each with any package it is in."""
     registered = {
         part
-        for r in (MODELS, HINTS, FUSIONS, ADAPTERS, REDUCERS, LLMS)
+        for r in (MODELS, HINTS, SOURCES, FUSIONS, ADAPTERS, REDUCERS, LLMS)
         for part in r.module_dict.values()
     }
     modules = {type(part).__module__ for part in model.modules() if type(part) in registered}

@@ -96,14 +96,18 @@ class AnswerFile:
     def finish(self, answers: Mapping[int, Prediction]) -> None:
         """Writes all the answers, in the format that the file's name promises."""
         if self.path.suffix.lower() == '.json':
-            write_text(self.path, '[\n' + ',\n'.join(self._encode(answers)) + '\n]\n')
+            # In ASCII, since others' scorers call `json.load(open(path))` in any locale.
+            rows = self._encode(answers, ensure_ascii=True)
+            write_text(self.path, '[\n' + ',\n'.join(rows) + '\n]\n')
         else:
             self.rewrite(answers)
 
     def _lines(self, answers: Mapping[int, Prediction]) -> str:
         return ''.join(f'{row}\n' for row in self._encode(answers))
 
-    def _encode(self, answers: Mapping[int, Prediction]) -> Iterator[str]:
+    def _encode(
+        self, answers: Mapping[int, Prediction], ensure_ascii: bool = False
+    ) -> Iterator[str]:
         for index in sorted(answers):
             record, prediction = self.records[index], answers[index]
             row: dict[str, Any] = dict(
@@ -117,7 +121,7 @@ class AnswerFile:
                 row['probabilities'] = prediction.probabilities
             row.update(format_version=FORMAT_VERSION, model=self.model)
             row['input'] = input_of(record, self.choices[index])
-            yield json.dumps(row, ensure_ascii=False)
+            yield json.dumps(row, ensure_ascii=ensure_ascii)
 
     def _read_rows(self) -> list[dict[str, Any]]:
         try:

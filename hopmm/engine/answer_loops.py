@@ -27,6 +27,7 @@ from hopmm.engine.probes import Probe, standard_probes
 from hopmm.errors import UserError
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import notes_on_cuts
+from hopmm.evaluation.submission import read_team, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Problem, Record
 from hopmm.readers.choices import as_choices, choices_in
@@ -205,6 +206,8 @@ class QATestLoop(AnswerLoop):
         probe: Scores again with blank frames, another clip's frames, and without each hint.
         report: An HTML file to write.
         choices: See `AnswerLoop`.
+        submission: A file to write for DriveLM's leaderboard, once every row is answered.
+        team: A JSON file that says whose submission it is.
     """
 
     stage = 'test'
@@ -219,11 +222,16 @@ class QATestLoop(AnswerLoop):
         probe: bool = False,
         report: str | None = None,
         choices: bool | Sequence[str] = False,
+        submission: str | None = None,
+        team: str | None = None,
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
         if log_prob and not out_file:
             raise UserError('--log-prob adds to the predictions; name their file with --out')
+        if (submission or team) and not (submission and team and out_file):
+            raise UserError('a submission needs all of --submission, --team and --out')
+        self.submission, self.team = submission, read_team(Path(team)) if team else {}
         if (probe or report) and not self.qa_metrics:
             raise UserError('--probe and --report need a QAMetric in test_evaluator')
         hints = list(getattr(runner.bare_model, 'hints', ()))
@@ -242,6 +250,9 @@ class QATestLoop(AnswerLoop):
 
     def answer_and_score(self) -> dict[str, float]:
         answers = self.answer(Probe(), self._answer_file())
+        if self.submission:
+            texts = [answers[index].answer for index in range(len(self.records))]
+            on_main_process(write_submission, Path(self.submission), self.team, self.records, texts)
         if not self.scores:
             for note in notes_on_cuts([answer.finish_reason for answer in answers.values()]):
                 self.runner.logger.warning(note)

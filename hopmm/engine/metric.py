@@ -11,6 +11,7 @@ from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
 from hopmm.evaluation.choices import Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
+from hopmm.evaluation.llm_judge import WORKERS, optional_judge
 from hopmm.evaluation.predictions import count_cut, notes_on_cuts
 from hopmm.evaluation.tables import as_columns, probe_table, summary
 from hopmm.media import VideoSampling
@@ -25,11 +26,14 @@ class QAMetric(BaseMetric):
     """`hopmm score` as a metric of mmengine. The first process scores, and all get the numbers.
 
     They are named `accuracy`, `accuracy_low`, `accuracy_high`, `accuracy/TAG` and so on.
-    `cut_answers` counts the answers that were cut at `max_new_tokens`.
+    `cut_answers` counts the answers that were cut at `max_new_tokens`, and `drivelm_left_out` the
+    questions that DriveLM's gate left out.
 
     Args:
         metrics, judge: See `Scorer`.
         unit, block: See `Resampling`.
+        judge_url, judge_model, judge_workers, judge_cache: See `LLMJudge`. Without the first two
+            there is no judge, and nothing is sent anywhere.
     """
 
     default_prefix = ''  # mmengine warns of None
@@ -41,9 +45,14 @@ class QAMetric(BaseMetric):
         block: int = 1,
         judge: str = LINGO_JUDGE,
         prefix: str | None = None,
+        judge_url: str | None = None,
+        judge_model: str | None = None,
+        judge_workers: int = WORKERS,
+        judge_cache: str | None = None,
     ) -> None:
         super().__init__(prefix=prefix)
         self.names, self.resampling, self.judge = metrics, Resampling(unit, block), judge
+        self.llm_judge = optional_judge(judge_url, judge_model, judge_workers, judge_cache)
         self._records: Sequence[Record] = ()
         self._own_reasons: list[str | None] = []
         self._finish_reasons: list[str | None] = []
@@ -53,11 +62,16 @@ class QAMetric(BaseMetric):
         self._card: Scorecard
         self._probe_cards: dict[str, Scorecard] = {}
 
+    def scorer_for(self, records: Sequence[Record]) -> Scorer:
+        return Scorer(records, self.names, self.resampling, self.judge, self.llm_judge)
+
     def prepare(self, records: Sequence[Record]) -> None:
         """Takes the questions that are to be answered, and refuses a metric that cannot run."""
 
         def build_scorer() -> None:
-            self._scorer = Scorer(records, self.names, self.resampling, self.judge)
+            self._scorer = self.scorer_for(records)
+            if self.llm_judge:
+                self.llm_judge.check_access()
 
         self._records = records
         on_main_process(build_scorer)
@@ -97,6 +111,8 @@ class QAMetric(BaseMetric):
             scores.update(self._flatten('{}', estimates, f'/{tag}'))
         if self._card.cut_answers is not None:
             scores[self._prefixed('cut_answers')] = self._card.cut_answers
+        if drivelm := self._card.details.get('drivelm'):
+            scores[self._prefixed('drivelm_left_out')] = drivelm['left_out']
         return scores
 
     def score_probe(

@@ -2,11 +2,15 @@
 
 from hopmm.evaluation.accuracy import accuracy, is_correct
 from hopmm.evaluation.bootstrap import Estimate, Resampling
+from hopmm.evaluation.llm_judge import LLMJudge
+from hopmm.evaluation.measure import Measure
 from hopmm.evaluation.scoring import METRIC_NAMES, Scorecard, Scorer
 
 __all__ = [
     'METRIC_NAMES',
     'Estimate',
+    'LLMJudge',
+    'Measure',
     'Resampling',
     'Scorecard',
     'Scorer',

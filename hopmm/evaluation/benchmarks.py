@@ -1,10 +1,11 @@
 """What differs between the benchmarks' tables. A reader names its benchmark in `fields`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.readers import Record
+from hopmm.readers.drivelm import STAGES, score_tags
 
 
 class Protocol(NamedTuple):
@@ -20,17 +21,31 @@ _PROTOCOLS = {
     # SPICE is in DRAMA's table too, but few machines have the old Java that it needs.
     'drama': Protocol(('bleu_1', 'bleu_4', 'meteor', 'rouge_l', 'cider'), unscaled=('cider',)),
     'bddx': Protocol(('cider', 'bleu_4', 'rouge_l'), tags=('Easy', 'Medium', 'Hard')),
+    'drivelm': Protocol(('drivelm', 'accuracy'), tags=STAGES),
 }
 
 
 def protocol_of(records: Sequence[Record]) -> Protocol:
     """A mix of benchmarks has none."""
+    # Its training file has no tags. Where only some rows lack theirs, the metric names one.
+    if all(record.tag in STAGES for record in records) and any(map(score_tags, records)):
+        return _PROTOCOLS['drivelm']
     names = {_benchmark_of(record) for record in records}
     return _PROTOCOLS.get(names.pop(), Protocol()) if len(names) == 1 else Protocol()
 
 
 def is_scored(record: Record) -> bool:
     return _bddx_turn(record) != 'control'
+
+
+def only_answered(records: Sequence[Record], answered: Collection[str]) -> list[Record]:
+    """The records with these ids. Two turns that BDD-X joins stay or go together."""
+    lacking = {record.id for record in records if record.id not in answered}
+    for record in records:
+        pair = {record.id, record.follows or ''}
+        if _bddx_turn(record) == 'justification' and pair & lacking:
+            lacking |= pair
+    return [record for record in records if record.id not in lacking]
 
 
 def scored_pairs(

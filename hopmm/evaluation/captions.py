@@ -81,7 +81,8 @@ class Captions:
         """Both lengths, then the matched and all n-grams of each order."""
         bleu = import_coco('bleu.bleu_scorer')
         cooked = (bleu.cook_test(a, bleu.cook_refs(texts), 'closest') for a, texts in self._pairs())
-        return np.array([[c['testlen'], c['reflen'], *c['correct'], *c['guess']] for c in cooked])
+        counts = [[c['testlen'], c['reflen'], *c['correct'], *c['guess']] for c in cooked]
+        return np.reshape(counts, (-1, 10))
 
     def _pairs(self) -> list[tuple[str, list[str]]]:
         return list(zip(self.answers, self.references, strict=True))

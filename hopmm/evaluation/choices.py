@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from hopmm.evaluation.accuracy import is_correct, normalise
-from hopmm.evaluation.measure import Measure
+from hopmm.evaluation.measure import Measure, ratio
 from hopmm.limits import MAX_CHOICES
 from hopmm.readers import Record
 
@@ -45,7 +45,7 @@ def calibration_error(probabilities: Probabilities, references: References) -> M
             table[row, [bin_, -1]] = is_correct(answer, right) - own[answer], 1
     return Measure(
         partial(np.take, table, axis=0),
-        lambda sums: _ratio(np.abs(sums[..., :-1]).sum(axis=-1), sums[..., -1]),
+        lambda sums: ratio(np.abs(sums[..., :-1]).sum(axis=-1), sums[..., -1]),
     )
 
 
@@ -109,9 +109,5 @@ def _mean_auroc(sums: np.ndarray) -> np.ndarray:
     positives, negatives, shares = np.moveaxis(by_class, -2, 0)  # each (..., classes, bins)
     in_order = positives * (negatives.cumsum(axis=-1) - negatives) + shares * negatives
     pairs = positives.sum(axis=-1) * negatives.sum(axis=-1)
-    areas = _ratio(in_order.sum(axis=-1), pairs)
-    return _ratio(np.nansum(areas, axis=-1), (pairs > 0).sum(axis=-1))
-
-
-def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return part / np.where(whole > 0, whole, np.nan)
+    areas = ratio(in_order.sum(axis=-1), pairs)
+    return ratio(np.nansum(areas, axis=-1), (pairs > 0).sum(axis=-1))

@@ -29,6 +29,8 @@ def java_version() -> int | None:
 
 def pipe_through_java(module: Any, arguments: Sequence[str], lines: Sequence[str]) -> list[str]:
     """Runs in the folder of pycocoevalcap's `module`, and gives a line for each line."""
+    if not lines:
+        return []
     done = subprocess.run(
         ['java', '-Xmx2G', '-Dfile.encoding=UTF-8', '-Duser.language=en', *arguments],
         cwd=Path(module.__file__).parent,

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,11 @@ class Measure:
     counts: Callable[[Sequence[int]], np.ndarray]
     """(rows, k) for these rows. CIDEr's depend on which rows are scored together."""
     score: Callable[[np.ndarray], np.ndarray]
-    """From sums, (..., k), to scores, (...), on the metric's raw scale."""
+    """From sums, (..., k), to scores, (...), on the metric's raw scale. NaN is undefined."""
     is_share: bool = False
     """Whether each answer is simply right or wrong."""
+    scale: float = 100
+    """What the raw score is multiplied by when it is reported."""
 
     @classmethod
     def share(cls, correct: Sequence[bool]) -> 'Measure':
@@ -24,7 +27,9 @@ class Measure:
 
     @classmethod
     def mean(
-        cls, values: Sequence[float] | Callable[[Sequence[int]], Sequence[float]]
+        cls,
+        values: Sequence[float] | Callable[[Sequence[int]], Sequence[float]],
+        scale: float = 100,
     ) -> 'Measure':
         """For a metric that is the mean of a value for each row."""
 
@@ -32,4 +37,55 @@ class Measure:
             chosen = values(rows) if callable(values) else [values[row] for row in rows]
             return np.column_stack([chosen, np.ones(len(rows))])
 
-        return cls(counts, lambda sums: sums[..., 0] / sums[..., 1])
+        return cls(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]), scale=scale)
+
+    @classmethod
+    def combined(cls, formula: Callable[..., np.ndarray], *parts: 'Measure') -> 'Measure':
+        """A formula of the parts' raw scores, which are then resampled together."""
+        ends = np.cumsum([part.counts([0]).shape[1] for part in parts])
+
+        def score(sums: np.ndarray) -> np.ndarray:
+            pieces = np.split(sums, ends[:-1], axis=-1)
+            return formula(*(part.score(x) for part, x in zip(parts, pieces, strict=True)))
+
+        return cls(lambda rows: np.hstack([part.counts(rows) for part in parts]), score)
+
+    def on_rows(self, members: Sequence[int]) -> 'Measure':
+        """This measure within a larger table, whose rows `members` are its rows 0, 1, 2, ..."""
+        own_row = {row: index for index, row in enumerate(members)}
+
+        def counts(rows: Sequence[int]) -> np.ndarray:
+            own = self.counts([own_row[row] for row in rows if row in own_row])
+            table = np.zeros((len(rows), own.shape[1]))
+            table[[row in own_row for row in rows]] = own
+            return table
+
+        return replace(self, counts=counts)
+
+    def raw_score(self, rows: Sequence[int]) -> float:
+        return float(self.score(self.counts(rows).sum(axis=0)))
+
+
+class Verdicts(NamedTuple):
+    """What the report says of each answer."""
+
+    rule: str
+    correct: Sequence[bool | None]
+    """None for an answer that the rule calls neither right nor wrong."""
+    remarks: Sequence[str] = ()
+
+
+@dataclass
+class Measurement:
+    """All that one metric adds to a scorecard."""
+
+    measures: dict[str, Measure]
+    notes: list[str] = field(default_factory=list)
+    verdicts: Verdicts | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    """Top-level keys for the scores' JSON."""
+
+
+def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """NaN where the whole is 0."""
+    return part / np.where(whole > 0, whole, np.nan)

@@ -47,6 +47,7 @@ def read_predictions(
     table: str | None = None,
     encoding: str | None = None,
     needs_probabilities: bool = False,
+    allow_unknown: bool = False,
 ) -> Predictions:
     """The answer to each record, and any notes. Rows that repeat an id and agree count once.
 
@@ -54,6 +55,7 @@ def read_predictions(
         table: The references' name. Of answers to mixed tables, those with the id `TABLE/id` count.
         needs_probabilities: Makes missing or unreadable ones an error. Others' files may have
             columns of the same names, so otherwise unreadable ones are left out with a note.
+        allow_unknown: Answers whose ids the records lack are left out with a note.
     """
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
@@ -70,6 +72,9 @@ def read_predictions(
     if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
         notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')
         rows = own
+    if allow_unknown and (unknown := {name for name, *_ in rows} - questions.keys()):
+        notes.append(f'{len(unknown)} answers to other ids are not scored: {some_of(unknown)}')
+        rows = [row for row in rows if row[0] not in unknown]
     for name, answer, question, finish_reason, probabilities in rows:
         chances[name] = chances.get(name) or probabilities
         reasons[name] = reasons.get(name) or finish_reason
@@ -86,7 +91,8 @@ def read_predictions(
     if found := [
         f'{len(ids)} {kind}: {some_of(ids, _LISTED)}' for kind, ids in faults.items() if ids
     ]:
-        raise UserError(f'{path}: {"; ".join(found)}')
+        remedy = '' if conflicting else '; --shared-ids scores only the ids that both files have'
+        raise UserError(f'{path}: {"; ".join(found)}{remedy}')
     if reworded:
         notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
     finish_reasons = [reasons.get(record.id) for record in records]

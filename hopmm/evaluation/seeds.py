@@ -1,6 +1,7 @@
 """Intervals over both the test's units and the training seeds."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from math import hypot
 from statistics import stdev
 
@@ -39,15 +40,9 @@ def estimate_over_seeds(
 
 
 def scores_by_seed(measures: Sequence[Measure], rows: Sequence[int], scale: float) -> np.ndarray:
-    return scale * np.array([each.score(each.counts(rows).sum(axis=0)) for each in measures])
+    return scale * np.array([each.raw_score(rows) for each in measures])
 
 
 def _mean(measures: Sequence[Measure]) -> Measure:
-    def score(sums: np.ndarray) -> np.ndarray:
-        parts = np.split(sums, len(measures), axis=-1)
-        return np.mean([each.score(x) for each, x in zip(measures, parts, strict=True)], axis=0)
-
-    def counts(rows: Sequence[int]) -> np.ndarray:
-        return np.hstack([each.counts(rows) for each in measures])
-
-    return Measure(counts, score, measures[0].is_share)
+    mean = Measure.combined(lambda *scores: np.mean(scores, axis=0), *measures)
+    return replace(mean, is_share=measures[0].is_share)

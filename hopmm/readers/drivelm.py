@@ -1,19 +1,30 @@
 """DriveLM-nuScenes: scenes, their key frames of six cameras, and questions by stage."""
 
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
-from hopmm.readers.values import as_list, as_text
+from hopmm.readers.values import as_list, as_text, spelt_list
 from hopmm.rows import Row
 
 EMPTY_QUESTION = 'empty_question'
 """A field, so that the row is still read once it is converted to a table."""
 
 CAMERAS = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
+STAGES = ('perception', 'prediction', 'planning', 'behavior')
+
+
+class ScoreTag(IntEnum):
+    """The numbers in a question's `tag` list: the parts of the score that it counts for."""
+
+    ACCURACY = 0
+    JUDGE = 1
+    LANGUAGE = 2
+    MATCH = 3
 
 
 def read_drivelm(source: Source) -> Entries:
@@ -32,6 +43,18 @@ def keep_empty_question(source: Source, record: Record) -> Record:
     """The validation file has one, and a submission must have every id."""
     source.notes['empty questions, which keep their ids and get an empty answer'] += 1
     return record._replace(question='', fields={**record.fields, EMPTY_QUESTION: True})
+
+
+def score_tags(record: Record) -> list[ScoreTag]:
+    """Empty unless it is a question of DriveLM's with a valid list."""
+    cell = record.fields.get('tag', record.fields.get('source_tag'))  # as a converted table has it
+    numbers = spelt_list(cell) or as_list(cell)
+    is_valid = all(type(number) is int and 0 <= number < len(ScoreTag) for number in numbers)
+    return list(map(ScoreTag, numbers)) if is_valid and record.tag in STAGES else []
+
+
+def is_opening_question(record: Record) -> bool:
+    return record.id.endswith('_0')
 
 
 def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> Entries:
@@ -59,8 +82,9 @@ def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> E
 
 
 def _pairs(stages: Mapping[str, Any]) -> Iterator[tuple[str, Mapping]]:
-    for stage, pairs in stages.items():
-        for pair in as_list(pairs):
+    """In the order by which the challenge numbers them, even if the file's keys were sorted."""
+    for stage in dict.fromkeys([*STAGES, *stages]):
+        for pair in as_list(stages.get(stage)):
             yield stage, pair if isinstance(pair, Mapping) else {}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from hopmm.config.components import build
@@ -24,7 +25,7 @@ ALL = 'all'
 
 @dataclass(frozen=True)
 class Result:
-    """Of one variant, by one metric, on all the test rows or on those that are shown apart."""
+    """Of one variant, by one metric: on all the test rows, those shown apart, or one tag's."""
 
     variant: Variant
     rows: str
@@ -35,6 +36,8 @@ class Result:
     score: Estimate | None
     difference: Estimate | None
     """From the reference, over the seeds that both have finished."""
+    tag: str | None = None
+    """Set if its rows are one tag's, and `apart` does not name that tag."""
 
 
 def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
@@ -51,8 +54,7 @@ def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
     for name, rows in _groups(plan, records).items():
         if not rows:
             raise UserError(f'{plan.file}: `apart` names {name}, which no test row has')
-    metric = build(METRICS, first.test_evaluator, 'test_evaluator')
-    return Scorer(records, metric.names, metric.resampling, metric.judge)
+    return build(METRICS, first.test_evaluator, 'test_evaluator').scorer_for(records)
 
 
 def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Result], list[str]]:
@@ -71,17 +73,26 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
         return [], []
     shares = {run.variant.name: run.cfg.train_dataloader.dataset.get('share', 1) for run in runs}
     results = []
-    for group, rows in _groups(plan, card.records).items():
-        for metric in card.measures:
-            for variant in plan.variants:
-                reference = {} if variant.name == plan.reference else cards[plan.reference]
-                figures = _figures(cards[variant.name], reference, metric, rows)
-                results.append(Result(variant, group, metric, shares[variant.name], *figures))
+    groups = _groups(plan, card.records)
+    tags = {record.tag for record in card.records}
+    tag_of = {f'tag {t}': t for t in card.rows_by_tag if t in tags and f'tag {t}' not in groups}
+    groups |= {group: card.rows_by_tag[tag] for group, tag in tag_of.items()}
+    for (group, rows), metric, variant in product(groups.items(), card.measures, plan.variants):
+        reference = {} if variant.name == plan.reference else cards[plan.reference]
+        figures = _figures(cards[variant.name], reference, metric, rows)
+        share, tag = shares[variant.name], tag_of.get(group)
+        results.append(Result(variant, group, metric, share, *figures, tag))
     for variant in plan.variants:
         if variant.paper and not variant.paper.keys() & card.measures.keys():
             notes.append(f'{variant.name}: `paper` has none of {", ".join(card.measures)}')
+    # Some notes, such as how many questions DriveLM's gate left out, differ between the runs.
+    finished = {
+        str(r): cards[r.variant.name][r.seed] for r in runs if r.seed in cards[r.variant.name]
+    }
     head, *others = footnotes(card)
-    return results, [f'{head}, and over the seeds where there are several', *others, *notes]
+    common = [note for note in others if all(note in each.notes for each in finished.values())]
+    own = [f'{run}: {n}' for run, each in finished.items() for n in each.notes if n not in common]
+    return results, [f'{head}, and over the seeds where there are several', *common, *own, *notes]
 
 
 def _test_of(run: Run) -> dict[str, Any]:
@@ -95,7 +106,7 @@ def _figures(
     if not cards:
         return {}, None, None
     card = next(iter(cards.values()))
-    scale = 1 if metric in card.protocol.unscaled else 100
+    scale = card.scale_of(metric)
     own = {seed: each.measures[metric] for seed, each in cards.items()}
     by_seed = dict(zip(own, scores_by_seed(list(own.values()), rows, scale).tolist(), strict=True))
     score = estimate_over_seeds(list(own.values()), rows, card.units, scale)

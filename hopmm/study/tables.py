@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from math import isnan, nan
 
 from hopmm.evaluation import Estimate
 from hopmm.evaluation.tables import Table
@@ -54,30 +55,48 @@ def as_csv(results: Sequence[Result]) -> str:
     head = ['variant', 'control', 'share', 'rows', 'metric', 'seeds', 'score', 'low', 'high']
     writer.writerow([*head, 'difference', 'difference_low', 'difference_high', 'paper'])
     for each in results:
-        variant, none = each.variant, [None] * 3
+        variant = each.variant
         row = [variant.name, variant.is_control, each.share, each.rows, each.metric]
-        figures = [len(each.by_seed), *(each.score or none), *(each.difference or none)]
+        figures = [len(each.by_seed), *_cells(each.score), *_cells(each.difference)]
         writer.writerow([*row, *figures, _paper_of(each)])
     return text.getvalue()
 
 
 def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
-    for (rows, metric), members in groupby(results, lambda each: (each.rows, each.metric)):
+    untagged = (each for each in results if each.tag is None)
+    for (rows, metric), members in groupby(untagged, lambda each: (each.rows, each.metric)):
         table = [['Variant', 'Score', f'Minus {reference}', 'Each seed', "The paper's"]]
         for each in members:
-            seeds = (each.by_seed.get(seed) for seed in each.variant.seeds)
+            seeds = (each.by_seed.get(seed, nan) for seed in each.variant.seeds)
             table.append(
                 [
                     label_of(each.variant),
                     _spelt(each.score, '') or 'not finished',
                     _spelt(each.difference, '+'),
-                    ', '.join('-' if score is None else f'{score:.1f}' for score in seeds),
+                    ', '.join('-' if isnan(score) else f'{score:.1f}' for score in seeds),
                     str(_paper_of(each) or ''),
                 ]
             )
         has_paper = any(row[-1] for row in table[1:])
         title = metric if rows == ALL else f'{metric}, {rows}'
         yield title, [row if has_paper else row[:-1] for row in table]
+    yield from _tables_by_tag(results, reference)
+
+
+def _tables_by_tag(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
+    """One for each metric, with the tags on which it is defined."""
+    tables: dict[str, Table] = {each.metric: [] for each in results}
+    for each in results:
+        if each.tag and each.score and each.score.defined_value is not None:
+            figures = [_spelt(each.score, ''), _spelt(each.difference, '+')]
+            tables[each.metric].append([each.tag, label_of(each.variant), *figures])
+    for metric, rows in tables.items():
+        if rows:
+            yield f'{metric}, by tag', [['Tag', 'Variant', 'Score', f'Minus {reference}'], *rows]
+
+
+def _cells(estimate: Estimate | None) -> list[float | None]:
+    return [estimate.defined_value, estimate.low, estimate.high] if estimate else [None] * 3
 
 
 def _paper_of(result: Result) -> float | None:
@@ -88,4 +107,6 @@ def _spelt(estimate: Estimate | None, sign: str) -> str:
     if estimate is None:
         return ''
     value, low, high = estimate
+    if isnan(value):
+        return '-'
     return f'{value:{sign}.1f}' + ('' if low is None else f' [{low:.1f}, {high:.1f}]')

@@ -9,6 +9,8 @@ from hopmm.evaluation.tables import footnotes, probe_table, score_table
 from hopmm.media import VideoSampling
 from hopmm.visualization.pages import thumbnails_of, write_page
 
+_VERDICTS = {True: 'right', False: 'wrong', None: ''}
+
 
 def write_report(
     path: Path,
@@ -17,15 +19,18 @@ def write_report(
     probes: Mapping[str, Scorecard] | None = None,
 ) -> None:
     rows = defaultdict(list)
-    for record, answer, correct in zip(card.records, card.answers, card.correct, strict=True):
-        rows[record.footage].append({'record': record, 'answer': answer, 'correct': correct})
+    for row, record in enumerate(card.records):
+        verdict, remark = _VERDICTS[card.correct[row]], card.remarks[row] if card.remarks else ''
+        rows[record.footage].append(
+            dict(record=record, answer=card.answers[row], verdict=verdict, remark=remark)
+        )
     write_page(
         path,
         'report.html',
         tables=[score_table(card), *([probe_table(card, probes)] if probes else [])],
         notes=footnotes(card),
-        wrong=len(card.correct) - sum(card.correct),
-        rule='Lingo-Judge' if 'lingo_judge' in card.measures else 'exact match',
+        wrong=card.correct.count(False),
+        rule=card.rule,
         clips=(
             {'rows': members, **thumbnails_of(footage, sampling or VideoSampling())}
             for footage, members in rows.items()

@@ -16,6 +16,7 @@ from hopmm.cli import main
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.registry import QA_METRICS
 from hopmm.study import workers
 from hopmm.study.plan import read_plan
 from hopmm.study.runs import plan_runs, with_inputs
@@ -73,6 +74,23 @@ def started(monkeypatch):
     return commands
 
 
+def test_a_study_takes_a_plugins_metric_and_a_judge(study, started, endpoint, monkeypatch):
+    def lights(answers, records):
+        return [0.25 if record.tag == 'light' else None for record in records]
+
+    monkeypatch.setitem(QA_METRICS.module_dict, 'lights', lights)
+    evaluator = dict(metrics=['lights', 'llm_judge'], judge_cache='marks')
+    evaluator |= dict(judge_url=endpoint.url, judge_model='m')
+    variants = {'a': dict(config='smolvlm-256m_camvid', test_evaluator=evaluator)}
+    report = run_study(study(f'seeds = [0]\nvariants = {variants}'), tiny=True).markdown
+    assert '### lights\n' in report and '| a | 25.0 [25.0, 25.0] |' in report
+    by_tag = report.split('### lights, by tag')[1].split('###')[0]
+    assert '| light | a | 25.0' in by_tag and '| car |' not in by_tag
+    assert '| car | a | 50.0' in report and 'the judge is m at' in report
+    assert len(endpoint.cases) == len(set(map(str, endpoint.cases)))  # nothing was asked twice
+    assert 'nan' not in Path('work_dirs/mine_tiny/results.csv').read_text()
+
+
 def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, capsys):
     file, folder = study(TWO), Path('work_dirs/mine_tiny')
     assert 'not finished' in output_of(capsys, 'study', file, '--tiny', '--only', 'Base')
@@ -95,12 +113,19 @@ def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, c
     assert len(started) == 8 and printed == (folder / 'results.md').read_text()
     with (folder / 'results.csv').open() as table:
         rows = [(r['rows'], r['score'], r['difference'], r['paper']) for r in csv.DictReader(table)]
-    assert rows == [
+    assert rows[:4] == [
         ('all', '37.5', '', ''),
         ('all', '75.0', '50.0', '12.5'),
         ('drive 0006R0', '25.0', '', ''),
         ('drive 0006R0', '50.0', '50.0', ''),
     ]
+    # Each scene asks about a car, a pedestrian and a light, in that order.
+    assert rows[4:] == [
+        (f'tag {tag}', *figures, '')
+        for tag in ('car', 'light', 'pedestrian')
+        for figures in (('37.5', ''), ('75.0', '50.0'))
+    ]
+    assert '### accuracy, by tag' in printed and '| light | Base | 37.5 [' in printed
     assert r'| Half \| 50% \& \$x\$ (control) | 75.0 [' in printed and '| 75.0, - |' in printed
     assert r'Half \textbar{} 50\% \& \$x\$ (control) & 75.0' in (folder / 'results.tex').read_text()
     assert all((folder / f'{name}.png').stat().st_size for name in ('scores', 'shares'))

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from hopmm.readers import read_records
 from tests.helpers import error_of, output_of, read_rows, run_program, write_rows
+from tests.layouts import write_drivegpt4, write_lingoqa
 from tests.pretrained import real_data
 
 
@@ -35,6 +37,7 @@ def test_ids_that_do_not_line_up_are_listed(right, score, capsys):
     assert '1 ids with conflicting answers: toy-0000-pedestrian' in message
     assert '1 ids that the references lack: stray' in message
     assert message.endswith('as wrong): toy-0000-car, toy-0000-light')
+    assert '--shared-ids' in error_of(capsys, *score(right[1:]))
     result = json.loads(output_of(capsys, *score(right[3:]), '--allow-missing', '--json'))
     assert (result['samples'], result['metrics']['accuracy']['value']) == (12, 75)
 
@@ -93,3 +96,45 @@ def test_cut_answers_are_counted_beside_the_scores(right, score, capsys):
     assert json.loads(output_of(capsys, *score(right * 2), '--json'))['cut_answers'] == 3
     note = '3 of 12 answers were cut at max_new_tokens, and 2 do not say how they ended'
     assert note in output_of(capsys, *score(right))
+
+
+def test_shared_ids_are_the_official_scorers_inner_join(tmp_path, capsys):
+    write_lingoqa(table := tmp_path / 'val.parquet')
+    records = read_records(table)
+    rows = [
+        dict(question_id=r.fields['question_id'], segment_id=r.clip, answer=r.references[0])
+        for r in records
+    ]
+    stray = {**rows[0], 'segment_id': 'f' * 32}
+    a = write_rows(tmp_path / 'a.jsonl', [*rows[:3], {**rows[3], 'answer': 'x'}, stray])
+    b = write_rows(tmp_path / 'b.jsonl', rows[2:])
+    options = ['--references', table, '--metrics', 'accuracy', '--shared-ids']
+    result = json.loads(output_of(capsys, 'score', a, *options, '--json'))
+    assert (result['shared_ids'], result['metrics']['accuracy']['value']) == (4, 75)
+    printed = output_of(capsys, 'score', a, *options)
+    assert "only the 4 shared ids are scored, of the references' 6" in printed
+    assert '1 answers to other ids are not scored' in printed
+    result = json.loads(output_of(capsys, 'compare', a, b, *options, '--json'))
+    assert (result['samples'], result['a'], result['b']) == (2, 50, 100)
+    assert 'give one' in error_of(capsys, 'score', a, *options, '--allow-missing')
+    assert 'shares no id' in error_of(capsys, 'score', write_rows(a, [stray]), *options)
+
+
+def test_shared_ids_never_score_half_of_a_bddx_pair(tmp_path, capsys):
+    table = write_drivegpt4(tmp_path)
+    rows = [dict(id=r.id, answer=r.references[0]) for r in read_records(table)]
+    options = ['--references', table, '--metrics', 'accuracy', '--shared-ids', '--json']
+
+    def samples(rows):
+        file = write_rows(tmp_path / 'p.jsonl', rows)
+        return json.loads(output_of(capsys, 'score', file, *options))['samples']
+
+    assert samples(rows[1:]) == samples([rows[0], *rows[2:]]) == samples(rows) - 1
+
+
+def test_exact_match_on_sentences_gets_a_note(right, score, capsys):
+    assert 'exact match' not in output_of(capsys, *score(right))
+    for row in right[:7]:
+        row['answer'] = 'Yes, there is a car ahead.'
+    assert 'the wrong metric for sentences, and 7 of 12' in output_of(capsys, *score(right))
+    assert 'exact match' not in output_of(capsys, *score(right), '--metrics', 'rouge_l')

@@ -1,0 +1,28 @@
+"""The arguments that name an LLM judge."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+
+def add_judge_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        'LLM judge', 'For llm_judge and drivelm. The key is $OPENAI_API_KEY, if one is needed.'
+    )
+    group.add_argument(
+        '--judge-url',
+        metavar='URL',
+        help='an OpenAI-compatible API, as in http://127.0.0.1:8000/v1; the answers are sent there',
+    )
+    group.add_argument('--judge-model', metavar='NAME', help="the judge's name at that address")
+    group.add_argument(
+        '--judge-workers', type=int, metavar='N', help='requests at once (default: 8)'
+    )
+    group.add_argument(
+        '--judge-cache', metavar='DIR', help='where marks are kept (default: ~/.cache/hopmm)'
+    )
+
+
+def judge_options(args: Namespace) -> dict[str, Any]:
+    """Those that were given, under `QAMetric`'s names."""
+    keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
+    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}

@@ -1,0 +1,52 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hopmm.evaluation.captions import Captions
+from hopmm.evaluation.choices import Probabilities
+from hopmm.evaluation.java import java_version
+from hopmm.evaluation.tokenizing import lacks_word_spaces, tokenize_with_java, tokenize_with_python
+from hopmm.readers import Record
+
+
+@dataclass
+class Answers:
+    """One model's answers beside their records, which is what every metric reads."""
+
+    records: Sequence[Record]
+    given: Sequence[str | None]
+    """None is a missing answer, which is wrong whatever a judge would say."""
+    probabilities: Probabilities = ()
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return [text or '' for text in self.given]
+
+    @cached_property
+    def references(self) -> list[Sequence[str]]:
+        return [record.references for record in self.records]
+
+    @cached_property
+    def captions(self) -> Captions:
+        tokenize = tokenize_with_java if java_version() else tokenize_with_python
+        return Captions(self.texts, self.references, tokenize)
+
+    @cached_property
+    def notes_on_captions(self) -> list[str]:
+        notes = []
+        if java_version() is None:
+            notes.append('no Java: a Python tokenizer stood in, so scores may differ slightly')
+        rows = zip(self.texts, self.references, strict=True)
+        if unspaced := sum(any(map(lacks_word_spaces, (text, *own))) for text, own in rows):
+            notes.append(
+                f'caption metrics need spaces between words, and {unspaced} of {len(self.texts)} '
+                'samples have text without them; segment the answers and the references'
+            )
+        return notes
+
+    def select(self, rows: Sequence[int]) -> 'Answers':
+        """These rows, without their probabilities."""
+        return Answers([self.records[row] for row in rows], [self.given[row] for row in rows])
+
+    def unless_missing(self, correct: Sequence[bool]) -> list[bool]:
+        return [text is not None and right for text, right in zip(self.given, correct, strict=True)]

@@ -1,0 +1,178 @@
+"""The score of DriveLM's challenge, by the rule of its official script."""
+
+import re
+from collections.abc import Sequence
+from math import isnan
+from typing import NamedTuple
+
+import numpy as np
+
+from hopmm.errors import UserError
+from hopmm.evaluation.answers import Answers
+from hopmm.evaluation.llm_judge import PASS_MARK, LLMJudge
+from hopmm.evaluation.measure import Measure, Measurement, Verdicts
+from hopmm.readers import Record
+from hopmm.readers.drivelm import ScoreTag, is_opening_question, score_tags
+
+Point = tuple[float, float]
+
+_MATCH_DISTANCE = 16  # in pixels, by the L1 norm
+_EPSILON = 1e-8
+
+
+class PointMatch(NamedTuple):
+    matched: list[Point]
+    """The true points that a predicted one took."""
+    f1: float
+
+
+def require_drivelm_tags(records: Sequence[Record]) -> None:
+    for record in records:
+        if not score_tags(record):
+            raise UserError(
+                f'{record.origin}: drivelm needs each question\'s "tag", a list of 0, 1, 2 or 3, '
+                "as in the challenge's test_eval.json; or name other metrics"
+            )
+
+
+def points_in(text: str) -> list[Point]:
+    """Its numbers with a decimal point, in pairs. An odd last one is dropped."""
+    numbers = [float(number) for number in re.findall(r'(?<!\d)\d+\.\d+', text)]
+    return list(zip(numbers[::2], numbers[1::2], strict=False))
+
+
+def match_points(answer: str, reference: str) -> PointMatch:
+    """Each predicted point in turn takes the nearest unused true one, if that is near enough."""
+    predicted, unused, matched = points_in(answer), points_in(reference), []
+    for x, y in predicted:
+        distances = [abs(x - true_x) + abs(y - true_y) for true_x, true_y in unused]
+        if distances and min(distances) < _MATCH_DISTANCE:
+            matched.append(unused.pop(distances.index(min(distances))))
+    precision = len(matched) / (len(predicted) + _EPSILON)
+    recall = len(matched) / (len(matched) + len(unused) + _EPSILON)
+    return PointMatch(matched, 2 * precision * recall / (precision + recall + _EPSILON))
+
+
+def passes_gate(answers: Answers) -> list[bool]:
+    """A question counts only if its frame's opening answer found every object that it names."""
+    known = {
+        _frame_of(record): match_points(text, record.references[0]).matched
+        for record, text in zip(answers.records, answers.texts, strict=True)
+        if is_opening_question(record)
+    }
+    return [
+        is_opening_question(record)
+        or all(point in known.get(_frame_of(record), ()) for point in points_in(record.question))
+        for record in answers.records
+    ]
+
+
+def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
+    """The final score and its four parts. Without a judge, only the parts that need none."""
+    counted = passes_gate(answers)
+    tags = [
+        score_tags(r) if passes else () for r, passes in zip(answers.records, counted, strict=True)
+    ]
+    rows = {tag: [row for row, own in enumerate(tags) if tag in own] for tag in ScoreTag}
+    texts, references = answers.texts, answers.references
+
+    exact = {row: texts[row] in references[row] for row in rows[ScoreTag.ACCURACY]}
+    accuracy = Measure.share(list(exact.values())).on_rows(list(exact))
+    f1s = {row: match_points(texts[row], references[row][0]).f1 for row in rows[ScoreTag.MATCH]}
+    f1 = _mean_over(f1s)
+    descriptions = answers.select(rows[ScoreTag.LANGUAGE])
+    captions = _caption_measures(descriptions, rows[ScoreTag.LANGUAGE])
+    language = Measure.combined(_language_score, *captions.values())
+
+    marks: dict[int, float] = {}
+    if judge is None:
+        result = Measurement(
+            {'drivelm_accuracy': accuracy, 'drivelm_language': language, 'drivelm_f1': f1},
+            [
+                'drivelm: no final score without a judge, so give --judge-url and --judge-model; '
+                'drivelm_f1 is the half of the match part that needs none'
+            ],
+        )
+    else:
+        judged_rows = sorted({*rows[ScoreTag.JUDGE], *rows[ScoreTag.MATCH]})
+        judged = answers.select(judged_rows)
+        given = judge.mark(judged.records, judged.given, with_question=False)
+        marks = dict(zip(judged_rows, given.values, strict=True))
+        mean_mark = {
+            tag: _mean_over({row: marks[row] / 100 for row in rows[tag]})
+            for tag in (ScoreTag.JUDGE, ScoreTag.MATCH)
+        }
+        match = Measure.combined(lambda a, b: (a + b) / 2, f1, mean_mark[ScoreTag.MATCH])
+        parts = {
+            'drivelm_accuracy': accuracy,
+            'drivelm_judge': mean_mark[ScoreTag.JUDGE],
+            'drivelm_language': language,
+            'drivelm_match': match,
+        }
+        note = "drivelm: the leaderboard has another judge's prompt, and so other marks"
+        final = Measure.combined(_final_score, *parts.values())
+        result = Measurement({'drivelm': final, **parts}, [given.note, note], None, given.details)
+
+    scores = {name: m.raw_score(range(len(texts))) for name, m in {**captions, 'f1': f1}.items()}
+    raw = {name: None if isnan(score) else score for name, score in scores.items()}
+    result.details['drivelm'] = {'left_out': counted.count(False), 'raw': raw}
+    result.notes += [
+        *_notes_on_gate(answers.records, counted, rows),
+        *descriptions.notes_on_captions,
+    ]
+    result.verdicts = _verdicts(counted, exact, marks)
+    return result
+
+
+def _final_score(
+    accuracy: np.ndarray, judge: np.ndarray, language: np.ndarray, match: np.ndarray
+) -> np.ndarray:
+    return 0.4 * judge + 0.2 * (language + match + accuracy)
+
+
+def _language_score(*scores: np.ndarray) -> np.ndarray:
+    *bleus, rouge_l, cider = scores
+    return (np.mean(bleus, axis=0) + rouge_l + cider / 10) / 3
+
+
+def _caption_measures(descriptions: Answers, rows: Sequence[int]) -> dict[str, Measure]:
+    captions = descriptions.captions
+    measures = {f'bleu_{order}': captions.bleu(order) for order in (1, 2, 3, 4)}
+    measures |= {'rouge_l': captions.rouge_l(), 'cider': captions.cider()}
+    return {name: measure.on_rows(rows) for name, measure in measures.items()}
+
+
+def _mean_over(values: dict[int, float]) -> Measure:
+    return Measure.mean(list(values.values())).on_rows(list(values))
+
+
+def _notes_on_gate(
+    records: Sequence[Record], counted: list[bool], rows: dict[ScoreTag, list[int]]
+) -> list[str]:
+    notes = [
+        f'drivelm: {counted.count(False)} of {len(counted)} questions are left out, since they '
+        "name an object that their frame's opening answer did not locate"
+    ]
+    opened = {_frame_of(record) for record in records if is_opening_question(record)}
+    if unopened := set(map(_frame_of, records)) - opened:
+        notes.append(f'drivelm: {len(unopened)} frames lack their opening question, with id ..._0')
+    return notes + [
+        f'drivelm: no question counts for the {tag.name.lower()} part, so there is no final score'
+        for tag, members in rows.items()
+        if not members
+    ]
+
+
+def _verdicts(counted: list[bool], exact: dict[int, bool], marks: dict[int, float]) -> Verdicts:
+    correct = {row: mark >= PASS_MARK for row, mark in marks.items()} | exact
+    remarks = [
+        'left out' if not passes else f'mark {marks[row]:g}' if row in marks else ''
+        for row, passes in enumerate(counted)
+    ]
+    rule = "DriveLM's exact match" + f", or by a judge's mark under {PASS_MARK}" * bool(marks)
+    return Verdicts(rule, list(map(correct.get, range(len(counted)))), remarks)
+
+
+def _frame_of(record: Record) -> str:
+    """A question's id is SCENE_FRAME_N."""
+    return record.id.rpartition('_')[0]

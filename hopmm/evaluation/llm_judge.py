@@ -1,0 +1,204 @@
+"""An LLM behind an OpenAI-compatible endpoint, which marks answers against their references."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from tqdm import tqdm
+
+from hopmm.errors import UserError, require_positive_int
+from hopmm.evaluation.judge_cache import Mark, MarkCache, open_marks
+from hopmm.evaluation.judge_prompt import REMINDER, judge_prompt, parse_mark
+from hopmm.extras import import_extra
+from hopmm.readers import Record
+
+API_KEY = 'OPENAI_API_KEY'
+PASS_MARK = 50
+"""From which the report calls an answer right. No score depends on it."""
+WORKERS = 8
+
+_ASKS = 3
+_RETRIES = 5
+_TIMEOUT_SECONDS = 120
+
+
+class Marks(NamedTuple):
+    values: list[float]
+    """From 0 to 100, for each answer."""
+    model: str
+    urls: list[str]
+    """Where they came from. A stored mark may be from another endpoint than today's."""
+
+    @property
+    def note(self) -> str:
+        return f'the judge is {self.model} at {" and at ".join(self.urls)}'
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {'judge': {'model': self.model, 'urls': self.urls}}
+
+
+class LLMJudge:
+    """Marks answers from 0 to 100, and never asks twice for a mark that it has been given.
+
+    The key, if the endpoint needs one, is `$OPENAI_API_KEY`.
+
+    Args:
+        url: The API's base, such as `http://127.0.0.1:8000/v1`.
+        model: The judge's name there. Marks are stored under it.
+        workers: How many requests run at once.
+        cache: The folder of the stored marks. By default the user's cache folder.
+    """
+
+    def __init__(
+        self, url: str, model: str, workers: int = WORKERS, cache: str | os.PathLike | None = None
+    ) -> None:
+        if not (url and model):
+            raise UserError(
+                'a judge needs both --judge-url and --judge-model, or judge_url and judge_model'
+            )
+        require_positive_int('judge_workers', workers)
+        self.url, self.model, self.workers = _without_credentials(url), str(model), workers
+        self._openai = import_extra('openai', 'judge', 'an LLM judge')
+        platformdirs = import_extra('platformdirs', 'judge', 'an LLM judge')
+        self.cache = Path(cache or platformdirs.user_cache_path('hopmm')).expanduser()
+        self._key = os.environ.get(API_KEY, '').strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f'{API_KEY} has a character that no key has; copy the key again')
+        self._client = self._openai.OpenAI(
+            base_url=url,
+            api_key=self._key or 'none',
+            max_retries=_RETRIES,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        self._sampling: dict[str, float] = {'temperature': 0}
+
+    def check_access(self) -> None:
+        """Finds a wrong address, key or cache folder before a long run, and asks for no mark."""
+        with open_marks(self.cache, self.model):
+            pass
+        try:
+            self._client.with_options(max_retries=1).models.with_raw_response.list()
+        except (self._openai.APIConnectionError, self._openai.AuthenticationError) as error:
+            raise UserError(self._describe(error)) from None
+        except self._openai.APIStatusError:
+            pass  # not every endpoint lists its models
+
+    def mark(
+        self, records: Sequence[Record], answers: Sequence[str | None], with_question: bool = True
+    ) -> Marks:
+        """A missing answer, None, gets 0 without a request. Any other failure names its row."""
+        prompts = {
+            row: judge_prompt(record.question if with_question else None, record.references, answer)
+            for row, (record, answer) in enumerate(zip(records, answers, strict=True))
+            if answer is not None
+        }
+        with open_marks(self.cache, self.model) as cache:
+            lacking: dict[str, Record] = {}
+            for row, prompt in prompts.items():
+                if cache.get(prompt) is None:
+                    lacking.setdefault(prompt, records[row])
+            if lacking:
+                self._ask_all(lacking, cache)
+            marks = {row: mark for row, prompt in prompts.items() if (mark := cache.get(prompt))}
+        values = [marks[row].value if row in prompts else 0.0 for row in range(len(records))]
+        return Marks(values, self.model, sorted({m.url for m in marks.values()}) or [self.url])
+
+    def _ask_all(self, prompts: Mapping[str, Record], cache: MarkCache) -> None:
+        """After a failure no request starts, and the marks of those under way are still kept."""
+        failures: list[str] = []
+        stopped = Event()
+
+        def ask(prompt: str) -> tuple[str, float | None]:
+            try:
+                return prompt, None if stopped.is_set() else self._ask(prompt)
+            except UserError as error:
+                stopped.set()
+                failures.append(f'{prompts[prompt].origin} (id {prompts[prompt].id}): {error}')
+                return prompt, None
+
+        # Unlike an executor's, this pool's threads are daemons, so Ctrl-C waits for no request.
+        with (
+            ThreadPool(min(self.workers, len(prompts))) as pool,
+            tqdm(total=len(prompts), desc='Judging', unit='answer', disable=None) as progress,
+        ):
+            replies: Iterator[tuple[str, float | None]] = pool.imap_unordered(ask, prompts)
+            for prompt, value in replies:
+                if value is not None:
+                    cache.put(prompt, Mark(value, self.url))
+                    progress.update()
+        if failures:
+            raise UserError(f'{failures[0]}; the marks so far are kept')
+
+    def _ask(self, prompt: str) -> float:
+        for attempt in range(_ASKS):
+            # At temperature 0, the same prompt would get the same reply.
+            reply, is_whole = self._complete(prompt + REMINDER * attempt)
+            if is_whole and (value := parse_mark(reply)) is not None:
+                return value
+        last = 'reply was' if is_whole else 'reply was cut short or no chat completion:'
+        raise UserError(
+            f'the judge {self.model} gave no mark from 0 to 100 in {_ASKS} tries; '
+            f'its last {last} {self._without_key(reply)!r:.200}'
+        )
+
+    def _complete(self, prompt: str) -> tuple[str, bool]:
+        """The reply, and whether it is a whole one: 100 may be cut to 10."""
+        sampling = self._sampling
+        try:
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self.model, messages=[{'role': 'user', 'content': prompt}], **sampling
+            )
+        except self._openai.APIError as error:
+            if sampling and error.param == 'temperature':  # reasoning models take only their own
+                self._sampling = {}
+                return self._complete(prompt)
+            raise UserError(self._describe(error)) from None
+        try:
+            choice = response.parse().choices[0]
+            return str(choice.message.content or ''), choice.finish_reason != 'length'
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return response.text, False
+
+    def _describe(self, error: Any) -> str:
+        cause = self._without_key(' '.join(str(error.__cause__ or error).split()))
+        if isinstance(error, self._openai.APIConnectionError):
+            return f'cannot reach the judge at {self.url} ({cause:.200})'
+        remedy = {
+            401: f'; set {API_KEY}',
+            404: "; check the model's name, and that the address ends as its API's does, as in /v1",
+            429: '; try fewer --judge-workers',
+        }.get(error.status_code, '')
+        body = self._without_key(' '.join(error.response.text.split()))
+        return f'the judge at {self.url} answered {error.status_code} ({body:.200}){remedy}'
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, f'${API_KEY}') if self._key else text
+
+
+def optional_judge(
+    judge_url: str | None = None,
+    judge_model: str | None = None,
+    judge_workers: int = WORKERS,
+    judge_cache: str | None = None,
+) -> LLMJudge | None:
+    """The judge that the flags or a `QAMetric`'s keys name, if they name one."""
+    if not judge_url and not judge_model:
+        return None
+    return LLMJudge(judge_url or '', judge_model or '', judge_workers, judge_cache)
+
+
+def _without_credentials(url: str) -> str:
+    """The address as scores and messages show it."""
+    try:
+        parts = urlsplit(str(url))
+        is_valid = parts.scheme in ('http', 'https') and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not str(url).isprintable():
+        raise UserError("the judge's address must look like http://127.0.0.1:8000/v1")
+    return f'{parts.scheme}://{parts.netloc.rpartition("@")[2]}{parts.path.rstrip("/")}'

@@ -1,0 +1,44 @@
+"""The `submission.json` that DriveLM's leaderboard takes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.files import write_text
+from hopmm.readers import Record
+from hopmm.readers.values import as_list, as_text
+from hopmm.rows import column_name, read_rows
+
+TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
+
+
+def read_team(path: Path) -> dict[str, Any]:
+    """One JSON object with `TEAM_KEYS`. `authors` is a list of names, or one name."""
+    rows = list(read_rows(path))
+    for row in rows:
+        if row.fault:
+            raise UserError(f'{row.origin}: {row.fault}')
+    wanted = f'it must be one JSON object with {", ".join(TEAM_KEYS)}'
+    if len(rows) != 1:
+        raise UserError(f'{path} has {len(rows)} rows; {wanted}')
+    cells = {column_name(key): value for key, value in rows[0].cells.items()}
+    if unknown := cells.keys() - TEAM_KEYS:
+        raise UserError(f'{path}: unknown key {min(unknown)!r}; {wanted}')
+    try:
+        authors = [as_text(name, 'authors') for name in as_list(cells.get('authors')) or [None]]
+        return {k: authors if k == 'authors' else as_text(cells.get(k), k) for k in TEAM_KEYS}
+    except UserError as error:
+        raise UserError(f'{path}: {error}') from error
+
+
+def write_submission(
+    path: Path, team: Mapping[str, Any], records: Sequence[Record], answers: Sequence[str]
+) -> None:
+    """In ASCII, so that `json.load` reads it whatever the server's locale."""
+    results = [
+        {'id': record.id, 'question': record.question, 'answer': answer}
+        for record, answer in zip(records, answers, strict=True)
+    ]
+    write_text(path, json.dumps({**team, 'results': results}, indent=2) + '\n')

@@ -1,0 +1,56 @@
+"""A stand-in for an OpenAI-compatible endpoint, on loopback."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(self.server.listing_status, '{}')
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers['Content-Length'])))
+        (message,) = request['messages']
+        (line,) = (line for line in message['content'].split('\n') if line.startswith('{'))
+        case = json.loads(line)
+        self.server.cases.append(case)
+        self.server.requests.append({**request, 'key': self.headers['Authorization']})
+        reply = self.server.reply(case)
+        self.send(*(reply if isinstance(reply, tuple) else completion(reply)))
+
+    def send(self, status, body):
+        with suppress(ConnectionError):  # the client may have timed out
+            self.send_response(status)
+            self.send_header('Content-Type', 'application/json')
+            self.send_header('Retry-After-Ms', '1')
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def completion(content, finish_reason='stop'):
+    message = {'role': 'assistant', 'content': content}
+    return 200, json.dumps({'choices': [{'message': message, 'finish_reason': finish_reason}]})
+
+
+@contextmanager
+def judge_endpoint(cache):
+    """Its `reply` takes what is to be marked, and gives text or (status, body)."""
+    with ThreadingHTTPServer(('127.0.0.1', 0), Handler, bind_and_activate=False) as server:
+        server.request_queue_size = 64
+        server.server_bind()
+        server.server_activate()
+        server.cases, server.requests, server.listing_status = [], [], 404
+        server.reply = lambda case: '50'
+        server.url = f'http://127.0.0.1:{server.server_port}/v1'
+        server.flags = ['--judge-url', server.url, '--judge-model', 'stand-in']
+        server.flags += ['--judge-cache', str(cache)]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
