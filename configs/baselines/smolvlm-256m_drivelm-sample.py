@@ -11,5 +11,6 @@ _drivelm = '{{$HOPMM_DATA:data}}/drivelm'
 
 model = dict(frame_label='{camera}:', max_new_tokens=256)
 train_cfg = dict(max_iters=5)
+default_hooks = dict(logger=dict(interval=1))
 train_dataloader = dict(num_workers=1, dataset=dict(ann_file=_drivelm + '/train_sample.json'))
 test_dataloader = dict(num_workers=1, dataset=dict(ann_file=_drivelm + '/test_eval.json'))
