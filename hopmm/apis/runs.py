@@ -13,7 +13,7 @@ from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
-from hopmm.evaluation.submission import read_team
+from hopmm.evaluation.submission import team_for
 from hopmm.files import check_output, reporting_a_full_disk
 from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.exported import is_export
@@ -68,7 +68,6 @@ def test(
     if submission or cfg.test_cfg.get('submission'):
         _require_one_whole_table(cfg.test_dataloader.dataset, len(taken))
     if team is not None:
-        read_team(Path(team))  # a mistake in it should not wait for the model to load
         cfg.test_cfg.team = os.fspath(team)
         taken.append(team)
     for key, path in (('out_file', out), ('report', report), ('submission', submission)):
@@ -78,6 +77,7 @@ def test(
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
     cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
+    team_for(*map(cfg.test_cfg.get, ('submission', 'team', 'out_file')))  # before the model loads
     outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report', 'submission')))
     with _job(cfg, *(locked_output(Path(path)) for path in outputs)):
         return HoPRunner.from_cfg(cfg).test()

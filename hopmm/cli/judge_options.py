@@ -24,5 +24,9 @@ def add_judge_arguments(parser: ArgumentParser) -> None:
 
 def judge_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, under `QAMetric`'s names."""
+    from hopmm.evaluation.llm_judge import checked_url
+
+    if getattr(args, 'judge_url', None) is not None:
+        checked_url(args.judge_url)  # before a test run saves it with its config
     keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
     return {key: value for key in keys if (value := getattr(args, key, None)) is not None}

@@ -52,4 +52,6 @@ def run(args: Namespace) -> str:
         args.submission,
         args.team,
     )
+    if scores and isinstance(cfg.test_evaluator, dict) and cfg.test_evaluator.get('judge_model'):
+        scores = {**scores, 'judge_model': cfg.test_evaluator['judge_model']}
     return once(json.dumps(scores, indent=2, ensure_ascii=False, default=float))

@@ -27,7 +27,7 @@ from hopmm.engine.probes import Probe, standard_probes
 from hopmm.errors import UserError
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import notes_on_cuts
-from hopmm.evaluation.submission import read_team, write_submission
+from hopmm.evaluation.submission import team_for, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.readers import Problem, Record
 from hopmm.readers.choices import as_choices, choices_in
@@ -229,9 +229,7 @@ class QATestLoop(AnswerLoop):
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
         if log_prob and not out_file:
             raise UserError('--log-prob adds to the predictions; name their file with --out')
-        if (submission or team) and not (submission and team and out_file):
-            raise UserError('a submission needs all of --submission, --team and --out')
-        self.submission, self.team = submission, read_team(Path(team)) if team else {}
+        self.submission, self.team = submission, team_for(submission, team, out_file)
         if (probe or report) and not self.qa_metrics:
             raise UserError('--probe and --report need a QAMetric in test_evaluator')
         hints = list(getattr(runner.bare_model, 'hints', ()))

@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -44,13 +44,14 @@ class Captions:
         return Measure.mean([rouge.calc_score([answer], texts) for answer, texts in self._pairs()])
 
     def cider(self) -> Measure:
-        def values(rows: Sequence[int]) -> Sequence[float]:
+        @cache  # DriveLM's score asks for the same rows several times
+        def values(rows: tuple[int, ...]) -> Sequence[float]:
             answers, references = self._by_row(rows)
             if not any(map(any, references.values())):  # no word to weigh
                 return [0.0] * len(rows)
             return import_coco('cider.cider').Cider().compute_score(references, answers)[1]
 
-        return Measure.mean(values)
+        return Measure.mean(lambda rows: values(tuple(rows)))
 
     def meteor(self) -> Measure:
         meteor = import_coco('meteor.meteor')

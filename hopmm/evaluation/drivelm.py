@@ -109,15 +109,16 @@ def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
             'drivelm_language': language,
             'drivelm_match': match,
         }
-        note = "drivelm: the leaderboard has another judge's prompt, and so other marks"
+        note = "drivelm: the judge's prompt is hopmm's own, so the leaderboard's marks will differ"
         final = Measure.combined(_final_score, *parts.values())
         result = Measurement({'drivelm': final, **parts}, [given.note, note], None, given.details)
 
     scores = {name: m.raw_score(range(len(texts))) for name, m in {**captions, 'f1': f1}.items()}
     raw = {name: None if isnan(score) else score for name, score in scores.items()}
-    result.details['drivelm'] = {'left_out': counted.count(False), 'raw': raw}
+    sizes = {tag.name.lower(): len(members) for tag, members in rows.items()}
+    result.details['drivelm'] = {'left_out': counted.count(False), 'counted': sizes, 'raw': raw}
     result.notes += [
-        *_notes_on_gate(answers.records, counted, rows),
+        *_notes_on_gate(answers.records, counted, sizes),
         *descriptions.notes_on_captions,
     ]
     result.verdicts = _verdicts(counted, exact, marks)
@@ -147,20 +148,19 @@ def _mean_over(values: dict[int, float]) -> Measure:
 
 
 def _notes_on_gate(
-    records: Sequence[Record], counted: list[bool], rows: dict[ScoreTag, list[int]]
+    records: Sequence[Record], counted: list[bool], sizes: dict[str, int]
 ) -> list[str]:
     notes = [
         f'drivelm: {counted.count(False)} of {len(counted)} questions are left out, since they '
-        "name an object that their frame's opening answer did not locate"
+        "name an object that their frame's opening answer did not locate",
+        'drivelm: its parts count ' + ', '.join(f'{n} for {part}' for part, n in sizes.items()),
     ]
     opened = {_frame_of(record) for record in records if is_opening_question(record)}
     if unopened := set(map(_frame_of, records)) - opened:
         notes.append(f'drivelm: {len(unopened)} frames lack their opening question, with id ..._0')
-    return notes + [
-        f'drivelm: no question counts for the {tag.name.lower()} part, so there is no final score'
-        for tag, members in rows.items()
-        if not members
-    ]
+    if not all(sizes.values()):
+        notes.append('drivelm: a part has no question, so there is no final score')
+    return notes
 
 
 def _verdicts(counted: list[bool], exact: dict[int, bool], marks: dict[int, float]) -> Verdicts:

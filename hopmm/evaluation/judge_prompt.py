@@ -38,4 +38,7 @@ def parse_mark(reply: str) -> float | None:
     """
     final = reply.rpartition('</think>')[2]
     match = _MARK.fullmatch(' '.join(re.sub('[*`"]', '', final).lower().split()))
-    return float(match[1]) if match and float(match[1]) <= 100 else None
+    if not match or (mark := float(match[1])) > 100:
+        return None
+    may_be_out_of_1_or_10 = '.' in match[1] and 0 < mark <= 10
+    return None if may_be_out_of_1_or_10 else mark

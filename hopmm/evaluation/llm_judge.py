@@ -1,7 +1,7 @@
 """An LLM behind an OpenAI-compatible endpoint, which marks answers against their references."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Event
@@ -22,7 +22,9 @@ PASS_MARK = 50
 WORKERS = 8
 
 _ASKS = 3
+_CUT_SHORT = ('length', 'content_filter')
 _RETRIES = 5
+_SHORTEST_KEY = 6
 _TIMEOUT_SECONDS = 120
 
 
@@ -62,7 +64,7 @@ class LLMJudge:
                 'a judge needs both --judge-url and --judge-model, or judge_url and judge_model'
             )
         require_positive_int('judge_workers', workers)
-        self.url, self.model, self.workers = _without_credentials(url), str(model), workers
+        self.url, self.model, self.workers = checked_url(url), str(model), workers
         self._openai = import_extra('openai', 'judge', 'an LLM judge')
         platformdirs = import_extra('platformdirs', 'judge', 'an LLM judge')
         self.cache = Path(cache or platformdirs.user_cache_path('hopmm')).expanduser()
@@ -70,7 +72,7 @@ class LLMJudge:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f'{API_KEY} has a character that no key has; copy the key again')
         self._client = self._openai.OpenAI(
-            base_url=url,
+            base_url=self.url,
             api_key=self._key or 'none',
             max_retries=_RETRIES,
             timeout=_TIMEOUT_SECONDS,
@@ -78,15 +80,20 @@ class LLMJudge:
         self._sampling: dict[str, float] = {'temperature': 0}
 
     def check_access(self) -> None:
-        """Finds a wrong address, key or cache folder before a long run, and asks for no mark."""
-        with open_marks(self.cache, self.model):
-            pass
+        """Finds a judge that cannot mark, before a long run.
+
+        Listing the models is free. One trial mark is paid for once, for each address and model.
+        """
         try:
             self._client.with_options(max_retries=1).models.with_raw_response.list()
         except (self._openai.APIConnectionError, self._openai.AuthenticationError) as error:
             raise UserError(self._describe(error)) from None
         except self._openai.APIStatusError:
             pass  # not every endpoint lists its models
+        with open_marks(self.cache, self.model) as cache:
+            if cache.get(key := f'A trial at {self.url}') is None:
+                value = self._ask(judge_prompt('Is the light red?', ['Yes.'], 'It is red.'))
+                cache.put(key, Mark(value, self.url))
 
     def mark(
         self, records: Sequence[Record], answers: Sequence[str | None], with_question: bool = True
@@ -126,8 +133,7 @@ class LLMJudge:
             ThreadPool(min(self.workers, len(prompts))) as pool,
             tqdm(total=len(prompts), desc='Judging', unit='answer', disable=None) as progress,
         ):
-            replies: Iterator[tuple[str, float | None]] = pool.imap_unordered(ask, prompts)
-            for prompt, value in replies:
+            for prompt, value in pool.imap_unordered(ask, prompts):
                 if value is not None:
                     cache.put(prompt, Mark(value, self.url))
                     progress.update()
@@ -160,7 +166,7 @@ class LLMJudge:
             raise UserError(self._describe(error)) from None
         try:
             choice = response.parse().choices[0]
-            return str(choice.message.content or ''), choice.finish_reason != 'length'
+            return str(choice.message.content or ''), choice.finish_reason not in _CUT_SHORT
         except (AttributeError, LookupError, TypeError, ValueError):
             return response.text, False
 
@@ -177,7 +183,8 @@ class LLMJudge:
         return f'the judge at {self.url} answered {error.status_code} ({body:.200}){remedy}'
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self._key, f'${API_KEY}') if self._key else text
+        is_secret = len(self._key) >= _SHORTEST_KEY  # and not a placeholder, such as 1 or none
+        return text.replace(self._key, f'${API_KEY}') if is_secret else text
 
 
 def optional_judge(
@@ -192,13 +199,16 @@ def optional_judge(
     return LLMJudge(judge_url or '', judge_model or '', judge_workers, judge_cache)
 
 
-def _without_credentials(url: str) -> str:
-    """The address as scores and messages show it."""
+def checked_url(url: str) -> str:
+    """It is shown in scores, logs and saved configs, so it must hold no secret."""
     try:
-        parts = urlsplit(str(url))
+        parts = urlsplit(url := str(url))
         is_valid = parts.scheme in ('http', 'https') and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
-    if not is_valid or not str(url).isprintable():
-        raise UserError("the judge's address must look like http://127.0.0.1:8000/v1")
-    return f'{parts.scheme}://{parts.netloc.rpartition("@")[2]}{parts.path.rstrip("/")}'
+    if not is_valid or not url.isprintable() or '@' in parts.netloc or set(url) & set('?#'):
+        raise UserError(
+            "the judge's address must look like http://127.0.0.1:8000/v1, with no password and "
+            f'no query; a key goes in {API_KEY}'
+        )
+    return url.rstrip('/')

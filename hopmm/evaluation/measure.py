@@ -20,35 +20,49 @@ class Measure:
     """Whether each answer is simply right or wrong."""
     scale: float = 100
     """What the raw score is multiplied by when it is reported."""
+    size: int | None = None
+    """How many rows it has values for, if that is known."""
 
     @classmethod
-    def share(cls, correct: Sequence[bool]) -> 'Measure':
+    def share(cls, correct: Sequence[bool | None]) -> 'Measure':
         return replace(cls.mean(correct), is_share=True)
 
     @classmethod
     def mean(
         cls,
-        values: Sequence[float] | Callable[[Sequence[int]], Sequence[float]],
+        values: Sequence[float | None] | Callable[[Sequence[int]], Sequence[float]],
         scale: float = 100,
     ) -> 'Measure':
-        """For a metric that is the mean of a value for each row."""
+        """For a metric that is the mean of a value for each row. None leaves its row out."""
 
         def counts(rows: Sequence[int]) -> np.ndarray:
             chosen = values(rows) if callable(values) else [values[row] for row in rows]
-            return np.column_stack([chosen, np.ones(len(rows))])
+            pairs = [(0, 0) if value is None else (value, 1) for value in chosen]
+            return np.array(pairs, float).reshape(-1, 2)
 
-        return cls(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]), scale=scale)
+        size = None if callable(values) else len(values)
+        return cls(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]), False, scale, size)
 
     @classmethod
-    def combined(cls, formula: Callable[..., np.ndarray], *parts: 'Measure') -> 'Measure':
+    def combined(
+        cls, formula: Callable[..., np.ndarray], *parts: 'Measure', scale: float = 100
+    ) -> 'Measure':
         """A formula of the parts' raw scores, which are then resampled together."""
+        sizes = {part.size for part in parts} - {None}
+        if len(sizes) > 1:
+            raise ValueError(f'the parts have different numbers of rows: {sizes}')
         ends = np.cumsum([part.counts([0]).shape[1] for part in parts])
 
-        def score(sums: np.ndarray) -> np.ndarray:
-            pieces = np.split(sums, ends[:-1], axis=-1)
-            return formula(*(part.score(x) for part, x in zip(parts, pieces, strict=True)))
+        def counts(rows: Sequence[int]) -> np.ndarray:
+            return np.hstack([part.counts(rows) for part in parts])
 
-        return cls(lambda rows: np.hstack([part.counts(rows) for part in parts]), score)
+        def score(sums: np.ndarray) -> np.ndarray:
+            pieces = zip(parts, np.split(sums, ends[:-1], axis=-1), strict=True)
+            with np.errstate(divide='ignore', invalid='ignore'):
+                scores = formula(*(part.score(own) for part, own in pieces))
+            return np.where(np.isfinite(scores), scores, np.nan)
+
+        return cls(counts, score, False, scale, next(iter(sizes), None))
 
     def on_rows(self, members: Sequence[int]) -> 'Measure':
         """This measure within a larger table, whose rows `members` are its rows 0, 1, 2, ..."""
@@ -60,7 +74,7 @@ class Measure:
             table[[row in own_row for row in rows]] = own
             return table
 
-        return replace(self, counts=counts)
+        return replace(self, counts=counts, size=None)
 
     def raw_score(self, rows: Sequence[int]) -> float:
         return float(self.score(self.counts(rows).sum(axis=0)))

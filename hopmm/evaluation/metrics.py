@@ -37,7 +37,7 @@ def prepare_metric(
 ) -> Metric:
     """Loads what the metric needs, and refuses one that cannot run."""
     if name == 'accuracy':
-        return _measure_accuracy
+        return partial(_measure_accuracy, has_judge=llm_judge is not None)
     if name == 'lingo_judge':
         return partial(_measure_with_lingo_judge, LingoJudge(lingo_judge))
     if name == 'llm_judge':
@@ -60,9 +60,8 @@ def prepare_metric(
     return partial(_measure_captions, name)
 
 
-def exact_match(answers: Answers) -> Verdicts:
-    matches = list(map(is_correct, answers.texts, answers.references))
-    return Verdicts('exact match', answers.unless_missing(matches))
+def exact_match(answers: Answers) -> list[bool]:
+    return answers.unless_missing(list(map(is_correct, answers.texts, answers.references)))
 
 
 def measure_choices(name: str, answers: Answers) -> Measurement:
@@ -72,7 +71,7 @@ def measure_choices(name: str, answers: Answers) -> Measurement:
     return Measurement({name: measure}, notes_on_choices(answers.probabilities, answers.records))
 
 
-def _measure_accuracy(answers: Answers) -> Measurement:
+def _measure_accuracy(answers: Answers, has_judge: bool) -> Measurement:
     rows = zip(answers.texts, answers.references, answers.probabilities, strict=True)
     sentences = sum(
         not has_choices and (_is_sentence(text) or all(map(_is_sentence, references)))
@@ -80,9 +79,10 @@ def _measure_accuracy(answers: Answers) -> Measurement:
     )
     note = (
         f'accuracy is exact match, the wrong metric for sentences, and {sentences} of '
-        f'{len(answers.texts)} rows have one as answer or reference; llm_judge marks the meaning'
+        f'{len(answers.texts)} rows have one as answer or reference'
     )
-    measure = Measure.share(list(map(bool, exact_match(answers).correct)))
+    note += '' if has_judge else '; an LLM can mark their meaning, with --judge-url'
+    measure = Measure.share(exact_match(answers))
     return Measurement({'accuracy': measure}, [note] * (2 * sentences > len(answers.texts)))
 
 

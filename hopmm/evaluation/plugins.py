@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from math import isfinite
 from numbers import Real
 from typing import Any
 
@@ -36,25 +35,36 @@ def plugin_metrics(names: Sequence[str]) -> dict[str, Metric]:
 
 
 def _measure(name: str, function: Callable, answers: Answers) -> Measurement:
-    result = function(list(answers.texts), list(answers.records))
-    if isinstance(result, Measure):
-        return Measurement({name: result})
-    values, size = _as_list(result), len(answers.records)
-    if values is None or len(values) != size:
-        gave = f'{result!r:.60}' if values is None else f'{len(values)} values'
-        raise UserError(f'the metric {name} must return {size} values or a Measure, not {gave}')
-    for record, value in zip(answers.records, values, strict=True):
-        if value is not None and not (isinstance(value, Real | np.bool_) and isfinite(value)):
+    result, size = function(list(answers.texts), list(answers.records)), len(answers.records)
+    values = [] if isinstance(result, Measure) else _as_list(result)
+    if values is None:
+        raise UserError(f'the metric {name} must return a list or a Measure, not {result!r:.60}')
+    for record, value in zip(answers.records, values, strict=False):
+        if value is not None and not _is_fraction(value):
             raise UserError(
-                f'{record.origin}: the metric {name} gave {value!r:.60}; '
-                'return a finite number, or None to leave the row out'
+                f'{record.origin}: the metric {name} gave {value!r:.60}; return a number from -1 '
+                'to 1, None to leave the row out, or for other units Measure.mean(values, scale=1)'
             )
-    rows = [row for row, value in enumerate(values) if value is not None]
-    kept = [values[row] for row in rows]
-    is_share = all(isinstance(value, bool | np.bool_) for value in kept)
-    measure = Measure.share(kept) if is_share else Measure.mean(list(map(float, kept)))
-    notes = [f'{name} leaves out {size - len(rows)} of {size} rows'] * (len(rows) < size)
-    return Measurement({name: measure.on_rows(rows)}, notes)
+    measure = result if isinstance(result, Measure) else _mean_of(values)
+    if measure.size not in (None, size):
+        raise UserError(f'the metric {name} gave {measure.size} values for {size} answers')
+    counts = measure.counts(range(size))
+    for record, is_finite in zip(answers.records, np.isfinite(counts).all(axis=1), strict=True):
+        if not is_finite:
+            raise UserError(f'{record.origin}: the metric {name} gave no finite number')
+    notes = [f"{name} got '' for each missing answer"] * (None in answers.given)
+    if left_out := values.count(None):
+        notes.append(f'{name} leaves out {left_out} of {size} rows')
+    return Measurement({name: measure}, notes)
+
+
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_) and abs(float(value)) < 1.001  # a cosine's rounding
+
+
+def _mean_of(values: list) -> Measure:
+    is_share = all(isinstance(value, bool | np.bool_ | None) for value in values)
+    return Measure.share(values) if is_share else Measure.mean(values)
 
 
 def _as_list(result: Any) -> list | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hopmm.evaluation.benchmarks import Protocol
 from hopmm.evaluation.bootstrap import Estimate, Resampling, estimate
-from hopmm.evaluation.measure import Measure
+from hopmm.evaluation.measure import Measure, Verdicts
 from hopmm.readers import Record
 
 
@@ -15,8 +15,8 @@ class Scorecard:
 
     records: Sequence[Record]
     answers: Sequence[str]
-    correct: Sequence[bool | None]
-    """By `rule`. None for an answer that it calls neither right nor wrong."""
+    correct: Sequence[bool]
+    """By `verdicts` where they give one, else by exact match."""
     measures: dict[str, Measure]
     units: Sequence[Hashable]
     resampling: Resampling
@@ -24,9 +24,8 @@ class Scorecard:
     notes: list[str] = field(default_factory=list)
     cut_answers: int | None = None
     """How many were cut at the length limit, if the answers say how they ended."""
-    rule: str = 'exact match'
-    remarks: Sequence[str] = ()
-    """For each answer, such as the judge's mark, if the rule has any."""
+    verdicts: Verdicts | None = None
+    """Those of a judge or of DriveLM's rule, if one has run."""
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys of `as_dict`, such as `judge`."""
 

@@ -78,18 +78,20 @@ class Scorer:
             notes.append(f'{given.count(None)} missing answers count as wrong')
         notes += dict.fromkeys(note for each in found.values() for note in each.notes)
         judged = (found[name].verdicts for name in _GIVE_VERDICTS if name in found)
-        verdicts = next(judged, None) or exact_match(scored)
+        verdicts, correct = next(judged, None), exact_match(scored)
+        if verdicts:
+            pairs = zip(verdicts.correct, correct, strict=True)
+            correct = [match if verdict is None else verdict for verdict, match in pairs]
         return Scorecard(
             self._scored,
             scored.texts,
-            verdicts.correct,
+            correct,
             {name: measure for each in found.values() for name, measure in each.measures.items()},
             self._units,
             self.resampling,
             self.protocol,
             notes,
-            rule=verdicts.rule,
-            remarks=verdicts.remarks,
+            verdicts=verdicts,
             details={key: value for each in found.values() for key, value in each.details.items()},
         )
 

@@ -14,6 +14,13 @@ from hopmm.rows import column_name, read_rows
 TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
 
 
+def team_for(submission: str | None, team: str | None, out: str | None) -> dict[str, Any]:
+    """What `read_team` gives, or nothing if no submission is wanted."""
+    if (submission or team) and not (submission and team and out):
+        raise UserError('a submission needs all of --submission, --team and --out')
+    return read_team(Path(team)) if team else {}
+
+
 def read_team(path: Path) -> dict[str, Any]:
     """One JSON object with `TEAM_KEYS`. `authors` is a list of names, or one name."""
     rows = list(read_rows(path))

@@ -48,9 +48,9 @@ def keep_empty_question(source: Source, record: Record) -> Record:
 def score_tags(record: Record) -> list[ScoreTag]:
     """Empty unless it is a question of DriveLM's with a valid list."""
     cell = record.fields.get('tag', record.fields.get('source_tag'))  # as a converted table has it
-    numbers = spelt_list(cell) or as_list(cell)
-    is_valid = all(type(number) is int and 0 <= number < len(ScoreTag) for number in numbers)
-    return list(map(ScoreTag, numbers)) if is_valid and record.tag in STAGES else []
+    names = [str(number).removesuffix('.0') for number in spelt_list(cell) or as_list(cell)]
+    is_valid = record.tag in STAGES and set(names) <= {str(tag.value) for tag in ScoreTag}
+    return [ScoreTag(int(name)) for name in names] if is_valid else []
 
 
 def is_opening_question(record: Record) -> bool:

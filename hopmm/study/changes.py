@@ -13,7 +13,7 @@ from hopmm.models.checkpoints.settings import added_parts, changes_between
 
 _OF_NO_EFFECT = (
     *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
-    *('test_evaluator', 'test_dataloader.batch_size', 'compile'),
+    *('test_evaluator', 'test_dataloader.batch_size', 'compile', 'custom_imports'),
     *('train_dataloader.num_workers', 'test_dataloader.num_workers'),
 )
 _OF_THE_TEST = ('test_', 'model.max_new_tokens')

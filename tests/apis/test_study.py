@@ -74,15 +74,18 @@ def started(monkeypatch):
     return commands
 
 
-def test_a_study_takes_a_plugins_metric_and_a_judge(study, started, endpoint, monkeypatch):
+def test_a_finished_study_takes_a_plugins_metric_and_a_judge(study, started, endpoint, monkeypatch):
     def lights(answers, records):
         return [0.25 if record.tag == 'light' else None for record in records]
 
+    variant = dict(config='smolvlm-256m_camvid')
+    run_study(study(f'seeds = [0]\nvariants = dict(a={variant})'), tiny=True)
     monkeypatch.setitem(QA_METRICS.module_dict, 'lights', lights)
-    evaluator = dict(metrics=['lights', 'llm_judge'], judge_cache='marks')
-    evaluator |= dict(judge_url=endpoint.url, judge_model='m')
-    variants = {'a': dict(config='smolvlm-256m_camvid', test_evaluator=evaluator)}
-    report = run_study(study(f'seeds = [0]\nvariants = {variants}'), tiny=True).markdown
+    judge = dict(judge_url=endpoint.url, judge_model='m', judge_cache='marks')
+    variant['test_evaluator'] = dict(metrics=['lights', 'llm_judge'], **judge)
+    variant['custom_imports'] = dict(imports=['projects.example_hint'])
+    report = run_study(study(f'seeds = [0, 1]\nvariants = dict(a={variant})'), tiny=True).markdown
+    assert len(started) == 4
     assert '### lights\n' in report and '| a | 25.0 [25.0, 25.0] |' in report
     by_tag = report.split('### lights, by tag')[1].split('###')[0]
     assert '| light | a | 25.0' in by_tag and '| car |' not in by_tag

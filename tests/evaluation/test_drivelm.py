@@ -87,6 +87,7 @@ def test_the_rule_written_out(answers, score, endpoint, tmp_path):
     assert list(values(result).values())[:5] == pytest.approx(expected, abs=1e-5)
     assert result['metrics']['drivelm']['low'] < final < result['metrics']['drivelm']['high']
     assert result['drivelm']['left_out'] == 2 and result['judge']['model'] == 'stand-in'
+    assert result['drivelm']['counted'] == dict(accuracy=5, judge=5, language=3, match=3)
     assert all(case.keys() == {'references', 'answer'} for case in endpoint.cases)
     assert 'never judged' not in str(endpoint.cases)
     assert list(result['tags']) == ['perception', 'prediction', 'planning', 'behavior']
@@ -119,9 +120,11 @@ def test_a_converted_or_sorted_file_scores_alike(answers, score, references, tmp
     assert score(answers, table=tmp_path / 'table.jsonl') == expected
     references.write_text(json.dumps(json.loads(references.read_text()), sort_keys=True))
     assert score(answers) == expected
+    references.write_text(references.read_text().replace('[0]', '[0.0]').replace('[2]', '["2"]'))
+    assert score(answers) == expected
 
 
-@pytest.mark.parametrize('tag', [None, [], [4], ['1'], [True], 'x'])
+@pytest.mark.parametrize('tag', [None, [], [4], [1.5], [True], 'x'])
 def test_a_question_without_a_valid_tag_is_named(tag, answers, references, tmp_path, capsys):
     content = json.loads(references.read_text())
     content['s']['key_frames']['f1']['QA']['prediction'][0]['tag'] = tag

@@ -36,11 +36,22 @@ def test_none_leaves_a_row_out_and_a_measure_keeps_its_units(register):
     assert 'mine leaves out 6 of 12 rows' in card.notes
 
 
+def test_measures_combine_by_a_formula(register):
+    errors = Measure.mean([1, 7, None] * 4, scale=1)
+    register(lambda *_: Measure.combined(np.sqrt, errors, scale=1), 'root')
+    register(lambda *_: Measure.combined(np.divide, errors, Measure.mean([0] * 12)), 'infinite')
+    card = Scorer(RECORDS, ['root', 'infinite'])(ANSWERS)
+    assert [each.defined_value for each in card.metrics.values()] == [2, None]
+
+
 @pytest.mark.parametrize(
     ('result', 'message'),
     [
-        (0.5, 'must return 12 values or a Measure, not 0.5'),
-        ([1] * 11, 'not 11 values'),
+        (0.5, 'must return a list or a Measure, not 0.5'),
+        ([1] * 11, 'gave 11 values for 12 answers'),
+        (Measure.mean([1] * 13), 'gave 13 values for 12 answers'),
+        (Measure.mean([1, np.inf] * 6), 'row 1: the metric mine gave no finite number'),
+        ([75] * 12, 'row 0: the metric mine gave 75'),
         ([1] * 11 + [float('nan')], 'row 11: the metric mine gave nan'),
         (['1'] * 12, "row 0: the metric mine gave '1'"),
     ],

@@ -13,6 +13,7 @@ from hopmm.apis import runs
 from hopmm.apis.export import export
 from hopmm.apis.stages import earlier_stages
 from hopmm.config.loading import load_config
+from hopmm.config.plugins import plugins_of
 from hopmm.datasets.building import build_dataset
 from hopmm.engine.probes import Probe
 from hopmm.errors import UserError
@@ -21,6 +22,7 @@ from hopmm.media.images import read_frame
 from hopmm.models import Detector, Hint
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.tiny import shrink
+from hopmm.registry import SOURCES
 from hopmm.structures import Frame, Sample, Tokens
 from hopmm.testing import HintError, check_hint
 from tests import pretrained
@@ -77,6 +79,11 @@ def test_sources_are_combined_renamed_and_cached_whatever_the_table_says():
     ]
     seen(model, replace(samples[0], fields={'radar': []}))
     assert model.hints['scene'].sources['detector'].calls == 1
+
+
+def test_a_plugins_source_is_recorded_for_checkpoints_and_exports(monkeypatch):
+    monkeypatch.setitem(SOURCES.module_dict, 'TwoBoxes', TwoBoxes)
+    assert list(plugins_of(model_with(detector=dict(type='TwoBoxes')))) == [__name__]
 
 
 def test_each_clip_of_a_batch_keeps_its_own_tracks():
