@@ -138,7 +138,8 @@ def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> st
     markdown = tables.as_markdown(results, plan.reference, remarks + notes)
     write_text(folder / 'results.md', markdown)
     write_text(folder / 'results.tex', tables.as_latex(results, plan.reference, remarks + notes))
-    write_text(folder / 'results.csv', tables.as_csv(results))
+    write_text(folder / 'results.csv', tables.as_csv([r for r in results if r.tag is None]))
+    write_text(folder / 'tags.csv', tables.as_csv([r for r in results if r.tag]))
     for name, figure in draw_results(results, plan.reference).items():
         save_figure(figure, folder / f'{name}.png')
     print(f'The tables and plots are in {folder}')

@@ -37,7 +37,7 @@ class Result:
     difference: Estimate | None
     """From the reference, over the seeds that both have finished."""
     tag: str | None = None
-    """Set if its rows are one tag's, and `apart` does not name that tag."""
+    """Set for the tables by tag."""
 
 
 def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
@@ -73,15 +73,15 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
         return [], []
     shares = {run.variant.name: run.cfg.train_dataloader.dataset.get('share', 1) for run in runs}
     results = []
-    groups = _groups(plan, card.records)
     tags = {record.tag for record in card.records}
-    tag_of = {f'tag {t}': t for t in card.rows_by_tag if t in tags and f'tag {t}' not in groups}
-    groups |= {group: card.rows_by_tag[tag] for group, tag in tag_of.items()}
-    for (group, rows), metric, variant in product(groups.items(), card.measures, plan.variants):
+    groups: list[tuple[str, list[int], str | None]] = [
+        *((name, rows, None) for name, rows in _groups(plan, card.records).items()),
+        *((f'tag {tag}', rows, tag) for tag, rows in card.rows_by_tag.items() if tag in tags),
+    ]
+    for (group, rows, tag), metric, variant in product(groups, card.measures, plan.variants):
         reference = {} if variant.name == plan.reference else cards[plan.reference]
         figures = _figures(cards[variant.name], reference, metric, rows)
-        share, tag = shares[variant.name], tag_of.get(group)
-        results.append(Result(variant, group, metric, share, *figures, tag))
+        results.append(Result(variant, group, metric, shares[variant.name], *figures, tag))
     for variant in plan.variants:
         if variant.paper and not variant.paper.keys() & card.measures.keys():
             notes.append(f'{variant.name}: `paper` has none of {", ".join(card.measures)}')

@@ -91,7 +91,7 @@ def test_a_finished_study_takes_a_plugins_metric_and_a_judge(study, started, end
     assert '| light | a | 25.0' in by_tag and '| car |' not in by_tag
     assert '| car | a | 50.0' in report and 'the judge is m at' in report
     assert len(endpoint.cases) == len(set(map(str, endpoint.cases)))  # nothing was asked twice
-    assert 'nan' not in Path('work_dirs/mine_tiny/results.csv').read_text()
+    assert 'nan' not in Path('work_dirs/mine_tiny/tags.csv').read_text()
 
 
 def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, capsys):
@@ -114,16 +114,19 @@ def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, c
     (folder / HALF / 'seed-1' / 'run.json').unlink()
     printed = output_of(capsys, 'study', file, '--tiny', '--report')
     assert len(started) == 8 and printed == (folder / 'results.md').read_text()
-    with (folder / 'results.csv').open() as table:
-        rows = [(r['rows'], r['score'], r['difference'], r['paper']) for r in csv.DictReader(table)]
-    assert rows[:4] == [
+
+    def rows_of(name):
+        rows = csv.DictReader((folder / name).read_text().splitlines())
+        return [(r['rows'], r['score'], r['difference'], r['paper']) for r in rows]
+
+    assert rows_of('results.csv') == [
         ('all', '37.5', '', ''),
         ('all', '75.0', '50.0', '12.5'),
         ('drive 0006R0', '25.0', '', ''),
         ('drive 0006R0', '50.0', '50.0', ''),
     ]
     # Each scene asks about a car, a pedestrian and a light, in that order.
-    assert rows[4:] == [
+    assert rows_of('tags.csv') == [
         (f'tag {tag}', *figures, '')
         for tag in ('car', 'light', 'pedestrian')
         for figures in (('37.5', ''), ('75.0', '50.0'))
