@@ -98,20 +98,9 @@ def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
         judged = answers.select(judged_rows)
         given = judge.mark(judged.records, judged.given, with_question=False)
         marks = dict(zip(judged_rows, given.values, strict=True))
-        mean_mark = {
-            tag: _mean_over({row: marks[row] / 100 for row in rows[tag]})
-            for tag in (ScoreTag.JUDGE, ScoreTag.MATCH)
-        }
-        match = Measure.combined(lambda a, b: (a + b) / 2, f1, mean_mark[ScoreTag.MATCH])
-        parts = {
-            'drivelm_accuracy': accuracy,
-            'drivelm_judge': mean_mark[ScoreTag.JUDGE],
-            'drivelm_language': language,
-            'drivelm_match': match,
-        }
         note = "drivelm: the judge's prompt is hopmm's own, so the leaderboard's marks will differ"
-        final = Measure.combined(_final_score, *parts.values())
-        result = Measurement({'drivelm': final, **parts}, [given.note, note], None, given.details)
+        measures = _with_final_score(accuracy, language, f1, marks, rows)
+        result = Measurement(measures, [given.note, note], details=given.details)
 
     scores = {name: m.raw_score(range(len(texts))) for name, m in {**captions, 'f1': f1}.items()}
     raw = {name: None if isnan(score) else score for name, score in scores.items()}
@@ -125,10 +114,28 @@ def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
     return result
 
 
-def _final_score(
-    accuracy: np.ndarray, judge: np.ndarray, language: np.ndarray, match: np.ndarray
-) -> np.ndarray:
-    return 0.4 * judge + 0.2 * (language + match + accuracy)
+def _with_final_score(
+    accuracy: Measure,
+    language: Measure,
+    f1: Measure,
+    marks: dict[int, float],
+    rows: dict[ScoreTag, list[int]],
+) -> dict[str, Measure]:
+    def mean_mark(tag: ScoreTag) -> Measure:
+        return _mean_over({row: marks[row] / 100 for row in rows[tag]})
+
+    judge = mean_mark(ScoreTag.JUDGE)
+    match = Measure.combined(lambda f1, mark: (f1 + mark) / 2, f1, mean_mark(ScoreTag.MATCH))
+    final = Measure.combined(
+        lambda judge, *others: 0.4 * judge + 0.2 * sum(others), judge, language, match, accuracy
+    )
+    return {
+        'drivelm': final,
+        'drivelm_accuracy': accuracy,
+        'drivelm_judge': judge,
+        'drivelm_language': language,
+        'drivelm_match': match,
+    }
 
 
 def _language_score(*scores: np.ndarray) -> np.ndarray:
