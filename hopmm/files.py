@@ -55,6 +55,14 @@ def write_text(target: Path, text: str) -> None:
         draft.write_text(text, encoding='utf-8')
 
 
+def make_folder(folder: Path, remedy: str | None = None) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        fault = f'cannot make the folder {folder}: {error.strerror}'
+        raise UserError(f'{fault}; {remedy}' if remedy else fault) from error
+
+
 def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
     if target.is_dir() or any(target.resolve() == Path(path).resolve() for path in inputs):
         raise UserError(f'{target} is a folder or one of the inputs; name a new file')

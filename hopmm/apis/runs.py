@@ -14,7 +14,7 @@ from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.evaluation.submission import team_for
-from hopmm.files import check_output, reporting_a_full_disk
+from hopmm.files import check_output, make_folder, reporting_a_full_disk
 from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
@@ -73,7 +73,7 @@ def test(
     for key, path in (('out_file', out), ('report', report), ('submission', submission)):
         if path is not None:
             check_output(Path(path), inputs=taken)
-            _make_folder(Path(path).parent)
+            make_folder(Path(path).parent)
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
     cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
@@ -130,16 +130,9 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     if cfg.get('load_from') and not is_peft_folder(cfg.load_from):
         Checkpoint.open(cfg.load_from)  # a wrong path should not wait for the model to load
     cfg.work_dir = work_dir_of(cfg)
-    _make_folder(Path(cfg.work_dir))
+    make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
     return cfg
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f'cannot make the folder {folder}: {error.strerror}') from error
 
 
 @contextmanager

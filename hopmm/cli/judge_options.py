@@ -26,7 +26,7 @@ def judge_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, under `QAMetric`'s names."""
     from hopmm.evaluation.llm_judge import checked_url
 
-    if getattr(args, 'judge_url', None) is not None:
+    if args.judge_url is not None:
         checked_url(args.judge_url)  # before a test run saves it with its config
     keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
-    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
+    return {key: value for key in keys if (value := getattr(args, key)) is not None}

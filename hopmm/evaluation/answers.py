@@ -2,8 +2,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from hopmm.evaluation.accuracy import is_correct
 from hopmm.evaluation.captions import Captions
-from hopmm.evaluation.choices import Probabilities
+from hopmm.evaluation.choices import Probabilities, notes_on_choices
 from hopmm.evaluation.java import java_version
 from hopmm.evaluation.tokenizing import lacks_word_spaces, tokenize_with_java, tokenize_with_python
 from hopmm.readers import Record
@@ -25,6 +26,14 @@ class Answers:
     @cached_property
     def references(self) -> list[Sequence[str]]:
         return [record.references for record in self.records]
+
+    @cached_property
+    def exact_matches(self) -> list[bool]:
+        return self.unless_missing(list(map(is_correct, self.texts, self.references)))
+
+    @cached_property
+    def notes_on_choices(self) -> list[str]:
+        return notes_on_choices(self.probabilities, self.records)
 
     @cached_property
     def captions(self) -> Captions:

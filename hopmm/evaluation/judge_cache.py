@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hopmm.errors import UserError
+from hopmm.files import make_folder
 
 FORMAT_VERSION = 1
 
@@ -47,10 +48,7 @@ class MarkCache:
 def open_marks(folder: Path, model: str) -> Iterator[MarkCache]:
     path = folder / f'judge-marks-v{FORMAT_VERSION}.sqlite'
     remedy = 'name another folder with --judge-cache or judge_cache'
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f'cannot make the folder {folder}: {error.strerror}; {remedy}') from error
+    make_folder(folder, remedy)
     try:
         connection = sqlite3.connect(path, _SECONDS_TO_WAIT_FOR_A_WRITER, isolation_level=None)
         with closing(connection):

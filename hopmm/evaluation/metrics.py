@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hopmm.errors import UserError
-from hopmm.evaluation.accuracy import is_correct
 from hopmm.evaluation.answers import Answers
 from hopmm.evaluation.captions import Captions, require_meteor, require_spice
-from hopmm.evaluation.choices import CHOICE_METRICS, notes_on_choices
+from hopmm.evaluation.choices import CHOICE_METRICS
 from hopmm.evaluation.drivelm import measure_drivelm, require_drivelm_tags
 from hopmm.evaluation.java import import_coco
 from hopmm.evaluation.lingo_judge import MAX_TOKENS, LingoJudge
@@ -60,15 +59,11 @@ def prepare_metric(
     return partial(_measure_captions, name)
 
 
-def exact_match(answers: Answers) -> list[bool]:
-    return answers.unless_missing(list(map(is_correct, answers.texts, answers.references)))
-
-
 def measure_choices(name: str, answers: Answers) -> Measurement:
     if not any(answers.probabilities):
         raise UserError(f'{name} needs the probabilities of choices, and there are none')
     measure = CHOICE_METRICS[name](answers.probabilities, answers.references)
-    return Measurement({name: measure}, notes_on_choices(answers.probabilities, answers.records))
+    return Measurement({name: measure}, answers.notes_on_choices)
 
 
 def _measure_accuracy(answers: Answers, has_judge: bool) -> Measurement:
@@ -82,7 +77,7 @@ def _measure_accuracy(answers: Answers, has_judge: bool) -> Measurement:
         f'{len(answers.texts)} rows have one as answer or reference'
     )
     note += '' if has_judge else '; an LLM can mark their meaning, with --judge-url'
-    measure = Measure.share(exact_match(answers))
+    measure = Measure.share(answers.exact_matches)
     return Measurement({'accuracy': measure}, [note] * (2 * sentences > len(answers.texts)))
 
 

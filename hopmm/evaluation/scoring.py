@@ -8,7 +8,7 @@ from hopmm.evaluation.bootstrap import Resampling
 from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.llm_judge import LLMJudge
-from hopmm.evaluation.metrics import METRIC_NAMES, exact_match, measure_choices, prepare_metric
+from hopmm.evaluation.metrics import METRIC_NAMES, measure_choices, prepare_metric
 from hopmm.evaluation.plugins import plugin_metrics
 from hopmm.evaluation.scorecard import Scorecard
 from hopmm.readers import Record
@@ -50,10 +50,12 @@ class Scorer:
         self.protocol = protocol_of(records)
         self.metrics = [metrics] if isinstance(metrics, str) else metrics or self.protocol.metrics
         self._has_default_metrics = not metrics
-        if llm_judge and not metrics and _ASK_THE_LLM_JUDGE.isdisjoint(self.metrics):
-            self.metrics = ['llm_judge', *self.metrics]
         if llm_judge and _ASK_THE_LLM_JUDGE.isdisjoint(self.metrics):
-            raise UserError('a judge is given, and no metric asks it; add llm_judge to the metrics')
+            if metrics:
+                raise UserError(
+                    'a judge is given, and no metric asks it; add llm_judge to the metrics'
+                )
+            self.metrics = ['llm_judge', *self.metrics]
         self.resampling = resampling or Resampling()
         self._scored = [record for record, _ in scored_pairs(records, [''] * len(records))]
         self._units = self.resampling.units(self._scored)
@@ -78,7 +80,7 @@ class Scorer:
             notes.append(f'{given.count(None)} missing answers count as wrong')
         notes += dict.fromkeys(note for each in found.values() for note in each.notes)
         judged = (found[name].verdicts for name in _GIVE_VERDICTS if name in found)
-        verdicts, correct = next(judged, None), exact_match(scored)
+        verdicts, correct = next(judged, None), scored.exact_matches
         if verdicts:
             pairs = zip(verdicts.correct, correct, strict=True)
             correct = [match if verdict is None else verdict for verdict, match in pairs]
