@@ -6,20 +6,22 @@ from shutil import copytree, ignore_patterns
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-SERVER = ['fastapi>=0.115', 'pydantic>=2.8', 'uvicorn>=0.30']
+SERVER = ['fastapi>=0.115', 'prometheus-client>=0.20', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
+    'engine': ['aiohttp>=3.10', 'anyio>=4', 'pybase64'],
     'judge': ['openai>=1.55.3', 'platformdirs'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
     'quantize': ['torchao>=0.18,<0.19'],  # its AWQ is a prototype, and may change
     'serve': SERVER,
+    'smolvlm': ['num2words'],  # for SmolVLM 2's processor
     'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
     'video': ['av>=14.1'],
 }
 TEST = [
     *chain(*EXTRAS.values()),
-    *('hypothesis', 'num2words', 'psutil', 'pytest', 'pytest-xdist'),
+    *('hypothesis', 'psutil', 'pytest', 'pytest-xdist'),
 ]
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']
@@ -76,7 +78,11 @@ setup(
         'transformers>=4.48.0,<6',
     ],
     extras_require={**EXTRAS, **OTHER_EXTRAS},
-    package_data={'hopmm.models': ['*.json'], 'hopmm.visualization': ['*.html']},
+    package_data={
+        'hopmm.models': ['*.json'],
+        'hopmm.models.plain': ['*.jinja'],
+        'hopmm.visualization': ['*.html'],
+    },
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},
 )

@@ -14,9 +14,10 @@ from hopmm.version import __version__
 _CORE = ('torch', 'transformers', 'mmengine', 'mmdet', 'mmsegmentation', 'mmpretrain')
 _EXTRAS = {
     'captions': ['pycocoevalcap'],
+    'engine': ['aiohttp', 'pybase64'],
     'lora': ['peft', 'bitsandbytes'],
     'quantize': ['torchao'],
-    'serve': ['fastapi', 'uvicorn'],
+    'serve': ['fastapi', 'prometheus-client', 'uvicorn'],
     'tables': ['openpyxl', 'pyarrow'],
     'ui': ['gradio'],
     'video': ['av'],

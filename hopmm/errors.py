@@ -5,6 +5,18 @@ class UserError(Exception):
     """A fault that the user can mend. The message is one line: where, what, and the remedy."""
 
 
+class EngineError(UserError):
+    """The engine that runs the LLM fails, whatever the question. `fault` names no address."""
+
+    def __init__(self, url: str, fault: str, detail: str = '') -> None:
+        super().__init__(url, fault, ' '.join(detail.split())[:500])
+        self.fault = fault
+
+    def __str__(self) -> str:
+        url, fault, detail = self.args
+        return f'the engine at {url} {fault}{"; " * bool(detail)}{detail}'
+
+
 class HopmmWarning(UserWarning):
     """Something that may be meant, but that the user should know of."""
 

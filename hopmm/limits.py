@@ -21,3 +21,5 @@ MAX_CHOICES = 100
 """Of one question."""
 MAX_OVERLAP = 50
 """How many windows may cover one moment of a video. Their frames wait in memory."""
+ENGINE_TIMEOUT = 60
+"""Seconds that a remote engine may take for a token, by default."""

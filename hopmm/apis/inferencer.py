@@ -17,6 +17,8 @@ from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.models.plain import chat_messages, check_plain
+from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.runtime import build_model
@@ -61,6 +63,8 @@ class HoPInferencer:
         batch_size: How many questions run at once.
         compile: Whether to compile the towers and the decoding step. By default as the config says.
         processor: For a base, options of its image processor, in place of `model.processor`.
+        engine_url: The address of a vLLM that serves this export's LLM, which is then not loaded.
+        engine_timeout: The seconds to wait for each of its tokens. By default 60.
 
     Example:
         >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
@@ -78,9 +82,12 @@ class HoPInferencer:
         batch_size: int = 8,
         compile: bool | Mapping | None = None,
         processor: Mapping | None = None,
+        engine_url: str | None = None,
+        engine_timeout: float | None = None,
     ) -> None:
         require_positive_int('batch_size', batch_size)
-        self.model, _ = load_model(model, weights, device, compile=compile, processor=processor)
+        engine = EngineClient.at(engine_url, engine_timeout)
+        self.model, _ = load_model(model, weights, device, None, compile, processor, engine)
         self.batch_size = batch_size
 
     @torch.no_grad()
@@ -146,6 +153,26 @@ class HoPInferencer:
         )
         return [self.model(batch, mode='embed') for batch in self._batches(samples, 1)]
 
+    @torch.no_grad()
+    def messages(
+        self,
+        images: Any,
+        question: str,
+        history: Sequence | None = None,
+        fields: Mapping[str, Any] | None = None,
+        cameras: Sequence[str] = (),
+        times: Sequence[float] = (),
+    ) -> list[dict[str, Any]]:
+        """The chat messages for this model's plain export, as `apply_chat_template` takes them.
+
+        They hold the frames as PIL images, each with its label and with what the hints say of it.
+        """
+        check_plain(self.model)
+        (sample,) = build_samples(
+            images, [question], self.model.video, history, fields, cameras, times
+        )
+        return chat_messages(self.model, sample)
+
     def explain(
         self,
         images: Any,
@@ -183,6 +210,7 @@ def load_model(
     precision: str | None = None,
     compile: bool | Mapping | None = None,
     processor: Mapping | None = None,
+    engine: EngineClient | None = None,
 ) -> tuple[Any, Mapping]:
     """A model that is ready to answer, and its config. See `HoPInferencer`."""
     check_device(device)
@@ -210,6 +238,7 @@ def load_model(
         for_training=False,
         for_checkpoint=checkpoint is not None,
         compile=cfg.get('compile') if compile is None else compile,
+        engine=engine,
     )
     if not hasattr(built, 'llm'):
         raise UserError(f'{type(built).__name__} answers no questions; name the model that uses it')

@@ -20,6 +20,7 @@ from hopmm.labelling.job import Settings, Summary, open_job
 from hopmm.labelling.questions import Question, as_questions, read_questions
 from hopmm.labelling.recordings import Inputs, find_files, find_rows, is_table
 from hopmm.labelling.windows import Windows
+from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
 from hopmm.rows.writing import writer_for
 
@@ -43,6 +44,8 @@ def label(
     device: str | torch.device | None = None,
     processor: Mapping | None = None,
     reading: Mapping[str, Any] | None = None,
+    engine_url: str | None = None,
+    engine_timeout: float | None = None,
 ) -> Summary:
     """Asks each question about each window of the footage, and writes a row for each answer.
 
@@ -51,7 +54,7 @@ def label(
     Args:
         footage: Folders, videos and images; or one table, whose own columns are kept.
         questions: Texts, or pairs of a text and its choices; or the `Path` of a file of them.
-        model, weights, device, processor: As for `HoPInferencer`.
+        model, weights, device, processor, engine_url, engine_timeout: As for `HoPInferencer`.
         out: A .csv, .xlsx, .parquet or .jsonl file.
         choices: For the questions that have none of their own.
         window, stride: In seconds. By default 4, with no overlap.
@@ -70,6 +73,7 @@ def label(
     if not isinstance(workers, int) or workers < 0:
         raise UserError(f'--workers must be a whole number from 0 up, not {workers!r}')
     require_positive_int('--max-new-tokens', 1 if max_new_tokens is None else max_new_tokens)
+    engine = EngineClient.at(engine_url, engine_timeout)
     writer_for(out)
     sources = [*paths, str(questions)] if isinstance(questions, Path) else paths
     check_output(out, sources)
@@ -87,7 +91,7 @@ def label(
         with open_job(inputs, Settings(out, report, cutting, batch_size, workers)) as job:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)  # an untrained part is the same each time
-                built, cfg = load_model(model, weights, device, processor=processor)
+                built, cfg = load_model(model, weights, device, processor=processor, engine=engine)
             name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
             name += f' with {weights}' if weights else ''
             fingerprint = fingerprint_of(built, cfg['model']) if is_main_process() else ''

@@ -19,6 +19,7 @@ from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.remote import EngineClient
 
 # mmengine wants each of these groups whole or not at all.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')
@@ -50,9 +51,16 @@ def test(
     report: str | os.PathLike | None = None,
     submission: str | os.PathLike | None = None,
     team: str | os.PathLike | None = None,
+    engine_url: str | None = None,
+    engine_timeout: float | None = None,
 ) -> dict[str, float]:
-    """Scores a checkpoint, or with none the pretrained weights. See `QATestLoop` for the rest."""
+    """Scores a checkpoint, or with none the pretrained weights.
+
+    See `HoPInferencer` for the engine, and `QATestLoop` for the rest.
+    """
     cfg = deepcopy(cfg)
+    if EngineClient.at(engine_url, engine_timeout):  # checked before the config is logged
+        cfg.engine_url, cfg.engine_timeout = engine_url, engine_timeout
     cfg.resume, cfg.train_cfg = False, None
     if checkpoint is not None:
         cfg.load_from = os.fspath(checkpoint)

@@ -6,8 +6,10 @@ from argparse import ArgumentParser, Namespace
 from hopmm.cli.model_options import (
     add_choices_argument,
     add_clip_arguments,
+    add_engine_arguments,
     add_model_arguments,
     add_processor_argument,
+    engine_options,
     read_clip_arguments,
     read_processor_argument,
     warn_if_cut,
@@ -21,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_choices_argument(parser)
     add_model_arguments(parser)
+    add_engine_arguments(parser)
     add_processor_argument(parser)
     add_clip_arguments(parser)
     parser.add_argument(
@@ -36,8 +39,8 @@ def run(args: Namespace) -> str:
 
     clip, fields = read_clip_arguments(args)
     choices = as_choices(args.choices)
-    processor = read_processor_argument(args)
-    inferencer = HoPInferencer(args.model, args.weights, args.device, processor=processor)
+    options = {'processor': read_processor_argument(args), **engine_options(args)}
+    inferencer = HoPInferencer(args.model, args.weights, args.device, **options)
     warn_of_unread_fields(inferencer.model, args)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields, choices=choices)
     for result in results:

@@ -12,6 +12,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--dtype', choices=['fp32', 'bf16'], default='fp32', help="of the LLM's weights"
     )
+    parser.add_argument(
+        '--format',
+        choices=['hopmm', 'transformers'],
+        default='hopmm',
+        help='transformers: a plain VLM that needs no hopmm, for a model without a fusion',
+    )
     add_field_argument(parser)
 
 
@@ -20,6 +26,6 @@ def run(args: Namespace) -> str:
     from hopmm.readers.values import as_fields
 
     options = args.weights, args.dtype, args.device or 'cpu', as_fields(args.field)
-    difference = export(args.model, args.out, *options)
+    difference = export(args.model, args.out, *options, args.format)
     print(f"Checked: in {args.dtype}, its logits differ from the source's by {difference:.1e}")
     return str(args.out)

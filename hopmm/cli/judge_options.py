@@ -24,9 +24,10 @@ def add_judge_arguments(parser: ArgumentParser) -> None:
 
 def judge_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, under `QAMetric`'s names."""
-    from hopmm.evaluation.llm_judge import checked_url
+    from hopmm.evaluation.llm_judge import API_KEY
+    from hopmm.urls import checked_url
 
     if args.judge_url is not None:
-        checked_url(args.judge_url)  # before a test run saves it with its config
+        checked_url(args.judge_url, 'judge', API_KEY)  # before a test run saves it with its config
     keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
     return {key: value for key in keys if (value := getattr(args, key)) is not None}

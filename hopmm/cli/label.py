@@ -6,9 +6,11 @@ from pathlib import Path
 from hopmm.cli.file_options import add_reading_arguments, reading_options
 from hopmm.cli.model_options import (
     add_choices_argument,
+    add_engine_arguments,
     add_length_argument,
     add_model_arguments,
     add_processor_argument,
+    engine_options,
     read_processor_argument,
 )
 from hopmm.cli.outcome import Outcome
@@ -29,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_choices_argument(parser)
     add_model_arguments(parser)
+    add_engine_arguments(parser)
     parser.add_argument(
         '--out',
         required=True,
@@ -63,6 +66,7 @@ def run(args: Namespace) -> Outcome:
         **{name: getattr(args, name) for name in (*names, 'workers', 'weights', 'device')},
         processor=read_processor_argument(args),
         reading=reading_options(args),
+        **engine_options(args),
     )
     text = once(str(summary))
     # The first process alone fails, or the launcher would end it before it has spoken.

@@ -6,6 +6,7 @@ from typing import Any
 
 from hopmm.cli.run_options import parse_options
 from hopmm.errors import HopmmWarning
+from hopmm.limits import ENGINE_TIMEOUT
 
 
 def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there is one') -> None:
@@ -36,6 +37,22 @@ def read_processor_argument(args: Namespace) -> dict[str, Any]:
     options = Config()
     options.merge_from_dict(parse_options(args.processor, '--processor'))
     return options.to_dict()
+
+
+def add_engine_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--engine-url', metavar='URL', help="of a vLLM that serves this export's LLM"
+    )
+    parser.add_argument(
+        '--engine-timeout',
+        type=float,
+        metavar='SECONDS',
+        help=f'to wait for each of its tokens (default: {ENGINE_TIMEOUT})',
+    )
+
+
+def engine_options(args: Namespace) -> dict[str, Any]:
+    return {'engine_url': args.engine_url, 'engine_timeout': args.engine_timeout}
 
 
 def add_choices_argument(parser: ArgumentParser) -> None:

@@ -5,8 +5,10 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
 from hopmm.cli.model_options import (
+    add_engine_arguments,
     add_model_arguments,
     add_processor_argument,
+    engine_options,
     read_processor_argument,
 )
 from hopmm.extras import import_extra
@@ -15,6 +17,7 @@ from hopmm.serving.limits import Limits
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_engine_arguments(parser)
     add_processor_argument(parser)
     parser.add_argument('--host', default='127.0.0.1', help='(default: this machine alone)')
     parser.add_argument('--port', type=int, default=8000, help='(default: 8000)')
@@ -63,5 +66,6 @@ def run(args: Namespace) -> str:
         compile=args.compile,
         processor=read_processor_argument(args),
         **where,
+        **engine_options(args),
     )
     return ''

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.judge_options import add_judge_arguments, judge_options
+from hopmm.cli.model_options import add_engine_arguments, engine_options
 from hopmm.cli.run_options import add_run_arguments, once, read_config
 from hopmm.errors import UserError
 
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar='FILE.json',
         help='for the submission: method, team, authors, email, institution and country',
     )
+    add_engine_arguments(parser)
     add_judge_arguments(parser)
 
 
@@ -51,6 +53,7 @@ def run(args: Namespace) -> str:
         args.report,
         args.submission,
         args.team,
+        **engine_options(args),
     )
     if scores and isinstance(cfg.test_evaluator, dict) and cfg.test_evaluator.get('judge_model'):
         scores = {**scores, 'judge_model': cfg.test_evaluator['judge_model']}

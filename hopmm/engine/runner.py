@@ -24,6 +24,7 @@ from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.shards import gather_on_main
+from hopmm.models.remote import EngineClient
 from hopmm.registry import METRICS, MODEL_WRAPPERS
 from hopmm.runtime.building import build_model, default_device, wants_sharding
 from hopmm.runtime.precision import choose_precision
@@ -92,6 +93,7 @@ class HoPRunner(Runner):
             for_checkpoint=start is not None and not is_peft_folder(start),
             sharding=build(MODEL_WRAPPERS, wrapper, 'model_wrapper_cfg') if shards else None,
             compile=self.cfg.get('compile'),
+            engine=EngineClient.at(self.cfg.get('engine_url'), self.cfg.get('engine_timeout')),
         )
 
     def _init_model_weights(self) -> None:

@@ -6,7 +6,6 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from tqdm import tqdm
 
@@ -15,6 +14,7 @@ from hopmm.evaluation.judge_cache import Mark, MarkCache, open_marks
 from hopmm.evaluation.judge_prompt import REMINDER, judge_prompt, parse_mark
 from hopmm.extras import import_extra
 from hopmm.readers import Record
+from hopmm.urls import checked_url
 
 API_KEY = 'OPENAI_API_KEY'
 PASS_MARK = 50
@@ -64,7 +64,7 @@ class LLMJudge:
                 'a judge needs both --judge-url and --judge-model, or judge_url and judge_model'
             )
         require_positive_int('judge_workers', workers)
-        self.url, self.model, self.workers = checked_url(url), str(model), workers
+        self.url, self.model, self.workers = checked_url(url, 'judge', API_KEY), str(model), workers
         self._openai = import_extra('openai', 'judge', 'an LLM judge')
         platformdirs = import_extra('platformdirs', 'judge', 'an LLM judge')
         self.cache = Path(cache or platformdirs.user_cache_path('hopmm')).expanduser()
@@ -197,18 +197,3 @@ def optional_judge(
     if not judge_url and not judge_model:
         return None
     return LLMJudge(judge_url or '', judge_model or '', judge_workers, judge_cache)
-
-
-def checked_url(url: str) -> str:
-    """It is shown in scores, logs and saved configs, so it must hold no secret."""
-    try:
-        parts = urlsplit(url := str(url))
-        is_valid = parts.scheme in ('http', 'https') and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or not url.isprintable() or '@' in parts.netloc or set(url) & set('?#'):
-        raise UserError(
-            "the judge's address must look like http://127.0.0.1:8000/v1, with no password and "
-            f'no query; a key goes in {API_KEY}'
-        )
-    return url.rstrip('/')

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from mmengine.dist import all_gather_object, is_distributed
 
-from hopmm.errors import UserError
+from hopmm.errors import EngineError, UserError
 from hopmm.labelling.journal import WindowAnswer
 from hopmm.labelling.loading import Batch, Window
 from hopmm.readers import Problem
@@ -71,6 +71,8 @@ class Labeller:
         windows = [window for window in windows if window.origin not in self._given_up]
         try:
             return list(self._answer(windows, batch))
+        except EngineError:  # it is no fault of these recordings
+            raise
         except UserError as error:
             if len(windows) > 1:
                 return [a for w in windows for a in self._answer_or_give_up([w], batch, problems)]

@@ -1,8 +1,10 @@
 """Decodes the wanted frames of a video or a GIF with PyAV, seeking between them."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -23,26 +25,40 @@ _PAST_A_KEY_FRAME = 30.0  # seconds; a seek across a smaller gap might decode fr
 _SLACK = 1.0  # seconds by which a header or a table may overstate the length
 _NEARLY_SQUARE = 0.02  # scaling to an even size leaves pixels slightly off
 _TAIL = 60.0  # seconds at the end in which to look for the last frame
+_LOCAL = {'protocol_whitelist': 'file'}  # a playlist could otherwise fetch URLs
+# No playlists at all, since they would open the server's own files.
+_UPLOADED = {
+    'protocol_whitelist': 'none',
+    'format_whitelist': 'mp4,mov,webm,matroska,avi,mpegts,gif',
+}
 
 
 def read_video(
     footage: Footage, sampling: VideoSampling, max_pixels: int = MAX_PIXELS
 ) -> list[Frame]:
     """The frames on screen at the sampling's times. One that is there at two of them comes once."""
-    camera = footage.cameras[0] if footage.cameras else None
     with _open(footage) as video:
-        if (pixels := video.stream.width * video.stream.height) > max_pixels:
-            raise UserError(
-                f'a frame has {pixels:,} pixels, not up to {max_pixels:,}; scale it down'
-            )
-        times = video.sample_times(footage, sampling)
-        video.check_clip_size(times)
-        shown = dict(video.frame_at(time) for time in times)
-        # The frames' size may change after the header.
-        check_clip_size(len(shown), sum(frame.width * frame.height for frame in shown.values()))
-        frames = [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
+        frames = video.sample_frames(footage, sampling, max_pixels)
         video.note_surprises(footage, frames)
         return frames
+
+
+def read_uploaded_video(content: bytes, sampling: VideoSampling, max_pixels: int) -> list[Frame]:
+    """The same for a whole video that a stranger has sent."""
+    with _decoding(io.BytesIO(content), _UPLOADED) as video:
+        if video.is_cut_off:
+            raise UserError('it is cut off')
+        return video.sample_frames(Footage(), sampling, max_pixels)
+
+
+def count_uploaded_frames(content: bytes, sampling: VideoSampling, max_held: int) -> int:
+    """The most that it gives. Past `max_held` it is refused, since all might need decoding."""
+    with _decoding(io.BytesIO(content), _UPLOADED) as video:
+        video.container.seek(0)
+        packets = (packet for packet in video.container.demux(video.stream) if packet.size)
+        if next(islice(packets, max_held, None), None):
+            raise UserError(f'it holds over {max_held} frames; send a shorter one')
+        return len(video.sample_times(Footage(), sampling))
 
 
 class StretchFrames(NamedTuple):
@@ -120,6 +136,19 @@ class _Video:
             raise UserError(f'the clip starts at {start:g} s, and the video ends at {length:g} s')
         return sampling.times(start, min(footage.end or length, length))
 
+    def sample_frames(
+        self, footage: Footage, sampling: VideoSampling, max_pixels: int
+    ) -> list[Frame]:
+        _check_pixels(self.stream, max_pixels)
+        times = self.sample_times(footage, sampling)
+        self.check_clip_size(times)
+        shown = dict(self.frame_at(time) for time in times)
+        for frame in shown.values():  # their size may change after the header
+            _check_pixels(frame, max_pixels)
+        check_clip_size(len(shown), sum(frame.width * frame.height for frame in shown.values()))
+        (camera,) = footage.cameras or (None,)
+        return [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
+
     def check_clip_size(self, times: list[float]) -> None:
         """By the header, before any decoding."""
         count = min(len(times), self.stream.frames or len(times))
@@ -195,21 +224,38 @@ class _Video:
 
 @contextmanager
 def _open(footage: Footage, worth_seeking: float = _WORTH_SEEKING) -> Iterator[_Video]:
-    av = import_extra('av', 'video', 'reading a video')
+    import_extra('av', 'video', 'reading a video')  # or it would count as the file's fault
     (path,) = footage.files
-    local_only = {'protocol_whitelist': 'file'}  # a playlist could otherwise fetch URLs
-    with decoder_errors(f'cannot read the video {path}: '), open_file(path) as file:
-        is_cut_off = is_cut_off_mp4(file)
-        is_open = False
-        try:
-            with av.open(
-                file, 'r', container_options=local_only, metadata_errors='ignore'
-            ) as opened:
-                is_open = True
-                yield _Video(opened, is_cut_off, worth_seeking)
-        except av.InvalidDataError as error:
-            fault = 'it is damaged' if is_open else 'it is damaged, or no video'
-            raise UserError('it is cut off' if is_cut_off else fault) from error
+    with (
+        decoder_errors(f'cannot read the video {path}: '),
+        open_file(path) as file,
+        _decoding(file, _LOCAL, worth_seeking) as video,
+    ):
+        yield video
+
+
+@contextmanager
+def _decoding(
+    file: IO[bytes], options: dict[str, str], worth_seeking: float = _WORTH_SEEKING
+) -> Iterator[_Video]:
+    av = import_extra('av', 'video', 'reading a video')
+    is_cut_off, is_open = is_cut_off_mp4(file), False
+    try:
+        with av.open(file, 'r', container_options=options, metadata_errors='ignore') as opened:
+            is_open = True
+            yield _Video(opened, is_cut_off, worth_seeking)
+    except av.InvalidDataError as error:
+        fault = 'it is damaged' if is_open else 'it is damaged, or no video'
+        raise UserError('it is cut off' if is_cut_off else fault) from error
+    except av.ArgumentError as error:
+        if is_open or not (formats := options.get('format_whitelist')):
+            raise
+        raise UserError(f'it is none of {formats.replace(",", ", ")}') from error
+
+
+def _check_pixels(picture: Any, limit: int) -> None:
+    if (pixels := picture.width * picture.height) > limit:
+        raise UserError(f'a frame has {pixels:,} pixels, not up to {limit:,}; scale it down')
 
 
 def _upright_pixels(frame: Any) -> np.ndarray:

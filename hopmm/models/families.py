@@ -25,6 +25,9 @@ class Family:
     family and that of its `text_config` both do."""
     copies_prefix = False
     """Whether each question may continue a copy of the KV cache of its clip's prefix."""
+    reads_embeddings_only = False
+    """Whether all that its LLM gets of a frame is token embeddings, with plain positions and causal
+    attention. Only then can vLLM run it behind hopmm."""
     tiles_lone_frames_only = False
     """Whether the processor treats a frame differently when the prompt has several."""
     reasoning_tokens: Sequence[tuple[str, str]] = (
@@ -110,12 +113,15 @@ class Gemma3(Family):
 
 @FAMILIES.register_module('internvl')
 class InternVL(FullAttention):
+    reads_embeddings_only = True
+
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor:
         return _tile_grid(image_inputs, config, tile=-1, class_tokens=1)
 
 
 @FAMILIES.register_module(['idefics3', 'smolvlm'])
 class SmolVLM(FullAttention):
+    reads_embeddings_only = True
     template = 'smolvlm'
 
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor:
@@ -126,11 +132,13 @@ class SmolVLM(FullAttention):
 class LLaVA(FullAttention):
     """It has no grid, since its processor crops a frame to the centre."""
 
+    reads_embeddings_only = True
     template = 'vicuna_v1'
 
 
 @FAMILIES.register_module('llava_onevision')
 class LLaVAOneVision(FullAttention):
+    reads_embeddings_only = True
     tiles_lone_frames_only = True
 
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor | None:

@@ -18,7 +18,7 @@ from hopmm.models.fusions import Fusion
 from hopmm.models.hints import Hint, WordHint
 from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
-from hopmm.models.llms.choices import likeliest
+from hopmm.models.llms.choices import choose, progress_of
 from hopmm.models.llms.prompt import Prompt
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
@@ -140,7 +140,7 @@ class HoP(BaseModel):
             samples: A `PreparedBatch`, or plain samples, whose CPU work is then done here.
             mode: See below.
             without_hints: The names of hints whose tokens are masked out.
-            decoding: For `predict`, a `listener`. It hears of no sample that has choices.
+            decoding: For `predict`, a `listener`. It hears of a choice once, when that is made.
 
         Returns:
             - `tensor`: the (N, V) logits of the batch's N answer tokens.
@@ -174,17 +174,22 @@ class HoP(BaseModel):
         **decoding: Listener,
     ) -> list[Prediction]:
         free = [index for index, sample in enumerate(batch) if not sample.choices]
+        closed = [index for index, sample in enumerate(batch) if sample.choices]
         generated: Sequence[Prediction] = ()
-        chosen: Iterable[Prediction] = ()
-        if free:
-            asked = batch.select(batch[index] for index in free)
-            if listener := decoding.get('listener'):
+        chosen: Sequence[Prediction] = ()
+        listener = decoding.get('listener')
+        if asked := batch.select(batch[index] for index in free):
+            if listener:
                 decoding['listener'] = lambda row, progress: listener(free[row], progress)
             visual = self.embed_frames(asked, without_hints)
             generated = self.llm.generate(asked, visual, length, **decoding)
-        if asked := batch.select(sample for sample in batch if sample.choices):
-            scores = self.llm.score_choices(asked, self.embed_frames(asked, without_hints))
-            chosen = map(likeliest, (sample.choices for sample in asked), scores)
+        if asked := batch.select(batch[index] for index in closed):
+            visual = self.embed_frames(asked, without_hints)
+            chosen = list(map(choose, asked, self.llm.score_choices(asked, visual)))
+            if listener:
+                prompts = self.llm.full_prompts(asked, visual, with_answer=False)
+                for index, choice, prompt in zip(closed, chosen, prompts, strict=True):
+                    listener(index, progress_of(self.llm, batch[index], choice, len(prompt.ids)))
         next_generated, next_chosen = iter(generated), iter(chosen)
         return [next(next_chosen if sample.choices else next_generated) for sample in batch]
 
@@ -211,7 +216,7 @@ class HoP(BaseModel):
         visual = losses.take('encoder', visual)
         hints = {name: losses.take(f'hints.{name}', tokens) for name, tokens in hints.items()}
         hints.update({name: hints[name].masked_out() for name in without_hints})
-        words = [hints.pop(name) for name in sorted(self.word_hints, key=self._is_per_clip)]
+        words = [hints.pop(name) for name in self.word_hints_in_order]
         if self.fusion is not None:  # (F, patches, D), or longer if it appends tokens
             fused = losses.take('fusion', self.fusion(visual, hints))
             visual = replace(fused, side=visual.side, details=visual.details)
@@ -260,6 +265,11 @@ class HoP(BaseModel):
         renderings, needs = picture_needs(self._token_sources(), self.feature_cache, is_autocast)
         prompts = self.llm.prompt_encoder
         return Preparer(self.encoder.view, self._clip_key(), renderings, needs, prompts)
+
+    @property
+    def word_hints_in_order(self) -> list[str]:
+        """As they are said: those about a frame, then those about the clip."""
+        return sorted(self.word_hints, key=self._is_per_clip)
 
     @property
     def loss_names(self) -> list[str]:

@@ -8,6 +8,7 @@ from hopmm.config.components import build
 from hopmm.errors import UserError, first_line
 from hopmm.models import HoP
 from hopmm.models.pretrained.modules import load_pretrained
+from hopmm.models.remote import EngineClient, RemoteLLM
 from hopmm.models.token_source import FeatureCache
 from hopmm.registry import MODELS
 from hopmm.runtime.compiling import compile_model, compile_options
@@ -56,6 +57,7 @@ def build_model(
     for_checkpoint: bool = False,
     sharding: FSDP2 | None = None,
     compile: bool | Mapping | None = None,
+    engine: EngineClient | None = None,
 ) -> nn.Module:
     """Builds a model, loads its pretrained weights, and readies it to run on `device`.
 
@@ -65,6 +67,7 @@ def build_model(
         for_training: In bf16, an LLM that is frozen or not for training has bf16 weights too.
         for_checkpoint: A checkpoint is to follow, whose adapter has learnt to fit its neighbours.
         compile: True, or arguments of `torch.compile`. See `compile_model`.
+        engine: It runs an export's LLM, of which only the embeddings are then loaded.
     """
     compiling = compile_options(compile)
     device = default_device() if device is None else torch.device(device)
@@ -72,6 +75,10 @@ def build_model(
     model: Any = model_cfg
     if not isinstance(model, nn.Module):
         model = build(MODELS, model_cfg, 'model', nn.Module)
+    if engine is not None:
+        if for_training or not isinstance(model, HoP):
+            raise UserError('engine_url is for answering questions, and not for training')
+        model.llm = RemoteLLM(model.llm, engine)
     if isinstance(model, HoP):
         if not for_checkpoint:
             model.adapter.check_neighbours(model.encoder, model.llm)

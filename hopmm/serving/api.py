@@ -14,7 +14,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from hopmm.serving.batching import Batcher, Job
+from hopmm.serving.batching import Batcher
+from hopmm.serving.jobs import Job
+from hopmm.serving.metrics import CLIENT_LEFT, Metrics
 from hopmm.serving.protocol import ApiError, ChatRequest, Completion
 from hopmm.serving.reading import RequestReader
 
@@ -24,6 +26,7 @@ _UPLOAD_SECONDS = 60
 def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str | None) -> FastAPI:
     app = FastAPI(title='hopmm', openapi_url=None)  # its pages would load scripts from the internet
     card = {'id': name, 'object': 'model', 'created': int(time.time()), 'owned_by': 'hopmm'}
+    metrics = Metrics(batcher)
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get('authorization', '').partition(' ')
@@ -33,6 +36,11 @@ def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str 
     @app.get('/health')
     async def health() -> dict:
         return {'status': 'ok', 'requests': batcher.taken_slots}
+
+    @app.get('/metrics', dependencies=[Depends(check_key)])
+    async def report_metrics() -> Response:
+        text, kind = metrics.as_text()
+        return Response(text, media_type=kind)
 
     @app.get('/v1/models', dependencies=[Depends(check_key)])
     async def list_models() -> dict:
@@ -44,18 +52,21 @@ def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str 
             raise ApiError(404, f'this server has the model {name}', 'model_not_found')
         return card
 
-    @app.post('/v1/chat/completions', dependencies=[Depends(check_key)])
+    @app.post('/v1/chat/completions')
     async def complete(request: Request) -> Response:
         with ExitStack() as held:
+            visit = held.enter_context(metrics.counting())
+            await check_key(request)
             held.enter_context(batcher.slot())
             body = await _read_body(request, batcher.limits.max_body_mb)
             chat, question = await run_in_threadpool(reader.read, body)
             del body
-            job = held.enter_context(batcher.submitted(question))
+            job = visit.job = held.enter_context(batcher.submitted(question))
             pieces, completion = job.pieces(), Completion(name)
             if not chat.stream:
                 await _unless_the_client_leaves(request, _joined(pieces))
-                return JSONResponse(completion.whole(job.text, str(job.finish_reason), job.usage))
+                ending = str(job.finish_reason), job.usage, job.take_log_probs()
+                return JSONResponse(completion.whole(job.text, *ending))
             # The status goes out with the first piece, so that a refusal still gets its 4xx.
             first = await _unless_the_client_leaves(request, anext(pieces, ''))
             return _EventStream(_chunks(chat, job, first, pieces, completion), held.pop_all())
@@ -71,7 +82,7 @@ def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str 
 
     @app.exception_handler(ClientDisconnect)
     async def forget(*_: Any) -> Response:
-        return Response(status_code=499)
+        return Response(status_code=CLIENT_LEFT)
 
     return app
 
@@ -104,10 +115,10 @@ class _EventStream(StreamingResponse):
 async def _chunks(
     chat: ChatRequest, job: Job, first: str, pieces: AsyncIterator[str], completion: Completion
 ) -> AsyncIterator[dict]:
-    yield completion.chunk(role='assistant', content=first)
+    yield completion.chunk(None, job.take_log_probs(), role='assistant', content=first)
     async for piece in pieces:
-        yield completion.chunk(content=piece)
-    yield completion.chunk(job.finish_reason)
+        yield completion.chunk(None, job.take_log_probs(), content=piece)
+    yield completion.chunk(job.finish_reason, job.take_log_probs())
     if chat.stream_options and chat.stream_options.include_usage:
         yield completion.usage_chunk(job.usage)
 

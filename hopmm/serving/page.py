@@ -12,7 +12,7 @@ from PIL import Image
 from starlette.datastructures import MutableHeaders
 
 from hopmm.apis.inferencer import HoPInferencer
-from hopmm.errors import UserError
+from hopmm.errors import EngineError, UserError
 from hopmm.extras import import_extra
 from hopmm.findings.cells import PlainText
 from hopmm.media import Footage
@@ -52,6 +52,8 @@ def add_page(
                 frames = _read_uploads(files or [], inferencer, reader)
                 options = reader.default_tokens, None, _read_fields(fields or '')
                 seen = batcher.run_alone(lambda: inferencer.explain(frames, question, *options))
+        except EngineError as error:  # its address is not for visitors
+            return f"No answer: the LLM's engine {error.fault}", []
         except (UserError, ApiError) as error:
             cause = str(error).replace(f'{Path(files[0]).parent}/', '') if files else error
             return f'No answer: {cause}', []  # here it stays text; Gradio's pop-ups take HTML

@@ -1,20 +1,26 @@
 """OpenAI's forms: what a request may hold, and how answers and errors are written."""
 
+import secrets
 import time
 import uuid
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from hopmm.limits import MAX_CHARACTERS
+from hopmm.limits import MAX_CHARACTERS, MAX_CHOICES
+from hopmm.structures import Sampling, TokenLogProb
 
 MAX_JSON_VALUES = 250_000
 """Of a body. Parsing holds the GIL, so millions of values would stall every other request."""
 
+_LogProbs = Sequence[TokenLogProb] | None
 _EMPTY: tuple[object, ...] = (None, '', [], {})
 _OFF = (*_EMPTY, False)
 _CACHE_HINTS = ('cache_control', 'prompt_cache_breakpoint')
+_COLDEST = 1e-5  # below it a temperature counts as 0, as in vLLM
+_LEAST_LOG_PROB = -9999.0  # OpenAI's, since JSON has no infinity
 _UNSUPPORTED = 'this server does not support it; leave it out'
 
 
@@ -24,8 +30,8 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kinds = {401: 'authentication_error', 429: 'rate_limit_error', 500: 'server_error'}
-        kind = kinds.get(status, 'invalid_request_error')
+        kinds = {401: 'authentication_error', 429: 'rate_limit_error'}
+        kind = kinds.get(status, 'server_error' if status >= 500 else 'invalid_request_error')
         self.body = {'error': {'message': message, 'type': kind, 'param': param, 'code': code}}
 
 
@@ -71,13 +77,21 @@ class ImageUrl(_Form):
     url: str
 
 
+_Url = Annotated[ImageUrl, BeforeValidator(lambda v: {'url': v} if isinstance(v, str) else v)]
+
+
 class ImagePart(_Form):
     harmless = (*_CACHE_HINTS, 'detail', 'uuid')
 
     type: Literal['image_url']
-    image_url: Annotated[
-        ImageUrl, BeforeValidator(lambda v: {'url': v} if isinstance(v, str) else v)
-    ]
+    image_url: _Url
+
+
+class VideoPart(_Form):
+    harmless = ImagePart.harmless
+
+    type: Literal['video_url']
+    video_url: _Url
 
 
 class Message(_Form):
@@ -85,7 +99,7 @@ class Message(_Form):
 
     role: Literal['system', 'developer', 'user', 'assistant']
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator='type')]],
+        list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator='type')]],
         Field(fail_fast=True),
         BeforeValidator(lambda v: [{'type': 'text', 'text': v}] if isinstance(v, str) else v),
     ]
@@ -99,18 +113,20 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class ChatRequest(_Form):
-    """Decoding is greedy, so `temperature` and its kin are taken and have no effect."""
+class StructuredOutputs(_Form):
+    """As vLLM spells it. Of its kinds, only this one."""
 
+    choice: list[str] | None = Field(None, min_length=2, max_length=MAX_CHOICES, fail_fast=True)
+
+
+class ChatRequest(_Form):
     harmless = (
-        *('temperature', 'top_p', 'top_k', 'min_p', 'seed'),
         *('frequency_penalty', 'presence_penalty'),
         *('model', 'user', 'metadata', 'store', 'service_tier', 'safety_identifier', 'prediction'),
         *('prompt_cache_key', 'prompt_cache_options', 'prompt_cache_retention'),
         'parallel_tool_calls',
     )
     neutral: ClassVar[dict[str, tuple]] = {
-        'top_logprobs': _OFF,
         **dict.fromkeys(('tool_choice', 'function_call'), (None, 'none', 'auto')),
         'modalities': (None, ['text']),
         'reasoning_effort': (None, 'none', 'minimal'),
@@ -133,19 +149,37 @@ class ChatRequest(_Form):
         list[Annotated[str, Field(min_length=1, max_length=200)]],
         BeforeValidator(lambda v: [v] if isinstance(v, str) else v or []),
     ] = Field([], max_length=4)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    structured_outputs: StructuredOutputs | None = None
     fields: dict[str, Any] | None = None
     """hopmm's own: what a table's other columns would hold."""
     cameras: list[Annotated[str, Field(max_length=200)]] | None = None
     times: list[Annotated[float, Field(strict=True, allow_inf_nan=False)]] | None = None
-    """hopmm's own too: one for each image."""
+    """hopmm's own too: one for each image or video."""
 
     # Refused, since an answer without them would not be what was asked for.
     n: Literal[1] | None = None
     response_format: dict[Literal['type'], Literal['text']] | None = None
-    logprobs: _Unsupported = None
     logit_bias: _Unsupported = None
     tools: _Unsupported = None
     functions: _Unsupported = None
+
+    def sampling(self) -> Sampling | None:
+        """None for greedy decoding. The seed is always set, so that a retry draws the same."""
+        temperature = self.temperature
+        if temperature is None:
+            temperature = 0 if self.top_p is None else 1
+        if temperature < _COLDEST or self.top_p == 0:
+            return None
+        seed = secrets.randbits(63) if self.seed in (None, -1) else self.seed % 2**63
+        top_k = max(self.top_k or 0, 0)
+        return Sampling(temperature, self.top_p or 1, top_k, self.min_p or 0, seed)
 
     @classmethod
     def parse(cls, body: bytes) -> 'ChatRequest':
@@ -164,7 +198,7 @@ class ChatRequest(_Form):
             if fault['type'] == 'extra_forbidden':
                 cause = _UNSUPPORTED
                 if 'image' in str(fault['loc'][-1]) or 'video' in str(fault['loc'][-1]):
-                    cause += ', and send each frame as an image_url part of a message'
+                    cause += ', and send it as an image_url or video_url part of a message'
             message = f'{where or "the body"}: {cause:.300}'
             raise ApiError(400, message, param=where or None) from None
 
@@ -175,14 +209,34 @@ class Completion:
     def __init__(self, model: str) -> None:
         self.head = dict(id=f'chatcmpl-{uuid.uuid4().hex}', created=int(time.time()), model=model)
 
-    def whole(self, text: str, finish_reason: str, usage: dict) -> dict:
+    def whole(
+        self, text: str, finish_reason: str, usage: dict, log_probs: _LogProbs = None
+    ) -> dict:
         message = {'role': 'assistant', 'content': text}
-        choice = {'index': 0, 'message': message, 'finish_reason': finish_reason}
+        choice = _choice(finish_reason, log_probs, message=message)
         return {**self.head, 'object': 'chat.completion', 'choices': [choice], 'usage': usage}
 
-    def chunk(self, finish_reason: str | None = None, **delta: str) -> dict:
-        choice = {'index': 0, 'delta': delta, 'finish_reason': finish_reason}
+    def chunk(
+        self, finish_reason: str | None = None, log_probs: _LogProbs = None, **delta: str
+    ) -> dict:
+        choice = _choice(finish_reason, log_probs, delta=delta)
         return {**self.head, 'object': 'chat.completion.chunk', 'choices': [choice]}
 
     def usage_chunk(self, usage: dict) -> dict:
         return {**self.chunk(), 'choices': [], 'usage': usage}
+
+
+def _choice(finish_reason: str | None, log_probs: _LogProbs, **content: dict) -> dict:
+    choice: dict[str, Any] = {'index': 0, **content, 'finish_reason': finish_reason}
+    if log_probs is not None:
+        tokens = [
+            {**_token(each.text, each.log_prob), 'top_logprobs': [_token(*t) for t in each.top]}
+            for each in log_probs
+        ]
+        choice['logprobs'] = {'content': tokens}
+    return choice
+
+
+def _token(text: str, log_prob: float) -> dict:
+    content = None if '\ufffd' in text else list(text.encode())  # None for a part of a character
+    return {'token': text, 'logprob': max(log_prob, _LEAST_LOG_PROB), 'bytes': content}

@@ -1,28 +1,24 @@
 """From a client's request to a sample, within the limits."""
 
-import base64
-import io
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
-from PIL import Image
-
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError
 from hopmm.limits import MAX_CHARACTERS
-from hopmm.media.frame import UnreadFrame
-from hopmm.media.images import read_frame
-from hopmm.media.loading import with_labels
 from hopmm.models import HoP
+from hopmm.readers.choices import as_choices
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
-from hopmm.serving.protocol import ApiError, ChatRequest, ImagePart, Message
+from hopmm.serving.protocol import ApiError, ChatRequest, Message
+from hopmm.serving.uploads import IMAGE_FORMATS as IMAGE_FORMATS
+from hopmm.serving.uploads import UploadedClip, check_count, read_image, reading_upload
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.prompt import Prompt
 
-IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
+_CHOICE_CHARACTERS = 4000  # they run in one pass, under a mask that grows with their square
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class RequestReader:
     """Never runs the model once it is made, so it need not wait for a batch to end."""
 
     def __init__(self, model: HoP, limits: Limits) -> None:
-        self.llm, self.limits = model.llm, limits
+        self.llm, self.video, self.limits = model.llm, model.video, limits
         self.prepare = model.preparer()
         self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
         self.least_frame_tokens = 1
@@ -53,55 +49,46 @@ class RequestReader:
         if wanted > self.limits.max_tokens:
             message = f'max_tokens is {wanted}, and the limit is {self.limits.max_tokens}'
             raise ApiError(400, message, 'too_many_tokens', 'max_tokens')
-        urls = [
-            part.image_url.url
-            for message in request.messages
-            for part in message.content
-            if isinstance(part, ImagePart)
-        ]
-        self.check_count(len(urls))
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError(400, 'top_logprobs needs logprobs=true', param='top_logprobs')
         try:
             question, history = _turns(request.messages)
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
         _check_fields(request.fields)
-        fields = request.fields or {}
         try:
             labels = as_times(request.times), as_cameras(request.cameras)
-            blanks = with_labels([UnreadFrame.blank()] * len(urls), *labels)
-            outline = Sample(question, blanks, (), history, fields, origin='the request')
+            clip = UploadedClip(request.messages, *labels, self.video, self.limits)
+            outline = Sample(
+                question,
+                clip.outline(),
+                history=history,
+                fields=request.fields or {},
+                origin='the request',
+                choices=_choices_of(request),
+                sampling=request.sampling(),
+                top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+            )
             prompt = self.llm.encode(outline, with_answer=False)
         except UserError as error:
             raise ApiError(400, str(error)) from error
-        self._check_length(outline, prompt, wanted)
-        frames = self.decode([_bytes_of(url, n) for n, url in enumerate(urls, start=1)])
+        self._check_length(outline, prompt, 1 if outline.choices else wanted)
+        sample = replace(outline, frames=clip.frames())
         request.messages.clear()  # they are megabytes, and the request may wait long
-        sample = replace(outline, frames=with_labels(frames, *labels))
         try:
             return request, Question(sample, wanted, request.stop, self.prepare([sample]))
         except UserError as error:  # a base's processor may refuse a frame's shape
             raise ApiError(400, str(error), 'invalid_image', 'messages') from error
 
     def check_count(self, frames: int) -> None:
-        if frames > self.limits.max_frames:
-            message = f'{frames} images, and the limit is {self.limits.max_frames}'
-            raise ApiError(400, message, 'too_many_images', 'messages')
+        check_count(frames, self.limits)
 
     def decode(self, files: Sequence[bytes]) -> list[Frame]:
-        frames, pixels = [], 0
+        frames: list[Frame] = []
         for number, content in enumerate(files, start=1):
-            try:
-                image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
-                pixels += image.width * image.height  # from the header, before any decoding
-                if pixels > (most := self.limits.max_megapixels) * 1e6:
-                    raise UserError(f'the images come to over {most} megapixels; scale them down')
-                if getattr(image, 'is_animated', False) and image.format != 'MPO':
-                    raise UserError('it is animated; send each frame as an image')
-                frames.append(read_frame(image))
-            except Image.UnidentifiedImageError:
-                raise _bad_image(number, f'it is none of {", ".join(IMAGE_FORMATS)}') from None
-            except Exception as error:  # Pillow raises whatever its decoders meet
-                raise _bad_image(number, first_line(error)) from error
+            with reading_upload('image', number):
+                pixels = sum(frame.pixels.size // 3 for frame in frames)
+                frames.append(read_image(content, pixels, self.limits))
         return frames
 
     def _check_length(self, outline: Sample, prompt: Prompt, new_tokens: int) -> None:
@@ -134,15 +121,10 @@ def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:
     return as_text(texts[-1], 'the question'), history
 
 
-def _bytes_of(url: str, number: int) -> bytes:
-    head, _, content = url.partition(',')
-    if not (head.startswith('data:') and head.endswith(';base64')):
-        raise _bad_image(number, 'send it as data:image/jpeg;base64,...; no URL or path is opened')
-    try:
-        return base64.b64decode(content)
-    except ValueError as error:
-        raise _bad_image(number, 'its base64 is damaged') from error
-
-
-def _bad_image(number: int, cause: str) -> ApiError:
-    return ApiError(400, f'cannot read image {number}: {cause}', 'invalid_image', 'messages')
+def _choices_of(request: ChatRequest) -> tuple[str, ...]:
+    given = request.structured_outputs and request.structured_outputs.choice
+    if not given:
+        return ()
+    if sum(map(len, given)) > _CHOICE_CHARACTERS:
+        raise UserError(f'the choices are over the limit of {_CHOICE_CHARACTERS} characters in all')
+    return as_choices(given)

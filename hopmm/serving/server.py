@@ -9,9 +9,10 @@ from fastapi import FastAPI
 
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
+from hopmm.models.remote import RemoteLLM
 from hopmm.runtime import MemoryFeatureCache
 from hopmm.serving.api import create_api
-from hopmm.serving.batching import Batcher
+from hopmm.serving.batching import Batcher, EngineBatcher
 from hopmm.serving.limits import Limits
 from hopmm.serving.reading import RequestReader
 
@@ -27,7 +28,8 @@ def create_app(
     limits = limits or Limits()
     with torch.no_grad():
         reader = RequestReader(inferencer.model, limits)
-    batcher = Batcher(inferencer.model, limits)
+    is_remote = isinstance(inferencer.model.llm, RemoteLLM)
+    batcher = (EngineBatcher if is_remote else Batcher)(inferencer.model, limits)
     app = create_api(batcher, reader, name, api_key)
     if ui:
         from hopmm.serving.page import add_page
@@ -49,6 +51,8 @@ def serve(
     cache_gb: float | None = None,
     compile: bool | None = None,
     processor: dict | None = None,
+    engine_url: str | None = None,
+    engine_timeout: float | None = None,
 ) -> None:
     """Runs until it is interrupted. A port of 0 takes a free one."""
     if api_key == '':
@@ -58,7 +62,15 @@ def serve(
     with _bind(host, port) as listener:
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
-        inferencer = HoPInferencer(model, weights, device, compile=compile, processor=processor)
+        inferencer = HoPInferencer(
+            model,
+            weights,
+            device,
+            compile=compile,
+            processor=processor,
+            engine_url=engine_url,
+            engine_timeout=engine_timeout,
+        )
         if cache is not None:
             cache.on_device = inferencer.model.feature_cache.on_device
             inferencer.model.feature_cache = cache

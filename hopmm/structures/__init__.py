@@ -6,7 +6,8 @@ from hopmm.structures.batch import PreparedBatch
 from hopmm.structures.context import Context
 from hopmm.structures.region import Region
 from hopmm.structures.renderings import FittedInBox, InView, Rendering
-from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample
+from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample, TokenLogProb
+from hopmm.structures.sampling import Sampling
 from hopmm.structures.tokens import Features, Tokens
 from hopmm.structures.view import NativeView, View
 
@@ -26,6 +27,8 @@ __all__ = [
     'Region',
     'Rendering',
     'Sample',
+    'Sampling',
+    'TokenLogProb',
     'Tokens',
     'View',
 ]

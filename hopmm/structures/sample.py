@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hopmm.media.frame import Frame
+from hopmm.structures.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Sample:
     """Where it came from, for messages: `table.jsonl, line 3`."""
     choices: Sequence[str] = ()
     """If it has any, its answer is the likeliest of them. The prompt does not list them."""
+    sampling: Sampling | None = None
+    """None takes the likeliest token, or the likeliest choice."""
+    top_logprobs: int | None = None
+    """If set, a listener hears each token's log-probability, and this many of the likeliest."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,14 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class TokenLogProb:
+    text: str
+    log_prob: float
+    top: Sequence[tuple[str, float]] = ()
+    """The likeliest tokens in its place, with their log-probabilities."""
+
+
+@dataclass(frozen=True)
 class Progress:
     """An answer so far."""
 
@@ -56,6 +69,8 @@ class Progress:
     prompt_tokens: int
     answer_tokens: int
     has_ended: bool
+    latest: TokenLogProb | None = None
+    """The token just added, if the sample has `top_logprobs`. A choice counts as one token."""
 
 
 Listener = Callable[[int, Progress], bool]

@@ -57,7 +57,7 @@ def test_images_and_history_give_the_inferencers_answer_whole_and_streamed(ask, 
     (expected,) = ask([A, B], 'Why?', 40, history=[('Be brief.\nGo?', 'No.')])
     messages = [{'role': 'system', 'content': 'Be brief.'}, user('Go?', A)]
     messages += [{'role': 'assistant', 'content': 'No.'}, user('Why?', B)]
-    whole = chat(url, *messages, max_tokens=40, temperature=0.7)
+    whole = chat(url, *messages, max_tokens=40)
     assert text_of(whole) == expected['answer'] and whole.choices[0].finish_reason == 'length'
     assert whole.usage.completion_tokens == 40 and whole.usage.prompt_tokens > 8
 
@@ -112,7 +112,7 @@ def test_a_stop_is_never_streamed_even_in_part(ask, url, monkeypatch):
         ([{'role': 'tool', 'content': 'x'}], {}, 'messages.0.role'),
         ([], {}, 'messages: List should have at least 1'),
         ([user('Go?')], dict(n=2), 'n: Input should be 1'),
-        ([user('Go?')], dict(logprobs=True), 'logprobs: this server does not support it'),
+        ([user('Go?')], dict(logit_bias={'1': 1}), 'logit_bias: this server does not support it'),
         ([user('Go?')], dict(max_tokens=0), 'max_tokens'),
         ([user('Go?')], dict(response_format={'type': 'json_object'}), 'response_format'),
     ],
@@ -131,7 +131,7 @@ def test_harmless_fields_leave_the_answer_as_it_is(url):
     image['image_url']['detail'] = 'auto'
     reply = chat(url, user('Go?'), max_tokens=2).choices[0].message.model_copy()
     reply.content = 'No.'
-    options = dict(seed=1, top_p=0.5, user='me', store=False, metadata={'a': 'b'}, n=1, tools=[])
+    options = dict(seed=1, user='me', store=False, metadata={'a': 'b'}, n=1, tools=[])
     options |= dict(tool_choice='auto', logprobs=False, modalities=['text'], presence_penalty=0)
     extra = dict(top_k=5, repetition_penalty=1.0, images=[], unheard_of=None)
     messages = [{**user('Go?', image), 'name': 'me'}, reply.model_dump(), user('Why?')]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.llms.choices import answered_with, log_likelihoods
-from hopmm.models.llms.greedy import continue_greedily
+from hopmm.models.llms.generation import PartialAnswer, decode
 from hopmm.models.llms.prompt import Prompt, TextEncoder
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.transfer import on_host
@@ -42,6 +42,10 @@ class LLM(nn.Module):
     def detokenize(self, ids: Sequence[int]) -> str:
         """An answer's text."""
         raise NotImplementedError
+
+    def spell_token(self, token: int) -> str:
+        """As it reads within a text, for log-probabilities."""
+        return self.detokenize([token])
 
     def is_stop_token(self, token: int) -> bool:
         raise NotImplementedError
@@ -111,13 +115,14 @@ class LLM(nn.Module):
         max_new_tokens: int,
         listener: Listener | None = None,
     ) -> list[Prediction]:
-        """Greedy answers."""
+        """Greedy answers, bar those of samples that have `sampling`."""
         logits, state = self.prefill(samples, visual, max_new_tokens)
+        answers = [
+            PartialAnswer(self, sample, state.prompt_lengths[row], max_new_tokens, listener, row)
+            for row, sample in enumerate(samples)
+        ]
         # From the class, since a plugin may count its training steps in an attribute `step`.
-        step, lengths = partial(type(self).step, self, state), state.prompt_lengths
-        return continue_greedily(
-            logits, step, lengths, max_new_tokens, self.is_stop_token, self.detokenize, listener
-        )
+        return decode(logits, partial(type(self).step, self, state), answers)
 
     @torch.no_grad()
     def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:

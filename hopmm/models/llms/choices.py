@@ -1,13 +1,18 @@
 """A question's choices, scored by their likelihood as its answer. Nothing is decoded."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import log
+from sys import float_info
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from hopmm.structures import Prediction, Sample
+from hopmm.models.llms.sampler import TokenSampler
+from hopmm.structures import Prediction, Progress, Sample, TokenLogProb
 from hopmm.structures.transfer import to_device
 
 
@@ -46,8 +51,21 @@ def log_likelihoods(logits: Tensor, answers: Sequence[Sequence[int]]) -> list[fl
     return [-float(each.sum()) for each in losses.split(list(map(len, answers)))]
 
 
-def likeliest(choices: Sequence[str], scores: Sequence[float]) -> Prediction:
-    """From each choice's log-likelihood. Of equals, the first wins."""
-    shares = torch.tensor(scores, dtype=torch.float64).softmax(0)
-    best, probabilities = int(shares.argmax()), dict(zip(choices, shares.tolist(), strict=True))
-    return Prediction(choices[best], scores[best], 'stop', probabilities)
+def choose(sample: Sample, scores: Sequence[float]) -> Prediction:
+    """From each choice's log-likelihood. Unless it samples, the first likeliest wins."""
+    logits = torch.tensor(scores, dtype=torch.float64)
+    pick = TokenSampler(sample.sampling, logits.device) if sample.sampling else torch.argmax
+    best, shares = int(pick(logits)), logits.softmax(0).tolist()
+    probabilities = dict(zip(sample.choices, shares, strict=True))
+    return Prediction(sample.choices[best], scores[best], 'stop', probabilities)
+
+
+def progress_of(llm: Any, sample: Sample, chosen: Prediction, prompt_tokens: int) -> Progress:
+    """What a listener hears of a choice: all of it at once."""
+    latest = None
+    if sample.top_logprobs is not None and chosen.probabilities:
+        logs = {text: log(max(p, float_info.min)) for text, p in chosen.probabilities.items()}
+        top = Counter(logs).most_common(sample.top_logprobs)
+        latest = TokenLogProb(chosen.answer, logs[chosen.answer], top)
+    length = len(llm.encode(answered_with(sample, chosen.answer), True).answer)
+    return Progress(chosen.answer, prompt_tokens, length, True, latest)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hopmm.models.llms.causal_lm import HFCausalLM
-from hopmm.models.llms.greedy import continue_greedily
+from hopmm.models.llms.generation import PartialAnswer, decode
 from hopmm.models.llms.kv_cache import CacheState, OwnRows, SharedRows
 from hopmm.models.llms.packing import Pack
-from hopmm.structures import Listener, Prediction, Tokens
+from hopmm.structures import Listener, Prediction, Sample, Tokens
 
 Decoder = Generator[Tensor, Tensor, None]
 _ROOM = 4096  # steps, where the LLM states no limit
@@ -34,9 +34,11 @@ def decode_greedily(
         present = present if keep is None else present[keep]
         return decoder.send(all_tokens.index_copy(0, present, tokens))[present]
 
-    return continue_greedily(
-        logits, step, prompt_lengths, max_new_tokens, llm.is_stop_token, llm.detokenize, listener
-    )
+    answers = [
+        PartialAnswer(llm, Sample(''), length, max_new_tokens, listener, row)
+        for row, length in enumerate(prompt_lengths)
+    ]
+    return decode(logits, step, answers)
 
 
 def row_decoder(llm: HFCausalLM, prompts: Sequence[list[int]], visual: Tokens) -> Decoder:

@@ -39,6 +39,11 @@ class TextEncoder:
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         raise NotImplementedError
 
+    def control_token_in(self, text: str) -> str | None:
+        """The first whose name occurs in it."""
+        found = self._special.search(text)
+        return found[0] if found else None
+
     def _prompt(
         self, pieces: Pieces, before_answer: str, sample: Sample, with_answer: bool
     ) -> Prompt:

@@ -98,6 +98,11 @@ class TransformersLM(LLM):
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
+    def spell_token(self, token: int) -> str:
+        # Behind another token, since SentencePiece drops the space at the start of a text.
+        decode, first = self.tokenizer.decode, self.prompts.stop_id
+        return decode([first, token]).removeprefix(decode([first]))
+
     def is_stop_token(self, token: int) -> bool:
         return token in self.prompts.stop_ids
 

@@ -1,6 +1,7 @@
 """From a sample to token ids through a base's own chat template, with users' text kept as text."""
 
 import inspect
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, count
@@ -59,7 +60,7 @@ class ChatPromptEncoder(TextEncoder):
             raise UserError(
                 f"{base.name}'s chat template does not write {self.marker} for an image"
             )
-        self._keeps_order = order.index(_MARK) < order.index(self.marker)
+        self.keeps_order = order.index(_MARK) < order.index(self.marker)
         if not base.is_known:
             self._check_against_processor(base)
         self.labels = labels  # only now, since the processor's own prompt has none
@@ -68,7 +69,6 @@ class ChatPromptEncoder(TextEncoder):
         """`words` has a text to follow each frame."""
         layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
         labels = self.labels(sample) if self.labels else [''] * len(layouts)
-        words = [f'{text.strip()}\n'.lstrip() for text in words] or [''] * len(layouts)
         question, *turns = *chain(*sample.history), sample.question
         # A mark that no text has goes into each control token's name, and the prompt is cut there.
         mark = _absent_character([*labels, *words, question, *turns])
@@ -76,10 +76,9 @@ class ChatPromptEncoder(TextEncoder):
         def escape(text: str) -> str:
             return ''.join(mark if piece is None else str(piece) for piece in self._quote(text))
 
-        # Around two frames: label 1, [frame], words 1 + label 2, [frame], words 2 + the question.
-        last = question if self._keeps_order else ''
-        around = [escape(a + b) for a, b in zip(['', *words], [*labels, last], strict=True)]
-        if self._keeps_order:
+        last = question if self.keeps_order else ''
+        around = list(map(escape, self.texts_around_frames(labels, words, last)))
+        if self.keeps_order:
             in_message, beside_frames = around, [''] * len(around)
         else:  # the template would move all the texts behind all the frames
             in_message, beside_frames = [*[''] * len(layouts), escape(question)], around
@@ -98,6 +97,28 @@ class ChatPromptEncoder(TextEncoder):
         prompt = self._prompt(pieces, self.before_answer, sample, with_answer)
         ids = [FRAME if token == self.image_id else token for token in prompt.ids]
         return replace(prompt, ids=ids, spans=[layout.span for layout in layouts])
+
+    @staticmethod
+    def texts_around_frames(
+        labels: Sequence[str], words: Sequence[str], question: str
+    ) -> list[str]:
+        """For two frames: label 1, [frame], words 1 + label 2, [frame], words 2 + the question."""
+        lines = [f'{text.strip()}\n'.lstrip() for text in words] or [''] * len(labels)
+        return [a + b for a, b in zip(['', *lines], [*labels, question], strict=True)]
+
+    @property
+    def plain_template(self) -> str:
+        """The chat template, which by itself then reasons or does not as `thinking` says."""
+        template, question = self.chat_template, [_turn('user', '?')]
+        if 'enable_thinking' in template:
+            switch = f'enable_thinking | default({self.thinking})'
+            template = f'{{%- set enable_thinking = {switch} -%}}{template}'
+        opened = self.tokenizer.apply_chat_template(
+            question, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+        if closing := self._render(question, self.thinking).removeprefix(opened):
+            template += f'{{{{- {json.dumps(closing)} if add_generation_prompt }}}}'
+        return template
 
     def without_reasoning(self, ids: Sequence[int]) -> list[int]:
         """The tokens of an answer that lie outside its reasoning, which may not have ended yet."""

@@ -1,0 +1,81 @@
+"""Writes a plain VLM of transformers, and checks it through transformers alone."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+
+from hopmm.compat.transformers_logs import quiet_transformers
+from hopmm.errors import UserError, first_line
+from hopmm.files import atomic_path
+from hopmm.models.llms import FRAME, Prompt
+from hopmm.models.plain import chat_messages, check_plain, write_plain
+from hopmm.runtime.precision import Bf16Autocast
+from hopmm.structures import Sample
+
+_TOLERANCE = {'fp32': 1e-2, 'bf16': 5e-2}  # a processor's resizing may round a pixel differently
+
+
+def write_plain_checked(held: list, out: Path, sample: Sample, device: str, dtype: str) -> float:
+    """Takes the model out of `held`, so that a large one is freed before its copy loads."""
+    check_plain(held[0])
+    messages, (prompt, expected) = chat_messages(held[0], sample), _run(held[0], sample)
+    with atomic_path(out.resolve()) as draft:
+        try:
+            write_plain(draft, held.pop())
+        except SafetensorError as error:  # as it reports a full disk
+            raise OSError(first_line(error)) from error
+        gc.collect()
+        with quiet_transformers():
+            inputs = _process(draft, messages)
+            if not _is_the_prompt(inputs['input_ids'][0].tolist(), prompt):
+                raise UserError(
+                    f"{out} was not written: transformers' processor gives other tokens than "
+                    'hopmm; export it without --format (see docs/deploy.md)'
+                )
+            logits = _answer_logits(draft, inputs, prompt.answer, torch.device(device), dtype)
+        difference = float((logits[:, : expected.shape[1]] - expected).norm() / expected.norm())
+        if not difference <= _TOLERANCE[dtype]:
+            raise UserError(
+                f"{out} was not written: its logits differ from the source's by {difference:.1%}; "
+                'export it without --format (see docs/deploy.md)'
+            )
+    return difference
+
+
+def _run(model: Any, sample: Sample) -> tuple[Prompt, Tensor]:
+    """hopmm's own prompt, and the logits of the answer's tokens."""
+    visual = model.embed_frames([sample])
+    (prompt,) = model.llm.full_prompts([sample], visual, with_answer=True)
+    with model.autocast():
+        return prompt, model.llm([sample], visual)[0].float()
+
+
+def _process(folder: Path, messages: list[dict]) -> Any:
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    switch = {'enable_thinking': False} if 'enable_thinking' in processor.chat_template else {}
+    options = dict(tokenize=True, return_dict=True, return_tensors='pt')
+    return processor.apply_chat_template(messages, add_generation_prompt=True, **options, **switch)
+
+
+def _is_the_prompt(ids: list[int], prompt: Prompt) -> bool:
+    """A `FRAME` holds an image's token or a hint's word, which the logits then check."""
+    pairs = zip(prompt.ids, ids, strict=True)
+    return len(ids) == len(prompt.ids) and all(own in (FRAME, other) for own, other in pairs)
+
+
+def _answer_logits(
+    folder: Path, inputs: Any, answer: list[int], device: torch.device, dtype: str
+) -> Tensor:
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder).to(device)
+    if dtype == 'bf16':
+        Bf16Autocast(model, device)
+    ids = torch.tensor([answer[:-1]])
+    tails = {name: torch.zeros_like(ids) for name in inputs if name.endswith('token_type_ids')}
+    tails |= {'input_ids': ids, 'attention_mask': torch.ones_like(ids)}
+    inputs.update({name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items()})
+    return model(**inputs.to(device=device, dtype=model.dtype)).logits[0, -len(answer) :].float()

@@ -1,0 +1,96 @@
+"""The decoding loop, by an LLM's `step` alone."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopmm.models.llms.sampler import TokenSampler
+from hopmm.structures import Listener, Prediction, Progress, Sample, TokenLogProb
+from hopmm.structures.transfer import select_rows
+
+Step = Callable[[Tensor, list[int] | None], Tensor]
+"""`LLM.step`, with its state given."""
+
+
+class PartialAnswer:
+    """One sample's answer, which grows by a token at a time.
+
+    Args:
+        index: The sample's, as the listener is told it.
+    """
+
+    def __init__(
+        self,
+        llm: Any,
+        sample: Sample,
+        prompt_tokens: int,
+        max_new_tokens: int,
+        listener: Listener | None = None,
+        index: int = 0,
+    ) -> None:
+        self.llm, self.sample = llm, sample
+        self.prompt_tokens, self.max_new_tokens = prompt_tokens, max_new_tokens
+        self._listener, self._index = listener, index
+        self._ids: list[int] = []
+        self._log_prob = 0.0
+        self._finish_reason: str | None = None
+
+    def add(self, token: int, log_prob: float, top: Iterable[tuple[int, float]] = ()) -> bool:
+        """Returns whether the answer goes on. `top` has the sample's `top_logprobs`."""
+        count, has_ended = len(self._ids) + 1, self.llm.is_stop_token(token)
+        self._ids += [] if has_ended else [token]
+        self._log_prob += log_prob
+        if has_ended or count == self.max_new_tokens:
+            self._finish_reason = 'stop' if has_ended else 'length'
+        if self._listener is None:
+            return self._finish_reason is None
+        latest, spell = None, self.llm.spell_token
+        if self.sample.top_logprobs is not None and not has_ended:
+            latest = TokenLogProb(spell(token), log_prob, [(spell(t), p) for t, p in top])
+        text = self.llm.detokenize(self._ids)
+        progress = Progress(text, self.prompt_tokens, count, has_ended, latest)
+        return self._listener(self._index, progress) and self._finish_reason is None
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(self.llm.detokenize(self._ids), self._log_prob, self._finish_reason)
+
+
+def decode(logits: Tensor, step: Step, answers: Sequence[PartialAnswer]) -> list[Prediction]:
+    """Goes on from a prefill's (B, V) logits. An answer that has ended leaves the batch."""
+    samplers = {
+        answer: TokenSampler(answer.sample.sampling, logits.device)
+        for answer in answers
+        if answer.sample.sampling
+    }
+    present = list(answers)
+    while True:
+        logits = logits.float()
+        tokens = logits.argmax(-1)  # (B,)
+        for row, answer in enumerate(present):
+            if answer in samplers:
+                tokens[row] = samplers[answer](logits[row])
+        going_on = _add_tokens(present, tokens, logits)
+        if not going_on:
+            return [answer.prediction for answer in answers]
+        keep = None if len(going_on) == len(present) else going_on
+        present = [present[row] for row in going_on]
+        logits = step(tokens if keep is None else select_rows(tokens, keep), keep)
+
+
+def _add_tokens(answers: Sequence[PartialAnswer], tokens: Tensor, logits: Tensor) -> list[int]:
+    """Returns the rows that go on. Log-probabilities are taken before any temperature."""
+    ids = tokens[:, None]
+    if most := max(answer.sample.top_logprobs or 0 for answer in answers):
+        ids = torch.cat([ids, logits.topk(most).indices], dim=1)  # (B, 1 + most)
+    log_probs = logits.gather(1, ids) - logits.logsumexp(-1, keepdim=True)
+    # The step's one read of the device. An id is exact in fp32.
+    rows = torch.stack([ids.float(), log_probs], dim=-1).tolist()
+    going_on = []
+    for row, answer in enumerate(answers):
+        chosen, *top = ((int(token), log_prob) for token, log_prob in rows[row])
+        if answer.add(*chosen, top[: answer.sample.top_logprobs or 0]):
+            going_on.append(row)
+    return going_on

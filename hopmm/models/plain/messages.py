@@ -1,0 +1,58 @@
+"""A sample as chat messages, with its frame labels and its hints' words in place."""
+
+from itertools import chain
+from typing import Any
+
+from PIL import Image
+
+from hopmm.errors import UserError
+from hopmm.models.hop import HoP
+from hopmm.models.vlm import VLMLanguageModel
+from hopmm.structures import Sample
+
+
+def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
+    """With the plain export's chat template, they give the prompt that hopmm itself builds."""
+    llm: Any = model.llm
+    prompts, words = llm.prompts, _words_by_frame(model, sample)
+    labels = prompts.labels(sample) if prompts.labels else [''] * len(words)
+    question, *turns = *chain(*sample.history), sample.question
+    for text in (*labels, *words, question, *turns):
+        if name := prompts.control_token_in(text):
+            raise UserError(
+                f'{sample.origin}: a chat template would take {name} in {text!r:.70} for a control '
+                'token; leave it out'
+            )
+    images = [{'type': 'image', 'image': Image.fromarray(each.pixels)} for each in sample.frames]
+    content: list[dict[str, Any]] = []
+    if isinstance(llm, VLMLanguageModel):
+        *before, last = prompts.texts_around_frames(labels, words, question)
+        for text, image in zip(before, images, strict=True):
+            content += [_text(text), image] if text else [image]
+    else:
+        last = question
+        for label, image, said in zip(labels, images, words, strict=True):
+            content += [_text(label), image] if label else [image]
+            content += [_text(said)] if model.word_hints else []  # the template goes by its place
+    contents = [[*content, _text(last)], *([_text(text)] for text in turns)]
+    return [
+        {'role': ('user', 'assistant')[number % 2], 'content': parts}
+        for number, parts in enumerate(contents)
+    ]
+
+
+def _words_by_frame(model: HoP, sample: Sample) -> list[str]:
+    words = [''] * len(sample.frames)
+    if not words or not model.word_hints:
+        return words
+    _, hints = model.compute_tokens([sample])
+    for name in model.word_hints_in_order:
+        if (texts := hints[name].details) is None:
+            raise UserError(f'model.hints.{name} gives embeddings, and a chat message needs text')
+        for row, is_said in enumerate(hints[name].mask.any(dim=1).tolist()):
+            words[row] += texts[row] if is_said else ''
+    return words
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {'type': 'text', 'text': text}

@@ -1,0 +1,186 @@
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hopmm.errors import EngineError, UserError
+from hopmm.models.llms import FRAME, LLM, HFCausalLM, Qwen3VLLM
+from hopmm.models.llms.choices import answered_with, choose, progress_of
+from hopmm.models.llms.generation import PartialAnswer
+from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.llms.packing import PADDING, pad_rows
+from hopmm.models.llms.prompt import Prompt, TextEncoder
+from hopmm.models.pretrained.modules import Pretrained
+from hopmm.models.pretrained.weights import find_layout
+from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.probe import Probe
+from hopmm.models.vlm import VLMLanguageModel
+from hopmm.structures import Listener, Prediction, Sample, Tokens
+from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
+
+_TEXT_METHODS = (
+    *('tokenize', 'detokenize', 'spell', 'spell_token', 'is_stop_token'),
+    *('encode', 'add_words', 'full_prompts'),
+)
+
+
+def why_not_remote(llm: Any) -> str | None:
+    """None if the LLM reads nothing but its prompt's embeddings, in plain causal order."""
+    has_base = isinstance(llm, VLMLanguageModel)
+    if isinstance(llm, Qwen3VLLM) or (has_base and not llm.base.family.reads_embeddings_only):
+        return (
+            f'a {llm.lm.model.config.model_type} model may need more than its embeddings, such as '
+            '3-D positions, side features or an image mask, and vLLM would drop those without a '
+            'word; if it has no fusion, run: hopmm export --format transformers'
+        )
+    if type(llm) not in (HFCausalLM, VLMLanguageModel):
+        return f'vLLM cannot run the code of {type(llm).__name__}'
+    if getattr(llm, 'quantize', None) == 'int4':
+        return "vLLM does not read hopmm's 4-bit weights; export the model that they came from"
+    return None
+
+
+class RemoteLLM(LLM):
+    """Takes the place of an export's LLM. It holds only the input embeddings; vLLM runs the rest.
+
+    Args:
+        local: That LLM before its weights are loaded. It still does all that concerns text.
+    """
+
+    def __init__(self, local: Any, engine: EngineClient) -> None:
+        super().__init__()
+        if reason := why_not_remote(local):
+            raise UserError(f'--engine-url: {reason}')
+        for name in _TEXT_METHODS:
+            setattr(self, name, getattr(local, name))
+        self.engine, self.prompts, self.width = engine, local.prompts, local.width
+        probe = Probe.read(local.lm.source)
+        self.lm = _load_embeddings(local.lm, getattr(torch, probe.dtype))
+        # It stands for the absent weights in the fingerprints of stored answers.
+        self.lm.register_buffer('probe', torch.tensor(probe.log_probs))
+        (positions,) = engine.run(engine.connect())
+        self.max_length = min(filter(None, (local.max_length, positions)), default=None)
+        self._check_engine(probe)
+
+    @property
+    def prompt_encoder(self) -> TextEncoder:
+        return self.prompts
+
+    def embed_texts(self, texts: Sequence[str]) -> Tokens:
+        ids = pad_rows([self.tokenize(text) for text in texts])
+        values = self._embed_ids(ids)
+        return Tokens(values, mirrored(ids != PADDING, values.device))
+
+    def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
+        raise UserError('`embed` is for a model that is loaded without an engine_url')
+
+    def embed_prompts(
+        self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
+    ) -> Sequence[Tensor]:
+        """Each prompt with its frames in, as (length, width) on the CPU."""
+        prompts = self.full_prompts(samples, visual, with_answer=False)
+        for sample, prompt in zip(samples, prompts, strict=True):
+            longest = max(self._ids_of_choices(sample), key=len, default=[])
+            self.check_length(sample, Prompt(prompt.ids, longest), 0 if longest else max_new_tokens)
+        ids = torch.tensor([token for prompt in prompts for token in prompt.ids])
+        embeddings = self._embed_ids(ids)
+        frames = select_masked(visual.values, on_host(visual.mask))
+        embeddings[ids == FRAME] = frames.to(embeddings.dtype)
+        return embeddings.cpu().split([len(prompt.ids) for prompt in prompts])
+
+    @torch.no_grad()
+    def generate(
+        self,
+        samples: Sequence[Sample],
+        visual: Tokens,
+        max_new_tokens: int,
+        listener: Listener | None = None,
+    ) -> list[Prediction]:
+        pairs = zip(samples, self.embed_prompts(samples, visual, max_new_tokens), strict=True)
+        return self.engine.run(
+            *(self.answer(*pair, max_new_tokens, listener, row) for row, pair in enumerate(pairs))
+        )
+
+    @torch.no_grad()
+    def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
+        return self.engine.run(*map(self._score, samples, self.embed_prompts(samples, visual, 0)))
+
+    async def answer(
+        self,
+        sample: Sample,
+        prompt: Tensor,
+        max_new_tokens: int,
+        listener: Listener | None = None,
+        index: int = 0,
+    ) -> Prediction:
+        """One sample's, from its part of `embed_prompts`. It waits for no other sample."""
+        if sample.choices:
+            chosen = choose(sample, await self._score(sample, prompt))
+            if listener:
+                listener(index, progress_of(self, sample, chosen, len(prompt)))
+            return chosen
+        answer = PartialAnswer(self, sample, len(prompt), max_new_tokens, listener, index)
+        stops, top = self.prompts.stop_ids - {None}, sample.top_logprobs or 0
+        stream = self.engine.generate(prompt, max_new_tokens, stops, sample.sampling, top)
+        async with aclosing(stream):
+            async for token in stream:
+                if not answer.add(token.id, token.log_prob, Counter(token.others).most_common(top)):
+                    return answer.prediction
+        raise EngineError(self.engine.url, 'ended an answer early')
+
+    def compile_step(self, options: Mapping[str, Any]) -> None:
+        """The engine does its own compiling."""
+
+    def hold_in(self, dtype: torch.dtype) -> None:
+        """The embeddings stay as the engine has them."""
+
+    async def _score(self, sample: Sample, prompt: Tensor) -> list[float]:
+        """A request for each distinct start of a choice. The engine's prefix cache has the rest."""
+        choices, following = self._ids_of_choices(sample), defaultdict[tuple, set[int]](set)
+        for ids in choices:
+            for place, token in enumerate(ids):
+                following[tuple(ids[:place])].add(token)
+        log_probs = {}
+        for start, tokens in following.items():
+            longer = torch.cat(
+                [prompt, self._embed_ids(torch.tensor(start, dtype=torch.long)).cpu()]
+            )
+            found = await self.engine.next_log_probs(longer, sorted(tokens))
+            log_probs[start] = dict(zip(sorted(tokens), found, strict=True))
+        return [sum(log_probs[tuple(ids[:n])][t] for n, t in enumerate(ids)) for ids in choices]
+
+    def _ids_of_choices(self, sample: Sample) -> list[list[int]]:
+        return [self.encode(answered_with(sample, each), True).answer for each in sample.choices]
+
+    def _embed_ids(self, ids: Tensor) -> Tensor:
+        """Ids on the host. `PADDING` and `FRAME` get token 0's embedding."""
+        return self.lm(to_device(ids.clamp(min=0), self.lm.model.weight.device))
+
+    def _check_engine(self, probe: Probe) -> None:
+        prompts = (self._embed_ids(torch.tensor(ids)) for ids in probe.prefixes)
+        found = self.engine.run(*map(self.engine.next_log_probs, prompts, probe.tokens))
+        if not (distance := probe.distance(found)) <= probe.tolerance:
+            raise EngineError(
+                self.engine.url,
+                f'does not hold this model (its log-probabilities are {distance:.1%} off, and may '
+                f'be {probe.tolerance:.1%})',
+                f'run: vllm serve {self.lm.source} --enable-prompt-embeds --dtype {probe.dtype}',
+            )
+
+
+def _load_embeddings(lm: Any, dtype: torch.dtype) -> Pretrained:
+    """The model's own layer, since some scale their output."""
+    with without_parameters():
+        whole = type(lm.model)(lm.model.config)
+    layer = whole.get_input_embeddings()
+    layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype), requires_grad=False)
+    # In the files of a VLM it may lie under another prefix.
+    name = next(name for name, module in whole.named_modules() if module is layer).split('.')[-1]
+    keys, _ = find_layout(lm.source, [{'': ''}])
+    key = next((key for key in keys if f'.{key}'.endswith(f'.{name}.weight')), name)
+    embeddings = Pretrained(layer, lm.source, [{key.removesuffix('weight'): ''}])
+    embeddings.load()
+    return embeddings

@@ -1,0 +1,115 @@
+"""One request's answer, on its way from the model to the client."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from time import monotonic
+
+from hopmm.errors import EngineError, UserError
+from hopmm.serving.protocol import ApiError
+from hopmm.serving.reading import Question
+from hopmm.structures import Progress, TokenLogProb
+
+_News = tuple[str, int] | ApiError | None
+"""More text with the number of tokens so far, an error, or the end."""
+_log = logging.getLogger('uvicorn.error')
+
+
+class Job:
+    """A question on its way. The model's thread tells it the answer, and a request reads that."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.is_wanted = True
+        self.text = ''
+        self._sent = 0
+        self.finish_reason: str | None = None
+        self.usage: dict[str, int] = {}
+        self.error: ApiError | None = None
+        self._log_probs: list[TokenLogProb] = []
+        self._taken = self._read = 0  # of those
+        self.first_token_time = 0.0
+        self._task: asyncio.Task | None = None
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[_News] = asyncio.Queue()
+
+    async def pieces(self) -> AsyncIterator[str]:
+        while (news := await self._news.get()) is not None:
+            if isinstance(news, ApiError):
+                raise news
+            piece, self._read = news
+            yield piece
+        self._read = len(self._log_probs)
+
+    def take_log_probs(self) -> list[TokenLogProb] | None:
+        """Of the pieces that were read since the last call, if the request asks for them."""
+        new, self._taken = self._log_probs[self._taken : self._read], self._read
+        return None if self.question.sample.top_logprobs is None else new
+
+    def hear(self, progress: Progress) -> bool:
+        """Passes on the text that can no longer change, and says whether it wants more."""
+        self.first_token_time = self.first_token_time or monotonic()
+        # After a failed batch, the same tokens come again.
+        if progress.latest and progress.answer_tokens > len(self._log_probs):
+            self._log_probs.append(progress.latest)
+        text, stops = progress.text, () if self.question.sample.choices else self.question.stop
+        ends = [text.index(stop) for stop in stops if stop in text]
+        if ends or progress.has_ended:
+            text, self.finish_reason = text[: min(ends, default=None)], 'stop'
+        elif progress.answer_tokens >= self.question.max_tokens:
+            self.finish_reason = 'length'
+        else:
+            text = _without_a_stops_start(text.rstrip('\ufffd').rstrip(), stops)  # half a character
+        if not progress.text:  # all so far has turned out to be reasoning
+            self._sent = 0
+        if piece := text[self._sent :]:
+            self._sent = len(text)
+            self._tell((piece, len(self._log_probs)))
+        self.text = text
+        if self.finish_reason:
+            used = progress.prompt_tokens, progress.answer_tokens
+            self.usage = dict(
+                prompt_tokens=used[0], completion_tokens=used[1], total_tokens=sum(used)
+            )
+            self._tell(None)
+        return self.is_wanted and not self.finish_reason
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, EngineError):  # its address and its own words are not for clients
+            _log.error('%s', error)
+            message = f"the LLM's engine {error.fault}; try again later"
+            self.error = ApiError(503, message, 'engine_unavailable')
+        elif isinstance(error, UserError):
+            self.error = ApiError(400, str(error))
+        else:
+            _log.error('A request failed', exc_info=error)
+            self.error = ApiError(500, "the model failed on this request; see the server's log")
+        self._tell(self.error)
+
+    def continue_with(self, work: Callable[[], Awaitable]) -> None:
+        """From any thread. The work runs on the request's event loop until the job is withdrawn."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Exception as error:
+                self.fail(error)
+
+        def start() -> None:
+            self._task = asyncio.create_task(run()) if self.is_wanted else None
+
+        self._loop.call_soon_threadsafe(start)
+
+    def withdraw(self) -> None:
+        self.is_wanted = False
+        if self._task:
+            self._task.cancel()
+
+    def _tell(self, news: _News) -> None:
+        if self.is_wanted:
+            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+
+def _without_a_stops_start(text: str, stops: Sequence[str]) -> str:
+    begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
+    return text[: len(text) - max(begun, default=0)]
