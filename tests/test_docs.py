@@ -32,7 +32,7 @@ PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md'] + [
     page for pattern in ('docs/*.md', '[cp]*/*/README.md') for page in sorted(ROOT.glob(pattern))
 ]
 PROGRAMS = ['hopmm', 'python', 'bash', 'make', 'pip', 'pytest', 'xtuner', 'unzip', 'mim']
-PROGRAMS += ['pre-commit', 'source', 'cd', 'export']
+PROGRAMS += ['pre-commit', 'source', 'cd', 'export', 'vllm']
 RECORDER = ''.join(
     f'function {name} {{ printf "%s\\0" {name} "$@"; printf "\\1"; }}\n' for name in PROGRAMS
 )
@@ -161,7 +161,7 @@ def works(program, words, monkeypatch):
             return parses(monkeypatch, lambda: main(words)) and bool(read_plan(words[1]).variants)
         if any(re.search(r'(Qwen|google)/', word) for word in words):  # a large download
             return parses(monkeypatch, lambda: main(words))
-        if '--judge-url' in words:  # nothing of the tests' listens there
+        if {'--judge-url', '--engine-url'} & set(words):  # nothing of the tests' listens there
             return parses(monkeypatch, lambda: main(words))
         if '--split' in words or words[-1] in ('train.jsonl', 'val.jsonl', 'test.jsonl'):  # BDD-X
             return parses(monkeypatch, lambda: main(words))
@@ -175,6 +175,8 @@ def works(program, words, monkeypatch):
         with pytest.raises(SystemExit) as end:
             runpy.run_path(words[0], run_name='__main__')
         return end.value.code == 0
+    if program == 'vllm':
+        return Path(words[1], 'config.json').is_file()
     if program == 'make':
         return subprocess.run(['make', '-n', *words], cwd=ROOT, capture_output=True).returncode == 0
     extras = ','.join(re.findall(r'\.\[(.*)\]', ' '.join(words)))

@@ -16,8 +16,8 @@ _FILE = 'hopmm_probe.json'
 _PLACES, _TOKENS = 8, 20
 _QUESTION = 'Is there a pedestrian on the left, and what should the car do?'
 _ANSWER = 'Yes. It should slow down and wait at the crossing.'
-# 16 bits round so coarsely that an fp32 export is told from its near relatives only in fp32.
-_TOLERANCE = {'float32': 0.005, 'bfloat16': 0.1}
+_LEAST_TOLERANCE = {torch.float32: 0.005, torch.bfloat16: 0.1}
+_MARGIN = 3  # times the model's own rounding noise
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,25 @@ class Probe:
     answer: list[int]
     tokens: list[list[int]]
     log_probs: list[list[float]]
+    tolerance: float
+    """The `distance` that another implementation's rounding may cause."""
 
     @classmethod
     def of(cls, model: Any) -> 'Probe':
         sample = Sample(_QUESTION, references=[_ANSWER], fields=model.example_fields)
-        prompt = model.llm.encode(sample, with_answer=True)
-        top = model([sample])[:_PLACES].float().log_softmax(-1).topk(_TOKENS)
-        dtype = str(model.llm.lm.model.dtype).removeprefix('torch.')
-        return cls(dtype, prompt.ids, prompt.answer, top.indices.tolist(), top.values.tolist())
+        prompt, lm = model.llm.encode(sample, with_answer=True), model.llm.lm.model
+
+        def predict() -> Tensor:
+            return model([sample])[:_PLACES].float().log_softmax(-1)
+
+        log_probs, tokens = predict().topk(_TOKENS)
+        # A change in the input's last bit makes every later rounding fall anew.
+        nudge = 1 + torch.finfo(lm.dtype).eps
+        with lm.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * nudge):
+            noise = _distance(log_probs, predict().gather(1, tokens))
+        tolerance = max(_LEAST_TOLERANCE[lm.dtype], _MARGIN * noise)
+        dtype = str(lm.dtype).removeprefix('torch.')
+        return cls(dtype, prompt.ids, prompt.answer, tokens.tolist(), log_probs.tolist(), tolerance)
 
     @classmethod
     def read(cls, folder: str | None) -> 'Probe':
@@ -64,15 +75,11 @@ class Probe:
         """The ids before each place."""
         return [self.prompt + self.answer[:place] for place in range(len(self.tokens))]
 
-    @property
-    def tolerance(self) -> float:
-        return _TOLERANCE[self.dtype]
-
     def distance(self, log_probs: list[list[float]]) -> float:
-        """As a share of the spread of its own, so that it also suits a model that is never sure."""
-        own, other = (_centred(torch.tensor(each)) for each in (self.log_probs, log_probs))
-        return float((other - own).norm() / own.norm())
+        return _distance(torch.tensor(self.log_probs), torch.tensor(log_probs))
 
 
-def _centred(values: Tensor) -> Tensor:
-    return values - values.mean(dim=1, keepdim=True)
+def _distance(own: Tensor, other: Tensor) -> float:
+    """As a share of the spread of its own, so that it also suits a model that is never sure."""
+    own, other = (values - values.mean(dim=1, keepdim=True) for values in (own, other))
+    return float((other - own).norm() / own.norm())
