@@ -100,5 +100,5 @@ def write_checked(
                 'if the model has a part of your own, try hopmm.testing.check_hint on it'
             )
         if not why_not_remote(copy.llm):
-            Probe.of(copy).write(copy.llm.lm.source)
+            Probe.of(copy, sample.fields).write(copy.llm.lm.source)
     return difference

@@ -48,18 +48,20 @@ def write_plain_checked(held: list, out: Path, sample: Sample, device: str, dtyp
 
 
 def _run(model: Any, sample: Sample) -> tuple[Prompt, Tensor]:
-    """hopmm's own prompt, and the logits of the answer's tokens."""
-    visual = model.embed_frames([sample])
-    (prompt,) = model.llm.full_prompts([sample], visual, with_answer=True)
+    """The prompt with which hopmm asks, the sample's answer, and its tokens' logits."""
+    llm, visual = model.llm, model.embed_frames([sample])
+    (asking,) = llm.full_prompts([sample], visual, with_answer=False)
+    answer = llm.encode(sample, with_answer=True).answer
     with model.autocast():
-        return prompt, model.llm([sample], visual)[0].float()
+        first, state = llm.prefill([sample], visual, len(answer))
+        rest = [llm.step(state, torch.tensor([each], device=first.device)) for each in answer[:-1]]
+    return Prompt(asking.ids, answer), torch.cat([first, *rest]).float()
 
 
 def _process(folder: Path, messages: list[dict]) -> Any:
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    switch = {'enable_thinking': False} if 'enable_thinking' in processor.chat_template else {}
     options = dict(tokenize=True, return_dict=True, return_tensors='pt')
-    return processor.apply_chat_template(messages, add_generation_prompt=True, **options, **switch)
+    return processor.apply_chat_template(messages, add_generation_prompt=True, **options)
 
 
 def _is_the_prompt(ids: list[int], prompt: Prompt) -> bool:

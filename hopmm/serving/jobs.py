@@ -49,10 +49,15 @@ class Job:
     def hear(self, progress: Progress) -> bool:
         """Passes on the text that can no longer change, and says whether it wants more."""
         self.first_token_time = self.first_token_time or monotonic()
+        wants_log_probs = self.question.sample.top_logprobs is not None
+        if wants_log_probs and not (progress.latest or progress.has_ended):
+            raise UserError("logprobs: this model's own `generate` tells none; leave it out")
         # After a failed batch, the same tokens come again.
         if progress.latest and progress.answer_tokens > len(self._log_probs):
             self._log_probs.append(progress.latest)
         text, stops = progress.text, () if self.question.sample.choices else self.question.stop
+        used = progress.prompt_tokens, progress.answer_tokens
+        self.usage = dict(prompt_tokens=used[0], completion_tokens=used[1], total_tokens=sum(used))
         ends = [text.index(stop) for stop in stops if stop in text]
         if ends or progress.has_ended:
             text, self.finish_reason = text[: min(ends, default=None)], 'stop'
@@ -67,10 +72,6 @@ class Job:
             self._tell((piece, len(self._log_probs)))
         self.text = text
         if self.finish_reason:
-            used = progress.prompt_tokens, progress.answer_tokens
-            self.usage = dict(
-                prompt_tokens=used[0], completion_tokens=used[1], total_tokens=sum(used)
-            )
             self._tell(None)
         return self.is_wanted and not self.finish_reason
 

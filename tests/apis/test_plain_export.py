@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
+from jinja2 import TemplateError
 from PIL import Image
 
 from hopmm import HoPInferencer, UserError
@@ -123,6 +124,20 @@ def test_a_base_keeps_its_resolution_its_words_and_its_lora(kind, base_folder, t
     assert_answers_as_hopmm(source, out, **CALL)
 
 
+@pytest.mark.parametrize('thinking', [False, True])
+def test_a_template_that_always_opens_the_reasoning(thinking, base_folder, tmp_path):
+    template = hf.AutoProcessor.from_pretrained(base_folder('qwen3_5')).chat_template
+    llm = dict(
+        chat_template=template.replace('enable_thinking is false', 'false'), thinking=thinking
+    )
+    source = trained(dict(type='HoP', base=base_folder('qwen3_5'), llm=llm), tmp_path / 'run')
+    export(source, tmp_path / 'out', format='transformers')
+    messages = HoPInferencer(source).messages(None, 'Why?')
+    processor = hf.AutoProcessor.from_pretrained(tmp_path / 'out')
+    prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+    assert prompt.endswith('<think>\n' if thinking else '</think>\n\n')
+
+
 @pytest.fixture(scope='module')
 def baseline(tmp_path_factory):
     folder = tmp_path_factory.mktemp('plain')
@@ -146,6 +161,8 @@ def test_the_chat_template_writes_a_conversation_as_hopmm_trains_on_it(baseline)
         '<|im_start|>User:<image>Be brief.\nGo?<end_of_utterance>\nAssistant: No.<end_of_utterance>'
         '\nUser: Why?<end_of_utterance>\nAssistant: A bus.<end_of_utterance>'
     )
+    with pytest.raises(TemplateError, match='must come before a question'):
+        hf.AutoProcessor.from_pretrained(baseline).apply_chat_template(messages[1::-1])
 
 
 def test_a_plain_baseline_is_a_base_for_hopmm_again(baseline):

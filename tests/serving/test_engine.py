@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis.export import export
 from hopmm.config.loading import load_config
+from hopmm.models import WordHint
 from hopmm.models.tiny import shrink
+from hopmm.registry import HINTS
 from tests.apis.test_bases_end_to_end import quick_and_slow
 from tests.apis.test_export import CLIP, QWEN3_VL_PARTS, trained
 from tests.apis.test_plain_export import CALL, WORDS
@@ -112,6 +115,36 @@ def test_a_base_that_needs_more_is_pointed_to_the_plain_export(kind, base_folder
     )
     with pytest.raises(UserError, match=r'would drop those .* --format transformers'):
         HoPInferencer(model, engine_url=f'http://127.0.0.1:{free_port()}')
+
+
+@needs_base
+def test_a_thinking_model_chooses_without_reasoning(base_folder, tmp_path):
+    template = transformers.AutoProcessor.from_pretrained(base_folder('internvl')).chat_template
+    template += '{{ "Let me think." if add_generation_prompt and enable_thinking }}'
+    llm = dict(chat_template=template, thinking=True)
+    out = exported(dict(type='HoP', base=base_folder('internvl'), llm=llm), tmp_path)
+    with engine_for(out / 'base') as engine:
+        assert_same_answers(out, engine.url)
+
+
+def test_the_probe_gets_the_fields_that_a_hint_needs(tmp_path):
+    @HINTS.register_module(force=True)
+    class SpeedWords(WordHint):
+        reads = ('fields',)
+
+        def __init__(self, text_width):
+            super().__init__()
+            self.out_width = text_width
+
+        def describe(self, features, context):
+            return [f' {row["speed"]} m/s.' for row in context.fields]
+
+    cfg = shrink(SMALL_PARTS) | dict(hints=dict(speed=dict(type='SpeedWords')), fusion=None)
+    try:
+        out = exported(cfg, tmp_path, fields={'speed': 3})
+    finally:
+        del HINTS.module_dict['SpeedWords']
+    assert (out / 'llm' / 'hopmm_probe.json').is_file()
 
 
 def test_an_engine_with_other_weights_is_refused_at_the_start(out, engine):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from hopmm.structures import Frame, Sample, Sampling
+from hopmm.structures import Frame, Progress, Sample, Sampling
 from tests.layouts import write_video
 from tests.serving.running import serving, tiny_inferencer, user, wait_until
 from tests.serving.test_api import A, chat, requests_at, text_of
@@ -96,6 +96,13 @@ def test_log_probabilities_are_transformers_own_whole_and_streamed(ask, url):
     chunks = chat(url, user('Why?', A), stream=True, **options)
     assert [token for chunk in chunks for token in chunk.choices[0].logprobs.content] == tokens
     assert chat(url, user('Why?', A)).choices[0].logprobs is None
+
+
+def test_log_probabilities_are_refused_if_an_llm_tells_none(ask, url, monkeypatch):
+    progress = Progress('Go', 1, 1, False)
+    monkeypatch.setattr(ask.model.llm, 'generate', lambda *_, listener: listener(0, progress))
+    with pytest.raises(openai.BadRequestError, match='tells none'):
+        chat(url, user('Go?'), logprobs=True)
 
 
 def test_a_choice_is_the_likeliest_and_comes_with_the_others_probabilities(ask, url):

@@ -42,7 +42,7 @@ class PartialAnswer:
         count, has_ended = len(self._ids) + 1, self.llm.is_stop_token(token)
         self._ids += [] if has_ended else [token]
         self._log_prob += log_prob
-        if has_ended or count == self.max_new_tokens:
+        if has_ended or count >= self.max_new_tokens:
             self._finish_reason = 'stop' if has_ended else 'length'
         if self._listener is None:
             return self._finish_reason is None

@@ -15,7 +15,7 @@ from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.llms.savings import make_plain
 from hopmm.models.plain.architectures import describer_of
 from hopmm.models.plain.template import as_chat_template
-from hopmm.models.remote.llm import why_not_remote
+from hopmm.models.remote.llm import RemoteLLM, why_not_remote
 from hopmm.models.vlm import VLMLanguageModel
 from hopmm.models.vlm.saving import save_base
 
@@ -24,6 +24,8 @@ def check_plain(model: HoP) -> None:
     """Refuses a model that no class of transformers can stand for, and names its other route."""
     if IS_VERSION_4:
         raise UserError('a plain export needs transformers 5; run: pip install -U transformers')
+    if isinstance(model.llm, RemoteLLM):
+        raise UserError('`messages` is for a model that is loaded without an engine_url')
     if reason := _obstacle(model):
         route = 'hopmm serve' if why_not_remote(model.llm) else 'vLLM behind hopmm, by --engine-url'
         raise UserError(

@@ -22,6 +22,7 @@ from hopmm.urls import checked_url
 API_KEY = 'HOPMM_ENGINE_API_KEY'
 # vLLM takes whatever a request leaves out from the model's generation_config.json.
 _GREEDY = dict(temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+_LONGEST_EVENT = 2**24  # bytes; one event may hold a whole answer's log-probabilities
 
 
 class Token(NamedTuple):
@@ -131,7 +132,7 @@ class EngineClient:
         method, url = 'GET' if body is None else 'POST', f'{self.url}/v1/{route}'
         try:
             async with self._aiohttp.ClientSession(
-                timeout=self._aiohttp.ClientTimeout()
+                read_bufsize=_LONGEST_EVENT, timeout=self._aiohttp.ClientTimeout()
             ) as session:
                 options = dict(data=body, headers=self._headers, allow_redirects=False)
                 async with await self._in_time(session.request(method, url, **options)) as response:

@@ -82,6 +82,10 @@ class RemoteLLM(LLM):
     ) -> Sequence[Tensor]:
         """Each prompt with its frames in, as (length, width) on the CPU."""
         prompts = self.full_prompts(samples, visual, with_answer=False)
+        if any(sample.choices for sample in samples):  # a thinking model chooses without reasoning
+            closed = self.full_prompts([answered_with(s, '') for s in samples], visual, True)
+            rows = zip(samples, closed, prompts, strict=True)
+            prompts = [own if sample.choices else other for sample, own, other in rows]
         for sample, prompt in zip(samples, prompts, strict=True):
             longest = max(self._ids_of_choices(sample), key=len, default=[])
             self.check_length(sample, Prompt(prompt.ids, longest), 0 if longest else max_new_tokens)

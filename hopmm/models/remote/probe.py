@@ -1,6 +1,7 @@
 """An export's record of its LLM's log-probabilities, by which an engine is known to hold it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,8 @@ class Probe:
     """The `distance` that another implementation's rounding may cause."""
 
     @classmethod
-    def of(cls, model: Any) -> 'Probe':
-        sample = Sample(_QUESTION, references=[_ANSWER], fields=model.example_fields)
+    def of(cls, model: Any, fields: Mapping[str, Any]) -> 'Probe':
+        sample = Sample(_QUESTION, references=[_ANSWER], fields=fields)
         prompt, lm = model.llm.encode(sample, with_answer=True), model.llm.lm.model
 
         def predict() -> Tensor:
@@ -56,7 +57,7 @@ class Probe:
         if not folder or not path.is_file():
             raise UserError(
                 '--engine-url needs an export that has a probe of its LLM; run: '
-                'hopmm export --model THIS --out NEW'
+                'hopmm export --model THIS --dtype bf16 --out NEW'
             )
         try:
             stored = json.loads(path.read_bytes())
