@@ -68,6 +68,7 @@ def assert_answers_as_hopmm(source, folder, images=CLIP, **call):
     [
         (with_llm(lora=dict(r=2)) | NO_HINTS, 'idefics3'),
         (SMALL_PARTS | WORDS, 'smolvlm'),
+        (with_llm(template='plain') | NO_HINTS, 'smolvlm'),
         (PAPER_PARTS | WORDS, 'llava'),
         (PAPER_PARTS | NO_HINTS | dict(encoder=dict(type='CLIPEncoder', view='stretch')), 'llava'),
         (QWEN3_VL_PARTS | WORDS, 'qwen3_vl'),

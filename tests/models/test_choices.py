@@ -99,7 +99,7 @@ def test_free_questions_and_choices_share_a_batch():
     mixed = [(free, chosen)[n % 2][n] for n in range(len(free))]
     alone = [model([sample], mode='predict')[0] for sample in mixed]
     assert model(mixed, mode='predict', listener=lambda n, _: not heard.add(n)) == alone
-    assert heard == {0, 2, 4, 6}
+    assert heard == set(range(len(mixed)))
 
 
 def test_an_llm_of_ones_own_needs_only_forward():

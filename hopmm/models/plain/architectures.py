@@ -46,12 +46,16 @@ def _smolvlm(model: Any, tokenizer: Any) -> Architecture:
     (image_id,) = _special_ids(tokenizer, '<image>')
     sizes = dict(size={'longest_edge': 4 * view.size}, max_image_size={'longest_edge': view.size})
     length = (view.size // view.patch_size // scale) ** 2
-    if model.word_hints:
-        # The words stand before an image's closing token. Only SmolVLM 2's processor can be told
-        # to leave that token to the chat template.
+    template = model.llm.prompts.template
+    is_stock = (template.before_frame, template.after_frame) == (around + whole, around)
+    if model.word_hints or not is_stock:
+        # Words stand before an image's closing token. Only SmolVLM 2's processor can be told to
+        # leave the tokens around an image to the chat template.
         import_extra('num2words', 'smolvlm', "SmolVLM 2's processor")
-        kind, marks = 'smolvlm', (whole, '')
-        tokenizer.fake_image_token = tokenizer.init_kwargs['fake_image_token'] = ''
+        kind, marks = 'smolvlm', (whole if is_stock else '', '')
+        for name, token in (('global_image_token', marks[0]), ('fake_image_token', '')):
+            setattr(tokenizer, name, token)
+            tokenizer.init_kwargs[name] = token
         images = transformers.SmolVLMImageProcessor(do_image_splitting=False, **sizes)
         videos = transformers.SmolVLMVideoProcessor()
         processor = transformers.SmolVLMProcessor(images, tokenizer, videos, length)
