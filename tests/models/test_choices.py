@@ -55,6 +55,7 @@ def test_each_family_scores_as_transformers_does(base_folder, kind):
         assert_chosen(prediction, sample, scores)
 
 
+@pytest.mark.slow
 @needs_base
 def test_real_smolvlm():
     folder, options = downloaded(SMOLVLM), dict(do_image_splitting=False)
