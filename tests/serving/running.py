@@ -28,7 +28,9 @@ def tiny_inferencer(**changes):
 def serving(inferencer, api_key=None, ui=False, **limits):
     """A real server on a free port of this machine. Gives its address."""
     app = create_app(inferencer, 'tiny', api_key, ui, Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(app, log_level='warning', timeout_graceful_shutdown=2))
+    # uvicorn's own log_config would close the file of an earlier test's mmengine logger.
+    config = uvicorn.Config(app, log_config=None, log_level='warning', timeout_graceful_shutdown=2)
+    server = uvicorn.Server(config)
     with socket.create_server(('127.0.0.1', 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
