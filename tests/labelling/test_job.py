@@ -246,7 +246,8 @@ def test_a_mistake_shows_before_the_model_loads(fleet, options, message):
 
 
 def answers_saved(path):
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f'file:{path}?mode=ro', uri=True)) as db:
+    # A kill during a commit leaves a transaction that a read-only connection cannot roll back.
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f'file:{path}?mode=rw', uri=True)) as db:
         return db.execute('SELECT count(*) FROM answers').fetchone()[0]
     return 0
 
