@@ -81,6 +81,7 @@ setup(
     package_data={
         'hopmm.models': ['*.json'],
         'hopmm.models.plain': ['*.jinja'],
+        'hopmm.serving.page': ['*.css', '*.html'],
         'hopmm.visualization': ['*.html'],
     },
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},

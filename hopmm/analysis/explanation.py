@@ -47,10 +47,22 @@ class Explanation:
     frames: list[FrameExplanation]
     finish_reason: str | None = None
     """Of `answer`; see `Prediction`."""
+    probabilities: dict[str, float] = field(default_factory=dict)
+    """Of each choice, if the question has choices."""
 
     @property
     def answer(self) -> str:
         return next(iter(self.answers.values()))
+
+    def frame_shares(self, name: str | None = None) -> list[float]:
+        """How the LLM divides its attention among the frames. They sum to 1, or there are none.
+
+        Args:
+            name: A key of `answers`. By default the first.
+        """
+        name = name or next(iter(self.answers))
+        sums = [float(frame.llm[name].sum()) for frame in self.frames if name in frame.llm]
+        return [each / (sum(sums) or 1) for each in sums]
 
 
 @torch.no_grad()
@@ -97,7 +109,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         }
         frames.append(replace(described, regions=found, words=words, llm=looks))
     answers = {name: prediction.answer for name, (prediction, _) in runs.items()}
-    return Explanation(sample.question, answers, frames, first[0].finish_reason)
+    ending, probabilities = first[0].finish_reason, dict(first[0].probabilities or {})
+    return Explanation(sample.question, answers, frames, ending, probabilities)
 
 
 def _describe(
@@ -126,6 +139,9 @@ def _answer(
     model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
 ) -> tuple[Prediction, list[np.ndarray]]:
     """The answer, and its attention over each frame if the LLM runs PyTorch's own kernel."""
+    if sample.choices:  # they are scored, not decoded, so the first decoding step stands for them
+        _, maps = _answer(model, replace(sample, choices=()), 1, without_hints)
+        return model([sample], 'predict', max_new_tokens, without_hints)[0], maps
     recorder, given = LastQueryAttention(), list[Tokens]()
 
     def recorded(generate: Callable, samples: Any, visual: Tokens, *rest: Any) -> Any:

@@ -182,11 +182,12 @@ class HoPInferencer:
         fields: Mapping[str, Any] | None = None,
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
+        choices: Sequence[str] | None = None,
     ) -> Explanation:
         """The answer, and what `hopmm.visualization.panels.draw_explanation` draws."""
         max_new_tokens = self._length_limit(max_new_tokens)
         (sample,) = build_samples(
-            images, [question], self.model.video, history, fields, cameras, times
+            images, [question], self.model.video, history, fields, cameras, times, choices
         )
         return explain(self.model, sample, max_new_tokens)
 

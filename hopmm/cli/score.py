@@ -28,7 +28,8 @@ def run(args: Namespace) -> str:
     if args.report:
         from hopmm.visualization.report import write_report
 
-        write_report(Path(args.report), card)
+        sources = {'Predictions': args.predictions, 'References': args.references}
+        write_report(Path(args.report), card, sources=sources)
     if args.lingoqa_csv:
         write_lingoqa_csv(Path(args.lingoqa_csv), card.records, card.answers)
     return json.dumps(card.as_dict(), indent=2, ensure_ascii=False) if args.json else summary(card)

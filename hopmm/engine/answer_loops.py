@@ -268,8 +268,19 @@ class QATestLoop(AnswerLoop):
             metrics.update(on_main_process(score))
         if self.report:
             sampling = getattr(self.runner.bare_model, 'video', None)
+            self.qa_metrics[0].sources = self._sources()
             on_main_process(self.qa_metrics[0].write_report, Path(self.report), sampling)
         return metrics
+
+    def _sources(self) -> dict[str, object]:
+        cfg, datasets = self.runner.cfg, qa_datasets_in(self.dataloader.dataset)
+        sources = {
+            'Config': cfg.filename,
+            'Checkpoint': cfg.get('load_from'),
+            'Predictions': self.out_file,
+            'References': ', '.join(file for dataset in datasets for file in dataset.files),
+        }
+        return {kind: source for kind, source in sources.items() if source}
 
     def _answer_file(self) -> AnswerFile | None:
         if not self.out_file:

@@ -53,6 +53,8 @@ class QAMetric(BaseMetric):
         super().__init__(prefix=prefix)
         self.names, self.resampling, self.judge = metrics, Resampling(unit, block), judge
         self.llm_judge = optional_judge(judge_url, judge_model, judge_workers, judge_cache)
+        self.sources: dict[str, object] = {}
+        """What was scored, for the report's head."""
         self._records: Sequence[Record] = ()
         self._own_reasons: list[str | None] = []
         self._finish_reasons: list[str | None] = []
@@ -128,7 +130,7 @@ class QAMetric(BaseMetric):
 
     def write_report(self, path: Path, sampling: VideoSampling | None) -> None:
         """Of the last evaluation. Main process."""
-        write_report(path, self._card, sampling, self._probe_cards)
+        write_report(path, self._card, sampling, self._probe_cards, self.sources)
 
     def _prefixed(self, name: str) -> str:
         return f'{self.prefix}/{name}' if self.prefix else name

@@ -76,15 +76,7 @@ class Job:
         return self.is_wanted and not self.finish_reason
 
     def fail(self, error: Exception) -> None:
-        if isinstance(error, EngineError):  # its address and its own words are not for clients
-            _log.error('%s', error)
-            message = f"the LLM's engine {error.fault}; try again later"
-            self.error = ApiError(503, message, 'engine_unavailable')
-        elif isinstance(error, UserError):
-            self.error = ApiError(400, str(error))
-        else:
-            _log.error('A request failed', exc_info=error)
-            self.error = ApiError(500, "the model failed on this request; see the server's log")
+        self.error = as_api_error(error)
         self._tell(self.error)
 
     def continue_with(self, work: Callable[[], Awaitable]) -> None:
@@ -109,6 +101,20 @@ class Job:
     def _tell(self, news: _News) -> None:
         if self.is_wanted:
             self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What a client may be told of it. The rest goes to the server's log."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, EngineError):  # its address and its own words are not for clients
+        _log.error('%s', error)
+        message = f"the LLM's engine {error.fault}; try again later"
+        return ApiError(503, message, 'engine_unavailable')
+    if isinstance(error, UserError):
+        return ApiError(400, str(error))
+    _log.error('A request failed', exc_info=error)
+    return ApiError(500, "the model failed on this request; see the server's log")
 
 
 def _without_a_stops_start(text: str, stops: Sequence[str]) -> str:

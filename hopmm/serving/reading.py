@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
+from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.limits import MAX_CHARACTERS
@@ -59,13 +60,14 @@ class RequestReader:
         try:
             labels = as_times(request.times), as_cameras(request.cameras)
             clip = UploadedClip(request.messages, *labels, self.video, self.limits)
+            choices = request.structured_outputs and request.structured_outputs.choice
             outline = Sample(
                 question,
                 clip.outline(),
                 history=history,
                 fields=request.fields or {},
                 origin='the request',
-                choices=_choices_of(request),
+                choices=read_choices(choices),
                 sampling=request.sampling(),
                 top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
             )
@@ -83,10 +85,11 @@ class RequestReader:
     def check_count(self, frames: int) -> None:
         check_count(frames, self.limits)
 
-    def decode(self, files: Sequence[bytes]) -> list[Frame]:
+    def decode(self, files: Sequence[bytes], names: Sequence[str] = ()) -> list[Frame]:
+        """An error names an image by its number, unless it has a name."""
         frames: list[Frame] = []
-        for number, content in enumerate(files, start=1):
-            with reading_upload('image', number):
+        for index, content in enumerate(files):
+            with reading_upload('image', names[index] if names else index + 1):
                 pixels = sum(frame.pixels.size // 3 for frame in frames)
                 frames.append(read_image(content, pixels, self.limits))
         return frames
@@ -121,10 +124,8 @@ def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:
     return as_text(texts[-1], 'the question'), history
 
 
-def _choices_of(request: ChatRequest) -> tuple[str, ...]:
-    given = request.structured_outputs and request.structured_outputs.choice
-    if not given:
-        return ()
-    if sum(map(len, given)) > _CHOICE_CHARACTERS:
+def read_choices(given: Any) -> tuple[str, ...]:
+    choices = as_choices(given or None)
+    if sum(map(len, choices)) > _CHOICE_CHARACTERS:
         raise UserError(f'the choices are over the limit of {_CHOICE_CHARACTERS} characters in all')
-    return as_choices(given)
+    return choices

@@ -128,11 +128,11 @@ def read_image(content: bytes, earlier_pixels: int, limits: Limits) -> Frame:
 
 
 @contextmanager
-def reading_upload(kind: str, number: int) -> Iterator[None]:
+def reading_upload(kind: str, name: int | str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # decoders raise whatever they meet
-        message = f'cannot read {kind} {number}: {first_line(error)}'
+        message = f'cannot read {kind} {name}: {first_line(error)}'
         raise ApiError(400, message, f'invalid_{kind}', 'messages') from error
 
 

@@ -1,3 +1,5 @@
+import base64
+import io
 from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
@@ -10,6 +12,14 @@ _GAP, _LABEL_HEIGHT = 6, 22
 def label_of(frame: Frame) -> str:
     time = None if frame.time is None else f'{frame.time:.2f} s'
     return ', '.join(part for part in (frame.camera, time) if part)
+
+
+def base64_jpeg(frame: Frame, max_size: tuple[int, int]) -> str:
+    """The frame, scaled down to fit (width, height), for a data URL."""
+    picture, jpeg = Image.fromarray(frame.pixels), io.BytesIO()
+    picture.thumbnail(max_size)
+    picture.save(jpeg, 'JPEG', quality=65, optimize=True)
+    return base64.b64encode(jpeg.getvalue()).decode()
 
 
 def contact_sheet(

@@ -1,20 +1,17 @@
 """HTML pages that are one file. They have no script, and load nothing."""
 
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
-from PIL import Image
 
 from hopmm.errors import UserError
 from hopmm.files import atomic_path
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
-from hopmm.visualization.frames import label_of
+from hopmm.visualization.frames import base64_jpeg, label_of
 
-_THUMBNAIL = (320, 240)
+_ENLARGED = (640, 480)  # each frame is embedded once, and a click shows it at this size
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -30,10 +27,10 @@ def thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
         frames = read_footage(footage, sampling)
     except UserError as error:  # the frames may be on another machine
         return {'fault': str(error)}
-    thumbnails = []
-    for frame in frames:
-        picture, jpeg = Image.fromarray(frame.pixels), io.BytesIO()
-        picture.thumbnail(_THUMBNAIL)
-        picture.save(jpeg, 'JPEG', quality=70)
-        thumbnails.append((base64.b64encode(jpeg.getvalue()).decode(), label_of(frame)))
-    return {'thumbnails': thumbnails}
+    names = [Path(file).name for file in footage.images or footage.files * len(frames)]
+    return {
+        'thumbnails': [
+            (base64_jpeg(frame, _ENLARGED), ', '.join(filter(None, (name, label_of(frame)))))
+            for frame, name in zip(frames, names, strict=True)
+        ]
+    }

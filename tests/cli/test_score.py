@@ -73,7 +73,7 @@ def test_the_report_holds_its_frames_and_no_markup_of_the_users(right, score, tm
     page = (tmp_path / 'r.html').read_text()
     assert '<script' not in page and '&lt;script&gt;alert(&#34;{{ 1 + 1 }}' in page
     assert re.findall(r'(?:src|href)="(\w+)', page) == ['data'] * 4
-    assert (page.count('<tr class="wrong"'), page.count('<section class="right"')) == (1, 3)
+    assert page.count('<tr class="wrong"') == 1 and f'<b>{tmp_path / "p.jsonl"}</b>' in page
     assert 'one of the inputs' in error_of(capsys, *score(right), '--report', tmp_path / 'p.jsonl')
 
 

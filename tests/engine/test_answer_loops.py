@@ -131,6 +131,8 @@ def test_probes_take_away_what_they_say(cfg, tmp_path, asked):
         change = scores[f'{probe}/accuracy'] - scores['accuracy']
         assert scores[f'{probe}/accuracy_change'] == pytest.approx(change)
         assert probe in (tmp_path / 'r.html').read_text()
+    table = cfg.test_dataloader.dataset.ann_file
+    assert f'References: <b>{table}</b>' in (tmp_path / 'r.html').read_text()
 
 
 def test_a_clip_is_answered_by_one_process(toy_table, tmp_path):

@@ -25,13 +25,13 @@ def tiny_inferencer(**changes):
 
 
 @contextmanager
-def serving(inferencer, api_key=None, ui=False, **limits):
-    """A real server on a free port of this machine. Gives its address."""
+def serving(inferencer, api_key=None, ui=False, port=0, **limits):
+    """A real server on this machine, by default on a free port. Gives its address."""
     app = create_app(inferencer, 'tiny', api_key, ui, Limits(**limits))
     # uvicorn's own log_config would close the file of an earlier test's mmengine logger.
     config = uvicorn.Config(app, log_config=None, log_level='warning', timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
-    with socket.create_server(('127.0.0.1', 0)) as listener:
+    with socket.create_server(('127.0.0.1', port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         wait_until(lambda: server.started)

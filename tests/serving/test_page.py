@@ -3,94 +3,248 @@
 import json
 import os
 import re
-import shutil
 import socket
+import threading
+import time
+from contextlib import ExitStack
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
 from PIL import Image
 
+from tests.browsing import PHONE, chromium, fits_the_width, opened
 from tests.helpers import frame
-from tests.serving.running import serving, tiny_inferencer
+from tests.serving.running import serving, tiny_inferencer, wait_until
 
 pytestmark = pytest.mark.slow
-OFFLINE = ['--disable-background-networking', '--disable-component-update', '--disable-quic']
+MARKUP = '<img src=x> ${1+1} {{x}} **`a`**'
+DROP = """(zone, [name, bytes]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+    zone.dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
+}"""
+
+
+def expect(locator):
+    from playwright.sync_api import expect  # not in the pinned environment
+
+    return expect(locator)
 
 
 @pytest.fixture(scope='module')
 def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which('chromium') or shutil.which('chromium-browser')):
-        (pytest.fail if os.environ.get('CI') else pytest.skip)('Chromium is not on the PATH')
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    with chromium() as browser:
+        yield browser
 
 
-def open_page(browser, url, outside):
-    page = browser.new_page(viewport={'width': 1500, 'height': 900})
-    page.set_default_timeout(90_000)
-    page.route(
-        lambda target: not target.startswith(url),
-        lambda route: (outside.append(route.request.url), route.abort()),
-    )
-    page.goto(url)
-    return page
+@pytest.fixture(autouse=True)
+def kept_files(tmp_path, monkeypatch):
+    monkeypatch.setenv('GRADIO_TEMP_DIR', str(tmp_path / 'gradio'))
+    return tmp_path / 'gradio/hopmm'
 
 
-def ask_on(page, files, question):
-    from playwright.sync_api import expect
+@pytest.fixture
+def ask(monkeypatch):
+    """Its answers are token ids, so that they differ, and hold markup."""
+    ask = tiny_inferencer(video=dict(num_frames=3), max_new_tokens=4)
+    monkeypatch.setattr(ask.model.llm, 'detokenize', lambda ids: f'{MARKUP} {list(ids)}')
+    return ask
 
-    page.locator('input[type=file]').first.set_input_files(files)
-    expect(page.get_by_role('row')).to_have_count(len(files), timeout=90_000)
+
+@pytest.fixture
+def files(tmp_path):
+    paths = [tmp_path / f'{name}.png' for name in ('front', 'left', 'back')]
+    for seed, path in enumerate(paths):
+        Image.fromarray(frame(seed).pixels).save(path)
+    return paths
+
+
+def answer_of(ask, *arguments, **options):
+    return ask(*arguments, **options)[0]['answer']
+
+
+def upload(page, files):
+    page.locator('input[type=file]').set_input_files(files)
+
+
+def expect_uploads(page, files):
+    expect(page.locator('.uploads li')).to_contain_text([file.name for file in files])
+    expect(page.locator('.uploads li')).to_have_count(len(files))
+
+
+def type_and_enter(page, question):
     page.get_by_label('Question').fill(question)
-    page.get_by_role('button', name='Ask').click()
-    expect(page.get_by_label('Answer')).to_have_value(re.compile('.'), timeout=90_000)
-    return page.get_by_label('Answer').input_value()
+    page.get_by_label('Question').press('Enter')
 
 
-def pictures_on(page, count):
-    loaded = '[...document.images].filter(i => i.naturalWidth > 1000).map(i => i.src)'
-    show_all = "[...document.images].forEach(i => i.loading = 'eager')"
-    page.wait_for_function(f'({show_all}, new Set({loaded}).size == {count})')
-    return page.evaluate(loaded)
+def expect_answers(page, answers):
+    expect(page.locator('.answer')).to_have_text(answers)
+    expect(page.get_by_role('button', name='Ask')).to_be_enabled()
 
 
-def test_frames_or_a_video_give_the_answer_and_its_pictures_offline(browser, tmp_path, monkeypatch):
-    ask, outside = tiny_inferencer(video=dict(num_frames=3)), []
-    monkeypatch.setattr(ask.model.llm, 'detokenize', lambda ids: f'<img src=x> {list(ids)}')
-    images = [Image.fromarray(frame(seed).pixels) for seed in range(3)]
-    files = [tmp_path / f'{number}.png' for number in range(2)]
-    for image, file in zip(images, files, strict=False):
-        image.save(file)
-    images[0].save(tmp_path / 'clip.gif', save_all=True, append_images=images[1:], duration=500)
-    (tmp_path / 'notes.png').write_text('no image')
-    clips = {2: files, 3: [tmp_path / 'clip.gif']}
-    expected = {count: ask(clip, 'Go?', 6)[0]['answer'] for count, clip in clips.items()}
-
+def test_frames_or_a_video_give_the_answer_and_its_pictures(browser, ask, files, tmp_path):
+    first, *rest = map(Image.open, files)
+    first.save(video := tmp_path / 'clip.gif', save_all=True, append_images=rest, duration=500)
+    cases = [(files[:2], 2, 'Frame 2 of 2 left.png'), ([video], 3, 'Frame 3 of 3 clip.gif, 1.00 s')]
+    expected = [answer_of(ask, clip, MARKUP) for clip, _, _ in cases]
     with serving(ask, ui=True) as url:
-        for count, clip in clips.items():
-            page = open_page(browser, url, outside)
-            assert ask_on(page, clip, 'Go?') == expected[count] and pictures_on(page, count)
-            page.close()
-        page = open_page(browser, url, outside)
-        assert 'cannot read image 1' in ask_on(page, [tmp_path / 'notes.png'], 'Go?')
-        page.close()
+        for (clip, count, last), answer in zip(cases, expected, strict=True):
+            with opened(browser, url, PHONE) as page:
+                upload(page, clip)
+                expect_uploads(page, clip)
+                type_and_enter(page, MARKUP)
+                expect_answers(page, [answer])
+                expect(page.locator('.question')).to_have_text(MARKUP)
+                expect(page.locator('.frames img')).to_have_count(count)
+                expect(page.locator('summary').last).to_contain_text(last)
+                boxes = [each.bounding_box() for each in page.locator('[open] figure img').all()]
+                assert len(boxes) > 5 and len({box['x'] for box in boxes}) == 1
+                assert boxes[0]['width'] > 320 and fits_the_width(page)
         assert json.load(urlopen(f'{url}/ui/config'))['analytics_enabled'] is False
-    assert not outside
 
 
-def test_the_key_is_the_pages_password(browser):
-    with serving(tiny_inferencer(), api_key='secret', ui=True) as url:
+def test_ask_waits_for_its_answer_and_the_next_question_follows_up(browser, ask, files):
+    first = answer_of(ask, files[0], 'Go?')
+    second = answer_of(ask, files[0], 'Why?', history=[('Go?', first)])
+    alone, may_answer, histories = answer_of(ask, files[:2], 'Stop?'), threading.Event(), []
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        ask.model.register_forward_pre_hook(
+            lambda _, args: (may_answer.wait(90), histories.append(args[0][0].history))[1]
+        )
+        upload(page, files[:1])
+        expect_uploads(page, files[:1])
+        type_and_enter(page, 'Go?')
+        expect(page.get_by_role('button', name='Answering')).to_be_disabled()
+        type_and_enter(page, 'Why?')
+        may_answer.set()
+        expect_answers(page, [first])
+        expect(page.locator('.question')).to_have_text(['Go?'])
+        expect(page.get_by_label('Question')).to_have_value('Why?')
+
+        page.get_by_role('button', name='Ask').click()
+        expect_answers(page, [first, second])
+        expect(page.get_by_label('Question')).to_have_value('')
+        assert histories[-1] == [('Go?', first)]
+
+        upload(page, files[1:2])
+        expect(page.locator('.answer, .panels')).to_have_count(0)
+        type_and_enter(page, 'Stop?')
+        expect_answers(page, [alone])
+        assert not histories[-1]
+
+
+def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask, files):
+    first = answer_of(ask, files, 'Go?')
+    second = answer_of(ask, files, 'Why?', history=[('Go?', first)])
+
+    def ask_in_vain(question):
+        type_and_enter(page, question)
+        expect(page.get_by_text('Attempting reconnection')).to_be_visible()
+
+    def ask_again(question):
+        expect(page.get_by_text('Attempting reconnection')).to_have_count(0)
+        expect_uploads(page, files)
+        expect(page.get_by_label('Question')).to_have_value(question)
+        page.get_by_role('button', name='Ask').click()
+
+    with ExitStack() as server:
+        url = server.enter_context(serving(ask, ui=True))
+        with opened(browser, url) as page:
+            upload(page, files)
+            expect_uploads(page, files)
+            page.context.set_offline(True)
+            ask_in_vain('Go?')
+            page.context.set_offline(False)
+            ask_again('Go?')
+            expect_answers(page, [first])
+
+            server.close()
+            ask_in_vain('Why?')
+            server.enter_context(serving(ask, ui=True, port=int(url.rpartition(':')[2])))
+            ask_again('Why?')
+            expect_answers(page, [first, second])
+
+
+def test_a_dropped_frame_is_added_and_can_be_removed(browser, ask, files, kept_files):
+    expected = answer_of(ask, files[::2], 'Go?')
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        for count, file in enumerate(files, start=1):
+            page.get_by_text('Drop File Here').evaluate(DROP, [file.name, list(file.read_bytes())])
+            expect_uploads(page, files[:count])
+        page.get_by_label('Remove left.png').click()
+        expect_uploads(page, files[::2])
+        type_and_enter(page, 'Go?')
+        expect_answers(page, [expected])
+        assert sorted(file.name for file in kept_files.glob('*/*')) == ['back.png', 'front.png']
+
+
+def test_an_expired_upload_is_asked_for_again(browser, ask, files, kept_files, monkeypatch, capfd):
+    monkeypatch.setattr('hopmm.serving.page.store.SWEEP_SECONDS', 0.1)
+    expected = answer_of(ask, files[:2], 'Go?')
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        upload(page, files[:2])
+        expect_uploads(page, files[:2])
+        (old,) = kept_files.glob('*/left.png')
+        os.utime(old.parent, (time.time() - 3700,) * 2)
+        wait_until(lambda: not old.exists())
+        type_and_enter(page, 'Go?')
+        message = 'The upload has expired; drop it in again (left.png)'
+        expect(page.get_by_role('alert')).to_contain_text(message)
+        upload(page, files[1:2])
+        expect_uploads(page, files[:2])
+        page.get_by_role('button', name='Ask').click()
+        expect_answers(page, [expected])
+    assert 'Traceback' not in capfd.readouterr().err
+
+
+def test_an_error_is_in_sight_and_names_its_file(browser, ask, files, tmp_path):
+    with serving(ask, ui=True) as url, opened(browser, url, PHONE) as page:
+        for name in ('notes.png', 'notes.mp4'):
+            (tmp_path / name).write_text('no picture')
+        upload(page, [tmp_path / 'notes.png', files[0], tmp_path / 'notes.mp4'])
+        lines = page.get_by_role('alert').locator('p')
+        expect(lines).to_contain_text(['read image notes.png: it', 'read the video notes.mp4: it'])
+        expect_uploads(page, files[:1])
+        upload(page, files[:1] * 19)
+        expect(page.locator('.uploads li')).to_have_count(20)
+        type_and_enter(page, 'Go?')
+        expect(lines).to_have_text(['Error: 20 images, and the limit is 16'])
+        expect(lines).to_be_in_viewport(ratio=1)
+        expect(page.locator('.reply')).to_have_count(0)
+
+
+def test_an_example_is_answered_with_a_bar_for_each_choice(browser, ask, kept_files):
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        page.get_by_role('button', name='Is there a car ahead?').click()
+        expect(page.locator('.panels')).to_be_visible()
+        bars = page.locator('.choice progress').evaluate_all('all => all.map(bar => bar.value)')
+    (result,) = ask(list(kept_files.glob('*/*')), 'Is there a car ahead?', choices=['Yes.', 'No.'])
+    assert bars == pytest.approx(list(result['probabilities'].values()), abs=1e-5)
+
+
+def test_the_key_alone_signs_in(browser, ask):
+    with serving(ask, api_key='secret', ui=True) as url, opened(browser, url, PHONE) as page:
         with pytest.raises(HTTPError, match='401'):
             urlopen(f'{url}/ui/config')
-        page = open_page(browser, url, [])
-        page.locator('input[type=text]').fill('anyone')
+        page.get_by_role('button', name='Login').click()
+        expect(page.get_by_text(re.compile('Incorrect'))).to_be_visible()
+        assert fits_the_width(page)
         page.locator('input[type=password]').fill('secret')
         page.get_by_role('button', name='Login').click()
-        assert page.get_by_label('Question').input_value() == ''
-        page.close()
+        expect(page.get_by_label('Question')).to_be_visible()
+
+
+def test_a_program_asks_through_gradio_client(ask, files):
+    from gradio_client import Client, handle_file
+
+    expected = answer_of(ask, files[:2], 'Go?')
+    with serving(ask, ui=True) as url:
+        client = Client(f'{url}/ui/', analytics_enabled=False, verbose=False)
+        uploads = list(map(handle_file, files[:2]))
+        answer, pictures = client.predict(files=uploads, question='Go?', fields='')
+        client.close()
+    assert answer == expected and len(pictures) == 2
 
 
 def test_the_page_opens_no_path_or_url_for_a_client(tmp_path, monkeypatch):

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from PIL import Image
 from torch.testing import assert_close
 
@@ -11,9 +14,10 @@ from hopmm.analysis.explanation import explain
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
-from hopmm.structures import Frame, Sample, View
+from hopmm.structures import Frame, Region, Sample, View
 from hopmm.visualization.overlays import on_frame, principal_colours
 from hopmm.visualization.panels import draw_explanation
+from hopmm.visualization.regions import draw_regions, label_colours
 from projects.example_hint import ColourHint
 from projects.motion_hint import MotionHint
 from tests import pretrained
@@ -127,6 +131,36 @@ def test_each_semantic_source_gives_a_region_for_each_token(semantic):
     has_masks = semantic['type'].startswith(('Mask', 'Head'))
     assert [r.box is None for r in seen.frames[1].regions['s']] == [has_masks] * 5
     assert 's: 5 queries' in titles(seen)
+
+
+def test_the_frames_shares_sum_to_one_and_are_drawn_on_one_scale():
+    seen = explain(tiny_model(), SAMPLE, 2)
+    first, second = (frame.llm['with hints'].sum() for frame in seen.frames)
+    assert seen.frame_shares() == pytest.approx(np.array([first, second]) / (first + second))
+    shown = ' '.join(titles(seen, 1)).replace('\n', ' ')
+    assert f"with hints: {second / (first + second):.0%} of the 2 frames' total" in shown
+    heats = [draw_explanation(seen, n).axes[last].images[1] for n in (0, 1) for last in (-1, -2)]
+    assert len({heat.get_clim() for heat in heats}) == 1
+
+
+@torch.no_grad()
+def test_choices_are_explained_by_the_first_decoding_step():
+    model, sample = tiny_model(), replace(SAMPLE, choices=('Yes.', 'No.'))
+    seen, (expected,) = explain(model, sample, 8), model([sample], 'predict')
+    assert (seen.answer, seen.probabilities) == (expected.answer, expected.probabilities)
+    assert_close(seen.frames[1].llm, explain(model, SAMPLE, 1).frames[1].llm)
+
+
+def test_regions_are_named_in_a_legend_below_the_frame():
+    found = [('car', 0.9), ('person', 0.8), ('car', 0.5), ('kite', 0.1)]
+    regions = [Region(label, score, box=(0.1, 0.1, 0.5, 0.5)) for label, score in found]
+    axes = Figure().add_subplot()
+    draw_regions(Image.new('RGB', (64, 48)), regions, label_colours(regions), axes)
+    axes.figure.draw_without_rendering()
+    legend = axes.get_legend()
+    names = [text.get_text() for text in legend.get_texts()]
+    assert names == ['car (2) 0.90', 'person 0.80', '1 under 0.3'] and len(axes.patches) == 4
+    assert legend.get_window_extent().y1 <= axes.get_window_extent().y0 and not axes.texts
 
 
 @needs_qwen3_vl

@@ -1,0 +1,82 @@
+"""Runs the model for the page, within the server's limits."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hopmm.analysis.explanation import Explanation
+from hopmm.apis.inferencer import HoPInferencer
+from hopmm.errors import UserError
+from hopmm.findings.cells import PlainText
+from hopmm.media import Footage
+from hopmm.media.loading import with_labels
+from hopmm.media.video import count_frames, read_video
+from hopmm.readers.values import as_cameras, as_fields, as_times
+from hopmm.serving.batching import Batcher
+from hopmm.serving.reading import RequestReader, read_choices
+from hopmm.structures import Frame
+
+_FIELD = re.compile(r'\S.*?(?=\s+[^\s=]+=|\s*$)')  # a value may hold spaces
+
+
+class Explainer:
+    """Its text arguments are the page's boxes, as a visitor has filled them in."""
+
+    def __init__(self, inferencer: HoPInferencer, batcher: Batcher, reader: RequestReader) -> None:
+        self.inferencer, self.batcher, self.reader = inferencer, batcher, reader
+        self.model, self.limits = inferencer.model, batcher.limits
+
+    def explain(
+        self,
+        files: Sequence[Path],
+        question: str,
+        fields: str = '',
+        choices: str = '',
+        cameras: str = '',
+        times: str = '',
+        history: Sequence[tuple[str, str]] = (),
+    ) -> Explanation:
+        options: dict[str, Any] = dict(fields=_read_fields(fields), choices=read_choices(choices))
+        with self.batcher.slot():
+            frames, max_tokens = self.read_frames(files, cameras, times), self.reader.default_tokens
+            return self.batcher.run_alone(
+                lambda: self.inferencer.explain(frames, question, max_tokens, history, **options)
+            )
+
+    def read_frames(self, files: Sequence[Path], cameras: str = '', times: str = '') -> list[Frame]:
+        if not files:
+            raise UserError('drop in frames or a video first')
+        footage = Footage.of(
+            list(map(str, files)),
+            times=as_times(_split(times)),
+            cameras=as_cameras(_split(cameras)),
+        )
+        if footage.video is None:
+            self.reader.check_count(len(files))
+            frames = self.reader.decode([f.read_bytes() for f in files], [f.name for f in files])
+            return with_labels(frames, footage.times, footage.cameras)
+        with _hiding(files[0].parent):
+            self.reader.check_count(count := count_frames(footage, self.model.video))
+            max_pixels = self.limits.max_megapixels * 10**6 // count
+            return read_video(footage, self.model.video, max_pixels)
+
+
+@contextmanager
+def _hiding(folder: Path) -> Iterator[None]:
+    """A visitor knows the file by its name, and not by its place on the server."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace(f'{folder}/', '')) from error
+
+
+def _split(text: str) -> list[str]:
+    return [item.strip() for item in text.split(';') if item.strip()]
+
+
+def _read_fields(text: str) -> dict[str, Any]:
+    """A visitor's text names no file of the server's."""
+    fields = as_fields(_FIELD.findall(text))
+    return {key: PlainText(v) if isinstance(v, str) else v for key, v in fields.items()}

@@ -1,0 +1,186 @@
+"""The page's components, and what happens when a visitor uses them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from hopmm.errors import UserError
+from hopmm.media.footage import check_frame_count
+from hopmm.serving.jobs import as_api_error
+from hopmm.serving.page.endpoint import add_answer_endpoint
+from hopmm.serving.page.examples import toy_examples
+from hopmm.serving.page.explainer import Explainer
+from hopmm.serving.page.state import Clip, Conversation, Thumbnail, Upload
+from hopmm.serving.page.store import KEEP_SECONDS, SWEEP_SECONDS, UploadStore
+from hopmm.serving.page.views import drawn_panels, render
+
+_Updates = dict[Any, Any]
+"""New values, by component."""
+
+_TELL_CLICKS = """element.addEventListener('click', ({target}) => {
+    const button = target.closest('button');
+    if (button) trigger('click', {value: button.value});
+})"""
+_SCROLL_TO_NEWS = """watch('value', () => {
+    const news = element.querySelector('.mistake, .reply:last-child');
+    news?.scrollIntoView({block: 'nearest'});
+})"""
+# Gradio reloads the page when its connection returns, so the tab's own storage keeps the visit.
+_SAVE = '(...visit) => sessionStorage.setItem("hopmm", JSON.stringify(visit))'
+_RESTORE = '(...blank) => JSON.parse(sessionStorage.getItem("hopmm")) ?? blank'
+_CLEAR_IF_ANSWERED = '(typed, talk) => typed.trim() == talk.turns.at(-1)?.question ? "" : typed'
+
+
+def build_page(explainer: Explainer, store: UploadStore, name: str) -> gr.Blocks:
+    with gr.Blocks(
+        title='hopmm',
+        analytics_enabled=False,
+        fill_width=True,
+        delete_cache=(SWEEP_SECONDS, KEEP_SECONDS),
+    ) as blocks:
+        add_answer_endpoint(explainer)
+        _Page(explainer, store, name).listen(blocks)
+    return blocks
+
+
+class _Page:
+    """One object serves all visitors. Each handler gets a visit's state from its browser."""
+
+    def __init__(self, explainer: Explainer, store: UploadStore, name: str) -> None:
+        self.explainer, self.store, self.examples = explainer, store, toy_examples()
+        reads_fields = any('fields' in hint.reads for hint in explainer.model.hints.values())
+        self.clip = gr.JSON(Clip().model_dump(), visible=False)
+        self.talk = gr.JSON(Conversation().model_dump(), visible=False)
+        _view(render('heading', name))
+        with gr.Row():
+            with gr.Column(scale=1, min_width=340):
+                label = 'Frames, in order, or one video'
+                self.drop_zone = gr.File(label=label, file_count='multiple', height=150)
+                self.example_list = _view(render('examples', self.examples), _TELL_CLICKS)
+                self.upload_list = _view('', _TELL_CLICKS)
+                self.talk_view = _view('', _SCROLL_TO_NEWS)
+                self.error_view = _view('', _SCROLL_TO_NEWS)
+                self.question = _box('Question')
+                self.choices = _box('Choices', 'Optional, as in: Yes.; No.')
+                self.fields = _box('Fields', 'COLUMN=VALUE ...', visible=reads_fields)
+                with gr.Row():
+                    self.ask_button = gr.Button('Ask', variant='primary', elem_id='ask')
+                    self.new_button = gr.Button('New chat')
+                with gr.Accordion("Each file's camera and time", open=False):
+                    self.cameras = _box('Cameras', 'CAM_FRONT; CAM_BACK')
+                    self.times = _box('Times', 'In seconds, as in: 0; 0.5')
+            with gr.Column(scale=2, min_width=340):
+                self.panel_view = _view(render('no_panels'))
+
+    def listen(self, blocks: gr.Blocks) -> None:
+        boxes = [self.question, self.fields, self.choices, self.cameras, self.times]
+        visit = [self.clip, self.talk, *boxes]
+        views = [self.upload_list, self.talk_view, self.error_view, self.panel_view]
+        outputs = [*visit, *views, self.example_list, self.drop_zone, self.ask_button]
+        # The model's own queue bounds the requests, so that one visitor never blocks the page.
+        options: Any = dict(outputs=outputs, concurrency_limit=None)
+        options.update(show_progress='hidden', api_visibility='private')
+        asking = [self.ask_button.click, *(box.submit for box in boxes)]
+        answered = gr.on(asking, self.ask, visit, **options)
+        chosen = self.example_list.click(self.choose_example, **options)
+        changes = [
+            answered.then(None, [self.question, self.talk], self.question, js=_CLEAR_IF_ANSWERED),
+            chosen.then(None, js='() => document.getElementById("ask").click()'),
+            self.drop_zone.upload(self.add_files, [self.clip, self.drop_zone], **options),
+            self.upload_list.click(self.remove_file, self.clip, **options),
+            self.new_button.click(self.forget, **options),
+        ]
+        gr.on(asking, None, visit, js=_SAVE)
+        for change in changes:
+            change.then(None, visit, js=_SAVE)
+        blocks.load(None, visit, visit, js=_RESTORE).then(self.redraw, visit[:2], **options)
+
+    def redraw(self, clip_state: dict, talk_state: dict) -> _Updates:
+        return self._show_clip(Clip(**clip_state)) | self._show_talk(Conversation(**talk_state))
+
+    def forget(self) -> _Updates:
+        blank = {self.panel_view: render('no_panels')}
+        return blank | self._show_talk(Conversation()) | self._show_errors()
+
+    def add_files(self, clip_state: dict, files: list[str]) -> _Updates:
+        """The files that cannot be read are named, and the others are added."""
+        clip, errors = Clip(**clip_state), []
+        for path in map(Path, files):
+            try:
+                check_frame_count(len(clip.uploads) + 1)
+                with self.explainer.batcher.slot():
+                    thumbnail = Thumbnail.of(self.explainer.read_frames([path])[0], path.name)
+                token = self.store.add(path.name, path.read_bytes())
+                clip.uploads.append(Upload(token=token, thumbnail=thumbnail))
+            except Exception as error:
+                message = str(as_api_error(error))
+                errors.append(message if path.name in message else f'{path.name}: {message}')
+        stale = self.forget() if len(errors) < len(files) else {}
+        return stale | self._show_clip(clip) | self._show_errors(errors) | {self.drop_zone: None}
+
+    def remove_file(self, clip_state: dict, click: gr.EventData) -> _Updates:
+        self.store.remove(click.value)
+        kept = [upload for upload in Clip(**clip_state).uploads if upload.token != click.value]
+        return self.forget() | self._show_clip(Clip(uploads=kept))
+
+    def choose_example(self, click: gr.EventData) -> _Updates:
+        png, thumbnail, question, choices = self.examples[int(click.value)]
+        upload = Upload(token=self.store.add(thumbnail.name, png), thumbnail=thumbnail)
+        boxes = {self.question: question, self.choices: choices, self.cameras: '', self.times: ''}
+        return self.forget() | self._show_clip(Clip(uploads=[upload])) | boxes
+
+    def ask(self, clip_state: dict, talk_state: dict, *typed: str | None) -> Iterator[_Updates]:
+        question, fields, choices, cameras, times = ((text or '').strip() for text in typed)
+        uploads, talk = Clip(**clip_state).uploads, Conversation(**talk_state)
+        files = [self.store.find(upload.token) for upload in uploads]
+        if None in files:
+            yield self._drop_expired(uploads, files)
+            return
+        subject = [*(upload.token for upload in uploads), cameras, times]
+        talk = talk if talk.subject == subject else Conversation(subject=subject)
+        yield self.forget() | self._show_talk(talk, question) | self._show_button('Answering…')
+        try:
+            if not question:
+                raise UserError('type a question first')
+            paths = [file for file in files if file]
+            history = [(turn.question, turn.answer) for turn in talk.turns]
+            seen = self.explainer.explain(paths, question, fields, choices, cameras, times, history)
+            talk.add(seen, [path.name for path in paths])
+            yield self._show_talk(talk) | self._show_button('Drawing…')
+            frames = [drawn_panels(seen, number) for number in range(len(seen.frames))]
+            outcome = {self.panel_view: render('panels', talk, frames, seen.frame_shares())}
+        except Exception as error:
+            outcome = self._show_errors([str(as_api_error(error))])
+        yield outcome | self._show_talk(talk) | self._show_button('Ask')
+
+    def _drop_expired(self, uploads: Sequence[Upload], files: Sequence[Path | None]) -> _Updates:
+        kept = [upload for upload, file in zip(uploads, files, strict=True) if file]
+        names = ', '.join(upload.thumbnail.name for upload in uploads if upload not in kept)
+        message = f'The upload has expired; drop it in again ({names}).'
+        return self._show_clip(Clip(uploads=kept)) | self._show_errors([message])
+
+    def _show_clip(self, clip: Clip) -> _Updates:
+        return {
+            self.clip: clip.model_dump(),
+            self.upload_list: render('uploads', clip),
+            self.example_list: gr.update(visible=not clip.uploads),
+        }
+
+    def _show_talk(self, talk: Conversation, pending: str | None = None) -> _Updates:
+        return {self.talk: talk.model_dump(), self.talk_view: render('conversation', talk, pending)}
+
+    def _show_errors(self, messages: Sequence[str] = ()) -> _Updates:
+        return {self.error_view: render('errors', messages)}
+
+    def _show_button(self, text: str) -> _Updates:
+        return {self.ask_button: gr.update(value=text, interactive=text == 'Ask')}
+
+
+def _view(html: str, script: str | None = None) -> gr.HTML:
+    return gr.HTML(html, js_on_load=script, apply_default_css=False, elem_classes='view')
+
+
+def _box(label: str, example: str | None = None, visible: bool = True) -> gr.Textbox:
+    return gr.Textbox('', label=label, placeholder=example, max_lines=1, visible=visible)

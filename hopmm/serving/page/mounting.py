@@ -1,0 +1,101 @@
+"""Puts the page on the server, with only the routes that it needs."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI, Form
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.security import OAuth2PasswordRequestForm
+from gradio.utils import get_upload_folder
+from starlette.datastructures import MutableHeaders
+
+from hopmm.apis.inferencer import HoPInferencer
+from hopmm.serving.api import is_the_key
+from hopmm.serving.batching import Batcher
+from hopmm.serving.page.explainer import Explainer
+from hopmm.serving.page.layout import build_page
+from hopmm.serving.page.store import UploadStore
+from hopmm.serving.reading import RequestReader
+
+_PATH = '/ui'
+# Gradio has many more, some of which fetch URLs or run programs for a client.
+_ROUTES = re.compile(
+    rf'{_PATH}/?(|config|login|theme\.css|favicon\.ico|(assets|static|svelte)/.*|gradio_api/'
+    r'(app_id|info|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|file=(?!https?:).*))'
+)
+_NOTHING_FROM_OUTSIDE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
+
+
+def add_page(
+    app: FastAPI,
+    inferencer: HoPInferencer,
+    batcher: Batcher,
+    reader: RequestReader,
+    name: str,
+    api_key: str | None,
+) -> None:
+    store = UploadStore(Path(get_upload_folder(), 'hopmm'))
+    page = build_page(Explainer(inferencer, batcher, reader), store, name)
+    block: Any
+    for block in page.blocks.values():
+        block.async_move_resource_to_block_cache = _refusing_urls(block)
+
+    gr.mount_gradio_app(
+        app,
+        page.queue(max_size=batcher.limits.max_queue, api_open=False),
+        _PATH,
+        auth=(lambda _, password: is_the_key(password, api_key)) if api_key else None,
+        auth_message='The password is the API key. No name is needed.',
+        max_file_size=batcher.limits.max_body_mb * 10**6,
+        theme=gr.themes.Default(font=['system-ui', 'sans-serif'], font_mono=['monospace']),
+        css_paths=Path(__file__).with_name('style.css'),
+        footer_links=[],
+        run_history=False,
+        ssr_mode=False,
+        enable_monitoring=False,
+        show_error=False,
+        app_kwargs={'lifespan': lambda _: store.sweeping()},
+    )
+    mount: Any = app.routes[-1]
+    mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _login_without_name
+    app.add_middleware(_Fence)
+    app.get('/')(lambda: RedirectResponse(f'{_PATH}/'))
+
+
+def _login_without_name(password: str = Form('')) -> OAuth2PasswordRequestForm:
+    """Gradio's own form requires a name, and its page says nothing when one is missing."""
+    return OAuth2PasswordRequestForm(username='visitor', password=password)
+
+
+class _Fence:
+    """Lets only the page's own routes through, and tells the browser to load nothing else."""
+
+    def __init__(self, app: Any) -> None:
+        self.app = app
+
+    async def __call__(self, scope: dict, receive: Any, send: Any) -> None:
+        async def send_with_policy(message: Any) -> None:
+            if message['type'] == 'http.response.start':
+                MutableHeaders(scope=message)['Content-Security-Policy'] = _NOTHING_FROM_OUTSIDE
+            await send(message)
+
+        path = scope.get('path', '')
+        if not path.startswith(_PATH):
+            await self.app(scope, receive, send)
+        else:
+            app = self.app if _ROUTES.fullmatch(path) else PlainTextResponse('Not Found', 404)
+            await app(scope, receive, send_with_policy)
+
+
+def _refusing_urls(block: Any) -> Any:
+    """Gradio would download a URL that a client sends in place of an upload."""
+    move = block.async_move_resource_to_block_cache
+
+    async def move_a_file(path: Any) -> Any:
+        if '://' in str(path):
+            raise gr.Error('Upload the file; no URL is opened.', print_exception=False)
+        return await move(path)
+
+    return move_a_file

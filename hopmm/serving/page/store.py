@@ -1,0 +1,61 @@
+"""Visitors' files. Gradio deletes its own copies when it stops, and these outlast a restart."""
+
+import asyncio
+import re
+import secrets
+import shutil
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+KEEP_SECONDS = 3600
+SWEEP_SECONDS = 600
+
+
+class UploadStore:
+    """Keeps each file under its own name, in a folder named by a token that cannot be guessed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, name: str, content: bytes) -> str:
+        """Returns the file's token."""
+        folder = self.folder / secrets.token_hex(16)
+        folder.mkdir(0o700, parents=True)
+        (folder / name).write_bytes(content)
+        return folder.name
+
+    def find(self, token: str) -> Path | None:
+        """The file, whose hour starts again, or None if it has expired."""
+        path = next(self._folder_of(token).glob('*'), None)
+        if path:
+            path.parent.touch()
+        return path
+
+    def remove(self, token: str) -> None:
+        shutil.rmtree(self._folder_of(token), ignore_errors=True)
+
+    def sweep(self) -> None:
+        for folder in self.folder.glob('*'):
+            with suppress(FileNotFoundError):  # another server may sweep the same folder
+                if folder.stat().st_mtime < time.time() - KEEP_SECONDS:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    @asynccontextmanager
+    async def sweeping(self) -> AsyncIterator[None]:
+        async def repeat() -> None:
+            while True:
+                await asyncio.to_thread(self.sweep)
+                await asyncio.sleep(SWEEP_SECONDS)
+
+        task = asyncio.create_task(repeat())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def _folder_of(self, token: str) -> Path:
+        if not re.fullmatch('[0-9a-f]{32}', token):  # it comes from the browser
+            raise ValueError(f'{token!r:.70} is no token of an upload')
+        return self.folder / token

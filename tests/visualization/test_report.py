@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from hopmm.datasets.toy import write_toy_table
+from tests.browsing import DESKTOP, PHONE, chromium, fits_the_width, opened
+from tests.helpers import output_of
+
+pytestmark = pytest.mark.slow
+WRONG = {'toy-0000-car', 'toy-0002-car', 'toy-0002-light', 'toy-0003-light'}
+
+
+def test_the_report_filters_and_enlarges_at_both_widths(tmp_path, capsys):
+    table, report = write_toy_table(tmp_path, 'toy', scenes=4), tmp_path / 'r.html'
+    table.write_text(table.read_text().replace('"car"}', '"car\\"] </style>"}'))
+    rows = list(map(json.loads, table.read_text().splitlines()))
+    answers = [{'id': r['id'], 'answer': '?' if r['id'] in WRONG else r['answer']} for r in rows]
+    (predictions := tmp_path / 'p.json').write_text(json.dumps(answers))
+    output_of(capsys, 'score', predictions, '--references', table, '--report', report)
+    with chromium() as browser:
+        for viewport in (DESKTOP, PHONE):
+            with opened(browser, report.as_uri(), viewport) as page:
+                shown, names = (
+                    page.locator('[data-tags]:visible'),
+                    page.locator('figcaption:visible'),
+                )
+                assert shown.count() == 12 and fits_the_width(page)
+                page.get_by_label('Tag').select_option(label='car"] </style> (2 of 4 wrong)')
+                assert shown.count() == 4
+                page.get_by_label('Only the 4').check()
+                assert shown.count() == 2
+                assert names.all_inner_texts() == ['toy-0000.png', 'toy-0002.png']
+                page.get_by_label('Tag').select_option(label='all')
+                assert (shown.count(), names.count()) == (4, 3)
+
+                picture = page.get_by_alt_text('Frame 1').first
+                small = picture.bounding_box()['width']
+                picture.click()
+                assert picture.bounding_box()['width'] > 2 * small and fits_the_width(page)
