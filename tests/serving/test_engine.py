@@ -88,6 +88,16 @@ def test_a_fused_model_answers_alike_and_loads_only_its_embeddings(out, engine, 
 
 
 @needs_base
+@pytest.mark.parametrize('choices', [None, CHOICES])
+def test_an_explanation_lacks_only_the_llms_attention(out, engine, choices):
+    local, remote = (
+        HoPInferencer(out, engine_url=url).explain(CLIP, 'Go?', choices=choices)
+        for url in (None, engine.url)
+    )
+    assert remote.answers == local.answers and local.frame_shares() and not remote.frame_shares()
+    assert remote.probabilities == pytest.approx(local.probabilities, abs=1e-3)
+
+
 def test_words_and_an_llm_that_scales_its_embeddings(tmp_path):
     cfg = shrink(PAPER_PARTS | WORDS)
 

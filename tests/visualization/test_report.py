@@ -20,14 +20,11 @@ def test_the_report_filters_and_enlarges_at_both_widths(tmp_path, capsys):
     with chromium() as browser:
         for viewport in (DESKTOP, PHONE):
             with opened(browser, report.as_uri(), viewport) as page:
-                shown, names = (
-                    page.locator('[data-tags]:visible'),
-                    page.locator('figcaption:visible'),
-                )
+                shown, names = map(page.locator, ('[data-tags]:visible', 'figcaption:visible'))
                 assert shown.count() == 12 and fits_the_width(page)
                 page.get_by_label('Tag').select_option(label='car"] </style> (2 of 4 wrong)')
                 assert shown.count() == 4
-                page.get_by_label('Only the 4').check()
+                page.get_by_label('wrong by exact match (4 in all)').check()
                 assert shown.count() == 2
                 assert names.all_inner_texts() == ['toy-0000.png', 'toy-0002.png']
                 page.get_by_label('Tag').select_option(label='all')
