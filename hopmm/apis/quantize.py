@@ -18,7 +18,7 @@ from hopmm.extras import import_extra
 from hopmm.locks import locked_output
 from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
-from hopmm.models.llms.savings import make_plain
+from hopmm.models.llms.lora import make_plain
 
 _TOKENS = 512  # that each layer's search sees
 

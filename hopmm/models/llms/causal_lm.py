@@ -10,8 +10,8 @@ from hopmm.errors import UserError
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.int4 import Int4Backbone, save_int4
+from hopmm.models.llms.lora import make_plain
 from hopmm.models.llms.prompt import PromptEncoder
-from hopmm.models.llms.savings import make_plain
 from hopmm.models.llms.templates import choose_template
 from hopmm.models.llms.transformers_lm import TransformersLM, building_an_lm
 from hopmm.models.pretrained.hub import (

@@ -12,7 +12,7 @@ from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.hop import HoP
 from hopmm.models.llms.int4 import without_parameters
-from hopmm.models.llms.savings import make_plain
+from hopmm.models.llms.lora import make_plain
 from hopmm.models.plain.architectures import describer_of
 from hopmm.models.plain.template import as_chat_template
 from hopmm.models.remote.llm import RemoteLLM, why_not_remote

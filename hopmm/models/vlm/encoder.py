@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
 from hopmm.models.families import patch_size_of
-from hopmm.models.llms.savings import add_lora, lora_config, recompute_activations
+from hopmm.models.llms.activation_checkpointing import recompute_activations
+from hopmm.models.llms.lora import add_lora, lora_config
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
 from hopmm.models.vlm.frames import FrameLayout, Processed, ProcessorView

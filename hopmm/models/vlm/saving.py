@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.compat.transformers_logs import quiet_transformers
-from hopmm.models.llms.savings import make_plain
+from hopmm.models.llms.lora import make_plain
 from hopmm.models.vlm.tower import Tower
 
 

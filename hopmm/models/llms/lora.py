@@ -1,0 +1,53 @@
+"""Adds a LoRA to a loaded model in place, and merges it back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hopmm.errors import UserError, first_line
+from hopmm.extras import import_extra
+
+
+def lora_config(settings: Mapping) -> Any:
+    peft = import_extra('peft', 'lora', 'lora')
+    try:
+        return peft.LoraConfig(**{'target_modules': 'all-linear', **settings})
+    except (TypeError, ValueError) as error:
+        raise UserError(f'lora: {first_line(error)}') from error
+
+
+def add_lora(lm: nn.Module, config: Any, part: str = 'llm') -> None:
+    try:
+        import_extra('peft', 'lora', 'lora').inject_adapter_in_model(config, lm)
+    except (ImportError, ValueError) as error:
+        raise UserError(f'model.{part}.lora: {first_line(error)}') from error
+    for weight in lm.parameters():
+        if weight.requires_grad:  # peft gives them the base's dtype, and bf16 loses small updates
+            weight.data = weight.data.float()
+
+
+@torch.no_grad()
+def make_plain(lm: Any) -> None:
+    """Undoes `quantize_nf4` and merges the LoRA, so that transformers alone can load the result."""
+    for parent in list(lm.modules()):
+        for name, layer in parent.named_children():
+            base: Any = getattr(layer, 'base_layer', layer)
+            if name == 'base_layer':
+                continue
+            if state := getattr(getattr(base, 'weight', None), 'quant_state', None):
+                # The LoRA has learnt against these rounded weights. peft would round the sum again.
+                bnb = import_extra('bitsandbytes', 'lora', 'quantize')
+                weight = bnb.functional.dequantize_4bit(base.weight.data, state)
+                bias, base = (
+                    base.bias,
+                    nn.Linear(base.in_features, base.out_features, device='meta'),
+                )
+                delta = layer.get_delta_weight('default') if hasattr(layer, 'lora_A') else 0
+                base.weight, base.bias = nn.Parameter((weight + delta).to(weight.dtype)), bias
+            elif base is not layer:
+                layer.merge()
+            setattr(parent, name, base)
+    for mark in ('peft_config', 'is_loaded_in_4bit'):
+        vars(lm).pop(mark, None)
