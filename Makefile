@@ -13,13 +13,18 @@ MINUTES :=
 # Recipes read these from the environment, so that any file name stays one argument.
 export MODEL DATA
 
-.PHONY: quickstart gpu-report lint test test-slow test-pinned test-all
+.PHONY: quickstart gpu-report docs lint test test-slow test-pinned test-all
 
 quickstart: $(VENV)/.installed
 	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
 
 gpu-report: $(VENV)/.installed
 	@$(VENV)/bin/python tools/gpu_report.py $(if $(filter-out 0,$(TINY)),--tiny) $(if $(MINUTES),--minutes $(MINUTES))
+
+docs: $(VENV)/.installed
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CONTRIBUTING.md LICENSE configs docs hopmm projects tests tools build/pages
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" mkdocs build
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -36,7 +41,7 @@ test-slow: $(VENV)/.installed
 test-pinned: $(PINNED_VENV)/.installed
 	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner"
 
-test-all: test test-slow test-pinned
+test-all: test docs test-slow test-pinned
 
 $(PINNED_VENV)/.installed: EXTRAS := test,xtuner
 

@@ -25,8 +25,12 @@ TEST = [
 ]
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']
+DOCS = ['mkdocs>=1.6,<2', 'mkdocs-material>=9.5', 'mkdocstrings[python]>=0.26']
 OTHER_EXTRAS = {
-    'dev': [*TEST, *UI, 'build', 'import-linter', 'mypy', 'playwright', 'pre-commit', 'ruff'],
+    'dev': [
+        *(*TEST, *UI, *DOCS),
+        *('build', 'import-linter', 'mypy', 'playwright', 'pre-commit', 'ruff'),
+    ],
     'test': TEST,
     'ui': UI,
     'wandb': ['wandb'],

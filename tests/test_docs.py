@@ -28,14 +28,23 @@ from hopmm.study.plan import read_plan
 from tests.helpers import ROOT, read_rows
 from tests.layouts import TEAM, write_json, write_video
 
-PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md'] + [
-    page for pattern in ('docs/*.md', '[cp]*/*/README.md') for page in sorted(ROOT.glob(pattern))
+# Later pages use the files that these make.
+FIRST = [ROOT / name for name in ('README.md', 'docs/tour.md')]
+PAGES = [
+    *FIRST,
+    *sorted({*ROOT.glob('*.md'), *ROOT.glob('docs/*.md')} - {*FIRST}),
+    *sorted(ROOT.glob('[cp]*/*/README.md')),
 ]
 PROGRAMS = ['hopmm', 'python', 'bash', 'make', 'pip', 'pytest', 'xtuner', 'unzip', 'mim']
 PROGRAMS += ['pre-commit', 'source', 'cd', 'export', 'vllm']
 RECORDER = ''.join(
     f'function {name} {{ printf "%s\\0" {name} "$@"; printf "\\1"; }}\n' for name in PROGRAMS
 )
+
+
+def files_in(page):
+    """The Python blocks whose first line names a file."""
+    return re.findall(r'```python\n# (\w+\.py)\n(.*?)```', page.read_text(), re.S)
 
 
 def commands_in(page):
@@ -76,9 +85,9 @@ def desk(toy_root, tmp_path, monkeypatch):
     others = [row | {'images': row['images'][0]} for row in others]
     for name, content in {'test': rows, 'train': others, 'clips': others + rows}.items():
         book = openpyxl.Workbook()
-        book.active.append([*columns, 'drive'])
+        book.active.append([*columns, 'drive', 'speed'])
         for row in content:
-            book.active.append([*(row[key] for key in columns), Path(row['images']).stem])
+            book.active.append([*(row[key] for key in columns), Path(row['images']).stem, 8.5])
         book.save(f'{name}.xlsx')
     with open('ego.csv', 'w', newline='') as file:
         lines = ([*(row[key] for key in columns), 1, 2] for row in rows)
@@ -88,11 +97,8 @@ def desk(toy_root, tmp_path, monkeypatch):
         with open(data / 'custom' / f'{name}.csv', 'w', newline='') as file:
             whole = (row | {'images': tmp_path / row['images']} for row in content)
             csv.writer(file).writerows([columns, *([r[key] for key in columns] for r in whole)])
-    study = re.search(r'# mine.py\n(.*?)```', (ROOT / 'docs/studies.md').read_text(), re.S)
-    Path('mine.py').write_text(study[1])
     write_json(Path('team.json'), TEAM)
-    metric = re.search(r'# my_metrics.py\n(.*?)```', (ROOT / 'docs/plugins.md').read_text(), re.S)
-    Path('my_metrics.py').write_text(metric[1])
+    monkeypatch.syspath_prepend(tmp_path)
     with open('baseline.jsonl', 'w') as file:
         file.writelines(f'{{"id": "{row["id"]}", "answer": "No."}}\n' for row in rows)
 
@@ -175,6 +181,10 @@ def works(program, words, monkeypatch):
         with pytest.raises(SystemExit) as end:
             runpy.run_path(words[0], run_name='__main__')
         return end.value.code == 0
+    if program == 'pytest' and words[0].startswith('test_'):  # a tutorial's
+        (test,) = (f for name, f in runpy.run_path(words[0]).items() if name.startswith('test_'))
+        test()
+        return True
     if program == 'vllm':
         return Path(words[1], 'config.json').is_file()
     if program == 'make':
@@ -189,8 +199,11 @@ def works(program, words, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures('desk')
 def test_the_docs_commands_run(monkeypatch, capsys):
-    failures, commands = [], [(page, c) for page in PAGES for c in commands_in(page)]
-    for page, (program, *words) in commands:
-        if not works(program, words, monkeypatch):
-            failures.append(f'{page.name}: {program} {words}: {capsys.readouterr().err[-300:]}')
-    assert len(commands) > 50 and not failures, '\n'.join(failures)
+    failures, commands = [], {page: commands_in(page) for page in PAGES}
+    for page in PAGES:
+        for name, source in files_in(page):
+            Path(name).write_text(source)
+        for program, *words in commands[page]:
+            if not works(program, words, monkeypatch):
+                failures.append(f'{page.name}: {program} {words}: {capsys.readouterr().err[-300:]}')
+    assert sum(map(len, commands.values())) > 50 and not failures, '\n'.join(failures)
