@@ -1,10 +1,11 @@
-"""Keeps modules that have moved importable by their old names."""
+"""Keeps the old names of moved modules and renamed methods working."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -21,10 +22,15 @@ MOVED_MODULES = {
     'hopmm.models.checkpoints.weights': 'hopmm.models.pretrained.weights',
     'hopmm.models.hints.scene': 'hopmm.models.sources.scene_words',
 }
+RENAMED_LLM_METHODS = {
+    'hold_in': 'cast_weights',
+    'place': 'compute_position_ids',
+    'spell': 'decode',
+}
 
 
 class OldNames(MetaPathFinder, Loader):
-    """An old name gives the very same module, so that patching either one patches both."""
+    """Imports an old name as the same module object, so that patching either patches both."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in MOVED_MODULES else None
@@ -34,7 +40,7 @@ class OldNames(MetaPathFinder, Loader):
 
 
 def moved_attributes(package: str) -> Callable[[str], ModuleType]:
-    """A `__getattr__` for a package, which gives the modules that have left it."""
+    """Returns a `__getattr__` for a package, which finds the modules that have moved out of it."""
 
     def find(name: str) -> ModuleType:
         if f'{package}.{name}' not in MOVED_MODULES:
@@ -42,3 +48,17 @@ def moved_attributes(package: str) -> Callable[[str], ModuleType]:
         return import_module(MOVED_MODULES[f'{package}.{name}'])
 
     return find
+
+
+def alias_renamed_methods(subclass: type, base: type, renamed: Mapping[str, str]) -> None:
+    """Makes an override of a method's old or new name an override of both.
+
+    Call it from `base.__init_subclass__`. Each class before `base` in the MRO that defines only
+    one of the names gets the other as an alias. Mixins get it too, so that `super()` reaches
+    every override in turn, whichever name each one uses.
+    """
+    for owner in takewhile(lambda each: each is not base, subclass.__mro__):
+        for old, new in renamed.items():
+            for name, alias in ((old, new), (new, old)):
+                if name in vars(owner) and alias not in vars(owner):
+                    setattr(owner, alias, vars(owner)[name])

@@ -84,7 +84,7 @@ def build_model(
             model.adapter.check_neighbours(model.encoder, model.llm)
         trains = for_training and any(weight.requires_grad for weight in model.llm.parameters())
         if precision == 'bf16' and not trains:
-            model.llm.hold_in(torch.bfloat16)
+            model.llm.cast_weights(torch.bfloat16)
         if sharding and all(weight.requires_grad for weight in model.llm.layers.parameters()):
             load_pretrained(model.llm, as_stored=True, where='model.llm')
             for weight in model.llm.parameters():

@@ -12,6 +12,7 @@ from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.generation import PartialAnswer, decode
 from hopmm.models.llms.prompt import Prompt, TextEncoder
+from hopmm.moved import RENAMED_LLM_METHODS, alias_renamed_methods
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.transfer import on_host
 
@@ -33,7 +34,11 @@ class LLM(nn.Module):
 
     width: int
     max_length: int | None
-    """How many positions it has."""
+    """The longest sequence that the model takes, in tokens, or None if there is no limit."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        alias_renamed_methods(cls, LLM, RENAMED_LLM_METHODS)
 
     def tokenize(self, text: str) -> list[int]:
         """A user's text, in which a special token's name is just text."""
@@ -50,9 +55,12 @@ class LLM(nn.Module):
     def is_stop_token(self, token: int) -> bool:
         raise NotImplementedError
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         """A prompt's ids as text, with its special tokens, and `<frame>` for each frame."""
         raise NotImplementedError
+
+    spell = decode
+    """The former name of `decode`. Either name can be called or overridden."""
 
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
         raise NotImplementedError
@@ -168,10 +176,13 @@ class LLM(nn.Module):
     def prepare(self) -> None:
         """Called once the weights are loaded, for changes that need them; perhaps again later."""
 
-    def hold_in(self, dtype: torch.dtype) -> None:
+    def cast_weights(self, dtype: torch.dtype) -> None:
         """Before the weights are loaded. Buffers, such as RoPE's frequencies, stay in fp32."""
         for weight in self.parameters():
             weight.data = weight.data.to(dtype)
+
+    hold_in = cast_weights
+    """The former name of `cast_weights`. Either name can be called or overridden."""
 
     def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:
         length = len(prompt.ids) + len(prompt.answer) + new_tokens

@@ -122,10 +122,10 @@ class HFCausalLM(TransformersLM):
         return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[kind]], CONFIG_MAPPING[kind](**settings)
 
     def export(self, folder: Path) -> dict[str, Any]:
-        lm, stops = self.lm.model, self.prompts.stop_ids - {None}
+        lm = self.lm.model
         make_plain(lm)
         lm.generation_config = GenerationConfig(
-            eos_token_id=sorted(stops), pad_token_id=self.prompts.stop_id
+            eos_token_id=sorted(self.prompts.stop_ids), pad_token_id=self.prompts.stop_id
         )
         with quiet_transformers():
             if is_int4 := self.quantize == 'int4':

@@ -38,8 +38,8 @@ class Spliced(NamedTuple):
 class Passes:
     lm: Any
     """The `Backbone` that holds it."""
-    place: Callable[[Tensor, Tensor, Tokens], tuple[Tensor, dict]]
-    """See `HFCausalLM.place`."""
+    compute_position_ids: Callable[[Tensor, Tensor, Tokens], tuple[Tensor, dict]]
+    """See `TransformersLM.compute_position_ids`."""
     cache_name: str
     takes_positions: bool
     needs_no_mask: bool
@@ -191,7 +191,7 @@ class Passes:
             self._to_device(is_frame.nonzero()).unbind(1),
             mirrored(ids != PADDING, device),
         )
-        positions, extras = self.place(mask, mirrored(is_frame, device), visual)
+        positions, extras = self.compute_position_ids(mask, mirrored(is_frame, device), visual)
         return Spliced({'inputs_embeds': text.index_put(slots, frames), **extras}, mask, positions)
 
     def text_inputs(self, ids: Tensor) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class PromptEncoder(TextEncoder):
         others = {
             number for number, token in added.items() if token.content in template.other_stops
         }
-        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *others}
+        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *others} - {None}
         # Legacy SentencePiece tokenizers, such as llava-hf's, put a word-start mark after every
         # special token. It belongs only at the start of a sequence.
         adds_marks = self._encode(f'{self.stop}a')[1:] != self._encode_continuation('a')

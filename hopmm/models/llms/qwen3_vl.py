@@ -40,7 +40,9 @@ class Qwen3VLLM(HFCausalLM):
         self.lm.model.config.save_pretrained(folder)
         return settings
 
-    def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
+    def compute_position_ids(
+        self, mask: Tensor, is_frame: Tensor, visual: Tokens
+    ) -> tuple[Tensor, dict]:
         device = mask.device
         mask, is_frame, is_real = map(on_host, (mask, is_frame, visual.mask))
         grids = torch.tensor(visual.grids or [(0, 0)] * len(is_real))

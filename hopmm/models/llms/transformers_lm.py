@@ -85,7 +85,9 @@ class TransformersLM(LLM):
         if self.recompute:
             recompute_activations(self.layers)
 
-    def place(self, mask: Tensor, is_frame: Tensor, visual: Tokens) -> tuple[Tensor, dict]:
+    def compute_position_ids(
+        self, mask: Tensor, is_frame: Tensor, visual: Tokens
+    ) -> tuple[Tensor, dict]:
         """The positions of a padded batch, and any further inputs of the LM's first pass over it.
 
         Args:
@@ -93,6 +95,9 @@ class TransformersLM(LLM):
                 `on_host` gives either without reading the device.
         """
         return (mask.cumsum(1) - 1).clamp(min=0), {}
+
+    place = compute_position_ids
+    """The former name of `compute_position_ids`. Either name can be called or overridden."""
 
     def tokenize(self, text: str) -> list[int]:
         return self.prompts.tokenize(text)
@@ -114,10 +119,16 @@ class TransformersLM(LLM):
 
     @property
     def lm_passes(self) -> Passes:
-        needs_no_mask = self.packs_questions and self._inherits('place')
-        return Passes(self.lm, self.place, self._cache_name, self._takes_positions, needs_no_mask)
+        needs_no_mask = self.packs_questions and self._inherits('compute_position_ids')
+        return Passes(
+            self.lm,
+            self.compute_position_ids,
+            self._cache_name,
+            self._takes_positions,
+            needs_no_mask,
+        )
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
         return ''.join(
             '<frame>' * len(r) if frame else self.tokenizer.decode(r) for frame, r in runs

@@ -45,7 +45,7 @@ def write_plain(folder: Path, model: HoP) -> None:
             processor = _write_parts(folder, model)
         processor.save_pretrained(folder)
         # Greedy, as hopmm decodes, whatever the base's own settings were.
-        stops = sorted(llm.prompts.stop_ids - {None})
+        stops = sorted(llm.prompts.stop_ids)
         decoding = transformers.GenerationConfig(
             eos_token_id=stops, pad_token_id=llm.prompts.stop_id
         )

@@ -22,7 +22,7 @@ from hopmm.structures import Listener, Prediction, Sample, Tokens
 from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
 
 _TEXT_METHODS = (
-    *('tokenize', 'detokenize', 'spell', 'spell_token', 'is_stop_token'),
+    *('tokenize', 'detokenize', 'decode', 'spell', 'spell_token', 'is_stop_token'),
     *('encode', 'add_words', 'full_prompts'),
 )
 
@@ -127,7 +127,7 @@ class RemoteLLM(LLM):
                 listener(index, progress_of(self, sample, chosen, len(prompt)))
             return chosen
         answer = PartialAnswer(self, sample, len(prompt), max_new_tokens, listener, index)
-        stops, top = self.prompts.stop_ids - {None}, sample.top_logprobs or 0
+        stops, top = self.prompts.stop_ids, sample.top_logprobs or 0
         stream = self.engine.generate(prompt, max_new_tokens, stops, sample.sampling, top)
         async with aclosing(stream):
             async for token in stream:
@@ -138,7 +138,7 @@ class RemoteLLM(LLM):
     def compile_step(self, options: Mapping[str, Any]) -> None:
         """The engine does its own compiling."""
 
-    def hold_in(self, dtype: torch.dtype) -> None:
+    def cast_weights(self, dtype: torch.dtype) -> None:
         """The embeddings stay as the engine has them."""
 
     async def _score(self, sample: Sample, prompt: Tensor) -> list[float]:

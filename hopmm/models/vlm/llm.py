@@ -77,7 +77,7 @@ class VLMLanguageModel(TransformersLM):
     def lm_passes(self) -> Passes:
         return VLMPasses(
             self.lm,
-            self.place,
+            self.compute_position_ids,
             self._cache_name,
             self._takes_positions,
             needs_no_mask=self.packs_questions,

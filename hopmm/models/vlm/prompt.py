@@ -52,7 +52,7 @@ class ChatPromptEncoder(TextEncoder):
 
         self.before_answer, stop = self._around_an_answer()
         self.stop_id = tokenizer.convert_tokens_to_ids(stop)
-        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *base.end_tokens}
+        self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *base.end_tokens} - {None}
         asking = self._render([_turn('user', '?')], thinking)
         self._opens_reasoning = close_reasoning(asking, self.reasoning) != asking
         order = self._render([_turn('user', _MARK, None)], thinking=False)

@@ -22,7 +22,7 @@ def save_base(folder: Path, encoder: Any, adapter: Any, llm: Any) -> None:
     whole = base.load() if base.source else base.build()  # which has any other modalities
     whole.load_state_dict(weights | lm.state_dict(), strict=False, assign=True)
     whole.to(lm.dtype).tie_weights()
-    whole.generation_config.eos_token_id = sorted(llm.prompts.stop_ids - {None})
+    whole.generation_config.eos_token_id = sorted(llm.prompts.stop_ids)
     with quiet_transformers():
         whole.save_pretrained(folder, max_shard_size='5GB')
         base.processor.save_pretrained(folder)
