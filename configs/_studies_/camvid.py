@@ -1,4 +1,4 @@
-# Do hints help SmolVLM-256M on CamVid-QA? It scores the test split, so choose no settings by it.
+# Do hints help SmolVLM-256M on CamVid-QA? This uses the test split, so do not tune on it.
 _BASELINE = 'smolvlm-256m_camvid'
 _PLUS = 'hop-plus_smolvlm-256m_camvid'
 _QUARTER = dict(dataset=dict(share=0.25))
@@ -7,7 +7,7 @@ seeds = [0, 1, 2]
 apart = dict(drive='Seq05VD')  # the one drive that training has not seen
 common = dict(
     config='hop_smolvlm-256m_camvid',
-    # For all alike, though only those without the Question hint get faster by it.
+    # All variants use this sampler, though it only speeds up those without the Question hint.
     train_dataloader=dict(sampler=dict(type='ClipBatchSampler')))
 
 variants = {

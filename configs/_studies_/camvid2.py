@@ -1,8 +1,8 @@
-# Do hints help SmolVLM-256M on both CamVid sets? It scores the test split, so choose no settings by
-# it: projects/controls/camvid2-held-out.py is for that.
+# Do hints help SmolVLM-256M on both CamVid sets? This uses the test split, so do not tune on it.
+# Use projects/controls/camvid2-held-out.py for that.
 _SCENE = 'hop-scene_smolvlm-256m_camvid2'
 _BASELINE = 'smolvlm-256m_camvid2'
-# As many steps as on all the frames. One draw of frames serves all seeds, as one teacher does.
+# Train for as many steps as on the full set. All seeds share one subset, as they share one teacher.
 _QUARTER = dict(
     train_dataloader=dict(dataset=dict(share=0.25, share_seed=0)), train_cfg=dict(max_iters=355))
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-25pct'))

@@ -1,4 +1,4 @@
-# The paper's ablations, each against HoP. Its scores come from the model index.
+# The paper's ablations, each compared with HoP. The paper's scores come from the model index.
 _ON = '_llava-1.5-7b_lingoqa'
 
 processes = 8

@@ -1,4 +1,4 @@
-# The paper's main table. The two rivals are plugins, so run it from a checkout.
+# The paper's main table. A-MoF and QA-ViT are in projects/, so run this from a checkout.
 _PLUGINS = '../../projects/'
 
 

@@ -1,4 +1,4 @@
-# Any VLM with LoRA and without hints, on your own table. Name another as model.base.
+# Any VLM with LoRA and without hints, on your own table. Set model.base to choose the VLM.
 _base_ = [
     '../_base_/datasets/custom.py',
     '../_base_/schedules/paper_1e.py',
@@ -12,8 +12,8 @@ model = dict(
     llm=dict(lora=dict(r=16, lora_alpha=32, lora_dropout=0.05), recompute=True))
 
 train_cfg = dict(max_epochs=3, global_batch_size=16)
-# The adapter is pretrained and trains whole, so it learns more slowly: 2e-5.
+# The pretrained adapter is fully fine-tuned, so it gets a lower learning rate, 2e-5.
 optim_wrapper = dict(
     optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys={'adapter.': dict(lr_mult=0.2)}))
-# Exact match suits short answers. For sentences, name rouge_l here and in val_evaluator.metrics.
+# Exact match suits short answers. For sentences, use rouge_l here and in val_evaluator.metrics.
 default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='accuracy'))

@@ -1,4 +1,4 @@
-# Qwen3-VL-2B with LoRA and without hints, on your own table, for one 24 GB card.
+# Qwen3-VL-2B with LoRA and without hints, on your own table, for one 24 GB GPU.
 _base_ = [
     '../_base_/models/qwen3-vl-2b.py',
     '../_base_/datasets/custom.py',
@@ -9,11 +9,11 @@ _base_ = [
 model = dict(
     video=dict(num_frames=8),
     llm=dict(lora=dict(r=16, lora_alpha=32, lora_dropout=0.05)))
-model_wrapper_cfg = None  # too little trains for sharding to pay
+model_wrapper_cfg = None  # too few parameters are trained for sharding to help
 
 train_cfg = dict(max_epochs=3, global_batch_size=16)
-# The adapter is pretrained and trains whole, so it learns more slowly: 2e-5.
+# The pretrained adapter is fully fine-tuned, so it gets a lower learning rate, 2e-5.
 optim_wrapper = dict(
     optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys={'adapter.': dict(lr_mult=0.2)}))
-# Exact match suits short answers. For sentences, name rouge_l here and in val_evaluator.metrics.
+# Exact match suits short answers. For sentences, use rouge_l here and in val_evaluator.metrics.
 default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='accuracy'))

@@ -6,5 +6,6 @@ _base_ = [
     '../_base_/default_runtime.py',
 ]
 
-# The questions name cameras. An opening answer ends with its objects' points, so it needs room.
+# The questions refer to cameras by name. A key frame's first answer ends with the coordinates of
+# its objects, so it needs many tokens.
 model = dict(frame_label='{camera}:', max_new_tokens=512)

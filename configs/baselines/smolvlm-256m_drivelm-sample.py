@@ -1,4 +1,4 @@
-# Rehearses a DriveLM submission on a CPU. The sample's two files show the same nine key frames,
+# Tries out a DriveLM submission on a CPU. The sample's two files show the same nine key frames,
 # so its scores mean nothing.
 _base_ = [
     '../_base_/models/smolvlm-256m.py',

@@ -12,13 +12,13 @@ model = dict(
 
 _lingoqa = '{{$HOPMM_DATA:data}}/lingoqa'
 train_dataloader = dict(
-    batch_size=2,  # clips, on each GPU
+    batch_size=2,  # clips per GPU
     num_workers=4,
     sampler=dict(type='InfiniteSampler'),
     dataset=dict(
         type='ClipDataset',
         ann_file=[_lingoqa + '/action/train.parquet', _lingoqa + '/scenery/train.parquet']))
-# LingoQA's only other frames are its benchmark's, so nothing is validated on the way.
+# There is no validation, because LingoQA's only other frames are its test set.
 test_dataloader = dict(
     batch_size=2,
     num_workers=4,

@@ -1,4 +1,4 @@
-# Without the Question hint, and with a clip's questions together, so a clip is prefilled once.
+# No Question hint, and a clip's questions share a batch, so each clip is prefilled once.
 _base_ = 'efficient-hop_qwen2-0.5b_lingoqa.py'
 
 model = dict(hints=dict(question=None))

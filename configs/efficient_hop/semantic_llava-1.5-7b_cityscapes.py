@@ -12,5 +12,5 @@ model = dict(
     neck=dict(in_channels=1024),
     decode_head=dict(num_classes=19, loss_cls=dict(class_weight=[1.0] * 19 + [0.1])))
 
-feature_cache = dict(max_gb=0)  # no crop comes twice
+feature_cache = dict(max_gb=0)  # random crops never repeat, so a cache would not help
 default_hooks = dict(logger=dict(interval=50), checkpoint=dict(by_epoch=False, interval=5000))

@@ -1,4 +1,4 @@
-# HoP on Qwen3-VL-2B with LoRA, on your own table, for one 24 GB card.
+# HoP on Qwen3-VL-2B with LoRA, on your own table, for one 24 GB GPU.
 _base_ = '../baselines/lora_qwen3-vl-2b_custom.py'
 
 model = dict(

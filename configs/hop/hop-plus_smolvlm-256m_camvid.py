@@ -1,4 +1,5 @@
-# The recommended config: the baseline, told in words what DETR finds on each side of the frame.
+# The recommended config for CamVid-QA: the baseline, plus a sentence about what DETR detects on
+# each side of the frame.
 _base_ = '../baselines/smolvlm-256m_camvid.py'
 
 model = dict(hints=dict(words=dict(type='DETRWords', image_size=(600, 800))))

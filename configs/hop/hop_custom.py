@@ -1,4 +1,4 @@
-# HoP on any VLM with LoRA, on your own table. Name another as model.base.
+# HoP on any VLM with LoRA, on your own table. Set model.base to choose the VLM.
 _base_ = '../baselines/custom.py'
 
 model = dict(

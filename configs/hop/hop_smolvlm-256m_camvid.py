@@ -13,6 +13,6 @@ model = dict(
         question=dict(type='LLMQuestion')),
     fusion=dict(type='JointCrossAttention'))
 
-# The new parts start from nothing, so they learn faster: 2e-4.
+# The new parts are trained from scratch, so they get a higher learning rate, 2e-4.
 optim_wrapper = dict(
     paramwise_cfg=dict(custom_keys=dict(fusion=dict(lr_mult=4), hints=dict(lr_mult=4))))

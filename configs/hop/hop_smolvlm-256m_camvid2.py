@@ -13,8 +13,8 @@ model = dict(
         question=dict(type='LLMQuestion')),
     fusion=dict(type='JointCrossAttention'))
 
-# The new parts start from nothing, so they learn faster: 2e-4.
+# The new parts are trained from scratch, so they get a higher learning rate, 2e-4.
 optim_wrapper = dict(
     paramwise_cfg=dict(custom_keys=dict(fusion=dict(lr_mult=4), hints=dict(lr_mult=4))))
-# The Question hint keeps a frame's questions from sharing their tokens, so a pass takes fewer.
+# With the Question hint, a frame's questions cannot share tokens, so the micro-batch is smaller.
 train_dataloader = dict(batch_size=8)

@@ -1,4 +1,5 @@
-# The baseline, told in words what DETR finds. DETR has seen no CamVid, and knows no fence or tree.
+# The baseline, plus DETR's detections as text. DETR was not trained on CamVid, and has no class for
+# fences or trees.
 _base_ = '../baselines/smolvlm-256m_camvid2.py'
 
 _detr = dict(

@@ -1,5 +1,5 @@
-# Any VLM with LoRA, on your own table, told in words what DETR finds. Name another as model.base,
-# and add your own perception to the sources; see docs/hints.md.
+# Any VLM with LoRA, on your own table, plus DETR's detections as text. Set model.base to choose the
+# VLM, and add your own perception models to the sources; see docs/hints.md.
 _base_ = '../baselines/custom.py'
 
 _detr = dict(

@@ -1,4 +1,4 @@
-# LLaVA-1.5-7B on LingoQA, told in words what the paper's Mask2Former finds.
+# LLaVA-1.5-7B on LingoQA, plus the findings of the paper's Mask2Former as text.
 _base_ = '../baselines/llava-1.5-7b_lingoqa.py'
 
 _mask2former = dict(

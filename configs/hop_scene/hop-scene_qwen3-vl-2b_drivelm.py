@@ -1,4 +1,4 @@
-# Qwen3-VL-2B on DriveLM, told in words what the paper's Mask2Former finds.
+# Qwen3-VL-2B on DriveLM, plus the findings of the paper's Mask2Former as text.
 _base_ = '../baselines/qwen3-vl-2b_drivelm.py'
 
 _mask2former = dict(

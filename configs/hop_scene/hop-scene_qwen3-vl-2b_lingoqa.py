@@ -1,4 +1,4 @@
-# Qwen3-VL-2B on LingoQA, told in words what the paper's Mask2Former finds.
+# Qwen3-VL-2B on LingoQA, plus the findings of the paper's Mask2Former as text.
 _base_ = '../baselines/qwen3-vl-2b_lingoqa.py'
 
 _mask2former = dict(

@@ -1,5 +1,5 @@
-# DETR's findings, and beside them those of a segmenter, which also knows fences, trees and the
-# ground. That teacher is trained first.
+# Adds a segmenter to DETR, which also finds fences, trees and the ground. The segmenter must be
+# trained first.
 _base_ = 'hop-scene-detr_smolvlm-256m_camvid2.py'
 
 _segmenter = dict(
@@ -7,6 +7,6 @@ _segmenter = dict(
     pretrained='work_dirs/segmenter_dinov2-small_camvid',
     encoder=dict(
         type='DINOv2Encoder', pretrained='facebook/dinov2-small', image_size=518, view='stretch'),
-    min_area=0.0015)  # two of its patches; most smaller areas are mistakes
+    min_area=0.0015)  # two of its patches; most smaller regions are false positives
 _road_users = dict(labels=['person', 'bicycle', 'car', 'truck', 'bus'], min_area=0.0015)
 model = dict(hints=dict(scene=dict(sources=dict(detr=_road_users, segmenter=_segmenter))))

@@ -1,4 +1,4 @@
-# SmolVLM-500M on LingoQA, told in words what the paper's Mask2Former finds.
+# SmolVLM-500M on LingoQA, plus the findings of the paper's Mask2Former as text.
 _base_ = '../baselines/smolvlm-500m_lingoqa.py'
 
 _mask2former = dict(

@@ -1,4 +1,4 @@
-# SmolVLM2-2.2B on LingoQA, told in words what the paper's Mask2Former finds.
+# SmolVLM2-2.2B on LingoQA, plus the findings of the paper's Mask2Former as text.
 _base_ = '../baselines/smolvlm2-2.2b_lingoqa.py'
 
 _mask2former = dict(

@@ -1,4 +1,4 @@
-# The teacher for a quarter of the training frames. It sees only those that the questions show.
+# The segmenter for runs on 25% of the training set. It trains only on those questions' frames.
 _base_ = 'segmenter_dinov2-small_camvid.py'
 
 _camvid = '{{$HOPMM_DATA:data}}/camvid'

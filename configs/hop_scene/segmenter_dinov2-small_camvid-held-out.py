@@ -1,4 +1,4 @@
-# The teacher for choosing settings on the drive 0006R0, which it does not see.
+# The segmenter trained without drive 0006R0, so that settings can be tuned on that drive.
 _base_ = 'segmenter_dinov2-small_camvid.py'
 
 train_dataloader = dict(dataset=dict(without_drives=['0006R0']))

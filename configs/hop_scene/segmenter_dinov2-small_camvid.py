@@ -28,7 +28,7 @@ _camvid = dict(
     type='CamVidDataset',
     data_root='{{$HOPMM_DATA:data}}/camvid',
     pipeline=[
-        dict(type='LoadImageFromFile', imdecode_backend='pillow'),  # as HoP decodes a frame
+        dict(type='LoadImageFromFile', imdecode_backend='pillow'),  # the decoder that HoP uses
         dict(type='mmseg.LoadAnnotations'),
         dict(type='mmseg.PackSegInputs'),
     ])

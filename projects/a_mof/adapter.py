@@ -9,12 +9,15 @@ from hopmm.structures import Tokens
 
 @ADAPTERS.register_module()
 class AMoFAdapter(MLPAdapter):
-    """Adapts P and a second grid of tokens, each on its own, and mixes them patch by patch.
+    """Passes the visual tokens and a second grid through separate MLPs, and mixes the results.
 
-    The second grid is a hint that `Concatenation` has laid behind P.
+    The second grid is a hint that `Concatenation` has appended to the visual tokens.
 
     Args:
-        ratio: The second grid's share of the mix.
+        visual_width: The encoder's width, which is injected.
+        text_width: The LLM's width, which is injected.
+        ratio: The weight of the second grid in the mix.
+        **options: The arguments of `MLPAdapter`.
     """
 
     def __init__(

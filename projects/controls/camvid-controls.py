@@ -1,4 +1,4 @@
-# Can the experiment tell a useful hint from a useless one? It never sees the test split.
+# Checks that training can tell a useful hint from a useless one, without using the test split.
 _ORACLE = dict(config='configs/oracle_smolvlm-256m_camvid.py', control=True)
 _NOISE = dict(config='configs/noise_smolvlm-256m_camvid.py', control=True)
 _BALANCED = dict(fusion=dict(balance=True))

@@ -1,4 +1,4 @@
-# Chooses the settings of the `camvid2` study on a held-out drive. It never sees the test split.
+# Tunes the settings of the `camvid2` study on a held-out drive, without using the test split.
 _CAMVID = '{{$HOPMM_DATA:data}}/camvid'
 _TABLES = [_CAMVID + '/qa_train.jsonl', _CAMVID + '/qa2_train.jsonl']
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-held-out'))

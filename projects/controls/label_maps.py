@@ -17,7 +17,7 @@ def label_map_of(image: str) -> Path:
 
 @TRANSFORMS.register_module()
 class NameLabelMap(BaseTransform):
-    """Gives a row of CamVid-QA the column `findings`, which names its frame's true label map."""
+    """Adds a `findings` column to a CamVid-QA row, with the path of its true label map."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         images = results['footage'].images

@@ -12,7 +12,12 @@ from projects.controls.oracle import PHRASES
 
 @HINTS.register_module()
 class NoiseHint(Hint):
-    """A control that must not help: random tokens, the same whenever the frame is."""
+    """A negative control: random tokens, seeded by the frame's pixels.
+
+    Args:
+        tokens: The number of tokens per frame.
+        width: The width of the tokens.
+    """
 
     def __init__(self, tokens: int = 22, width: int = 256) -> None:
         super().__init__()
@@ -29,7 +34,7 @@ class NoiseHint(Hint):
 
 @HINTS.register_module()
 class NoiseWords(WordHint):
-    """Half of the oracle's phrases, drawn whatever the frame shows."""
+    """A negative control in words: a random half of the oracle's phrases, fixed for each frame."""
 
     def __init__(self, text_width: int) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ PHRASES = {
     for half, side in enumerate(['left', 'right'])
     for label, name in _ASKED.items()
 }
-"""By their places among the areas."""
+"""The oracle's phrases, keyed by their index in the list of areas."""
 _COLUMN = 'label_areas'
 
 
@@ -38,9 +38,12 @@ class LoadLabelAreas(BaseTransform):
 
 @HINTS.register_module()
 class OracleHint(Hint):
-    """A control that must help: for each class and side, a token that says whether it is there.
+    """A positive control: one token per class and side, which says whether the class is there.
 
-    It reads the test set's labels, so its score is no model's.
+    It reads the test set's labels, so its score is not comparable with a real model's.
+
+    Args:
+        width: The width of the tokens.
     """
 
     reads, reads_columns = ('fields',), (_COLUMN,)
@@ -61,7 +64,7 @@ class OracleHint(Hint):
 
 @HINTS.register_module()
 class OracleWords(WordHint):
-    """The same knowledge in words, for the classes that the questions ask about."""
+    """`OracleHint`'s information as text, for the classes that the questions ask about."""
 
     reads, reads_columns = ('fields',), (_COLUMN,)
 

@@ -17,10 +17,11 @@ _OCTAVES = 6
 
 @HINTS.register_module()
 class EgoStateHint(Hint):
-    """One token for each of the table's columns in `scales`. An empty cell gives no token.
+    """Makes one token for each table column in `scales`. An empty cell gives no token.
 
     Args:
-        scales: Each column's name, and a large value of it in the table's own unit.
+        scales: Maps each column's name to a typical large value, by which the column is divided.
+        width: The width of the tokens.
     """
 
     reads = ('fields', 'clips')
@@ -38,9 +39,9 @@ class EgoStateHint(Hint):
             [_read(fields, name, clip) / scale for name, scale in self.scales.items()]
             for fields, clip in zip(context.fields, context.clips, strict=True)
         ]
-        states = torch.tensor(rows, device=context.device)  # (frames, columns), NaN if unknown
+        states = torch.tensor(rows, device=context.device)  # (F, columns), NaN if unknown
         known = states.nan_to_num()[..., None]
-        # Waves let a linear layer tell 0 from 1 m/s as well as 0 from 30.
+        # Fourier features let a linear layer resolve small differences as well as large ones.
         angles = known * math.pi * 2 ** torch.arange(_OCTAVES, device=context.device)
         waves = torch.cat([known, angles.sin(), angles.cos()], dim=-1).to(next(self.parameters()))
         tokens = [layer(waves[:, n]) for n, layer in enumerate(self.embed)]
@@ -48,7 +49,7 @@ class EgoStateHint(Hint):
 
 
 def _read(fields: Mapping[str, Any], name: str, clip: Clip) -> float:
-    """A cell holds one number for the clip, or a list with one for each frame."""
+    """Returns this frame's value, or NaN. A cell holds one number, or a list with one per frame."""
     if not fields:  # as in a text-only row, or a question without --field
         warnings.warn(f'no "{name}" is given, so EgoStateHint masks it', HopmmWarning, stacklevel=1)
         return math.nan

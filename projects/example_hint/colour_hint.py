@@ -9,7 +9,14 @@ from hopmm.structures import Context, Features, InView, Rendering, Tokens, View
 
 @HINTS.register_module()
 class ColourHint(Hint):
-    """One token a region: its purest red, green and blue. A small lamp survives this pooling."""
+    """Makes one token per region of a frame, from its purest red, green and blue.
+
+    Max pooling keeps a small light visible.
+
+    Args:
+        cells: The number of regions along each side.
+        width: The width of the tokens.
+    """
 
     reads = ('frames',)
 
@@ -21,16 +28,16 @@ class ColourHint(Hint):
         self.places = nn.Parameter(0.1 * torch.randn(cells * cells, width))
 
     def renderings(self, view: View) -> list[Rendering]:
-        """Optional: loader workers then resize the frames for `context.images()`."""
+        """Lets dataloader workers resize the frames for `context.images()`. This is optional."""
         return [InView(view)]
 
     def extract(self, context: Context) -> Features:
-        """The frozen half: it runs once a frame, and is cached."""
-        images = context.images()  # (frames, 3, size, size), in the encoder's view
+        """Computes the frozen features. They are cached, so this runs once per frame."""
+        images = context.images()  # (F, 3, H, W), resized as for the encoder
         purity = images - images.mean(dim=1, keepdim=True)
         return {'colours': adaptive_max_pool2d(purity, self.cells).flatten(2).transpose(1, 2)}
 
     def forward(self, features: Features, context: Context) -> Tokens:
-        """The trainable half."""
-        colours = features['colours'].to(self.places.dtype)  # (frames, cells * cells, 3)
+        """Embeds the cached features with trainable weights."""
+        colours = features['colours'].to(self.places.dtype)  # (F, cells * cells, 3)
         return Tokens.dense(self.embed(colours) + self.places)

@@ -9,14 +9,18 @@ from hopmm.registry import HINTS
 from hopmm.structures import Clip, Context, Features, Tokens, View
 from hopmm.structures.tokens import flatten_maps
 
-_SIZE = 256  # of the view in which the flow is found
+_SIZE = 256  # the side of the image on which the flow is computed
 
 
 @HINTS.register_module()
 class MotionHint(Hint):
-    """One token a cell: how its content has moved since this camera's previous frame.
+    """Makes one token per grid cell, from the optical flow since this camera's previous frame.
 
-    A frame that has none before it gives no token.
+    A camera's first frame gives no tokens.
+
+    Args:
+        cells: The number of cells along each side.
+        width: The width of the tokens.
     """
 
     reads = ('clips',)
@@ -32,25 +36,25 @@ class MotionHint(Hint):
         flows = [_flow(clip, context.view) for clip in context.clips]
         known = torch.tensor([flow is not None for flow in flows])
         maps = torch.stack([torch.zeros(2, _SIZE, _SIZE) if f is None else f for f in flows])
-        # With the speed, two things that pass each other in a cell do not cancel out.
+        # Add the magnitude, because opposite motions within a cell cancel out in the mean flow.
         maps = torch.cat([maps, maps.norm(dim=1, keepdim=True)], dim=1)
         return {'motion': flatten_maps(adaptive_avg_pool2d(maps, self.cells)), 'known': known}
 
     def forward(self, features: Features, context: Context) -> Tokens:
-        motion = features['motion'].asinh().to(self.places.dtype)  # slow and fast both count
+        motion = features['motion'].asinh().to(self.places.dtype)  # compresses large flows
         values = self.embed(motion) + self.places
         mask = features['known'][:, None].expand(values.shape[:2])
         return Tokens(values, mask, [(self.cells, self.cells)] * len(values))
 
 
 def _flow(clip: Clip, view: View) -> Tensor | None:
-    """(right, down) at each of the frame's pixels, in hundredths of the view a second."""
+    """Returns the `(2, H, W)` flow to the right and down, in percent of the view per second."""
     frame = clip.frames[clip.position]
     earlier = [other for other in clip.frames[: clip.position] if other.camera == frame.camera]
     if not earlier:
         return None
     now, before = (np.asarray(view.render(f, _SIZE).convert('L')) for f in (frame, earlier[-1]))
-    # Backwards, so that it lies on this frame's pixels.
+    # The flow is computed backwards in time, so that it is aligned with this frame's pixels.
     finder = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     back = finder.calc(now, before, np.zeros((_SIZE, _SIZE, 2), np.float32))
     then = earlier[-1].time

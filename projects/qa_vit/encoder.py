@@ -15,7 +15,9 @@ class QAViTEncoder(CLIPEncoder):
     """A frozen CLIP whose upper attention layers also see the question, through gates.
 
     Args:
-        share: Of the layers up to `layer`, the upper share that see it.
+        text_width: The LLM's width, which is injected.
+        share: The fraction of the layers up to `layer`, counted from the top, that get a gate.
+        **options: The arguments of `CLIPEncoder`.
     """
 
     reads = ('frames', 'question_embeddings')
@@ -29,7 +31,7 @@ class QAViTEncoder(CLIPEncoder):
         self.gates = nn.ModuleList(QuestionGate(text_width, self.out_width) for _ in self.upper)
 
     def extract(self, context: Context) -> Features:
-        """Only the layers below the first gate are the same for every question."""
+        """Returns the hidden states below the first gate, which do not depend on the question."""
         return {'lower': self.hidden_states(context)[self.upper.start]}
 
     def forward(self, features: Features, context: Context) -> Tokens:
@@ -47,7 +49,7 @@ class QuestionGate(nn.Module):
         super().__init__()
         self.embed = nn.Sequential(nn.Linear(text_width, width), nn.GELU(), nn.Linear(width, width))
         self.output = nn.Linear(width, width)
-        self.opening = nn.Parameter(torch.zeros(1))  # shut, so a new model is plain CLIP
+        self.opening = nn.Parameter(torch.zeros(1))  # zero, so an untrained model is plain CLIP
 
     def forward(self, layer: Any, tokens: Tensor, question: Tokens) -> Tensor:
         attention, patches = layer.self_attn, Tokens.dense(layer.layer_norm1(tokens))

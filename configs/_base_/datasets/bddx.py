@@ -1,4 +1,5 @@
-# The CSV has bad rows, which testing never skips. docs/benchmarks.md makes these tables from it.
+# BDD-X's CSV has bad rows, and testing never skips a row. So these tables are converted from it;
+# see docs/benchmarks.md.
 _bddx = '{{$HOPMM_DATA:data}}/bddx'
 
 train_dataloader = dict(

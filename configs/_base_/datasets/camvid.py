@@ -14,6 +14,6 @@ test_dataloader = dict(
     num_workers=1,
     dataset=dict(type='QADataset', ann_file=_camvid + '/qa_test.jsonl'))
 
-# A clip is one frame here, and its neighbours look alike.
+# Each clip is one frame, and neighbouring frames look alike, so intervals resample them in blocks.
 val_evaluator = dict(type='QAMetric', block=10)
 test_evaluator = dict(type='QAMetric', block=10)

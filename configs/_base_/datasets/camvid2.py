@@ -13,5 +13,5 @@ test_dataloader = dict(
     num_workers=1,
     dataset=dict(_tables, ann_file=[_camvid + '/qa_test.jsonl', _camvid + '/qa2_test.jsonl']))
 
-# A clip is one frame here, and its neighbours look alike.
+# Each clip is one frame, and neighbouring frames look alike, so intervals resample them in blocks.
 test_evaluator = dict(type='QAMetric', block=10)

@@ -4,7 +4,7 @@ _load = [dict(type='LoadImageFromFile'), dict(type='mmseg.LoadAnnotations')]
 _pack = dict(type='mmseg.PackSegInputs')
 
 train_dataloader = dict(
-    batch_size=2,  # the recipe's 16 on 8 GPUs
+    batch_size=2,  # per GPU; 8 GPUs give Mask2Former's batch size of 16
     num_workers=2,
     sampler=dict(type='InfiniteSampler'),
     dataset=dict(
@@ -22,7 +22,7 @@ train_dataloader = dict(
             dict(type='mmseg.PhotoMetricDistortion'),
             _pack,
         ]))
-# Whole frames, which the encoder then views as it does inside HoP.
+# Evaluation uses whole frames, which the encoder resizes as it does inside HoP.
 val_dataloader = test_dataloader = dict(
     batch_size=1,
     num_workers=2,

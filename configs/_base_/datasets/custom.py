@@ -1,5 +1,5 @@
-# Your own table of videos or frames; see docs/data.md. A twentieth of its clips choose the best
-# checkpoint, and are not trained on.
+# Your own table of videos or frames; see docs/data.md. 5% of its clips are held out for
+# validation, which selects the best checkpoint.
 _custom = '{{$HOPMM_DATA:data}}/custom'
 
 train_dataloader = dict(

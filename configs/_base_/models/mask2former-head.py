@@ -1,11 +1,11 @@
 # A ViTDet pyramid and mmseg's Mask2Former head, with its published Cityscapes settings.
-# A leaf config adds the encoder, its width, the classes and the crop.
+# A config that inherits this one adds the encoder, its width, the classes and the crop size.
 _attention = dict(embed_dims=256, num_heads=8, batch_first=True)
 _sine = dict(num_feats=128, normalize=True)
 
 model = dict(
     type='mmseg.EncoderDecoder',
-    # No mean or std: the encoder takes each image as HoP gives it a frame.
+    # No mean or std, because the encoder normalises images itself, as it does inside HoP.
     data_preprocessor=dict(type='mmseg.SegDataPreProcessor', bgr_to_rgb=True, size_divisor=1),
     backbone=dict(type='hopmm.EncoderBackbone'),
     neck=dict(type='hopmm.ViTDetPyramid', out_channels=256),

@@ -1,4 +1,4 @@
-# LLaVA's encoder before Qwen2.5-3B, with an adapter that configs/llava_stages/ has yet to train.
+# LLaVA's encoder with Qwen2.5-3B. Train the adapter first, with configs/llava_stages/.
 _base_ = 'llava-1.5-7b.py'
 
 model = dict(

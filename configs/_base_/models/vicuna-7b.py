@@ -1,4 +1,4 @@
-# LLaVA's encoder before Vicuna-7B, with an adapter that configs/llava_stages/ has yet to train.
+# LLaVA's encoder with Vicuna-7B. Train the adapter first, with configs/llava_stages/.
 _base_ = 'llava-1.5-7b.py'
 
 model = dict(

@@ -1,4 +1,5 @@
-# The paper's: 32 GPUs with 4 samples each. It names no clipping; 1.0 is the usual.
+# The paper's schedule: 32 GPUs with 4 samples each. It does not mention gradient clipping, so this
+# uses the usual 1.0.
 train_cfg = dict(type='QATrainLoop', max_epochs=1, global_batch_size=128)
 val_cfg = dict()
 test_cfg = dict()

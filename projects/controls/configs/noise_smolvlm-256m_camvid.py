@@ -1,4 +1,4 @@
-# A control: as many tokens as the oracle has, of pure noise.
+# A negative control: random tokens, as many as the oracle has.
 _base_ = '../../../configs/hop/hop_smolvlm-256m_camvid.py'
 
 custom_imports = dict(imports=['projects.controls'])

@@ -1,4 +1,4 @@
-# A control: the true label maps, told by SceneWords. It reads the test set's label maps too.
+# A positive control: SceneWords describes the true label maps, including those of the test set.
 _base_ = '../../../configs/baselines/smolvlm-256m_camvid2.py'
 
 custom_imports = dict(imports=['projects.controls'])

@@ -1,4 +1,4 @@
-# A control: the true labels as the only hint. It reads the test set's label maps too.
+# A positive control: the only hint is the true labels, including those of the test set.
 _base_ = '../../../configs/hop/hop_smolvlm-256m_camvid.py'
 
 custom_imports = dict(imports=['projects.controls'])
