@@ -16,7 +16,7 @@ from hopmm.media.loading import outline_footage
 from hopmm.readers import Record, RecordFile
 
 _WORD_OR_MARK = re.compile(r'\w+|[^\w\s]')
-_COMMON_WORDING = 5  # times; a rarer one would be "guessed" from its own answer
+_COMMON_WORDING = 5  # occurrences; a rarer question would be "guessed" from its own answer
 
 
 def check_data(
@@ -74,7 +74,10 @@ def check_data(
 
 
 def blind_accuracy(records: Sequence[Record]) -> float | None:
-    """That of giving each wording its commonest answer, and each rare one the commonest of all."""
+    """Returns the accuracy of a baseline that never sees the frames.
+
+    It gives each frequent question its commonest answer, and all rare questions their commonest.
+    """
     choices = [(r.question, set(map(normalise, r.references))) for r in records if r.references]
     if not choices:
         return None
@@ -86,7 +89,7 @@ def blind_accuracy(records: Sequence[Record]) -> float | None:
 
 
 def _finding_columns(model: Any) -> dict[str, Any]:
-    """Its sources that read a column, by that column."""
+    """Returns the model's `ColumnFindings` sources, by the column that each reads."""
     if model is None:
         return {}
     from hopmm.models import ColumnFindings
@@ -104,7 +107,7 @@ def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:
 
 
 def _sample_lengths(records: Sequence[Record], model: Any) -> tuple[dict | None, list[str]]:
-    """Of whole prompts with their frames and answers, and the messages for those too long."""
+    """Returns statistics of the samples' token counts, and a message for each that is too long."""
     from hopmm.datasets.dataset import to_sample
 
     lengths, too_long, frame_lengths = [], [], dict[Hashable, int]()

@@ -17,10 +17,11 @@ from hopmm.rows import column_name
 
 
 class FindingsCheck:
-    """Of the columns `findings` and `findings_NAME` that hold any, and those that a model reads.
+    """Checks the `findings` and `findings_NAME` columns in use, and any that the model reads.
 
     Args:
-        sources: A model's `ColumnFindings`, by their columns.
+        records: The records of the table.
+        sources: The model's `ColumnFindings`, by the column that each reads.
     """
 
     def __init__(self, records: Sequence[Record], sources: Mapping[str, Any]) -> None:
@@ -34,12 +35,12 @@ class FindingsCheck:
         self.labels = {column: Counter[str]() for column in (*dict.fromkeys(held), *self.sources)}
         """How many findings each column has of each label."""
         self.faults: dict[str, list[str]] = {}
-        """By a record's id."""
-        self._owners: dict[str, str] = {}  # for each file in a folder, the image that it is of
-        self._lock = Lock()  # clips are checked side by side
+        """The error messages for each record id."""
+        self._owners: dict[str, str] = {}  # maps each findings file in a folder to its image
+        self._lock = Lock()  # clips are checked in parallel threads
 
     def check(self, records: Sequence[Record], frames: Sequence[Frame] | None) -> None:
-        """Of one clip's records. Without its `frames`, it only sees that the files exist."""
+        """Checks one clip's records. Without `frames`, it only checks that the files exist."""
         for column in self.labels:
             known: dict[str, str | None] = {}  # a clip's questions mostly repeat their cell
             for record in records:
@@ -50,7 +51,7 @@ class FindingsCheck:
                     self.faults.setdefault(record.id, []).append(f'"{column}": {fault}')
 
     def column_faults(self) -> Iterator[str]:
-        """Once all clips have been checked with their frames."""
+        """Yields errors about whole columns. Call it after checking all clips with their frames."""
         for column, labels in self.labels.items():
             source = self.sources.get(column)
             named = {*source.names, *(source.labels or ())} if source else set()
@@ -74,7 +75,7 @@ class FindingsCheck:
         return None
 
     def _claim_files(self, cell: Any) -> None:
-        """Images of one name from two drives must not share a folder's file."""
+        """Refuses a findings file that matches same-named images from two different drives."""
         for each in file_cells_in(cell):
             for folder in filter(os.path.isdir, each.paths):
                 for image, file in zip(each.images, files_for(folder, each.images), strict=True):

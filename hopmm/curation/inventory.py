@@ -20,16 +20,16 @@ from hopmm.readers.formats import NO_FRAMES, missing_file
 
 @dataclass
 class Inventory:
-    """All that a file holds. A record whose frames are bad is both a record and a problem."""
+    """The contents of a data file. A row with bad frames is both a record and a problem."""
 
     records: list[Record]
     problems: list[Problem]
     frames: dict[Footage, list[str]]
-    """Names for each clip's frames: their pixels' hashes, or without decoding their paths."""
+    """Identifiers for each clip's frames: their pixel hashes, or their paths if not decoded."""
     labels: Counter[str] = field(default_factory=Counter)
     """How many findings the rows give of each label."""
     media_notes: Mapping[str, set[str]] = field(default_factory=dict)
-    """The images and videos of each kind that decoding has noted."""
+    """For each kind of note from decoding, the images and videos that it applies to."""
 
     @classmethod
     def take(
@@ -39,7 +39,7 @@ class Inventory:
         decode: bool,
         finding_columns: Mapping[str, Any] | None = None,
     ) -> 'Inventory':
-        """`finding_columns` are those that a model reads. See `FindingsCheck`."""
+        """Reads and checks a file. `finding_columns` is passed to `FindingsCheck` as `sources`."""
         entries = list(file.entries(needs_files=False, needs_answers=False))
         records = [entry for entry in entries if isinstance(entry, Record)]
         findings = FindingsCheck(records, finding_columns or {})
@@ -75,7 +75,7 @@ class Inventory:
 def _inspect(
     records: Sequence[Record], sampling: VideoSampling, decode: bool, findings: FindingsCheck
 ) -> tuple[dict[Footage, list[str]], dict[Footage, str], dict[str, set[str]]]:
-    """The names of the good clips' frames, the faults of the others, and the media notes."""
+    """Returns the good clips' frame identifiers, the bad clips' errors, and the media notes."""
     clips: dict[Footage, list[Record]] = {}
     for record in records:
         clips.setdefault(record.footage, []).append(record)

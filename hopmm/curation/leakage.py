@@ -24,7 +24,7 @@ class Leak(NamedTuple):
 
 
 def find_leaks(here: Inventory, there: Inventory) -> Iterator[Leak]:
-    """Each drive, clip and frame that both have, with its first row on each side."""
+    """Yields each drive, clip and frame that is in both files, with its first row in each."""
     for kind in ('drive', 'clip'):
         for name, *pair in _shared(here, there, lambda _, r, kind=kind: [getattr(r, kind)]):
             yield Leak(kind, name, *pair)
@@ -49,11 +49,11 @@ def _shared(
 
 
 def _overlapping_stretches(here: Inventory, there: Inventory) -> Iterator[Leak]:
-    """Of one video file, whatever the tables call them."""
+    """Finds overlapping segments of the same video file, whatever their clip names are."""
     others, stretches = _by_video(there), _by_video(here)
     for video, records in stretches.items():
         by_start = sorted(others.get(video, ()), key=_start)
-        # Among the first n to start, the one that ends last overlaps a stretch if any does.
+        # If any of the first n segments overlaps a given one, the one that ends last does.
         last_to_end = list(accumulate(by_start, partial(max, key=_end)))
         for record in records:
             earlier = bisect_left(by_start, _end(record), key=_start)
@@ -64,7 +64,7 @@ def _overlapping_stretches(here: Inventory, there: Inventory) -> Iterator[Leak]:
 
 
 def _by_video(side: Inventory) -> dict[str, list[Record]]:
-    """The first record of each stretch."""
+    """Groups the records by video file, keeping only the first record of each segment."""
     first: dict[Hashable, Record] = {}
     videos, real_path = defaultdict(list), cache(os.path.realpath)
     for record in side.records:

@@ -10,7 +10,7 @@ from hopmm.readers import Record
 def split_records(
     records: Sequence[Record], shares: Mapping[str, float], by: str = 'drive', seed: int = 0
 ) -> dict[str, list[Record]]:
-    """Parts with about these shares of the questions. No drive, clip or frame is in two."""
+    """Splits the records into parts of about these shares, with no drive, clip or frame in two."""
     if not all(0 <= share < math.inf for share in shares.values()) or not any(shares.values()):
         raise UserError(f'the shares must be numbers from 0 up, not {list(shares.values())}')
     shares = {name: share for name, share in shares.items() if share}
@@ -39,7 +39,7 @@ def split_records(
 
 
 def _group(records: Sequence[Record], by: str) -> list[int]:
-    """Each record's group: those that share a name or a file, directly or through others."""
+    """Returns each record's group. A shared name or file links records, also transitively."""
     from scipy.cluster.hierarchy import DisjointSet
 
     linked = DisjointSet(range(len(records)))

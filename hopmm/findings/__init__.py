@@ -1,4 +1,4 @@
-"""What perception finds in a frame: the type, users' files of it, and its telling in words."""
+"""Detections and segmentations: the `Finding` type, file readers, and descriptions in words."""
 
 from hopmm.findings.finding import Finding
 

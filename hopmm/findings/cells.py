@@ -36,7 +36,7 @@ class FileCell(str):
 
 
 class PlainText(str):
-    """Text from someone who may not open this machine's files, whatever it looks like."""
+    """Text from an untrusted client, which is never treated as a path."""
 
 
 @lru_cache(maxsize=4096)
@@ -46,12 +46,12 @@ def is_findings_column(header: Any) -> bool:
 
 
 def holds_findings(header: Any, cell: Any) -> bool:
-    """A column of that name may also be someone's free text."""
+    """Whether a cell holds findings. A column named `findings` may also hold free text."""
     return is_findings_column(header) and bool(file_cells_in(cell) or _OPENS_LIST.match(str(cell)))
 
 
 def locate_files(fields: Mapping[str, Any], root: str, images: Sequence[str]) -> dict[str, Any]:
-    """The same fields, with `FileCell`s where a column of findings names files from `root` on."""
+    """Returns the fields with paths in findings columns as `FileCell`s, relative to `root`."""
 
     def locate(value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], str | os.PathLike):
@@ -67,7 +67,7 @@ def locate_files(fields: Mapping[str, Any], root: str, images: Sequence[str]) ->
 
 
 def _listed_names(text: str) -> list[str]:
-    """From a list of files as a spreadsheet holds it: `['a.txt', 'b.txt']`."""
+    """Parses a list of files that a spreadsheet holds as text, such as `['a.txt', 'b.txt']`."""
     if not re.match(r'\s*\[\s*[\'"]', text):
         return []
     names = [double or single for double, single in QUOTED.findall(text)]

@@ -17,7 +17,7 @@ from hopmm.media.decoding import check_size
 from hopmm.media.frame import Frame
 
 BESIDE_RESULTS = 'annotations.json'
-"""A file of results has numbers alone, and takes its images and categories from this one."""
+"""The file that names the images and categories for a COCO results file, which has only ids."""
 _NOT_OF_THE_OBJECT = ('track_id', 'keyframe', 'rotation')
 
 
@@ -50,18 +50,18 @@ class CocoIndex:
         size = (
             image.get('width') or width,
             image.get('height') or height,
-        )  # it may be a resized copy
+        )  # the annotated image may be a resized copy of the frame
         listed.check_count(len(annotations := self.annotations[image['id']]))
         return [self._to_finding(each, *size) for each in annotations]
 
     def _image_at(self, path: str) -> Mapping:
-        """Of those with its file's name, the one that shares most folders with it."""
+        """Finds the image with this file name whose path shares the most trailing folders."""
         parts = _parts(os.path.abspath(path))
         by_depth = defaultdict(list)
         for image in self.images.get(parts[-1], ()):
             pairs = zip(parts[::-1], _parts(image['file_name'])[::-1], strict=False)
             matches = [own == other for own, other in pairs]
-            if all(matches[:2]):  # in another folder, it is another camera's or drive's
+            if all(matches[:2]):  # a different parent folder means another camera or drive
                 by_depth[[*matches, False].index(False)].append(image)
         if not by_depth:
             raise UserError(
@@ -94,7 +94,7 @@ class CocoIndex:
 
 
 def _decode(segmentation: Any, width: int, height: int) -> np.ndarray | None:
-    """From polygons, or from run lengths, compressed or not."""
+    """Decodes a mask from polygons, or from compressed or uncompressed RLE."""
     from pycocotools import mask as rle
 
     if not segmentation:
@@ -109,7 +109,7 @@ def _decode(segmentation: Any, width: int, height: int) -> np.ndarray | None:
         segmentation = rle.frPyObjects(segmentation, *segmentation['size'])
     check_size(*segmentation['size'][::-1])
     with warnings.catch_warnings():
-        warnings.simplefilter('ignore', DeprecationWarning)  # of its own use of numpy
+        warnings.simplefilter('ignore', DeprecationWarning)  # about pycocotools' use of NumPy
         mask = shrink_map(rle.decode(segmentation) > 0)
     return mask if mask.any() else None  # too small to show, so its box is used
 

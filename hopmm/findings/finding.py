@@ -7,31 +7,46 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """One thing that a perception system finds in a frame. It has a box, a mask or both."""
+    """One object or region that a detector, a segmenter or an annotation marks in a frame.
+
+    A finding has a box, a mask or both.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hopmm.findings import Finding
+        >>> car = Finding('car', 0.9, box=(0.4, 0.5, 0.6, 0.8), distance=12.0)
+        >>> car.has_details
+        True
+        >>> road = Finding('road', mask=np.array([[False, False], [True, True]]))
+        >>> road.bounds
+        (0.0, 0.5, 1.0, 1.0)
+    """
 
     label: str
+    """The name of the class, such as `car`."""
     score: float = 1.0
+    """The confidence, from 0 to 1."""
     box: Box | None = None
-    """(left, top, right, bottom), from 0 to 1."""
+    """`(left, top, right, bottom)`, as fractions of the frame's width and height."""
     mask: np.ndarray | None = None
-    """(height, width) probabilities or bools, at any resolution, over the whole frame."""
+    """Probabilities or booleans of shape `(H, W)` that cover the whole frame, at any resolution."""
     track: int | str | None = None
-    """The same in each frame that shows this object."""
+    """The track id, which is the same in every frame that shows this object."""
     distance: float | None = None
-    """From the camera, in metres."""
+    """The distance from the camera, in metres."""
     attributes: tuple[str, ...] = ()
     """Words such as `red` or `braking`."""
     time: float | None = None
-    """When it was found, in seconds, if that is not quite its frame's time."""
+    """The time of the detection in seconds, if it differs from the frame's time."""
 
     @property
     def has_details(self) -> bool:
-        """Whether more is known of it than what and where it is."""
+        """Whether the finding has a track id, a distance or attributes."""
         return self.track is not None or self.distance is not None or bool(self.attributes)
 
     @property
     def bounds(self) -> Box | None:
-        """Its box, or else the one around its mask. None if that is empty."""
+        """The box, or else the bounding box of the mask. None without a box or any masked pixel."""
         if self.box is not None or self.mask is None:
             return self.box
         covered = self.mask > 0.5

@@ -14,13 +14,13 @@ _SAMPLED = 50  # text files of a folder, to tell whether they are YOLO's
 
 class Contents(NamedTuple):
     suffixes: list[str]
-    """Of its files of findings."""
+    """The extensions of the folder's findings files."""
     yolo_lines: str
-    """From some of them."""
+    """The lines of a sample of its YOLO files."""
 
 
 def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
-    """None where YOLO has written no file, as it does not for an image with nothing in it."""
+    """Returns each image's file, or None if it has no YOLO file, which means no detections."""
     stems = [os.path.join(_subfolder(folder, image), Path(image).stem) for image in images]
     if len(set(stems)) < len(set(images)):
         raise UserError(
@@ -34,13 +34,13 @@ def contents_of(folder: str) -> Contents:
 
 
 def version_of(path: str | Path) -> tuple:
-    """So that a file that has changed is read again."""
+    """Returns a cache key that changes when the file does."""
     status = os.stat(path)
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _subfolder(folder: str, image: str) -> str:
-    """The deepest that repeats the image's own folders, as `labels/front` does `images/front`."""
+    """Finds the deepest subfolder that mirrors the image's, such as `labels/front`."""
     parents = Path(os.path.abspath(image)).parent.parts[1:]
     nested = (os.path.join(folder, *parents[start:]) for start in range(len(parents)))
     return next(filter(os.path.isdir, nested), folder)

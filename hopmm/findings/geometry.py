@@ -17,10 +17,10 @@ SECTORS = {
 }
 """Fifths of the frame's width. The middle one is halved, so that each sector lies on one side."""
 
-# On flat ground, distance is inversely proportional to how far below the horizon a thing stands.
-# These are shares of the way from the horizon to the frame's bottom, each twice as far as the last.
+# On flat ground, distance is inversely proportional to how far below the horizon an object stands.
+# These are fractions of the way from the horizon to the frame's bottom. Each doubles the distance.
 _NEARNESS = {'very near': 1 / 2, 'near': 1 / 4, 'mid-range': 1 / 8}
-_SLIVER = 0.1  # a sector with less of a finding than this, and covered less, is not named
+_SLIVER = 0.1  # a sector counts if it holds this share of a finding, or is this much covered by it
 _FOOTING = 0.02  # of the frame's height, above and below a thing's lowest point
 _STILL = {'metres': 0.3, 'growth': 0.05, 'sideways': 0.02}  # smaller changes are taken for jitter
 
@@ -30,7 +30,7 @@ def box_of(finding: Finding) -> Box:
 
 
 def area_of(finding: Finding) -> float:
-    """As a share of the frame."""
+    """Returns the area as a fraction of the frame."""
     if finding.mask is not None:
         return np.count_nonzero(finding.mask > 0.5) / finding.mask.size
     left, top, right, bottom = box_of(finding)
@@ -59,7 +59,7 @@ def nearness_of(finding: Finding, horizon: float) -> str:
 
 
 def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
-    """The label of the masks that cover most of a strip along its lowest edge."""
+    """Returns the label of the ground that covers most of a strip along the bottom edge."""
     left, _, right, bottom = box_of(finding)
     cover: Counter[str] = Counter()
     for ground in grounds:
@@ -72,7 +72,7 @@ def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
 
 
 def motion_between(before: Finding, now: Finding, seconds: float | None) -> list[str]:
-    """Of one track, relative to the camera, which may itself be moving."""
+    """Describes a tracked object's motion relative to the camera, which may itself be moving."""
     old, new = box_of(before), box_of(now)
     speed = ''
     if before.distance is not None and now.distance is not None:

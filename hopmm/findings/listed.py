@@ -17,10 +17,10 @@ from hopmm.findings.finding import Box, Finding
 from hopmm.media.frame import Frame
 
 MAX_FINDINGS = 2_000
-"""Of one frame."""
+"""The maximum number of findings in one frame."""
 _MAX_WORD = 100  # characters of a label, a track's name or an attribute
 _NEAREST_SECONDS = 0.5
-_SAME_MOMENT = 0.05  # seconds by which one moment's findings may be stamped apart
+_SAME_MOMENT = 0.05  # seconds; timestamps this close count as the same moment
 _KEYS = ('label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time', 'camera')
 _NONE_IN_TIME = (
     'a clip has findings, and none within half a second of any of its frames; '
@@ -32,9 +32,9 @@ _EXAMPLE = '{"label": "car", "box": [left, top, right, bottom]}'
 def read_listed(
     entries: Sequence, frames: Sequence[Frame], classes: Sequence[str] | None = None
 ) -> list[list[Finding]]:
-    """Each frame's findings, from one list for each frame or from one list for the whole clip.
+    """Returns each frame's findings, from one list per frame or one list for the whole clip.
 
-    In the second, each entry says which `frame` or `time` it is of, unless there is one frame.
+    In a list for the whole clip, each entry needs a `frame` or `time`, unless there is one frame.
     """
     if entries and all(isinstance(each, list | tuple) for each in entries):
         if len(entries) != len(frames):
@@ -54,7 +54,7 @@ def read_listed(
 
 
 def as_entries(cell: Any) -> Sequence:
-    """A spreadsheet or a command line holds a list as text, spelt as JSON or as Python."""
+    """Returns a cell's list, parsing JSON or Python text from a spreadsheet or a command line."""
     if isinstance(cell, str):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -87,7 +87,7 @@ def as_score(value: Any) -> float:
 
 
 def as_word(value: Any, name: str) -> str:
-    """On one line, since it goes into a sentence."""
+    """Validates a short text and puts it on one line, because it becomes part of a sentence."""
     word = ' '.join(str(value).split()) if isinstance(value, str | Real) else ''
     if not 0 < len(word) <= _MAX_WORD or not word.isprintable():
         raise UserError(
@@ -103,7 +103,7 @@ def as_corners(value: Any, name: str) -> list[float]:
 
 
 def as_box(corners: Sequence[float], width: float, height: float) -> Box:
-    """From left, top, right and bottom on a picture of this size. What lies outside is cut off."""
+    """Normalises (left, top, right, bottom) by the picture's size, and clips it to the picture."""
     left, top, right, bottom = corners
     spelt = f'the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})'
     if right < left or bottom < top:
@@ -119,7 +119,7 @@ def as_box(corners: Sequence[float], width: float, height: float) -> Box:
 
 
 def as_attributes(value: Any) -> tuple[str, ...]:
-    """From words, or from a dict such as {'colour': 'red', 'braking': True}."""
+    """Parses attributes from words, or from a dict such as {'colour': 'red', 'braking': True}."""
     if isinstance(value, Mapping):
         given = {key: each for key, each in value.items() if each or type(each) in (int, float)}
         value = [key if each is True else f'{key} {each}' for key, each in given.items()]
@@ -147,7 +147,7 @@ def _given_keys(entry: Any) -> dict[str, Any]:
 
 
 def _own_entries(entries: list[dict], frames: Sequence[Frame], position: int) -> list[dict]:
-    """Those of this frame's number, and those of its camera that are nearest to it in time."""
+    """Selects a frame's entries: those with its index, and its camera's nearest ones in time."""
     own, timed, frame = [], [], frames[position]
     cameras = [each.camera for each in frames]
     for entry in entries:
@@ -183,7 +183,7 @@ def _own_entries(entries: list[dict], frames: Sequence[Frame], position: int) ->
 
 
 def _nearest_in_time(entries: list[dict], time: float) -> list[dict]:
-    """Those of the nearest moment, with each track once."""
+    """Selects the entries of the moment nearest to `time`, with each track only once."""
     gaps = [as_number(entry['time'], 'time') - time for entry in entries]
     moment = min(gaps, key=abs, default=math.inf)
     if abs(moment) > _NEAREST_SECONDS:
@@ -208,7 +208,7 @@ def _to_finding(entry: dict, frame: Frame, classes: Sequence[str] | None) -> Fin
             raise UserError(f'"label" is {label}, and `classes` names {len(classes)}, from 0')
         label = classes[label]
     corners = as_corners(entry['box'], 'box')
-    is_in_pixels = max(corners) > 2  # shares may overshoot a little, and no real box is so small
+    is_in_pixels = max(corners) > 2  # fractions may exceed 1 a little; no pixel box is so small
     height, width = frame.pixels.shape[:2] if is_in_pixels else (1, 1)
     return Finding(
         as_word(label, 'label'),
@@ -222,10 +222,10 @@ def _to_finding(entry: dict, frame: Frame, classes: Sequence[str] | None) -> Fin
 
 
 def as_track(value: Any) -> str | None:
-    """Trackers give -1 to what they have not yet followed."""
+    """Parses a track id. Trackers use -1 for an object that has no track yet."""
     if value is None or value == -1:
         return None
-    is_whole = isinstance(value, float) and value.is_integer()  # pandas' integers beside gaps
+    is_whole = isinstance(value, float) and value.is_integer()  # pandas casts integers with gaps
     return as_word(int(value) if is_whole else value, 'track')
 
 

@@ -13,7 +13,7 @@ _SPECK = 0.0001  # of the frame; a smaller area is noise at a class's border
 
 
 def shrink_map(values: np.ndarray) -> np.ndarray:
-    """A map of class numbers or of bools, at `MASK_SIZE`."""
+    """Resizes a map of class ids or of booleans to `MASK_SIZE`."""
     image = Image.fromarray(values.astype(np.int32))
     return np.asarray(image.resize(MASK_SIZE[::-1], Image.Resampling.NEAREST)).astype(values.dtype)
 
@@ -21,11 +21,12 @@ def shrink_map(values: np.ndarray) -> np.ndarray:
 def split_label_map(
     labels: np.ndarray, name_of: Callable[[int], str | None], scores: np.ndarray | None = None
 ) -> list[Finding]:
-    """A finding for each connected area of a class, so objects that touch are one.
+    """Makes a finding of each connected component of a class, so touching objects become one.
 
     Args:
-        labels, scores: (height, width) class numbers, and each pixel's confidence.
-        name_of: A class's label, or None to leave it out.
+        labels: The class id of each pixel, `(H, W)`.
+        name_of: Returns the label for a class id, or None to leave the class out.
+        scores: The confidence of each pixel, `(H, W)`.
     """
     from scipy import ndimage
 

@@ -11,10 +11,10 @@ _SAME_OBJECT = 0.5
 
 
 def merge_findings(known: list[Finding], new: list[Finding]) -> list[Finding]:
-    """An object that is found again is kept once, with whatever only `new` knows of it.
+    """Merges two sources' findings. An object in both is kept once, with the details of both.
 
-    An area of a label map may be several objects or a part of one. So it gives way to the other
-    source's findings that lie mostly in it, or in which it mostly lies.
+    A region of a label map may cover several objects, or part of one. It is therefore dropped if
+    it lies mostly inside one of the other source's findings, or if one lies mostly inside it.
     """
     if not known or not new:
         return known or new
@@ -33,7 +33,7 @@ def merge_findings(known: list[Finding], new: list[Finding]) -> list[Finding]:
 
 
 def _overlaps(known: list[Finding], new: list[Finding]) -> tuple[np.ndarray, np.ndarray]:
-    """For each pair of one label, the boxes' IoU and the share of the smaller that is in both."""
+    """Returns each pair's box IoU and intersection over the smaller box, or 0 if labels differ."""
     first, second = np.array(list(map(box_of, known)))[:, None], np.array(list(map(box_of, new)))
     sides = np.minimum(first, second)[..., 2:] - np.maximum(first, second)[..., :2]
     common = sides.clip(0).prod(-1) * [[a.label == b.label for b in new] for a in known]

@@ -97,7 +97,7 @@ def _read_files(
 def _read_file(
     path: str, images: Sequence[str], frames: Sequence[Frame], names: _Names
 ) -> list[list[Finding]]:
-    """Only a JSON file can be of several frames."""
+    """Reads one file of findings. Only a JSON file can cover several frames."""
     suffix = Path(path).suffix.lower()
     try:
         if suffix == '.txt':

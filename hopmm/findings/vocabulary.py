@@ -1,4 +1,4 @@
-"""What a label is to a driver. The words are those of the common driving data sets."""
+"""Classifies labels by their role in driving, using the words of the common driving data sets."""
 
 import re
 from enum import IntEnum
@@ -44,7 +44,7 @@ _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()
 
 @lru_cache(maxsize=4096)
 def role_of(label: str) -> Role:
-    """By its last word: a `bus lane` is ground. A dotted name is read from its end."""
+    """Classifies a label by its last word, so `bus lane` is ground. Dotted names go end first."""
     for name in reversed(label.split('.')):
         words = [word.lower() for word in re.findall(r'[A-Z]?[a-z]+|[A-Z]+', name)] or ['']
         for form in (''.join(words), words[-1], words[-1].removesuffix('s')):

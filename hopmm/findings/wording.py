@@ -23,10 +23,9 @@ class Scene:
 def describe_scene(
     clip: Sequence[Scene], position: int, horizon: float, fits: Callable[[str], bool]
 ) -> str:
-    """Tells `clip[position]` in as many sentences as `fits` allows, and says if more are left.
+    """Describes `clip[position]` in as many sentences as `fits` allows, and says if it omits any.
 
-    Args:
-        horizon: Its height in the frame, from 0 at the top to 1 at the bottom.
+    `horizon` is the horizon's position in the frame, from 0 at the top to 1 at the bottom.
     """
     camera = clip[position].frame.camera
     opening = f' Detected by {camera}:' if camera else ' Detected:'
@@ -51,7 +50,7 @@ class _Narrator:
         self.grounds = [f for f in self.scene.findings if role_of(f.label) == Role.GROUND]
 
     def sentences(self) -> Iterator[str]:
-        """One for each kind of object, then for single objects, then for each kind of scenery."""
+        """Yields a sentence per object class, then per detailed object, then per scenery class."""
         ranked = sorted(self.scene.findings, key=_importance)
         groups: dict[str, list[Finding]] = defaultdict(list)
         for finding in ranked:
@@ -65,9 +64,9 @@ class _Narrator:
         yield from (self._summary(group) for label, group in groups.items() if label not in objects)
 
     def _summary(self, group: Sequence[Finding]) -> str:
-        """Where they are and how many, and all that is known of the nearest."""
+        """Describes one class: where its objects are, how many, and the nearest one's details."""
         nearest, label, places = group[0], group[0].label, _places(group)
-        # With the label beside each place: from a bare list, a small LLM mixes up what is where.
+        # The label is repeated for each place, or a small LLM confuses what is where.
         clauses = [', '.join(f'{label} {place}' for place in places)]
         if role_of(label).is_countable and max(len(group), len(places)) > 1:
             clauses.append(f'{len(group)} in all')
@@ -98,7 +97,7 @@ class _Narrator:
         return geometry.ground_under(finding, self.grounds) if _stands(finding) else None
 
     def _motion(self, finding: Finding) -> list[str]:
-        """Since the last frame that showed its track."""
+        """Describes the motion since the last earlier frame that has the same track."""
         for scene in reversed(self.earlier if finding.track is not None else ()):
             for before in scene.findings:
                 if (before.track, before.label) != (finding.track, finding.label):
@@ -116,19 +115,19 @@ def _time_of(finding: Finding, scene: Scene) -> float | None:
 
 
 def _importance(finding: Finding) -> tuple:
-    """By role, then nearest first: by distance, else by how low it stands or how large it is."""
+    """The sort key: role, then distance, then the lowest bottom edge or the largest area."""
     nearness = geometry.box_of(finding)[3] if _stands(finding) else geometry.area_of(finding)
     distance = float('inf') if finding.distance is None else finding.distance
     return role_of(finding.label), distance, -nearness, finding.label
 
 
 def _stands(finding: Finding) -> bool:
-    """Whether its lowest point is on the ground. A sign's is not, and scenery has no one place."""
+    """Whether the finding's bottom edge marks where it stands, unlike for signs and scenery."""
     return role_of(finding.label) in (Role.ROAD_USER, Role.OBSTACLE, Role.UNKNOWN)
 
 
 def _places(group: Sequence[Finding]) -> list[str]:
-    """From left to right. On each side, only the outermost sector that they reach is named."""
+    """Names the group's positions from left to right, with only the outermost sector per side."""
     reached = set().union(*map(geometry.sectors_of, group))
     left, right = (
         next((f'on the {name}' for name in (f'{side} edge', side) if name in reached), '')

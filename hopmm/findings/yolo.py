@@ -15,7 +15,11 @@ _FORM = 'a line is CLASS X Y WIDTH HEIGHT [SCORE] [TRACK], in shares of the fram
 
 
 def read_yolo(text: str, name_of: Callable[[int], str], neighbours: str = '') -> list[Finding]:
-    """`neighbours` are lines of other files of its folder, which may show what a last 1 is."""
+    """Parses the text of a YOLO file.
+
+    `neighbours` holds lines from other files in the folder. They help to decide whether a final 0
+    or 1 is a track id or a polygon's coordinate.
+    """
     lines = {n: line.split() for n, line in enumerate(text.splitlines(), start=1) if line.strip()}
     listed.check_count(len(lines))
     has_tracks = _end_in_tracks(list(lines.values()), neighbours)
@@ -33,13 +37,16 @@ def is_yolo(text: str) -> bool:
 
 
 def _end_in_tracks(lines: list[list[str]], neighbours: str) -> bool:
-    """A track is a whole number. So is a score or a corner of 1, but no two tracks are equal."""
+    """Whether the lines end in track ids.
+
+    Track ids are integers. A score or a coordinate may also be 0 or 1, but ids do not repeat.
+    """
     lasts = [words[-1] for words in lines]
     if not lines or not all(len(words) > 5 and words[-1].isdigit() for words in lines):
         return False
     if max(map(int, lasts)) > 1 or len(lines) > 1:
         return max(map(int, lasts)) > 1 or len(set(lasts)) == len(lasts)
-    if len(lines[0]) % 2 == 0 or len(lines[0]) == 7:  # no reading of it moves a corner
+    if len(lines[0]) % 2 == 0 or len(lines[0]) == 7:  # then the last is not a coordinate
         return True
     others = {line.split()[-1] for line in neighbours.splitlines() if line.strip()} - {'0', '1'}
     if not others:

@@ -21,7 +21,10 @@ def file_exists(path: str) -> bool:
 
 
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:
-    """`streamed` unpacks only what is read, which suits a header but makes seeking slow."""
+    """Opens a file for reading, also inside a zip or parquet file.
+
+    With `streamed`, a zip member is unpacked lazily, which suits a header but makes seeking slow.
+    """
     if is_embedded(path):
         return io.BytesIO(read_embedded(path))
     archive, member = _split(path)
@@ -50,7 +53,7 @@ def _split(path: str) -> tuple[ZipFile | None, str]:
 
 @lru_cache(maxsize=8)
 def _open_archive(path: str, process: int) -> ZipFile:
-    """Once in each process: forked workers would otherwise share one file position."""
+    """Opens an archive once per process, as forked workers must not share a file position."""
     try:
         return ZipFile(path)
     except (OSError, BadZipFile, ValueError, NotImplementedError) as error:

@@ -37,6 +37,6 @@ def check_clip_size(frames: int, pixels: int, clip: str = 'the clip') -> None:
 
 
 def note_unused_bits(pixels: np.ndarray, file: str) -> None:
-    """`pixels` are the high bytes of a 16-bit picture."""
+    """Notes a 16-bit picture that would look nearly black. `pixels` are its high bytes."""
     if pixels.max() < 16:
         note('16-bit pictures that use 12 bits or fewer, and so are read as nearly black', file)

@@ -25,7 +25,7 @@ def is_embedded(path: str) -> bool:
 
 
 def read_embedded(path: str) -> bytes:
-    """Raises `OSError`, as reading any other file would."""
+    """Reads an embedded file. A failure raises `OSError`, as it would for an ordinary file."""
     match = _match(path)
     assert match is not None
     file, row, (column, *keys) = match[1], int(match[2]), match[3].split('/')
@@ -55,7 +55,7 @@ def _match(path: str) -> re.Match[str] | None:
 
 @lru_cache(maxsize=256)
 def _layout(file: str, version: int) -> tuple[Any, list[int]]:
-    """Its metadata, and the first row of each row group."""
+    """Returns the file's metadata, and the index of the first row of each row group."""
     metadata = import_extra('pyarrow.parquet', 'tables', f'{file}: parquet').read_metadata(file)
     sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
     return metadata, list(accumulate(sizes, initial=0))
@@ -63,7 +63,7 @@ def _layout(file: str, version: int) -> tuple[Any, list[int]]:
 
 @lru_cache(maxsize=2)
 def _column(file: str, version: int, group: int, column: str) -> Any:
-    """Parquet is read a row group at a time."""
+    """Loads one column of a row group, which is the smallest unit that parquet reads."""
     metadata, _ = _layout(file, version)
     if (size := metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
         raise OSError(

@@ -12,17 +12,32 @@ _IMAGE_SUFFIXES = ('.bmp', '.jpeg', '.jpg', '.png', '.tif', '.tiff', '.webp')
 
 
 class Footage(NamedTuple):
-    """Where a sample's frames are: image files, or a stretch of a video. Empty for text only."""
+    """Where a sample's frames are: image files, or a segment of a video.
+
+    A text-only question has an empty `Footage()`. Build any other with `Footage.of`, which checks
+    the arguments.
+
+    Examples:
+        >>> from hopmm.media import Footage
+        >>> Footage.of(['front.jpg', 'rear.jpg'], cameras=['front', 'rear']).files
+        ('front.jpg', 'rear.jpg')
+        >>> segment = Footage.of(['videos/drive.mp4'], start=0.5, end=1.5)
+        >>> segment.video, segment.start, segment.end
+        ('videos/drive.mp4', 0.5, 1.5)
+    """
 
     images: tuple[str, ...] = ()
+    """The paths of the images, in order. Empty for a video."""
     video: str | None = None
+    """The path of the video, or None for images."""
     start: float | None = None
-    """Seconds into the video."""
+    """Where the segment starts, in seconds from the start of the video. None means 0."""
     end: float | None = None
+    """Where the segment ends, in seconds from the start of the video. None means its end."""
     times: tuple[float, ...] = ()
     """Each image's time in seconds, if known."""
     cameras: tuple[str, ...] = ()
-    """Each image's camera or the video's, if known."""
+    """The name of each image's camera, or of the video's one camera, if known."""
 
     @classmethod
     def of(
@@ -34,7 +49,24 @@ class Footage(NamedTuple):
         cameras: Sequence[str] = (),
         video: bool = False,
     ) -> 'Footage':
-        """Checks that the parts fit together. Unless `video`, the files' suffixes decide."""
+        """Builds a `Footage`, and checks that its arguments agree. No file is opened.
+
+        Args:
+            files: The paths of the images, or a list with the path of one video.
+            start: Where the video's segment starts, in seconds.
+            end: Where the video's segment ends, in seconds.
+            times: Each image's time in seconds. A video takes none.
+            cameras: The name of each file's camera.
+            video: If true, the file is a video whatever its extension. By default the extension
+                decides.
+
+        Returns:
+            The footage, with either `images` or `video` set.
+
+        Raises:
+            UserError: If the arguments disagree, as when `start` is given for images, or if there
+                are too many files.
+        """
         check_frame_count(len(files))
         check_label_counts(len(files), 'file(s)', times, cameras)
         if not video and not any(map(is_video, files)):
@@ -56,6 +88,7 @@ class Footage(NamedTuple):
 
     @property
     def files(self) -> tuple[str, ...]:
+        """The paths of the images, or the path of the video alone."""
         return self.images if self.video is None else (self.video,)
 
 

@@ -7,27 +7,40 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One picture, as uint8 RGB of shape (height, width, 3)."""
+    """One decoded picture, with its time and its camera if they are known.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hopmm.structures import Frame
+        >>> frame = Frame(np.zeros((720, 1280, 3), np.uint8), time=0.5, camera='front')
+        >>> frame.pixels.shape
+        (720, 1280, 3)
+        >>> frame.digest == Frame(frame.pixels.copy()).digest
+        True
+    """
 
     pixels: np.ndarray
+    """The picture as uint8 RGB, of shape `(H, W, 3)`."""
     time: float | None = None
-    """Seconds into its video, or as its table gives it."""
+    """The time in seconds, from the start of the video or from the table's `times` column."""
     camera: str | None = None
+    """The name of the camera, such as `CAM_FRONT`."""
 
     @cached_property
     def digest(self) -> str:
-        """Names the pixels, so that a frame is recognised whichever file it came from."""
+        """A hash of the pixels, which identifies the picture whichever file it came from."""
         content = hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()
         return f'{self.pixels.shape}{content}'
 
     @classmethod
     def blank(cls) -> 'Frame':
+        """Returns a black frame of 64 x 64 pixels."""
         return cls(np.zeros((64, 64, 3), np.uint8))
 
 
 class UnreadFrame(Frame):
-    """A blank in place of a frame that is not decoded, and whose size is so unknown."""
+    """A blank placeholder for a frame that has not been decoded, so its size is unknown."""
 
     @cached_property
     def digest(self) -> str:
-        return 'unread'  # a base may give it another size than a real blank
+        return 'unread'  # a base model may size it differently from a real blank frame

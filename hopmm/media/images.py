@@ -17,7 +17,7 @@ _RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
 
 
 def read_frame(source: Any) -> Frame:
-    """From an image file, a PIL image, or a uint8 array in RGB or grey."""
+    """Makes a `Frame` from an image file, a PIL image, or a uint8 array in RGB or grey."""
     if isinstance(source, Frame):
         return source
     if isinstance(source, np.ndarray):
@@ -34,7 +34,7 @@ def read_frame(source: Any) -> Frame:
 
 
 def count_pixels(source: Any) -> int:
-    """Of what `read_frame` takes, without decoding it."""
+    """Counts the pixels of any input of `read_frame`, without decoding it."""
     if isinstance(source, Frame):
         source = source.pixels
     if isinstance(source, np.ndarray):
@@ -66,7 +66,7 @@ def _from_image(image: Image.Image, name: str) -> Frame:
     check_size(*image.size)  # from the header, before any decoding
     if image.mode == 'F' or (image.mode == 'I' and image.format == 'TIFF'):
         raise UserError('32-bit pixels have no fixed range; save them with 8 or 16 bits')
-    # Pillow decodes 16-bit colour to 8 bits, so only its tiles show the depth, until it loads.
+    # Pillow decodes 16-bit colour to 8 bits. Only `tile` shows the true depth, before loading.
     is_16_bit = bool(_RAW_16_BIT.search(str(getattr(image, 'tile', ''))))
     upright = apply_exif_orientation(image, name)
     if upright.mode.startswith('I'):  # 16-bit grey, which convert() would clip to white

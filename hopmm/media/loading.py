@@ -22,7 +22,7 @@ def read_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
 
 
 def outline_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
-    """Blanks in place of the frames, to measure a sample without decoding it."""
+    """Returns blank placeholder frames, so that a sample can be measured without decoding."""
     if footage.video is None:
         blanks = [UnreadFrame.blank()] * len(footage.images)
         return with_labels(blanks, footage.times, footage.cameras)
@@ -47,7 +47,7 @@ def with_labels(
 def read_clip(
     clip: Any, sampling: VideoSampling, times: Sequence[float] = (), cameras: Sequence[str] = ()
 ) -> list[Frame]:
-    """From `Footage`, a video's path, one frame or a list of them, or None. See `read_frame`."""
+    """Reads frames from `Footage`, a video's path, one or more inputs of `read_frame`, or None."""
     if isinstance(clip, Footage):
         if times or cameras:
             raise UserError('`Footage` has its own "times" and "cameras"; give them there')

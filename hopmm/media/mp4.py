@@ -3,7 +3,10 @@ from typing import IO
 
 
 def is_cut_off_mp4(file: IO[bytes]) -> bool:
-    """Whether it ends inside a box of media. FFmpeg takes a fragmented one for a shorter video."""
+    """Whether an MP4 file ends in the middle of a media box.
+
+    FFmpeg would read a truncated fragmented MP4 as a shorter video, without an error.
+    """
     size, position, kind = file.seek(0, os.SEEK_END), 0, b''
     while position + 8 <= size:
         file.seek(position)

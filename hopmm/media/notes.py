@@ -9,15 +9,15 @@ from contextvars import ContextVar
 from hopmm.errors import HopmmWarning
 
 Notes = list[tuple[str, str]]
-"""Pairs of a kind, in the plural, and the file that is of that kind."""
+"""Pairs of a description, in the plural, and a file that it applies to."""
 
-_MOST_NAMED = 10  # files of one kind; a whole data set may be of it
+_MOST_NAMED = 10  # files named per kind of note; a note may apply to a whole data set
 _named: dict[str, set[str]] = defaultdict(set)
 _collected: ContextVar[Notes | None] = ContextVar('media_notes', default=None)
 
 
 def note(kind: str, file: str) -> None:
-    """A warning, unless this thread is collecting notes."""
+    """Warns about a file, or records the note if this thread is inside `collect_notes`."""
     if (notes := _collected.get()) is not None:
         notes.append((kind, file))
         return

@@ -18,7 +18,10 @@ _NEGLIGIBLE = np.sin(np.radians(1))  # FFmpeg also ignores a tilt of under a deg
 
 
 def apply_exif_orientation(image: Image.Image, name: str) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a malformed one."""
+    """Turns an image upright by its EXIF orientation.
+
+    `ImageOps.exif_transpose` is not used, as it rewrites the other tags and fails on a bad one.
+    """
     image.load()  # which already turns a TIFF, and removes its tag
     try:
         transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))

@@ -20,7 +20,7 @@ from hopmm.media.notes import note
 from hopmm.media.orientation import apply_display_matrix
 from hopmm.media.sampling import VideoSampling
 
-_WORTH_SEEKING = 2.0  # seconds; across a smaller gap, decoding on is quicker
+_WORTH_SEEKING = 2.0  # seconds; for a smaller gap, decoding forwards is faster than seeking
 _PAST_A_KEY_FRAME = 30.0  # seconds; a seek across a smaller gap might decode frames again
 _SLACK = 1.0  # seconds by which a header or a table may overstate the length
 _NEARLY_SQUARE = 0.02  # scaling to an even size leaves pixels slightly off
@@ -36,7 +36,7 @@ _UPLOADED = {
 def read_video(
     footage: Footage, sampling: VideoSampling, max_pixels: int = MAX_PIXELS
 ) -> list[Frame]:
-    """The frames on screen at the sampling's times. One that is there at two of them comes once."""
+    """Returns the frame on screen at each sampling time. A frame that is hit twice is kept once."""
     with _open(footage) as video:
         frames = video.sample_frames(footage, sampling, max_pixels)
         video.note_surprises(footage, frames)
@@ -44,7 +44,7 @@ def read_video(
 
 
 def read_uploaded_video(content: bytes, sampling: VideoSampling, max_pixels: int) -> list[Frame]:
-    """The same for a whole video that a stranger has sent."""
+    """Like `read_video`, for the bytes of a whole video from an untrusted client."""
     with _decoding(io.BytesIO(content), _UPLOADED) as video:
         if video.is_cut_off:
             raise UserError('it is cut off')
@@ -52,7 +52,10 @@ def read_uploaded_video(content: bytes, sampling: VideoSampling, max_pixels: int
 
 
 def count_uploaded_frames(content: bytes, sampling: VideoSampling, max_held: int) -> int:
-    """The most that it gives. Past `max_held` it is refused, since all might need decoding."""
+    """Returns an upper bound on the number of frames that are sampled from an uploaded video.
+
+    A video with more than `max_held` frames is refused, because all might have to be decoded.
+    """
     with _decoding(io.BytesIO(content), _UPLOADED) as video:
         video.container.seek(0)
         packets = (packet for packet in video.container.demux(video.stream) if packet.size)
@@ -64,16 +67,16 @@ def count_uploaded_frames(content: bytes, sampling: VideoSampling, max_held: int
 class StretchFrames(NamedTuple):
     frames: list[Frame]
     waiting: list[Frame]
-    """The frames decoded so far that a later stretch may show."""
+    """The frames decoded so far that a later segment may need."""
 
 
 def read_stretches(
     stretches: Sequence[Footage], sampling: VideoSampling
 ) -> Iterator[StretchFrames]:
-    """What `read_video` gives for each stretch of one video, from a single pass through it.
+    """Yields what `read_video` gives for each segment of one video, decoding the video only once.
 
-    Stretches that show the same frame get the same `Frame`. It is held until its last stretch, so
-    they should come in the order of their ends.
+    Segments that show the same frame share one `Frame`. It stays in memory until its last segment,
+    so the segments should be sorted by their end times.
     """
     (camera,) = stretches[0].cameras or (None,)
     with _open(stretches[0], worth_seeking=_PAST_A_KEY_FRAME) as video:
@@ -97,13 +100,13 @@ def read_stretches(
 
 
 def video_length(path: str) -> float:
-    """In seconds, without decoding."""
+    """Returns a video's length in seconds, without decoding it."""
     with _open(Footage(video=path)) as video:
         return video.length
 
 
 def count_frames(footage: Footage, sampling: VideoSampling) -> int:
-    """The most that `read_video` gives, without decoding."""
+    """Returns an upper bound on the number of frames that `read_video` gives, without decoding."""
     if sampling.fixed_count:
         return sampling.fixed_count
     with _open(footage) as video:
@@ -111,7 +114,7 @@ def count_frames(footage: Footage, sampling: VideoSampling) -> int:
 
 
 class _Video:
-    """Times are in seconds from the first frame, and are asked for in rising order."""
+    """An open video. Times are seconds from the first frame, and must be requested in order."""
 
     def __init__(self, container: Any, is_cut_off: bool, worth_seeking: float) -> None:
         if not container.streams.video:
@@ -150,12 +153,12 @@ class _Video:
         return [Frame(_upright_pixels(frame), time, camera) for time, frame in shown.items()]
 
     def check_clip_size(self, times: list[float]) -> None:
-        """By the header, before any decoding."""
+        """Checks the clip's size from the video's header, before any decoding."""
         count = min(len(times), self.stream.frames or len(times))
         check_clip_size(count, count * self.stream.width * self.stream.height)
 
     def frame_at(self, time: float) -> tuple[float, Any]:
-        """The last frame that starts by `time`, and when it starts."""
+        """Returns the start time of the frame that is on screen at `time`, and that frame."""
         if self._current is None or time - self._time_of(self._current) > self.worth_seeking:
             self._seek(time)
         while self._next is not None and self._time_of(self._next) <= time:
@@ -224,7 +227,7 @@ class _Video:
 
 @contextmanager
 def _open(footage: Footage, worth_seeking: float = _WORTH_SEEKING) -> Iterator[_Video]:
-    import_extra('av', 'video', 'reading a video')  # or it would count as the file's fault
+    import_extra('av', 'video', 'reading a video')  # a missing PyAV is not the file's fault
     (path,) = footage.files
     with (
         decoder_errors(f'cannot read the video {path}: '),

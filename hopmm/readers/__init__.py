@@ -1,4 +1,4 @@
-"""One plain function a format, all giving the same records. Nothing here imports torch."""
+"""Readers that turn each data format into the same `Record`s. Nothing here imports torch."""
 
 from hopmm.readers.formats import FORMATS, RecordFile, read_records
 from hopmm.readers.record import Problem, Record

@@ -21,7 +21,7 @@ QUESTIONS = {
     'action': 'What is the ego car doing?',
     'justification': 'Why is the ego car doing this?',
 }
-"""The CSV has answers and no questions."""
+"""The questions that hopmm asks, because the CSV holds only answers."""
 
 _SLOTS = range(1, 16)
 _SLOT_PARTS = ('start', 'end', *QUESTIONS)
@@ -30,7 +30,7 @@ _VIDEO_NAME = re.compile(r'[0-9a-f]{8}-[0-9a-f]{8}')
 
 
 def difficulty(action: str, justification: str) -> str:
-    """DriveGPT4's rule. Case counts, and so does part of a word: "return" is Hard."""
+    """Applies DriveGPT4's rule, a case-sensitive substring match, so "return" counts as Hard."""
     text = f'{action}\n{justification}'
     if 'turn' in text:
         return 'Hard'
@@ -38,7 +38,7 @@ def difficulty(action: str, justification: str) -> str:
 
 
 def read_bddx_csv(source: Source) -> Entries:
-    """Each described stretch of a video gives two turns: the action, and its justification."""
+    """Reads the CSV. Each annotated segment gives two turns: the action and its justification."""
     listed = None if source.split is None else _read_list(source.path.parent, source.split)
     videos = _index_videos(source.media_root)
     annotations: Counter[str] = Counter()
@@ -73,7 +73,7 @@ def read_bddx_csv(source: Source) -> Entries:
 
 
 def read_bddx_conversations(source: Source) -> Entries:
-    """The turns are the action, its justification, and any number about control signals."""
+    """Reads conversations whose turns are the action, its justification and any control signals."""
     names = RowNames(source)
 
     def to_records(row: Row, position: int) -> Iterator[Record]:
@@ -94,7 +94,7 @@ def read_bddx_conversations(source: Source) -> Entries:
 
 
 def _selected_frames(cells: dict[str, Any]) -> list[str]:
-    """DriveGPT4's `image` names no file, but the stem of its frames."""
+    """Returns the frames' paths. DriveGPT4's `image` is not a file but the stem of their names."""
     image, numbers = cells.get('image'), cells.get('idx_list') or list(_DRIVEGPT4_FRAMES)
     stem = PurePosixPath(as_text(image, 'image')).stem if image else as_text(cells.get('id'), 'id')
     if not isinstance(numbers, list):
@@ -120,7 +120,7 @@ def _read_list(folder: Path, split: str) -> set[str]:
 
 
 def _index_videos(root: str) -> dict[str, str]:
-    """By name, since downloads differ in their folders and suffixes."""
+    """Maps each video's name to its path, because downloads differ in folders and extensions."""
     return {
         os.path.splitext(name)[0]: os.path.join(folder, name)
         for folder, _, names in sorted(os.walk(root, followlinks=True))

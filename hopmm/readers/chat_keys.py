@@ -1,4 +1,4 @@
-"""The keys of ms-swift, LLaMA-Factory and OpenAI's format that hopmm must not pass over."""
+"""Checks the keys of ms-swift, LLaMA-Factory and OpenAI rows that would be unsafe to ignore."""
 
 import re
 from collections import Counter
@@ -46,10 +46,10 @@ _UNREAD_MARK = re.compile(
 
 
 def check_row(cells: Mapping[str, Any]) -> None:
-    """Of a conversation."""
+    """Refuses a conversation's row that uses an unsupported feature, such as tools or audio."""
     cells = _by_column_name(cells)
     for key in filter(cells.__contains__, _REFUSED):
-        # A single flag or number of such a name is someone's own column.
+        # A boolean or a number under such a name is taken to be the user's own column.
         if is_given(cells[key]) and not isinstance(cells[key], int | float):
             raise UserError(f'"{key}" is not read; {_REFUSED[key]}')
     if is_given(history := cells.get('history')) and str(history).startswith('['):
@@ -65,7 +65,7 @@ def check_row(cells: Mapping[str, Any]) -> None:
 def check_table_row(
     fields: Mapping[str, Any], question: Any, answer: Any, notes: Counter[str]
 ) -> None:
-    """ms-swift reads `question` and `answer` too, so a table may have been made for it."""
+    """Makes similar checks on a table's row, as ms-swift also reads `question` and `answer`."""
     fields = _by_column_name(fields)
     for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS):
         if question is None and key in fields:
@@ -75,7 +75,7 @@ def check_table_row(
         if is_false(fields[key]):
             if key.startswith('kto_'):
                 raise UserError(f'"{key}" {_MARKED_BAD}')
-            # In a table the other names may as well be the user's own.
+            # In a table, a column with one of the other names may be the user's own.
             notes[f'rows with a false "{key}", whose answers count like any other'] += 1
     for key in filter(fields.__contains__, TURN_KEYS):
         turns = [turn for turn in as_list(fields[key]) if isinstance(turn, Mapping)]
@@ -96,7 +96,7 @@ def check_table_row(
 
 
 def check_message(message: Mapping[str, Any]) -> None:
-    """Of its keys other than the role, the content and the weight."""
+    """Checks the keys of a message other than its role, content and weight."""
     _refuse_bad_answer(message)
     for key in filter(_REFUSED_IN_MESSAGE.__contains__, message):
         if is_given(message[key]):
@@ -104,7 +104,7 @@ def check_message(message: Mapping[str, Any]) -> None:
 
 
 def check_marks(text: str) -> None:
-    """Refuses a mark that stands for something that hopmm does not read."""
+    """Refuses tags for content that hopmm does not read, such as `<audio>` or `<ref-object>`."""
     if '<' in text:
         _refuse_grounding(text)
         if mark := _UNREAD_MARK.search(text):
@@ -114,7 +114,7 @@ def check_marks(text: str) -> None:
 
 
 def is_learnt(message: Mapping[str, Any]) -> bool:
-    """Of an answer. Every answer that is learnt has the same weight."""
+    """Whether an answer counts in the loss. Weights other than 0 and 1 are refused."""
     _check_weights(message, WEIGHT_KEYS)
     return not any(is_false(message.get(key)) for key in WEIGHT_KEYS)
 
@@ -126,7 +126,10 @@ def is_false(value: Any) -> bool:
 
 
 def is_given(value: Any) -> bool:
-    """Parquet fills in every key that any row has, and LLaMA-Factory spells no tools as "[]"."""
+    """Whether a value is not empty.
+
+    Parquet fills in every key that any row has, and LLaMA-Factory writes "[]" for no tools.
+    """
     if isinstance(value, Mapping):
         return any(map(is_given, value.values()))
     return not is_blank(value) and value not in ([], '[]')

@@ -1,4 +1,4 @@
-"""The answers that a question may have."""
+"""The choices of a multiple-choice question, and their probabilities in predictions."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ CHOICES = 'choices'
 
 
 def as_choices(value: Any) -> tuple[str, ...]:
-    """From a list, or a cell that spells one or has `;`, `|` or line breaks between them."""
+    """Parses choices from a list, a list written as text, or text split by `;`, `|` or newlines."""
     remedy = 'each on its own'
     if isinstance(value, str):
         remedy = 'with ; between them'
@@ -24,7 +24,7 @@ def as_choices(value: Any) -> tuple[str, ...]:
         raise UserError(f'"choices" has only {choices[0]!r:.70}; give two or more, {remedy}')
     if len(choices) > MAX_CHOICES:
         raise UserError(f'{len(choices)} "choices", and the limit is {MAX_CHOICES}')
-    # Each heads a column of `hopmm label`'s, and headers are read in any case.
+    # Each choice names a column in the output of `hopmm label`, and headers ignore case.
     names = [column_name(probability_column(choice)) for choice in choices]
     if len(set(names)) < len(names):
         twice = choices[names.index(max(names, key=names.count))]
@@ -33,7 +33,7 @@ def as_choices(value: Any) -> tuple[str, ...]:
 
 
 def choices_in(cells: Mapping[str, Any]) -> tuple[str, ...]:
-    """Those of a row or of a record's fields. Empty for a free question."""
+    """Returns the choices in a row or in a record's fields. An open question has none."""
     return as_choices(next((v for k, v in cells.items() if column_name(k) == CHOICES), None))
 
 
@@ -42,7 +42,10 @@ def probability_column(choice: str) -> str:
 
 
 def probabilities_in(cells: Mapping[str, Any]) -> dict[str, float] | None:
-    """A prediction's `probabilities`, or its column for each choice. Keys are `column_name`s."""
+    """Reads a prediction's `probabilities`, or its `p_CHOICE` columns.
+
+    The keys of `cells` must have been normalised with `column_name`.
+    """
     # Parquet fills in every key that any row has.
     given = {k: v for k, v in as_mapping(cells.get('probabilities')).items() if v is not None}
     if not given and any(key.startswith('p_') for key in cells):

@@ -30,7 +30,7 @@ def read_conversations(source: Source) -> Entries:
 
 
 class RowNames:
-    """Rows' ids, made unique: LLaVA's files use an image's name as the id of all its rows."""
+    """Makes row ids unique. LLaVA's files use an image's name as the id of all its rows."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -46,7 +46,7 @@ class RowNames:
 
 
 def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
-    """A record for each question, but for those whose answer is marked as not to be learnt.
+    """Yields a record for each question, except those whose answer is excluded from the loss.
 
     With several questions, the ids are `NAME:1`, `NAME:2` and so on.
     """
@@ -59,7 +59,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
     ]
     start, end = _stretch_of(cells, attachments, messages)
     placed = place_files(messages, attachments, source.notes)
-    if messages[0].role == 'system':  # templates have no place of their own for it
+    if messages[0].role == 'system':  # the templates have no system slot, so it is prepended
         (system, _), (question, files) = placed[:2]
         messages, placed = messages[1:], [(f'{system.strip()}\n{question}', files), *placed[2:]]
     labels: dict[str, Any] = {key: as_label(cells.get(key), key) for key in _LABELS}
@@ -97,7 +97,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
 
 
 def _messages_of(cells: Mapping[str, Any], notes: Counter[str]) -> list[Message]:
-    """Perhaps a system message, and then questions and answers in turn."""
+    """Returns an optional system message, followed by alternating questions and answers."""
     first, second = map(cells.get, TURN_KEYS)
     messages = read_messages(first or second, notes)
     if first and second and read_messages(second, Counter()) != messages:
@@ -149,7 +149,7 @@ def _stretch_of(
     options = [each.options for each in (*attachments, *parts) if each.options]
     if any(is_video(file) for attachment in attachments for file in attachment.files):
         return read_stretch(cells, *options)
-    # Beside frames, a row's other times may say where they were cut from.
+    # With images, other time columns may only record where the frames were taken from.
     own = [{key: each.get(key) for key in STRETCH_KEYS} for each in options]
     return read_stretch({key: cells.get(key) for key in ('start', 'end')}, *own)
 

@@ -11,7 +11,7 @@ from hopmm.readers.values import as_text, is_blank
 from hopmm.rows import Row
 
 QUESTION = 'Describe the most important risk to the ego car, and how the car should react.'
-"""The data set has captions and no questions."""
+"""The question that hopmm asks, because the data set holds only captions."""
 
 _OWN_KEYS = ('s3_fileUrl', 's3_instructionReference', 'Caption')
 _PERCENTS = {None: (0, 100), 'train': (0, 70), 'val': (70, 85), 'test': (85, 100)}

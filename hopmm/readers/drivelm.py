@@ -12,7 +12,7 @@ from hopmm.readers.values import as_list, as_text, spelt_list
 from hopmm.rows import Row
 
 EMPTY_QUESTION = 'empty_question'
-"""A field, so that the row is still read once it is converted to a table."""
+"""The field that marks an empty question, so that it is still accepted in a converted table."""
 
 CAMERAS = [f'CAM_{end}{side}' for end in ('FRONT', 'BACK') for side in ('', '_LEFT', '_RIGHT')]
 STAGES = ('perception', 'prediction', 'planning', 'behavior')
@@ -40,13 +40,13 @@ def read_drivelm(source: Source) -> Entries:
 
 
 def keep_empty_question(source: Source, record: Record) -> Record:
-    """The validation file has one, and a submission must have every id."""
+    """Keeps an empty question. The validation file has one, and a submission needs every id."""
     source.notes['empty questions, which keep their ids and get an empty answer'] += 1
     return record._replace(question='', fields={**record.fields, EMPTY_QUESTION: True})
 
 
 def score_tags(record: Record) -> list[ScoreTag]:
-    """Empty unless it is a question of DriveLM's with a valid list."""
+    """Returns the score parts that a DriveLM question counts for, or [] without a valid `tag`."""
     cell = record.fields.get('tag', record.fields.get('source_tag'))  # as a converted table has it
     names = [str(number).removesuffix('.0') for number in spelt_list(cell) or as_list(cell)]
     is_valid = record.tag in STAGES and set(names) <= {str(tag.value) for tag in ScoreTag}
@@ -82,7 +82,7 @@ def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> E
 
 
 def _pairs(stages: Mapping[str, Any]) -> Iterator[tuple[str, Mapping]]:
-    """In the order by which the challenge numbers them, even if the file's keys were sorted."""
+    """Yields (stage, QA pair) in the challenge's order, even if the file's keys were sorted."""
     for stage in dict.fromkeys([*STAGES, *stages]):
         for pair in as_list(stages.get(stage)):
             yield stage, pair if isinstance(pair, Mapping) else {}

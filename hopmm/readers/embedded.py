@@ -16,7 +16,10 @@ _SUFFIX = re.compile(r'\.\w+$')
 
 
 def with_embedded_paths(path: Path, rows: Iterator[Row]) -> Iterator[Row]:
-    """Equal bytes get the same path, so that splitting keeps their rows together."""
+    """Replaces embedded media with paths.
+
+    Identical bytes get the same path, so that a split keeps their rows together.
+    """
     columns = [name for name in binary_columns(path) if column_name(name) in _COLUMNS]
     file, paths = os.path.abspath(path), dict[bytes, str]()
 

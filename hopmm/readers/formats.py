@@ -1,4 +1,4 @@
-"""Tells a file's format, and makes the checks that all formats share."""
+"""Detects a file's format, and runs the checks that all formats share."""
 
 import os
 from collections import Counter
@@ -40,18 +40,35 @@ FORMATS: dict[str, Callable[[Source], Entries]] = {
     'bddx': _read_bddx,
     'drivelm': read_drivelm,
 }
-"""A plugin may add its own reader, which `format` then names."""
+"""The reader of each format. A plugin may add its own, which users then select with `format`."""
 
 
 class RecordFile:
-    """A file of questions in any format, to be read once.
+    """Reads a file of questions in any supported format, as a stream of `Record`s.
+
+    The rows are consumed as they are read, so call `records` or `entries` only once.
 
     Args:
-        format: A name from `FORMATS`. By default the first row tells.
-        media_root: Where relative paths start. By default the file's folder.
-        split: A BDD-X list, a part of DRAMA, or a workbook's sheet.
-        encoding: Of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252.
-        needs_questions: False lets a table list only footage. Its records' questions are empty.
+        path: A JSON, JSON Lines, CSV, TSV, Excel or parquet file.
+        format: A name from `FORMATS`, such as `table` or `llava`. By default it is detected from
+            the first row.
+        media_root: The folder that relative paths start from. By default it is the file's folder.
+        split: The part of the file to read: one of BDD-X's lists, `train`, `val` or `test` for
+            DRAMA, or the name of a workbook's sheet.
+        encoding: The encoding of a text file, such as `cp1251`. By default UTF-8, UTF-16 and
+            Windows-1252 are tried.
+        needs_questions: If false, a table may list only images or videos. The questions of its
+            records are then empty.
+
+    Examples:
+        >>> from hopmm.readers import RecordFile
+        >>> file = RecordFile('train.jsonl')
+        >>> file.format
+        'table'
+        >>> bad_rows = []
+        >>> records = list(file.records(max_bad_rows=10, skipped=bad_rows))
+        >>> len(records), bad_rows
+        (6, [])
     """
 
     def __init__(
@@ -86,7 +103,17 @@ class RecordFile:
         self.source.needs_questions = needs_questions
 
     def entries(self, needs_files: bool = True, needs_answers: bool = True) -> Entries:
-        """A record for each question and a problem for each bad row, in the file's order."""
+        """Reads the file, and reports bad rows instead of raising an error for them.
+
+        Args:
+            needs_files: Whether a row is bad if one of its images or its video does not exist.
+                If true, a table with no column for frames also raises a `UserError` at its end.
+            needs_answers: Whether a row is bad if it has no answer.
+
+        Returns:
+            An iterator with a `Record` for each question and a `Problem` for each bad row, in the
+                file's order.
+        """
         used_ids: set[int] = set()  # hashes take half the memory
         found: set[Footage] = set()
         kept_id = None
@@ -115,21 +142,36 @@ class RecordFile:
             self.require_frames()
 
     def _note_unread_findings(self, fields: Mapping[str, Any]) -> None:
-        """Such a cell may be a mistyped folder, or as well someone's free text."""
+        """Counts the cells that hold no findings. Each may be a mistyped folder or free text."""
         for key in filter(is_findings_column, fields):
             if is_given(fields[key]) and not holds_findings(key, fields[key]):
                 note = f'rows whose "{key}" is no list, folder or .json, .txt or .png file'
                 self.source.notes[note] += 1
 
     def require_frames(self) -> None:
-        """Once the file is read: a misnamed column must not turn all its rows into text only."""
+        """Refuses a table that has no column for frames. Call it after the file has been read.
+
+        Without this check, a misnamed column would turn every row into a text-only question.
+        """
         if self.source.lacks_frames:
             raise UserError(f'{self.path}: {NO_FRAMES}')
 
     def records(
         self, max_bad_rows: int = 0, skipped: list[Problem] | None = None, **needs: bool
     ) -> Iterator[Record]:
-        """The good rows. The bad ones go to `skipped`, and one too many is an error."""
+        """Reads the good rows, and skips a limited number of bad ones.
+
+        Args:
+            max_bad_rows: How many bad rows may be skipped.
+            skipped: A list to which the `Problem` of each bad row is appended.
+            **needs: `needs_files` and `needs_answers`, as in `entries`.
+
+        Yields:
+            A record for each question, in the file's order.
+
+        Raises:
+            UserError: If more than `max_bad_rows` rows are bad, or if no row is usable.
+        """
         skipped = [] if skipped is None else skipped
         is_empty = True
         for entry in self.entries(**needs):
@@ -148,7 +190,20 @@ class RecordFile:
 def read_records(
     path: str | os.PathLike, needs_files: bool = True, needs_answers: bool = True, **options: Any
 ) -> list[Record]:
-    """Every row as a record, or an error that names a bad one. `options` are `RecordFile`'s."""
+    """Reads all the questions in a file.
+
+    Args:
+        path: A file in any format that `RecordFile` reads.
+        needs_files: Whether every image and video must exist.
+        needs_answers: Whether every row must have an answer.
+        **options: Further arguments of `RecordFile`, such as `format` and `media_root`.
+
+    Returns:
+        A record for each question, in the file's order.
+
+    Raises:
+        UserError: If a row is bad. The message names the first such row.
+    """
     file = RecordFile(path, **options)
     return list(file.records(needs_files=needs_files, needs_answers=needs_answers))
 
@@ -159,7 +214,7 @@ def _detect(cells: dict[str, Any], spreadsheet: bool) -> str:
         return 'bddx'
     if 's3_fileurl' in names:
         return 'drama'
-    # An empty cell would pass as a list of LingoQA's frames.
+    # An empty cell must not count as a list of LingoQA frames.
     images = from_spreadsheet(cells).get('images') or None if spreadsheet else cells.get('images')
     in_images = isinstance(images, list) and all(str(x).startswith('images/') for x in images)
     if in_images and names >= {'question_id', 'segment_id'} and 'id' not in names:

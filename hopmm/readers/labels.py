@@ -1,4 +1,4 @@
-"""The tables of `hopmm label`: hopmm's own table, with the frames under `file` and text escaped."""
+"""Reads the output of `hopmm label`: a hopmm table with a `file` column and escaped text."""
 
 import re
 from typing import Any
@@ -18,18 +18,21 @@ def is_labels(cells: dict[str, Any]) -> bool:
 
 
 def from_labels(cells: dict[str, Any]) -> dict[str, Any]:
-    """Checks such a row's version, and undoes what a CSV has done to it."""
+    """Checks the format version of a row from `hopmm label`, and undoes its CSV escaping."""
     if not is_blank(version := cells.get('format_version')):
         require_format_version(version, FORMAT_VERSION)
     plain = {key: unescape(v) if isinstance(v, str) else v for key, v in cells.items()}
-    for key in ('start', 'end'):  # hopmm writes no thousands, so 10,043 has a decimal comma
+    for key in ('start', 'end'):  # hopmm writes no thousands separator, so 10,043 is 10.043
         if is_labels(cells) and re.fullmatch(r'\d+,\d+', str(plain.get(key))):
             plain[key] = plain[key].replace(',', '.')
     return plain
 
 
 def with_file_as_frames(cells: dict[str, Any], any_suffix: bool) -> dict[str, Any] | None:
-    """None unless `file` alone gives the row's frames. Each file is a drive, if none is named."""
+    """Moves a row's `file` to `images` or `video`. Returns None unless it alone names the frames.
+
+    If the row has no `drive` column, each file counts as its own drive.
+    """
     keys = {column_name(key): key for key in cells}
     name = cells[keys[FILE]] if FILE in keys else None
     if not isinstance(name, str) or not name.strip() or keys.keys() & FRAME_COLUMNS:

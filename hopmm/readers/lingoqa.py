@@ -27,7 +27,7 @@ def read_lingoqa(source: Source) -> Entries:
         return Footage.of([f'{images}/{path}' for path in inner])
 
     def to_record(row: Row, position: int) -> list[Record]:
-        fields = from_spreadsheet(row.cells) if spreadsheet else row.cells  # what is left of them
+        fields = from_spreadsheet(row.cells) if spreadsheet else row.cells  # read keys are popped
         question_id = fields['question_id'] = as_text(fields.get('question_id'), 'question_id')
         segment_id = as_text(fields.pop('segment_id', None), 'segment_id')
         if not (paths := fields.pop('images', None)) or not isinstance(paths, list):
@@ -46,7 +46,7 @@ def read_lingoqa(source: Source) -> Entries:
 
 
 def from_spreadsheet(row: dict[str, Any]) -> dict[str, Any]:
-    """The cells as the parquet file has them."""
+    """Converts a spreadsheet's row to the form that it has in the parquet file."""
     cells = {column_name(k) if column_name(k) in _COLUMNS else k: v for k, v in row.items()}
     if isinstance(cells.get('images'), str):
         cells['images'] = [path.replace('\\', '/') for path in split_paths(cells['images'])]
@@ -54,7 +54,7 @@ def from_spreadsheet(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge_references(source: Source, entries: Entries) -> Entries:
-    """The evaluation set has a row for each reference."""
+    """Merges the rows of each question, because the evaluation set has a row per reference."""
     merged: dict[str, Record] = {}
     for entry in entries:
         if isinstance(entry, Problem):
@@ -70,7 +70,7 @@ def _merge_references(source: Source, entries: Entries) -> Entries:
 
 
 def _number_repeats(source: Source, entries: Entries) -> Entries:
-    """Training learns a sample's first reference only, so here every row stays a sample."""
+    """Makes repeated ids unique. Training uses only the first reference, so rows are not merged."""
     seen: set[int] = set()
     for position, entry in enumerate(entries):
         if isinstance(entry, Record):
@@ -82,7 +82,7 @@ def _number_repeats(source: Source, entries: Entries) -> Entries:
 
 
 def _image_folder(root: str) -> str:
-    """Some copies capitalise it."""
+    """Finds the `images` folder or `images.zip` in any case, as some copies capitalise it."""
     names = {name.lower(): name for name in os.listdir(root)}
     if 'images' not in names and 'images.zip' in names:
         return os.path.join(root, names['images.zip'], 'images')

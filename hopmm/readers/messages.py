@@ -1,4 +1,4 @@
-"""A conversation's messages and their parts, in any of their spellings."""
+"""Parses a conversation's messages and their parts, under the key names of each chat format."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ _PART_KEYS |= {'detail', *chat_keys.WEIGHT_KEYS}
 
 
 class Attachment(NamedTuple):
-    """What one placeholder stands for."""
+    """The image or video that one placeholder stands for."""
 
     kind: str
     """`image` or `video`."""
     files: list[str]
-    """One, or the frames of a video."""
+    """One path, or the paths of a video's frames."""
     options: dict[str, Any]
     """The keys beside its path, such as `video_start`."""
 
@@ -33,9 +33,9 @@ class Attachment(NamedTuple):
 class Message(NamedTuple):
     role: str
     text: str
-    """With `<image>` or `<video>` in the place of each such part."""
+    """The text, with `<image>` or `<video>` in place of each image or video part."""
     media_parts: list[Attachment]
-    """Those without files stand for files of the row."""
+    """The image and video parts. A part without files refers to a file that the row lists."""
     is_learnt: bool = True
 
 
@@ -46,7 +46,7 @@ def read_messages(messages: Any, notes: Counter[str]) -> list[Message]:
 
 
 def as_attachment(kind: str, entry: Any) -> Attachment:
-    """From a path, a list of frames, or a dict around either."""
+    """Builds an attachment from a path, a list of frames, or a dict that holds either."""
     options: dict[str, Any] = {}
     while isinstance(entry, Mapping):
         options |= {k: v for k, v in entry.items() if k not in _FILE_KEYS and v is not None}

@@ -8,7 +8,7 @@ from hopmm.errors import UserError
 from hopmm.readers.messages import Attachment, Message
 
 _PLACEHOLDER = re.compile(r'<(image|video)>\n?')
-# Within a sentence it may be a mere mention, as in "What is <image>?".
+# Inside a sentence, a placeholder may be only a mention, as in "What is <image>?".
 _STANDING_APART = re.compile(r'(?m)^\s*<(?:image|video)>|<(?:image|video)>\s*$')
 _OF_OTHER_MODELS = re.compile(
     r'(?i)<\|?(?:(?:image|img|video)[ _-]?(?:\d+|pad|placeholder|here|context)|vision_start)\|?>'

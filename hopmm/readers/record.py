@@ -8,51 +8,87 @@ _TABLE = 'hopmm_table'
 
 
 class Record(NamedTuple):
-    """What a reader gives for one question: a `Sample`, with its frames still on disk."""
+    """One question as a reader returns it. Unlike a `Sample`, it has its frames still on disk.
+
+    Examples:
+        >>> from hopmm.readers import read_records
+        >>> record = read_records('test.jsonl')[0]
+        >>> record.id, record.tag, record.origin
+        ('test-0000-light', 'light', 'test.jsonl, line 1')
+        >>> record.question
+        'What colour is the traffic light?'
+        >>> record.footage.images
+        ('./images/test/test-0000.png',)
+    """
 
     id: str
+    """The question's id, which is unique in its file. Predictions are matched by it."""
     origin: str
-    """For messages: `table.jsonl, line 3`."""
+    """Where the row is, for error messages, such as `table.jsonl, line 3`."""
     footage: Footage
+    """The images or the part of a video that the question is about."""
     question: str
+    """The text of the question."""
     references: Sequence[str]
-    """Empty for a question that has no answer yet."""
+    """The correct answers. Empty for a question that has no answer yet."""
     history: Sequence[tuple[str, str]] = ()
+    """The earlier turns of the conversation, as (question, answer) pairs."""
     follows: str | None = None
-    """The id of the turn before, which is the record before. `history` then ends with that turn."""
+    """The id of the previous turn, which must be the previous record and the end of `history`."""
     clip: str | None = None
+    """The name of the clip. By default, confidence intervals resample whole clips."""
     drive: str | None = None
+    """The name of the drive that the clip comes from. Splits keep a drive's rows together."""
     tag: str | None = None
+    """The kind of question. Scores are also reported for each tag."""
     fields: Mapping[str, Any] = {}
+    """The row's other columns, which hints and metrics can read."""
 
     @property
     def clip_key(self) -> Any:
-        """Equal for the questions of one clip, whether or not the file names its clips."""
+        """A key that all questions about one clip share, even if the file names no clips."""
         return self.clip or (self.footage if self.footage.files else self.origin)
 
     @property
     def table(self) -> str | None:
-        """The name that `in_table` gave it."""
+        """The name of the record's table if several are mixed (see `in_table`), or else None."""
         return self.fields.get(_TABLE)
 
     def in_table(self, name: str) -> 'Record':
-        """This record as a row of one of several mixed tables, which may share ids."""
+        """Marks the record as a row of one of several mixed tables, whose ids may collide.
+
+        Args:
+            name: The name of the table.
+
+        Returns:
+            A copy whose `id` and `follows` start with `NAME/`.
+        """
         follows = self.follows and f'{name}/{self.follows}'
         fields = {**self.fields, _TABLE: name}
         return self._replace(id=f'{name}/{self.id}', follows=follows, fields=fields)
 
     def after(self, earlier: 'Record') -> 'Record':
-        """This record as the turn that follows `earlier`."""
+        """Makes the record the next turn of a conversation.
+
+        Args:
+            earlier: The previous turn.
+
+        Returns:
+            A copy that `follows` that turn, and whose `history` ends with its question and its
+                first reference.
+        """
         turn = (earlier.question, earlier.references[0] if earlier.references else '')
         return self._replace(history=[*earlier.history, turn], follows=earlier.id)
 
 
 @dataclass(frozen=True)  # not a tuple, which a loader's collation would take apart
 class Problem:
-    """What a reader gives for a bad row."""
+    """A bad row, as a reader reports it."""
 
     origin: str
+    """Where the row is, such as `table.jsonl, line 3`."""
     cause: str
+    """What is wrong with the row."""
 
     def __str__(self) -> str:
         return f'{self.origin}: {self.cause}'

@@ -14,7 +14,7 @@ Entries = Iterator[Record | Problem]
 
 @dataclass
 class Source:
-    """What a reader is given: a file's rows, and the place of its frames."""
+    """The input of a reader: a file's rows, and the folder that holds its images and videos."""
 
     path: Path
     rows: Iterator[Row]
@@ -23,14 +23,14 @@ class Source:
     notes: Counter[str] = field(default_factory=Counter)
     """What was left out or changed on purpose, and how often."""
     lacks_frames: bool = False
-    """Whether the file has no place for frames at all, as references for scoring need not."""
+    """Whether the file has no column for frames. That is allowed in references for scoring."""
     is_for_scoring: bool = False
-    """References need no frames, so there a column `file` may mean something else."""
+    """Whether the rows are only references, in which a column `file` need not name frames."""
     needs_questions: bool = True
-    """False for a table that may list only footage, about which the caller has questions."""
+    """False if the table may list only footage, because the caller supplies the questions."""
 
     def convert(self, to_records: Callable[[Row, int], Iterable[Record | Problem]]) -> Entries:
-        """Calls `to_records(row, position)` on each row. One that it refuses becomes a problem."""
+        """Calls `to_records(row, position)` on each row. A `UserError` becomes a `Problem`."""
         for position, row in enumerate(self.rows):
             if row.fault:
                 yield Problem(row.origin, row.fault)
@@ -46,7 +46,10 @@ class Source:
         return os.path.join(self.media_root, path.replace('\\', '/'))
 
     def find(self, path: str) -> str:
-        """`resolve` for published files, whose paths start where their authors ran their code."""
+        """Like `resolve`, but drops a leading `../` or `data/` if the file is not found with it.
+
+        Paths in published data sets start from the folder where their authors ran their code.
+        """
         resolved = self.resolve(path)
         for prefix in ('../', './data/', 'data/'):
             if path.startswith(prefix) and not file_exists(resolved):

@@ -1,4 +1,4 @@
-"""Which seconds of a video a row asks about."""
+"""Reads the start and end of the video segment that a row asks about."""
 
 import re
 from collections.abc import Mapping
@@ -36,9 +36,9 @@ _CLOCK_TIME = re.compile(r'\d{4}-\d\d-\d\d|(?<![.\d])\d{9}')  # a date, or Unix 
 
 
 def read_stretch(*places: Mapping[str, Any]) -> Stretch:
-    """From the keys of a video's row, and of the parts that name it.
+    """Reads (start, end) in seconds from the keys of a row and of its video parts.
 
-    A key that looks like a time and is not understood is refused, unless both ends are given.
+    An unknown key that looks like a time is refused, unless both ends are given.
     """
     options = [as_mapping(cells.get(key)) for cells in places for key in _OPTION_KEYS]
     given = [(k, v) for cells in (*places, *options) for k, v in cells.items() if not is_blank(v)]
@@ -55,7 +55,7 @@ def read_stretch(*places: Mapping[str, Any]) -> Stretch:
             unread.append((key, value))
     start, end = bounds.get('start'), bounds.get('end')
     has_bound, length = start is not None or end is not None, None
-    # Alone, a duration may also be a word, such as "short".
+    # Without a start, a duration may be just a word, such as "short".
     if None in (start, end) and (start is not None or _has_digit(duration)):
         length = as_seconds(duration, 'duration')
     if length is not None and end is None:
@@ -84,12 +84,12 @@ def _is_time(key: str, value: Any, has_bound: bool) -> bool:
         return False
     words = _words_of(key)
     if not words <= _TIME_WORDS:
-        # "action_start" and "stop_time_of_car" may be one; "end_speed" and "stop_sign" are not.
+        # "action_start" and "stop_time_of_car" may be times; "end_speed" and "stop_sign" are not.
         is_edge = words & _EDGES or ('stop' in words and words & _MOMENTS)
         return bool(is_edge and _OPENS_WITH_NUMBER.match(str(value))) and not (
             words & _OTHER_QUANTITIES
         )
-    if words & _LENGTHS:  # alone, it is the whole video's
+    if words & _LENGTHS:  # without a start or an end, this is the whole video's length
         return has_bound
     if words & _BOUNDS:
         return True
@@ -102,7 +102,7 @@ def _is_time(key: str, value: Any, has_bound: bool) -> bool:
 
 @lru_cache(maxsize=4096)
 def _words_of(key: str) -> frozenset[str]:
-    """`startTime (s)` and `starttime_s` both have start, time and s."""
+    """Splits a key into words. `startTime (s)` and `starttime_s` both give start, time and s."""
     spaced = re.sub(r'(?<=[a-z])(?=[A-Z])|[\W\d_]', ' ', key).lower()
     return frozenset(_JOINED.sub(r'\1 \2 \3', spaced).split())
 

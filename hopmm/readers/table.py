@@ -93,7 +93,7 @@ def is_own_column(header: str) -> bool:
 
 
 def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The known columns under their own names, and the others as they are."""
+    """Splits a row into the known columns, under their standard names, and the other fields."""
     if row.keys() <= _COLUMNS:
         return row, {}
     cells: dict[str, Any] = {}
@@ -110,7 +110,7 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _with_frames(row: dict[str, Any], source: Source) -> dict[str, Any]:
-    """The row, with any `file` that gives its frames under `images` or `video`."""
+    """Returns the row, with its `file` moved to `images` or `video` if that names the frames."""
     if row.keys() <= _COLUMNS:
         return row
     is_wanted = not source.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
@@ -139,7 +139,7 @@ def _path_of(file: Any) -> Any:
 
 
 def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
-    """Those of `Footage.of`, hashable."""
+    """Returns the arguments of `Footage.of` as a hashable tuple."""
     images, video = as_list(cells.get('images')), as_list(cells.get('video'))
     files = tuple(map(_path_of, (*images, *video)))
     for file in files:

@@ -1,4 +1,4 @@
-"""Cells as text, lists and seconds."""
+"""Parses the values of cells into text, lists and seconds."""
 
 import ast
 import json
@@ -20,21 +20,21 @@ _SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?(2)|(?!\d{3}\b))\d
 _MAX_SECONDS = 1e300  # what a float still holds
 _STRING = r'"(?:[^"\\]|\\.)*"|' r"'(?:[^'\\]|\\.)*'"
 _STRINGS = re.compile(rf'\[\s*(?:(?:{_STRING})\s*)+\]')
-# As fields, these would silently turn a row into a question without frames.
+# If such a column were kept as an ordinary field, its row would silently become text-only.
 _LIKE_FRAMES = re.compile(
     r'(img|image|picture|photo|frame|video)s?(_?(path|file|name|url)s?|_?\d+)?'
 )
-# After a suffix only, since a name may hold any of these separators.
+# Paths are split only after a file extension, because a name may contain these separators.
 _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]\s*|\s+)')
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
+    """Whether a value is None, blank text or NaN, which pandas writes for a missing value."""
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
 def as_text(value: Any, name: str) -> str:
-    """Text without outer spaces. A whole number is text too; other values have no one spelling."""
+    """Returns stripped text. Integers are converted; other types are ambiguous and are refused."""
     if not isinstance(value, str):
         if isinstance(value, int) and not isinstance(value, bool):
             return str(value)
@@ -58,12 +58,12 @@ def as_label(value: Any, name: str) -> str | None:
         return as_text(value, name) if value.strip() else None
     if value is None or is_blank(value):
         return None
-    is_whole = isinstance(value, float) and value.is_integer()  # pandas' integers beside gaps
+    is_whole = isinstance(value, float) and value.is_integer()  # pandas casts integers with gaps
     return as_text(int(value) if is_whole else value, name)
 
 
 def require_format_version(found: Any, known: int) -> None:
-    """Of a cell, in which a spreadsheet may have made 1.0 of 1."""
+    """Checks a cell with a format version, in which a spreadsheet may have turned 1 into 1.0."""
     if str(found).removesuffix('.0') != str(known):
         raise UserError(f'format version {found}, and this hopmm reads {known}; upgrade')
 
@@ -73,7 +73,7 @@ def as_list(value: Any) -> list:
 
 
 def as_mapping(value: Any) -> Mapping[str, Any]:
-    """A dict, also one spelt as JSON, as in CSV or parquet. Any other value holds no keys."""
+    """Returns a dict, parsing JSON text if needed. Any other value gives an empty dict."""
     if isinstance(value, str) and value.lstrip().startswith('{'):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -81,7 +81,7 @@ def as_mapping(value: Any) -> Mapping[str, Any]:
 
 
 def as_seconds(value: Any, name: str) -> float | None:
-    """From 90, 90.5, "90,5" or "1:30.5"."""
+    """Parses seconds from a value such as 90, 90.5, "90,5" or "1:30.5"."""
     if is_blank(value):
         return None
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _MAX_SECONDS:
@@ -102,7 +102,7 @@ def as_cameras(value: Any) -> tuple[str, ...]:
 
 
 def as_items(value: Any) -> list:
-    """Python's callers may give a tuple or an array."""
+    """Like `as_list`, but also accepts a tuple or an array from a Python caller."""
     value = value.tolist() if hasattr(value, 'tolist') else value
     return list(value) if isinstance(value, tuple) else as_list(value)
 
@@ -124,23 +124,23 @@ def as_history(turns: Any) -> list[tuple[str, str]]:
 
 
 def as_fields(pairs: Sequence[str]) -> dict[str, Any]:
-    """From texts of the form COLUMN=VALUE. A value stays text, but for a list of findings."""
+    """Parses `COLUMN=VALUE` strings. Values stay text, except for lists of findings."""
     for pair in pairs:
         if '=' not in pair:
             raise UserError(f'write the field {pair} as COLUMN=VALUE')
     fields: dict[str, Any] = dict(pair.split('=', 1) for pair in pairs)
     for key in filter(is_findings_column, fields):
-        with suppress(UserError):  # it may name a file; whoever reads it says what is wrong
+        with suppress(UserError):  # it may name a file; the findings reader reports any error
             entries = as_entries(fields[key])
             fields[key] = fields[key] if any(isinstance(x, str) for x in entries) else entries
     return fields
 
 
 def spelt_list(cell: Any) -> list | None:
-    """The list that a spreadsheet's cell spells as JSON, Python or numpy would."""
+    """Parses a cell that holds a list in JSON, Python or NumPy notation. Otherwise returns None."""
     if isinstance(cell, str) and cell.lstrip().startswith('[') and len(cell) <= MAX_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if _STRINGS.fullmatch(cell.strip()):  # numpy writes no commas, and Python would join
+            if _STRINGS.fullmatch(cell.strip()):  # NumPy omits commas, so Python would concatenate
                 return list(map(ast.literal_eval, re.findall(_STRING, cell)))
             if isinstance(value := ast.literal_eval(cell.strip()), list):
                 return value
@@ -148,7 +148,7 @@ def spelt_list(cell: Any) -> list | None:
 
 
 def spelt_answers(cell: Any) -> Any:
-    """A spreadsheet's cell, or the references that it lists. [120, 40] is one answer, a point."""
+    """Parses a cell that lists several references. `[120, 40]` stays one answer, a point."""
     spelt = spelt_list(cell)
     return spelt if spelt and all(isinstance(x, str) for x in spelt) else cell
 

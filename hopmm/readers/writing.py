@@ -1,4 +1,4 @@
-"""Records of any format, as hopmm's table."""
+"""Writes records of any format as a hopmm table."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def write_table(path: Path, records: Iterable[Record]) -> int:
 
 
 def to_row(record: Record, folder: str) -> dict[str, Any]:
-    """With paths that start at `folder`, which has no links in it."""
+    """Converts a record to a row with paths relative to `folder`, which must have no symlinks."""
     footage, references = record.footage, record.references
     files = [relative_path(file, folder) for file in footage.files]
     optional = {
@@ -55,7 +55,7 @@ def to_row(record: Record, folder: str) -> dict[str, Any]:
 
 
 def _moved(value: Any, folder: str) -> Any:
-    """Paths of findings start at the new table's folder."""
+    """Rewrites the paths of findings files so that they are relative to the new table's folder."""
     paths = [path for cell in file_cells_in(value) for path in cell.paths]
     is_list = isinstance(value, list)
     if not paths or (is_list and len(paths) < len(value)):
@@ -65,6 +65,6 @@ def _moved(value: Any, folder: str) -> Any:
 
 
 def relative_path(file: str, folder: str) -> str:
-    # Real folders, because `..` out of a linked folder does not lead back.
+    # Symlinks are resolved first, because `..` from a linked folder leads to the target's parent.
     parent, name = os.path.split(file)
     return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()

@@ -1,4 +1,4 @@
-"""From a file of rows, however it was saved, to dicts. What the columns mean is not known here."""
+"""Reads JSON, CSV, Excel and parquet files as dicts, without interpreting their columns."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -26,9 +26,10 @@ def read_rows(
     notes: Counter[str] | None = None,
     key_columns: Collection[str] = (),
 ) -> Iterator[Row]:
-    """The suffix chooses the reader. A fault of one row is yielded; one of the file is raised.
+    """Reads a file's rows, with the reader that its extension selects.
 
-    `encoding` and `notes` are `read_text`'s. Any one of `key_columns` makes a line the header.
+    A bad row is yielded with its `fault` set, and a bad file raises a `UserError`. `encoding` and
+    `notes` go to `read_text`. A line that has any of `key_columns` counts as the header.
     """
     suffix = path.suffix.lower()
     try:
@@ -57,5 +58,5 @@ def is_workbook(path: Path) -> bool:
 
 
 def is_spreadsheet(path: Path) -> bool:
-    """Whether its cells hold text only, so that a list is spelt out in one."""
+    """Whether the file's cells hold only text, so that a list must be written out as text."""
     return path.suffix.lower() in (*_WORKBOOKS, *_DELIMITED)

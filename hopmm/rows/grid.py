@@ -20,7 +20,7 @@ Lines = Iterator[tuple[str, list[Any]] | Row]
 
 
 def is_header(cells: list[Any], key_columns: Collection[str] = ()) -> bool:
-    """It takes two of the usual columns, or one of `key_columns`."""
+    """Whether a line is the header: it has two of the usual columns, or one of `key_columns`."""
     keys = _keys(cells)
     return len(_LANDMARKS.intersection(keys)) >= 2 or any(key in key_columns for key in keys)
 
@@ -31,16 +31,19 @@ def no_header(key_columns: Collection[str]) -> str:
 
 
 def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:
-    """The first line is the header. `is_trimmed`: empty cells at a line's end are not stored."""
+    """Turns lines into rows, with the first line as the header.
+
+    `is_trimmed` means that the format does not store empty cells at the end of a line.
+    """
     header_origin, header, *_ = next(lines)
     names = ['' if str(cell).startswith('Unnamed: ') else str(cell).strip() for cell in header]
     keys = _keys([name for name in names if name])
     if len(set(keys)) < len(keys):
         raise UserError(f'{header_origin}: the column "{max(keys, key=keys.count)}" is there twice')
-    first = next(index for index, name in enumerate(names) if name)  # before it, pandas' index
+    first = next(index for index, name in enumerate(names) if name)  # skips pandas' index
     unnamed = [index for index, name in enumerate(names) if index > first and not name]
     corner, header_keys = names[first].lower(), _keys(list(header))
-    # Other columns are not padded: fields count in the digests that saved runs resume by.
+    # Padding the other columns would change `fields`, and so the digests used to resume runs.
     padded = [name for name in names if is_trimmed and column_name(name) in _LANDMARKS]
     for line in lines:
         if isinstance(line, Row):
@@ -54,7 +57,7 @@ def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:
             and corner in str(cells[first]).lower()
             and _keys(cells) == header_keys
         ):
-            continue  # joined exports repeat their header
+            continue  # concatenated exports repeat their header
         beyond = cells[len(names) :]
         if unnamed:
             beyond += [cells[index] for index in unnamed if index < len(cells)]

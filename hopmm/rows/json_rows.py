@@ -38,7 +38,7 @@ def _read_lines(path: str, text: str) -> Iterator[Row]:
 
 
 def _read_document(path: Path, text: str) -> Iterator[Row]:
-    """Item by item, so that a long list is never in memory as objects."""
+    """Parses one item at a time, so that a long list is never held in memory as objects."""
     opening = _OPENS_LIST.match(text)
     position, number = _skip(text, opening.end() if opening else 0), 1
     try:

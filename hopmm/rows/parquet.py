@@ -12,7 +12,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
     with _opened(path) as file:
         # pandas stores its row index as a column.
         names = [n for n in file.schema_arrow.names if not n.startswith('__index_level_')]
-        # A cell may hold a whole video, and a long text is stored once for all its rows.
+        # Batches are small because a cell may hold a whole video, or a long text that parquet
+        # stores only once but that is copied for every row.
         size = 16 if _binary_columns(file) else 128
         batches = file.iter_batches(size, columns=names, use_threads=False)
         rows = (cells for batch in batches for cells in batch.to_pylist())
@@ -22,7 +23,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 
 def binary_columns(path: Path) -> list[str]:
-    """Those with bytes at any depth."""
+    """Returns the names of the columns that hold bytes at any depth."""
     with _opened(path) as file:
         return _binary_columns(file)
 

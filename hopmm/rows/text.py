@@ -18,10 +18,14 @@ _NAME_IT = 'save it as UTF-8, or name its encoding, such as cp1251 or gbk'
 
 
 def read_text(path: Path, encoding: str | None = None, notes: Counter[str] | None = None) -> str:
-    """Almost any bytes are valid Windows-1252, so assuming it is counted in `notes`."""
+    """Reads a text file, and detects its encoding unless one is given.
+
+    Almost any bytes are valid Windows-1252, so falling back to it is recorded in `notes`.
+    """
     if encoding is not None:
         return _decode(path, encoding)
-    # With no text to judge, it takes the first that decodes. It would call some UTF-8 too odd.
+    # These settings take the first encoding that decodes. The library's usual heuristics would
+    # reject some valid UTF-8.
     encodings = ['utf_8', 'utf_16', 'cp1252']
     text = from_path(path, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings).best()
     if text is None:
@@ -41,7 +45,7 @@ def _decode(path: Path, encoding: str) -> str:
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their ends. Block by block, since a second copy of the text would double the memory."""
+    """Yields the lines with their endings, a block at a time to avoid copying the whole text."""
     start = 0
     while start < len(text):
         end = text.find('\n', start + _BLOCK) + 1 or len(text)

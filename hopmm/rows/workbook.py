@@ -19,7 +19,7 @@ _PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')
 
 @dataclass(frozen=True)
 class _NotText:
-    """Stands for a cell that has no one spelling. A reader that needs it quotes this."""
+    """A cell with no unambiguous text, such as a date. Error messages quote its description."""
 
     description: str
 
@@ -33,7 +33,7 @@ def read_workbook(
     load = import_extra('openpyxl', 'tables', f'{path}: Excel').load_workbook
     try:
         merged = scan_parts(path)
-        # The second view tells an empty cell from a formula that was never calculated.
+        # The second copy, with formulas, tells an empty cell from a formula without a result.
         with (
             closing(load(path, read_only=True, data_only=True)) as values,
             closing(load(path, read_only=True)) as formulas,
@@ -55,7 +55,7 @@ def read_workbook(
 def _fill_merged(
     lines: Iterable[tuple[int, list]], ranges: list[str], header: int
 ) -> Iterator[tuple[int, list]]:
-    """A merged cell below the header holds for all its rows, in its first column."""
+    """Copies each merged cell below the header to all its rows, in its first column."""
     range_boundaries = import_extra('openpyxl.utils', 'tables', 'Excel').range_boundaries
     starting: dict[int, list[tuple[int, int]]] = {}
     for column, first, _, last in map(range_boundaries, ranges):
@@ -64,7 +64,7 @@ def _fill_merged(
     held: dict[int, tuple[Any, int]] = {}  # by column: the value, and its last row
     for number, cells in lines:
         held = {column: entry for column, entry in held.items() if entry[1] >= number}
-        # A row with nothing of its own only makes the one above it taller.
+        # A row with no values of its own is only the lower part of the row above, and stays empty.
         has_own = any(cell != '' for column, cell in enumerate(cells) if column not in held)
         for column, (value, _) in held.items():
             cells += [''] * (column + 1 - len(cells))
@@ -77,7 +77,7 @@ def _fill_merged(
 def _choose_sheet(
     path: Path, book: Any, name: str | None, key_columns: Collection[str]
 ) -> tuple[str, int]:
-    """Its name, and how many rows lie above its header."""
+    """Returns the name of the sheet to read, and the number of rows above its header."""
     tops: dict[str, int] = {}
     for sheet in book.worksheets:
         for top, cells in enumerate(islice(_rows_of(sheet), HEADER_WITHIN)):

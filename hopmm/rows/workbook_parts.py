@@ -1,4 +1,4 @@
-"""What openpyxl's streaming mode does not give: limits on an xlsx's size, and its merged cells."""
+"""Checks an xlsx file's size and finds its merged cells, which openpyxl's streaming mode cannot."""
 
 import re
 from pathlib import Path

@@ -23,9 +23,9 @@ _ROW_GROUP = 4096
 class Table:
     columns: Sequence[str]
     rows: Callable[[], Iterable[Mapping[str, Any]]]
-    """Each call starts anew. A row may lack columns."""
+    """Returns a new iterator over the rows at each call. A row may lack some columns."""
     text_columns: Collection[str] = ()
-    """In these a spreadsheet must not take `007` or `1-2` for a number or a date."""
+    """The columns in which a spreadsheet must not turn `007` or `1-2` into a number or a date."""
 
     def cells(self) -> Iterator[list[Any]]:
         return ([row.get(name) for name in self.columns] for row in self.rows())
@@ -35,7 +35,7 @@ Writer = Callable[[Path, Table], None]
 
 
 def writer_for(path: Path) -> Writer:
-    """By the suffix. It refuses at once if a package is missing."""
+    """Chooses the writer by the file's extension, and fails early if its package is missing."""
     suffix = path.suffix.lower()
     if suffix not in _WRITERS:
         raise UserError(f'{path}: name a file that ends in one of {", ".join(_WRITERS)}')
@@ -45,7 +45,7 @@ def writer_for(path: Path) -> Writer:
 
 
 def check_row_count(path: Path, rows: int) -> None:
-    """To call before the rows are made."""
+    """Refuses more rows than Excel can hold. Call it before spending time on the rows."""
     if path.suffix.lower() == '.xlsx' and rows >= _EXCEL_ROWS:
         raise UserError(
             f"{path} would have {rows:,} rows, and Excel's limit is {_EXCEL_ROWS - 1:,}; "
@@ -79,7 +79,7 @@ def _write_workbook(path: Path, table: Table) -> None:
         if not is_rounded and not isinstance(value, str):
             return value
         cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(lambda c: f'_x{ord(c[0]):04X}_', str(value)))
-        cell.data_type, cell.number_format = 's', '@'  # no formula, and a correction is text too
+        cell.data_type, cell.number_format = 's', '@'  # text, even after the user edits it
         return cell
 
     widths = _measure_for_excel(table)
@@ -96,7 +96,7 @@ def _write_workbook(path: Path, table: Table) -> None:
 
 
 def _measure_for_excel(table: Table) -> list[int]:
-    """Each column's longest cell. openpyxl would cut a long one without a word."""
+    """Returns each column's width, and refuses a cell that openpyxl would silently truncate."""
     widths = list(map(len, table.columns))
     for number, cells in enumerate(table.cells(), start=2):
         widths = list(map(max, widths, (len(str(_as_cell(cell))) for cell in cells)))
@@ -118,7 +118,7 @@ def _write_parquet(path: Path, table: Table) -> None:
             yield dict(zip(table.columns, zip(*rows, strict=True), strict=True))
 
     schemas = {name: arrow.schema([(name, arrow.null())]) for name in table.columns}
-    mixed = set[str]()  # columns of no one type, which are spelt as text
+    mixed = set[str]()  # columns of mixed types, which are written as text
     for group in row_groups():
         for name in group.keys() - mixed:
             try:
@@ -139,7 +139,7 @@ def _write_parquet(path: Path, table: Table) -> None:
 
 
 def _as_cell(value: Any) -> Any:
-    """A spreadsheet spells a list or a dict as JSON, and has no NaN."""
+    """Converts a value for a spreadsheet: lists and dicts become JSON, and NaN an empty cell."""
     if isinstance(value, float) and not isfinite(value):
         return str(value) if value == value else None
     return _as_json(value) if isinstance(value, list | tuple | dict) else value
