@@ -5,7 +5,7 @@ _FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
 
 
 def is_correct(answer: str, references: Sequence[str]) -> bool:
-    """Whether it equals a reference, but for case, spacing and final punctuation."""
+    """Whether the answer equals a reference, ignoring case, spacing and final punctuation."""
     return normalise(answer) in map(normalise, references)
 
 

@@ -12,23 +12,39 @@ from hopmm.readers import Record
 
 @dataclass
 class Answers:
-    """One model's answers beside their records, which is what every metric reads."""
+    """One model's answers with their records, which is the input of every built-in metric.
+
+    A metric in `QA_METRICS` is not given this object. It is called with `texts` and `records`.
+
+    Examples:
+        >>> from hopmm.evaluation.answers import Answers
+        >>> from hopmm.readers import read_records
+        >>> records = read_records('test.jsonl')[:2]
+        >>> answers = Answers(records, [records[0].references[0], None])
+        >>> answers.exact_matches
+        [True, False]
+    """
 
     records: Sequence[Record]
+    """The questions and their references."""
     given: Sequence[str | None]
-    """None is a missing answer, which is wrong whatever a judge would say."""
+    """The answer to each record. None is a missing answer, which always counts as wrong."""
     probabilities: Probabilities = ()
+    """For each record, the probability of each choice, or None if the question has no choices."""
 
     @cached_property
     def texts(self) -> list[str]:
+        """The answers, with `''` in place of each missing one."""
         return [text or '' for text in self.given]
 
     @cached_property
     def references(self) -> list[Sequence[str]]:
+        """The correct answers of each record."""
         return [record.references for record in self.records]
 
     @cached_property
     def exact_matches(self) -> list[bool]:
+        """Whether each answer equals a reference, ignoring case, spacing and final punctuation."""
         return self.unless_missing(list(map(is_correct, self.texts, self.references)))
 
     @cached_property
@@ -54,8 +70,23 @@ class Answers:
         return notes
 
     def select(self, rows: Sequence[int]) -> 'Answers':
-        """These rows, without their probabilities."""
+        """Takes a subset of the rows.
+
+        Args:
+            rows: The indices of the rows to keep.
+
+        Returns:
+            Those rows' answers and records, without their probabilities.
+        """
         return Answers([self.records[row] for row in rows], [self.given[row] for row in rows])
 
     def unless_missing(self, correct: Sequence[bool]) -> list[bool]:
+        """Marks the missing answers as wrong.
+
+        Args:
+            correct: Whether each answer is right, as a metric or a judge sees it.
+
+        Returns:
+            The same values, but False wherever the answer is missing.
+        """
         return [text is not None and right for text, right in zip(self.given, correct, strict=True)]

@@ -1,4 +1,4 @@
-"""What differs between the benchmarks' tables. A reader names its benchmark in `fields`."""
+"""Each benchmark's scoring conventions. A reader names its benchmark in `fields`."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -26,8 +26,8 @@ _PROTOCOLS = {
 
 
 def protocol_of(records: Sequence[Record]) -> Protocol:
-    """A mix of benchmarks has none."""
-    # Its training file has no tags. Where only some rows lack theirs, the metric names one.
+    """Returns the conventions of the records' benchmark, or the defaults if they are mixed."""
+    # DriveLM's training file has no score tags. If only some rows lack them, the metric says so.
     if all(record.tag in STAGES for record in records) and any(map(score_tags, records)):
         return _PROTOCOLS['drivelm']
     names = {_benchmark_of(record) for record in records}
@@ -39,7 +39,7 @@ def is_scored(record: Record) -> bool:
 
 
 def only_answered(records: Sequence[Record], answered: Collection[str]) -> list[Record]:
-    """The records with these ids. Two turns that BDD-X joins stay or go together."""
+    """Keeps the records with these ids. A BDD-X action and justification are kept only together."""
     lacking = {record.id for record in records if record.id not in answered}
     for record in records:
         pair = {record.id, record.follows or ''}
@@ -51,7 +51,7 @@ def only_answered(records: Sequence[Record], answered: Collection[str]) -> list[
 def scored_pairs(
     records: Sequence[Record], answers: Sequence[str | None]
 ) -> list[tuple[Record, str | None]]:
-    """As they are, but that BDD-X's action and justification become one text, without control."""
+    """Pairs records with answers. BDD-X's two turns are joined, and its control turns dropped."""
     pairs: list[tuple[Record, str | None]] = []
     for record, answer in zip(records, answers, strict=True):
         if _bddx_turn(record) == 'justification':

@@ -1,4 +1,4 @@
-"""95% intervals from resampling whole units, because questions about one scene err together."""
+"""95% bootstrap intervals over whole clips or drives, since errors within one are correlated."""
 
 import re
 from collections import defaultdict
@@ -19,15 +19,18 @@ _Unit = TypeVar('_Unit', bound=Hashable)
 
 
 class Estimate(NamedTuple):
-    """A single unit gives no interval. The value is NaN where the metric is not defined."""
+    """A score with its 95% confidence interval."""
 
     value: float
+    """The score, or NaN where the metric is undefined."""
     low: float | None
+    """The lower bound. None if there is no interval, as when there is only one unit to resample."""
     high: float | None
+    """The upper bound, which is None whenever `low` is."""
 
     @property
     def defined_value(self) -> float | None:
-        """For JSON, which has no NaN."""
+        """The value, or None in place of NaN, which JSON cannot hold."""
         return None if np.isnan(self.value) else self.value
 
     def __str__(self) -> str:
@@ -40,12 +43,13 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Resampling:
-    """What counts as one independent unit.
+    """Chooses the unit that the bootstrap resamples, which should be independent of the others.
 
     Args:
         unit: `clip` or `drive`. Rows that name no clip are grouped by their frames. A
             conversation is never divided: the clips or drives of its turns are one unit.
-        block: Joins this many clips that follow each other in a drive, by the order of their names.
+        block: The number of consecutive clips of a drive that form one unit. Clips are ordered by
+            their names.
     """
 
     unit: str = 'clip'
@@ -87,7 +91,7 @@ def estimate(
     scale: float = 100,
     minus: Measure | None = None,
 ) -> Estimate:
-    """The score of these rows. With `minus`, the difference, with both on the same resamples."""
+    """Scores these rows, with an interval. With `minus`, it estimates the paired difference."""
     numbers: dict[Hashable, int] = {}
     unit_of_row = [numbers.setdefault(units[row], len(numbers)) for row in rows]
     scores = _scores(measure, rows, unit_of_row)
@@ -100,7 +104,7 @@ def estimate(
     tail = _tail(len(numbers))
     low, high = np.quantile(resampled, [tail, 1 - tail])
     if measure.is_share and minus is None:
-        # Near 0 or 1, resamples cannot show the errors that happened not to occur.
+        # Near 0 or 1 the bootstrap interval is too narrow, so it is widened to Wilson's.
         varies = resampled.var() > 1e-15
         size = value * (1 - value) / resampled.var() if varies else len(numbers)
         least, most = _wilson_interval(value, min(size, len(rows)))
@@ -109,7 +113,7 @@ def estimate(
 
 
 def _join_conversations(records: Sequence[Record], units: list[_Unit]) -> list[_Unit]:
-    """Units that a conversation links, directly or through others, take the first one's name."""
+    """Merges the units that conversations link, even indirectly, under the first one's name."""
     unit_of = {record.id: unit for record, unit in zip(records, units, strict=True)}
     links = [
         (unit_of[record.follows], unit)
@@ -128,7 +132,7 @@ def _join_conversations(records: Sequence[Record], units: list[_Unit]) -> list[_
 
 
 def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:
-    """That of the units as they are, then that of each resample."""
+    """Returns the score of the original data, followed by the score of each resample."""
     counts, size = measure.counts(rows), max(unit_of_row) + 1
     by_unit = np.zeros((size, counts.shape[1]))
     np.add.at(by_unit, unit_of_row, counts)
@@ -143,14 +147,17 @@ def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np
 
 
 def _tail(units: int) -> float:
-    """2.5%, or less for few units, whose plain percentiles are too narrow, as z is against t."""
+    """Returns the tail probability: 2.5%, reduced with Student's t when there are few units.
+
+    With few units, the plain percentile interval is too narrow.
+    """
     from scipy.special import stdtrit
 
     return NormalDist().cdf((units / (units - 1)) ** 0.5 * stdtrit(units - 1, 0.025))
 
 
 def _wilson_interval(share: float, size: float) -> tuple[float, float]:
-    """`size` is how many independent answers would vary as much."""
+    """Returns Wilson's 95% interval for a proportion. `size` is the effective sample size."""
     weight = NormalDist().inv_cdf(0.975) ** 2 / size
     reach = (weight * share * (1 - share) + weight**2 / 4) ** 0.5
     low, high = ((share + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
@@ -158,6 +165,6 @@ def _wilson_interval(share: float, size: float) -> tuple[float, float]:
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """frame9 comes before frame10."""
+    """A sort key that puts frame9 before frame10."""
     parts = re.split(r'(\d+)', name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

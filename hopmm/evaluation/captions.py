@@ -55,7 +55,7 @@ class Captions:
 
     def meteor(self) -> Measure:
         meteor = import_coco('meteor.meteor')
-        # It splits its input at every bar, not only at three.
+        # METEOR splits its input at every bar, not only at three in a row.
         lines = [
             ' ||| '.join(text.replace('|', ' ') for text in ('SCORE', *texts, answer))
             for answer, texts in self._pairs()
@@ -64,7 +64,7 @@ class Captions:
         counts = np.array(
             [line.split() for line in pipe_through_java(meteor, options, lines)], float
         )
-        # As METEOR sums rows: a whole match in one piece adds no fragmentation.
+        # As in METEOR's own corpus score, a complete match in one chunk adds no fragmentation.
         is_whole = (counts[:, 21:23] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
         counts[is_whole, 20] = 0
         return Measure(lambda rows: counts[list(rows)], _meteor_score)
@@ -79,7 +79,7 @@ class Captions:
 
     @cached_property
     def _bleu_counts(self) -> np.ndarray:
-        """Both lengths, then the matched and all n-grams of each order."""
+        """Each row's answer and reference lengths, then its matched and total n-gram counts."""
         bleu = import_coco('bleu.bleu_scorer')
         cooked = (bleu.cook_test(a, bleu.cook_refs(texts), 'closest') for a, texts in self._pairs())
         counts = [[c['testlen'], c['reflen'], *c['correct'], *c['guess']] for c in cooked]

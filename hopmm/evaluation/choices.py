@@ -1,4 +1,4 @@
-"""How good the probabilities of choices are: for ranking, and taken at their word."""
+"""AUROC and the expected calibration error, for the probabilities of multiple-choice answers."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,17 +12,17 @@ from hopmm.limits import MAX_CHOICES
 from hopmm.readers import Record
 
 Probabilities = Sequence[Mapping[str, float] | None]
-"""For each row, those of its choices. None for a free question, which these metrics leave out."""
+"""Each row's probability for each choice. None for an open question, which is left out."""
 References = Sequence[Sequence[str]]
 _Offers = dict[int, tuple[float, bool]]
-"""Of one choice, by row: its probability, and whether it is right."""
+"""For one choice, maps each row that offers it to its probability and whether it is right."""
 
 _CALIBRATION_BINS = 10
 _RANK_BINS = 16
 
 
 def auroc(probabilities: Probabilities, references: References) -> Measure:
-    """Each choice against the rest, among the rows that offer it; then the mean over the choices.
+    """The macro-averaged one-vs-rest AUROC. Each choice is scored on the rows that offer it.
 
     A choice that is right in all its rows, or in none, has no AUROC and is left out.
     """
@@ -36,7 +36,7 @@ def auroc(probabilities: Probabilities, references: References) -> Measure:
 
 
 def calibration_error(probabilities: Probabilities, references: References) -> Measure:
-    """ECE: the gap between accuracy and confidence in each tenth of the latter, weighed by rows."""
+    """ECE: the gap between accuracy and confidence in ten confidence bins, weighted by rows."""
     table = np.zeros((len(references), _CALIBRATION_BINS + 1))  # each bin's gap, then a count
     for row, (own, right) in enumerate(zip(probabilities, references, strict=True)):
         if own:
@@ -85,8 +85,10 @@ def _classes(probabilities: Probabilities, references: References) -> list[_Offe
 
 
 def _rank_counts(offers: _Offers, rows: Sequence[int]) -> np.ndarray:
-    """For each bin of ranks: its positives, its negatives, and the share of those that each
-    positive outranks. Their sums give the exact AUROC of `rows`, and a close one for a resample.
+    """Bins the rows by the rank of their probability, so that AUROC is a function of sums.
+
+    Each bin counts its positives, its negatives, and the fraction of its negatives that each
+    positive outranks. The sums give the exact AUROC of `rows`, and approximate it for a resample.
     """
     counts = np.zeros((len(rows), 3, _RANK_BINS))
     places = np.array([place for place, row in enumerate(rows) if row in offers], int)

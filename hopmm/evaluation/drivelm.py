@@ -22,7 +22,7 @@ _EPSILON = 1e-8
 
 class PointMatch(NamedTuple):
     matched: list[Point]
-    """The true points that a predicted one took."""
+    """The reference points that a predicted point matched."""
     f1: float
 
 
@@ -36,13 +36,13 @@ def require_drivelm_tags(records: Sequence[Record]) -> None:
 
 
 def points_in(text: str) -> list[Point]:
-    """Its numbers with a decimal point, in pairs. An odd last one is dropped."""
+    """Pairs up the decimal numbers in a text as points. An unpaired last number is dropped."""
     numbers = [float(number) for number in re.findall(r'(?<!\d)\d+\.\d+', text)]
     return list(zip(numbers[::2], numbers[1::2], strict=False))
 
 
 def match_points(answer: str, reference: str) -> PointMatch:
-    """Each predicted point in turn takes the nearest unused true one, if that is near enough."""
+    """Greedily matches each predicted point to the nearest unused reference point within range."""
     predicted, unused, matched = points_in(answer), points_in(reference), []
     for x, y in predicted:
         distances = [abs(x - true_x) + abs(y - true_y) for true_x, true_y in unused]
@@ -54,7 +54,7 @@ def match_points(answer: str, reference: str) -> PointMatch:
 
 
 def passes_gate(answers: Answers) -> list[bool]:
-    """A question counts only if its frame's opening answer found every object that it names."""
+    """Whether each question counts: the frame's first answer must locate all objects it names."""
     known = {
         _frame_of(record): match_points(text, record.references[0]).matched
         for record, text in zip(answers.records, answers.texts, strict=True)

@@ -28,13 +28,35 @@ def score_files(
     shared_ids: bool = False,
     **reading: Any,
 ) -> list[Scorecard]:
-    """A card for each file of predictions.
+    """Scores saved predictions against a file of references, as `hopmm score` does.
 
     Args:
-        metrics, resampling, judge, llm_judge: See `Scorer`.
-        allow_missing: Counts a missing answer as wrong, where it would be an error.
-        shared_ids: Scores only the ids that the references and every file have.
-        reading: For the references' `RecordFile`.
+        predictions: The files of predictions. Each row has an `id` and an `answer`.
+        references: The file with the correct answers, in any format that `RecordFile` reads. Its
+            images and videos are not needed.
+        metrics: The names of the metrics. See `Scorer` for the defaults.
+        resampling: The unit that the confidence intervals resample. By default it is the clip.
+        judge: The Hugging Face name or the folder of Lingo-Judge.
+        allow_missing: If true, a missing answer counts as wrong. Otherwise it is an error.
+        predictions_encoding: The text encoding of the predictions. By default UTF-8, UTF-16 and
+            Windows-1252 are tried.
+        llm_judge: The LLM that marks the answers for the metrics `llm_judge` and `drivelm`.
+        shared_ids: If true, only the ids that the references and all the predictions have are
+            scored. It cannot be combined with `allow_missing`.
+        **reading: Arguments of `RecordFile` for the references, such as `format` and `split`.
+
+    Returns:
+        A `Scorecard` for each file of predictions. All cover the same questions, so they can be
+            compared with `Scorecard.minus`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from hopmm.evaluation.files import score_files
+        >>> _ = Path('references.csv').write_text('id,question,answer\\na,Go?,Yes.\\nb,Turn?,No.')
+        >>> _ = Path('predictions.csv').write_text('id,answer\\na,yes\\nb,yes')
+        >>> (card,) = score_files(['predictions.csv'], 'references.csv')
+        >>> card.metrics['accuracy'].value
+        50.0
     """
     if allow_missing and shared_ids:
         raise UserError('--allow-missing counts missing ids and --shared-ids drops them; give one')

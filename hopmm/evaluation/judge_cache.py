@@ -37,7 +37,7 @@ class MarkCache:
         return found and Mark(*found)
 
     def put(self, prompt: str, mark: Mark) -> None:
-        """Of two runs that ask at once, the first one's mark stays."""
+        """Stores a mark. If two runs store one for the same prompt, the first is kept."""
         self._run('INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)', [*self._key(prompt), *mark])
 
     def _key(self, prompt: str) -> tuple[str, str]:

@@ -24,7 +24,7 @@ _MARK = re.compile(
 
 
 def judge_prompt(question: str | None, references: Sequence[str], answer: str) -> str:
-    """Users' text stands in JSON strings on one line, so it can neither end them nor the turn."""
+    """Builds the prompt. User text is escaped as JSON, so it cannot end its string or the turn."""
     case = {'question': question} if question else {}
     line = json.dumps({**case, 'references': references, 'answer': answer}, ensure_ascii=False)
     line = _SPECIAL_TOKEN_START.sub(lambda match: f'\\u{ord(match[0]):04x}', line)

@@ -71,7 +71,7 @@ class LingoJudge:
 
 
 def write_lingoqa_csv(path: Path, records: Sequence[Record], answers: Sequence[str]) -> None:
-    """With `question`, which the scorer needs though its README does not list it."""
+    """Writes the official scorer's CSV. The scorer needs `question`, though its README omits it."""
     with atomic_path(path) as draft, draft.open('w', encoding='utf-8', newline='') as file:
         writer = csv.writer(file)
         writer.writerow(['question_id', 'segment_id', 'question', 'answer'])
@@ -83,5 +83,5 @@ def write_lingoqa_csv(path: Path, records: Sequence[Record], answers: Sequence[s
 
 
 def _as_text_cell(text: str) -> str:
-    """A space in front makes a formula or a missing value plain text, and the judge strips it."""
+    """Prefixes a space to a cell that would read as a formula or as NaN. The judge strips it."""
     return f' {text}' if text in _MISSING or text.startswith(tuple('=+-@\t\r\n')) else text

@@ -18,7 +18,7 @@ from hopmm.urls import checked_url
 
 API_KEY = 'OPENAI_API_KEY'
 PASS_MARK = 50
-"""From which the report calls an answer right. No score depends on it."""
+"""The lowest mark that the report shows as correct. No score depends on it."""
 WORKERS = 8
 
 _ASKS = 3
@@ -33,7 +33,7 @@ class Marks(NamedTuple):
     """From 0 to 100, for each answer."""
     model: str
     urls: list[str]
-    """Where they came from. A stored mark may be from another endpoint than today's."""
+    """The endpoints that gave the marks. A cached mark may come from an earlier one."""
 
     @property
     def note(self) -> str:
@@ -45,15 +45,15 @@ class Marks(NamedTuple):
 
 
 class LLMJudge:
-    """Marks answers from 0 to 100, and never asks twice for a mark that it has been given.
+    """An LLM that marks answers from 0 to 100. Marks are cached, so none is requested twice.
 
-    The key, if the endpoint needs one, is `$OPENAI_API_KEY`.
+    If the endpoint needs an API key, set `$OPENAI_API_KEY`.
 
     Args:
-        url: The API's base, such as `http://127.0.0.1:8000/v1`.
-        model: The judge's name there. Marks are stored under it.
-        workers: How many requests run at once.
-        cache: The folder of the stored marks. By default the user's cache folder.
+        url: The base URL of an OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
+        model: The name of the model at that API. Marks are cached under this name.
+        workers: The number of concurrent requests.
+        cache: The folder for the cached marks. By default it is the user's cache folder.
     """
 
     def __init__(
@@ -80,9 +80,9 @@ class LLMJudge:
         self._sampling: dict[str, float] = {'temperature': 0}
 
     def check_access(self) -> None:
-        """Finds a judge that cannot mark, before a long run.
+        """Checks that the judge is reachable and returns marks, before a long run starts.
 
-        Listing the models is free. One trial mark is paid for once, for each address and model.
+        Listing the models is free. One trial mark is requested, once for each URL and model.
         """
         try:
             self._client.with_options(max_retries=1).models.with_raw_response.list()
@@ -98,7 +98,7 @@ class LLMJudge:
     def mark(
         self, records: Sequence[Record], answers: Sequence[str | None], with_question: bool = True
     ) -> Marks:
-        """A missing answer, None, gets 0 without a request. Any other failure names its row."""
+        """Marks each answer. None gets 0 without a request, and any error names its row."""
         prompts = {
             row: judge_prompt(record.question if with_question else None, record.references, answer)
             for row, (record, answer) in enumerate(zip(records, answers, strict=True))
@@ -116,7 +116,7 @@ class LLMJudge:
         return Marks(values, self.model, sorted({m.url for m in marks.values()}) or [self.url])
 
     def _ask_all(self, prompts: Mapping[str, Record], cache: MarkCache) -> None:
-        """After a failure no request starts, and the marks of those under way are still kept."""
+        """Requests marks in parallel. A failure stops new requests; running ones are saved."""
         failures: list[str] = []
         stopped = Event()
 
@@ -153,14 +153,14 @@ class LLMJudge:
         )
 
     def _complete(self, prompt: str) -> tuple[str, bool]:
-        """The reply, and whether it is a whole one: 100 may be cut to 10."""
+        """Returns the reply and whether it is complete, since a truncated 100 would read as 10."""
         sampling = self._sampling
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self.model, messages=[{'role': 'user', 'content': prompt}], **sampling
             )
         except self._openai.APIError as error:
-            if sampling and error.param == 'temperature':  # reasoning models take only their own
+            if sampling and error.param == 'temperature':  # reasoning models refuse a temperature
                 self._sampling = {}
                 return self._complete(prompt)
             raise UserError(self._describe(error)) from None

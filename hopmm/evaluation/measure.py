@@ -7,24 +7,47 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Measure:
-    """A metric on some answers, in a form that can be resampled without scoring them again.
+    """A metric's results for each row, in a form that can be resampled without scoring again.
 
-    Each row has a vector of counts, and the score of any selection follows from their sum.
+    Each row has a vector of counts, and the score of any set of rows is a function of the sum of
+    their vectors. A metric in `QA_METRICS` may return a measure. Build it with `share`, `mean` or
+    `combined`.
+
+    Examples:
+        >>> from hopmm.evaluation import Measure
+        >>> errors_in_metres = Measure.mean([2.0, None, 4.0], scale=1)
+        >>> errors_in_metres.raw_score(range(3))
+        3.0
+
+        F1 is not a mean over rows, but it is a formula of three such means:
+
+        >>> tp, fp, fn = map(Measure.mean, ([1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 0, 0]))
+        >>> f1 = Measure.combined(lambda tp, fp, fn: 2 * tp / (2 * tp + fp + fn), tp, fp, fn)
+        >>> f1.raw_score(range(4))
+        0.8
     """
 
     counts: Callable[[Sequence[int]], np.ndarray]
-    """(rows, k) for these rows. CIDEr's depend on which rows are scored together."""
+    """Maps `N` row indices to their counts, `(N, K)`. CIDEr's depend on the whole set of rows."""
     score: Callable[[np.ndarray], np.ndarray]
-    """From sums, (..., k), to scores, (...), on the metric's raw scale. NaN is undefined."""
+    """Maps summed counts, `(..., K)`, to raw scores, `(...)`. NaN means undefined."""
     is_share: bool = False
-    """Whether each answer is simply right or wrong."""
+    """Whether each answer is simply right or wrong, so that the score is a proportion."""
     scale: float = 100
     """What the raw score is multiplied by when it is reported."""
     size: int | None = None
-    """How many rows it has values for, if that is known."""
+    """The number of rows, if it is known."""
 
     @classmethod
     def share(cls, correct: Sequence[bool | None]) -> 'Measure':
+        """Builds the measure of the proportion of correct answers, which is reported in percent.
+
+        Args:
+            correct: Whether each row's answer is right. None leaves the row out.
+
+        Returns:
+            A measure whose confidence interval also holds near 0% and 100%.
+        """
         return replace(cls.mean(correct), is_share=True)
 
     @classmethod
@@ -33,7 +56,17 @@ class Measure:
         values: Sequence[float | None] | Callable[[Sequence[int]], Sequence[float]],
         scale: float = 100,
     ) -> 'Measure':
-        """For a metric that is the mean of a value for each row. None leaves its row out."""
+        """Builds the measure of a metric that is the mean of one value per row.
+
+        Args:
+            values: The value of each row, where None leaves the row out. If the values depend on
+                which rows are scored together, give a function from row indices to their values.
+            scale: The factor by which the mean is multiplied when it is reported. Use 1 to keep
+                the values' own unit.
+
+        Returns:
+            A measure whose raw score is the mean.
+        """
 
         def counts(rows: Sequence[int]) -> np.ndarray:
             chosen = values(rows) if callable(values) else [values[row] for row in rows]
@@ -47,7 +80,17 @@ class Measure:
     def combined(
         cls, formula: Callable[..., np.ndarray], *parts: 'Measure', scale: float = 100
     ) -> 'Measure':
-        """A formula of the parts' raw scores, which are then resampled together."""
+        """Builds a measure from a formula of other measures, which are resampled together.
+
+        Args:
+            formula: A function that takes the raw score of each part, as NumPy arrays, and returns
+                the combined raw score.
+            *parts: The measures to combine. They must have the same number of rows.
+            scale: The factor by which the result is multiplied when it is reported.
+
+        Returns:
+            A measure whose raw score is the formula's result, or NaN where that is not finite.
+        """
         sizes = {part.size for part in parts} - {None}
         if len(sizes) > 1:
             raise ValueError(f'the parts have different numbers of rows: {sizes}')
@@ -65,7 +108,14 @@ class Measure:
         return cls(counts, score, False, scale, next(iter(sizes), None))
 
     def on_rows(self, members: Sequence[int]) -> 'Measure':
-        """This measure within a larger table, whose rows `members` are its rows 0, 1, 2, ..."""
+        """Extends a measure that covers only some rows of a table to the whole table.
+
+        Args:
+            members: The table's row index for each row of this measure.
+
+        Returns:
+            A measure that takes the table's row indices. The other rows have counts of zero.
+        """
         own_row = {row: index for index, row in enumerate(members)}
 
         def counts(rows: Sequence[int]) -> np.ndarray:
@@ -77,29 +127,46 @@ class Measure:
         return replace(self, counts=counts, size=None)
 
     def raw_score(self, rows: Sequence[int]) -> float:
+        """Computes the score of some rows, without a confidence interval.
+
+        Args:
+            rows: The indices of the rows.
+
+        Returns:
+            The score before it is multiplied by `scale`, or NaN if it is undefined.
+        """
         return float(self.score(self.counts(rows).sum(axis=0)))
 
 
 class Verdicts(NamedTuple):
-    """What the report says of each answer."""
+    """Whether each answer is right, as the HTML report shows it."""
 
     rule: str
+    """The name of the rule or the judge that decided."""
     correct: Sequence[bool | None]
-    """None for an answer that the rule calls neither right nor wrong."""
+    """Whether each answer is right. None if the rule does not decide."""
     remarks: Sequence[str] = ()
+    """A short text for each answer, such as the judge's mark."""
 
 
 @dataclass
 class Measurement:
-    """All that one metric adds to a scorecard."""
+    """Everything that one metric adds to a `Scorecard`.
+
+    The built-in metrics return this. A metric in `QA_METRICS` returns a value for each row or a
+    `Measure`, which hopmm wraps in a measurement.
+    """
 
     measures: dict[str, Measure]
+    """The measures, by the names under which they are reported."""
     notes: list[str] = field(default_factory=list)
+    """Caveats to print below the scores."""
     verdicts: Verdicts | None = None
+    """Whether each answer is right, if the metric decides that."""
     details: dict[str, Any] = field(default_factory=dict)
-    """Top-level keys for the scores' JSON."""
+    """Further top-level keys for the JSON file of scores."""
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """NaN where the whole is 0."""
+    """Divides, and returns NaN where `whole` is 0."""
     return part / np.where(whole > 0, whole, np.nan)

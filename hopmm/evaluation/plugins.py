@@ -15,7 +15,7 @@ from hopmm.evaluation.metrics import METRIC_NAMES, Metric
 
 
 def plugin_metrics(names: Sequence[str]) -> dict[str, Metric]:
-    """Those of `names` that are not built in. One that no plugin registers is refused."""
+    """Looks up the names that are not built in, and refuses any that no plugin has registered."""
     wanted = [name for name in names if name not in METRIC_NAMES]
     if not wanted and 'hopmm.registry' not in sys.modules:
         return {}  # nothing is registered, so scoring need not import mmengine and OpenCV

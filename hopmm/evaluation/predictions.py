@@ -49,13 +49,18 @@ def read_predictions(
     needs_probabilities: bool = False,
     allow_unknown: bool = False,
 ) -> Predictions:
-    """The answer to each record, and any notes. Rows that repeat an id and agree count once.
+    """Returns the answer to each record, and any notes. Duplicate rows that agree count once.
 
     Args:
-        table: The references' name. Of answers to mixed tables, those with the id `TABLE/id` count.
-        needs_probabilities: Makes missing or unreadable ones an error. Others' files may have
-            columns of the same names, so otherwise unreadable ones are left out with a note.
-        allow_unknown: Answers whose ids the records lack are left out with a note.
+        path: The file of predictions.
+        records: The references.
+        allow_missing: Whether a record may have no answer.
+        table: The name of the references' table. If the predictions are for several mixed tables,
+            only those with an id `TABLE/id` are used.
+        encoding: The text encoding of the file.
+        needs_probabilities: Whether missing or unreadable probabilities are an error. Otherwise
+            unreadable ones are dropped with a note, as other tools may use the same column names.
+        allow_unknown: Whether answers with unknown ids are dropped with a note, and not refused.
     """
     questions = {record.id: record.question for record in records}
     answers: dict[str, str] = {}
@@ -129,7 +134,10 @@ def check_version(cells: dict[str, Any]) -> None:
 def _parse(
     row: Row, faults: list[str]
 ) -> tuple[str, str, str, str | None, Mapping[str, float] | None]:
-    """(id, answer, question, finish reason, probabilities). Unreadable ones go to `faults`."""
+    """Returns (id, answer, question, finish reason, probabilities).
+
+    An error in the probabilities is appended to `faults`, and not raised.
+    """
     cells = {column_name(key): value for key, value in row.cells.items()}
     try:
         if row.fault:

@@ -11,31 +11,55 @@ from hopmm.readers import Record
 
 @dataclass
 class Scorecard:
-    """One model's answers, measured. BDD-X's turns are joined here."""
+    """The scores of one model's answers, as `Scorer` and `score_files` return them.
+
+    For BDD-X, each action and its justification are joined into one row.
+
+    Examples:
+        >>> from hopmm.evaluation import Scorer
+        >>> from hopmm.readers import read_records
+        >>> records = read_records('test.jsonl')
+        >>> scorer = Scorer(records)
+        >>> perfect = scorer([record.references[0] for record in records])
+        >>> perfect.by_tag['light']['accuracy'].value
+        100.0
+        >>> perfect.minus(scorer(['No idea.'] * len(records)))['accuracy'].value
+        100.0
+        >>> list(perfect.as_dict())
+        ['samples', 'metrics', 'tags', 'resampled', 'notes']
+    """
 
     records: Sequence[Record]
+    """The questions that were scored."""
     answers: Sequence[str]
+    """The answer to each record, with `''` in place of a missing one."""
     correct: Sequence[bool]
-    """By `verdicts` where they give one, else by exact match."""
+    """Whether each answer is right, by `verdicts` where they decide and else by exact match."""
     measures: dict[str, Measure]
+    """Each metric's results for each row, from which the scores and intervals are computed."""
     units: Sequence[Hashable]
+    """The resampling unit, such as the clip, that each record belongs to."""
     resampling: Resampling
+    """How the rows were grouped into `units`."""
     protocol: Protocol
+    """The benchmark's conventions: its default metrics, their scales and the order of its tags."""
     notes: list[str] = field(default_factory=list)
+    """Caveats about the scores, which are printed below them."""
     cut_answers: int | None = None
-    """How many were cut at the length limit, if the answers say how they ended."""
+    """How many answers were cut at the length limit. None if their finish reasons are unknown."""
     verdicts: Verdicts | None = None
-    """Those of a judge or of DriveLM's rule, if one has run."""
+    """The verdicts of a judge or of DriveLM's rule, if one was used."""
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys of `as_dict`, such as `judge`."""
 
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
+        """Each metric's score over all the rows, with its 95% confidence interval."""
         return self._estimates(range(len(self.records)))
 
     @cached_property
     def rows_by_tag(self) -> dict[str, list[int]]:
-        """Each of several mixed tables follows the tags, as `table NAME`."""
+        """The row indices of each tag. Mixed tables follow the tags, each as `table NAME`."""
         tags = sorted({record.tag for record in self.records if record.tag})
         rows: dict[str, list[int]] = {tag: [] for tag in (*self.protocol.tags, *tags)}
         for row, record in enumerate(self.records):
@@ -47,16 +71,40 @@ class Scorecard:
 
     @cached_property
     def by_tag(self) -> dict[str, dict[str, Estimate]]:
+        """The scores and intervals of each tag's rows, as `by_tag[tag][metric]`."""
         return {tag: self._estimates(rows) for tag, rows in self.rows_by_tag.items()}
 
     def scale_of(self, metric: str) -> float:
+        """Looks up the scale at which a metric is reported.
+
+        Args:
+            metric: The name of one of this card's metrics.
+
+        Returns:
+            The factor by which the raw score is multiplied, which is usually 100.
+        """
         return 1 if metric in self.protocol.unscaled else self.measures[metric].scale
 
     def minus(self, other: 'Scorecard') -> dict[str, Estimate]:
-        """The paired differences from another card of the same `Scorer`."""
+        """Compares two models with a paired bootstrap.
+
+        Args:
+            other: The other model's card. It must come from the same `Scorer`.
+
+        Returns:
+            For each metric, this card's score minus the other's, with its 95% confidence interval.
+        """
         return self._estimates(range(len(self.records)), other)
 
     def as_dict(self) -> dict[str, Any]:
+        """Converts the scores to plain values that can be saved as JSON.
+
+        Returns:
+            A dict with the keys `samples`, `metrics`, `tags`, `resampled` and `notes`, the keys of
+                `details`, and `cut_answers` if that is known. Each metric is a dict of `value`,
+                `low` and `high`.
+        """
+
         def section(samples: int, estimates: dict[str, Estimate]) -> dict[str, Any]:
             metrics = {n: {**e._asdict(), 'value': e.defined_value} for n, e in estimates.items()}
             return {'samples': samples, 'metrics': metrics}

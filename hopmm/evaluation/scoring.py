@@ -21,18 +21,30 @@ _FEW_UNITS = 10
 
 
 class Scorer:
-    """Scores answers to these records. Making it finds any metric that cannot run.
+    """Scores a model's answers against the references, with 95% confidence intervals.
+
+    The constructor loads what the metrics need and refuses any metric that cannot run, so create
+    the scorer before a long inference run. One scorer can score several models.
 
     Args:
-        metrics: From `METRIC_NAMES` or the registry `QA_METRICS`. By default the benchmark's own,
-            or else `accuracy`; with an LLM judge, `llm_judge` too; and for answers that come with
-            probabilities, `auroc` and `ece` too.
-        judge: Lingo-Judge's hub name or folder.
-        llm_judge: Marks the answers for `llm_judge` and `drivelm`.
+        records: The questions. Each must have at least one reference.
+        metrics: Names from `METRIC_NAMES` or from the registry `QA_METRICS`. The default is the
+            benchmark's own metrics, or else `accuracy`. To these defaults, `llm_judge` is added if
+            an LLM judge is given and no other metric uses it, and `auroc` and `ece` are added if
+            the answers come with probabilities.
+        resampling: The unit that the confidence intervals resample. By default it is the clip.
+        judge: The Hugging Face name or the folder of Lingo-Judge.
+        llm_judge: The LLM that marks the answers for the metrics `llm_judge` and `drivelm`.
 
     Examples:
-        >>> card = Scorer(read_records('test.jsonl'), ['accuracy', 'cider'])(answers)
+        >>> from hopmm.evaluation import Scorer
+        >>> from hopmm.readers import read_records
+        >>> records = read_records('test.jsonl')
+        >>> answers = [record.references[0] for record in records[:3]] + ['No idea.'] * 3
+        >>> card = Scorer(records, ['accuracy'])(answers)
         >>> value, low, high = card.metrics['accuracy']
+        >>> value
+        50.0
     """
 
     def __init__(
@@ -69,7 +81,17 @@ class Scorer:
     def __call__(
         self, answers: Sequence[str | None], probabilities: Probabilities = ()
     ) -> Scorecard:
-        """One answer for each record. None, a missing one, is wrong whatever a judge would say."""
+        """Scores one model's answers.
+
+        Args:
+            answers: The answer to each record, in order. None is a missing answer, which counts as
+                wrong whatever a judge would say.
+            probabilities: For each record, a dict with the probability of each choice, or None if
+                the question has no choices. `auroc` and `ece` need them.
+
+        Returns:
+            The scores, overall and for each tag.
+        """
         given = [text for _, text in scored_pairs(self.records, answers)]
         scored = Answers(self._scored, given, self._of_scored_rows(probabilities))
         found = {name: function(scored) for name, function in self._functions.items()}
@@ -98,7 +120,7 @@ class Scorer:
         )
 
     def _of_scored_rows(self, probabilities: Probabilities) -> Probabilities:
-        """A row that BDD-X joins from two turns has none."""
+        """Aligns the probabilities with the scored rows. A joined BDD-X row has none."""
         own = dict(zip(map(id, self.records), probabilities, strict=False))
         return [own.get(id(record)) for record in self._scored]
 

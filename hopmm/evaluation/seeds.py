@@ -18,10 +18,10 @@ def estimate_over_seeds(
     scale: float = 100,
     minus: Sequence[Measure] | None = None,
 ) -> Estimate:
-    """The mean of one measure a seed. With `minus`, which has the same seeds, the difference.
+    """Estimates the mean score over seeds, or its difference from `minus` with the same seeds.
 
-    Resampling three seeds would give far too narrow an interval, so theirs is Student's. Its reach
-    and that of the units' interval are added as squares.
+    Bootstrapping three seeds would give far too narrow an interval, so seeds use Student's t. That
+    interval's half-width and the bootstrap's over the units are added in quadrature.
     """
     from scipy.special import stdtrit
 

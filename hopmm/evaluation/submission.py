@@ -15,7 +15,7 @@ TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
 
 
 def team_for(submission: str | None, team: str | None, out: str | None) -> dict[str, Any]:
-    """What `read_team` gives, or nothing if no submission is wanted."""
+    """Reads the team's details, or returns an empty dict if no submission was requested."""
     if (submission or team) and not (submission and team and out):
         raise UserError('a submission needs all of --submission, --team and --out')
     return read_team(Path(team)) if team else {}
@@ -43,7 +43,7 @@ def read_team(path: Path) -> dict[str, Any]:
 def write_submission(
     path: Path, team: Mapping[str, Any], records: Sequence[Record], answers: Sequence[str]
 ) -> None:
-    """In ASCII, so that `json.load` reads it whatever the server's locale."""
+    """Writes the submission in ASCII, so that `json.load` reads it in any locale."""
     results = [
         {'id': record.id, 'question': record.question, 'answer': answer}
         for record, answer in zip(records, answers, strict=True)

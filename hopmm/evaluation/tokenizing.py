@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hopmm.evaluation.java import import_coco, pipe_through_java
 
-# An SGML tag left open would swallow the next texts. No tag can run through this line.
+# An unclosed SGML tag would swallow the following texts. This line ends any such tag.
 _ENDS_ANY_TAG = """"<"<'<'<"""
 _WORD = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|\S")
 _BRACKETS = dict(zip('()[]{}', ('-lrb-', '-rrb-', '-lsb-', '-rsb-', '-lcb-', '-rcb-'), strict=True))
@@ -17,7 +17,7 @@ _UNSPACED_SCRIPTS = {
 
 
 def lacks_word_spaces(text: str) -> bool:
-    """Whether it is in a script without spaces, and has not been segmented into words."""
+    """Whether the text is in a script without spaces and has not been segmented into words."""
     for letter, length in _UNSPACED_SCRIPTS.items():
         has_spaces = re.search(rf'{letter}\s+{letter}', text)  # perhaps only between clauses
         if re.search(f'{letter}{{{2 * length if has_spaces else length}}}', text):

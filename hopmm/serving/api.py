@@ -92,7 +92,7 @@ def is_the_key(given: str, api_key: str) -> bool:
 
 
 class _EventStream(StreamingResponse):
-    """Gives up what the request holds, whether the stream ends or its client leaves."""
+    """A stream that releases the request's resources when it ends or the client disconnects."""
 
     def __init__(self, chunks: AsyncIterator[dict], held: ExitStack) -> None:
         super().__init__(self._events(chunks), media_type='text/event-stream')
@@ -124,7 +124,7 @@ async def _chunks(
 
 
 async def _read_body(request: Request, max_mb: int) -> bytes:
-    # Any web page may post other types to this machine without the browser asking first.
+    # Browsers let any web page post other content types here without a CORS preflight.
     if request.headers.get('content-type', '').partition(';')[0].strip() != 'application/json':
         raise ApiError(415, 'send the header Content-Type: application/json')
 

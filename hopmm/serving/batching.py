@@ -34,7 +34,7 @@ class Batcher:
 
     @contextmanager
     def slot(self) -> Iterator[None]:
-        """Taken before a body is read, so that the slots bound the memory too."""
+        """Reserves a place in the queue before the body is read, which also bounds the memory."""
         with self._changed:
             if self.taken_slots >= self.limits.max_queue:
                 raise ApiError(429, f'{self.taken_slots} requests are ahead; retry', 'queue_full')
@@ -47,7 +47,7 @@ class Batcher:
 
     @contextmanager
     def submitted(self, question: Question) -> Iterator[Job]:
-        """Leaving it withdraws the question, or stops its answer."""
+        """Queues a question. Leaving the context withdraws it, or stops its decoding."""
         job = Job(question)
         with self._changed:
             self._waiting.append(job)
@@ -61,7 +61,7 @@ class Batcher:
                 self._waiting = [other for other in self._waiting if other is not job]
 
     def run_alone(self, work: Callable[[], _Result]) -> _Result:
-        """Runs it on the model's thread, between two batches."""
+        """Runs `work` on the model's thread, between two batches."""
         return self._thread.submit(work).result()
 
     def _start_if_idle(self) -> None:
@@ -95,7 +95,7 @@ class Batcher:
             if len(jobs) == 1:
                 jobs[0].fail(error)
                 return
-        for job in jobs:  # so that one request's fault is not the others'
+        for job in jobs:  # retry each alone, so that one bad request does not fail the others
             self._answer([job])
 
     def _run_model(self, jobs: Sequence[Job]) -> None:
@@ -108,7 +108,7 @@ class Batcher:
 
 
 class EngineBatcher(Batcher):
-    """For a `RemoteLLM`. A batch ends at the LLM's input, so no answer waits for another."""
+    """The batcher for a `RemoteLLM`. Only embedding is batched; each request decodes separately."""
 
     def _run_model(self, jobs: Sequence[Job]) -> None:
         llm, batch = self.model.llm, _batch_of([job.question for job in jobs])

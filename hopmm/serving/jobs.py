@@ -16,7 +16,7 @@ _log = logging.getLogger('uvicorn.error')
 
 
 class Job:
-    """A question on its way. The model's thread tells it the answer, and a request reads that."""
+    """One request's state. The model's thread writes the answer, and the handler reads it."""
 
     def __init__(self, question: Question) -> None:
         self.question = question
@@ -27,7 +27,7 @@ class Job:
         self.usage: dict[str, int] = {}
         self.error: ApiError | None = None
         self._log_probs: list[TokenLogProb] = []
-        self._taken = self._read = 0  # of those
+        self._taken = self._read = 0  # indices into _log_probs
         self.first_token_time = 0.0
         self._task: asyncio.Task | None = None
         self._loop = asyncio.get_running_loop()
@@ -42,17 +42,17 @@ class Job:
         self._read = len(self._log_probs)
 
     def take_log_probs(self) -> list[TokenLogProb] | None:
-        """Of the pieces that were read since the last call, if the request asks for them."""
+        """Returns the log probabilities of the pieces read since the last call, if requested."""
         new, self._taken = self._log_probs[self._taken : self._read], self._read
         return None if self.question.sample.top_logprobs is None else new
 
     def hear(self, progress: Progress) -> bool:
-        """Passes on the text that can no longer change, and says whether it wants more."""
+        """Sends on the text that can no longer change, and returns whether to keep decoding."""
         self.first_token_time = self.first_token_time or monotonic()
         wants_log_probs = self.question.sample.top_logprobs is not None
         if wants_log_probs and not (progress.latest or progress.has_ended):
             raise UserError("logprobs: this model's own `generate` tells none; leave it out")
-        # After a failed batch, the same tokens come again.
+        # A failed batch is retried, so tokens that are already recorded may arrive again.
         if progress.latest and progress.answer_tokens > len(self._log_probs):
             self._log_probs.append(progress.latest)
         text, stops = progress.text, () if self.question.sample.choices else self.question.stop
@@ -80,7 +80,7 @@ class Job:
         self._tell(self.error)
 
     def continue_with(self, work: Callable[[], Awaitable]) -> None:
-        """From any thread. The work runs on the request's event loop until the job is withdrawn."""
+        """Runs `work` on the request's event loop until the job is withdrawn. It is thread-safe."""
 
         async def run() -> None:
             try:
@@ -104,10 +104,10 @@ class Job:
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What a client may be told of it. The rest goes to the server's log."""
+    """Converts an exception to an error that is safe to show a client, and logs the details."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, EngineError):  # its address and its own words are not for clients
+    if isinstance(error, EngineError):  # the engine's URL and message are not for clients
         _log.error('%s', error)
         message = f"the LLM's engine {error.fault}; try again later"
         return ApiError(503, message, 'engine_unavailable')

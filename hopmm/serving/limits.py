@@ -10,7 +10,17 @@ def _limit(default: int, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
-    """What the server takes on. Each is a flag of `hopmm serve`."""
+    """The server's limits. Each is also a flag of `hopmm serve`.
+
+    Args:
+        max_body_mb: The size of a request's body or of an upload, in MB.
+        max_megapixels: The total size of a request's images, in megapixels.
+        max_frames: The number of images in a request, including the frames sampled from its videos.
+        max_tokens: The length of an answer, in tokens.
+        max_batch: The number of requests that run in one batch.
+        max_queue: The number of requests that wait or run. Further requests get the status 429.
+        max_video_frames: The total number of frames in an uploaded video, before sampling.
+    """
 
     max_body_mb: int = _limit(32, "a request's or an upload's size")
     max_megapixels: int = _limit(64, "of all a request's images together")

@@ -21,7 +21,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 @dataclass
 class Visit:
     job: Job | None = None
-    """Once the request has been read."""
+    """Set once the request has been parsed."""
 
 
 class Metrics:
@@ -43,12 +43,12 @@ class Metrics:
         in_progress.set_function(lambda: batcher.taken_slots)
 
     def as_text(self) -> tuple[bytes, str]:
-        """With its content type."""
+        """Returns the metrics in Prometheus's text format, and their content type."""
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
 
     @contextmanager
     def counting(self) -> Iterator[Visit]:
-        """Around a request. One that fails in mid-stream counts by its error, and not as 200."""
+        """Records one request. A failure in mid-stream counts under its error, not as 200."""
         visit, start, status = Visit(), monotonic(), 500
         try:
             yield visit

@@ -1,4 +1,4 @@
-"""OpenAI's forms: what a request may hold, and how answers and errors are written."""
+"""OpenAI's chat schemas: what a request may hold, and how answers and errors are written."""
 
 import secrets
 import time
@@ -13,7 +13,7 @@ from hopmm.limits import MAX_CHARACTERS, MAX_CHOICES
 from hopmm.structures import Sampling, TokenLogProb
 
 MAX_JSON_VALUES = 250_000
-"""Of a body. Parsing holds the GIL, so millions of values would stall every other request."""
+"""The limit for one body. Parsing holds the GIL, so millions of values would stall all requests."""
 
 _LogProbs = Sequence[TokenLogProb] | None
 _EMPTY: tuple[object, ...] = (None, '', [], {})
@@ -49,7 +49,7 @@ class _Form(BaseModel, extra='forbid'):
     harmless: ClassVar[tuple[str, ...]] = ()
     """Fields that are ignored, whatever they hold."""
     neutral: ClassVar[dict[str, tuple]] = {}
-    """The values with which a field asks for nothing. By default, the empty ones."""
+    """For each unsupported field, the values that have no effect. By default, the empty values."""
 
     @model_validator(mode='before')
     @classmethod
@@ -114,7 +114,7 @@ class StreamOptions(BaseModel):
 
 
 class StructuredOutputs(_Form):
-    """As vLLM spells it. Of its kinds, only this one."""
+    """vLLM's `structured_outputs`, of which only `choice` is supported."""
 
     choice: list[str] | None = Field(None, min_length=2, max_length=MAX_CHOICES, fail_fast=True)
 
@@ -158,10 +158,10 @@ class ChatRequest(_Form):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     structured_outputs: StructuredOutputs | None = None
     fields: dict[str, Any] | None = None
-    """hopmm's own: what a table's other columns would hold."""
+    """An extension of hopmm's: the values that a table's other columns would hold."""
     cameras: list[Annotated[str, Field(max_length=200)]] | None = None
     times: list[Annotated[float, Field(strict=True, allow_inf_nan=False)]] | None = None
-    """hopmm's own too: one for each image or video."""
+    """`cameras` and `times` are extensions too, with one entry for each image or video."""
 
     # Refused, since an answer without them would not be what was asked for.
     n: Literal[1] | None = None
@@ -171,7 +171,7 @@ class ChatRequest(_Form):
     functions: _Unsupported = None
 
     def sampling(self) -> Sampling | None:
-        """None for greedy decoding. The seed is always set, so that a retry draws the same."""
+        """Returns the sampling, or None for greedy decoding. A seed is always set, for retries."""
         temperature = self.temperature
         if temperature is None:
             temperature = 0 if self.top_p is None else 1

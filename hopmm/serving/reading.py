@@ -19,7 +19,7 @@ from hopmm.serving.uploads import UploadedClip, check_count, read_image, reading
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.prompt import Prompt
 
-_CHOICE_CHARACTERS = 4000  # they run in one pass, under a mask that grows with their square
+_CHOICE_CHARACTERS = 4000  # choices run in one forward pass, whose attention mask is quadratic
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Question:
 
 
 class RequestReader:
-    """Never runs the model once it is made, so it need not wait for a batch to end."""
+    """Turns requests into samples. Only `__init__` runs the model, so `read` never queues."""
 
     def __init__(self, model: HoP, limits: Limits) -> None:
         self.llm, self.video, self.limits = model.llm, model.video, limits
         self.prepare = model.preparer()
         self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
         self.least_frame_tokens = 1
-        with suppress(UserError):  # of a hint that needs its fields
+        with suppress(UserError):  # raised by a hint that needs its fields
             visual = model.embed_frames([Sample('?', [Frame.blank()], fields=model.example_fields)])
             grid = (visual.grids or [(1, 1)])[0]
             self.least_frame_tokens = 1 if model.reducer or visual.details else grid[0] * grid[1]
@@ -86,7 +86,7 @@ class RequestReader:
         check_count(frames, self.limits)
 
     def decode(self, files: Sequence[bytes], names: Sequence[str] = ()) -> list[Frame]:
-        """An error names an image by its number, unless it has a name."""
+        """Decodes uploaded images. An error gives the image's name, or else its number."""
         frames: list[Frame] = []
         for index, content in enumerate(files):
             with reading_upload('image', names[index] if names else index + 1):
@@ -95,7 +95,10 @@ class RequestReader:
         return frames
 
     def _check_length(self, outline: Sample, prompt: Prompt, new_tokens: int) -> None:
-        """Exact where all frames take as many tokens. Elsewhere the model's own check follows."""
+        """Checks the context length with a lower bound on each frame's tokens.
+
+        The check is exact if all frames have the same token count. The model checks again later.
+        """
         lengths = [self.least_frame_tokens] * len(outline.frames)
         try:
             self.llm.check_length(outline, prompt.with_frames(lengths), new_tokens)
@@ -104,7 +107,7 @@ class RequestReader:
 
 
 def _check_fields(fields: dict | None) -> None:
-    """A hint may put them into words. They are measured piece by piece, to stop at the limit."""
+    """Limits the size of `fields`, which a hint may put in the prompt. It stops at the limit."""
     pieces = json.JSONEncoder(ensure_ascii=False).iterencode(fields)
     if any(length > MAX_CHARACTERS for length in accumulate(map(len, pieces))):
         message = f'"fields" is too long, and the limit is {MAX_CHARACTERS} characters'

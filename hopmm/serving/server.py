@@ -24,7 +24,30 @@ def create_app(
     ui: bool = False,
     limits: Limits | None = None,
 ) -> FastAPI:
-    """For any ASGI server. Nothing else may use the inferencer from then on."""
+    """Builds the app that serves a model through OpenAI's chat API, for any ASGI server.
+
+    Args:
+        inferencer: The model to serve. The app takes it over, so do not call it afterwards.
+        name: The model's name in the API.
+        api_key: The key that clients must send as a bearer token. By default none is needed.
+        ui: Whether to add the web page at `/ui/`. It needs the extra `ui`.
+        limits: The limits on requests, batches and the queue. By default they are `Limits()`.
+
+    Returns:
+        A FastAPI app with the routes `/v1/chat/completions`, `/v1/models`, `/health` and
+            `/metrics`.
+
+    Examples:
+        >>> from fastapi.testclient import TestClient
+        >>> from hopmm.apis.inferencer import HoPInferencer
+        >>> from hopmm.serving.server import create_app
+        >>> app = create_app(HoPInferencer('work_dirs/hop'), name='hop')
+        >>> request = {'messages': [{'role': 'user', 'content': 'What does a red light mean?'}]}
+        >>> with TestClient(app) as client:
+        ...     reply = client.post('/v1/chat/completions', json=request).json()
+        >>> reply['model'], reply['choices'][0]['message']['role']
+        ('hop', 'assistant')
+    """
     limits = limits or Limits()
     with torch.no_grad():
         reader = RequestReader(inferencer.model, limits)
@@ -54,7 +77,34 @@ def serve(
     engine_url: str | None = None,
     engine_timeout: float | None = None,
 ) -> None:
-    """Runs until it is interrupted. A port of 0 takes a free one."""
+    """Loads a model and serves it until the process is interrupted, as `hopmm serve` does.
+
+    Args:
+        model: A model name, a config file, a checkpoint, a work folder or an export, as for
+            `HoPInferencer`.
+        weights: A checkpoint to load, if `model` is a config.
+        device: The device to run on. By default it is a GPU, if there is one.
+        host: The address to listen on. The default accepts connections from this machine only.
+        port: The port to listen on. With 0, a free port is chosen.
+        name: The model's name in the API. By default it is the last part of `model`.
+        api_key: The key that clients must send as a bearer token. By default none is needed.
+            Unlike the command, this function does not read `$HOPMM_API_KEY`.
+        ui: Whether to add the web page at `/ui/`. It needs the extra `ui`.
+        limits: The limits on requests, batches and the queue. By default they are `Limits()`.
+        cache_gb: The size of the frames' feature cache, in GB. By default it is the config's, or 4.
+        compile: Whether to use `torch.compile`. By default the config decides.
+        processor: Options for a base model's image processor, which replace `model.processor`.
+        engine_url: The URL of a vLLM server that runs this export's LLM, which is then not loaded.
+        engine_timeout: How many seconds to wait for each token from that server. By default 60.
+
+    Examples:
+        ```python
+        from hopmm.serving.limits import Limits
+        from hopmm.serving.server import serve
+
+        serve('work_dirs/hop', port=8000, ui=True, limits=Limits(max_batch=16))
+        ```
+    """
     if api_key == '':
         raise UserError('the API key is empty, which would let anyone in; set one, or unset it')
     if ui:
@@ -83,7 +133,7 @@ def serve(
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port shows at once."""
+    """Opens the socket. It is called before the model loads, so that a port in use fails early."""
     listener = socket.socket(
         socket.AF_INET6 if ':' in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )

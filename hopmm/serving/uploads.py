@@ -28,7 +28,7 @@ class _Upload:
     kind: str
     """`image` or `video`."""
     number: int
-    """Among those of its kind, from 1."""
+    """The upload's position among those of its kind, from 1."""
     url: str
 
     @cached_property
@@ -44,10 +44,10 @@ class _Upload:
 
 
 class UploadedClip:
-    """All of a conversation's images and videos, in order. A video gives the model's own sample.
+    """All the images and videos of a conversation, in order, as one clip.
 
-    Args:
-        times, cameras: One for each image or video, or none.
+    Videos are sampled with the model's own `sampling`. `times` and `cameras` are either empty or
+    have one entry for each image or video.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class UploadedClip:
         check_count(sum(self._counts), limits)
 
     def outline(self) -> list[Frame]:
-        """Blanks in place of the frames, to measure the prompt before anything is decoded."""
+        """Returns blank placeholder frames, so that the prompt can be measured before decoding."""
         return self._labelled(
             [replace(UnreadFrame.blank(), time=0.0 if upload.kind == 'video' else None)] * count
             for upload, count in zip(self._uploads, self._counts, strict=True)
