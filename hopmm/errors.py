@@ -2,11 +2,11 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A fault that the user can mend. The message is one line: where, what, and the remedy."""
+    """An error that the user can fix. The message is one line that says where, what and how."""
 
 
 class EngineError(UserError):
-    """The engine that runs the LLM fails, whatever the question. `fault` names no address."""
+    """A failure of the remote LLM engine, not caused by the question. `fault` omits the URL."""
 
     def __init__(self, url: str, fault: str, detail: str = '') -> None:
         super().__init__(url, fault, ' '.join(detail.split())[:500])
@@ -18,15 +18,15 @@ class EngineError(UserError):
 
 
 class HopmmWarning(UserWarning):
-    """Something that may be meant, but that the user should know of."""
+    """A warning about something that may be intended, but that the user should know of."""
 
 
 class Terminated(Exception):
-    """A run that was asked to stop has saved, and ends unfinished."""
+    """Raised when a run that was asked to stop has saved its state and ends unfinished."""
 
 
 class Interrupted(Terminated, KeyboardInterrupt):
-    """The same, after Ctrl-C."""
+    """A `Terminated` that was caused by Ctrl-C."""
 
 
 def first_line(error: BaseException) -> str:
@@ -35,7 +35,7 @@ def first_line(error: BaseException) -> str:
 
 
 def some_of(names: Iterable[str], limit: int = 3) -> str:
-    """`a, b, c and 5 more`"""
+    """Lists the first few names in sorted order, as in `a, b, c and 5 more`."""
     ordered = sorted(names)
     rest = f' and {len(ordered) - limit} more' if len(ordered) > limit else ''
     return ', '.join(ordered[:limit]) + rest

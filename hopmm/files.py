@@ -1,4 +1,4 @@
-"""Writes that leave either the old content or the new, never a part."""
+"""Atomic writes, which leave either the old content or the new, and never a partial file."""
 
 import errno
 import os
@@ -15,7 +15,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
-    """Yields a path to write a file or a folder at, which then takes the place of `target`."""
+    """Yields a temporary path for a file or a folder, which replaces `target` on success."""
     draft = target.with_name(f'.{target.name}.partial')
     replaced = target.with_name(f'.{target.name}.replaced')
     with locked(draft.with_name(f'{draft.name}.lock'), target):
@@ -36,7 +36,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def reporting_a_full_disk(place: str | os.PathLike) -> Iterator[None]:
-    """For what other packages write. `place` is named if their error names no file."""
+    """Turns another package's full-disk error into a `UserError` that names its file or `place`."""
     try:
         yield
     except UserError:
@@ -75,7 +75,7 @@ def _is_full_disk(error: BaseException) -> bool:
 
 
 def _flush(path: Path) -> None:
-    """A folder's files also become as readable as it is: safetensors makes its own private."""
+    """Syncs files to disk. A folder's files get its permissions, as safetensors' are private."""
     for file in filter(Path.is_file, [path, *path.rglob('*')]):
         if path.is_dir():
             with suppress(OSError):  # some network disks have no modes

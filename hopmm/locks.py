@@ -18,12 +18,12 @@ from hopmm.errors import HopmmWarning, UserError
 if sys.platform != 'win32':
     import fcntl
 
-# Time for a holder that has just started to write its id, and for a killed one's workers to end.
+# How long to wait for a new holder to write its id, or for a killed holder's workers to exit.
 _GRACE_SECONDS = 1.0
 
 
 def locked_output(target: Path) -> AbstractContextManager[None]:
-    """For a file or a folder that is replaced as a whole, so the lock lies beside it."""
+    """Locks a file or a folder that is replaced as a whole, with a lock file beside it."""
     real = target.resolve()
     return locked(real.with_name(f'.{real.name}.lock'), target)
 
@@ -77,7 +77,7 @@ def _acquire(lock: Path, target: Path) -> FileIO:
 
 
 def _is_still_at(path: Path, file: FileIO) -> bool:
-    """The last holder deletes the file, perhaps after this process has opened it."""
+    """Whether `path` is still this open file. The previous holder may have just deleted it."""
     try:
         return os.path.samestat(path.stat(), os.fstat(file.fileno()))
     except FileNotFoundError:

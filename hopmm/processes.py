@@ -15,7 +15,7 @@ PARENT_PID = 'HOPMM_PARENT_PID'
 
 _ECHO_SECONDS = 0.02
 
-# Or a forked loader worker would report its copy of a Ctrl-C, and one would count as two.
+# Otherwise a forked dataloader worker would also report each Ctrl-C, and one would count as two.
 if sys.platform != 'win32':
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
@@ -30,7 +30,10 @@ def tied_to_this_process() -> dict[str, str]:
 
 
 def end_with_parent() -> None:
-    """If a study, a launcher or torchrun started this process: they cannot pass on `kill -9`."""
+    """Exits when the study, launcher or torchrun that started this process dies.
+
+    They cannot forward `kill -9`, so a thread watches them.
+    """
     launcher = os.getppid() if 'TORCHELASTIC_RUN_ID' in os.environ else 0
     parent = int(os.environ.pop(PARENT_PID, launcher))
     is_child = parent == os.getppid()  # else a wrapper stands between, or the parent has just died
@@ -45,13 +48,13 @@ def end_with_parent() -> None:
 
 
 class CtrlCCounter:
-    """Two signals at once count as one, since wrappers such as `timeout` deliver it twice."""
+    """Detects a second Ctrl-C. Two signals at once count as one, as `timeout` delivers it twice."""
 
     def __init__(self) -> None:
         self._first_at: float | None = None
 
     def is_second(self) -> bool:
-        """Call it at each SIGINT."""
+        """Records a SIGINT, and returns whether it is a separate press after the first."""
         now = time.monotonic()
         self._first_at = self._first_at or now
         return now - self._first_at > _ECHO_SECONDS
@@ -59,7 +62,10 @@ class CtrlCCounter:
 
 @contextmanager
 def exiting_at_second_ctrl_c() -> Iterator[None]:
-    """From a thread, since Python's handlers wait for a backward pass or a collective to return."""
+    """Exits immediately at a second Ctrl-C.
+
+    A thread does this, as Python's signal handlers wait for a backward pass or a collective to end.
+    """
     if not can_handle_signals():
         yield
         return
@@ -84,7 +90,7 @@ def exiting_at_second_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def noting_stops() -> Iterator[list[int]]:
-    """Lists the signals that ask this process to stop, so that it can let its children save."""
+    """Collects stop signals in a list instead of exiting, so that child processes can save."""
     stops: list[int] = []
 
     def note(number: int, _: Any) -> None:

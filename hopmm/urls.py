@@ -4,7 +4,7 @@ from hopmm.errors import UserError
 
 
 def checked_url(url: str, owner: str, key_variable: str) -> str:
-    """A server's address is shown in logs and saved configs, so it must hold no secret."""
+    """Validates a server's URL. It appears in logs and saved configs, so it must hold no secret."""
     try:
         parts = urlsplit(url := str(url))
         is_valid = parts.scheme in ('http', 'https') and parts.hostname and parts.port != 0

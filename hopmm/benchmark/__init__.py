@@ -1,1 +1,1 @@
-"""hopmm beside a peer, in one run. `tools/analysis_tools/benchmark.py` calls it."""
+"""Benchmarks of hopmm against other libraries. `tools/analysis_tools/benchmark.py` runs them."""

@@ -1,4 +1,4 @@
-"""Contests in answering. The contestants take turns, so that a drifting machine slows all alike."""
+"""Inference benchmarks. The contestants take turns, so that machine drift affects all alike."""
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from hopmm.runtime.compiling import compile_options
 from hopmm.structures import Sample
 
 _Contestant = tuple[Callable[[Sequence[Sample], Timings], object], Stages, torch.nn.Module]
-"""`decoding` is all that follows the first token's logits, with each side's own loop."""
+"""(answer function, stages, model). The stage `decoding` is all after the first token's logits."""
 _PAPER = {
     'LLaVA-1.5, Vicuna-7B (the paper: 631 ms)': 'llava-1.5-7b_lingoqa',
     'HoP, Vicuna-7B (956)': 'hop_llava-1.5-7b_lingoqa',
@@ -42,7 +42,7 @@ def against_transformers(setting: Setting, reducer: str | None = None) -> dict[s
 
 
 def against_unquantized(setting: Setting) -> dict[str, Timings]:
-    """Rounded without AWQ's search, which changes the weights and not the speed."""
+    """Compares with 4-bit weights. AWQ's search is skipped, as it does not affect the speed."""
     whole, small = setting.build(), setting.build()
     quantize_layers(small.llm, 64, None)
     models = {setting.precision: whole, '4-bit': small}
@@ -50,7 +50,7 @@ def against_unquantized(setting: Setting) -> dict[str, Timings]:
 
 
 def the_papers_table(setting: Setting) -> dict[str, Timings]:
-    """One LLM at a time, with one question, no cache and no reducer."""
+    """Times the paper's models one LLM at a time, with one question, no cache and no reducer."""
     results: dict[str, Timings] = {}
     last: Any = None
     for label, name in _PAPER.items():
@@ -105,7 +105,7 @@ def _hopmm(setting: Setting, model: Any) -> _Contestant:
 
 
 def _without_llm(stages: Stages) -> Stages:
-    """A timer around each of its steps would break a compiled graph, and make a GPU wait."""
+    """Drops the LLM's timer, which would break a compiled graph and sync the GPU at each step."""
     return {name: methods for name, methods in stages.items() if name != 'llm'}
 
 

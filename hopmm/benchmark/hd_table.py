@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 
 WIDTH, HEIGHT = 1920, 1080
-QUESTION, ANSWER = 'Is it safe to go?', 'No, wait at the line.'  # a random LLM spells in bytes
+QUESTION, ANSWER = 'Is it safe to go?', 'No, wait at the line.'  # a random LLM has byte tokens
 
 
 def write_hd_table(folder: Path, steps: int, samples: int, frames: int) -> Path:
-    """Each step's `samples` show the same files at other times, and so miss the feature cache."""
-    # Smooth noise takes a photograph's room as a JPEG; flat toy scenes would decode too fast.
+    """Writes the table. Each step reuses the files with new times, to miss the feature cache."""
+    # Smooth noise makes a JPEG as large as a photograph; flat toy scenes would decode too fast.
     noise = np.random.default_rng(0).integers(0, 256, (HEIGHT // 8, WIDTH // 8, 3), np.uint8)
     pixels = np.asarray(Image.fromarray(noise).resize((WIDTH, HEIGHT)))
     names = [f'{number}.jpg' for number in range(samples * frames)]

@@ -33,7 +33,7 @@ CUTTINGS = {'hopmm label': Windows(4, 4), 'hopmm label --window 5 --stride 2': W
 def write_noise_video(
     path: Path, seconds: int, size: tuple[int, int], rate: int, seed: int = 0
 ) -> Path:
-    """H.264 of smooth noise that drifts. No two frames are alike, so no cache can flatter."""
+    """Writes H.264 video of drifting smooth noise. No two frames are equal, so no cache is hit."""
     av = import_extra('av', 'video', 'writing a video')
     rng, (width, height) = np.random.default_rng(seed), size
     noise = rng.integers(0, 256, (height // 20, width // 20, 3), np.uint8)

@@ -18,7 +18,7 @@ from hopmm.structures import Sample
 
 
 class Peer:
-    """Built like hopmm's model `like`, whose prompts it gets, so that both have as many tokens."""
+    """The transformers counterpart of the model `like`. It has the same prompts and lengths."""
 
     def __init__(self, setting: Setting, like: Any, dtype: torch.dtype) -> None:
         self.setting = setting
@@ -83,7 +83,7 @@ class Peer:
         return {**inputs, 'pixel_values': inputs['pixel_values'].to(self.setting.dtype)}
 
     def _build_llava(self, like: Any, dtype: torch.dtype) -> None:
-        """Random. It shares hopmm's LLM weights where they have its dtype, so that 7B fits once."""
+        """Builds a random LLaVA. To save memory, it shares hopmm's LLM weights of that dtype."""
         lm, view = like.llm.lm.model, like.encoder.view
         self.image_id, self.frame_tokens = (
             lm.config.vocab_size - 1,

@@ -28,7 +28,7 @@ _LARGE = 2**20
 
 @dataclass(frozen=True)
 class Setting:
-    """`rounds` follow one that warms up. Each has a clip that has not been seen."""
+    """The settings of a benchmark. `rounds` follow one warm-up round, and each has a new clip."""
 
     cfg: Config
     device: torch.device
@@ -49,7 +49,10 @@ class Setting:
         return (self.cfg.get('train_dataloader') or {}).get('num_workers', 0)
 
     def model_cfg(self, **changes: Any) -> dict[str, Any]:
-        """A random LLM spells in bytes, so a short template gives it a real prompt's length."""
+        """Returns the model's config.
+
+        A random LLM has byte tokens, so it gets a short template to keep prompt lengths realistic.
+        """
         cfg = {**self.cfg.to_dict()['model'], **changes}
         if cfg.get('base'):
             raise UserError('there is no peer for a `base`; see benchmark_base.py')
@@ -70,7 +73,7 @@ class Setting:
         return [Sample(question[:length], frames, [answer[:length]]) for question in asked]
 
     def build(self, llm_of: Any = None, **changes: Any) -> Any:
-        """For answering. With `llm_of`, it takes that model's LLM, which saves the memory."""
+        """Builds an inference model. With `llm_of`, it shares that model's LLM to save memory."""
         with without_parameters(above=_LARGE) if self.random else nullcontext():
             model = build(MODELS, self.model_cfg(**changes), 'model')
         if llm_of is not None:
@@ -94,7 +97,7 @@ def stages_of(model: Any) -> Stages:
 
 
 def fill_randomly(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
-    """Its weights on the meta device, from one pool of noise. Drawing 7B numbers takes minutes."""
+    """Fills the meta-device weights from one pool of noise, as drawing 7B numbers takes minutes."""
     pool, filled = 0.02 * torch.randn(_LARGE + 7), dict[Any, nn.Parameter]()
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
         if weight.is_meta:

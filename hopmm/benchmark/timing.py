@@ -18,19 +18,19 @@ from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.evaluation.tables import as_columns
 
 Stages = Mapping[str, list[tuple[Any, str]]]
-"""For a stage's name, the (object, method) pairs whose time it is. `llm` is split in two."""
+"""Maps each stage to the (object, method) pairs to time. `llm` becomes prefill and decoding."""
 
 
 @dataclass
 class Timings:
-    """Of one contestant. Its first round warms up, and is left out."""
+    """One contestant's measurements. The first round is a warm-up, and is left out."""
 
     device: torch.device
     questions: int = 0
     rounds: list[float] = field(default_factory=list)
     stages: list[dict[str, float]] = field(default_factory=list)
     weights: int = 0
-    """Bytes, if the process is shared. Its peak is then these, and the first round's rise."""
+    """The weights' bytes, if models share the process. The peak adds round one's growth."""
     peak_bytes: int = 0
     _held: int = 0
     _start: float = 0.0
@@ -59,7 +59,7 @@ class Timings:
             self.peak_bytes = self.weights + _peak(self.device) - self._held
 
     def lap(self, stage: str) -> None:
-        """Gives the stage all the time since the last one ended."""
+        """Adds the time since the previous stage ended to this stage."""
         since, self._last_stage_end = self._last_stage_end, now(self.device)
         self.stages[-1][stage] += self._last_stage_end - since
 
@@ -75,12 +75,12 @@ class Timings:
 
     def _timed(self, name: str, run: Callable, *args: Any, **kwargs: Any) -> Any:
         if name == 'llm':
-            # A decoding step has one token for each question; a prompt's rest has more.
+            # A decoding step has one token for each question; a prompt's suffix has more.
             is_step = kwargs['inputs_embeds'].shape[:2].numel() <= self.questions
             name = 'decoding' if is_step else 'prefill'
         if not self.stages:
             return run(*args, **kwargs)
-        # Not added afterwards: with recomputation a backward pass calls itself, and counts once.
+        # Read first, so that the nested backward calls of activation checkpointing count once.
         before, start = self.stages[-1][name], now(self.device)
         result = run(*args, **kwargs)
         self._last_stage_end = now(self.device)
@@ -106,7 +106,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def report(results: Mapping[str, Timings]) -> str:
-    """The first is the peer. A ratio above 1 is faster than it."""
+    """Formats the results as a table. The first is the baseline, and a ratio above 1 is faster."""
     peer = next(iter(results.values()))
     rows = [['', 'Median (s)', 'Least to most', 'Speed', 'Peak (GB)', 'Stages (s)']]
     for name, each in results.items():
@@ -127,7 +127,7 @@ def report(results: Mapping[str, Timings]) -> str:
 
 
 def peak_host_bytes(process: int | str) -> int:
-    """Of a process by its id, on Linux."""
+    """Returns a process's peak resident memory, on Linux."""
     status = Path(f'/proc/{process}/status').read_text()
     return 1024 * int(re.findall(r'VmHWM:\s*(\d+)', status)[0])
 
@@ -140,7 +140,7 @@ def _reset_peak(device: torch.device) -> None:
 
 
 def _peak(device: torch.device) -> int:
-    """On a CPU, Linux alone tells."""
+    """Returns the peak memory in bytes. For a CPU it is known only on Linux, and is otherwise 0."""
     if device.type == 'cuda':
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError):

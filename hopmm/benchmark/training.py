@@ -1,4 +1,4 @@
-"""Contests in training. A round is one step on a new clip's questions, read from files."""
+"""Training benchmarks. A round is one step on a new clip's questions, read from files."""
 
 import gc
 import json
@@ -33,7 +33,7 @@ _SMALL = 2**18  # such weights are initialised as usual: norms, and those that m
 
 
 def against_a_trainer(setting: Setting, name: str) -> dict[str, Timings]:
-    """Both train the same parts with fused AdamW. hopmm's pass is the clip, whatever the batch."""
+    """Trains the same parts in both, with fused AdamW. hopmm's micro-batch is the whole clip."""
     if any(setting.cfg.model.llm.get(key) for key in ('freeze', 'lora', 'quantize')):
         raise UserError('the peers train the whole LLM; name a config that does, or --peer none')
     with TemporaryDirectory() as folder:
@@ -175,13 +175,13 @@ def _train_transformers(setting: Setting, table: Path, peer: Peer, recomputes: b
 
 def _training_stages(setting: Setting, peer: Peer) -> Stages:
     stages = {**peer.stages, 'backward': [(torch.autograd, 'backward')]}
-    if setting.loader_workers:  # which cannot report their time, nor wait for a GPU
+    if setting.loader_workers:  # workers cannot report their time or synchronise with a GPU
         del stages['images']
     return stages
 
 
 def _train_xtuner(setting: Setting, table: Path, peer: Peer, recomputes: bool) -> Timings:
-    """Its `LLaVAModel`, with the step that mmengine makes for it: autocast, clipping and AdamW."""
+    """Trains xtuner's `LLaVAModel` with mmengine's usual step: autocast, clipping and AdamW."""
     llava = import_extra('xtuner.model', 'xtuner', 'this peer').LLaVAModel
     model = llava(
         peer.llm, peer.tower, freeze_visual_encoder=True, use_activation_checkpointing=recomputes

@@ -22,7 +22,7 @@ class BatchResult(NamedTuple):
     answers: list[WindowAnswer]
     problems: list[Problem]
     windows: int
-    """How many are over with, answered or not."""
+    """The number of windows that are finished, whether answered or skipped."""
 
 
 class WindowCache:
@@ -42,7 +42,7 @@ class WindowCache:
         self._entries.clear()
 
     def end_batch(self, batch: Batch) -> None:
-        """Several tasks are under way at once, one for each worker."""
+        """Evicts features that no task still needs. Each dataloader worker has its own task."""
         latest = {**self._waiting, batch.task: batch.waiting}
         self._waiting = {task: frames for task, frames in latest.items() if frames}
         waiting = set[Hashable]().union(*self._waiting.values())
@@ -59,7 +59,7 @@ class Labeller:
         attach_cache(model.requires_grad_(False), self._cache)  # only frozen features are kept
 
     def __call__(self, batch: Batch) -> BatchResult:
-        """A recording that the model refuses is a problem, and its later windows are left out."""
+        """Answers a batch. If the model refuses a recording, its remaining windows are skipped."""
         problems = list(batch.problems)
         answers = self._answer_or_give_up(batch.windows, batch, problems)
         self._cache.end_batch(batch)
@@ -97,7 +97,7 @@ class Labeller:
 
 
 def from_all_processes(results: Iterable[BatchResult]) -> Iterator[list[BatchResult]]:
-    """Every few seconds, those that are new. The processes so need no shared disk for them."""
+    """Gathers all ranks' new results every few seconds, so that they need no shared disk."""
     results = iter(results)
     while True:
         own, deadline = [], monotonic() + _EXCHANGE_SECONDS * is_distributed()

@@ -1,4 +1,4 @@
-"""One run of `hopmm label`. The first process plans and writes, and all of them answer."""
+"""One run of `hopmm label`. Rank 0 plans and writes the output, and all ranks answer."""
 
 import sys
 from collections import Counter
@@ -34,7 +34,7 @@ class Summary(NamedTuple):
     cut_answers: int
     """The rows whose free answer was cut at `max_new_tokens`."""
     problems: list[Problem]
-    """The files, or a table's rows, that were passed over in whole or in part."""
+    """The files or table rows that were skipped, wholly or in part."""
 
     def __str__(self) -> str:
         lines = [f'{self.out}: {self.rows} rows, {self.new_rows} of them new']
@@ -58,7 +58,7 @@ class Settings:
 
 
 class Job:
-    """From `open_job`. Only the first process has the journal."""
+    """A labelling run, as `open_job` creates it. Only rank 0 has the journal."""
 
     _journal: Journal
 
@@ -68,7 +68,7 @@ class Job:
         self._new_rows = 0
 
     def run(self, model: Any, name: str, fingerprint: str, max_new_tokens: int) -> Summary:
-        """`name` and `fingerprint` are the model's."""
+        """Answers the rest and writes the output. `name` and `fingerprint` identify the model."""
         settings, (rank, processes) = self.settings, get_dist_info()
         tasks = on_main_process(self._plan, model, fingerprint, max_new_tokens)
         labeller = Labeller(model, settings.batch_size, max_new_tokens)
@@ -128,7 +128,7 @@ class Job:
 
 @contextmanager
 def open_job(inputs: Inputs, settings: Settings) -> Iterator[Job]:
-    """Takes the output for this job, or refuses, before a model has to load."""
+    """Locks and checks the output file, so that a conflict shows before the model is loaded."""
     job = Job(inputs, settings)
     with ExitStack() as held:
         on_main_process(job._open, held)
@@ -136,7 +136,7 @@ def open_job(inputs: Inputs, settings: Settings) -> Iterator[Job]:
 
 
 def _progress_bar(windows: int) -> tqdm:
-    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every state
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every update
     is_shown = windows and is_main_process()
     options: dict[str, Any] = dict(mininterval=pause, smoothing=0.02, disable=not is_shown)
     return tqdm(desc='Labelling', total=windows, unit='window', **options)

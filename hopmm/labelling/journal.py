@@ -15,7 +15,7 @@ from hopmm.structures import Prediction
 FORMAT_VERSION = 1
 
 # A query is one question about one recording. It is `written` if the last output had it, and
-# `listed` if the next is to. The others keep their answers in case they are asked again.
+# `listed` if the next output will. Other queries keep their answers in case they are asked again.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT);
@@ -37,13 +37,13 @@ class Query(NamedTuple):
     id: int
     question: Question
     answered: int
-    """How many of its windows are. They are answered in order."""
+    """The number of windows that have been answered. Windows are answered in order."""
 
 
 class WindowAnswer(NamedTuple):
     query: int
     number: int
-    """The window's, from 0."""
+    """The index of the window, from 0."""
     start: float | None
     end: float | None
     prediction: Prediction
@@ -62,7 +62,7 @@ class Label(NamedTuple):
 
 
 class Journal:
-    """Changes last once they are committed."""
+    """The database of a labelling job. Changes are saved only by `commit`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._run, self._run_many = database.execute, database.executemany
@@ -88,7 +88,10 @@ class Journal:
             self._run(f'DELETE FROM {table}')
 
     def list_as_written(self, has_output: bool) -> None:
-        """Begins a run. What a stopped run had added is left out, unless it is asked again."""
+        """Resets the listed queries to those in the last output, at the start of a run.
+
+        Queries that an interrupted run added are left out, unless they are asked again.
+        """
         self._run(
             'UPDATE queries SET listed = written AND ?, written = written AND ?', [has_output] * 2
         )
@@ -101,7 +104,10 @@ class Journal:
         self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(others))
 
     def enter(self, recording: Recording, version: str, place: int) -> float | None:
-        """Forgets the answers about any other version. Returns its video's length, if known."""
+        """Registers a recording, and returns its video's length if that is known.
+
+        Answers about any other version of the recording are deleted.
+        """
         name, columns = recording.name, json.dumps(recording.columns, default=str)
         known = self._run('SELECT version, seconds FROM recordings WHERE name = ?', [name])
         earlier, seconds = known.fetchone() or (None, None)
@@ -116,7 +122,7 @@ class Journal:
         self._run('UPDATE recordings SET seconds = ? WHERE name = ?', [seconds, name])
 
     def ask(self, name: str, question: Question, max_new_tokens: int) -> None:
-        """Lists it, in place of the same question with other choices or another length."""
+        """Lists a question for the output, replacing it if its choices or length limit changed."""
         length = 0 if question.choices else max_new_tokens
         key = dict(name=name, text=question.text, choices=json.dumps(question.choices), n=length)
         same_text = 'recording = :name AND question = :text'
@@ -142,12 +148,12 @@ class Journal:
         self._run_many('INSERT INTO answers VALUES (?, ?, ?, ?, ?)', rows)
 
     def listed_choices(self) -> list[Sequence[str]]:
-        """Each different list once. A free question has an empty one."""
+        """Returns each distinct list of choices. An open question has an empty list."""
         found = self._run('SELECT choices FROM queries WHERE listed GROUP BY 1 ORDER BY min(id)')
         return [json.loads(choices) for (choices,) in found]
 
     def listed_columns(self) -> Iterator[Mapping[str, Any]]:
-        """Each recording's own."""
+        """Yields the input table's columns for each listed recording."""
         found = self._run(
             'SELECT columns FROM recordings WHERE name IN '
             '(SELECT recording FROM queries WHERE listed) ORDER BY place'
@@ -162,7 +168,7 @@ class Journal:
         return [count for (count,) in found]
 
     def labels(self) -> Iterator[Label]:
-        """By a table's rows or the files' names, then by time, then as the questions came."""
+        """Yields the output rows, sorted by table row or file name, then by time and question."""
         found = self._run(
             'SELECT name, file, columns, question, start, stop, prediction FROM recordings '
             'JOIN queries ON recording = name JOIN answers ON query = id WHERE listed '

@@ -1,4 +1,4 @@
-"""A loader's workers decode each task once, in order, and prepare its windows in batches."""
+"""Dataloader workers decode each task once, in order, and prepare its windows in batches."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -27,10 +27,10 @@ _BYTES_A_BATCH = 128_000_000  # of frames; 20 in 1080p
 
 
 class Window(NamedTuple):
-    """With a sample for each query that lacks its answer."""
+    """A decoded window, with a sample for each query that is still unanswered."""
 
     origin: str
-    """Its recording's."""
+    """The origin of the window's recording, for error messages."""
     number: int
     footage: Footage
     queries: list[int]
@@ -39,7 +39,7 @@ class Window(NamedTuple):
 
 @dataclass
 class Batch:
-    """Windows of one task that follow each other."""
+    """Consecutive windows of one task."""
 
     task: str
     windows: list[Window] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Batch:
     """The keys of the frames that the task's later batches may show."""
     problems: list[Problem] = field(default_factory=list)
     passed_over: int = 0
-    """How many windows the problems have cost."""
+    """The number of windows that were skipped because of `problems`."""
 
     @property
     def samples(self) -> list[Sample]:
@@ -61,7 +61,7 @@ class Batch:
 def load_batches(
     tasks: Sequence[Task], cutting: Windows, model: Any, batch_size: int, workers: int
 ) -> Iterator[Batch]:
-    """Each task's come in order. With no workers, this process makes them."""
+    """Yields the batches, in order within each task. With 0 workers, this process loads them."""
     preparer = model.preparer() if hasattr(model, 'preparer') else None
     workers = min(workers, len(tasks))
     loader = DataLoader(
@@ -100,7 +100,7 @@ class _Wanted(NamedTuple):
 
 
 _Read = Iterator[tuple[Window, list[Frame]]]
-"""Each window, with the frames so far that a later one may show."""
+"""Each window, with the decoded frames that a later window may need."""
 
 
 @dataclass(eq=False)

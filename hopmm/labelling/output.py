@@ -27,7 +27,7 @@ def refuse_if_edited(out: Path, journal: Journal) -> None:
 
 
 def adopt_settings(out: Path, journal: Journal, settings: Mapping[str, Any]) -> None:
-    """One output has the answers of one model, to windows of one kind."""
+    """Records the settings. One output holds the answers of only one model, window and stride."""
     earlier = journal.note(_SETTINGS) or settings
     if changed := [name for name in settings if earlier[name] != settings[name]]:
         was_removed = journal.note(_DIGESTS) and not out.exists()
@@ -48,7 +48,7 @@ def write_output(out: Path, table: Table, journal: Journal) -> None:
     with atomic_path(out) as draft:
         writer_for(out)(draft, table)
         refuse_if_edited(out, journal)
-        # Both, since a kill may come before or after the draft takes the file's place.
+        # Both digests are saved, since the process may be killed before or after the rename.
         journal.set_note(_DIGESTS, [_digest_of(path) for path in (draft, out) if path.exists()])
         journal.mark_written()
         journal.commit()

@@ -29,29 +29,29 @@ class Pending(NamedTuple):
 
     recording: Recording
     seconds: float
-    """Its video's length."""
+    """The length of the video."""
     queries: Sequence[Query]
     total: int
-    """How many windows it has."""
+    """The number of windows in the recording."""
 
     @property
     def done(self) -> int:
-        """How many of them have all their answers."""
+        """The number of windows in which every query is answered."""
         return min(query.answered for query in self.queries)
 
     def windows(self, cutting: Windows) -> list[tuple[int, Footage]]:
-        """Those that lack an answer, each with its number."""
+        """Returns the windows that still lack an answer, each with its index."""
         return list(enumerate(_windows_of(self.recording, self.seconds, cutting)))[self.done :]
 
 
 Task = Sequence[Pending]
-"""All that is asked of one video, or of a few images. It is the same however many share the job."""
+"""All the work on one video, or on a few images. Tasks do not depend on the world size."""
 
 
 def plan_tasks(
     inputs: Inputs, journal: Journal, cutting: Windows, model: Any, max_new_tokens: int
 ) -> tuple[list[Task], list[Problem]]:
-    """Enters the recordings in the journal. Only new videos are opened, for their length."""
+    """Registers the recordings and plans the remaining work. Only new videos are opened."""
     columns = columns_read_by([model.encoder, *model.hints.values()])
     known = [
         journal.enter(each, _version_of(each, columns), place if inputs.table else 0)
@@ -72,7 +72,7 @@ def plan_tasks(
         journal.set_length(recording.name, found)
         for question in recording.questions:
             journal.ask(recording.name, question, max_new_tokens)
-        queries = journal.listed_queries(recording.name)  # a changed file owes earlier ones too
+        queries = journal.listed_queries(recording.name)  # a changed file redoes earlier questions
         if any(query.answered < count for query in queries):
             pending.append(Pending(recording, found, queries, count))
     return list(_as_tasks(pending)), problems
@@ -83,12 +83,12 @@ def size_of(tasks: Sequence[Task]) -> int:
 
 
 def count_answers(tasks: Sequence[Task]) -> int:
-    """How many they will give."""
+    """Counts the answers that these tasks will produce."""
     return sum(each.total - q.answered for task in tasks for each in task for q in each.queries)
 
 
 def divide(tasks: Sequence[Task], parts: int) -> list[list[Task]]:
-    """Evenly: the longest task first, each to the part that has least."""
+    """Balances the tasks over `parts`: longest first, each to the part with the least work."""
     shares: list[list[Task]] = [[] for _ in range(parts)]
     sizes = [0] * parts
     for task in sorted(tasks, key=lambda task: -size_of([task])):
@@ -136,9 +136,9 @@ def _measure(videos: Sequence[str | None]) -> dict[str | None, float | UserError
 
 
 def _version_of(recording: Recording, columns: set[str] | None) -> str:
-    """It changes with a file's size or time, and with the columns that the model reads."""
+    """Returns a version that changes with the files' sizes and times, or the columns in use."""
     record = recording.record
-    # A file inside an archive or a parquet file is as old as that.
+    # A file inside a zip or parquet file takes that file's size and modification time.
     places = ([Path(file), *Path(file).parents] for file in record.footage.files)
     states = [os.stat(next(filter(os.path.exists, own))) for own in places]
     stamps = [(state.st_size, state.st_mtime_ns) for state in states]

@@ -23,12 +23,12 @@ class Question(NamedTuple):
     """Empty for a free answer."""
 
     def or_with(self, choices: tuple[str, ...]) -> 'Question':
-        """With these choices, if it has none."""
+        """Returns the question with these choices, unless it already has its own."""
         return self if self.choices else Question(self.text, choices)
 
 
 def as_questions(texts: Iterable[Any]) -> list[Question]:
-    """Each is a text, or a pair of a text and its choices."""
+    """Validates the questions. Each is a text, or a pair of a text and its choices."""
     pairs = [each if isinstance(each, list | tuple) else (each, ()) for each in texts]
     questions = [Question(as_text(t, 'question'), as_choices(own)) for t, own in pairs]
     for text, count in Counter(question.text for question in questions).items():

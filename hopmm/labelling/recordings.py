@@ -25,15 +25,15 @@ class Recording(NamedTuple):
     """A video, an image, or a table's row."""
 
     name: str
-    """It stays the same from run to run."""
+    """An identifier that stays the same from run to run."""
     record: Record
     questions: Sequence[Question]
     is_cut: bool
-    """Into windows. Otherwise it is one clip."""
+    """Whether it is cut into windows. Otherwise it is one clip."""
     file: str | None
-    """Its first, from the output's folder."""
+    """The path of its first file, relative to the output's folder."""
     columns: Mapping[str, Any] = {}
-    """A table's own."""
+    """The row's own columns, if it comes from a table."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Inputs:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     table: str | None = None
-    """From the output's folder."""
+    """The path of the input table, relative to the output's folder."""
 
 
 def is_table(path: str) -> bool:
@@ -50,7 +50,7 @@ def is_table(path: str) -> bool:
 
 
 def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str) -> Inputs:
-    """`folder` is the output's."""
+    """Finds the videos and images under `paths`, named relative to the output's `folder`."""
     if not questions:
         raise UserError('give the questions with -q or --questions')
     inputs, found, others = Inputs(), dict[str, str](), Counter[str]()
@@ -84,7 +84,7 @@ def find_rows(
     cuts_all: bool,
     reading: Mapping[str, Any],
 ) -> Inputs:
-    """A row with a question or a start is one clip, unless `cuts_all`."""
+    """Reads a table. A row with a question or a start stays one clip, unless `cuts_all`."""
     file = RecordFile(path, **reading, needs_questions=False)
     inputs, repeats = Inputs(table=relative_path(path, folder)), Counter[str]()
     has_questions = bool(questions)
@@ -102,7 +102,7 @@ def find_rows(
             continue
         footage, row = record.footage, to_row(record, folder)
         files = [relative_path(each, folder) for each in footage.files]
-        # Not by its id or its place, so that rows may be added and sorted.
+        # The name ignores the row's id and position, so that rows can be added and reordered.
         asks = json.dumps([files, footage[2:], record.question, record.history])
         name = hashlib.sha256(asks.encode()).hexdigest()[:24]
         repeats[name] += 1
@@ -137,13 +137,16 @@ def _questions_about(
 
 
 def _survives_a_table(name: str) -> bool:
-    """A table is UTF-8, and its reader strips spaces and takes a backslash for a slash."""
+    """Whether a file name reads back unchanged from a table.
+
+    Tables are UTF-8, and the reader strips spaces and turns backslashes into slashes.
+    """
     is_utf8 = name.encode(errors='replace').decode() == name
     return is_utf8 and name == name.strip() and '\\' not in name
 
 
 def _files_under(top: str, problems: list[Problem]) -> Iterator[str]:
-    """Follows links, once each. Hidden files are not footage: macOS leaves a `._` beside each."""
+    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
     visited = set()
 
     def note(error: OSError) -> None:

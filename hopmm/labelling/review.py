@@ -18,7 +18,7 @@ _Heap = list[tuple[float, int, _Row]]
 
 
 class _Review:
-    """Of one question. It holds only the rows that it will show."""
+    """The report's section for one question. It keeps only the rows that it will show."""
 
     def __init__(self, question: str) -> None:
         self.question = question
@@ -33,7 +33,7 @@ class _Review:
         _keep_largest(self._least_sure, (-row['confidence'], -number, row), _LEAST_SURE)
 
     def selections(self) -> Iterator[tuple[str, list[tuple[int, _Row]]]]:
-        """The rarest answer comes first, since a search is for that."""
+        """Yields the groups of rows to show. The rarest answer is first, as users search for it."""
         for answer, count in reversed(self._counts.most_common()):
             share = f'{count} of {self._counts.total()} rows'
             title = 'Most confident' if answer is None else f'Most confident: {answer} ({share})'

@@ -42,7 +42,10 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
 
 
 def _probability_headers(lists: Sequence[Sequence[str]]) -> dict[str, str]:
-    """By their `column_name`. Too many different choices share one column, `probabilities`."""
+    """Maps each probability column's `column_name` to its header.
+
+    If there are too many distinct choices, they share the single column `probabilities`.
+    """
     headers: dict[str, str] = {}
     for header in (probability_column(choice) for choices in lists for choice in choices):
         headers.setdefault(column_name(header), header)
@@ -50,7 +53,7 @@ def _probability_headers(lists: Sequence[Sequence[str]]) -> dict[str, str]:
 
 
 def _kept_apart(own: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
-    """A table's own `answer` becomes `source_answer`, and so on."""
+    """Renames input columns that clash with the output's, so `answer` becomes `source_answer`."""
     used, renamed = set(map(column_name, taken)), {}
     for name in own:
         new = name
@@ -76,6 +79,6 @@ def _answer_cells(label: Label, headers: dict[str, str]) -> dict[str, Any]:
 
 
 def _id_of(label: Label) -> str:
-    """The same for any model, so that `hopmm score` can match two outputs' rows."""
+    """Returns an id that is the same for any model, so that `hopmm score` can match two outputs."""
     key = json.dumps([label.recording, label.start, label.end, label.question])
-    return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # a letter keeps it text
+    return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # the letter keeps it text in Excel

@@ -10,14 +10,14 @@ _SHORTEST = 0.01
 
 @dataclass(frozen=True)
 class Windows:
-    """How a video is cut. Both are in seconds, and count to the millisecond."""
+    """How a video is cut into windows. Both values are seconds, rounded to the millisecond."""
 
     length: float
     stride: float
 
     @classmethod
     def of(cls, length: float | None, stride: float | None) -> 'Windows':
-        """By default they do not overlap."""
+        """Validates the values and fills in the defaults, with which windows do not overlap."""
         length = DEFAULT_SECONDS if length is None else length
         stride = length if stride is None else stride
         for name, seconds in (('--window', length), ('--stride', stride)):
@@ -28,7 +28,7 @@ class Windows:
         return cls(float(length), float(stride))
 
     def within(self, start: float, end: float) -> list[tuple[float, float]]:
-        """They go on until one reaches `end`, and that one may be shorter."""
+        """Returns each window's (start, end), until one reaches `end`. That may be shorter."""
         first, last, length, stride = (
             round(1000 * seconds) for seconds in (start, end, self.length, self.stride)
         )

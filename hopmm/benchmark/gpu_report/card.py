@@ -1,4 +1,4 @@
-"""The card, the software, and the peaks that the card itself reaches."""
+"""Describes the GPU and the software, and measures peak memory bandwidth and matmul FLOP/s."""
 
 import os
 import platform

@@ -34,7 +34,7 @@ def training_bytes(setting: Setting, hollow: Any, batch: list[Sample]) -> float:
 
 
 def check_fit(note: Note, device: torch.device, estimate: float) -> bool:
-    """Notes the estimate, and the job as skipped if the card has less free beside the context."""
+    """Whether the estimate fits the GPU's free memory. If not, the job is noted as skipped."""
     note(estimate=estimate)
     if device.type == 'cuda' and estimate > (free := torch.cuda.mem_get_info(device)[0]):
         sizes = f'{estimate / 1e9:.1f} GB, with {free / 1e9:.1f} GB free'

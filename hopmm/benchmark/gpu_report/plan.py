@@ -7,7 +7,7 @@ from typing import Any
 Figures = dict[str, Any]
 """A job's results. `skipped` or `failed` says why some are missing, and `log` has the details."""
 Note = Callable[..., None]
-"""Saves the figures given as keywords at once, so that they outlast a crash or a timeout."""
+"""Immediately saves the figures given as keywords, so that they survive a crash or a timeout."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from hopmm.benchmark.training import build_runner
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.structures import Frame, Sample
 
-_PASSES = 2  # the second runs beside the first one's gradients, as every later one would
+_PASSES = 2  # micro-batches; the second, like any later one, runs with gradients already in memory
 _STEPS = 64  # more than are run, so that the loader's workers never fall idle
 _PREFETCH = 2  # batches for each worker, by DataLoader's default
 
@@ -54,7 +54,7 @@ def measure(note: Note, tiny: bool, config: str, frames: int) -> None:
 
 
 def _watch(note: Note, setting: Setting, seconds: float) -> Iterator[None]:
-    """Starts after the first step, which is not timed. Each `yield` lets one more run."""
+    """Measures the steps after the first, which is not timed. Each `yield` lets one step run."""
     device = setting.device
     # Until the batches that were loaded during the first step are used up.
     yield from _steps(device, 1, _PREFETCH * setting.loader_workers, 2 * seconds)

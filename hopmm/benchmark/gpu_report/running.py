@@ -49,7 +49,7 @@ def write_report(
 
 
 def time_limit(seconds_left: float, weights: Sequence[float]) -> float:
-    """For the first of the jobs with these weights. What it does not use goes to the others."""
+    """Returns the time limit of the first of these jobs. Time that it leaves goes to the others."""
     share = seconds_left * weights[0] / sum(weights)
     return min(seconds_left, max(_OVERRUN * share, _LEAST_SECONDS))
 

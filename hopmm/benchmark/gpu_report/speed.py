@@ -50,7 +50,7 @@ def measure(
 
 
 def weights_read_per_token(lm: Any) -> int:
-    """All but the input embeddings, of which it reads one row, unless they are the output layer."""
+    """Counts the weights read in a decoding step. Input embeddings count only if they are tied."""
     embeddings = lm.get_input_embeddings().weight
     return _count(lm) - (0 if lm.config.tie_word_embeddings else embeddings.numel())
 
