@@ -1,3 +1,3 @@
-"""What the command line does, for use from Python."""
+"""The Python API behind the `hopmm` commands."""
 
 import hopmm.registry  # noqa: F401  (explains a broken OpenCV before mmengine trips over it)

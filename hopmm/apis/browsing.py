@@ -1,3 +1,5 @@
+"""Shows a dataset's samples as the model receives them."""
+
 from pathlib import Path
 
 import torch
@@ -16,7 +18,20 @@ from hopmm.visualization.frames import contact_sheet, label_of
 
 
 def browse(cfg: Config, phase: str, folder: Path, start: int, number: int) -> str:
-    """Draws each sample's frames in the encoder's view, and returns the prompts."""
+    """Saves each sample's frames as the encoder sees them, and lists the prompts.
+
+    No weights are loaded.
+
+    Args:
+        cfg: The config whose dataset and model are used.
+        phase: The dataloader to read: `train`, `val` or `test`.
+        folder: The folder for the pictures, which are named `PHASE_INDEX.png`.
+        start: The index of the first sample.
+        number: How many samples to show.
+
+    Returns:
+        Text with each sample's origin, picture path, prompt and answer.
+    """
     if cfg.get(f'{phase}_dataloader') is None:
         raise UserError(f'{cfg.filename}: the config has no `{phase}_dataloader`')
     dataset = build_dataset(cfg, phase)

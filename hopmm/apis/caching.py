@@ -26,12 +26,31 @@ from hopmm.readers import Problem
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
-_OF_A_ROW = {'questions', 'fields'}
+_PER_ROW_INPUTS = {'questions', 'fields'}
 
 
 @torch.no_grad()
 def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) -> str:
-    """Stores what is missing for these data loaders. Under torchrun, the processes share it."""
+    """Computes the frozen features that the disk cache lacks, as `hopmm cache` does.
+
+    Under torchrun, every process calls this, and the ranks divide the work.
+
+    Args:
+        cfg: A config that sets `feature_cache.folder`.
+        stages: The dataloaders whose data is cached. Those that the config lacks are skipped.
+
+    Returns:
+        The cache folder.
+
+    Examples:
+        ```python
+        from hopmm.apis.caching import fill_cache
+        from hopmm.config.loading import load_config
+
+        cfg = load_config('hop_smolvlm-256m_camvid', {'feature_cache.folder': 'features'})
+        fill_cache(cfg, ['train', 'val'])
+        ```
+    """
     if not (cfg.get('feature_cache') or {}).get('folder'):
         raise UserError('the config has no feature_cache.folder; set it there, or give --folder')
     loaders = {
@@ -54,7 +73,7 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
         dataset: Any = ConcatDataset(datasets)
         infos = (each.get_data_info(index) for each in datasets for index in range(len(each)))
         rows, clips = _distinct_rows(model, infos)
-        on_main_process(_check_room, model, dataset, rows, clips)
+        on_main_process(_check_disk_space, model, dataset, rows, clips)
         own = [[row] for row in rows[runner.rank :: runner.world_size]]
         workers = max(loader.get('num_workers', 0) for loader in loaders.values())
         batches = DataLoader(
@@ -74,7 +93,7 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
 
 
 def _distinct_rows(model: HoP, infos: Iterable[dict]) -> tuple[list[int], int]:
-    """A row for each input of the frozen parts, and how many clips those show."""
+    """Returns one row index for each distinct input of the frozen parts, and the clip count."""
     reads = {name for source in model.frozen_sources() for name in source.reads}
     columns = columns_read_by(model.frozen_sources())
     rows: dict[tuple, int] = {}
@@ -88,19 +107,22 @@ def _distinct_rows(model: HoP, infos: Iterable[dict]) -> tuple[list[int], int]:
 
 
 def _store(model: HoP, loaded: list[Sample | Problem]) -> None:
-    # Training counts the bad rows that it may skip.
+    # Bad rows are ignored here. Training counts them against max_bad_rows.
     if samples := [row for row in loaded if isinstance(row, Sample)]:
         model.compute_tokens(loaded.batch if isinstance(loaded, LoadedRows) else samples)
 
 
-def _check_room(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
-    """From what a few rows add. They are drawn anew each time, since they are then stored."""
+def _check_disk_space(model: HoP, dataset: Any, rows: list[int], clips: int) -> None:
+    """Estimates the disk space needed from a few random rows, and fails if it is not free.
+
+    The rows are not seeded, because rows that an earlier call has cached would add no bytes.
+    """
     cache: Any = model.feature_cache
     trials = random.SystemRandom().sample(rows, min(len(rows) // 10 + 1, 20))
     for row in trials:
         _store(model, [dataset[row]])
     needed = sum(
-        size / len(trials) * (len(rows) if _OF_A_ROW & set(source.reads) else clips)
+        size / len(trials) * (len(rows) if _PER_ROW_INPUTS & set(source.reads) else clips)
         for source, size in cache.bytes_written.items()
     )
     summary = f'the features of {clips:,} clips need about {needed / 1e9:,.1f} GB more'

@@ -33,21 +33,25 @@ class Reference(NamedTuple):
     """transformers' greedy answer to one sample."""
 
     tokens: Tensor
-    """(T,)"""
+    """The answer's token ids, `(T,)`."""
     logits: Tensor
-    """(T, V)"""
+    """Their logits, `(T, V)`."""
 
 
 @dataclass(frozen=True)
 class BaseReport:
     title: str
+    """The result of `check_base`. `str(report)` formats it as a table."""
     differences: dict[str, float]
-    """For each case, the largest norm of the logits' difference, as a share of their own."""
+    """For each test case, the largest norm of the logits' difference, relative to their norm."""
     tolerance: float
+    """The largest difference that counts as agreement."""
     features: dict[str, str]
+    """Each of hopmm's features, and whether it works with this base."""
 
     @property
     def agrees(self) -> bool:
+        """Whether every difference is within the tolerance."""
         return all(difference <= self.tolerance for difference in self.differences.values())
 
     def __str__(self) -> str:
@@ -67,25 +71,42 @@ class BaseReport:
 def check_base(
     name: str, processor: Mapping | None = None, device: str | None = None, precision: str = 'fp32'
 ) -> BaseReport:
-    """Answers a few questions about toy scenes both ways, with one model in memory at a time.
+    """Checks that a VLM gives the same logits in hopmm as in transformers.
+
+    Both answer a few questions about toy scenes. Only one model is in memory at a time.
 
     Args:
-        name, processor: As `model.base` and `model.processor`.
-        precision: `fp32`, which tells small faults from rounding, or `bf16` for a large model.
+        name: The VLM's hub name or folder, as for `model.base`.
+        processor: Options of its image processor, as for `model.processor`.
+        device: The device to run on. Defaults to a GPU, if there is one.
+        precision: `fp32`, which can tell small faults from rounding, or `bf16`, for a large model.
+
+    Returns:
+        The differences for each test case, and the features that work with this base.
+
+    Examples:
+        ```python
+        from hopmm.apis.check_base import check_base
+
+        report = check_base('Qwen/Qwen3-VL-2B-Instruct')
+        print(report)
+        assert report.agrees
+        ```
     """
     if precision not in _TOLERANCE:
         raise UserError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
     check_device(device)
-    place, cases = torch.device(device) if device else default_device(), _cases()
+    target, cases = torch.device(device) if device else default_device(), _cases()
     cfg = {'type': 'HoP', 'base': name, 'processor': processor}
 
     def build(**more: Any) -> Any:
         gc.collect()
-        return build_model(cfg | more, place, precision, for_training=False).eval()
+        return build_model(cfg | more, target, precision, for_training=False).eval()
 
     base = Base(name, processor)
-    prompts = ChatPromptEncoder(base, None, thinking=False, labels=None)  # which may refuse it
-    peer = base.load(torch.float32 if precision == 'fp32' else torch.bfloat16).to(place)
+    # This raises if hopmm cannot use the chat template.
+    prompts = ChatPromptEncoder(base, None, thinking=False, labels=None)
+    peer = base.load(torch.float32 if precision == 'fp32' else torch.bfloat16).to(target)
     samples = {sample.origin: sample for batch in cases.values() for sample in batch}
     expected = {
         origin: _reference(base, prompts.chat_template, peer, sample)
@@ -104,7 +125,7 @@ def check_base(
     except UserError as error:
         features['Fused hints'] = f'off: {first_line(error)}'
     known = 'a known family' if base.is_known else 'an unknown family'
-    title = f'{name}: {base.config.model_type}, {known}; {precision} on {place}'
+    title = f'{name}: {base.config.model_type}, {known}; {precision} on {target}'
     return BaseReport(title, differences, _TOLERANCE[precision], features)
 
 
@@ -153,7 +174,7 @@ def _reference(base: Base, template: str, peer: Any, sample: Sample) -> Referenc
 
 
 def _answering(model: Any, batch: Sequence[Sample], expected: Mapping[str, Reference]) -> float:
-    """Decodes along transformers' tokens, so that a near tie does not end the comparison."""
+    """Compares decoding logits with teacher forcing, so that a near tie cannot derail the check."""
     tokens, logits = map(torch.stack, zip(*(expected[each.origin] for each in batch), strict=True))
     with model.autocast():
         first, state = model.llm.prefill(batch, model.embed_frames(batch), _TOKENS)
@@ -162,7 +183,7 @@ def _answering(model: Any, batch: Sequence[Sample], expected: Mapping[str, Refer
 
 
 def _training(model: Any, batch: Sequence[Sample], expected: Mapping[str, Reference]) -> float:
-    """Of the logits that predict each answer's first token."""
+    """Compares the training pass's logits for the first token of each answer."""
     answered = [replace(sample, references=['Yes.']) for sample in batch]
     rows = model(answered).split([model.count_answer_tokens([each]) for each in answered])
     firsts = torch.stack([expected[each.origin].logits[0] for each in batch])

@@ -1,4 +1,4 @@
-"""Checks a config, its data and its weights, and says what training it will take."""
+"""Checks a config, its data and its weights, and estimates the cost of training."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,26 @@ _CUDA_CONTEXT = 1e9
 
 
 def dry_run(cfg: Config, processes: int = 1) -> str:
-    """It downloads weights that are not yet there, and trains nothing."""
+    """Checks a training run without training, as `hopmm train --dry-run` does.
+
+    Pretrained weights that are missing are downloaded.
+
+    Args:
+        cfg: The config to check.
+        processes: The world size to plan for.
+
+    Returns:
+        A report with the parameter count, the number of steps and, for a `HoP`, the estimated
+            memory of each process.
+
+    Examples:
+        ```python
+        from hopmm.apis.dry_run import dry_run
+        from hopmm.config.loading import load_config
+
+        print(dry_run(load_config('hop_llava-1.5-7b_lingoqa'), processes=8))
+        ```
+    """
     if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
         raise UserError(f'{cfg.filename}: the config has no `train_dataloader` or `train_cfg`')
     with DefaultScope.overwrite_default_scope('hopmm'):
@@ -64,7 +83,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         f'makes {math.ceil(share / size)} pass(es) of up to {min(size, share)} a step.',
     ]
     if not isinstance(model, HoP):
-        datasets['train'][0]  # reads its files
+        datasets['train'][0]  # Loading a sample checks that its files can be read.
         return '\n'.join(lines)
     longest = _check_lengths(model, datasets)
     lines += _describe_memory(cfg, model, [longest] * min(size, share), processes, program)
@@ -72,7 +91,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
 
 
 def _check_weights(cfg: Config) -> None:
-    """The large parts are mapped from their files, and so take no memory of their own."""
+    """Checks that the weights fit the model. Large parts are memory-mapped, so this is cheap."""
     start = cfg.get('load_from')
     checkpoint = Checkpoint.open(start) if start and not is_peft_folder(start) else None
     model = build(MODELS, cfg.model, 'model')
@@ -90,7 +109,7 @@ def _check_weights(cfg: Config) -> None:
 
 @torch.no_grad()
 def _check_lengths(model: HoP, datasets: dict[str, Any]) -> Sample:
-    """Returns the longest training sample, with its real frames."""
+    """Checks every prompt's length, and returns the longest training sample with real frames."""
     model.feature_cache, known = MemoryFeatureCache(), dict[Any, int]()
     with ProductCounter():
         for stage, dataset in datasets.items():
@@ -100,7 +119,7 @@ def _check_lengths(model: HoP, datasets: dict[str, Any]) -> Sample:
         lengths = [len(prompt.ids) + len(prompt.answer) for prompt in prompts]
     by_length = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     longest = next(row for i in by_length if isinstance(row := datasets['train'][i], Sample))
-    with ProductCounter():  # its frames' real sizes may make it longer
+    with ProductCounter():  # The frames' real sizes may make the prompt longer.
         model.check_lengths([longest], training=True)
     return longest
 

@@ -1,4 +1,5 @@
-import gc
+"""Exports a model as a self-contained folder."""
+
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
+from hopmm.apis.checked_writing import check_logits, written_draft
 from hopmm.apis.inferencer import load_model
 from hopmm.apis.plain_export import write_plain_checked
-from hopmm.errors import UserError, first_line
-from hopmm.files import atomic_path
+from hopmm.errors import UserError
 from hopmm.locks import locked_output
 from hopmm.models.exporting import write_export
 from hopmm.models.remote.llm import why_not_remote
@@ -31,17 +31,28 @@ def export(
     fields: Mapping[str, Any] | None = None,
     format: str = 'hopmm',
 ) -> float:
-    """Writes the folder `out`, but only if it loads and gives the source's logits.
+    """Writes a model as a self-contained folder, as `hopmm export` does.
+
+    The export is reloaded and run on a synthetic sample. The folder appears only if its logits
+    match those of the source model.
 
     Args:
-        model, weights: As for `HoPInferencer`.
-        dtype: Of the LLM's weights: `fp32`, which loses nothing, or `bf16`.
-        fields: For the check's sample, if a hint needs them.
-        format: `hopmm`, for any model; or `transformers`, for one without a fusion, which then
-            opens with no hopmm.
+        model: A config name, config, checkpoint, export or VLM, as for `HoPInferencer`.
+        out: The folder to write. It must be new or empty.
+        weights: A checkpoint to load, if `model` is a config.
+        dtype: The dtype of the LLM's weights: `fp32`, which is lossless, or `bf16`.
+        device: The device on which the model is loaded and checked.
+        fields: Extra columns for the synthetic sample, if a hint needs them.
+        format: `hopmm` works for any model. `transformers` writes a plain VLM that loads without
+            hopmm, and needs a model without a fusion.
 
     Returns:
-        The norm of the logits' difference, as a share of their own.
+        The norm of the difference between the two models' logits, relative to the source's.
+
+    Examples:
+        >>> from hopmm.apis.export import export
+        >>> export('work_dirs/hop', 'exports/hop') < 1e-3
+        True
     """
     if dtype not in _TOLERANCE:
         raise UserError(f"dtype must be 'fp32' or 'bf16', not {dtype!r}")
@@ -52,14 +63,16 @@ def export(
         *held, config = load_model(model, weights, device, dtype)
         fields = {**held[0].example_fields, **(fields or {})}
         if format == 'transformers':
-            # One frame is large, so that a limit on the resolution shows.
-            return write_plain_checked(held, Path(out), _made_up((20, 80), fields), device, dtype)
-        sample = _made_up((20, 20), fields)
+            # One frame is large, so that the check notices a limit on the resolution.
+            return write_plain_checked(
+                held, Path(out), _synthetic_sample((20, 80), fields), device, dtype
+            )
+        sample = _synthetic_sample((20, 20), fields)
         return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
 
-def _made_up(scales: Sequence[int], fields: Mapping[str, Any]) -> Sample:
-    """Its frames are 16 x 9 squares of random colours, each `scale` pixels wide."""
+def _synthetic_sample(scales: Sequence[int], fields: Mapping[str, Any]) -> Sample:
+    """Builds a sample whose frames are 16 x 9 grids of random colours, `scale` pixels a cell."""
     noise = np.random.default_rng(0).integers(0, 256, (len(scales), 9, 16, 3), np.uint8)
     frames = [
         Frame(noise[time].repeat(scale, axis=0).repeat(scale, axis=1), time, 'front')
@@ -82,23 +95,17 @@ def write_checked(
     tolerance: float,
     precision: str | None = None,
 ) -> float:
-    """Takes the model out of `held`, so that a large one is freed before its copy loads."""
+    """Writes an export in hopmm's format, and returns the relative difference of its logits.
+
+    The model is popped from the one-item list `held`, so that it is freed before its copy loads.
+    """
     expected, prompt = held[0]([sample]).float(), held[0].llm.encode(sample, with_answer=True)
-    with atomic_path(out.resolve()) as draft:
-        try:
-            write_export(draft, held.pop(), config)
-        except SafetensorError as error:  # as it reports a full disk
-            raise OSError(first_line(error)) from error
-        gc.collect()
+    with written_draft(out, lambda folder: write_export(folder, held.pop(), config)) as draft:
         copy, _ = load_model(draft, None, device, precision)
         if copy.llm.encode(sample, with_answer=True) != prompt:
             raise UserError(f'{out} was not written: its tokenizer spells a prompt differently')
-        difference = float((copy([sample]).float() - expected).norm() / expected.norm())
-        if not difference <= tolerance:
-            raise UserError(
-                f"{out} was not written: its logits differ from the source's by {difference:.1%}; "
-                'if the model has a part of your own, try hopmm.testing.check_hint on it'
-            )
+        remedy = 'if the model has a part of your own, try hopmm.testing.check_hint on it'
+        difference = check_logits(out, copy([sample]).float(), expected, tolerance, remedy)
         if not why_not_remote(copy.llm):
             Probe.of(copy, sample.fields).write(copy.llm.lm.source)
     return difference

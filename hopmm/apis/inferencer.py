@@ -1,3 +1,5 @@
+"""Answers questions about images and videos from Python."""
+
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -25,11 +27,17 @@ from hopmm.runtime import build_model
 from hopmm.runtime.building import check_device
 from hopmm.structures import Prediction, Sample
 
-_OWN_FOLDERS = ('work_dirs', 'configs')  # a mistyped path in one is not to be sent to the hub
+# A mistyped path in one of these folders must not be sent to the hub as a model's name.
+_OWN_FOLDERS = ('work_dirs', 'configs')
 
 
 class Answer(dict[str, Any]):
-    """A result. It also equals a dict that leaves out its details, such as an expected one."""
+    """The inferencer's result for one question, as a dict.
+
+    `HoPInferencer.__call__` lists the keys. An answer also equals a plain dict that omits
+    `finish_reason`, `log_prob` or `probabilities`, so a test can compare it with just the question
+    and the answer.
+    """
 
     @classmethod
     def of(cls, question: str, prediction: Prediction) -> 'Answer':
@@ -53,25 +61,30 @@ class Answer(dict[str, Any]):
 
 
 class HoPInferencer:
-    """Answers questions about a clip. A frame's frozen features are kept between calls.
+    """Answers questions about a clip, which is an image, a list of frames or a video.
+
+    The frozen features of each frame are cached between calls.
 
     Args:
         model: A name from `list_models()`, a config or its path, a checkpoint or work folder, an
-            export, or the hub name or folder of any VLM of transformers.
-        weights: A checkpoint for a config. With none, the pretrained weights answer.
-        device: By default a GPU, if there is one.
-        batch_size: How many questions run at once.
-        compile: Whether to compile the towers and the decoding step. By default as the config says.
-        processor: For a base, options of its image processor, in place of `model.processor`.
-        engine_url: The address of a vLLM that serves this export's LLM, which is then not loaded.
-        engine_timeout: The seconds to wait for each of its tokens. By default 60.
+            export, or the hub name or folder of any transformers VLM.
+        weights: A checkpoint to load, if `model` is a config. Defaults to the config's `load_from`,
+            or else to the pretrained weights.
+        device: The device to run on. Defaults to a GPU, if there is one.
+        batch_size: How many questions run in one batch.
+        compile: Whether to compile the vision towers and the decoding step, or a dict of arguments
+            for `torch.compile`. Defaults to the config's `compile`.
+        processor: Options of a base's image processor. They replace `model.processor`.
+        engine_url: The address of a vLLM server that runs this export's LLM. The LLM is then not
+            loaded in this process.
+        engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
 
-    Example:
-        >>> ask = HoPInferencer('work_dirs/hop_smolvlm-256m_camvid')
-        >>> ask('frame.jpg', 'Is there a cyclist on the left?')
-        [{'question': 'Is there a cyclist on the left?', 'answer': 'No.', ...}]
-        >>> ask('frame.jpg', 'Is it raining?', choices=['Yes.', 'No.'])[0]['probabilities']
-        {'Yes.': 0.08, 'No.': 0.92}
+    Examples:
+        >>> from hopmm import HoPInferencer
+        >>> inferencer = HoPInferencer('work_dirs/hop')
+        >>> (result,) = inferencer('frame.png', 'Is there a cyclist on the left?')
+        >>> list(result)
+        ['question', 'answer', 'finish_reason', 'log_prob']
     """
 
     def __init__(
@@ -102,25 +115,47 @@ class HoPInferencer:
         times: Sequence[float] = (),
         choices: Sequence | None = None,
     ) -> list[Answer]:
-        """Answers each question on its own.
+        """Answers one or more questions about a clip, each independently of the others.
 
         Args:
-            images: One clip: a path, a PIL image or a uint8 RGB array, or a list of those; a
-                video's path; or `Footage`, for a part of a video or to name times and cameras.
-                None asks without frames.
-            max_new_tokens: By default the config's `model.max_new_tokens`.
-            history: Earlier turns, as (question, answer) pairs or as this call's results.
-            fields: What a table's other columns would hold, for hints that read them. Paths of
-                findings start at the current folder.
-            cameras, times: Each image's camera and its time in seconds, for a model with a
-                `frame_label` and for hints that read them. A video takes one camera.
-            choices: The possible answers, of which the likeliest is given. One list serves all the
-                questions; or give a list for each, with None for a free one.
+            images: One clip. Give an image (a path, a PIL image or a uint8 RGB array of shape
+                `(H, W, 3)`), a list of images, or a video's path. Give a `Footage` to use part of a
+                video or to name times and cameras. None asks without frames.
+            questions: A question, or a list of questions.
+            max_new_tokens: The maximum length of an answer, in tokens. Defaults to the config's
+                `model.max_new_tokens`.
+            history: Earlier turns of the conversation, as `(question, answer)` pairs or as the
+                results of earlier calls.
+            fields: The values of a table's extra columns, for hints that read them. Paths of
+                findings are relative to the current folder.
+            cameras: The camera of each image, or one camera for a video. A model with a
+                `frame_label` uses them, as do hints that read them.
+            times: The time of each image in seconds, which is used as `cameras` is.
+            choices: The possible answers, of which the most likely is returned. Give one list for
+                all questions, or a list for each question, with None for a free answer.
 
         Returns:
-            A dict for each question: `question`, `answer`, its natural `log_prob` with its end
-            token, and `finish_reason`, which is `stop`, or `length` if the answer was cut at
-            `max_new_tokens`. With choices it has their `probabilities`, which sum to 1.
+            One dict for each question, with the keys `question`, `answer`, `log_prob` and
+                `finish_reason`. `log_prob` is the natural log-probability of the answer, including
+                its end token. `finish_reason` is `stop`, or `length` if the answer was cut at
+                `max_new_tokens`. A question with choices also has `probabilities`, which sum to 1.
+
+        Examples:
+            >>> from hopmm import HoPInferencer
+            >>> inferencer = HoPInferencer('work_dirs/hop')
+            >>> results = inferencer('videos/drive.mp4', ['Is it safe to go?', 'Is it raining?'])
+            >>> [result['question'] for result in results]
+            ['Is it safe to go?', 'Is it raining?']
+
+            Ask a follow-up question:
+
+            >>> (reason,) = inferencer('videos/drive.mp4', 'Why?', history=results[:1])
+
+            Get the probability of each possible answer:
+
+            >>> (result,) = inferencer('frame.png', 'Is it raining?', choices=['Yes.', 'No.'])
+            >>> sorted(result['probabilities'])
+            ['No.', 'Yes.']
         """
         max_new_tokens = self._length_limit(max_new_tokens)
         samples = build_samples(
@@ -142,11 +177,28 @@ class HoPInferencer:
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
     ) -> list[dict[str, Any]]:
-        """For each question, the arguments of the first pass of an export's `llm/`.
+        """Computes the LLM's prefill inputs, so that you can run an export's `llm/` yourself.
 
-        They are `inputs_embeds`, `attention_mask` and `position_ids`, each a batch of one; and for
-        Qwen3-VL the side features, `visual_pos_masks` and `deepstack_visual_embeds`. With a `base`
-        they are for the export's `base/`, with `input_ids` and `mm_encoder_outputs`.
+        Args:
+            images: One clip, as for `__call__`.
+            questions: A question, or a list of questions.
+            history: Earlier turns of the conversation, as for `__call__`.
+            fields: The values of a table's extra columns, for hints that read them.
+            cameras: The camera of each image, or one camera for a video.
+            times: The time of each image in seconds.
+
+        Returns:
+            One dict of keyword arguments for each question, as a batch of one. It has
+                `inputs_embeds` of shape `(1, T, D)`, `attention_mask` and `position_ids`. Qwen3-VL
+                adds its DeepStack features, `visual_pos_masks` and `deepstack_visual_embeds`. For a
+                model with a `base`, the arguments are for the export's `base/`, and include
+                `input_ids` and `mm_encoder_outputs`.
+
+        Examples:
+            >>> from hopmm import HoPInferencer
+            >>> (inputs,) = HoPInferencer('work_dirs/hop').embed('frame.png', 'Is it safe to go?')
+            >>> sorted(inputs)
+            ['attention_mask', 'inputs_embeds', 'position_ids']
         """
         samples = build_samples(
             images, questions, self.model.video, history, fields, cameras, times
@@ -163,9 +215,28 @@ class HoPInferencer:
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
     ) -> list[dict[str, Any]]:
-        """The chat messages for this model's plain export, as `apply_chat_template` takes them.
+        """Builds the chat messages for an export made with `--format transformers`.
 
-        They hold the frames as PIL images, each with its label and with what the hints say of it.
+        Like that export, this needs a model without a fusion.
+
+        Args:
+            images: One clip, as for `__call__`.
+            question: The question.
+            history: Earlier turns of the conversation, as for `__call__`.
+            fields: The values of a table's extra columns, for hints that read them.
+            cameras: The camera of each image, or one camera for a video.
+            times: The time of each image in seconds.
+
+        Returns:
+            Messages for the processor's `apply_chat_template`. They hold the frames as PIL images,
+                each with its label and with the text of any hints in words.
+
+        Examples:
+            ```python
+            from hopmm import HoPInferencer
+
+            messages = HoPInferencer('smolvlm-256m_camvid').messages('frame.png', 'Is it safe?')
+            ```
         """
         check_plain(self.model)
         (sample,) = build_samples(
@@ -184,7 +255,31 @@ class HoPInferencer:
         times: Sequence[float] = (),
         choices: Sequence[str] | None = None,
     ) -> Explanation:
-        """The answer, and what `hopmm.visualization.panels.draw_explanation` draws."""
+        """Answers a question, and records the hints' outputs and the model's attention.
+
+        A model with hints answers twice, with them and without.
+
+        Args:
+            images: One clip, as for `__call__`. It must have at least one frame.
+            question: The question.
+            max_new_tokens: The maximum length of the answer, in tokens. Defaults to the config's
+                `model.max_new_tokens`.
+            history: Earlier turns of the conversation, as for `__call__`.
+            fields: The values of a table's extra columns, for hints that read them.
+            cameras: The camera of each image, or one camera for a video.
+            times: The time of each image in seconds.
+            choices: The possible answers, of which the most likely is returned.
+
+        Returns:
+            The answers and each frame's maps, which `hopmm.visualization.panels.draw_explanation`
+                draws.
+
+        Examples:
+            >>> from hopmm import HoPInferencer
+            >>> explanation = HoPInferencer('work_dirs/hop').explain('frame.png', 'Is it safe?')
+            >>> list(explanation.answers), len(explanation.frames)
+            (['with hints', 'without hints'], 1)
+        """
         max_new_tokens = self._length_limit(max_new_tokens)
         (sample,) = build_samples(
             images, [question], self.model.video, history, fields, cameras, times, choices
@@ -213,7 +308,27 @@ def load_model(
     processor: Mapping | None = None,
     engine: EngineClient | None = None,
 ) -> tuple[Any, Mapping]:
-    """A model that is ready to answer, and its config. See `HoPInferencer`."""
+    """Builds a model for inference, and loads its weights.
+
+    Args:
+        model: A config name, config, checkpoint, export or VLM, as for `HoPInferencer`.
+        weights: A checkpoint to load, if `model` is a config.
+        device: The device to run on. Defaults to a GPU, if there is one.
+        precision: `auto`, `bf16` or `fp32`. Defaults to the config's `precision`.
+        compile: Whether to use `torch.compile`, or its arguments. Defaults to the config's
+            `compile`.
+        processor: Options of a base's image processor. They replace `model.processor`.
+        engine: The client of a vLLM server that runs this export's LLM.
+
+    Returns:
+        The model in eval mode, and its config.
+
+    Examples:
+        >>> from hopmm.apis.inferencer import load_model
+        >>> model, config = load_model('work_dirs/hop', device='cpu')
+        >>> list(model.hints)
+        ['affinity', 'semantic', 'question']
+    """
     check_device(device)
     cfg: Any
     if isinstance(model, Config):
@@ -249,7 +364,7 @@ def load_model(
 
 
 def names_a_base(model: str | os.PathLike) -> bool:
-    """Whether it is a folder that transformers has saved, or has the form of a hub name."""
+    """Whether `model` is a folder saved by transformers, or looks like a hub name."""
     path = Path(model)
     if path.exists():
         return (path / 'config.json').is_file()
@@ -267,7 +382,7 @@ def build_samples(
     times: Sequence[float] = (),
     choices: Sequence | None = None,
 ) -> list[Sample]:
-    """Checks a call's arguments, and makes one sample of each question."""
+    """Validates the arguments of `HoPInferencer.__call__`, and builds a sample per question."""
     frames = read_clip(images, video, as_times(times), as_cameras(cameras))
     turns, fields = as_history(history), with_files(fields or {}, images)
     asked = questions if isinstance(questions, list | tuple) else [questions]
@@ -296,7 +411,10 @@ def _choices_by_question(choices: Any, count: int) -> list[tuple[str, ...]]:
 
 
 def with_files(fields: Mapping[str, Any], images: Any) -> dict[str, Any]:
-    """A folder or a COCO file of findings is searched by the images' paths, if they have any."""
+    """Resolves the fields that name files of findings.
+
+    A folder or a COCO file is searched by the images' paths, if the images were given as paths.
+    """
     given = images.images if isinstance(images, Footage) else images
     given = given if isinstance(given, list | tuple) else [given]
     paths = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]

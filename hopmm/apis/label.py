@@ -47,28 +47,46 @@ def label(
     engine_url: str | None = None,
     engine_timeout: float | None = None,
 ) -> Summary:
-    """Asks each question about each window of the footage, and writes a row for each answer.
+    """Asks each question about each time window of the footage, as `hopmm label` does.
 
-    A rerun does only what is new. Under torchrun the processes divide the files between them.
+    The output has one row for each answer. A rerun computes only the answers that are missing.
+    Under torchrun, the ranks divide the files between them.
 
     Args:
         footage: Folders, videos and images; or one table, whose own columns are kept.
-        questions: Texts, or pairs of a text and its choices; or the `Path` of a file of them.
-        model, weights, device, processor, engine_url, engine_timeout: As for `HoPInferencer`.
-        out: A .csv, .xlsx, .parquet or .jsonl file.
-        choices: For the questions that have none of their own.
-        window, stride: In seconds. By default 4, with no overlap.
-        report: An HTML file, with the most and the least confident windows.
-        batch_size: How many questions run at once.
-        workers: How many processes decode for this one.
-        reading: A table's options. See `RecordFile`.
+        questions: A question, a list of questions or of `(question, choices)` pairs, or the `Path`
+            of a file of questions.
+        model: A config name, config, checkpoint, export or VLM, as for `HoPInferencer`.
+        out: The table to write, as a .csv, .xlsx, .parquet or .jsonl file.
+        choices: The possible answers, for the questions that have none of their own.
+        window: The length of a window in seconds. Defaults to 4.
+        stride: The seconds from one window's start to the next. Defaults to `window`.
+        report: An HTML file to write, which shows the most and the least confident windows.
+        max_new_tokens: The maximum length of an answer, in tokens. Defaults to the config's.
+        batch_size: How many questions run in one batch.
+        workers: How many worker processes decode footage for each rank.
+        weights: A checkpoint to load, if `model` is a config.
+        device: The device to run on. Defaults to a GPU, if there is one.
+        processor: Options of a base's image processor. They replace `model.processor`.
+        reading: Options for reading a table: `format`, `media_root`, `split` and `encoding`. See
+            `RecordFile`.
+        engine_url: The address of a vLLM server that runs this export's LLM.
+        engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
 
-    Example:
-        >>> label('videos', 'Is it raining?', choices=['Yes.', 'No.'], model='custom', out='a.csv')
+    Returns:
+        A summary with the output's path, its numbers of rows, of new rows and of cut answers, and
+            the files or rows that were skipped.
+
+    Examples:
+        >>> from hopmm.apis.label import label
+        >>> questions = [('Is it raining?', ['Yes.', 'No.'])]
+        >>> summary = label('videos', questions, model='work_dirs/hop', out='rain.csv', workers=0)
+        >>> print(summary)
+        rain.csv: 1 rows, 1 of them new
     """
     paths = [os.fspath(p) for p in ([footage] if isinstance(footage, FilePath) else footage)]
     out, report, reading = Path(out), Path(report) if report else None, dict(reading or {})
-    cutting, offered = Windows.of(window, stride), as_choices(choices)
+    windowing, default_choices = Windows.of(window, stride), as_choices(choices)
     require_positive_int('--batch-size', batch_size)
     if not isinstance(workers, int) or workers < 0:
         raise UserError(f'--workers must be a whole number from 0 up, not {workers!r}')
@@ -87,10 +105,13 @@ def label(
     asked, cuts_all = as_questions(texts), (window, stride) != (None, None)
 
     with launched():
-        inputs = on_main_process(_find_inputs, paths, asked, offered, out, cuts_all, reading)
-        with open_job(inputs, Settings(out, report, cutting, batch_size, workers)) as job:
+        inputs = on_main_process(
+            _find_inputs, paths, asked, default_choices, out, cuts_all, reading
+        )
+        with open_job(inputs, Settings(out, report, windowing, batch_size, workers)) as job:
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)  # an untrained part is the same each time
+                # A fixed seed gives untrained parts the same weights in every run.
+                torch.default_generator.manual_seed(0)
                 built, cfg = load_model(model, weights, device, processor=processor, engine=engine)
             name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
             name += f' with {weights}' if weights else ''
@@ -115,5 +136,6 @@ def _find_inputs(
     else:
         inputs = find_files(paths, [each.or_with(choices) for each in questions], folder)
     if any(recording.record.footage.video for recording in inputs.recordings):
-        import_extra('av', 'video', 'reading a video')  # or each would count as a bad file
+        # Fail now, or every video would be reported as a bad file.
+        import_extra('av', 'video', 'reading a video')
     return inputs

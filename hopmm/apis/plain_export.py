@@ -1,54 +1,46 @@
-"""Writes a plain VLM of transformers, and checks it through transformers alone."""
+"""Exports a model as a plain transformers VLM, and checks it with transformers alone."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 
+from hopmm.apis.checked_writing import check_logits, written_draft
 from hopmm.compat.transformers_logs import quiet_transformers
-from hopmm.errors import UserError, first_line
-from hopmm.files import atomic_path
+from hopmm.errors import UserError
 from hopmm.models.llms import FRAME, Prompt
 from hopmm.models.plain import chat_messages, check_plain, write_plain
 from hopmm.runtime.precision import Bf16Autocast
 from hopmm.structures import Sample
 
 _TOLERANCE = {'fp32': 1e-2, 'bf16': 5e-2}  # a processor's resizing may round a pixel differently
+_REMEDY = 'export it without --format (see docs/deploy.md)'
 
 
 def write_plain_checked(held: list, out: Path, sample: Sample, device: str, dtype: str) -> float:
-    """Takes the model out of `held`, so that a large one is freed before its copy loads."""
+    """Writes a plain VLM, and returns the relative difference of its logits.
+
+    The model is popped from the one-item list `held`, so that it is freed before its copy loads.
+    """
     check_plain(held[0])
     messages, (prompt, expected) = chat_messages(held[0], sample), _run(held[0], sample)
-    with atomic_path(out.resolve()) as draft:
-        try:
-            write_plain(draft, held.pop())
-        except SafetensorError as error:  # as it reports a full disk
-            raise OSError(first_line(error)) from error
-        gc.collect()
+    with written_draft(out, lambda folder: write_plain(folder, held.pop())) as draft:
         with quiet_transformers():
             inputs = _process(draft, messages)
             if not _is_the_prompt(inputs['input_ids'][0].tolist(), prompt):
                 raise UserError(
                     f"{out} was not written: transformers' processor gives other tokens than "
-                    'hopmm; export it without --format (see docs/deploy.md)'
+                    f'hopmm; {_REMEDY}'
                 )
             logits = _answer_logits(draft, inputs, prompt.answer, torch.device(device), dtype)
-        difference = float((logits[:, : expected.shape[1]] - expected).norm() / expected.norm())
-        if not difference <= _TOLERANCE[dtype]:
-            raise UserError(
-                f"{out} was not written: its logits differ from the source's by {difference:.1%}; "
-                'export it without --format (see docs/deploy.md)'
-            )
-    return difference
+        logits = logits[:, : expected.shape[1]]
+        return check_logits(out, logits, expected, _TOLERANCE[dtype], _REMEDY)
 
 
 def _run(model: Any, sample: Sample) -> tuple[Prompt, Tensor]:
-    """The prompt with which hopmm asks, the sample's answer, and its tokens' logits."""
+    """Returns hopmm's prompt with the sample's answer, and the `(T, V)` logits of that answer."""
     llm, visual = model.llm, model.embed_frames([sample])
     (asking,) = llm.full_prompts([sample], visual, with_answer=False)
     answer = llm.encode(sample, with_answer=True).answer
@@ -65,7 +57,11 @@ def _process(folder: Path, messages: list[dict]) -> Any:
 
 
 def _is_the_prompt(ids: list[int], prompt: Prompt) -> bool:
-    """A `FRAME` holds an image's token or a hint's word, which the logits then check."""
+    """Whether `ids` match the prompt.
+
+    A `FRAME` position holds an image token or a hint's text, so any id may stand there. The
+    comparison of the logits covers those positions.
+    """
     pairs = zip(prompt.ids, ids, strict=True)
     return len(ids) == len(prompt.ids) and all(own in (FRAME, other) for own, other in pairs)
 

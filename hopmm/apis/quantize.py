@@ -1,3 +1,5 @@
+"""Quantizes a model's LLM to 4 bits, and exports it."""
+
 import os
 import random
 from collections import Counter
@@ -20,7 +22,7 @@ from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.lora import make_plain
 
-_TOKENS = 512  # that each layer's search sees
+_TOKENS = 512  # calibration tokens for each layer's AWQ search
 
 
 @torch.no_grad()
@@ -35,18 +37,31 @@ def quantize(
     device: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Writes an export whose LLM has 4-bit layers.
+    """Writes an export whose LLM has 4-bit linear layers, as `hopmm quantize` does.
 
     Args:
-        model, weights, device: As for `HoPInferencer`.
-        data, reading: A table with answers, and `QADataset`'s arguments for it. `samples` of its
-            rows calibrate, and a quarter as many others measure the damage.
-        group_size: How many weights of a row share a scale.
-        method: `awq`, or `rounding` to compare with.
+        model: A config name, config, checkpoint or export, as for `HoPInferencer`. A model with a
+            `base` is not supported.
+        data: A table of questions with answers, for calibration.
+        out: The folder to write. It must be new or empty.
+        weights: A checkpoint to load, if `model` is a config.
+        samples: How many rows to calibrate on. A quarter as many other rows measure the error.
+        group_size: How many weights of a row share a scale: 32, 64, 128 or 256.
+        method: `awq`, or `rounding` for an uncalibrated baseline.
+        device: The device to run on. Defaults to a GPU, if there is one.
+        **reading: Arguments of `QADataset` for reading `data`, such as `media_root`.
 
     Returns:
-        `layers`, counted by their group size; and `kl`, the mean divergence of an answer token
-        from the source's, in nats.
+        A dict with `layers`, the number of quantized layers for each group size, and `kl`, the mean
+            KL divergence from the source model per answer token, in nats.
+
+    Examples:
+        ```python
+        from hopmm.apis.quantize import quantize
+
+        result = quantize('work_dirs/hop_smolvlm-256m_camvid', 'train.jsonl', 'exports/hop-4bit')
+        print(result['kl'])
+        ```
     """
     require_positive_int('samples', samples)
     if group_size not in (32, 64, 128, 256) or method not in ('awq', 'rounding'):

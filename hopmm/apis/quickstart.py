@@ -23,7 +23,7 @@ from hopmm.readers import Record, read_records
 
 @dataclass(frozen=True)
 class Budget:
-    """On a CPU the time goes into frames: each new one's features, and each one in a step."""
+    """The size of a quick start. It counts frames, since they dominate the time on a CPU."""
 
     train_frames: int
     test_frames: int
@@ -39,7 +39,25 @@ BUDGETS = {
 
 
 def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | None = None) -> str:
-    """Runs on the table `data`, or on toy scenes, and returns the report."""
+    """Tests a model, fine-tunes it briefly, tests it again and asks it one question.
+
+    Args:
+        model: `small` for HoP on the pretrained SmolVLM-256M, or `tiny` for a few random layers,
+            which need no download.
+        data: A table of questions with answers. Defaults to generated toy scenes.
+        work_dir: The folder for logs and the checkpoint. Defaults to a new folder in
+            `work_dirs/quickstart`.
+
+    Returns:
+        A report with the accuracy before and after training, and an example answer.
+
+    Examples:
+        ```python
+        from hopmm.apis.quickstart import quickstart
+
+        print(quickstart('tiny'))
+        ```
+    """
     budget = BUDGETS[model]
     work_dir = work_dir or Path('work_dirs', 'quickstart', time.strftime('%Y%m%d_%H%M%S'))
     if any(work_dir.glob('iter_*')):
@@ -85,7 +103,7 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
 def split_by_clip(
     records: Sequence[Record], budget: Budget, shuffle: bool
 ) -> tuple[list[int], list[int]]:
-    """Rows to train and to test on, from different clips, as far as the budget's frames reach."""
+    """Returns training rows and test rows from different clips, within the budget's frames."""
     by_clip = defaultdict(list)
     for index, record in enumerate(records):
         if record.follows is None:  # a conversation stays with its first turn

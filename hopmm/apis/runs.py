@@ -21,18 +21,38 @@ from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.remote import EngineClient
 
-# mmengine wants each of these groups whole or not at all.
+# mmengine requires all the keys of a group, or none of them.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')
 _VALIDATION = ('val_dataloader', 'val_cfg', 'val_evaluator')
 _TESTING = ('test_dataloader', 'test_cfg', 'test_evaluator')
-# The data set's keys that drop or rename ids, with the values at which they do not.
+# Dataset arguments that can drop or rename ids, each with the value that leaves the ids alone.
 _KEEPING_THE_IDS = dict(
     indices=None, share=1, without_share=0, drives=None, without_drives=None, name_tables=False
 )
 
 
 def train(cfg: Config) -> Path:
-    """Trains, and returns the last checkpoint. Under torchrun, every process calls this."""
+    """Trains a model, as `hopmm train` does.
+
+    Under torchrun, every process calls this.
+
+    Args:
+        cfg: The config. Logs and checkpoints go to its `work_dir`, which defaults to
+            `work_dirs/CONFIG`. If that folder holds an earlier run, set `resume=True` to continue
+            it.
+
+    Returns:
+        The folder of the last checkpoint, or the work folder if no checkpoint was saved.
+
+    Examples:
+        ```python
+        from hopmm.apis.runs import train
+        from hopmm.config.loading import load_config
+
+        cfg = load_config('hop_smolvlm-256m_camvid', {'train_cfg.max_iters': 100})
+        checkpoint = train(cfg)
+        ```
+    """
     cfg = _prepare(cfg, needs=_TRAINING)
     pointer = Path(cfg.work_dir, LAST_CHECKPOINT)
     with _job(cfg, locked_folder(Path(cfg.work_dir))):
@@ -54,9 +74,37 @@ def test(
     engine_url: str | None = None,
     engine_timeout: float | None = None,
 ) -> dict[str, float]:
-    """Scores a checkpoint, or with none the pretrained weights.
+    """Answers and scores a config's test set, as `hopmm test` does.
 
-    See `HoPInferencer` for the engine, and `QATestLoop` for the rest.
+    Under torchrun, every process calls this.
+
+    Args:
+        cfg: The config.
+        checkpoint: A checkpoint, a work folder or an export. Defaults to the config's `load_from`,
+            or else to the pretrained weights.
+        out: A .jsonl or .json file for the predictions. A rerun resumes from it.
+        log_prob: Whether to add each answer's log-probability to `out`.
+        probe: Whether to score again with blank frames, with another clip's frames, and without
+            each hint.
+        report: An HTML report to write.
+        submission: A file to write for DriveLM's leaderboard.
+        team: A JSON file with the team's details, for the submission.
+        engine_url: The address of a vLLM server that runs the export's LLM.
+        engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
+
+    Returns:
+        The scores by name, such as `accuracy`; see `QAMetric`. The dict is empty if `out` is given
+            and some rows have no reference answer.
+
+    Examples:
+        ```python
+        from hopmm.apis.runs import test
+        from hopmm.config.loading import load_config
+
+        cfg = load_config('hop_smolvlm-256m_camvid')
+        scores = test(cfg, 'work_dirs/hop_smolvlm-256m_camvid', out='predictions.jsonl')
+        print(scores['accuracy'])
+        ```
     """
     cfg = deepcopy(cfg)
     if EngineClient.at(engine_url, engine_timeout):  # checked before the config is logged
@@ -85,7 +133,8 @@ def test(
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
     cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
-    team_for(*map(cfg.test_cfg.get, ('submission', 'team', 'out_file')))  # before the model loads
+    # Check the submission's options before the model loads.
+    team_for(*map(cfg.test_cfg.get, ('submission', 'team', 'out_file')))
     outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report', 'submission')))
     with _job(cfg, *(locked_output(Path(path)) for path in outputs)):
         return HoPRunner.from_cfg(cfg).test()
@@ -93,7 +142,7 @@ def test(
 
 @contextmanager
 def running_without_loops(cfg: Config) -> Iterator[HoPRunner]:
-    """A runner for its model and its processes alone."""
+    """Yields a runner that has a model and a process group, but no loops."""
     cfg = deepcopy(cfg)
     cfg.merge_from_dict(dict.fromkeys(('train_cfg', 'val_cfg', 'test_cfg')) | {'resume': False})
     cfg = _prepare(cfg, needs=())
@@ -109,7 +158,7 @@ def work_dir_of(cfg: Config) -> str:
 
 
 def _require_one_whole_table(dataset: Mapping, tables: int) -> None:
-    """DriveLM's server looks up every id of its file, as the file spells it."""
+    """Refuses a filtered or mixed dataset, since DriveLM's server needs every id unchanged."""
     changes = [key for key, value in _KEEPING_THE_IDS.items() if dataset.get(key, value) != value]
     if changes or tables != 1:
         raise UserError(
@@ -136,7 +185,7 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     if cfg.optim_wrapper is None:
         cfg.param_scheduler = None
     if cfg.get('load_from') and not is_peft_folder(cfg.load_from):
-        Checkpoint.open(cfg.load_from)  # a wrong path should not wait for the model to load
+        Checkpoint.open(cfg.load_from)  # Report a wrong path before the model loads.
     cfg.work_dir = work_dir_of(cfg)
     make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
@@ -145,7 +194,7 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
 
 @contextmanager
 def _job(cfg: Config, *locks: AbstractContextManager[None]) -> Iterator[None]:
-    """Joins the other processes, if there are any, and holds the places that they write."""
+    """Joins the process group, if there is one, and locks the job's outputs."""
     with (
         reporting_a_full_disk(cfg.work_dir),
         launched(**cfg.get('env_cfg', {}).get('dist_cfg', {})),

@@ -1,4 +1,4 @@
-"""Trains a config after the configs whose results it needs."""
+"""Trains a config after the earlier stages that it depends on."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.parts import finding_sources
 from hopmm.processes import noting_stops, tied_to_this_process
 
-_OF_HOP_ALONE = (
+_HOP_ONLY_KEYS = (
     *('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'model.frame_label'),
     *('model.base', 'model.processor', 'train_cfg.global_'),
 )
@@ -25,10 +25,27 @@ _OF_HOP_ALONE = (
 def train_stages(
     config: str, processes: int = 1, tiny: bool = False, options: Sequence[str] = ()
 ) -> Path:
-    """Skips each stage that has finished, resumes one that has not, and returns the work folder.
+    """Trains a config and its earlier stages, as `tools/train_stages.py` does.
+
+    An earlier stage is a config whose folder `work_dirs/NAME` this config names in `load_from` or
+    in a hint's `pretrained`. Finished stages are skipped, and an unfinished one is resumed.
 
     Args:
-        options: `--cfg-options`. Each stage gets those that it has a place for.
+        config: A config's name or path.
+        processes: The world size of each stage.
+        tiny: Whether to shrink each model to a few random layers.
+        options: Overrides as `KEY=VALUE` strings, as for `--cfg-options`. Each stage gets those
+            that apply to its model.
+
+    Returns:
+        The work folder of the last stage.
+
+    Examples:
+        ```python
+        from hopmm.apis.stages import train_stages
+
+        work_dir = train_stages('efficient-hop_llava-1.5-7b_lingoqa', processes=8)
+        ```
     """
     cfg = load_config(config)
     needs = earlier_stages(cfg)
@@ -54,7 +71,11 @@ def train_stages(
 
 
 def _run_to_the_end(command: Sequence[str]) -> None:
-    """In a session of its own, so that Ctrl-C reaches it once, as SIGTERM, on which it saves."""
+    """Runs a stage, and waits for it to exit.
+
+    The stage gets its own process session, so Ctrl-C reaches it only once, as the SIGTERM that is
+    sent here. It then saves a checkpoint.
+    """
     env = {**os.environ, **tied_to_this_process()}
     with (
         noting_stops() as stops,
@@ -70,7 +91,7 @@ def _run_to_the_end(command: Sequence[str]) -> None:
 
 
 def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
-    """Each key that holds `work_dirs/NAME`, where NAME is a config's, and that name."""
+    """Yields `(key, NAME)` for each key set to `work_dirs/NAME`, where NAME is a shipped config."""
     hints = {f'model.hints.{n}': hint for n, hint in (cfg.model.get('hints') or {}).items() if hint}
     inner = {
         f'{key}.sources.{name}': source
@@ -88,11 +109,15 @@ def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
 
 
 def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
-    """So that one option gives all stages the same encoder, and heads get none for the LLM."""
+    """Adapts the overrides to one stage's model.
+
+    An encoder option also applies to a head's backbone, so that all stages share one encoder. A
+    head gets none of the options that only a `HoP` has.
+    """
     for option in options:
         if option.startswith('model.encoder.') and 'backbone' in model:
             yield option.replace('model.', 'model.backbone.', 1)
-        elif 'llm' in model or 'base' in model or not option.startswith(_OF_HOP_ALONE):
+        elif 'llm' in model or 'base' in model or not option.startswith(_HOP_ONLY_KEYS):
             yield option
 
 

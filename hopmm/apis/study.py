@@ -25,6 +25,7 @@ from hopmm.visualization.figures import save_figure
 
 class StudyReport(NamedTuple):
     markdown: str
+    """The tables of scores and paired differences."""
     failed: list[str]
     """The runs that were started and did not finish."""
 
@@ -37,12 +38,28 @@ def run_study(
     processes: int | None = None,
     tiny: bool = False,
 ) -> StudyReport:
-    """Skips the runs that have finished, and resumes the others.
+    """Trains and tests each variant of a study with each seed, as `hopmm study` does.
+
+    Finished runs are skipped, and unfinished ones are resumed.
 
     Args:
-        only: The variants to run; an empty list only reports. The tables have all the variants.
-        jobs: How many runs at once. By default as many as the GPUs allow.
-        processes: Of each run, in place of the study's own number.
+        study: A study file, or the name of one in `configs/_studies_/`.
+        work_dir: The folder for the runs, tables and plots. Defaults to `work_dirs/STUDY`.
+        only: The names of the variants to run. Defaults to all, and an empty list runs nothing. The
+            tables always list every variant.
+        jobs: How many runs to train in parallel. Defaults to as many as the GPUs allow.
+        processes: The world size of each run. Defaults to the study's `processes`.
+        tiny: Whether to shrink each model to a few random layers.
+
+    Returns:
+        The tables as Markdown, and the names of the runs that failed.
+
+    Examples:
+        ```python
+        from hopmm.apis.study import run_study
+
+        print(run_study('my_study.py', jobs=2).markdown)
+        ```
     """
     for name, number in {'jobs': jobs, 'processes': processes}.items():
         require_positive_int(name, 1 if number is None else number)
@@ -64,7 +81,7 @@ def run_study(
     if left:
         if scorer.llm_judge:
             scorer.llm_judge.check_access()
-        with _alone_in(folder):
+        with _exclusive_use_of(folder):
             _run_all(plan, left, folder, jobs, processes or plan.processes)
     failed = [str(run) for run in left if not run.has_finished]
     return StudyReport(_report(plan, runs, scorer, folder), failed)
@@ -84,7 +101,7 @@ def _run_all(
 
 
 def _train_stages(cfgs: Sequence[Config], folder: Path) -> Job:
-    """If one fails, the runs that need it will too, and the others need not."""
+    """Trains the earlier stages. A failure is only reported, since some runs may not need it."""
     for name in dict.fromkeys(name for cfg in cfgs for _, name in earlier_stages(cfg)):
         work_dir, log = Path('work_dirs', name), folder / f'{name}.log'
         if not has_finished(work_dir):
@@ -95,7 +112,7 @@ def _train_stages(cfgs: Sequence[Config], folder: Path) -> Job:
 
 
 def _fill_cache(runs: Sequence[Run]) -> Job:
-    """For each run with a part or data that none before it had. A tiny model's is not worth it."""
+    """Runs `hopmm cache` for each run that has a new frozen part or new data, unless it is tiny."""
     stored: set[str] = set()
     for run in runs:
         cfg = run.cfg
@@ -147,7 +164,7 @@ def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> st
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _exclusive_use_of(folder: Path) -> Iterator[None]:
     with locked_folder(folder):
         if log := next(filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]), None):
             raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
