@@ -1,1 +1,1 @@
-"""What a model costs."""
+"""Measures a model's parameters, FLOPs, memory and attention."""

@@ -1,4 +1,4 @@
-"""Listens in on attention as a model runs, without changing what it computes."""
+"""Records attention weights as a model runs, without changing its outputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ from hopmm.structures import Tokens
 VISUAL = 'visual tokens'
 
 FusionShares = dict[str, dict[str, Tensor]]
-"""For a layer and one of its sources: the share of each query's attention, as (frames, queries)."""
+"""Maps a layer and a source to that source's share of the attention, as `(frames, queries)`."""
 
 
 @contextmanager
@@ -45,10 +45,10 @@ def recording_fusion(fusion: Fusion) -> Iterator[FusionShares]:
 
 
 class LastQueryAttention(TorchFunctionMode):
-    """Records the last query's attention in each call of PyTorch's kernel, while `is_on`.
+    """Records the last query's weights in each `scaled_dot_product_attention`, while `is_on`.
 
-    In generation that is the attention behind each token. transformers' `output_attentions` would
-    keep every query's: 17 GB for five frames in LLaVA.
+    In generation, that is the attention behind each new token. transformers' `output_attentions`
+    would keep the weights of every query, which take 17 GB for five frames in LLaVA.
     """
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class LastQueryAttention(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def over_the_prompt(self, layers: int) -> Tensor | None:
-        """The mean over heads, layers and answer tokens, for each of the prompt's positions."""
+        """Returns the attention on each prompt position, averaged over heads, layers and steps."""
         if not self._rows or len(self._rows) % layers:
             return None
         length = self._rows[0][0]

@@ -1,4 +1,4 @@
-"""Parameters and multiply-adds, part by part."""
+"""Counts the parameters and multiply-adds of each part of a model."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -33,7 +33,7 @@ class Cost(NamedTuple):
     weight_macs: int
     """Multiply-adds of linear and convolutional layers: what the paper calls FLOPs."""
     attention_macs: int
-    """Those between two activations, with causal attention counted in full."""
+    """Multiply-adds between two activations. Causal attention is counted in full."""
 
 
 class Costs(NamedTuple):
@@ -44,7 +44,7 @@ class Costs(NamedTuple):
 
     @property
     def visual(self) -> Cost:
-        """All that comes before the adapter."""
+        """The total cost of the parts before the adapter."""
         return _total([cost for name, cost in self.parts.items() if name not in ('adapter', 'llm')])
 
     def __str__(self) -> str:
@@ -61,7 +61,17 @@ def count_costs(
     frame_size: tuple[int, int] = (720, 1280),
     question_tokens: int = 20,
 ) -> Costs:
-    """For one question about `frames` frames of (height, width), up to the answer's first token."""
+    """Counts the cost of one question, up to the answer's first token. No weights are loaded.
+
+    Args:
+        model_cfg: The config's `model`.
+        frames: The number of frames in the clip.
+        frame_size: Each frame's height and width in pixels.
+        question_tokens: The question's length in tokens.
+
+    Returns:
+        The parameters and multiply-adds of each part. `str()` formats them as tables.
+    """
     model = build_hollow(model_cfg)
     if not isinstance(model, HoP):
         raise UserError('only a HoP is counted; name the config that uses this head')
@@ -77,7 +87,7 @@ def count_costs(
     question = 'a'
     while len(model.llm.tokenize(question)) < question_tokens:
         question += 'a'
-    # Equal frames would be encoded once.
+    # The frames get different times, since equal frames would be encoded only once.
     clip = [Frame(np.zeros((*frame_size, 3), np.uint8), time, 'front') for time in range(frames)]
     sample = Sample(question, clip, fields=model.example_fields)
     with counter:
@@ -89,8 +99,8 @@ def count_costs(
 
     fusions, widths = {}, {name: model.hints[name].out_width for name in model.fused_hints}
     for name, cfg in _FUSIONS.items() if widths else ():
-        told = {'visual_width': model.encoder.out_width, 'hint_widths': widths, 'num_heads': 1}
-        fusion = FUSIONS.build({**cfg, **told})
+        injected = {'visual_width': model.encoder.out_width, 'hint_widths': widths, 'num_heads': 1}
+        fusion = FUSIONS.build({**cfg, **injected})
         with counter:
             _counted_as(name, counter, fusion, visual, {name: tokens[name] for name in widths})
         fusions[name] = _cost(name, fusion, counter)

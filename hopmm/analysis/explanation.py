@@ -1,4 +1,4 @@
-"""What the hints hold and where the model looks, as numbers. `visualization.panels` draws them."""
+"""Records the hints' outputs and the model's attention, which `visualization.panels` draws."""
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -20,45 +20,51 @@ from hopmm.structures import Frame, Prediction, Region, Sample, Tokens
 
 @dataclass
 class FrameExplanation:
-    """Each map is (height, width, ...) over the encoder's view, in which the frame is `content`."""
+    """The maps of one frame. Each has shape `(H, W, ...)` and covers the encoder's view."""
 
     frame: Frame
     content: tuple[float, float, float, float]
-    """(left, top, right, bottom), from 0 to 1."""
+    """The frame's box within the view, as (left, top, right, bottom) from 0 to 1."""
     encoder: np.ndarray | None
-    """None if the places of the encoder's patches are not known."""
+    """The encoder's tokens, or None if the positions of its patches are unknown."""
     hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens of each hint that has a grid, with NaN where they are masked."""
     regions: dict[str, list[Region]] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
-    """What each hint in words says."""
+    """The text of each hint in words."""
     token_counts: dict[str, int] = field(default_factory=dict)
     fusion: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
-    """For a layer and one of its sources, the share of each patch's attention."""
+    """Maps a fusion layer and a source to the share of each patch's attention that it gets."""
     llm: dict[str, np.ndarray] = field(default_factory=dict)
-    """The answer's attention, under each name in `Explanation.answers`."""
+    """The LLM's attention on this frame, for each key of `Explanation.answers`."""
 
 
 @dataclass
 class Explanation:
+    """The result of `HoPInferencer.explain`: the answers, and the maps of each frame."""
+
     question: str
     answers: dict[str, str]
-    """`with hints` and `without hints`; a baseline has only the second."""
+    """The answers `with hints` and `without hints`. A baseline has only the second."""
     frames: list[FrameExplanation]
     finish_reason: str | None = None
-    """Of `answer`; see `Prediction`."""
+    """Why `answer` ended. See `Prediction`."""
     probabilities: dict[str, float] = field(default_factory=dict)
-    """Of each choice, if the question has choices."""
+    """The probability of each choice, if the question has choices."""
 
     @property
     def answer(self) -> str:
+        """The model's usual answer, which uses its hints if it has any."""
         return next(iter(self.answers.values()))
 
     def frame_shares(self, name: str | None = None) -> list[float]:
-        """How the LLM divides its attention among the frames. They sum to 1, or there are none.
+        """Computes how the LLM divides its attention among the frames.
 
         Args:
-            name: A key of `answers`. By default the first.
+            name: A key of `answers`. Defaults to the first.
+
+        Returns:
+            One share for each frame, summing to 1. The list is empty if no attention was recorded.
         """
         name = name or next(iter(self.answers))
         sums = [float(frame.llm[name].sum()) for frame in self.frames if name in frame.llm]
@@ -67,7 +73,7 @@ class Explanation:
 
 @torch.no_grad()
 def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
-    """Without hints, their tokens are masked, as in `hopmm test --probe`."""
+    """Answers with the hints, and again with their tokens masked, as `hopmm test --probe` does."""
     if not sample.frames:
         raise UserError('there is no frame to explain')
     tokens: dict[str, Tokens] = {}
@@ -80,7 +86,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
             regions[name] = source.findings_by_frame(*inputs)
         if name in model.word_hints:
             texts[name] = source.describe(*inputs)
-        if getattr(source, 'per_clip', False):  # its one row is the last frame's
+        # A per-clip hint has one row, which belongs to the last frame.
+        if getattr(source, 'per_clip', False):
             earlier = len(sample.frames) - 1
             tokens[name] = output.take([0] * len(sample.frames))
             regions[name] = [[]] * earlier + regions[name]
@@ -138,8 +145,9 @@ def _describe(
 def _answer(
     model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
 ) -> tuple[Prediction, list[np.ndarray]]:
-    """The answer, and its attention over each frame if the LLM runs PyTorch's own kernel."""
-    if sample.choices:  # they are scored, not decoded, so the first decoding step stands for them
+    """Returns the answer, and its attention over each frame if the LLM uses PyTorch's SDPA."""
+    # Choices are scored without decoding, so show the attention of the first decoding step.
+    if sample.choices:
         _, maps = _answer(model, replace(sample, choices=()), 1, without_hints)
         return model([sample], 'predict', max_new_tokens, without_hints)[0], maps
     recorder, given = LastQueryAttention(), list[Tokens]()
@@ -151,7 +159,8 @@ def _answer(
 
     with (
         patch.object(model.llm, 'generate', partial(recorded, model.llm.generate)),
-        patch.object(model.llm, 'compiled_step', None, create=True),  # a graph hides its attention
+        # A compiled graph would hide its attention calls.
+        patch.object(model.llm, 'compiled_step', None, create=True),
         torch.compiler.set_stance('force_eager'),
         recorder,
     ):

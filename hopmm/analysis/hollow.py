@@ -1,7 +1,7 @@
-"""Runs a model of any size in seconds and little memory, to learn its shapes and its cost.
+"""Runs a model of any size in seconds and in little memory, to find its shapes and its cost.
 
-The meta device will not do, since `forward` reads values such as masks. So each weight is one zero,
-repeated, and matrix products are counted and answered with zeros.
+The meta device is not enough, since `forward` reads values such as masks. Instead, each weight of a
+hollow model is one zero expanded to its shape, and matrix products are counted and return zeros.
 """
 
 from collections import Counter
@@ -28,7 +28,10 @@ _PRODUCTS = (attend, torch.matmul, torch.Tensor.matmul, torch.bmm, torch.einsum)
 
 
 def build_hollow(model_cfg: Mapping, offline: bool = True) -> Any:
-    """`offline` takes the shipped architectures where there are any, and so no real tokenizer."""
+    """Builds a model whose weights take no memory.
+
+    With `offline`, it uses the architectures that ship with hopmm, and so has no real tokenizer.
+    """
     with building_on('meta'):
         model = build(MODELS, without_weights(model_cfg) if offline else model_cfg, 'model')
         if isinstance(model, HoP):
@@ -45,13 +48,13 @@ def build_hollow(model_cfg: Mapping, offline: bool = True) -> Any:
 
 
 class ProductCounter(TorchFunctionMode):
-    """Counts multiply-adds under (`part`, 'weights' or 'attention'), and computes none of them."""
+    """Counts multiply-adds by `(part, 'weights' or 'attention')`, without computing them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.part = ''
         self.largest_output = 0
-        """Of a layer with weights, in values."""
+        """The number of elements in the largest output of a layer with weights."""
         self.counts: Counter[tuple[str, str]] = Counter()
 
     def __torch_function__(

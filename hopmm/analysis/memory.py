@@ -1,4 +1,4 @@
-"""An estimate of what one training process holds at its peak, in bytes."""
+"""Estimates the peak memory of one training process, in bytes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from hopmm.models.token_source import FRAMES_AT_ONCE
 from hopmm.models.vlm.tower import Tower
 from hopmm.structures import Sample
 
-_GAPS = 0.25  # as measured with glibc's; CUDA's caching allocator has not been
+_GAPS = 0.25  # allocator fragmentation, measured for glibc but not for CUDA
 _NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
 
 
@@ -24,7 +24,7 @@ def estimate_memory(
     precision: str,
     on_gpu: bool = True,
 ) -> dict[str, float]:
-    """For AdamW, and one pass over `batch`. `model` is hollow."""
+    """Estimates the bytes by category, for AdamW and one micro-batch. `model` must be hollow."""
     size = 2 if precision == 'bf16' else 4
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     # A weight, its gradient and two moments, all in fp32.
@@ -33,8 +33,8 @@ def estimate_memory(
         layers = [
             sum(w.numel() for w in x.parameters() if w.requires_grad) for x in model.llm.layers
         ]
-        # The parts outside the layers stay gathered, with their gradients and a buffer to reduce
-        # them in. So do two layers, one of which has those too.
+        # The parts outside the LLM's layers stay gathered, with their gradients and a reduction
+        # buffer. Two layers are gathered at a time, and one of them has gradients and a buffer too.
         copies = 12 * (trainable - sum(layers)) + (2 * size + 8) * max(layers)
     else:
         casts = precision == 'bf16'  # autocast keeps its bf16 copies until the pass ends
@@ -42,7 +42,7 @@ def estimate_memory(
     with ProductCounter() as counter:
         visual, hints = model.compute_tokens(batch) if batch[0].frames else (None, {})
         prompts = [model.measure(sample, True, {}) for sample in batch]
-    # They are freed before the LLM runs.
+    # The frozen towers' activations are freed before the LLM runs.
     teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
     fused = {name: hints[name] for name in hints if name in model.fused_hints}
     activations = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
@@ -76,14 +76,18 @@ def _frozen_bytes(model: Any, size: int) -> float:
 
 
 def _fusion_bytes(visual: Any, hints: Mapping[str, Any], text_width: int, size: int) -> float:
-    """Each token as it is, joined, and as key and value; each patch as a query and its outputs."""
+    """Estimates the activations of the fusion and the adapter.
+
+    Each token is kept as an input, concatenated, and as a key and a value. Each patch is also kept
+    as a query and as its outputs.
+    """
     frames, patches, width = visual.values.shape
     keys = patches + sum(hint.values.shape[1] for hint in hints.values()) if hints else 0
     return frames * size * (width * (5 * keys + 5 * patches) + 2 * text_width * patches)
 
 
 def _tower_bytes(encoder: Any, visual: Any, size: int) -> float:
-    """What the blocks of a base's tower keep for the backward pass, if it trains."""
+    """Estimates the activations that a base's vision tower saves for backward, if it trains."""
     if not isinstance(encoder, VLMEncoder) or encoder.has_frozen_half:
         return 0
     tower = Tower.of(encoder.tower.model)
@@ -93,7 +97,7 @@ def _tower_bytes(encoder: Any, visual: Any, size: int) -> float:
 
 
 def _llm_bytes(llm: Any, tokens: int, answer_tokens: int, size: int) -> float:
-    """What a Llama-like layer keeps for its backward pass, for each token."""
+    """Estimates the activations that a Llama-like LLM saves for backward, and its logits."""
     config = llm.lm.model.config.get_text_config()
     width = llm.width
     inner = getattr(config, 'intermediate_size', None) or 4 * width

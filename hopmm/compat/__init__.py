@@ -1,1 +1,1 @@
-"""Workarounds for other packages, one a file. Each says when it can go."""
+"""Workarounds for other packages, one per file. Each says when it can be removed."""

@@ -1,7 +1,9 @@
-"""On a CPU without native bf16, PyTorch's bf16 matrix products are many times slower than fp32's.
-So they are widened one at a time, and the weights stay small.
+"""Computes bf16 matrix products in fp32 on CPUs without native bf16.
 
-Can go when its fallback kernels do that themselves.
+There, PyTorch's bf16 products are many times slower than fp32. Casting the operands of one product
+at a time lets the weights stay in bf16.
+
+Can be removed when PyTorch's fallback kernels do that themselves.
 """
 
 from collections.abc import Callable
@@ -11,7 +13,7 @@ import torch
 from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-_FEW_ROWS = 4  # up to here, widening a weight costs more than it saves
+_FEW_ROWS = 4  # up to this many rows, casting a weight costs more than it saves
 
 
 class WidenedProducts(TorchFunctionMode):

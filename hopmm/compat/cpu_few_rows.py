@@ -1,7 +1,9 @@
-"""On AMD processors, MKL's fp32 `linear` on a few rows reaches half the memory's bandwidth. With
-the weight on the left and in one part a thread, the same product is twice as fast.
+"""Speeds up fp32 linear layers on a few rows, on AMD processors.
 
-Can go when PyTorch chooses that form itself.
+There, MKL's `linear` reaches only half the memory bandwidth. The same product is twice as fast with
+the weight as the left operand, split into one chunk per thread.
+
+Can be removed when PyTorch chooses that form itself.
 """
 
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ _FEW_ROWS = 16
 
 @contextmanager
 def fast_on_few_rows(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """For a decoding step. A `TorchFunctionMode` would slow each of its other operations."""
+    """Patches the linear layers for a decoding step. A `TorchFunctionMode` would slow all ops."""
     applies = device.type == 'cpu' and not torch.is_autocast_enabled('cpu') and _is_mkl_on_amd()
     layers = [each for each in (model.modules() if applies else ()) if _is_plain_linear(each)]
     for layer in layers:

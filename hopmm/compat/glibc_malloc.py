@@ -1,6 +1,6 @@
-"""glibc gives each large freed tensor back to the kernel, and the next one faults its pages in.
+"""Stops glibc from returning large freed tensors to the kernel, which causes page faults later.
 
-Can go when PyTorch's CPU allocator keeps its blocks, as the CUDA one does.
+Can be removed when PyTorch's CPU allocator caches its blocks, as the CUDA one does.
 """
 
 import ctypes
@@ -17,6 +17,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Gives back the gaps between small blocks too, which pile up in a long-running process."""
+    """Returns free memory to the kernel, including the gaps that build up between small blocks."""
     if platform.libc_ver()[0] == 'glibc':
         ctypes.CDLL(None).malloc_trim(0)

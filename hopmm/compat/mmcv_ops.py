@@ -1,8 +1,10 @@
-"""mmdet and mmseg import mmcv's compiled ops, which mmcv-lite lacks and PyPI has no wheel of. For
-inference, torchvision has NMS, RoIAlign and deformable convolution. Deformable attention has a
-PyTorch version in mmcv, and no bf16 kernel.
+"""Replaces mmcv's compiled ops, so that mmdet and mmseg run on mmcv-lite.
 
-Can go when mmcv loads its ops on first use, and casts for that kernel itself.
+Both import those ops, which mmcv-lite lacks and PyPI has no wheel of. For inference, torchvision
+provides NMS, RoIAlign and deformable convolution. Deformable attention has a PyTorch version in
+mmcv, and is run in fp32 because it has no bf16 kernel.
+
+Can be removed when mmcv loads its ops on first use, and casts for that kernel itself.
 """
 
 import sys
@@ -20,7 +22,7 @@ from hopmm.errors import UserError
 
 
 class _AbsentOps(ModuleType):
-    """In place of `mmcv._ext`, with the signatures of its kernels."""
+    """A replacement for `mmcv._ext`, with the signatures of its kernels."""
 
     @staticmethod
     def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:

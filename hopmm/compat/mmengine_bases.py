@@ -1,6 +1,8 @@
-"""mmengine knows no `_base_ = 'hopmm::...'`, and 0.10 needs pkg_resources for `mmseg::`.
+"""Lets a config inherit from a package, as in `_base_ = 'hopmm::...'`.
 
-Can go when any package can tell it where its configs are.
+mmengine does not know `hopmm::`, and its version 0.10 needs pkg_resources for `mmseg::`.
+
+Can be removed when any package can tell mmengine where its configs are.
 """
 
 import sys
@@ -15,7 +17,7 @@ _MODULE = 'mmengine.config.config'
 
 
 def allow_package_bases() -> None:
-    """Now, or when mmengine is imported, which takes too long for `import hopmm` to do it."""
+    """Patches mmengine now or when it is imported, since importing it here would be slow."""
     if _MODULE in sys.modules:
         _patch(sys.modules[_MODULE].Config)
     else:

@@ -1,6 +1,6 @@
 """mmengine prints hundreds of lines before a run starts, which bury progress and errors.
 
-Can go when its logger takes one level for the console and another for the file.
+Can be removed when its logger takes one level for the console and another for the file.
 """
 
 import logging
@@ -30,7 +30,7 @@ def keep_console_short(logger: logging.Logger) -> None:
 
 
 def raise_write_errors(logger: logging.Logger) -> None:
-    """On a full disk, `logging` would print a traceback for each line of the log file."""
+    """Raises the log file's write errors. On a full disk, `logging` prints a traceback per line."""
 
     def handle_error(handler: logging.FileHandler, record: logging.LogRecord) -> None:
         error = sys.exc_info()[1]
@@ -46,30 +46,30 @@ def raise_write_errors(logger: logging.Logger) -> None:
 
 @contextmanager
 def quiet_initialisation() -> Iterator[None]:
-    """`BaseModule.init_weights` logs two lines for each tensor, to the console if to no file."""
+    """Silences the two lines that `BaseModule.init_weights` logs for each tensor."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO
 
     logger = MMLogger.get_current_instance()
-    logger.addFilter(is_news)
+    logger.addFilter(is_shown)
     try:
         yield
     finally:
-        logger.removeFilter(is_news)
+        logger.removeFilter(is_shown)
 
 
 @contextmanager
 def quiet_config_parsing() -> Iterator[None]:
-    """mmengine announces, on stdout, each environment variable that a config reads."""
+    """Silences mmengine's message on stdout for each environment variable that a config reads."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return 'to replace item in config' not in str(record.msg)
 
     with redirect_stdout(sys.stderr):
         logger = MMLogger.get_current_instance()
-        logger.addFilter(is_news)
+        logger.addFilter(is_shown)
         try:
             yield
         finally:
-            logger.removeFilter(is_news)
+            logger.removeFilter(is_shown)

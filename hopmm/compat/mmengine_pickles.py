@@ -1,6 +1,6 @@
 """mmengine's checkpoints pickle its log history beside the tensors, so `weights_only` refuses them.
 
-Can go when OpenMMLab's and xtuner's checkpoints hold tensors alone.
+Can be removed when OpenMMLab's and xtuner's checkpoints hold tensors alone.
 """
 
 import zipfile
@@ -35,7 +35,7 @@ def load_pickled(path: Path) -> dict[str, Any]:
 
 
 def _globals_in_legacy(path: Path) -> set[str]:
-    """The same for PyTorch's legacy format: three pickles of headers, the content, then tensors."""
+    """Lists the unsafe globals in a legacy checkpoint, whose fourth pickle is the content."""
     with path.open('rb') as file:
         named = [_weights_only_unpickler.get_globals_in_pkl(file) for _ in range(4)][-1]
     return named - _weights_only_unpickler._get_allowed_globals().keys()

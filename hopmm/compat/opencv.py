@@ -1,6 +1,6 @@
 """mmengine and mmcv require opencv-python by name, and it needs libraries that servers lack.
 
-Can go when they accept the headless build.
+Can be removed when they accept the headless build.
 """
 
 from hopmm.errors import UserError, first_line

@@ -1,7 +1,11 @@
-"""mmpretrain's multimodal models do not import under transformers 5, and take mmdet and mmseg down
-with them. The three also take seconds to import, so they wait until a config names one.
+"""Imports mmdet, mmseg and mmpretrain on demand, with the patches that they need.
 
-The switch can go when mmpretrain supports transformers 5, and SSD's patch when mmdet mends it.
+mmpretrain's multimodal models fail to import under transformers 5, which breaks mmdet and mmseg
+too, so they are switched off. The toolboxes take seconds to import, so they wait until a config
+names one.
+
+The switch can be removed when mmpretrain supports transformers 5, and the SSD patch when mmdet
+fixes that bug.
 """
 
 import warnings
@@ -16,7 +20,7 @@ TOOLBOXES = ('mmdet', 'mmseg', 'mmpretrain')
 
 @cache
 def import_toolbox(name: str, package: str = 'models') -> Any:
-    """A package of one of `TOOLBOXES`."""
+    """Imports and returns a subpackage of one of `TOOLBOXES`."""
     with warnings.catch_warnings():
         warnings.simplefilter('ignore')  # about their own use of PyTorch
         prepare_mmcv_ops()

@@ -1,7 +1,9 @@
-"""Late in transformers 5, a model's `past_key_values` became `cache`; and in transformers 4,
-some caches (Gemma 2's) cannot grow, and some are plain tuples.
+"""Handles the KV cache across versions of transformers.
 
-Can go when hopmm requires a version with the new name.
+Late in transformers 5, a model's `past_key_values` became `cache`. In transformers 4, some caches
+(Gemma 2's) cannot grow, and some are plain tuples.
+
+Can be removed when hopmm requires a version with the new name.
 """
 
 import inspect
@@ -30,13 +32,13 @@ def kv_cache_name(model_class: Any, config: Any) -> str:
 
 
 def can_decode_statically(model_class: Any) -> bool:
-    """Whether its static cache counts for itself. Older ones must be told where to write."""
-    needs_telling = 'cache_position' in inspect.signature(model_class.forward).parameters
-    return not transformers.__version__.startswith('4.') and not needs_telling
+    """Whether the static KV cache tracks its own position. Older ones need `cache_position`."""
+    needs_position = 'cache_position' in inspect.signature(model_class.forward).parameters
+    return not transformers.__version__.startswith('4.') and not needs_position
 
 
 def can_select_rows(cache: Any) -> bool:
-    """Some models' own caches hold states that `reorder_cache` misses."""
+    """Whether rows can be selected. Some custom caches hold states that `reorder_cache` misses."""
     if isinstance(cache, tuple):  # transformers 4's, with each layer's (B, heads, T, D) states
         return all(isinstance(layer, tuple) and layer[0].ndim == 4 for layer in cache)
     return type(cache) is transformers.DynamicCache
@@ -50,9 +52,10 @@ def select_cache_rows(cache: Any, rows: Tensor) -> Any:
 
 
 def stack_caches(caches: Sequence[Any], lengths: Sequence[int]) -> Any:
-    """Joins caches of one row each, as if their prompts had been padded on the left.
+    """Stacks KV caches of one row each, as if their prompts had been padded on the left.
 
-    transformers has no call for it. The longest is changed in place, and so keeps its counters.
+    transformers has no function for this. The longest cache is modified in place, and so keeps its
+    counters.
     """
     joined = caches[lengths.index(max(lengths))]
     for target, *layers in zip(joined.layers, *(cache.layers for cache in caches), strict=True):

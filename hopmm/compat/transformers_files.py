@@ -1,6 +1,6 @@
 """transformers 4 and 5 each save configs or tokenizers that the other misreads or cannot open.
 
-Can go when hopmm requires transformers 5.
+Can be removed when hopmm requires transformers 5.
 """
 
 import json
@@ -18,9 +18,9 @@ _UPGRADE = 'pip install -U transformers'
 
 
 def with_version_4_keys(config: Mapping) -> dict[str, Any]:
-    """A model's config, with what version 5 has renamed under its old names too.
+    """Returns a model's config with the old names of the keys that version 5 renamed, too.
 
-    Version 4 would otherwise take its defaults without a word, such as a `rope_theta` of 10000.
+    Otherwise version 4 would silently use its defaults, such as a `rope_theta` of 10000.
     """
     config = {k: with_version_4_keys(v) if _is_model(v) else v for k, v in config.items()}
     rope = dict(config.get('rope_parameters') or {})
@@ -36,7 +36,7 @@ def with_version_4_keys(config: Mapping) -> dict[str, Any]:
 
 
 def for_this_version(config: Mapping) -> dict[str, Any]:
-    """A model's config, as the installed transformers must be given it."""
+    """Converts a model's config to the form that the installed transformers expects."""
     if not IS_VERSION_4:
         # Version 4 writes these defaults out, and 5 then looks for the backbone on the hub.
         has_defaults = config.get('backbone_kwargs') == _TIMM_DEFAULTS
@@ -55,7 +55,7 @@ def for_this_version(config: Mapping) -> dict[str, Any]:
 
 
 def rewrite_for_both_versions(folder: Path) -> None:
-    """The config and the tokenizer's settings that `save_pretrained` has written there."""
+    """Rewrites a saved config and tokenizer config, so that both versions can read them."""
     if IS_VERSION_4:
         return
     changes = {'config.json': with_version_4_keys, 'tokenizer_config.json': _plain_tokenizer}
@@ -66,7 +66,10 @@ def rewrite_for_both_versions(folder: Path) -> None:
 
 
 def check_export(folder: Path, manifest: Mapping) -> None:
-    """Exports that record no version were not rewritten for transformers 4."""
+    """Raises if transformers 4 cannot read an export that transformers 5 wrote.
+
+    An export whose manifest records no version was not rewritten for transformers 4.
+    """
     config = folder / 'llm' / 'config.json'
     if not IS_VERSION_4 or not config.is_file():
         return
@@ -83,14 +86,17 @@ def check_export(folder: Path, manifest: Mapping) -> None:
 
 
 def renaming_remedy(version: str | None) -> str | None:
-    """For tensors that do not fit. Those from a pretrained file keep its names, and always do."""
+    """Returns advice for mismatched tensor names, if another major version wrote them.
+
+    Only random towers are affected, since pretrained tensors keep the names in their file.
+    """
     if version is None or version[0] == transformers.__version__[0]:
         return None
     return f'it needs transformers {version}, which names the tensors of random towers differently'
 
 
 def _plain_tokenizer(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the class that takes tokenizer.json as it is, which both versions know by this name."""
+    """Names the generic tokenizer class, which loads tokenizer.json as it is in both versions."""
     if isinstance(settings.get('extra_special_tokens'), list):
         settings['additional_special_tokens'] = settings.pop('extra_special_tokens')
     if settings.get('backend') == 'tokenizers':

@@ -1,7 +1,8 @@
-"""transformers 5 installs the hooks behind `output_hidden_states` in a model's first call, under a
-lock that breaks `torch.compile`'s graph.
+"""Installs the hooks behind `output_hidden_states` before `torch.compile` traces a model.
 
-Can go when it installs them as the model is built.
+transformers 5 installs them at the first call, under a lock that causes a graph break.
+
+Can be removed when transformers installs them as it builds the model.
 """
 
 from contextlib import suppress

@@ -1,6 +1,6 @@
-"""transformers prints a bar and a report for each load, which hopmm checks for itself.
+"""Silences transformers' progress bars and loading reports, since hopmm checks loads itself.
 
-Can go when `from_pretrained` takes a switch for them.
+Can be removed when `from_pretrained` takes a switch for them.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """Swin in transformers 4 reads its drop-path rates out of a tensor, which a meta tensor refuses.
 
-Can go with transformers 4.48.
+Can be removed with transformers 4.48.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,6 +1,8 @@
-"""transformers has Qwen3-VL only as a whole. These are its tower and its LLM on their own.
+"""Qwen3-VL's vision tower and LLM as separate classes, which transformers does not provide.
 
-Can go when it has a class for each. It is imported on demand, since transformers 4.48 lacks both.
+This module is imported on demand, since transformers 4.48 lacks Qwen3-VL.
+
+Can be removed when transformers has a class for each.
 """
 
 from typing import Any
@@ -15,7 +17,7 @@ if transformers.__version__.startswith('4.'):
 
 
 class Qwen3VLTower(transformers.Qwen3VLVisionModel):
-    """Without the mergers, so its outputs are single patches."""
+    """The vision tower without its patch mergers, so that it outputs single patches."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -1,7 +1,9 @@
-"""xtuner asks `torch.cpu` whether it has bf16, which only `torch.cuda` can be asked. And mmengine
-registers DeepSpeed's 1-bit optimizers, which DeepSpeed has dropped and hopmm does not use.
+"""Lets xtuner run on a CPU, and with a current DeepSpeed.
 
-Can go when xtuner runs on CPUs, with an mmengine that knows today's DeepSpeed.
+xtuner calls `torch.cpu.is_bf16_supported`, which only `torch.cuda` has. mmengine registers
+DeepSpeed's 1-bit optimizers, which DeepSpeed has dropped and hopmm does not use.
+
+Can be removed when xtuner runs on CPUs, with an mmengine that supports a current DeepSpeed.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""A config's data set, where no runner has set the scope."""
+"""Builds a config's dataset without a runner."""
 
 from typing import Any
 
@@ -10,6 +10,6 @@ from hopmm.registry import DATASETS
 
 
 def build_dataset(cfg: Config, stage: str) -> Any:
-    """mmengine looks up a pipeline's steps, and a wrapper's data sets, in the default scope."""
+    """Builds a stage's dataset in hopmm's scope, which its transforms and wrappers need."""
     with DefaultScope.overwrite_default_scope('hopmm'):
         return build(DATASETS, cfg[f'{stage}_dataloader']['dataset'], f'{stage}_dataloader.dataset')

@@ -19,11 +19,18 @@ _UNLABELLED, _IGNORED = 11, 255
 
 @DATASETS.register_module()
 class CamVidDataset(BaseDataset):
-    """CamVid's label maps for mmsegmentation: `SPLIT/NAME.jpg` or `.png`, `SPLITannot/NAME.png`.
+    """CamVid's frames and label maps, for training a segmenter with mmsegmentation.
+
+    Frames are `SPLIT/NAME.jpg` or `.png`, and label maps are `SPLITannot/NAME.png`. A frame's drive
+    is its name up to the first `_`.
 
     Args:
-        drives, without_drives: See `DriveFilter`. A frame's drive is its name up to the `_`.
-        frames_of: Arguments of a `QADataset`. Only the frames that it shows are kept.
+        data_root: The folder that holds the splits.
+        split: The name of the split's folder, such as `train`.
+        pipeline: mmsegmentation's transforms.
+        drives: Keeps only the frames of these drives. Defaults to all.
+        without_drives: Leaves out the frames of these drives.
+        frames_of: The arguments of a `QADataset`. Only the frames that it uses are kept.
     """
 
     METAINFO: ClassVar[dict] = {'classes': _CLASSES}

@@ -7,7 +7,16 @@ from hopmm.registry import DATASETS
 
 @DATASETS.register_module()
 class ClipDataset(QADataset):
-    """Each clip of a question set once, with its first question: for learning from frames alone."""
+    """A `QADataset` that has each clip once, for training on frames alone.
+
+    It takes the same arguments. Each clip keeps its first question, and rows without frames are
+    dropped.
+
+    Examples:
+        >>> from hopmm.datasets import ClipDataset, QADataset
+        >>> len(QADataset('train.jsonl')), len(ClipDataset('train.jsonl'))
+        (6, 2)
+    """
 
     def _read(self) -> Iterator[Record]:
         seen = set()

@@ -23,21 +23,48 @@ _SAMPLE_FIELDS = [field.name for field in fields(Sample) if field.name != 'choic
 
 @DATASETS.register_module()
 class QADataset(BaseDataset):
-    """The questions of a file in any format, as `Sample`s.
+    """A dataset of questions about clips. It reads any supported format, and gives `Sample`s.
 
     Args:
-        ann_file: A file, or a list of them to mix.
-        pipeline: Transforms of a record's dict, which must add `frames`. By default `LoadFrames`.
-        format, media_root, split, encoding: See `RecordFile`.
-        max_bad_rows: How many rows training may skip. One that turns out bad only as its frames
-            are read comes as a `Problem`, for the loop to count.
-        test_mode: Rows without an answer are not bad rows.
-        indices, data_root, metainfo, lazy_init: As for `BaseDataset`.
-        share, share_seed: Keeps this share of the clips, each with all its questions.
-        without_share: Leaves out the clips that `share` would keep at this value.
-        drives, without_drives: See `DriveFilter`.
-        name_tables: Keeps mixed files apart. A row's id becomes `STEM/id`, after its file's name
-            without the suffix, and each file gets scores of its own.
+        ann_file: A file of questions, or a list of files to mix.
+        pipeline: Transforms of the dict from `get_data_info`, which must add `frames`. Defaults to
+            `LoadFrames`.
+        format: The file's format, such as `table` or `lingoqa`. It is detected by default.
+        media_root: The folder that relative image and video paths start from. Defaults to the
+            file's folder.
+        split: A BDD-X list, a part of DRAMA, or a workbook's sheet.
+        max_bad_rows: How many bad rows training may skip. A row whose frames cannot be read is then
+            returned as a `Problem`, which the loop counts.
+        indices: Keeps the rows with these indices. An int keeps that many from the start, or from
+            the end if it is negative.
+        data_root: The folder that a relative `ann_file` starts from.
+        metainfo: Meta information, as for mmengine's `BaseDataset`.
+        test_mode: If True, a row without an answer does not count as a bad row.
+        lazy_init: Whether to delay reading the files until the dataset is first used.
+        share: Keeps this random fraction of the clips, each with all its questions.
+        share_seed: The seed that draws the clips for `share` and `without_share`.
+        drives: Keeps only the rows of these drives. Defaults to all.
+        without_drives: Leaves out the rows of these drives.
+        without_share: Leaves out the clips that `share` would keep at this value. Use the two to
+            split one file into training and validation sets.
+        name_tables: Whether to keep mixed files apart. A row's id becomes `STEM/id`, where `STEM`
+            is its file's name without the suffix, and each file gets its own scores.
+        encoding: The encoding of a text file, such as `cp1251`. Defaults to UTF-8, UTF-16 or
+            Windows-1252.
+
+    Examples:
+        >>> from hopmm.datasets import QADataset
+        >>> dataset = QADataset('train.jsonl')
+        >>> sample = dataset[0]
+        >>> sample.question, sample.frames[0].pixels.shape
+        ('What colour is the traffic light?', (240, 320, 3))
+
+        Hold out half of the clips:
+
+        >>> training = QADataset('train.jsonl', without_share=0.5)
+        >>> validation = QADataset('train.jsonl', share=0.5)
+        >>> len(dataset), len(training), len(validation)
+        (6, 3, 3)
     """
 
     shares_frames = False
@@ -84,7 +111,7 @@ class QADataset(BaseDataset):
         self.max_bad_rows = max_bad_rows
         self.skipped: list[Problem] = []
         self.video = VideoSampling()
-        """See `use_sampling`."""
+        """How frames are sampled from a video. `use_sampling` sets it to the model's."""
         super().__init__(
             self.files[0],
             metainfo,
@@ -95,19 +122,19 @@ class QADataset(BaseDataset):
         )
 
     def full_init(self) -> None:
-        """Packs each record as it is read, and each clip's paths once."""
+        """Reads the files into packed arrays, which store each clip's paths only once."""
         if self._fully_initialized:
             return
         records, clips = Packer(), Packer()
-        places: dict[Footage, int] = {}
+        clip_indices: dict[Footage, int] = {}
         clip_keys: list[Hashable] = []
         is_drawn = self.share < 1 or self.without_share > 0
         for record in self._read():
             if is_drawn:
                 clip_keys.append(clip_keys[-1] if record.follows and clip_keys else record.clip_key)
-            if (place := places.get(record.footage)) is None:
-                place = places[record.footage] = clips.add(tuple(record.footage))
-            records.add((*record[:2], place, *record[3:]))
+            if (clip_index := clip_indices.get(record.footage)) is None:
+                clip_index = clip_indices[record.footage] = clips.add(tuple(record.footage))
+            records.add((*record[:2], clip_index, *record[3:]))
         self.data_bytes, self.data_address = records.arrays()
         self._clips = clips.arrays()
         self._fully_initialized: bool = True
@@ -117,14 +144,21 @@ class QADataset(BaseDataset):
             self.get_subset_(self._checked_indices())
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
-        """A `Record` as a dict, with `video`, the sampling."""
+        """Returns a row without reading its frames.
+
+        Args:
+            idx: The row's index.
+
+        Returns:
+            The fields of its `Record`, plus `sample_idx` and `video`, which is the `VideoSampling`.
+        """
         idx = range(len(self))[idx]
         info = Record(*unpack(self.data_bytes, self.data_address, idx))._asdict()
         footage = Footage(*unpack(*self._clips, info['footage']))
         return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """A loader's batch. See `sharing_frames`."""
+        """Loads a dataloader's batch. Within `sharing_frames`, each clip is read only once."""
         steps = self.pipeline.transforms if self.shares_frames else []
         if len(steps) != 1 or type(steps[0]) is not LoadFrames:
             return [self[index] for index in indices]
@@ -132,6 +166,14 @@ class QADataset(BaseDataset):
             return [self[index] for index in indices]
 
     def prepare_data(self, idx: int) -> Sample | Problem:
+        """Loads a row through the pipeline.
+
+        Args:
+            idx: The row's index.
+
+        Returns:
+            The sample, or a `Problem` if its frames cannot be read and `max_bad_rows` is set.
+        """
         info = self.get_data_info(idx)
         origin = info['origin']
         try:
@@ -147,7 +189,8 @@ class QADataset(BaseDataset):
     def _read(self) -> Iterator[Record]:
         for path in self.files:
             file = RecordFile(path, **self.reading)
-            # Only training skips rows. Without that, whoever needs the answers reports their lack.
+            # A missing answer makes a bad row only in training with max_bad_rows. Otherwise the
+            # code that needs the answer reports it.
             needs_answers = self.max_bad_rows > 0 and not self.test_mode and self._is_labelled(path)
             records = file.records(self.max_bad_rows, self.skipped, needs_answers=needs_answers)
             if self.name_tables:
@@ -171,7 +214,7 @@ class QADataset(BaseDataset):
 
 
 def to_sample(info: dict[str, Any]) -> Sample:
-    """From `get_data_info`'s dict, once it has `frames`."""
+    """Builds a sample from the dict of `get_data_info`, after `frames` has been added."""
     return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info})
 
 
@@ -180,7 +223,7 @@ def to_record(info: dict[str, Any]) -> Record:
 
 
 def to_outline(info: dict[str, Any]) -> Sample:
-    """The sample with blanks for its frames, to measure it without decoding them."""
+    """Builds a sample with blank frames, to measure its length without decoding any."""
     try:
         return to_sample({**info, 'frames': outline_footage(info['footage'], info['video'])})
     except UserError as error:
@@ -192,7 +235,7 @@ def outlines_of(dataset: Any) -> Iterator[Sample]:
 
 
 def qa_datasets_in(dataset: Any) -> Iterator[QADataset]:
-    """Looks through mmengine's wrappers, such as `ConcatDataset` and `RepeatDataset`."""
+    """Yields each `QADataset`, also inside wrappers such as `ConcatDataset`."""
     if isinstance(dataset, QADataset):
         yield dataset
     for inner in getattr(dataset, 'datasets', None) or [getattr(dataset, 'dataset', None)]:
@@ -201,16 +244,17 @@ def qa_datasets_in(dataset: Any) -> Iterator[QADataset]:
 
 
 def use_sampling(dataset: Any, video: VideoSampling) -> None:
-    """Makes the data set turn videos into frames as a model expects."""
+    """Sets how the dataset samples frames from videos, to match a model."""
     for part in qa_datasets_in(dataset):
         part.video = video
 
 
 @contextmanager
 def sharing_frames(dataset: Any) -> Iterator[None]:
-    """A batch's questions about one clip then get the same `Frame`s, which are read once.
+    """Lets a batch's questions about one clip share the same `Frame`s, which are read once.
 
-    A subclass, or a pipeline with more than `LoadFrames`, might change them in place, and does not.
+    Subclasses, and pipelines with more than `LoadFrames`, never share frames, since they might
+    modify them in clip_index.
     """
     if type(dataset) is not QADataset:
         yield

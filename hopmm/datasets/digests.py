@@ -1,4 +1,4 @@
-"""Digests of a data set's rows, which tell whether a run's data has changed, and in what."""
+"""Hashes of a dataset's rows, which show whether and how a run's data has changed."""
 
 import hashlib
 import os
@@ -9,14 +9,17 @@ from typing import Any
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
-    """Frames count by their paths from the table's folder, so that the data may move."""
+    """Hashes a dataset's questions, answers, frames and fields.
+
+    Frames count by their paths relative to the table's folder, so the data can be moved.
+    """
     digests = {what: hashlib.sha256() for what in ('questions', 'answers', 'frames', 'fields')}
     roots = [dataset.reading['media_root'], *map(os.path.dirname, dataset.files)]
-    spellings = {
-        spell(root) for root in roots if root is not None for spell in (str, os.path.abspath)
+    root_forms = {
+        as_form(root) for root in roots if root is not None for as_form in (str, os.path.abspath)
     }
     folders = re.compile(
-        '|'.join(f'^{re.escape(root)}/*' for root in sorted(spellings, key=len)[::-1])
+        '|'.join(f'^{re.escape(root)}/*' for root in sorted(root_forms, key=len)[::-1])
     )
     for index in range(len(dataset)):
         row = dataset.get_data_info(index)
@@ -33,7 +36,7 @@ def describe_data(dataset: Any) -> dict[str, Any]:
 def changed_data(
     then: Sequence[Mapping], now: Sequence[Mapping], ignored: str | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Compares lists of `describe_data`. For each change: the files before, and a sentence."""
+    """Compares two lists from `describe_data`. Yields the old files and a message per change."""
     for before, after in zip(then, now, strict=False):
         for what, digest in after['digests'].items():
             if what != ignored and before['digests'][what] != digest:

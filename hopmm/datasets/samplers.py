@@ -13,10 +13,22 @@ _Row = TypeVar('_Row')
 
 @DATA_SAMPLERS.register_module()
 class GlobalBatchSampler(Sampler[list[int]]):
-    """Fixes each optimizer step's samples from (seed, step) alone; processes only divide them.
+    """The default training sampler, whose batches do not depend on the world size.
 
-    Every sample comes once an epoch, so an epoch's last batch may be smaller. Iterating gives
-    this process's share of each step from `start_step` to the end of that step's epoch.
+    The seed and the step number determine each global batch, and the ranks then divide it. Every
+    sample appears once per epoch, so an epoch's last batch may be smaller. Iterating yields this
+    rank's indices for each step, from `start_step` to the end of that step's epoch.
+
+    Args:
+        dataset: The dataset, which `QATrainLoop` passes.
+        global_batch_size: The number of samples in one optimizer step, which the loop passes.
+        seed: The seed of the shuffle, which the loop passes. It is the same on every rank.
+        shuffle: Whether to shuffle the samples in each epoch.
+
+    Examples:
+        >>> from hopmm.datasets import GlobalBatchSampler
+        >>> list(GlobalBatchSampler(range(5), global_batch_size=2, seed=0, shuffle=False))
+        [[0, 1], [2, 3], [4]]
     """
 
     sampler = None  # mmengine's DistSamplerSeedHook looks for one inside every batch sampler
@@ -38,10 +50,11 @@ class GlobalBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         end = (self.start_step // len(self) + 1) * len(self)
         for step in range(self.start_step, end):
-            # A loader cannot give an empty batch. The loop drops this stand-in.
+            # A dataloader cannot yield an empty batch, so yield a dummy that the loop drops.
             yield self.share(step) or self.global_batch(step)[:1]
 
     def global_batch(self, step: int) -> list[int]:
+        """Returns the indices of a step's samples on all ranks. Steps count across epochs."""
         epoch, position = divmod(step, len(self))
         if self._epoch_and_order[0] != epoch:
             self._epoch_and_order = (epoch, self.order(epoch))
@@ -50,13 +63,15 @@ class GlobalBatchSampler(Sampler[list[int]]):
         return order[start:end].tolist()
 
     def cut(self, order: np.ndarray, position: int) -> int:
-        """Where one batch ends and the next starts, at or near this position in the order."""
+        """Returns the boundary between two batches, which a subclass may move from `position`."""
         return position
 
     def share(self, step: int) -> list[int]:
+        """Returns this rank's part of a step's global batch."""
         return self.global_batch(step)[self.rank :: self.world_size]
 
     def order(self, epoch: int) -> np.ndarray:
+        """Returns the indices of all samples, in this epoch's order."""
         if not self.shuffle:
             return np.arange(self.size)
         # RandomState, because numpy keeps its stream the same from version to version.
@@ -65,15 +80,27 @@ class GlobalBatchSampler(Sampler[list[int]]):
 
 @DATA_SAMPLERS.register_module()
 class ClipBatchSampler(GlobalBatchSampler):
-    """Shuffles clips in place of rows, and gives each process a run of neighbouring rows.
+    """A training sampler that shuffles clips instead of rows, so their questions stay together.
 
-    A clip's questions then share its features and its prefill. A step sees fewer scenes for that,
-    so it is another optimisation, and may need a larger batch.
+    Each rank gets consecutive rows, so the questions about a clip share its features and its
+    prefill. Each step then sees fewer scenes, which changes the optimisation and may call for a
+    larger batch.
 
     Args:
-        whole_clips: Moves each batch's end to the nearest end of a clip, by less than half a
-            batch, so that the clip is not prefilled in two steps. Batches then vary in size, and
-            an epoch keeps its number of steps.
+        dataset: The dataset, which `QATrainLoop` passes.
+        global_batch_size: The number of samples in one optimizer step, which the loop passes.
+        seed: The seed of the shuffle, which the loop passes. It is the same on every rank.
+        shuffle: Whether to shuffle the clips, and the rows within them, in each epoch.
+        whole_clips: Whether to move each batch's end to the nearest clip boundary, by less than
+            half a batch, so that a clip is not prefilled in two steps. Batches then vary in size,
+            but the number of steps per epoch stays the same.
+
+    Examples:
+        >>> from hopmm.datasets import ClipBatchSampler, QADataset
+        >>> dataset = QADataset('train.jsonl')  # two clips with three questions each
+        >>> sampler = ClipBatchSampler(dataset, global_batch_size=4, seed=0, whole_clips=True)
+        >>> sorted(sorted(batch) for batch in sampler)
+        [[0, 1, 2], [3, 4, 5]]
     """
 
     def __init__(
@@ -104,7 +131,8 @@ class ClipBatchSampler(GlobalBatchSampler):
 
     def order(self, epoch: int) -> np.ndarray:
         rows = super().order(epoch)
-        # The first rows' ranks shuffle the clips, with no lead for those that have many rows.
+        # Order the clips by where each one's first row fell in the shuffle. Using one fixed row per
+        # clip avoids favouring the clips that have many rows.
         _, firsts = np.unique(self.clips, return_index=True)
         return rows[np.argsort(np.argsort(rows)[firsts][self.clips[rows]], kind='stable')]
 
@@ -112,7 +140,7 @@ class ClipBatchSampler(GlobalBatchSampler):
 def by_clip_and_length(
     rows: Iterable[_Row], clip_of: Callable[[_Row], Hashable], length_of: Callable[[_Row], Any]
 ) -> list[list[_Row]]:
-    """Each clip's rows, with the longest clips first, so that neighbours need little padding."""
+    """Groups rows by clip, and sorts the longest clips first so that batches need less padding."""
     clips: dict[Hashable, list[_Row]] = {}
     for row in rows:
         clips.setdefault(clip_of(row), []).append(row)
@@ -120,6 +148,6 @@ def by_clip_and_length(
 
 
 def length_of(frames: int, row: Any) -> tuple[int, int]:
-    """Of a sample or a record, roughly: a frame outweighs any text."""
+    """Returns a rough sort key for a sample or record: its frames, then its characters."""
     texts = [row.question, *row.references[:1], *(text for turn in row.history for text in turn)]
     return frames, sum(map(len, texts))

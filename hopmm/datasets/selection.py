@@ -1,4 +1,4 @@
-"""Parts of a data set, by drive or as a share of its clips."""
+"""Selects part of a dataset, by drive or as a fraction of its clips."""
 
 from collections.abc import Hashable, Sequence
 
@@ -8,7 +8,7 @@ from hopmm.errors import UserError, some_of
 
 
 class DriveFilter:
-    """Keeps the rows of `drives`, or all, but for those of `without_drives`."""
+    """Keeps the rows of `drives` (by default all), except those of `without_drives`."""
 
     def __init__(self, drives: Sequence[str] | None, without_drives: Sequence[str] | None) -> None:
         self.wanted, self.unwanted = _as_set(drives), _as_set(without_drives)
@@ -20,7 +20,7 @@ class DriveFilter:
         return drive not in self.unwanted and (not self.wanted or drive in self.wanted)
 
     def check_names(self, where: str) -> None:
-        """A misspelt drive would otherwise stay in training."""
+        """Raises for a drive that no row has, since a misspelt one would stay in training."""
         if unknown := (self.wanted | self.unwanted) - self.seen:
             raise UserError(
                 f'{where} has no drive {some_of(unknown)}; it has {some_of(self.seen, 8) or "none"}'
@@ -28,9 +28,9 @@ class DriveFilter:
 
 
 def draw_share(clips: Sequence[Hashable], share: float, seed: int, without: float = 0) -> list[int]:
-    """The rows of that share of the clips, but for those that the share `without` would have.
+    """Returns the rows of a random `share` of the clips, minus those of the share `without`.
 
-    With one seed, a smaller share lies within a larger.
+    With the same seed, a smaller share is a subset of a larger one.
     """
     distinct = list(dict.fromkeys(clips))
     # RandomState, because numpy keeps its stream the same from version to version.

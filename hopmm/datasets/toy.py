@@ -26,7 +26,7 @@ class Scene:
     pedestrian_side: str
 
     def questions(self) -> list[tuple[str, str, str]]:
-        """(tag, question, answer)"""
+        """Returns `(tag, question, answer)` for each question about the scene."""
         side = f'{self.pedestrian_side.capitalize()}.'
         return [
             ('light', 'What colour is the traffic light?', f'{self.light.capitalize()}.'),
@@ -66,7 +66,7 @@ def write_toy_table(folder: Path, split: str, scenes: int, seed: int = 0) -> Pat
 
 
 def draw_scene(scene: Scene, rng: random.Random) -> tuple[Image.Image, Image.Image]:
-    """The picture and its label map. `rng` varies the places and the shades."""
+    """Draws the picture and its label map. `rng` varies the positions and the shades."""
     picture, labels = Image.new('RGB', (_WIDTH, _HEIGHT)), Image.new('L', (_WIDTH, _HEIGHT))
 
     def paint(label: str, colour: _Colour, shape: str, *points: int) -> None:

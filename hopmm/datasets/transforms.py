@@ -11,7 +11,17 @@ from hopmm.registry import TRANSFORMS
 
 @TRANSFORMS.register_module()
 class LoadFrames(BaseTransform):
-    """Reads a record's `footage` into `frames`. Each part resizes and normalises for itself."""
+    """Reads a row's `footage`, and adds the list `frames` to its dict.
+
+    Frames keep their original size, since each part of the model resizes and normalises them
+    itself.
+
+    Examples:
+        >>> from hopmm.datasets import LoadFrames, QADataset
+        >>> row = QADataset('train.jsonl').get_data_info(0)
+        >>> LoadFrames()(row)['frames'][0].pixels.shape
+        (240, 320, 3)
+    """
 
     _clips: dict[tuple, list[Frame]] | None = None
 

@@ -1,4 +1,4 @@
-"""What mmengine's Runner lacks."""
+"""The runner, loops, hooks and metrics that hopmm adds to mmengine."""
 
 from hopmm.engine.affinity_metric import AffinityMetric
 from hopmm.engine.answer_loops import QATestLoop, QAValLoop

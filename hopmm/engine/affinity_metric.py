@@ -9,10 +9,14 @@ from hopmm.registry import METRICS
 
 @METRICS.register_module()
 class AffinityMetric(BaseMetric):
-    """How well an `AffinityDistiller`'s decoder matches its teacher, as means over the frames.
+    """Measures how well an `AffinityDistiller`'s decoder matches its teacher.
 
-    `cosine` compares a patch's two tokens. `map_correlation` is Pearson's r between its two
-    similarity maps, which hold its cosine with each other patch.
+    Both scores are means over the frames. `cosine` is the cosine similarity between the decoder's
+    and the teacher's token for a patch. `map_correlation` is Pearson's r between their similarity
+    maps, which hold a patch's cosine with every other patch.
+
+    Args:
+        prefix: A prefix for the scores' names.
     """
 
     def __init__(self, prefix: str | None = None) -> None:

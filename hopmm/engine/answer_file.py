@@ -1,4 +1,4 @@
-"""The predictions file of a test run: written as answers come, and read again to go on."""
+"""The predictions file of a test run, which is written batch by batch and can be resumed."""
 
 import hashlib
 import json
@@ -24,9 +24,10 @@ _DIGITS = 12
 
 
 class AnswerFile:
-    """Each row has two fingerprints, `model` and `input`, so that a stale one is never reused.
+    """Writes and resumes a predictions file.
 
-    It is JSON Lines while answers are added. A `.json` file becomes one JSON list at the end.
+    Each row has two fingerprints, `model` and `input`, so that a stale answer is never reused. The
+    file is JSON Lines while answers are added. A `.json` file becomes one JSON list at the end.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class AnswerFile:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
         self.choices = choices or [()] * len(records)
         self.former_name: Callable[[], str] | None = None
-        """Gives the model's fingerprint with fp32 weights, as older files have it in bf16 too."""
+        """Computes the model's fingerprint with fp32 weights, which older bf16 runs recorded."""
         self._indices: dict[str, int] = {}
         for index, record in enumerate(records):
             if (first := self._indices.setdefault(record.id, index)) != index:
@@ -50,7 +51,7 @@ class AnswerFile:
                 )
 
     def resume(self, conversations: Sequence[Sequence[int]]) -> dict[int, Prediction]:
-        """The answers that still hold, by their record's index. The file then has only those."""
+        """Returns the saved answers that are still valid, by record index, and drops the rest."""
         rows = self._read_rows() if self.path.exists() else []
         if unknown := {row['id'] for row in rows} - self._indices.keys():
             raise self._refusal(f'answers to other questions ({some_of(unknown)})')
@@ -90,11 +91,11 @@ class AnswerFile:
             raise UserError(f'cannot write {self.path}: {error.strerror}') from error
 
     def rewrite(self, answers: Mapping[int, Prediction]) -> None:
-        """In the table's order."""
+        """Replaces the file's content with these answers, in the table's order."""
         write_text(self.path, self._lines(answers))
 
     def finish(self, answers: Mapping[int, Prediction]) -> None:
-        """Writes all the answers, in the format that the file's name promises."""
+        """Writes all the answers, as a JSON list for a `.json` file and else as JSON Lines."""
         if self.path.suffix.lower() == '.json':
             # In ASCII, since others' scorers call `json.load(open(path))` in any locale.
             rows = self._encode(answers, ensure_ascii=True)
@@ -144,7 +145,7 @@ class AnswerFile:
 
 
 def fingerprint_of(model: nn.Module, settings: Any) -> str:
-    """Of the settings and of values spread over every tensor. Hashing 7B whole takes a minute."""
+    """Hashes the settings and a strided sample of each tensor. A full 7B hash takes a minute."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for tensor in model.state_dict().values():
         values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
@@ -157,7 +158,7 @@ def has_bf16_weights(model: nn.Module) -> bool:
 
 
 def input_of(record: Record, choices: Sequence[str] = ()) -> str:
-    """A fingerprint of what the model is asked, with the frames by their paths."""
+    """Hashes the model's inputs for one record. Frames count by their paths, not their pixels."""
     footage = record.footage
     files = list(map(os.path.realpath, footage.files))
     history = record.follows or record.history
@@ -165,7 +166,8 @@ def input_of(record: Record, choices: Sequence[str] = ()) -> str:
     found = (
         path for value in record.fields.values() for c in file_cells_in(value) for path in c.paths
     )
-    shown += [version_of(path)[1:] for path in found if os.path.exists(path)]  # a detector's rerun
+    # A file of findings changes when its detector is run again.
+    shown += [version_of(path)[1:] for path in found if os.path.exists(path)]
     shown += [list(choices)] if choices else []
     return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
@@ -174,7 +176,8 @@ def _decode(content: bytes) -> list[Any]:
     if content.lstrip().startswith(b'['):
         return json.loads(content)
     *lines, unended = content.split(b'\n')
-    # A kill may tear the last row. Any other file's last line is someone's data.
+    # A killed run may leave a partial last row, which is dropped. A lone line that is not such a
+    # row is parsed, so that an unrelated file is refused instead of overwritten.
     if unended and not lines and not _is_torn(unended):
         lines = [unended]
     return [json.loads(line) for line in lines if line.strip()]

@@ -1,4 +1,4 @@
-"""Validation and testing of a model that answers."""
+"""The validation and test loops, which generate answers and score them."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -41,13 +41,17 @@ Histories = dict[int, Sequence[tuple[str, str]]]
 
 
 class AnswerLoop(BaseLoop):
-    """Answers each row once. A conversation's turns come in order, after the model's own answers.
+    """The base of the validation and test loops, which answers each row once.
 
-    The processes exchange their answers after every batch, so they need no shared disk.
+    A conversation's turns are answered in order, with the model's own answers as the history. The
+    ranks exchange their answers after every batch, so they need no shared disk.
 
     Args:
-        choices: True answers each row that has a `choices` column with the likeliest of them. A
-            list does that too, and is the choices of all the other rows.
+        runner: The runner.
+        dataloader: The dataloader's config. It takes no custom sampler and no `drop_last`.
+        evaluator: The evaluator, or its config.
+        choices: If True, each row that has a `choices` column is answered with its most likely
+            choice. A list does the same, and also gives the choices of all other rows.
     """
 
     stage: str
@@ -73,6 +77,7 @@ class AnswerLoop(BaseLoop):
         self.qa_metrics = [m for m in self.evaluator.metrics if isinstance(m, QAMetric)]
 
     def run(self) -> dict[str, float]:
+        """Answers every row, and returns the scores by name."""
         self.runner.call_hook(f'before_{self.stage}')
         self.runner.call_hook(f'before_{self.stage}_epoch')
         self.runner.model.eval()
@@ -86,14 +91,14 @@ class AnswerLoop(BaseLoop):
         return self.score(self.answer(Probe()))
 
     def prepare_metrics(self) -> None:
-        """Finds a metric that cannot run before any answer is generated."""
+        """Checks that every metric can run, before any answer is generated."""
         for metric in self.qa_metrics:
             metric.prepare(self.records)
             if needs_choices(metric.names) and not any(self.choices):
                 raise UserError(f'auroc and ece need choices; set {self.stage}_cfg.choices=True')
 
     def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
-        """Every row's answer, on every process. Those in `file` are kept, and new ones added."""
+        """Returns every row's answer on every rank. Reuses those in `file`, and adds the rest."""
         answers = {} if file is None else on_main_process(file.resume, self.conversations)
         if answers:
             self.runner.logger.info(f'{len(answers)} of {len(self.records)} answers are saved')
@@ -115,7 +120,7 @@ class AnswerLoop(BaseLoop):
         return answers
 
     def score(self, answers: Answers) -> dict[str, float]:
-        """Each process gives the evaluator its share of the samples, without their frames."""
+        """Scores the answers. Each rank gives the evaluator its samples, without their frames."""
         share = range(self.runner.rank, len(self.records), self.runner.world_size)
         samples = [to_sample(self.records[index]._asdict()) for index in share]
         self.evaluator.process([answers[index] for index in share], samples)
@@ -127,9 +132,9 @@ class AnswerLoop(BaseLoop):
             raise UserError(f'{problem} ({key}: only training may skip rows)')
 
     def _plan(self, conversations: list[list[int]]) -> list[list[list[int]]]:
-        """Each process's batches: the first turns of some conversations, then their second.
+        """Plans each rank's batches: the first turns of some conversations, then their next turns.
 
-        A clip goes to one process, and into one batch where it fits, so that it is encoded once.
+        A clip goes to one rank, and into one batch if it fits, so that it is encoded only once.
         """
 
         def clip_of(turns: list[int]) -> Hashable:
@@ -156,7 +161,7 @@ class AnswerLoop(BaseLoop):
     def _answer_batch(
         self, step: int, rows: list[int], loaded: list[Sample], histories: Histories, probe: Probe
     ) -> Answers:
-        """Takes each row's own earlier turns from `histories`, and leaves the next row's there."""
+        """Answers one batch. Pops its rows' histories, and stores those of their next turns."""
         self._refuse_bad_rows(loaded)
         samples = [
             replace(sample, history=histories.pop(index)) if index in histories else sample
@@ -174,9 +179,9 @@ class AnswerLoop(BaseLoop):
         if asked:
             inputs = with_prepared(model.data_preprocessor(asked, False), loaded)
             outputs = list(model(**inputs, mode='predict', **options))
-        for place, sample in enumerate(samples):
-            if not sample.question:  # DriveLM's validation file has one
-                outputs.insert(place, Prediction('', log_prob=0.0, finish_reason='stop'))
+        for position, sample in enumerate(samples):
+            if not sample.question:  # DriveLM's validation file has an empty question.
+                outputs.insert(position, Prediction('', log_prob=0.0, finish_reason='stop'))
         call_hook(f'after_{self.stage}_iter', batch_idx=step, data_batch=samples, outputs=outputs)
         for index, sample, output in zip(rows, samples, outputs, strict=True):
             if index + 1 < len(self.records) and self.records[index + 1].follows:
@@ -186,6 +191,21 @@ class AnswerLoop(BaseLoop):
 
 @LOOPS.register_module()
 class QAValLoop(AnswerLoop):
+    """Answers and scores the validation set. This is the default type of `val_cfg`.
+
+    Args:
+        runner: The runner, which passes itself.
+        dataloader: The config's `val_dataloader`, which the runner passes.
+        evaluator: The config's `val_evaluator`, which the runner passes.
+        choices: If True, each row that has a `choices` column is answered with its most likely
+            choice. A list does the same, and also gives the choices of all other rows.
+
+    Examples:
+        ```python
+        val_cfg = dict(choices=['Yes.', 'No.'])
+        ```
+    """
+
     stage = 'val'
 
     def __init__(
@@ -197,17 +217,29 @@ class QAValLoop(AnswerLoop):
 
 @LOOPS.register_module()
 class QATestLoop(AnswerLoop):
-    """Testing, with what `hopmm test`'s flags add.
+    """Answers and scores the test set. This is the default type of `test_cfg`.
+
+    The flags of `hopmm test` set these arguments.
 
     Args:
-        out_file: Gets the answers as they are made; a rerun goes on from them. With it, the table
-            need not have answers, and is then not scored.
-        log_prob: Adds each answer's log-probability to `out_file`.
-        probe: Scores again with blank frames, another clip's frames, and without each hint.
-        report: An HTML file to write.
-        choices: See `AnswerLoop`.
+        runner: The runner, which passes itself.
+        dataloader: The config's `test_dataloader`, which the runner passes.
+        evaluator: The config's `test_evaluator`, which the runner passes.
+        out_file: A file that gets the answers as they are generated. A rerun resumes from it. With
+            this file, a table without reference answers is answered but not scored.
+        log_prob: Whether to add each answer's log-probability to `out_file`.
+        probe: Whether to score again with blank frames, with another clip's frames, and without
+            each hint.
+        report: An HTML report to write.
+        choices: If True, each row that has a `choices` column is answered with its most likely
+            choice. A list does the same, and also gives the choices of all other rows.
         submission: A file to write for DriveLM's leaderboard, once every row is answered.
-        team: A JSON file that says whose submission it is.
+        team: A JSON file with the team's details, for the submission.
+
+    Examples:
+        ```python
+        test_cfg = dict(out_file='predictions.jsonl', log_prob=True, choices=True)
+        ```
     """
 
     stage = 'test'
@@ -259,11 +291,13 @@ class QATestLoop(AnswerLoop):
         for name, probe in self.probes.items():
             self.runner.logger.info(f'Probe: {name}')
             for hook in self.runner.hooks:
-                if isinstance(hook, IterTimerHook):  # or the time left would count earlier passes
+                # Reset the timer, or the ETA would include the earlier passes.
+                if isinstance(hook, IterTimerHook):
                     hook.time_sec_test_val = 0
             probed = [prediction for _, prediction in sorted(self.answer(probe).items())]
             score = partial(self.qa_metrics[0].score_probe, name, [p.answer for p in probed])
-            if any(self.choices):  # only then, since a plugin's metric may not take them
+            # A plugin's metric may not accept probabilities, so pass them only if needed.
+            if any(self.choices):
                 score = partial(score, [p.probabilities for p in probed])
             metrics.update(on_main_process(score))
         if self.report:
@@ -305,7 +339,7 @@ class QATestLoop(AnswerLoop):
 
 
 def _in_test_mode(cfg: Any) -> Any:
-    """A data set's config, in which `max_bad_rows` no longer counts rows without an answer."""
+    """Sets `test_mode` in a dataset's config, so that rows without an answer are not bad rows."""
     if isinstance(cfg, list | tuple):
         return list(map(_in_test_mode, cfg))
     if not isinstance(cfg, dict):

@@ -11,7 +11,7 @@ from hopmm.structures import Sample
 
 
 class BadRowCount:
-    """The rows that training has skipped, over all processes, held to the sets' `max_bad_rows`."""
+    """Counts the rows that training skips on all ranks, and enforces `max_bad_rows`."""
 
     def __init__(self, dataset: Any, logger: MMLogger) -> None:
         parts = list(qa_datasets_in(dataset))
@@ -21,7 +21,7 @@ class BadRowCount:
         self._add([problem for part in parts for problem in part.skipped])
 
     def good_ones(self, loaded: Sequence[Sample | Problem]) -> list[Sample]:
-        """Every process calls this in every step."""
+        """Returns the valid samples, and counts the rest. Every rank must call it at each step."""
         if self.limit:
             shares = all_gather_object([item for item in loaded if isinstance(item, Problem)])
             self._add([problem for share in shares for problem in share])

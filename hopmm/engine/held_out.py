@@ -1,4 +1,4 @@
-"""Whether a validation set may choose the best checkpoint."""
+"""Checks that a validation set is fit for choosing the best checkpoint."""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
@@ -15,7 +15,7 @@ _REMEDY = (
 
 
 def check_held_out(training: Any, validation: Any, cfg: Mapping) -> None:
-    """It must be no test file, and share no frames with training."""
+    """Raises a `UserError` if the validation set is a test file or shares training frames."""
     tested, validated = ((cfg.get(f'{k}_dataloader') or {}).get('dataset') for k in ('test', 'val'))
     if tested and tested == validated:
         raise UserError('save_best: val_dataloader and test_dataloader have the same data set')

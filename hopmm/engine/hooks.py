@@ -20,18 +20,26 @@ from hopmm.runtime.sharding import gathered
 
 @HOOKS.register_module()
 class CheckpointHook(Hook):
-    """Saves `iter_N` at each interval and at the end. All processes take part.
+    """Saves a checkpoint folder `iter_N` at each interval and at the end of training.
 
-    It stands in for mmengine's hook, which saves on the master alone and deletes old checkpoints
-    before it has written the new one.
+    This replaces mmengine's hook, which saves on rank 0 alone and deletes old checkpoints before it
+    has written the new one. Here all ranks take part, as a sharded model requires.
 
     Args:
-        interval: In epochs, or in steps if not `by_epoch`.
-        max_keep_ckpts: How many of the newest to keep; -1 keeps all.
-        save_optimizer: Without the optimizer's state, a checkpoint cannot be resumed.
-        save_best: A validation score, such as `accuracy`. The weights with the best go to `best`.
-        rule: Whether `greater` or `less` is better.
-        every_minutes: Also saves after this long without a save, since an epoch may take days.
+        interval: The number of epochs or steps between checkpoints.
+        by_epoch: Whether `interval` counts epochs instead of optimizer steps.
+        max_keep_ckpts: How many of the newest checkpoints to keep. -1 keeps all.
+        save_optimizer: Whether to save the optimizer's state, which resuming needs.
+        save_best: The name of a validation score, such as `accuracy`. The weights with the best
+            score are saved in the folder `best`.
+        rule: Whether a `greater` or a `less` score is better.
+        every_minutes: Also saves when this many minutes have passed since the last checkpoint,
+            since an epoch may take days.
+
+    Examples:
+        ```python
+        default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='accuracy'))
+        ```
     """
 
     priority = 'VERY_LOW'
@@ -66,7 +74,8 @@ class CheckpointHook(Hook):
                 runner.train_dataloader.dataset, runner.val_dataloader.dataset, runner.cfg
             )
         if is_main_process():
-            for draft in Path(runner.work_dir).glob('.iter_*.partial'):  # of a run that was killed
+            # Remove the partial checkpoints of a run that was killed.
+            for draft in Path(runner.work_dir).glob('.iter_*.partial'):
                 shutil.rmtree(draft)
             for lock in Path(runner.work_dir).glob('.iter_*.lock'):
                 lock.unlink()
@@ -101,7 +110,7 @@ class CheckpointHook(Hook):
         return bool(minutes > self.every_minutes)
 
     def _is_best(self, folder: Path, score: float) -> bool:
-        """The folder tells the score to beat, so a resumed run knows it. Ties go to the later."""
+        """Compares with the score stored in `folder`, which survives a resume. A tie wins."""
         record = (
             Checkpoint.open(folder).meta['best'].get(self.save_best) if folder.is_dir() else None
         )
@@ -128,7 +137,10 @@ class CheckpointHook(Hook):
 
 @HOOKS.register_module()
 class LengthCheckHook(Hook):
-    """Finds a sample that is too long for the LLM before the first step, not hours later."""
+    """Checks that every sample fits the LLM's context, before training or testing starts.
+
+    The runner registers this hook by default, as `default_hooks.length_check`.
+    """
 
     def before_train(self, runner: Any) -> None:
         self._check(runner, runner.train_dataloader.dataset, training=True)

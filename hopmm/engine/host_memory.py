@@ -2,7 +2,7 @@ import sys
 
 
 def peak_host_bytes() -> int:
-    """The most memory that this process has held. 0 on Windows, which keeps no such count here."""
+    """Returns this process's peak resident memory, or 0 on Windows, which lacks `resource`."""
     if sys.platform == 'win32':
         return 0
     import resource

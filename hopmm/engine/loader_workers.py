@@ -1,4 +1,4 @@
-"""A data loader's workers live as long as their parent, and no longer."""
+"""Ties the lifetime of dataloader workers to that of their parent process."""
 
 import multiprocessing
 import os
@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 
 def start_patient_worker(start: Callable[[int], None] | None, number: int) -> None:
-    """A `worker_init_fn`: the worker heeds only its parent's SIGTERM, and its parent's end.
+    """A `worker_init_fn` that makes the worker exit only with its parent, or at its SIGTERM.
 
-    Terminals and launchers signal every process of a job, and a worker's death would end the run
-    before it saves.
+    Terminals and launchers signal every process of a job. If a worker died of that signal, the run
+    would end before it saved a checkpoint.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, 'sigwaitinfo'):
@@ -30,7 +30,7 @@ def _exit_at_parents_sigterm() -> None:
 
 
 def _exit_with_parent() -> None:
-    """PyTorch's worker notices too, but then waits for ever to hand over its last batch."""
+    """Exits when the parent does. PyTorch's own worker would hang on sending its last batch."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)

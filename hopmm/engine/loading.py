@@ -1,4 +1,4 @@
-"""Has a data loader's workers prepare its batches, and hand them over without a copy."""
+"""Prepares batches in dataloader workers, and passes them on through shared memory."""
 
 import math
 import pickle
@@ -23,11 +23,11 @@ _ALIGNMENT = 64  # bytes
 
 
 class LoadedRows(list):
-    """What the loader's own `collate_fn` gave, bad rows too, with the batch of its samples."""
+    """The output of the dataloader's `collate_fn`, with bad rows, plus its `PreparedBatch`."""
 
     batch: PreparedBatch
     checksums: dict[Frame, int]
-    """Of the frames as they were prepared, if a hook might change them."""
+    """Each frame's checksum when it was prepared. Empty unless a hook might change the frames."""
 
     def pin_memory(self) -> 'LoadedRows':
         self.batch = self.batch.pin_memory()
@@ -35,9 +35,9 @@ class LoadedRows(list):
 
 
 class PreparingLoader:
-    """Iterates over a loader, whose workers also do the CPU's share of a model's step.
+    """Iterates over a dataloader, and has its workers do the model's CPU preprocessing too.
 
-    The loader itself still gives plain samples to anyone else.
+    Other code that iterates over the same dataloader still gets plain samples.
     """
 
     def __init__(self, model: Any, with_answers: bool) -> None:
@@ -45,15 +45,19 @@ class PreparingLoader:
         self._preparer: Preparer | None = None
 
     def __call__(self, loader: Any, is_hooked: bool = False) -> Iterator[Any]:
-        """`is_hooked`: a user's hook gets the samples, and may keep them or draw on their frames.
+        """Yields the dataloader's batches.
 
-        Each sample then has frames of its own, in the main process's own memory.
+        Args:
+            loader: The dataloader.
+            is_hooked: Whether a user's hook gets the samples, and so may keep them or draw on their
+                frames. Each sample then has its own frames, outside shared memory.
         """
         has_workers = isinstance(loader, DataLoader) and loader.num_workers
         if not has_workers or not hasattr(self.model, 'preparer'):
             yield from loader
             return
-        if self._preparer is None or not loader.persistent_workers:  # those keep the first one
+        # Persistent workers keep the first preparer.
+        if self._preparer is None or not loader.persistent_workers:
             self._preparer = self.model.preparer()
         preparer = self._preparer
         for loaded in self._start(loader, preparer, is_hooked):
@@ -62,7 +66,7 @@ class PreparingLoader:
             yield loaded
 
     def _start(self, loader: DataLoader, preparer: Preparer, is_hooked: bool) -> Iterator[Any]:
-        """The workers get copies of the loader's settings, which are then put back."""
+        """Starts the workers with modified settings, then restores those of the dataloader."""
         collate, pins, dataset = loader.collate_fn, loader.pin_memory, loader.dataset
         if share := getattr(self.model.feature_cache, 'share_index', None):
             share()
@@ -79,19 +83,19 @@ class PreparingLoader:
 def has_users_hooks(runner: Any, stage: str) -> bool:
     """Whether a hook from outside hopmm and mmengine gets this stage's samples."""
     names = f'before_{stage}_iter', f'after_{stage}_iter', '_before_iter', '_after_iter'
-    homes = {getattr(hook, name).__module__ for hook in runner.hooks for name in names}
-    return any(not str(home).startswith(('hopmm.', 'mmengine.')) for home in homes)
+    hook_modules = {getattr(hook, name).__module__ for hook in runner.hooks for name in names}
+    return any(not str(name).startswith(('hopmm.', 'mmengine.')) for name in hook_modules)
 
 
 def forget_changed_frames(loaded: Any) -> None:
-    """After a hook. A frame's pictures and features are found by its digest, so that goes."""
+    """Drops the digest of each frame that a hook changed, so that no stale features are used."""
     for frame, checksum in loaded.checksums.items() if isinstance(loaded, LoadedRows) else ():
         if checksum != _checksum(frame):
             vars(frame).pop('digest', None)
 
 
 def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
-    """A data preprocessor's output, with what the workers have prepared for its samples."""
+    """Adds what the workers have prepared to the data preprocessor's output."""
     if not isinstance(loaded, LoadedRows) or 'samples' not in inputs:
         return inputs
     return {**inputs, 'samples': loaded.batch.select(inputs['samples'])}
@@ -115,7 +119,7 @@ def _checksum(frame: Frame) -> int:
 
 
 class _Parcel:
-    """Unpickles as its content, whose arrays lie in `block`."""
+    """A wrapper that unpickles as its content, with the arrays as views of the shared `block`."""
 
     def __init__(self, head: bytes, block: Tensor, spans: list[slice]) -> None:
         self._parts = head, block, spans
@@ -125,7 +129,11 @@ class _Parcel:
 
 
 def in_shared_memory(content: Any) -> Any:
-    """A pipe would cost the main process a copy of every frame, and tensors a socket call each."""
+    """Packs all the arrays in `content` into one block of shared memory.
+
+    Through a pipe, the main process would have to copy every frame. Separate shared tensors would
+    cost one socket call each.
+    """
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(content, protocol=5, buffer_callback=buffers.append)
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]

@@ -34,16 +34,30 @@ from hopmm.structures.transfer import to_device
 
 @LOOPS.register_module()
 class QATrainLoop(EpochBasedTrainLoop):
-    """Trains on answers. An iteration is one optimizer step, on one global batch.
+    """Trains on the answers, with gradient accumulation. This is the default `train_cfg` type.
 
-    The loss is the mean over that batch's answer tokens, however processes and accumulation
-    divide it. `train_dataloader.batch_size` is the most that one process runs at once.
+    One iteration is one optimizer step on one global batch. `train_dataloader.batch_size` is the
+    micro-batch size per GPU, and gradients are accumulated up to the global batch size. The loss is
+    the mean over the global batch's answer tokens, whatever the world size and the micro-batch
+    size.
 
     Args:
-        max_epochs, max_iters: Give one of them. `max_iters` wins over a base config's epochs.
-        global_batch_size: By default, `batch_size` times the number of processes.
-        val_begin, val_interval: In steps with `max_iters`, else in epochs. The last step is
-            always validated.
+        runner: The runner, which passes itself.
+        dataloader: The config's `train_dataloader`, which the runner passes.
+        max_epochs: The number of epochs. Give either this or `max_iters`.
+        max_iters: The number of optimizer steps. It overrides `max_epochs`, which a base config may
+            have set.
+        global_batch_size: The number of samples in one optimizer step. Defaults to the micro-batch
+            size times the world size.
+        val_begin: When validation starts, in steps if `max_iters` is set and otherwise in epochs.
+        val_interval: The interval between validations, in the same unit. Defaults to one epoch, or
+            to `max_iters`. The last step is always validated.
+
+    Examples:
+        ```python
+        train_dataloader = dict(batch_size=2)  # on 4 GPUs, 4 micro-batches are accumulated
+        train_cfg = dict(max_epochs=3, global_batch_size=32)
+        ```
     """
 
     def __init__(
@@ -104,13 +118,15 @@ class QATrainLoop(EpochBasedTrainLoop):
         self._iter: int
 
     def run(self) -> nn.Module:
+        """Trains until the last step, and returns the model."""
         self.runner.logger.info(
             f'{self.sampler.size} samples, {self.max_iters} steps of '
             f'{self.sampler.global_batch_size}'
         )
         self.runner.call_hook('before_train')
         at_epochs_end = self._iter in (self._epoch * len(self.sampler), self.max_iters)
-        if self._iter and (at_epochs_end or not self.by_epoch):  # it may have been cut short
+        # The resumed run may have been stopped during its validation.
+        if self._iter and (at_epochs_end or not self.by_epoch):
             self._validate_if_due(self._epoch if self.by_epoch else self._iter)
         while self._iter < self.max_iters and not self.stop_training:
             self.run_epoch()
@@ -120,7 +136,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         return self.runner.model
 
     def run_epoch(self) -> None:
-        """Runs from the current step, which a resumed run has in mid-epoch, to the epoch's end."""
+        """Trains to the end of the epoch. A resumed run may start in the middle of it."""
         self.runner.call_hook('before_train_epoch')
         self._last_end = perf_counter()
         end = (self._epoch + 1) * len(self.sampler)
@@ -138,10 +154,16 @@ class QATrainLoop(EpochBasedTrainLoop):
             self._validate_if_due(self._epoch)
 
     def run_iter(self, idx: int, loaded: Sequence[Sample | Problem]) -> None:
+        """Runs one optimizer step and its hooks.
+
+        Args:
+            idx: The step's number, counted from the start of training.
+            loaded: This rank's part of the global batch, including any bad rows.
+        """
         runner, self._loaded = self.runner, loaded
         data_batch = self.bad_rows.good_ones(loaded[: len(self.sampler.share(idx))])
         runner.model.train()
-        # Dropout then depends on the step alone, and a resumed run needs no generator's state.
+        # Seeding each step makes dropout reproducible, so a checkpoint needs no RNG state.
         torch.manual_seed(
             np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0]
         )
@@ -155,14 +177,14 @@ class QATrainLoop(EpochBasedTrainLoop):
     def _learn_from(self, share: Sequence[Sample]) -> Tensor:
         """Makes one optimizer step, and returns the global batch's loss."""
         runner, wrapper = self.runner, self.runner.model
-        # Each process makes as many passes as the busiest, so that their collectives match.
+        # Every rank runs the same number of micro-batches, so that their collectives match.
         count = self._count_passes(len(self.sampler.global_batch(self._iter)))
         loss = torch.zeros((), device=runner.device)
         for number, (inputs, weight) in enumerate(self._passes(share, count), start=1):
             defer_sync = number < count and hasattr(wrapper, 'no_sync')
             with wrapper.no_sync() if defer_sync else nullcontext():
                 mean = self._total_of(wrapper(**inputs, mode='loss'), weight)
-                # The wrapper averages gradients over the processes, and these are to be summed.
+                # The wrapper averages gradients over the ranks. Scaling turns that into a sum.
                 runner.optim_wrapper.backward(mean * weight * runner.world_size)
             loss += mean.detach() * weight
         loss = self._finite_sum(loss)
@@ -171,7 +193,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         return loss
 
     def _total_of(self, losses: dict[str, Tensor], weight: Tensor) -> Tensor:
-        """A pass's whole loss. Its share of each named loss is kept for the log."""
+        """Returns a micro-batch's total loss, and accumulates each named loss for the log."""
         model = self.runner.bare_model
         for name in getattr(model, 'loss_names', ()):
             share = losses[name].detach() * weight
@@ -188,7 +210,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         return math.ceil(math.ceil(samples / self.runner.world_size) / self.micro_batch_size)
 
     def _passes(self, share: Sequence[Sample], count: int) -> Iterator[tuple[dict, Tensor]]:
-        """Each pass's inputs, and its share of the global batch's answer tokens."""
+        """Yields each micro-batch's inputs, and its share of the global batch's answer tokens."""
         model, size = self.runner.bare_model, self.micro_batch_size
         clips = by_clip_and_length(
             share, lambda s: clip_key(s, ()), lambda s: length_of(len(s.frames), s)
@@ -214,7 +236,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         return loss
 
     def _pace(self, step: int) -> dict[str, float]:
-        """Since the last step ended. On a GPU, mmengine logs the memory."""
+        """Measures throughput since the last step, and peak CPU memory. mmengine logs a GPU's."""
         since, self._last_end = self._last_end, perf_counter()
         pace = {'samples_per_s': len(self.sampler.global_batch(step)) / (self._last_end - since)}
         if self.runner.device.type == 'cpu':
@@ -222,7 +244,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         return pace
 
     def _filler(self) -> Sample:
-        """What a process with nothing left to learn runs, with no weight."""
+        """Builds the dummy sample that a rank runs, with zero weight, when it has none left."""
         outline = to_outline(self.dataloader.dataset.get_data_info(0))
         examples = getattr(self.runner.bare_model, 'example_fields', {})
         return replace(outline, fields={**outline.fields, **examples})

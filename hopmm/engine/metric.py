@@ -23,17 +23,31 @@ from hopmm.visualization.report import write_report
 
 @METRICS.register_module()
 class QAMetric(BaseMetric):
-    """`hopmm score` as a metric of mmengine. The first process scores, and all get the numbers.
+    """Scores answers in validation and testing, with the metrics of `hopmm score`.
 
-    They are named `accuracy`, `accuracy_low`, `accuracy_high`, `accuracy/TAG` and so on.
-    `cut_answers` counts the answers that were cut at `max_new_tokens`, and `drivelm_left_out` the
-    questions that DriveLM's gate left out.
+    Rank 0 computes the scores, and every rank gets them. Each metric gives its value (`accuracy`),
+    its 95% interval (`accuracy_low`, `accuracy_high`) and the same for each tag (`accuracy/TAG`).
+    `cut_answers` counts the answers that were cut at `max_new_tokens`, and `drivelm_left_out`
+    counts the questions that DriveLM's gate left out.
 
     Args:
-        metrics, judge: See `Scorer`.
-        unit, block: See `Resampling`.
-        judge_url, judge_model, judge_workers, judge_cache: See `LLMJudge`. Without the first two
-            there is no judge, and nothing is sent anywhere.
+        metrics: The names of built-in metrics, or of those registered in `QA_METRICS`. Defaults to
+            the benchmark's own metrics, or else to `accuracy`. See `Scorer`.
+        unit: What the bootstrap intervals resample: `clip` or `drive`.
+        block: Resamples blocks of this many consecutive clips, for clips that look alike.
+        judge: The hub name or folder of Lingo-Judge.
+        prefix: A prefix for the scores' names, as in `PREFIX/accuracy`.
+        judge_url: The base URL of an OpenAI-compatible API that serves an LLM judge. Without this
+            and `judge_model`, there is no LLM judge and nothing is sent anywhere.
+        judge_model: The LLM judge's model name at that URL.
+        judge_workers: How many requests to the LLM judge run in parallel.
+        judge_cache: The folder that stores the LLM judge's marks. Defaults to the user's cache
+            folder.
+
+    Examples:
+        ```python
+        test_evaluator = dict(type='QAMetric', metrics=['accuracy', 'rouge_l'], unit='drive')
+        ```
     """
 
     default_prefix = ''  # mmengine warns of None
@@ -54,7 +68,7 @@ class QAMetric(BaseMetric):
         self.names, self.resampling, self.judge = metrics, Resampling(unit, block), judge
         self.llm_judge = optional_judge(judge_url, judge_model, judge_workers, judge_cache)
         self.sources: dict[str, object] = {}
-        """What was scored, for the report's head."""
+        """The config and files that were scored, for the report's header."""
         self._records: Sequence[Record] = ()
         self._own_reasons: list[str | None] = []
         self._finish_reasons: list[str | None] = []
@@ -65,10 +79,15 @@ class QAMetric(BaseMetric):
         self._probe_cards: dict[str, Scorecard] = {}
 
     def scorer_for(self, records: Sequence[Record]) -> Scorer:
+        """Builds a `Scorer` for these records, with this metric's settings."""
         return Scorer(records, self.names, self.resampling, self.judge, self.llm_judge)
 
     def prepare(self, records: Sequence[Record]) -> None:
-        """Takes the questions that are to be answered, and refuses a metric that cannot run."""
+        """Checks that the metrics can run. The loop calls this before it generates any answer.
+
+        Args:
+            records: All the questions that will be answered.
+        """
 
         def build_scorer() -> None:
             self._scorer = self.scorer_for(records)
@@ -79,21 +98,36 @@ class QAMetric(BaseMetric):
         on_main_process(build_scorer)
 
     def process(self, data_batch: Sequence[Sample], data_samples: Sequence[Prediction]) -> None:
+        """Collects this rank's answers.
+
+        Args:
+            data_batch: The samples that were answered.
+            data_samples: The prediction for each sample.
+        """
         for sample, prediction in zip(data_batch, data_samples, strict=True):
             self.results.append(((sample.id, sample.origin), prediction.answer))
             self._own_reasons.append(prediction.finish_reason)
             self._own_probabilities[sample.id, sample.origin] = prediction.probabilities
 
     def evaluate(self, size: int) -> dict[str, float]:
-        """Gathers by id and origin, since mixed tables may share ids."""
+        """Gathers the answers from all ranks, and scores them.
+
+        Answers are matched by both id and origin, since mixed tables may share ids.
+
+        Args:
+            size: The dataset's length. mmengine passes it, and it is not used.
+
+        Returns:
+            The scores by name, on every rank.
+        """
         if not self._records:
             raise UserError('QAMetric needs val_cfg and test_cfg of type QAValLoop and QATestLoop')
         answers = dict(pair for share in all_gather_object(self.results) for pair in share)
         self._finish_reasons = [r for share in all_gather_object(self._own_reasons) for r in share]
-        chances = {
+        by_row = {
             k: v for own in all_gather_object(self._own_probabilities) for k, v in own.items()
         }
-        self._probabilities = [chances.get((r.id, r.origin)) for r in self._records]
+        self._probabilities = [by_row.get((r.id, r.origin)) for r in self._records]
         self.results.clear()
         self._own_probabilities.clear()
         self._own_reasons.clear()
@@ -104,6 +138,14 @@ class QAMetric(BaseMetric):
         )
 
     def compute_metrics(self, results: list[str]) -> dict[str, float]:
+        """Scores the answers, and logs a summary.
+
+        Args:
+            results: One answer for each record that was given to `prepare`, in the same order.
+
+        Returns:
+            The scores by name.
+        """
         self._card = self._scorer(results, self._probabilities)
         self._card.cut_answers = count_cut(self._finish_reasons)
         self._card.notes += notes_on_cuts(self._finish_reasons)
@@ -120,7 +162,16 @@ class QAMetric(BaseMetric):
     def score_probe(
         self, name: str, answers: Sequence[str], probabilities: Probabilities = ()
     ) -> dict[str, float]:
-        """`NAME/accuracy`, and `NAME/accuracy_change` from the last evaluation. Main process."""
+        """Scores a probe's answers against the last evaluation. Call it on rank 0 only.
+
+        Args:
+            name: The probe's name, such as `blank_frames`.
+            answers: One answer for each record.
+            probabilities: Each answer's probabilities, if the questions have choices.
+
+        Returns:
+            Scores such as `NAME/accuracy`, and their differences, such as `NAME/accuracy_change`.
+        """
         card = self._probe_cards[name] = self._scorer(answers, probabilities)
         print_log(f'\n{as_columns(probe_table(self._card, self._probe_cards))}', 'current')
         return {
@@ -129,7 +180,12 @@ class QAMetric(BaseMetric):
         }
 
     def write_report(self, path: Path, sampling: VideoSampling | None) -> None:
-        """Of the last evaluation. Main process."""
+        """Writes the HTML report of the last evaluation. Call it on rank 0 only.
+
+        Args:
+            path: The file to write.
+            sampling: How the model samples frames from a video.
+        """
         write_report(path, self._card, sampling, self._probe_cards, self.sources)
 
     def _prefixed(self, name: str) -> str:

@@ -10,7 +10,7 @@ _Result = TypeVar('_Result')
 
 
 def on_main_process(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Runs it in the first process alone. All get its result, or its `UserError`."""
+    """Calls `function` on rank 0 only. Every rank gets its result, or raises its `UserError`."""
     outcome: list[Any] = [None]
     if is_main_process():
         try:
@@ -25,7 +25,7 @@ def on_main_process(function: Callable[..., _Result], *arguments: Any) -> _Resul
 
 @contextmanager
 def held_by_main_process(*locks: AbstractContextManager[None]) -> Iterator[None]:
-    """The first process takes the locks for the whole job. All get its refusal."""
+    """Holds the locks on rank 0 for the whole job. If one is taken, every rank raises."""
     with ExitStack() as held:
         for lock in locks:
             on_main_process(held.enter_context, lock)

@@ -13,7 +13,12 @@ from hopmm.registry import OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class TrainableOptimWrapperConstructor(DefaultOptimWrapperConstructor):
-    """mmengine's constructor, with frozen parameters left out and tied ones taken once."""
+    """mmengine's optimizer constructor, but it skips frozen parameters and repeats of tied ones.
+
+    Args:
+        optim_wrapper_cfg: The config's `optim_wrapper`.
+        paramwise_cfg: Settings for groups of parameters, such as `custom_keys`, as in mmengine.
+    """
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: Mapping | None = None) -> None:
         # Only with a paramwise_cfg does mmengine look at each parameter.
@@ -43,7 +48,10 @@ class TrainableOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
 
 def _merge_equal_groups(groups: list[dict]) -> list[dict]:
-    """mmengine makes a group of each tensor, and a fused optimizer launches once a group."""
+    """Merges groups with equal settings, since a fused optimizer launches once for each group.
+
+    mmengine makes a separate group for every tensor.
+    """
     merged: dict[str, dict] = {}
     for group in groups:
         settings = {key: value for key, value in group.items() if key != 'params'}
@@ -53,15 +61,26 @@ def _merge_equal_groups(groups: list[dict]) -> list[dict]:
 
 @PARAM_SCHEDULERS.register_module()
 class WarmupCosineLR(_ParamScheduler):
-    """Rises linearly over the first `warmup_ratio` of the steps, then falls to zero as a cosine.
+    """A learning rate schedule with linear warm-up, then cosine decay to zero.
 
-    A ratio, unlike mmengine's step counts, holds for any data set and batch size.
+    The warm-up is a ratio of the run's length, so it suits any dataset and batch size.
+
+    Args:
+        optimizer: The optimizer or its wrapper, which the runner passes.
+        end: The total number of steps, which the runner passes by default.
+        warmup_ratio: The fraction of the steps that warm up.
+        by_epoch: Must be set to False.
+
+    Examples:
+        ```python
+        param_scheduler = dict(type='WarmupCosineLR', warmup_ratio=0.03, by_epoch=False)
+        ```
     """
 
     def __init__(
         self, optimizer: Any, end: int, warmup_ratio: float = 0.03, by_epoch: bool = True
     ) -> None:
-        if by_epoch:  # only when told so does the Runner give `end` in steps
+        if by_epoch:  # The Runner gives `end` in steps only if the config says by_epoch=False.
             raise UserError('param_scheduler: WarmupCosineLR counts steps; set by_epoch=False')
         self.warmup_steps = math.ceil(warmup_ratio * end)
         super().__init__(optimizer, 'lr', end=end, by_epoch=False)

@@ -1,4 +1,4 @@
-"""Ways to answer again with something taken away, to see whether the model used it."""
+"""Probes, which answer again without one of the inputs to see whether the model uses it."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,18 @@ from hopmm.structures import Frame, Sample
 
 @dataclass(frozen=True)
 class Probe:
-    """By default it changes nothing."""
+    """A change to the model's inputs at test time. The default changes nothing."""
 
     blanks_frames: bool = False
     donors: Mapping[int, int] = field(default_factory=dict)
-    """For a row, the row whose frames it is shown."""
+    """Maps a row's index to the index of the row whose frames it gets instead."""
     without_hints: tuple[str, ...] = ()
 
     def rows_to_load(self, rows: list[int]) -> list[int]:
         return rows + [self.donors.get(row, row) for row in rows] if self.donors else rows
 
     def apply(self, loaded: list[Sample]) -> list[Sample]:
-        """From the samples of `rows_to_load` to those of the rows."""
+        """Turns the samples loaded for `rows_to_load` into one modified sample for each row."""
         if self.donors:
             own, donors = loaded[: len(loaded) // 2], loaded[len(loaded) // 2 :]
             return [_showing(a, b.frames, b.fields) for a, b in zip(own, donors, strict=True)]
@@ -43,7 +43,7 @@ def standard_probes(records: Sequence[Record], hints: Sequence[str]) -> dict[str
 
 
 def _showing(sample: Sample, frames: Sequence[Frame], their_fields: Mapping) -> Sample:
-    """The findings in a table are of its frames, and so go with them."""
+    """Replaces a sample's frames, and with them the findings that describe those frames."""
     own = (key for key, cell in sample.fields.items() if holds_findings(key, cell))
     findings = {key: their_fields.get(key, []) for key in own}
     return replace(sample, frames=frames, fields={**sample.fields, **findings})
@@ -54,7 +54,7 @@ def _blank(frame: Frame) -> Frame:
 
 
 def _choose_donors(records: Sequence[Record]) -> dict[int, int]:
-    """Each clip is shown the next one in a seeded shuffle, and so never its own frames."""
+    """Gives each clip the frames of the next clip in a seeded shuffle, so never its own."""
     filmed = {index: r.clip_key for index, r in enumerate(records) if r.footage.files}
     a_row_of = {clip: index for index, clip in filmed.items()}
     clips = list(a_row_of)

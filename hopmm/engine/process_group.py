@@ -1,4 +1,4 @@
-"""Joining torchrun's processes, and noticing when one of them is gone."""
+"""Joins torchrun's process group, and detects ranks that have died."""
 
 import os
 import sys
@@ -14,12 +14,12 @@ from torch.distributed import TCPStore
 
 from hopmm.errors import UserError
 
-_FINISHED = 2**40  # a count of beats that no run reaches
+_FINISHED = 2**40  # a heartbeat count that no run reaches, which marks a finished rank
 
 
 @contextmanager
 def launched(patience: float = 600, **options: Any) -> Iterator[None]:
-    """Takes part in torchrun's job, if there is one, and leaves it in good order."""
+    """Joins torchrun's process group, if there is one, and destroys it on a clean exit."""
     if 'LOCAL_RANK' not in os.environ or torch.distributed.is_initialized():
         yield
         return
@@ -30,9 +30,9 @@ def launched(patience: float = 600, **options: Any) -> Iterator[None]:
 
 
 def join_process_group(backend: str | None = None, timeout: float = 7200, **_: Any) -> None:
-    """mmengine's own launcher needs a GPU.
+    """Initialises the process group on GPUs or CPUs. mmengine's own launcher needs a GPU.
 
-    The timeout is long because the others wait while the first process scores or saves.
+    The timeout is long because the other ranks wait while rank 0 scores or saves.
     """
     if torch.cuda.is_available():
         processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
@@ -50,9 +50,10 @@ def join_process_group(backend: str | None = None, timeout: float = 7200, **_: A
 
 @contextmanager
 def _heartbeat(patience: float) -> Iterator[None]:
-    """Ends this process if another gives no sign of life for `patience` seconds.
+    """Exits if another rank sends no heartbeat for `patience` seconds.
 
-    torchrun ends a node's processes when one fails. Other nodes would wait out the whole timeout.
+    When a rank fails, torchrun ends only that node's processes. The other nodes would wait for the
+    whole timeout.
     """
     store = TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']))
     rank, ended = torch.distributed.get_rank(), threading.Event()

@@ -1,4 +1,4 @@
-"""What a resumed run must share with the run that it continues."""
+"""Checks that a resumed run has the same settings and data as the run that it continues."""
 
 import json
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ from hopmm.models.checkpoints.settings import changes_between
 from hopmm.models.checkpoints.shards import shard_like
 
 _REMEDY = 'resume with the same settings, or start a new run from it with load_from'
-_describe_data = lru_cache(maxsize=8)(describe_data)  # every save asks
+_describe_data = lru_cache(maxsize=8)(describe_data)  # cached, because every checkpoint records it
 
 
 def describe_plan(runner: Any) -> dict[str, Any]:
-    """What decides a step's samples and its update. The number of processes does not."""
+    """Describes what determines each step's samples and update. The world size does not."""
     groups = getattr(runner.optim_wrapper, 'param_groups', [])  # none before training starts
     cfg, loader = runner.cfg.to_dict(), runner.train_dataloader
     settings = {key: cfg.get(key) for key in ('optim_wrapper', 'param_scheduler')}
@@ -45,7 +45,7 @@ def describe_plan(runner: Any) -> dict[str, Any]:
 def check_same_run(
     checkpoint: Checkpoint, plan: Mapping[str, Any], model_cfg: Mapping | None
 ) -> None:
-    """A checkpoint from before a key was recorded is taken to agree with it."""
+    """Raises a `UserError` if the run has changed. Keys that an old checkpoint lacks pass."""
     then = {**plan, **checkpoint.meta}
     for key in (key for key in plan if key not in ('data', 'settings')):
         if then[key] != plan[key]:
@@ -66,7 +66,7 @@ def check_same_run(
 
 
 def check_all_see(path: str | None, work_dir: str) -> None:
-    """Nodes with disks of their own would go on from different steps, and nothing would fail."""
+    """Checks that all ranks resume from the same step, which nodes with local disks may not."""
     steps = all_gather_object(Checkpoint.open(path).meta['iter'] if path else None)
     if len(set(steps)) > 1:
         raise UserError(
@@ -76,12 +76,15 @@ def check_all_see(path: str | None, work_dir: str) -> None:
 
 
 def resumes_in_mid_epoch(loop: Any) -> bool:
-    """mmengine's own epoch loop would start the epoch again."""
+    """Whether the loop can resume in mid-epoch. mmengine's own epoch loop restarts the epoch."""
     return isinstance(loop, QATrainLoop) or not isinstance(loop, EpochBasedTrainLoop)
 
 
 def share_out_moments(state: dict, optimizer: torch.optim.Optimizer) -> None:
-    """Leaves this process's share of each, as a copy: a later save may delete the mapped file."""
+    """Replaces each tensor of the optimizer's state with this rank's shard of it.
+
+    The shard is copied, because a later save may delete the memory-mapped file.
+    """
     weights = [weight for group in optimizer.param_groups for weight in group['params']]
     for index, moments in state['state'].items():
         for name, moment in moments.items():

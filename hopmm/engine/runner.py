@@ -35,12 +35,21 @@ _run_numbers = count()
 
 
 class HoPRunner(Runner):
-    """mmengine's Runner, with hopmm's way to launch, build, wrap, save and load any `BaseModel`."""
+    """mmengine's `Runner`, with hopmm's launching, building, wrapping, saving and loading.
+
+    It runs any `BaseModel`. Build it with `HoPRunner.from_cfg(cfg)`, or use `train` and `test` in
+    `hopmm.apis.runs`, which also lock their outputs.
+
+    Args:
+        *args: Positional arguments of mmengine's `Runner`.
+        **kwargs: Keyword arguments of mmengine's `Runner`. `default_scope` defaults to `hopmm`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get('default_scope', 'mmengine') == 'mmengine':
             kwargs['default_scope'] = 'hopmm'
-        # mmengine gives runs of one name and second the same logger, and so the same log folder.
+        # mmengine shares a logger, and so a log folder, between runs that have the same name and
+        # start in the same second.
         if number := next(_run_numbers):
             kwargs['experiment_name'] = f'{kwargs.get("experiment_name") or "run"}{number}'
         self.stop_hook = StopHook()
@@ -52,11 +61,12 @@ class HoPRunner(Runner):
 
     @property
     def shared_seed(self) -> int:
-        """The first process's seed. With `diff_rank_seed`, mmengine adds the rank to it."""
+        """The seed of rank 0. With `diff_rank_seed`, mmengine adds the rank to `seed`."""
         return self.seed - (self.rank if self._randomness_cfg.get('diff_rank_seed') else 0)
 
     @property
     def bare_model(self) -> Any:
+        """The model without its DDP wrapper."""
         return self.model.module if is_model_wrapper(self.model) else self.model
 
     def setup_env(self, env_cfg: dict) -> None:
@@ -97,13 +107,14 @@ class HoPRunner(Runner):
         )
 
     def _init_model_weights(self) -> None:
-        """`build_model` has done it, for testing as well as training."""
+        """Does nothing, since `build_model` initialises the weights for training and testing."""
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         model = model.to(self.device)  # mmengine would also choose MPS, where hopmm is untested
         if not self.distributed:
             return revert_sync_batchnorm(model)
-        if wants_sharding(model_wrapper_cfg):  # which `build_model` has done, if it is to train
+        # `build_model` has already sharded a model that trains.
+        if wants_sharding(model_wrapper_cfg):
             if self._train_loop is not None and self.world_size > 1 and not is_sharded(model):
                 raise UserError('FSDP2 shards a model as it is built; give the runner its config')
             return model
@@ -205,7 +216,15 @@ class HoPRunner(Runner):
         meta: dict | None = None,
         is_last: bool = True,
     ) -> None:
-        """Every process calls this, so that a sharded model can gather its weights here."""
+        """Saves a checkpoint. Every rank must call this, so that shards can be gathered.
+
+        Args:
+            out_dir: The folder in which the checkpoint is saved.
+            filename: The name of the checkpoint's own folder.
+            save_optimizer: Whether to save the optimizer's and the schedulers' states.
+            meta: Extra entries for the checkpoint's metadata.
+            is_last: Whether to record it as the work folder's last checkpoint.
+        """
         folder = Path(out_dir, filename).absolute()
         for module in filter(is_sharded, self.model.modules()):
             module.reshard()  # a stop may come during validation

@@ -1,4 +1,4 @@
-"""Ctrl-C, or the SIGTERM that schedulers send before they take a machine away: save, then exit."""
+"""Saves a checkpoint and exits on Ctrl-C, or on the SIGTERM of a scheduler's pre-emption."""
 
 import os
 import signal
@@ -21,7 +21,11 @@ __all__ = ['StopHook', 'start_patient_worker']
 
 @HOOKS.register_module()
 class StopHook(Hook):
-    """Ends training before the next step once any process has had SIGTERM or Ctrl-C."""
+    """Stops training before the next step, once any rank has received SIGTERM or Ctrl-C.
+
+    The runner registers this hook by default. It calls the `after_train` hooks first, so that
+    `CheckpointHook` saves a checkpoint to resume from.
+    """
 
     priority = 'HIGHEST'
 
@@ -44,21 +48,22 @@ class StopHook(Hook):
                 signal.signal(kind, handler or signal.SIG_DFL)
 
     def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        # Not before the first step: until then there is nothing to lose.
+        # The handlers are installed at the first step, since there is nothing to save before it.
         if self.is_listening and resumes_in_mid_epoch(runner.train_loop):
             signal.signal(signal.SIGTERM, self._note)
-            if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a shell's background
+            # A shell's background job ignores SIGINT.
+            if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
                 signal.signal(signal.SIGINT, self._note_ctrl_c)
         self.stop_if_asked(runner)
 
     def stop_if_asked(self, runner: Any) -> None:
-        """All processes call it."""
+        """Saves and raises if any rank has received a signal. Every rank must call this."""
         if self.is_listening:
             votes = torch.tensor([int(self.is_asked), int(self._is_ctrl_c)], device=runner.device)
             all_reduce(votes)
             is_asked, is_ctrl_c = votes.tolist()
             if is_asked:
-                runner.call_hook('after_train')  # which saves
+                runner.call_hook('after_train')  # CheckpointHook saves here.
                 kind, cause = (Interrupted, 'Ctrl-C') if is_ctrl_c else (Terminated, 'SIGTERM')
                 raise kind(f'stopped by {cause} after step {runner.iter}; go on with --resume')
 

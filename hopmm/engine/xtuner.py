@@ -38,13 +38,17 @@ mend_xtuner()
 
 @LOOPS.register_module()
 class DeepSpeedTrainLoop(QATrainLoop):
-    """DeepSpeed steps after a fixed number of passes, so a short last batch is filled up."""
+    """`QATrainLoop` for DeepSpeed, with the same arguments. xtuner's runner selects it.
+
+    DeepSpeed steps after a fixed number of micro-batches, so a short last batch is padded with
+    dummy samples of zero weight.
+    """
 
     def _learn_from(self, share: Sequence[Sample]) -> Tensor:
         engine, loss = self.runner.model.model, torch.zeros((), device=self.runner.device)
         for inputs, weight in self._passes(share, self.passes_a_step):
             weighted = self._total_of(engine(**inputs, mode='loss'), weight) * weight
-            # DeepSpeed averages over the passes and the processes, and these are to be summed.
+            # DeepSpeed averages over micro-batches and ranks. Scaling turns that into a sum.
             engine.backward(weighted * self.passes_a_step * self.runner.world_size)
             engine.step()
             loss += weighted.detach()
@@ -81,7 +85,8 @@ class XtunerRunner(FlexibleRunner):
             {f'{a}_{b}': None for a in ('val', 'test') for b in ('cfg', 'dataloader', 'evaluator')}
         )
 
-        # Before the strategy exists, or transformers would partition the frozen parts as they load.
+        # Build the model before the strategy, or transformers would partition the frozen parts as
+        # they load.
         torch.manual_seed(cfg.get('randomness', {}).get('seed') or 0)
         start = Checkpoint.open(cfg.load_from) if cfg.get('load_from') else None
         model = build_model(
@@ -101,7 +106,8 @@ class XtunerRunner(FlexibleRunner):
         return runner
 
     def train(self) -> Any:
-        DefaultScope.get_instance('xtuner', scope_name='hopmm')  # it ended with the building
+        # The scope that was set for building has ended.
+        DefaultScope.get_instance('xtuner', scope_name='hopmm')
         use_sampling(self.train_dataloader.dataset, self.bare_model.video)
         self.bare_model.check_lengths(outlines_of(self.train_dataloader.dataset), training=True)
         self.strategy.config['gradient_accumulation_steps'] = self.train_loop.passes_a_step
@@ -123,7 +129,7 @@ class XtunerRunner(FlexibleRunner):
         return loader
 
     def save_checkpoint(self, out_dir: str, filename: str, meta: dict, **_: Any) -> None:
-        """hopmm's own format, with DeepSpeed's fp32 weights and without the optimizer's state."""
+        """Saves in hopmm's format, with DeepSpeed's fp32 weights and no optimizer state."""
         with self._showing_frozen_parts():
             tensors, parts = collect(self.bare_model)
         whole = {name: _whole(tensor) for name, tensor in tensors.items()}
@@ -135,7 +141,10 @@ class XtunerRunner(FlexibleRunner):
         self.logger.info(f'Saved {folder}')
 
     def _hide_frozen_parts(self) -> None:
-        """Or DeepSpeed would cast them, and ZeRO-3 hang on a gather that a cache hit skips."""
+        """Hides the frozen parts from DeepSpeed.
+
+        Otherwise it would cast them, and ZeRO-3 would hang when a cache hit skips a gather.
+        """
         for owner, name in self._frozen:
             vars(owner)[name] = owner._modules.pop(name)
 
@@ -148,12 +157,12 @@ class XtunerRunner(FlexibleRunner):
 
 
 def _without_this_module(custom_imports: dict) -> dict:
-    """So that the checkpoint opens where DeepSpeed is not installed."""
+    """Drops this module from the imports, so that the checkpoint loads without DeepSpeed."""
     return {**custom_imports, 'imports': [m for m in custom_imports['imports'] if m != __name__]}
 
 
 def _whole(tensor: Tensor) -> Tensor | None:
-    """All processes call it, and the first gets the result."""
+    """Gathers a partitioned tensor. Every rank must call this, and only rank 0 gets it."""
     with deepspeed.zero.GatheredParameters([tensor], enabled=not tensor.requires_grad):
         whole = deepspeed.utils.safe_get_full_fp32_param(tensor) if tensor.requires_grad else tensor
         return whole.detach().to('cpu', copy=True) if is_main_process() else None

@@ -1,4 +1,4 @@
-"""Readies a model to run, for any caller: its device, precision, sharding and feature cache."""
+"""Prepares a model to run: sets its device, precision, sharding and feature cache."""
 
 from hopmm.runtime.building import build_model
 from hopmm.runtime.disk_cache import DiskFeatureCache

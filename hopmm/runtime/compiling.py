@@ -14,7 +14,7 @@ from hopmm.runtime.precision import frozen_towers
 
 
 def compile_options(setting: Any) -> dict[str, Any] | None:
-    """From a config's `compile` to arguments of `torch.compile`, or None if it is off."""
+    """Turns a config's `compile` into arguments of `torch.compile`, or None if it is off."""
     if setting is None or isinstance(setting, bool):
         return {} if setting else None
     if not isinstance(setting, Mapping):
@@ -34,14 +34,15 @@ def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) 
             install_output_hooks(tower)
             # A new frame size gets a graph of its own. Symbolic sizes take minutes to compile.
             tower.model.compile(**{'dynamic': False, **options})
-            tower.register_forward_pre_hook(_free_batch_size, with_kwargs=True)
-    # CUDA graphs reuse their outputs' memory, so they suit the step and not the cached features.
+            tower.register_forward_pre_hook(_mark_batch_dynamic, with_kwargs=True)
+    # CUDA graphs reuse their output memory. That suits the decoding step, but would overwrite the
+    # towers' cached features.
     has_choice = {'mode', 'options', 'backend'} & options.keys()
     graphs = {'mode': 'reduce-overhead'} if device.type == 'cuda' and not has_choice else {}
     model.llm.compile_step({**graphs, **options})
 
 
-def _free_batch_size(tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-    """A call has as many frames as missed the cache, and all those counts are to share a graph."""
+def _mark_batch_dynamic(tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Marks the batch dimension as dynamic, since it varies with the number of cache misses."""
     if len(pixels := kwargs.get('pixel_values', ())) > 1:
         torch._dynamo.maybe_mark_dynamic(pixels, 0)

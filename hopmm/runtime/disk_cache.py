@@ -1,4 +1,4 @@
-"""Frozen features on disk: FOLDER/v1/SOURCE/XX/INPUTS.safetensors, each name a hash."""
+"""Caches frozen features on disk, as FOLDER/v1/SOURCE/XX/INPUTS.safetensors with hashed names."""
 
 import hashlib
 import inspect
@@ -27,14 +27,21 @@ from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.structures import Context, Features, InView, View
 
 FORMAT_VERSION = 1
-_CHECK_EVERY = 500  # hits of a source, from the first on
+_CHECK_EVERY = 500  # a source's first hit is recomputed, and then one hit in this many
 
 
 class DiskFeatureCache(MemoryFeatureCache):
-    """Maps what `hopmm cache` has stored, and keeps anything else in memory.
+    """Reads the features that `hopmm cache` has stored, and caches any others in memory.
 
-    Whatever changes a source's features changes its folder, so stale ones are never found. Against
-    changes that the name cannot see, a hit is now and then computed again and compared.
+    A source's folder is named by a hash of its config, code and frozen weights, so stale features
+    are not found. To catch changes that the hash misses, an occasional hit is recomputed and
+    compared.
+
+    Args:
+        model: The model whose features are cached.
+        folder: The cache folder.
+        max_gb: The size limit of the in-memory cache, in GB.
+        on_device: Whether to keep the in-memory cache on the GPU.
     """
 
     def __init__(
@@ -51,7 +58,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         self._encoder = next((part for part in model.modules() if isinstance(part, Encoder)), None)
         self._folders: dict[nn.Module, Path] = {}
         self._hits: Counter[nn.Module] = Counter()
-        self._on_trial: dict[Hashable, Features] = {}
+        self._spot_checks: dict[Hashable, Features] = {}
 
     def get(self, key: Any) -> Features | None:
         if (features := super().get(key)) is not None:
@@ -67,12 +74,12 @@ class DiskFeatureCache(MemoryFeatureCache):
             return None
         self._hits[key[0]] += 1
         if self._hits[key[0]] % _CHECK_EVERY == 1:
-            self._on_trial[key] = features
+            self._spot_checks[key] = features
             return None
         return features
 
     def put(self, key: Any, features: Features) -> None:
-        if (stored := self._on_trial.pop(key, None)) is not None:
+        if (stored := self._spot_checks.pop(key, None)) is not None:
             if not _agree(stored, features, tolerance=0.05 if key[1] else 1e-3):
                 raise UserError(
                     f'{self._folders[key[0]]} holds other features than {type(key[0]).__name__} '
@@ -84,7 +91,7 @@ class DiskFeatureCache(MemoryFeatureCache):
             super().put(key, features)
 
     def clear(self) -> None:
-        """The weights have changed, and so the folders may."""
+        """Empties the in-memory cache and forgets the folders, after the weights have changed."""
         super().clear()
         self._folders.clear()
 
@@ -93,7 +100,7 @@ class DiskFeatureCache(MemoryFeatureCache):
         return partial(_is_stored, in_memory, self._folder(source), is_autocast)
 
     def _write(self, path: Path, features: Features) -> int:
-        draft = path.with_suffix(f'.{uuid4().hex}')  # two processes may meet one frame
+        draft = path.with_suffix(f'.{uuid4().hex}')  # Two processes may write the same frame.
         content = save(
             {name: tensor.cpu().contiguous().clone() for name, tensor in features.items()}
         )
@@ -114,11 +121,13 @@ class DiskFeatureCache(MemoryFeatureCache):
         if source not in self._folders:
             parts: list[Any] = [source, self._encoder] if 'visual' in source.reads else [source]
             view = getattr(source if isinstance(source, Encoder) else self._encoder, 'view', None)
-            makers = [view, *(fact for part in parts for fact in _makers_of(part))]
-            makers += [
+            dependencies = [view, *(fact for part in parts for fact in _dependencies_of(part))]
+            dependencies += [
                 _source_of_rendering(each) for part in parts for each in part.renderings(view)
             ]
-            self._folders[source] = self.root / f'{type(source).__name__}-{_hash(makers)[:16]}'
+            self._folders[source] = (
+                self.root / f'{type(source).__name__}-{_hash(dependencies)[:16]}'
+            )
         return self._folders[source]
 
 
@@ -133,8 +142,8 @@ def _is_stored(
     return in_memory(inputs) or _file_in(folder, [is_autocast, *inputs]).is_file()
 
 
-def _makers_of(part: Any) -> Iterator[Any]:
-    """Its config, its code and its frozen weights."""
+def _dependencies_of(part: Any) -> Iterator[Any]:
+    """Yields what determines a part's features: its config, its code and its frozen weights."""
     left_out = {'pretrained', *getattr(part, 'unused_by_extract', ())}
     settings = {**settings_of(part), **getattr(part, 'settings_from_files', {})}
     yield {key: value for key, value in settings.items() if key not in left_out}
@@ -173,7 +182,7 @@ def _hash(facts: Any) -> str:
 
 
 def _agree(stored: Features, fresh: Features, tolerance: float) -> bool:
-    """Most tokens must, since on other hardware two queries of like confidence may swap."""
+    """Whether at least half the tokens match. Other hardware may swap queries with close scores."""
     if {n: t.shape[1:] for n, t in stored.items()} != {n: t.shape[1:] for n, t in fresh.items()}:
         return False
     for name, tensor in fresh.items():

@@ -14,10 +14,12 @@ _INDEX_SLOTS = 2**17
 
 
 class MemoryFeatureCache:
-    """Frozen features in memory. Past `max_gb`, the least recently used go.
+    """An in-memory LRU cache of frozen features.
 
     Args:
-        on_device: Keeps them on the GPU, and not in pinned host memory. A hit then copies nothing.
+        max_gb: The size limit in GB. Beyond it, the least recently used features are evicted.
+        on_device: Whether to keep the features on the GPU instead of in pinned host memory. A hit
+            then needs no copy.
     """
 
     def __init__(self, max_gb: float = 4.0, on_device: bool = False) -> None:
@@ -28,7 +30,8 @@ class MemoryFeatureCache:
         self.max_bytes, self.on_device = int(max_gb * 1e9), on_device
         self.used_bytes = 0
         self._entries: OrderedDict[Hashable, Features] = OrderedDict()
-        # A table of the keys' hashes, for other processes. Of two in one slot, the later stays.
+        # A table of the keys' hashes, which other processes can read. If two keys collide in a
+        # slot, the later one wins.
         self._index = torch.zeros(_INDEX_SLOTS, dtype=torch.long, device='cpu')
 
     def get(self, key: Hashable) -> Features | None:
@@ -39,8 +42,8 @@ class MemoryFeatureCache:
     def put(self, key: Hashable, features: Features) -> None:
         if key in self._entries or _size(features) > self.max_bytes:
             return
-        # Copied, since a view would keep its whole batch alive. Only the same CUDA stream reads
-        # the copy again, so nothing need wait for it.
+        # Copy, since a view would keep its whole batch alive. The copy can be asynchronous, because
+        # only the same CUDA stream reads it again.
         self._entries[key] = {
             name: value.to(
                 value.device if self.on_device else 'cpu', copy=True, non_blocking=value.is_cuda
@@ -61,10 +64,10 @@ class MemoryFeatureCache:
         self.used_bytes = 0
 
     def lookup(self, source: nn.Module, is_autocast: bool) -> Callable[[tuple], bool]:
-        """Tells from a key's inputs whether `source`'s features are likely to be found.
+        """Returns a function that guesses from a key's inputs whether its features are cached.
 
-        It works in any thread, and after `share_index` in other processes. A wrong guess costs
-        time only.
+        The function works in any thread, and after `share_index` in other processes too. A wrong
+        guess only costs time.
         """
         return partial(_is_indexed, self._index, (id(source), is_autocast))
 
@@ -72,13 +75,13 @@ class MemoryFeatureCache:
         self._index.share_memory_()
 
 
-def _is_indexed(index: Tensor, start: tuple, inputs: tuple) -> bool:
-    number = _hash_of((*start, *inputs))
+def _is_indexed(index: Tensor, prefix: tuple, inputs: tuple) -> bool:
+    number = _hash_of((*prefix, *inputs))
     return int(index[number % _INDEX_SLOTS]) == number
 
 
 def _hash_of(key: Hashable) -> int:
-    """The same in every process, which `hash` is not."""
+    """Hashes a key identically in every process, unlike the built-in `hash`."""
     parts = key if isinstance(key, tuple) else (key,)
     text = repr([id(part) if isinstance(part, nn.Module) else part for part in parts])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), 'big')
@@ -89,6 +92,6 @@ def _size(features: Features) -> int:
 
 
 def _held_bytes(tensor: Tensor) -> int:
-    """PyTorch rounds pinned blocks up to a power of two."""
+    """Returns a tensor's real size. PyTorch rounds pinned blocks up to a power of two."""
     is_pinned = torch.cuda.is_initialized() and tensor.is_pinned()
     return 1 << (tensor.nbytes - 1).bit_length() if is_pinned else tensor.nbytes

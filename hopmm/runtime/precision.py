@@ -21,14 +21,14 @@ def choose_precision(precision: str, device: torch.device) -> str:
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 also runs, but trains many times slower than fp32."""
+    """Whether the hardware has bf16. Emulated bf16 trains many times slower than fp32."""
     if device.type == 'cuda':
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == 'cpu' and torch.cpu._is_avx512_bf16_supported()
 
 
 def narrow_frozen_towers(model: HoP) -> None:
-    """Rounds their linear layers once, as autocast would in every call, and to the same effect."""
+    """Casts the frozen towers' linear layers to bf16 once, as autocast would at every call."""
     for tower in frozen_towers(model):
         for layer in filter(lambda child: type(child) is nn.Linear, tower.modules()):
             layer.bfloat16()

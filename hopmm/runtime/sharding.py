@@ -16,14 +16,20 @@ from hopmm.registry import MODEL_WRAPPERS
 
 @MODEL_WRAPPERS.register_module()
 class FSDP2:
-    """Divides the trainable weights, their gradients and the optimizer's state among the processes.
+    """Shards the trainable weights, their gradients and the optimizer's state across the ranks.
 
-    Each of the LLM's layers is gathered only while it runs; the other trainable parts for the whole
-    pass. Frozen weights are replicated, so that a cache hit skips no collective.
+    Each of the LLM's layers is gathered only while it runs. The other trainable parts stay gathered
+    for the whole forward and backward pass. Frozen weights are replicated, so a hit in the feature
+    cache never skips a collective.
 
     Args:
-        reshard_after_forward: False keeps each layer gathered until its backward pass, which
-            trades memory for a third of the traffic.
+        reshard_after_forward: If False, each layer stays gathered until its backward pass. That
+            takes more memory, and saves a third of the communication.
+
+    Examples:
+        ```python
+        model_wrapper_cfg = dict(type='FSDP2')
+        ```
     """
 
     def __init__(self, reshard_after_forward: bool = True) -> None:
@@ -32,7 +38,7 @@ class FSDP2:
         self.reshard_after_forward = reshard_after_forward
 
     def apply(self, model: Any, device: torch.device, precision: str) -> None:
-        """A layer at a time becomes fp32 and is divided, so no process holds the whole."""
+        """Casts to fp32 and shards one layer at a time, so no rank holds the whole fp32 model."""
         mesh = init_device_mesh(device.type, (get_world_size(),))
         dtype = torch.bfloat16 if precision == 'bf16' else None
         for module in (*(model.llm.layers if hasattr(model, 'llm') else ()), model):
@@ -63,10 +69,10 @@ def is_sharded(model: nn.Module) -> bool:
 
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Holds a sharded model whole, for running it without gradients. All processes enter.
+    """Keeps a sharded model gathered, for inference. Every rank must enter this context.
 
-    Inside, nothing is exchanged, so the processes may generate different numbers of answers and
-    tokens. Gathering each layer anew for every token would also be far slower.
+    No collectives run inside it, so the ranks may generate different numbers of answers and tokens.
+    Gathering each layer again for every token would also be far slower.
     """
     units: list[Any] = [module for module in model.modules() if is_sharded(module)]
     for unit in units:
@@ -81,7 +87,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
 
 
 def reporting_the_whole_norm(clip: Callable) -> Callable:
-    """PyTorch clips by the global norm, but returns it in pieces, of which mmengine logs one."""
+    """Wraps gradient clipping to return the global norm. mmengine would log only one shard."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         norm = clip(*args, **kwargs)

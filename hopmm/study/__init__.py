@@ -1,1 +1,1 @@
-"""Variants times seeds, from a study file to its tables. `hopmm study` calls it."""
+"""The parts of `hopmm study`, which runs several variants with several seeds and compares them."""

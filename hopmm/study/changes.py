@@ -1,4 +1,4 @@
-"""What a run's results depend on: its settings and its data."""
+"""Detects changes to the settings and data that a run's results depend on."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,16 +11,16 @@ from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.models.checkpoints.settings import added_parts, changes_between
 
-_OF_NO_EFFECT = (
+_IGNORED_KEYS = (
     *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
     *('test_evaluator', 'test_dataloader.batch_size', 'compile', 'custom_imports'),
     *('train_dataloader.num_workers', 'test_dataloader.num_workers'),
 )
-_OF_THE_TEST = ('test_', 'model.max_new_tokens')
+_TEST_KEYS = ('test_', 'model.max_new_tokens')
 
 
 def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
-    """Opens the data, unless `known` has it from another run."""
+    """Describes a run's settings and data. `known` caches the datasets' hashes between runs."""
     data = {}
     for stage in ('train', 'test'):
         dataset = cfg[f'{stage}_dataloader'].dataset
@@ -35,12 +35,12 @@ def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str
 def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
     before, after = then['settings'], now['settings']
     counted = ('pretrained', 'base', 'freeze', 'freeze_embeddings', 'max_new_tokens')
-    skipped = _OF_NO_EFFECT + _OF_THE_TEST * (not is_tested)
+    skipped = _IGNORED_KEYS + _TEST_KEYS * (not is_tested)
     changes = changes_between(before, after, '', also=counted)
     if found := [text for key, text in changes.items() if not key.startswith(skipped)]:
         yield from found
         return
-    # `lora=dict()` has no key to differ in.
+    # An empty part, such as `lora=dict()`, has no key that could differ.
     yield from (f'model.{part} is new' for part in added_parts(before['model'], after['model']))
     yield from (f'model.{part} is gone' for part in added_parts(after['model'], before['model']))
     for stage in ('train', 'test') if is_tested else ('train',):

@@ -1,4 +1,4 @@
-"""What a study file says."""
+"""Reads and validates a study file."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,9 @@ from hopmm.config.components import check_keys
 from hopmm.config.loading import read_python_config
 from hopmm.errors import UserError, require_positive_int
 
-_OF_A_STUDY = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
-_OF_A_VARIANT = ('config', 'seeds', 'control', 'curve', 'paper')
-_OF_THE_MACHINE = {
+_STUDY_KEYS = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
+_VARIANT_KEYS = ('config', 'seeds', 'control', 'curve', 'paper')
+_RUNTIME_KEYS = {
     'compile',
     'feature_cache',
     'env_cfg',
@@ -29,11 +29,11 @@ class Variant:
     name: str
     config: Path
     changes: dict[str, Any]
-    """As in a config whose `_base_` is `config`."""
+    """The overrides, written as in a config whose `_base_` is `config`."""
     seeds: Sequence[int]
     is_control: bool
     curve: str | None
-    """The line that it is a point of, in the plot over shares of the training data."""
+    """The name of this variant's line in the plot of score against training data share."""
     paper: dict[str, float]
     """The paper's scores, by metric."""
 
@@ -48,9 +48,9 @@ class Plan:
     variants: Sequence[Variant]
     reference: str
     processes: int
-    """Of each run."""
+    """The world size of each run."""
     apart: Sequence[tuple[str, str]]
-    """Such as ('drive', 'Seq05VD'): rows that are also scored on their own."""
+    """Groups of rows that are also scored separately, such as `('drive', 'Seq05VD')`."""
     keep_checkpoints: bool
 
 
@@ -64,7 +64,7 @@ def read_plan(name_or_path: str | Path) -> Plan:
 
 
 def merged(base: Mapping, changes: Mapping) -> dict[str, Any]:
-    """Two sets of changes as one, so any `_delete_` is left for the config that they apply to."""
+    """Merges two sets of overrides. `_delete_` is kept, for the config that they apply to."""
     result = dict(base)
     for key, value in changes.items():
         nests = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
@@ -73,7 +73,7 @@ def merged(base: Mapping, changes: Mapping) -> dict[str, Any]:
 
 
 def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
-    check_keys(study, _OF_A_STUDY, 'study', 'a study')
+    check_keys(study, _STUDY_KEYS, 'study', 'a study')
     entries = study.get('variants')
     if not entries or not isinstance(entries, Mapping):
         raise UserError("`variants` must be a dict such as {'HoP': dict(config='NAME')}")
@@ -107,7 +107,7 @@ def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
     seeds = _as_list(entry['seeds'])
     if not seeds or any(type(s) is not int or s < 0 for s in seeds) or len(set(seeds)) < len(seeds):
         raise UserError(f'{where}: seeds must be different whole numbers from 0, not {seeds!r}')
-    changes = {key: value for key, value in entry.items() if key not in _OF_A_VARIANT}
+    changes = {key: value for key, value in entry.items() if key not in _VARIANT_KEYS}
     for key in changes:
         if '.' in str(key):
             raise UserError(f'{where}: write {key!r} as nested dicts, as in a config')
@@ -116,7 +116,7 @@ def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
         raise UserError(f'{where}: set `seeds` in place of randomness.seed')
     if not isinstance(entry.get('curve') or '', str):
         raise UserError(f"{where}.curve must be a line's name, not {entry['curve']!r}")
-    is_as_shipped = changes.keys() <= _OF_THE_MACHINE
+    is_as_shipped = changes.keys() <= _RUNTIME_KEYS
     indexed = describe_models().get(entry['config'], {}).get('Paper', {}) if is_as_shipped else {}
     paper = _as_dict(entry.get('paper', indexed), f'{where}.paper')
     if not all(isinstance(score, int | float) for score in paper.values()):

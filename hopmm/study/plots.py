@@ -1,4 +1,4 @@
-"""A study's results as pictures, by its first metric and on all the test rows."""
+"""Plots a study's results for its first metric, on all the test rows."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from hopmm.visualization.figures import plain
 
 
 def draw_results(results: Sequence[Result], reference: str) -> dict[str, Figure]:
-    """`scores`, and `shares` if any variant names a `curve`."""
+    """Returns the figure `scores`, and `shares` too if any variant names a `curve`."""
     shown = [r for r in results if r.rows == ALL and r.metric == results[0].metric and r.score]
     figures = {'scores': _draw_scores(shown, reference)}
     if points := [each for each in shown if each.variant.curve]:

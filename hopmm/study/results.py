@@ -25,23 +25,23 @@ ALL = 'all'
 
 @dataclass(frozen=True)
 class Result:
-    """Of one variant, by one metric: on all the test rows, those shown apart, or one tag's."""
+    """One variant's score on one metric, for all test rows, an `apart` group or one tag."""
 
     variant: Variant
     rows: str
     metric: str
     share: float
-    """Of the training clips."""
+    """The fraction of the training clips that the variant uses."""
     by_seed: dict[int, float]
     score: Estimate | None
     difference: Estimate | None
-    """From the reference, over the seeds that both have finished."""
+    """The paired difference from the reference variant, over the seeds that both have finished."""
     tag: str | None = None
     """Set for the tables by tag."""
 
 
 def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
-    """Before any training, since it finds what would keep the runs from being compared."""
+    """Builds the scorer. Call it before training, as it checks that the runs are comparable."""
     first = runs[0].cfg
     for run in runs:
         if changes := changes_between(_test_of(runs[0]), _test_of(run), ''):
@@ -58,13 +58,14 @@ def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
 
 
 def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Result], list[str]]:
-    """The results, and notes on them. With no finished run there are none."""
+    """Returns the finished runs' results, and notes on them. Both are empty if none finished."""
     cards: dict[str, dict[int, Scorecard]] = {variant.name: {} for variant in plan.variants}
     notes: list[str] = []
     for run in runs:
         if run.has_finished:
             answers, _, remarks, probabilities = read_predictions(run.predictions, scorer.records)
-            # Not by default, since another variant may answer freely.
+            # Use probabilities only if a named metric needs them, since another variant may have no
+            # choices.
             is_named = needs_choices(scorer.metrics)
             cards[run.variant.name][run.seed] = scorer(answers, probabilities if is_named else ())
             notes += [f'{run}: {remark}' for remark in remarks]

@@ -28,7 +28,7 @@ class Run:
     seed: int
     folder: Path
     source: str
-    """Of its config."""
+    """The text of the run's config file."""
     cfg: Config
     tiny: bool
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Run:
         return self._read_state().get('status') == 'failed'
 
     def check_unchanged(self) -> None:
-        """One that failed before it saved anything may be mended freely."""
+        """Raises if the settings or data have changed, unless the run has saved nothing yet."""
         state, is_tested = self._read_state(), self.has_finished
         has_results = state and (is_tested or (self.folder / LAST_CHECKPOINT).exists())
         if has_results and (found := list(changed_inputs(state, self.inputs, is_tested))):
@@ -99,7 +99,7 @@ class Run:
 
 
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
-    """Checks each one's config, and writes nothing."""
+    """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
     cfg = _load(variant, _source(variant, variant.changes))
     _check_dropped_hints(variant)
     evaluator = cfg.get('test_evaluator')
@@ -115,7 +115,8 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
         if 'folder' not in (cfg.get('feature_cache') or {}):
             own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
         if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
-            own['train_dataloader'] = {'dataset': {'share_seed': seed}}  # the draw is chance too
+            # Each seed draws its own clips.
+            own['train_dataloader'] = {'dataset': {'share_seed': seed}}
         source = _source(variant, merged(variant.changes, own))
         runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
     return runs
@@ -131,7 +132,7 @@ def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
 
 
 def _check_dropped_hints(variant: Variant) -> None:
-    """A misspelt one would leave the whole model to be trained under an ablation's name."""
+    """Refuses to drop an unknown hint. After a typo, an ablation would train the whole model."""
     hints = variant.changes.get('model', {}).get('hints') or {}
     if dropped := [name for name, hint in hints.items() if hint is None]:
         known = load_config(variant.config).model.get('hints') or {}

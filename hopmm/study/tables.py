@@ -71,8 +71,8 @@ def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Ta
             table.append(
                 [
                     label_of(each.variant),
-                    _spelt(each.score, '') or 'not finished',
-                    _spelt(each.difference, '+'),
+                    _format_estimate(each.score, '') or 'not finished',
+                    _format_estimate(each.difference, '+'),
                     ', '.join('-' if isnan(score) else f'{score:.1f}' for score in seeds),
                     str(_paper_of(each) or ''),
                 ]
@@ -84,11 +84,11 @@ def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Ta
 
 
 def _tables_by_tag(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
-    """One for each metric, with the tags on which it is defined."""
+    """Yields one table for each metric, with the tags on which it is defined."""
     tables: dict[str, Table] = {each.metric: [] for each in results}
     for each in results:
         if each.tag and each.score and each.score.defined_value is not None:
-            figures = [_spelt(each.score, ''), _spelt(each.difference, '+')]
+            figures = [_format_estimate(each.score, ''), _format_estimate(each.difference, '+')]
             tables[each.metric].append([each.tag, label_of(each.variant), *figures])
     for metric, rows in tables.items():
         if rows:
@@ -103,7 +103,7 @@ def _paper_of(result: Result) -> float | None:
     return result.variant.paper.get(result.metric) if result.rows == ALL else None
 
 
-def _spelt(estimate: Estimate | None, sign: str) -> str:
+def _format_estimate(estimate: Estimate | None, sign: str) -> str:
     if estimate is None:
         return ''
     value, low, high = estimate

@@ -1,4 +1,4 @@
-"""Runs hopmm's commands side by side, each on GPUs or CPU threads of its own."""
+"""Runs hopmm commands in parallel, each on its own GPUs or CPU threads."""
 
 import fcntl
 import os
@@ -56,7 +56,10 @@ def visible_gpus() -> list[str]:
 
 
 def share_out(gpus: Sequence[str], processes: int, jobs: int | None) -> list[Worker]:
-    """By default as many as the GPUs allow, or one. With more `jobs`, several share their GPUs."""
+    """Divides the GPUs among `jobs` workers.
+
+    By default there are as many workers as the GPUs allow, or one on a CPU. Any more share GPUs.
+    """
     if gpus and len(gpus) < processes:
         raise UserError(
             f'each run takes {processes} GPUs, and there are {len(gpus)}; set --processes'
@@ -69,7 +72,7 @@ def share_out(gpus: Sequence[str], processes: int, jobs: int | None) -> list[Wor
 
 
 def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
-    """Starts the jobs in order. When it is stopped, it waits for those at work to save."""
+    """Runs the jobs in order on the workers. On a signal, waits for the running ones to save."""
     waiting = deque(jobs)
     busy: dict[int, tuple[Job, subprocess.Popen]] = {}
 
