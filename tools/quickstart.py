@@ -15,8 +15,13 @@ def run(args: Namespace) -> str:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument('--model', choices=['small', 'tiny'], default='small')
+    parser.add_argument(
+        '--model',
+        choices=['small', 'tiny'],
+        default='small',
+        help='small is the pretrained SmolVLM-256M; tiny is random and needs no download',
+    )
     parser.add_argument('--data', type=Path, metavar='TABLE', help='a JSON Lines table')
-    parser.add_argument('--work-dir', type=Path)
+    parser.add_argument('--work-dir', type=Path, help='the folder for logs and the checkpoint')
     parser.set_defaults(run=run)
     sys.exit(run_command(parser.parse_args()))

@@ -23,6 +23,8 @@ def run(args: Namespace) -> str:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     add_config_arguments(parser)
-    parser.add_argument('processes', type=int, nargs='?', default=1, help='one a GPU')
+    parser.add_argument(
+        'processes', type=int, nargs='?', default=1, help='the number of processes, one per GPU'
+    )
     parser.set_defaults(run=run)
     sys.exit(run_command(parser.parse_args()))

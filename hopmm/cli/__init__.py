@@ -36,7 +36,7 @@ from hopmm.processes import end_with_parent
 from hopmm.version import __version__
 
 EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'
-"""Names a file by which one launched process tells the others that it has reported a mistake."""
+"""The variable that names a file in which a rank records that it has already reported an error."""
 
 _INTERRUPTED = 128 + signal.SIGINT
 _TERMINATED = 128 + signal.SIGTERM
@@ -83,7 +83,7 @@ def run_command(args: argparse.Namespace) -> int:
             _leave_mark(mark, status)
         return status
     except UserError as error:
-        # A loader's worker re-raises with its traceback in front of the message.
+        # A dataloader worker re-raises with its traceback in front of the message.
         message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()
         return _explain(f'error: {message}', 2, mark)
     except Interrupted as stop:
@@ -98,7 +98,8 @@ def run_command(args: argparse.Namespace) -> int:
             return streams.PIPE_CLOSED
         raise
     except RuntimeError:
-        if mark and Path(mark).exists():  # a collective has lost the process that made the report
+        # A collective failed because another rank has reported an error and exited.
+        if mark and Path(mark).exists():
             return 2
         raise
     finally:
@@ -122,5 +123,6 @@ def _explain(message: str, status: int, mark: str | None) -> int:
 
 def _leave_mark(mark: str | None, status: int) -> None:
     if mark:
-        with suppress(OSError):  # on a full disk it stays empty, which the launcher reads as 2
+        # On a full disk the file stays empty, which the launcher reads as status 2.
+        with suppress(OSError):
             Path(mark).write_text(str(status))

@@ -19,7 +19,12 @@ from hopmm.cli.model_options import (
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        '-q', '--question', action='append', required=True, metavar='TEXT', help='may be repeated'
+        '-q',
+        '--question',
+        action='append',
+        required=True,
+        metavar='TEXT',
+        help='a question; repeat the flag to ask several',
     )
     add_choices_argument(parser)
     add_model_arguments(parser)
@@ -29,7 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--json',
         action='store_true',
-        help='print [{"question", "answer", "finish_reason", "log_prob", "probabilities"}, ...]',
+        help='print a JSON list with each question, answer, finish_reason, log_prob and, for '
+        'choices, probabilities',
     )
 
 
@@ -47,7 +53,8 @@ def run(args: Namespace) -> str:
         warn_if_cut(result['question'], result['finish_reason'])
     if args.json:
         return json.dumps(results, indent=2, ensure_ascii=False)
-    for result in results if choices else ():  # to stderr, so that a line of stdout is an answer
+    # These prints go to stderr, so that each line of stdout is one answer.
+    for result in results if choices else ():
         shares = (f'{choice} {share:.1%}' for choice, share in result['probabilities'].items())
         print(result['question'], *shares, sep='  ')
     return '\n'.join(result['answer'] for result in results)

@@ -7,9 +7,17 @@ from hopmm.cli.run_options import add_run_arguments, once, read_config
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
-    parser.add_argument('--folder', help="(default: the config's feature_cache.folder)")
+    parser.add_argument(
+        '--folder', help="the cache folder (default: the config's feature_cache.folder)"
+    )
     stages = ['train', 'val', 'test']
-    parser.add_argument('--data', nargs='+', choices=stages, default=stages, help='(default: all)')
+    parser.add_argument(
+        '--data',
+        nargs='+',
+        choices=stages,
+        default=stages,
+        help='the dataloaders to cache (default: all)',
+    )
 
 
 def run(args: Namespace) -> str:

@@ -1,4 +1,4 @@
-"""Compare a base with transformers' own model, and say what works. Exits 1 if they differ."""
+"""Check that a VLM gives the same logits in hopmm as in transformers. Exits with 1 if not."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -7,14 +7,16 @@ from hopmm.cli.outcome import Outcome
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('name', help='a hub name or a folder, as for model.base')
+    parser.add_argument('name', help="the VLM's hub name or folder, as for model.base")
     add_processor_argument(parser)
-    parser.add_argument('--device', help='such as cpu or cuda:1 (default: a GPU, if there is one)')
+    parser.add_argument(
+        '--device', help='the device, such as cpu or cuda:1 (default: a GPU, if there is one)'
+    )
     parser.add_argument(
         '--precision',
         choices=['fp32', 'bf16'],
         default='fp32',
-        help='bf16 takes half the memory, and hides small faults (default: fp32)',
+        help='bf16 takes half the memory, but can hide small faults (default: fp32)',
     )
 
 

@@ -1,4 +1,4 @@
-"""Give the paired difference between two files of predictions, B minus A."""
+"""Compare two files of predictions, and print the paired difference B minus A."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -7,8 +7,8 @@ from hopmm.cli.file_options import add_scoring_arguments, scoring_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('a', metavar='A')
-    parser.add_argument('b', metavar='B')
+    parser.add_argument('a', metavar='A', help="the baseline's predictions")
+    parser.add_argument('b', metavar='B', help='the predictions to compare with A')
     add_scoring_arguments(parser)
 
 

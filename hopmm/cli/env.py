@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def run(args: Namespace) -> str:

@@ -1,4 +1,4 @@
-"""Draw what the hints hold and where the model looks, and print the pictures' paths."""
+"""Draw the hints and the model's attention for a question, and print the pictures' paths."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -16,7 +16,7 @@ from hopmm.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('-q', '--question', required=True, metavar='TEXT')
+    parser.add_argument('-q', '--question', required=True, metavar='TEXT', help='the question')
     add_model_arguments(parser)
     add_processor_argument(parser)
     add_clip_arguments(parser)
@@ -25,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         default=Path('explain.png'),
         metavar='FILE',
-        help='a .png, .jpg, .pdf or .svg; a clip gives FILE_1, FILE_2, ... (default: explain.png)',
+        help='a .png, .jpg, .pdf or .svg file; several frames give FILE_1, FILE_2, ... (default: '
+        'explain.png)',
     )
 
 

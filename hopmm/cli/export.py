@@ -8,15 +8,25 @@ from hopmm.cli.model_options import add_field_argument, add_model_arguments
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser, device='cpu')
-    parser.add_argument('--out', required=True, type=Path, metavar='FOLDER', help='a new folder')
     parser.add_argument(
-        '--dtype', choices=['fp32', 'bf16'], default='fp32', help="of the LLM's weights"
+        '--out',
+        required=True,
+        type=Path,
+        metavar='FOLDER',
+        help='the folder to write, which must be new or empty',
+    )
+    parser.add_argument(
+        '--dtype',
+        choices=['fp32', 'bf16'],
+        default='fp32',
+        help="the dtype of the LLM's weights (default: fp32)",
     )
     parser.add_argument(
         '--format',
         choices=['hopmm', 'transformers'],
         default='hopmm',
-        help='transformers: a plain VLM that needs no hopmm, for a model without a fusion',
+        help='transformers writes a plain VLM that loads without hopmm, and needs a model '
+        'without a fusion (default: hopmm)',
     )
     add_field_argument(parser)
 

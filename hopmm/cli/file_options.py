@@ -14,7 +14,8 @@ def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
         f'--{prefix}media-root',
         metavar='DIR',
-        help="where relative paths start (default: the file's folder)",
+        help="the folder that relative image and video paths start from (default: the file's "
+        'folder)',
     )
     parser.add_argument(
         f'--{prefix}split', help="a BDD-X list, a part of DRAMA, or a workbook's sheet"
@@ -22,7 +23,8 @@ def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
         f'--{prefix}encoding',
         metavar='NAME',
-        help='of a text file, such as cp1251 or gbk (default: UTF-8, UTF-16 or Windows-1252)',
+        help="a text file's encoding, such as cp1251 or gbk (default: UTF-8, UTF-16 or "
+        'Windows-1252)',
     )
 
 
@@ -32,28 +34,39 @@ def reading_options(args: Namespace, prefix: str = '') -> dict[str, Any]:
 
 
 def add_scoring_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('--references', required=True, metavar='FILE', help='in any format')
+    parser.add_argument(
+        '--references',
+        required=True,
+        metavar='FILE',
+        help='the questions with their reference answers, in any supported format',
+    )
     parser.add_argument(
         '--metrics',
         metavar='A,B',
-        help='of accuracy, auroc, ece, llm_judge, lingo_judge, drivelm, bleu_1 to bleu_4, meteor, '
-        "rouge_l, cider, spice and plugins' (default: the benchmark's own, or accuracy; with a "
-        'judge, llm_judge too; for choices, auroc and ece too)',
+        help='a comma-separated list from accuracy, auroc, ece, llm_judge, lingo_judge, drivelm, '
+        "bleu_1 to bleu_4, meteor, rouge_l, cider, spice and plugins' metrics (default: the "
+        "benchmark's own, or else accuracy; an LLM judge adds llm_judge, and choices add "
+        'auroc and ece)',
     )
     parser.add_argument(
         '--custom-imports',
         action='append',
         metavar='MODULE',
-        help='a module that registers metrics; give the flag again for another',
+        help='a module that registers metrics; repeat the flag for several',
     )
     parser.add_argument(
-        '--unit', choices=['clip', 'drive'], default='clip', help='what the intervals resample'
+        '--unit',
+        choices=['clip', 'drive'],
+        default='clip',
+        help='the unit that the bootstrap intervals resample (default: clip)',
     )
     parser.add_argument(
         '--block', type=int, default=1, metavar='N', help='resample blocks of N consecutive clips'
     )
-    parser.add_argument('--judge', metavar='NAME|DIR', help='where Lingo-Judge is')
-    parser.add_argument('--allow-missing', action='store_true', help='count missing ids as wrong')
+    parser.add_argument('--judge', metavar='NAME|DIR', help="Lingo-Judge's hub name or folder")
+    parser.add_argument(
+        '--allow-missing', action='store_true', help='count questions without a prediction as wrong'
+    )
     parser.add_argument(
         '--shared-ids',
         action='store_true',
@@ -61,7 +74,9 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument(
-        '--predictions-encoding', metavar='NAME', help='as --encoding is for the references'
+        '--predictions-encoding',
+        metavar='NAME',
+        help='the encoding of the predictions; --encoding is that of the references',
     )
     add_reading_arguments(parser)
     add_judge_arguments(parser)

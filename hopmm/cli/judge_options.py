@@ -11,23 +11,30 @@ def add_judge_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         '--judge-url',
         metavar='URL',
-        help='an OpenAI-compatible API, as in http://127.0.0.1:8000/v1; the answers are sent there',
+        help='an OpenAI-compatible API, such as http://127.0.0.1:8000/v1; the answers are sent '
+        'there',
     )
-    group.add_argument('--judge-model', metavar='NAME', help="the judge's name at that address")
+    group.add_argument('--judge-model', metavar='NAME', help="the judge's model name at that URL")
     group.add_argument(
-        '--judge-workers', type=int, metavar='N', help='requests at once (default: 8)'
+        '--judge-workers',
+        type=int,
+        metavar='N',
+        help='the number of parallel requests (default: 8)',
     )
     group.add_argument(
-        '--judge-cache', metavar='DIR', help='where marks are kept (default: ~/.cache/hopmm)'
+        '--judge-cache',
+        metavar='DIR',
+        help="the folder that stores the judge's marks (default: ~/.cache/hopmm)",
     )
 
 
 def judge_options(args: Namespace) -> dict[str, Any]:
-    """Those that were given, under `QAMetric`'s names."""
+    """Returns the judge's flags that were given, as arguments of `QAMetric`."""
     from hopmm.evaluation.llm_judge import API_KEY
     from hopmm.urls import checked_url
 
     if args.judge_url is not None:
-        checked_url(args.judge_url, 'judge', API_KEY)  # before a test run saves it with its config
+        # Check the URL before a test run saves it with its config.
+        checked_url(args.judge_url, 'judge', API_KEY)
     keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
     return {key: value for key in keys if (value := getattr(args, key)) is not None}

@@ -1,4 +1,4 @@
-"""Ask questions about every window of a folder's videos, and write a table of the answers."""
+"""Ask questions about each time window of many videos, and write a table of the answers."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -19,15 +19,25 @@ from hopmm.cli.run_options import once
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        'footage', nargs='+', metavar='PATH', help='folders, videos and images; or one table'
+        'footage',
+        nargs='+',
+        metavar='PATH',
+        help='folders, videos and images, or one table that lists them',
     )
     asked = parser.add_mutually_exclusive_group()
-    asked.add_argument('-q', '--question', action='append', metavar='TEXT', help='may be repeated')
+    asked.add_argument(
+        '-q',
+        '--question',
+        action='append',
+        metavar='TEXT',
+        help='a question; repeat the flag to ask several',
+    )
     asked.add_argument(
         '--questions',
         type=Path,
         metavar='FILE',
-        help='a table with question and choices, or a .txt file with a question a line',
+        help='a table with the columns question and choices, or a .txt file with one question '
+        'per line',
     )
     add_choices_argument(parser)
     add_model_arguments(parser)
@@ -36,20 +46,38 @@ def add_arguments(parser: ArgumentParser) -> None:
         '--out',
         required=True,
         metavar='FILE',
-        help='.csv, .xlsx, .parquet or .jsonl; a rerun adds what is new',
+        help='the table to write, as .csv, .xlsx, .parquet or .jsonl; a rerun computes only the '
+        'missing answers',
     )
-    parser.add_argument('--window', type=float, metavar='SECONDS', help='(default: 4)')
-    parser.add_argument('--stride', type=float, metavar='SECONDS', help='(default: no overlap)')
     parser.add_argument(
-        '--report', metavar='FILE.html', help='show the most and the least confident windows'
+        '--window', type=float, metavar='SECONDS', help='the length of a window (default: 4)'
+    )
+    parser.add_argument(
+        '--stride',
+        type=float,
+        metavar='SECONDS',
+        help="the time from one window's start to the next (default: the window's length)",
+    )
+    parser.add_argument(
+        '--report',
+        metavar='FILE.html',
+        help='write a page with the most and the least confident windows',
     )
     add_length_argument(parser)
     add_processor_argument(parser)
     parser.add_argument(
-        '--batch-size', type=int, default=16, metavar='N', help='questions at once (default: 16)'
+        '--batch-size',
+        type=int,
+        default=16,
+        metavar='N',
+        help='the number of questions in a batch (default: 16)',
     )
     parser.add_argument(
-        '--workers', type=int, default=2, metavar='N', help='that decode, for each GPU (default: 2)'
+        '--workers',
+        type=int,
+        default=2,
+        metavar='N',
+        help='the number of processes that decode footage, per GPU (default: 2)',
     )
     add_reading_arguments(parser.add_argument_group('for a table'))
 
@@ -69,5 +97,5 @@ def run(args: Namespace) -> Outcome:
         **engine_options(args),
     )
     text = once(str(summary))
-    # The first process alone fails, or the launcher would end it before it has spoken.
+    # Only rank 0 exits with an error. Otherwise the launcher could kill it before it prints.
     return Outcome(text, int(bool(text and summary.problems)))

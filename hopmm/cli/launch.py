@@ -1,4 +1,4 @@
-"""torchrun, without tracebacks when a process ends on something that it has already explained."""
+"""Runs torchrun, but omits its traceback when a rank has already reported the error."""
 
 import os
 import sys

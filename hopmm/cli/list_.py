@@ -6,9 +6,14 @@ from hopmm.config.catalog import describe_models
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('pattern', nargs='?', default='*', help='a part of the name')
     parser.add_argument(
-        '-l', '--long', action='store_true', help="add what each is, and the paper's score"
+        'pattern', nargs='?', default='*', help='list only the names that contain this'
+    )
+    parser.add_argument(
+        '-l',
+        '--long',
+        action='store_true',
+        help="add each config's description, and the paper's score",
     )
 
 

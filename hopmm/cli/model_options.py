@@ -13,11 +13,11 @@ def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there i
     parser.add_argument(
         '--model',
         required=True,
-        help='a name from `hopmm list`, a config, a checkpoint, an export, '
-        'or the hub name or folder of a VLM of transformers',
+        help='a name from `hopmm list`, a config, a checkpoint, an export, or the hub name or '
+        'folder of a transformers VLM',
     )
-    parser.add_argument('--weights', help='a checkpoint for the config')
-    parser.add_argument('--device', help=f'such as cpu or cuda:1 (default: {device})')
+    parser.add_argument('--weights', help='a checkpoint to load, if --model is a config')
+    parser.add_argument('--device', help=f'the device, such as cpu or cuda:1 (default: {device})')
 
 
 def add_processor_argument(parser: ArgumentParser) -> None:
@@ -41,13 +41,15 @@ def read_processor_argument(args: Namespace) -> dict[str, Any]:
 
 def add_engine_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        '--engine-url', metavar='URL', help="of a vLLM that serves this export's LLM"
+        '--engine-url',
+        metavar='URL',
+        help="the address of a vLLM server that runs this export's LLM",
     )
     parser.add_argument(
         '--engine-timeout',
         type=float,
         metavar='SECONDS',
-        help=f'to wait for each of its tokens (default: {ENGINE_TIMEOUT})',
+        help=f'how long to wait for each token from that server (default: {ENGINE_TIMEOUT})',
     )
 
 
@@ -61,13 +63,16 @@ def add_choices_argument(parser: ArgumentParser) -> None:
         nargs='+',
         action='extend',
         metavar='ANSWER',
-        help='the possible answers; the likeliest is given, with the probability of each',
+        help="the possible answers; the most likely is chosen, and each one's probability is given",
     )
 
 
 def add_length_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
-        '--max-new-tokens', type=int, metavar='N', help="the longest answer (default: the config's)"
+        '--max-new-tokens',
+        type=int,
+        metavar='N',
+        help="the maximum length of an answer, in tokens (default: the config's)",
     )
 
 
@@ -77,7 +82,8 @@ def add_field_argument(parser: ArgumentParser) -> None:
         action='append',
         default=[],
         metavar='COLUMN=VALUE',
-        help="for a hint that reads a table's other columns, as findings=FILE; may be repeated",
+        help='an extra column for a hint that reads it, such as findings=FILE; repeat the flag '
+        'for several',
     )
 
 
@@ -85,13 +91,22 @@ def add_clip_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         'files', nargs='+', metavar='FILE', help="a video, or the clip's frames in order"
     )
-    parser.add_argument('--start', type=float, metavar='SECONDS', help='of the clip in the video')
-    parser.add_argument('--end', type=float, metavar='SECONDS')
     parser.add_argument(
-        '--cameras', nargs='+', default=(), metavar='NAME', help='one for each file'
+        '--start', type=float, metavar='SECONDS', help='where the clip starts in the video'
     )
     parser.add_argument(
-        '--times', nargs='+', type=float, default=(), metavar='SECONDS', help='one for each image'
+        '--end', type=float, metavar='SECONDS', help='where the clip ends in the video'
+    )
+    parser.add_argument(
+        '--cameras', nargs='+', default=(), metavar='NAME', help='the camera of each file'
+    )
+    parser.add_argument(
+        '--times',
+        nargs='+',
+        type=float,
+        default=(),
+        metavar='SECONDS',
+        help='the time of each image',
     )
     add_length_argument(parser)
     add_field_argument(parser)
@@ -109,7 +124,7 @@ def warn_if_cut(question: str, finish_reason: str | None) -> None:
 
 
 def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:
-    """The footage and the fields. A fault in them or in the question shows before a model loads."""
+    """Returns the footage and the fields. Checks them and the question before a model loads."""
     from hopmm.apis.inferencer import build_samples
     from hopmm.media import Footage, VideoSampling
     from hopmm.readers.values import as_cameras, as_fields, as_times

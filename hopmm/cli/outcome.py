@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 
 class Outcome(NamedTuple):
-    """What a command returns in place of its text, to exit with another status than 0."""
+    """A command's output and exit status. A command that always exits with 0 returns only text."""
 
     text: str
     status: int

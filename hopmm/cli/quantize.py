@@ -8,11 +8,38 @@ from hopmm.cli.model_options import add_model_arguments
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument('--data', required=True, metavar='FILE', help='training rows, any format')
-    parser.add_argument('--out', required=True, metavar='FOLDER', help='a new folder')
-    parser.add_argument('--samples', type=int, default=32, metavar='N', help='(default: 32)')
-    parser.add_argument('--group-size', type=int, default=64, choices=[32, 64, 128, 256])
-    parser.add_argument('--method', choices=['awq', 'rounding'], default='awq')
+    parser.add_argument(
+        '--data',
+        required=True,
+        metavar='FILE',
+        help='the calibration data: questions with answers, in any supported format',
+    )
+    parser.add_argument(
+        '--out',
+        required=True,
+        metavar='FOLDER',
+        help='the folder to write, which must be new or empty',
+    )
+    parser.add_argument(
+        '--samples',
+        type=int,
+        default=32,
+        metavar='N',
+        help='the number of rows to calibrate on (default: 32)',
+    )
+    parser.add_argument(
+        '--group-size',
+        type=int,
+        default=64,
+        choices=[32, 64, 128, 256],
+        help='how many weights share a scale (default: 64)',
+    )
+    parser.add_argument(
+        '--method',
+        choices=['awq', 'rounding'],
+        default='awq',
+        help='rounding is an uncalibrated baseline (default: awq)',
+    )
     add_reading_arguments(parser)
 
 

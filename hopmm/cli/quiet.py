@@ -17,14 +17,14 @@ _LOGGERS = (
 
 @contextmanager
 def only_own_warnings() -> Iterator[None]:
-    """`PYTHONWARNINGS=default` shows them all."""
+    """Hides warnings that are not hopmm's. Set `PYTHONWARNINGS=default` to see them all."""
     if sys.warnoptions:
         yield
         return
     make_record = logging.getLogRecordFactory()
 
     def make_quiet_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        # Their levels would not do: these packages set them anew as they are imported.
+        # Setting the loggers' levels would not work, since these packages reset them on import.
         record = make_record(*args, **kwargs)
         if record.levelno == logging.WARNING and str(record.name).partition('.')[0] in _LOGGERS:
             record.levelno = -1

@@ -12,7 +12,9 @@ from hopmm.errors import UserError
 
 def add_run_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/CONFIG)')
+    parser.add_argument(
+        '--work-dir', help='the folder for logs and checkpoints (default: work_dirs/CONFIG)'
+    )
 
 
 def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> None:
@@ -28,10 +30,12 @@ def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> 
         action='extend',
         default=[],
         metavar='KEY=VALUE',
-        help='overrides, such as model.fusion.balance=True or model.hints.semantic=None',
+        help='override config keys, such as model.fusion.balance=True or model.hints.semantic=None',
     )
     parser.add_argument(
-        '--tiny', action='store_true', help='shrink the model to a few random layers; no weights'
+        '--tiny',
+        action='store_true',
+        help='shrink the model to a few random layers, which need no pretrained weights',
     )
 
 
@@ -42,7 +46,8 @@ def read_config(args: Namespace) -> Any:
 
     options = parse_options(args.cfg_options, '--cfg-options')
     cfg = load_config(args.config, options)
-    is_trial = args.tiny and not cfg.get('work_dir')  # which must not take the real run's folder
+    # A tiny run must not use the real run's folder.
+    is_trial = args.tiny and not cfg.get('work_dir')
     cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')
     if args.tiny:
         cfg.model = shrink(cfg.model)
@@ -66,11 +71,11 @@ def parse_options(pairs: Sequence[str], flag: str) -> dict[str, Any]:
 
 
 def _parse_value(where: str, text: str) -> Any:
-    """As mmengine reads it, unless that would join the words of a path or a phrase."""
+    """Parses a value as mmengine does, but keeps the spaces in a path or a phrase."""
     from mmengine.config import DictAction
 
     if where.endswith('frame_label') and '{' in text and text[0] not in '\'"':
-        return text  # its commas make no list
+        return text  # a template, whose commas do not separate list items
     if re.search(r'[^\s,(\[] +[^\s,)\]]', text):
         if ',' not in text and text[0] not in '([\'"':
             return text
@@ -87,5 +92,5 @@ def _parse_value(where: str, text: str) -> Any:
 
 
 def once(result: str) -> str:
-    """Under torchrun, only the first process reports."""
+    """Returns `result` on rank 0 and an empty string elsewhere, so that it is printed once."""
     return result if os.environ.get('RANK', '0') == '0' else ''

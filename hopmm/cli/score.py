@@ -9,7 +9,7 @@ from hopmm.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('predictions', help='a table with id and answer')
+    parser.add_argument('predictions', help='a table with the columns id and answer')
     add_scoring_arguments(parser)
     parser.add_argument('--report', metavar='FILE.html', help='write a page with every answer')
     parser.add_argument(

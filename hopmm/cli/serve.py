@@ -1,4 +1,4 @@
-"""Serve a model through OpenAI's chat API, and with --ui on a web page."""
+"""Serve a model through an OpenAI-compatible chat API. --ui adds a web page."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -19,18 +19,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add_engine_arguments(parser)
     add_processor_argument(parser)
-    parser.add_argument('--host', default='127.0.0.1', help='(default: this machine alone)')
-    parser.add_argument('--port', type=int, default=8000, help='(default: 8000)')
+    parser.add_argument(
+        '--host',
+        default='127.0.0.1',
+        help='the address to listen on (default: 127.0.0.1, which only this machine can reach)',
+    )
+    parser.add_argument(
+        '--port', type=int, default=8000, help='the port to listen on (default: 8000)'
+    )
     parser.add_argument('--name', help="the model's name in the API (default: that of --model)")
     parser.add_argument(
-        '--api-key', metavar='KEY', help='require it; HOPMM_API_KEY keeps it out of `ps`'
+        '--api-key',
+        metavar='KEY',
+        help='require this key from clients; set HOPMM_API_KEY instead to keep it out of `ps`',
     )
     parser.add_argument('--ui', action='store_true', help='add the web page')
     parser.add_argument(
         '--cache-gb',
         type=float,
         metavar='GB',
-        help="for frames' features (default: the config's, or 4)",
+        help="the size of the feature cache (default: the config's, or 4)",
     )
     parser.add_argument(
         '--compile',

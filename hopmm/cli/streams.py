@@ -1,4 +1,4 @@
-"""stdout and stderr, which may be a closed pipe or a file on a full disk."""
+"""Writes to stdout and stderr, either of which may be a closed pipe or on a full disk."""
 
 import os
 import select
@@ -11,7 +11,7 @@ PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
 
 
 def print_result(text: str) -> None:
-    encoding = sys.stdout.encoding or 'utf-8'  # which may not have every character of an answer
+    encoding = sys.stdout.encoding or 'utf-8'  # It may lack some of an answer's characters.
     try:
         print(text.encode(encoding, 'backslashreplace').decode(encoding), flush=True)
     except BrokenPipeError:
@@ -21,23 +21,26 @@ def print_result(text: str) -> None:
 
 
 def report(message: str) -> None:
-    with suppress(OSError):  # the exit status still tells
+    with suppress(OSError):  # The exit status still reports the failure.
         print(f'hopmm: {message}', file=sys.stderr)
 
 
 def has_lost_a_reader() -> bool:
-    """Tells `| head` from a broken pipe to Java or to a worker, which is a fault."""
+    """Whether stdout or stderr was closed, as by `| head`. Any other broken pipe is a fault."""
     if sys.platform == 'win32':
         return True
     poller = select.poll()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):  # it is no file
+        with suppress(OSError):  # The stream may have no file descriptor.
             poller.register(stream, select.POLLERR | select.POLLHUP)
     return bool(poller.poll(0))
 
 
 def flush_or_discard() -> None:
-    """Python would try again as it exits, print the error, and change the status to 120."""
+    """Flushes both streams, and discards what cannot be written.
+
+    Otherwise Python would try again at exit, print the error and change the exit status to 120.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -4,7 +4,10 @@ from types import ModuleType
 
 
 def add_subcommands(parser: ArgumentParser, modules: Mapping[str, ModuleType]) -> None:
-    """A command is a module with a docstring, `add_arguments`, and `run` or commands of its own."""
+    """Adds each module as a subcommand.
+
+    A module has a docstring for the help, `add_arguments`, and either `run` or its own subcommands.
+    """
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
     for name, module in modules.items():
         summary = str(module.__doc__).replace('%', '%%')  # argparse formats it

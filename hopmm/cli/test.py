@@ -1,4 +1,4 @@
-"""Answer a config's test table, and print the scores as JSON."""
+"""Answer a config's test set, and print the scores as JSON."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -15,9 +15,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         'checkpoint', nargs='?', help='a checkpoint or work folder (default: pretrained weights)'
     )
     parser.add_argument(
-        '--out', metavar='FILE', help='save the predictions as they are made; a rerun goes on'
+        '--out',
+        metavar='FILE',
+        help='save the predictions as they are made; a rerun resumes from this file',
     )
-    parser.add_argument('--log-prob', action='store_true', help="add each answer's log-probability")
+    parser.add_argument(
+        '--log-prob',
+        action='store_true',
+        help="add each answer's log-probability to the file of --out",
+    )
     parser.add_argument(
         '--probe',
         action='store_true',
@@ -30,7 +36,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--team',
         metavar='FILE.json',
-        help='for the submission: method, team, authors, email, institution and country',
+        help="the team's details for the submission: method, team, authors, email, institution "
+        'and country',
     )
     add_engine_arguments(parser)
     add_judge_arguments(parser)

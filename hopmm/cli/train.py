@@ -16,15 +16,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs='?',
         const=True,
         metavar='PATH',
-        help="go on from this checkpoint, or from the work folder's last",
+        help='resume from this checkpoint, or from the last one in the work folder',
     )
     parser.add_argument('--no-validate', action='store_true', help='skip validation')
     parser.add_argument(
         '--dry-run',
         action='store_true',
-        help='check the config, the data and the weights, and print steps and memory',
+        help='check the config, the data and the weights without training, and print the number '
+        'of steps and the estimated memory',
     )
-    parser.add_argument('--processes', type=int, help='how many a dry run is to reckon with')
+    parser.add_argument('--processes', type=int, help='the world size that --dry-run plans for')
 
 
 def run(args: Namespace) -> str:

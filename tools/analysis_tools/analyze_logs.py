@@ -22,11 +22,24 @@ def run(args: Namespace) -> str:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument('runs', nargs='+', type=Path, metavar='WORK_DIR', help='or a scalars.json')
-    parser.add_argument('--keys', nargs='+', help='(default: loss, lr, grad_norm and the score)')
-    parser.add_argument('--window', type=int, default=1, metavar='N', help='average N points')
     parser.add_argument(
-        '--out', type=Path, default=Path('curves.png'), help='(default: curves.png)'
+        'runs', nargs='+', type=Path, metavar='WORK_DIR', help='work folders, or scalars.json files'
+    )
+    parser.add_argument(
+        '--keys', nargs='+', help='the values to plot (default: loss, lr, grad_norm and the score)'
+    )
+    parser.add_argument(
+        '--window',
+        type=int,
+        default=1,
+        metavar='N',
+        help='smooth the curves by averaging N points (default: 1)',
+    )
+    parser.add_argument(
+        '--out',
+        type=Path,
+        default=Path('curves.png'),
+        help='the picture to write (default: curves.png)',
     )
     parser.set_defaults(run=run)
     sys.exit(run_command(parser.parse_args()))

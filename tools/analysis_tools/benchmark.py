@@ -1,4 +1,4 @@
-"""Run hopmm and a peer on the same work, and print their times, the ratio, memory and stages."""
+"""Benchmark hopmm against a peer on the same work, and print times, speed-up and memory."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -59,15 +59,32 @@ if __name__ == '__main__':
     add_config_arguments(parser, default=_DEFAULT)
     peers = ['generate', 'Trainer', 'xtuner', 'unquantized', 'none']
     parser.add_argument(
-        '--peer', choices=peers, default='generate', help='none: time training alone'
+        '--peer',
+        choices=peers,
+        default='generate',
+        help="what to compare with; none times hopmm's training alone (default: generate)",
     )
-    parser.add_argument('--paper', action='store_true', help="the paper's latency table instead")
-    parser.add_argument('--random', action='store_true', help='true-size random weights, offline')
+    parser.add_argument(
+        '--paper', action='store_true', help="measure the paper's latency table instead"
+    )
+    parser.add_argument(
+        '--random',
+        action='store_true',
+        help='use random weights of the true size, with no download',
+    )
     parser.add_argument('--reducer', metavar='TYPE', help='also run with this reducer')
-    parser.add_argument('--frames', type=int, default=1, help='of a clip')
-    parser.add_argument('--questions', type=int, default=1, help='about each clip')
-    parser.add_argument('--tokens', type=int, default=16, help='of each generated answer')
-    parser.add_argument('--batch-size', type=int, help='(default: all the questions)')
-    parser.add_argument('--rounds', type=int, default=5, help='after one that warms up')
+    parser.add_argument('--frames', type=int, default=1, help='the number of frames in a clip')
+    parser.add_argument(
+        '--questions', type=int, default=1, help='the number of questions about each clip'
+    )
+    parser.add_argument(
+        '--tokens', type=int, default=16, help='the number of tokens in each generated answer'
+    )
+    parser.add_argument(
+        '--batch-size', type=int, help='the number of questions in a batch (default: all)'
+    )
+    parser.add_argument(
+        '--rounds', type=int, default=5, help='the number of timed rounds, after one warm-up round'
+    )
     parser.set_defaults(run=run, work_dir=None)
     sys.exit(run_command(parser.parse_args()))

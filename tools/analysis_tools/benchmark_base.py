@@ -1,4 +1,4 @@
-"""Times a SmolVLM as a `base` against its three parts, on five questions about five frames."""
+"""Compares the speed of SmolVLM as a `base` and as three parts: five questions, five frames."""
 
 from argparse import ArgumentParser
 from random import Random
@@ -44,7 +44,9 @@ def main(config: str, rounds: int) -> None:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument('config', nargs='?', default='smolvlm-256m_camvid', help='on a SmolVLM')
+    parser.add_argument(
+        'config', nargs='?', default='smolvlm-256m_camvid', help='a config that uses SmolVLM'
+    )
     parser.add_argument('--rounds', type=int, default=5)
     args = parser.parse_args()
     main(args.config, args.rounds)

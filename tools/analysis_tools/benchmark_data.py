@@ -1,4 +1,4 @@
-"""Time and memory to open a table of LingoQA's size, beside mmengine's own way. Linux only."""
+"""Compares the time and memory to open a LingoQA-sized table with mmengine's. Linux only."""
 
 import csv
 import json
@@ -23,7 +23,7 @@ QUESTIONS_A_CLIP, WORKERS = 15, 4
 
 
 class StockDataset(BaseDataset):
-    """The peer. It checks nothing."""
+    """The baseline: mmengine's own loading, which validates nothing."""
 
     def load_data_list(self) -> list[dict]:
         with open(self.ann_file, encoding='utf-8') as file:
@@ -86,7 +86,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('--rows', type=int, nargs='+', default=[42_000, 420_000])
     parser.add_argument('--measure', metavar='FILE', help='measure this file alone')
-    parser.add_argument('--peer', action='store_true', help='with --measure')
+    parser.add_argument(
+        '--peer', action='store_true', help="with --measure, use mmengine's BaseDataset"
+    )
     args = parser.parse_args()
     if args.measure:
         print(json.dumps(measure(args.measure, args.peer)))

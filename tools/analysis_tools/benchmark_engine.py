@@ -1,6 +1,6 @@
-"""Asks an export with and without a running vLLM: are the tokens the same, and what does it cost?
+"""Compares an export's tokens and time with and without a running vLLM server.
 
-Times are this process's CPU seconds on one thread, so the engine's own work is not among them.
+Times are this process's CPU seconds on one thread, so they exclude the server's own work.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -59,7 +59,9 @@ if __name__ == '__main__':
     parser.add_argument('--model', required=True, help='an export')
     parser.add_argument('--engine-url', required=True)
     parser.add_argument('--frames', type=int, default=1)
-    parser.add_argument('--tokens', type=int, default=32, help="an answer's most")
+    parser.add_argument(
+        '--tokens', type=int, default=32, help='the maximum length of an answer, in tokens'
+    )
     parser.add_argument('--rounds', type=int, default=5)
     torch.set_num_threads(1)
     measure(parser.parse_args())

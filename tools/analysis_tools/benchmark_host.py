@@ -75,7 +75,7 @@ def measure(frames: int, steps: int, prepares: bool) -> list[float]:
         runner.register_hook(clock, 'LOWEST')
         optimizers = [(torch.optim.AdamW, 'step'), (torch.nn.utils, 'clip_grad_norm_')]
         model = [(type(runner.model), 'forward'), (torch.autograd, 'backward'), *optimizers]
-        # Where workers do not do these, the model's forward pass does.
+        # Without workers that prepare batches, these run inside the model's forward pass.
         host = [(Pictures, 'of'), (Frame.digest, 'func'), (PromptEncoder, '_join')]
         for owner, name in [*model, *host]:
             timed = partial(clock.call, (owner, name) in host, getattr(owner, name))
@@ -94,8 +94,10 @@ def measure(frames: int, steps: int, prepares: bool) -> list[float]:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument('--frames', type=int, default=5, help='of the sample')
-    parser.add_argument('--steps', type=int, default=10, help='after one that warms up')
+    parser.add_argument('--frames', type=int, default=5, help='the number of frames in the sample')
+    parser.add_argument(
+        '--steps', type=int, default=10, help='the number of timed steps, after one warm-up step'
+    )
     args = parser.parse_args()
     for name, prepares in {'workers only decode': False, 'workers prepare the batch': True}.items():
         seconds = measure(args.frames, args.steps, prepares)

@@ -37,7 +37,7 @@ def measure_speed(cfg: Config, folder: Path, seconds: int, rounds: int) -> None:
 
 
 def measure_memory(cfg: Config, folder: Path) -> None:
-    """With the config's tiny twin, on Linux."""
+    """Measures peak memory with the config's tiny model. Linux only."""
     Config(dict(model=shrink(cfg.model))).dump(str(folder / 'tiny.py'))
     for count, seconds in FLEETS:
         (fleet := folder / f'{count}x{seconds}').mkdir()
@@ -50,7 +50,7 @@ def measure_memory(cfg: Config, folder: Path) -> None:
 
 
 def peak_megabytes(command: list) -> list[float]:
-    """The process's own, and then its children's."""
+    """Runs a command, and returns the peak memory of its process and then of each child."""
     job, peaks = psutil.Popen(command), {}
     while job.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):  # it may just have ended
@@ -65,8 +65,10 @@ def peak_megabytes(command: list) -> list[float]:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('config', nargs='?', default='smolvlm-256m_camvid')
-    parser.add_argument('--memory', action='store_true', help='in place of the speed')
-    parser.add_argument('--seconds', type=int, default=25, help='of the video that is timed')
+    parser.add_argument('--memory', action='store_true', help='measure memory instead of speed')
+    parser.add_argument(
+        '--seconds', type=int, default=25, help='the length of the video that is timed'
+    )
     parser.add_argument('--rounds', type=int, default=3)
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:

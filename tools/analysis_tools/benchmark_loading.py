@@ -82,7 +82,12 @@ def measure(folder: Path, frames: int) -> None:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('folder', type=Path)
-    parser.add_argument('--frames', type=int, default=5, help='to ask about; 0 only builds')
+    parser.add_argument(
+        '--frames',
+        type=int,
+        default=5,
+        help='the number of frames to ask about; 0 only builds the model',
+    )
     args = parser.parse_args()
     if not (args.folder / 'model.safetensors.index.json').is_file():
         # In a process of its own, so that the peak is the loading's alone.

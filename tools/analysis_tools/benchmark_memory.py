@@ -1,4 +1,4 @@
-"""Trains a few steps alone, with DDP and with FSDP2, and sets the peaks beside the estimates.
+"""Trains a few steps in one process, with DDP and with FSDP2, to check the memory estimates.
 
 It measures host memory on Linux, so run it on CPUs. It needs hopmm's `dev` extra.
 """

@@ -1,4 +1,4 @@
-"""Starts `hopmm serve` on loopback, and measures what sharing a clip gains, and its memory.
+"""Starts `hopmm serve` on loopback, and measures its memory and its speed-up on a shared clip.
 
 It needs hopmm's `dev` extra.
 """
@@ -27,7 +27,7 @@ QUESTIONS = [f'{q} (client {n})' for n in range(3) for _, q, _ in SCENE.question
 
 
 def new_clip(rng: Random, frames: int) -> list[dict]:
-    """No two are the same, so nothing is shared that was not meant to be."""
+    """Draws a new random clip, so that requests never share one by accident."""
     parts = []
     for _ in range(frames):
         draw_scene(SCENE, rng)[0].save(png := io.BytesIO(), 'PNG')
@@ -70,10 +70,20 @@ if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('--model', default='hop_smolvlm-256m_camvid')
     parser.add_argument('--frames', type=int, default=1)
-    parser.add_argument('--tokens', type=int, default=8, help="an answer's most")
-    parser.add_argument('--rounds', type=int, default=5, help='of the throughput')
-    parser.add_argument('--requests', type=int, default=1000, help='for the memory')
-    parser.add_argument('--cache-gb', default='0.1', help='small, so that it fills early')
+    parser.add_argument(
+        '--tokens', type=int, default=8, help='the maximum length of an answer, in tokens'
+    )
+    parser.add_argument(
+        '--rounds', type=int, default=5, help='the number of rounds that measure throughput'
+    )
+    parser.add_argument(
+        '--requests', type=int, default=1000, help='the number of requests that measure memory'
+    )
+    parser.add_argument(
+        '--cache-gb',
+        default='0.1',
+        help="the feature cache's size; keep it small, so that it fills early",
+    )
     args = parser.parse_args()
     command = ['serve', '--model', args.model, '--port', '0', '--cache-gb', args.cache_gb]
     server = psutil.Popen([sys.executable, '-m', 'hopmm.cli', *command], stderr=subprocess.PIPE)

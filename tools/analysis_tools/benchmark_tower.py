@@ -41,5 +41,5 @@ def main(frames: int) -> None:
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument('--frames', type=int, default=5, help='in each call')
+    parser.add_argument('--frames', type=int, default=5, help='the number of frames in each call')
     main(parser.parse_args().frames)

@@ -22,8 +22,17 @@ def run(args: Namespace) -> str:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     add_config_arguments(parser)
-    parser.add_argument('--frames', type=int, default=1)
-    parser.add_argument('--shape', type=int, nargs=2, default=(720, 1280), metavar=('H', 'W'))
-    parser.add_argument('--question-tokens', type=int, default=20)
+    parser.add_argument('--frames', type=int, default=1, help='the number of frames in the clip')
+    parser.add_argument(
+        '--shape',
+        type=int,
+        nargs=2,
+        default=(720, 1280),
+        metavar=('H', 'W'),
+        help="each frame's height and width",
+    )
+    parser.add_argument(
+        '--question-tokens', type=int, default=20, help="the question's length in tokens"
+    )
     parser.set_defaults(run=run, work_dir=None)
     sys.exit(run_command(parser.parse_args()))

@@ -8,17 +8,23 @@ from hopmm.cli.outcome import Outcome
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('file')
+    parser.add_argument('file', help='a file of questions, in any supported format')
     add_reading_arguments(parser)
     parser.add_argument(
-        '--against', metavar='FILE', help='find frames, clips and drives that this file has too'
+        '--against',
+        metavar='FILE',
+        help='find the frames, clips and drives that are also in this file',
     )
     add_reading_arguments(parser.add_argument_group('for the file of --against'), 'against-')
     parser.add_argument(
-        '--model', metavar='CONFIG', help="count this model's tokens, and find rows too long for it"
+        '--model',
+        metavar='CONFIG',
+        help='count the tokens for this model, and find the rows that are too long for it',
     )
     parser.add_argument(
-        '--quick', action='store_true', help='only see that images and videos exist; decode none'
+        '--quick',
+        action='store_true',
+        help='only check that images and videos exist, without decoding them',
     )
     parser.add_argument('--json', action='store_true', help='print one JSON object')
 

@@ -1,4 +1,4 @@
-"""Write a file of any format as hopmm's table."""
+"""Convert a file of questions in any supported format to a JSON Lines table."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -10,7 +10,7 @@ from hopmm.files import check_output
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_rewriting_arguments(parser)
-    parser.add_argument('out', metavar='OUT.jsonl', type=Path)
+    parser.add_argument('out', metavar='OUT.jsonl', type=Path, help='the table to write')
 
 
 def run(args: Namespace) -> str:

@@ -1,4 +1,4 @@
-"""What `convert` and `split` share."""
+"""The arguments and the reading that `convert` and `split` share."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -8,15 +8,19 @@ from hopmm.cli.file_options import add_reading_arguments, reading_options
 
 
 def add_rewriting_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('file')
+    parser.add_argument('file', help='a file of questions, in any supported format')
     add_reading_arguments(parser)
     parser.add_argument(
-        '--max-bad-rows', type=int, default=0, metavar='N', help='leave out up to N, and list them'
+        '--max-bad-rows',
+        type=int,
+        default=0,
+        metavar='N',
+        help='skip up to N bad rows, and list them (default: 0)',
     )
 
 
 def read_for_rewriting(args: Namespace) -> Iterator[Any]:
-    """Neither frames nor answers need to be there yet. What is left out is printed."""
+    """Yields the file's records, even without frames or answers, and prints the skipped rows."""
     from hopmm.media.archives import file_exists
     from hopmm.readers import Problem, RecordFile
 

@@ -1,4 +1,4 @@
-"""Divide a file into train.jsonl, val.jsonl and test.jsonl, by whole drives or clips."""
+"""Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or clip whole."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,9 +9,11 @@ from hopmm.errors import UserError
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_rewriting_arguments(parser)
-    parser.add_argument('out', metavar='OUT_DIR', type=Path)
+    parser.add_argument('out', metavar='OUT_DIR', type=Path, help='the folder for the three files')
     parser.add_argument(
-        '--by', choices=['drive', 'clip'], help='default: drive, if any row names one'
+        '--by',
+        choices=['drive', 'clip'],
+        help='the unit that stays whole (default: drive if any row names one, else clip)',
     )
     parser.add_argument(
         '--shares',
@@ -19,9 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=float,
         default=[80, 10, 10],
         metavar=('TRAIN', 'VAL', 'TEST'),
-        help='of the questions; 0 leaves a part out (default: 80 10 10)',
+        help="each part's share of the questions; 0 omits a part (default: 80 10 10)",
     )
-    parser.add_argument('--seed', type=int, default=0)
+    parser.add_argument('--seed', type=int, default=0, help='the seed of the shuffle (default: 0)')
 
 
 def run(args: Namespace) -> str:
