@@ -1,4 +1,7 @@
-"""Where a config's `type` names are looked up."""
+"""The registries in which a config's `type` names are looked up.
+
+A plugin adds a part with a decorator, such as `@HINTS.register_module()`. Encoders go in `MODELS`.
+"""
 
 from mmengine import registry as root
 from mmengine.registry import Registry
@@ -9,7 +12,7 @@ require_opencv()
 
 
 def _own(name: str, location: str) -> Registry:
-    # These cannot hang under mmengine's MODELS: a parent takes one child for each scope.
+    # These cannot be children of mmengine's MODELS, which allows one child for each scope.
     return Registry(name, scope='hopmm', locations=[location])
 
 
@@ -18,14 +21,23 @@ def _child(parent: Registry, location: str = 'hopmm.engine') -> Registry:
 
 
 HINTS = _own('hint', 'hopmm.models')
+"""Subclasses of `Hint`, for `model.hints`."""
 SOURCES = _own('finding source', 'hopmm.models')
+"""Subclasses of `FindingSource`, for the `sources` of `SceneWords`."""
 FUSIONS = _own('fusion', 'hopmm.models')
+"""Subclasses of `Fusion`, for `model.fusion`."""
 ADAPTERS = _own('adapter', 'hopmm.models')
+"""Subclasses of `Adapter`, for `model.adapter`."""
 REDUCERS = _own('reducer', 'hopmm.models')
+"""Subclasses of `Reducer`, for `model.reducer`."""
 LLMS = _own('llm', 'hopmm.models')
+"""Subclasses of `LLM`, for `model.llm`."""
 FAMILIES = _own('family', 'hopmm.models')
+"""Subclasses of `Family`, by transformers' `model_type`."""
 QA_METRICS = _own('qa metric', 'hopmm.evaluation')
+"""Functions that score answers, for `test_evaluator.metrics` and `--metrics`."""
 MODELS = _child(root.MODELS, 'hopmm.models')
+"""Whole models, and subclasses of `Encoder` for `model.encoder`."""
 
 DATASETS = _child(root.DATASETS, 'hopmm.datasets')
 DATA_SAMPLERS = _child(root.DATA_SAMPLERS, 'hopmm.datasets')

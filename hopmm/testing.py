@@ -25,7 +25,7 @@ _NAME = 'checked'
 
 
 class HintError(AssertionError):
-    """One line for each fault, with what to mend."""
+    """Raised by `check_hint`. Its message has one line for each fault, with how to fix it."""
 
 
 def check_hint(
@@ -34,14 +34,39 @@ def check_hint(
     base: str = 'smolvlm-256m_camvid',
     clip: Any = None,
 ) -> None:
-    """Runs the hint in a tiny model on made-up clips, and raises `HintError` if it misbehaves.
+    """Tests a hint in a tiny random model on the CPU. Call it from your plugin's tests.
+
+    It checks that:
+
+    - shapes, masks and grids agree, and real tokens are finite;
+    - a frame gets the same tokens alone, in a batch and in a second call;
+    - the hint reads the inputs that `reads` declares, and no others;
+    - `extract`, which is cached, uses no trainable parameter;
+    - each trainable parameter gets a finite gradient from each batch, even from a blank frame;
+    - the hint runs under bf16 autocast;
+    - its tokens are the same after a checkpoint is saved and loaded.
 
     Args:
-        hint: Its config, such as `dict(type='MyHint', width=8)`. The type may be the class.
-        fields: Examples of a table's other columns, if the hint reads them.
-        base: The config whose tiny twin holds the hint.
-        clip: An example in place of the made-up clips, for a hint that needs certain cameras,
-            times or a number of frames: `Footage`, `Frame`s, or whatever `HoPInferencer` takes.
+        hint: The hint's config, such as `dict(type='MyHint', width=8)`. The type may be the class.
+        fields: One or more example rows of a table's other columns, if the hint reads them.
+        base: The config whose tiny version hosts the hint.
+        clip: A clip to use instead of the synthetic ones, for a hint that needs certain cameras,
+            times or a number of frames. It may be `Footage`, a list of `Frame`s, or anything else
+            that `HoPInferencer` takes.
+
+    Raises:
+        HintError: If any check fails.
+
+    Examples:
+        >>> from hopmm.models import Hint
+        >>> from hopmm.structures import Tokens
+        >>> from hopmm.testing import check_hint
+        >>> class MeanColour(Hint):
+        ...     out_width = 3
+        ...
+        ...     def forward(self, features, context):
+        ...         return Tokens.dense(context.images().mean(dim=(2, 3))[:, None])
+        >>> check_hint(dict(type=MeanColour))
     """
     cfg = shrink({**load_config(base).model, 'hints': None})
     cfg.update(hints={_NAME: hint}, fusion={'type': 'JointCrossAttention'})
@@ -99,6 +124,7 @@ class _Trial:
             weight += 0.1 * torch.randn_like(weight)
 
 
+# Each check's docstring is part of an error message: it completes "it fails ...".
 def _check_shapes(trial: _Trial) -> Iterator[str]:
     """on a batch of clips"""
     tokens = trial.tokens()
@@ -223,7 +249,7 @@ def _made_up_clips() -> list[list[Frame]]:
 
 
 def _variants_of(example: list[Frame]) -> list[list[Frame]]:
-    """With the same cameras and times, and other pixels, so that a mix-up of clips shows."""
+    """Makes clips with the same cameras and times but other pixels, to expose mixed-up clips."""
     changes: list[Callable] = [np.copy, np.fliplr, np.invert]
     return [[replace(f, pixels=change(f.pixels).copy()) for f in example] for change in changes]
 

@@ -10,12 +10,24 @@ from hopmm.locations import CONFIG_ROOT
 
 
 def list_models(pattern: str = '*') -> list[str]:
-    """Names that work wherever a config does. `pattern` is a part of one, with `*` as wildcard."""
+    """Lists the model names that ship with hopmm. A name works wherever a config file does.
+
+    Args:
+        pattern: A part of a name, with `*` as a wildcard.
+
+    Returns:
+        The matching names, sorted.
+
+    Examples:
+        >>> from hopmm.config.catalog import list_models
+        >>> 'hop_smolvlm-256m_camvid' in list_models('smolvlm*camvid')
+        True
+    """
     return list(describe_models(pattern))
 
 
 def describe_models(pattern: str = '*') -> dict[str, dict[str, Any]]:
-    """The model index's entry for each name; an empty one for a config that is not in it."""
+    """Maps each matching name to its entry in the model index, or to `{}` if it has none."""
     import yaml
 
     index = yaml.safe_load((CONFIG_ROOT / 'model-index.yml').read_bytes())['Models']

@@ -1,4 +1,4 @@
-"""Refuses config keys that nothing would take, before anything is built.
+"""Rejects unknown config keys before anything is built.
 
 The model's parts check their own keys as they are built.
 """
@@ -27,7 +27,8 @@ _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'sync_bn',
 }
 
-# `*` stands for each item of a list or a dict. The default type is that of a dict without one.
+# Maps a config path to its registry, and to the type that applies if the dict names none.
+# `*` stands for each item of a list or a dict.
 _COMPONENTS: dict[str, tuple[Registry, str | None]] = {
     'model': (registry.MODELS, None),
     'train_cfg': (registry.LOOPS, 'QATrainLoop'),
@@ -44,7 +45,7 @@ _COMPONENTS: dict[str, tuple[Registry, str | None]] = {
     'val_evaluator': (registry.METRICS, None),
     'test_evaluator': (registry.METRICS, None),
 }
-_LOADER_KEYS = (arguments_of(DataLoader) or set()) - {'shuffle'}  # that is the sampler's
+_LOADER_KEYS = (arguments_of(DataLoader) or set()) - {'shuffle'}  # the sampler shuffles
 _PLAIN_KEYS: dict[str, set[str]] = {
     'custom_imports': {'imports', 'allow_failed_imports'},
     'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
@@ -120,7 +121,7 @@ def _check_component(
     components: Registry, section: Any, where: str, default_type: str | Callable | None
 ) -> None:
     if isinstance(section, Mapping):
-        if where == 'train_cfg' and 'by_epoch' in section:  # mmengine's way to its stock loops
+        if where == 'train_cfg' and 'by_epoch' in section:  # selects mmengine's own loops
             return
         section = {key: value for key, value in section.items() if key not in _CONSUMED}
         if default_type:
@@ -129,7 +130,7 @@ def _check_component(
 
 
 def _sections(node: Any, path: list[str], where: str = '') -> Iterator[tuple[str, Any]]:
-    """The values at a dotted path, with their own paths. A list gives each of its items."""
+    """Yields the (path, value) pairs at a dotted path. A list yields each of its items."""
     if isinstance(node, list | tuple):
         for index, item in enumerate(node):
             yield from _sections(item, path, f'{where}.{index}')

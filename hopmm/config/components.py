@@ -1,4 +1,4 @@
-"""From a `dict(type=..., ...)` to its class, with errors that name the key."""
+"""Builds components from `dict(type=..., ...)` configs, with errors that name the key."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -16,7 +16,10 @@ _SETTINGS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> Any:
-    """The class that `cfg`, the config's value at `where`, names. Checks the keys beside it."""
+    """Returns the class that a config names, after checking the config's other keys.
+
+    `where` is the config's dotted path, for error messages.
+    """
     if not isinstance(cfg, Mapping) or 'type' not in cfg:
         raise UserError(f"{where} must be a dict with a 'type', not {cfg!r}")
     name = cfg['type']
@@ -39,7 +42,19 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
 
 
 def build(registry: Registry, cfg: Any, where: str, base: type = object, **told: Any) -> Any:
-    """Builds a component. Of `told`, it gets what its constructor asks for by name."""
+    """Builds a component from its config.
+
+    Args:
+        registry: The registry in which `cfg['type']` is looked up.
+        cfg: A dict with `type`, a name or a class, and the constructor's arguments.
+        where: The config's dotted path, such as `model.encoder`, for error messages.
+        base: The class that the component must derive from.
+        **told: The injected arguments, such as `visual_width`. The constructor gets those that it
+            names, and the config may not set them too.
+
+    Returns:
+        The component.
+    """
     component = resolve(registry, cfg, where, base)
     parameters = inspect.signature(component).parameters
     asked = arguments_of(component) or parameters
@@ -63,7 +78,7 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **told:
 
 
 def settings_of(part: nn.Module) -> dict[str, Any]:
-    """The arguments that `build` gave it."""
+    """Returns the arguments with which `build` constructed the part."""
     return _SETTINGS.get(part, {})
 
 
@@ -76,14 +91,17 @@ def check_keys(keys: Collection[str], taken: Collection[str], where: str, taker:
 
 
 def arguments_of(component: Callable) -> set[str] | None:
-    """The keywords that it takes, following `**kwargs` to base classes. None means any."""
+    """Returns the keywords that a callable takes, or None if it takes any.
+
+    A constructor's `**kwargs` are followed to its base classes.
+    """
     if inspect.isclass(component):
         chain = [vars(cls)['__init__'] for cls in component.__mro__[:-1] if '__init__' in vars(cls)]
     else:
         chain = [component]
     names: set[str] = set()
     for function in chain:
-        if function.__module__ == 'torch.nn.modules.module':  # its **kwargs take nothing
+        if function.__module__ == 'torch.nn.modules.module':  # nn.Module rejects its **kwargs
             return names
         parameters = inspect.signature(function).parameters.values()
         names |= {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}

@@ -14,7 +14,21 @@ from hopmm.errors import UserError, first_line
 def load_config(
     name_or_path: str | os.PathLike, options: Mapping[str, Any] | None = None
 ) -> Config:
-    """Reads a config, applies `--cfg-options`, imports its plugins and checks its keys."""
+    """Reads a config, applies overrides, imports its plugins and checks its keys.
+
+    Args:
+        name_or_path: A config file, or a model name from `hopmm list`.
+        options: Overrides by dotted key, as in `--cfg-options`.
+
+    Returns:
+        The merged mmengine config.
+
+    Examples:
+        >>> from hopmm.config.loading import load_config
+        >>> cfg = load_config('hop_smolvlm-256m_camvid', {'model.hints.semantic.top_k': 8})
+        >>> cfg.model.hints.semantic.top_k
+        8
+    """
     cfg = read_python_config(find_config(name_or_path))
     for key, value in (options or {}).items():
         check_option(cfg, key, value)

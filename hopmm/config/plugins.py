@@ -1,4 +1,4 @@
-"""Finding the code of parts that are not hopmm's own."""
+"""Finds and imports plugins."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
 
 @cache
 def import_installed_plugins() -> dict[str, str | None]:
-    """Each package that has an entry point, and what went wrong if it did not import."""
+    """Imports the installed plugins, and maps each package to its import error or to None."""
     faults: dict[str, str | None] = {}
     for point in metadata.entry_points(group=ENTRY_POINTS):
         package = point.dist.name if point.dist else point.name
@@ -42,13 +42,13 @@ def import_installed_plugins() -> dict[str, str | None]:
 
 
 def remedy_for_unknown_names(faults: Mapping[str, str | None], imported_by: str) -> str:
-    """`faults` are those of `import_installed_plugins`."""
+    """Returns advice for an unknown type name. `faults` comes from `import_installed_plugins`."""
     broken = [f'{package} does not import: {why}' for package, why in faults.items() if why]
     return '; '.join(broken) or f'a plugin must be installed, or in {imported_by}'
 
 
 def plugins_of(model: Any) -> dict[str, str | None]:
-    """The modules that registered a model's parts or family, each with any package it is in."""
+    """Maps each plugin module that a model uses to its installed package, or to None."""
     registered = {
         part
         for r in (MODELS, HINTS, SOURCES, FUSIONS, ADAPTERS, REDUCERS, LLMS)
@@ -63,7 +63,7 @@ def plugins_of(model: Any) -> dict[str, str | None]:
 
 
 def require_plugins(plugins: Mapping[str, str | None], needed_by: object) -> None:
-    """Imports what `plugins_of` has listed."""
+    """Imports the modules that `plugins_of` listed, and says how to get one that is missing."""
     for module, package in plugins.items():
         try:
             _import_from_here(module)
@@ -82,7 +82,7 @@ def _import_from_here(module: str) -> None:
 
 @cache
 def _package_of(module: str) -> str | None:
-    for point in metadata.entry_points(group=ENTRY_POINTS):  # which editable installs have too
+    for point in metadata.entry_points(group=ENTRY_POINTS):  # this finds editable installs too
         if point.dist and _top_of(point.module) == _top_of(module):
             return point.dist.name
     owners = metadata.packages_distributions().get(_top_of(module), [])

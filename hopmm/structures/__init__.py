@@ -1,4 +1,4 @@
-"""The types that cross folders."""
+"""The data structures that hopmm's packages and plugins pass to one another."""
 
 from hopmm.findings import Finding
 from hopmm.media.frame import Frame

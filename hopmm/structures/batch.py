@@ -1,4 +1,4 @@
-"""A batch of samples, with the CPU's work on them already done."""
+"""A batch of samples whose CPU preprocessing is already done."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from hopmm.structures.sample import Sample
 
 
 class TokenIds(NamedTuple):
-    """One sample's. What is None is tokenized in the step, if it is needed."""
+    """One sample's token ids. A field that is None is tokenized later, if the model needs it."""
 
     prompt: Prompt | None = None
     question: list[int] | None = None
@@ -22,11 +22,11 @@ class Layout(NamedTuple):
     """Maps the rows of `Tokens` to samples. Per-frame tokens have F rows, and per-clip ones C."""
 
     sample_of_frame: list[int]
-    """(F,) Each frame's sample, by its index in the batch."""
+    """`(F,)`: the index in the batch of each frame's sample."""
     clip_of_frame: list[int]
-    """(F,) Each frame's clip. A sample without frames has no clip."""
+    """`(F,)`: the index of each frame's clip. A sample without frames has no clip."""
     last_frames: list[int]
-    """(C,) The row of each clip's last frame."""
+    """`(C,)`: the row of each clip's last frame."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> 'Layout':
@@ -40,16 +40,19 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PreparedBatch(Sequence[Sample]):
-    """A sequence of samples, with their token ids, pictures and layout. See `HoP.preparer`.
+    """A sequence of samples, with their token ids, resized frames and layout.
 
-    Whatever it lacks is made in the step, so it changes the speed and never a result.
+    `HoP.preparer` makes these, usually in a dataloader worker. The forward pass computes whatever a
+    batch lacks, so preparing one changes the speed and never the result.
     """
 
     samples: Sequence[Sample]
     token_ids: Sequence[TokenIds]
+    """Each sample's token ids."""
     clip_key: Callable[[Sample], Hashable]
-    """Equal for samples that differ only in what no part before the LLM reads."""
+    """Gives equal keys to samples that differ only in inputs that no part before the LLM reads."""
     pictures: Pictures = field(default_factory=Pictures)
+    """The frames, already resized for the encoder and the hints."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -60,7 +63,7 @@ class PreparedBatch(Sequence[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
 
-    def __add__(self, other: Iterable[Sample]) -> list[Sample]:  # plugins may take it for a list
+    def __add__(self, other: Iterable[Sample]) -> list[Sample]:  # plugins may use it as a list
         return [*self, *other]
 
     def __radd__(self, other: Iterable[Sample]) -> list[Sample]:
@@ -71,7 +74,12 @@ class PreparedBatch(Sequence[Sample]):
         return Layout.of(self.samples)
 
     def distinct(self) -> tuple['PreparedBatch', list[int]]:
-        """One sample for each `clip_key`, and for each frame of this batch its row among theirs."""
+        """Removes the samples whose frames would get the same tokens as another sample's.
+
+        Returns:
+            A batch with one sample for each `clip_key`.
+            For each frame of this batch, its row among the frames of that batch.
+        """
         keys = list(map(self.clip_key, self.samples))
         chosen = dict(zip(keys, self.samples, strict=True))
         starts = accumulate((len(sample.frames) for sample in chosen.values()), initial=0)
@@ -80,7 +88,7 @@ class PreparedBatch(Sequence[Sample]):
         return self.select(chosen.values()), rows
 
     def select(self, samples: Iterable[Sample]) -> 'PreparedBatch':
-        """A batch of `samples`, with all that has been prepared for them or for their frames."""
+        """Returns a batch of `samples` that reuses the token ids and pictures prepared here."""
         known = dict(zip(map(id, self.samples), self.token_ids, strict=True))
         samples = list(samples)
         token_ids = [known.get(id(sample), TokenIds()) for sample in samples]
@@ -88,7 +96,7 @@ class PreparedBatch(Sequence[Sample]):
 
     @classmethod
     def join(cls, batches: Sequence['PreparedBatch']) -> 'PreparedBatch':
-        """Batches of one `Preparer`, end to end."""
+        """Concatenates batches that the same `Preparer` made."""
         made = {key: picture for each in batches for key, picture in each.pictures.made.items()}
         return cls(
             [sample for batch in batches for sample in batch],
@@ -98,7 +106,7 @@ class PreparedBatch(Sequence[Sample]):
         )
 
     def with_renderings(self, renderings: Sequence[Rendering]) -> 'PreparedBatch':
-        """A worker sends none, so that they need not be picklable. The receiver adds its own."""
+        """Attaches the renderings, which workers leave out because they may not be picklable."""
         return replace(self, pictures=replace(self.pictures, renderings=renderings))
 
     def pin_memory(self) -> 'PreparedBatch':

@@ -23,7 +23,7 @@ def _without_an_llm(texts: Sequence[str]) -> Any:
 
 
 def select_columns(fields: Mapping[str, Any], columns: Collection[str] | None) -> Mapping[str, Any]:
-    """Those that the row has, however it capitalises or spaces them. None selects all."""
+    """Picks `columns` from a row, ignoring case and spacing in their names. None picks all."""
     if columns is None:
         return fields
     spellings = {column_name(str(key)): key for key in fields}
@@ -32,7 +32,7 @@ def select_columns(fields: Mapping[str, Any], columns: Collection[str] | None) -
 
 
 def inputs_of(samples: Sequence[Sample]) -> dict[str, Any]:
-    """Those inputs of a `Context` that need no model."""
+    """Collects the inputs of a `Context` that need no model."""
     return {
         'frames': [frame for sample in samples for frame in sample.frames],
         'clips': [Clip(s.frames, i, s.origin) for s in samples for i in range(len(s.frames))],
@@ -43,77 +43,116 @@ def inputs_of(samples: Sequence[Sample]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Context:
-    """All that an encoder or a hint may look at, with one row for each frame of the batch.
+    """The inputs of an encoder or a hint, with one row for each of the batch's F frames.
 
-    A part gets only what its `reads` names. Answers and other turns are never here.
+    A part can read only the inputs that its `reads` names: `frames`, `clips`, `visual`,
+    `questions`, `question_embeddings` or `fields`. Reading another raises `UserError`. A context
+    never holds answers or the conversation's other turns. `HoP` builds the context, so build one
+    yourself only to test a part.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.structures import Context, Frame, View
+        >>> view = View('pad', size=64, patch_size=8)
+        >>> inputs = dict(frames=[Frame.blank()] * 2, fields=[dict(speed=30)] * 2)
+        >>> context = Context(view, torch.device('cpu'), inputs)
+        >>> context.images(32).shape
+        torch.Size([2, 3, 32, 32])
+        >>> context.fields[0]
+        {'speed': 30}
     """
 
     view: View
+    """How the encoder fits a frame to its input."""
     device: torch.device
+    """The model's device."""
     inputs: Mapping[str, Any]
+    """The readable inputs by name. Use the properties of the same names to read them."""
     reader: str = 'this part'
+    """The name of the part that gets this context, for error messages."""
     embed_texts: Callable[[Sequence[str]], Tokens] = _without_an_llm
-    """The LLM's input embeddings. They may train, so it is not for the frozen half."""
+    """Looks texts up in the LLM's input embeddings. These may train, so avoid it in `extract`."""
     count_tokens: Callable[[str], int] = _without_an_llm
-    """How many tokens the LLM makes of a text."""
+    """Counts a text's tokens with the LLM's tokenizer."""
     pictures: Pictures = field(default_factory=Pictures)
-    """`images` and `render` look here before they render a frame themselves."""
+    """Frames that were resized ahead of time. `images` and `render` look here first."""
 
     @property
     def frames(self) -> Sequence[Frame]:
+        """The frames of all samples, in order."""
         return self._read('frames')
 
     @property
     def clips(self) -> Sequence[Clip]:
+        """For each frame, all the frames of its sample and its position among them."""
         return self._read('clips')
 
     @property
     def visual(self) -> Tokens:
-        """The encoder's tokens, P. For hints only."""
+        """The encoder's tokens, which the paper calls P. Only hints can read them."""
         return self._read('visual')
 
     @property
     def questions(self) -> Sequence[str]:
+        """For each frame, its sample's question."""
         return self._read('questions')
 
     @property
     def question_embeddings(self) -> Tokens:
-        """From the LLM's input embeddings. They may train, so the frozen half cannot read them."""
+        """For each frame, the LLM's input embeddings of its question, `(F, T, D)`.
+
+        The embeddings may train, so `extract` cannot read them.
+        """
         return self._read('question_embeddings')
 
     @property
     def fields(self) -> Sequence[Mapping[str, Any]]:
+        """For each frame, its sample's other columns. `reads_columns` limits which ones."""
         return self._read('fields')
 
     def images(
         self, size: int | tuple[int, int] | None = None, rendering: Rendering | None = None
     ) -> Tensor:
-        """The frames as (F, 3, H, W) on the device, from 0 to 1.
+        """Returns the frames as one batch of images, in the encoder's view by default.
 
         Args:
-            size: A square's side or (height, width), and by default the encoder's own.
-            rendering: What to make of each frame, in place of the encoder's view at `size`.
+            size: The side of a square, or (height, width). By default, the encoder's input size.
+            rendering: A function from a frame to a uint8 `(H, W, 3)` array, which replaces the
+                encoder's view and `size`.
+
+        Returns:
+            RGB images from 0 to 1, `(F, 3, H, W)`, on the model's device.
         """
         pictures = self.render(rendering or InView(self.view, size))
         return torch.stack(pictures).permute(0, 3, 1, 2) / 255
 
     def render(self, rendering: Rendering) -> list[Any]:
-        """Each frame's picture, with its arrays as tensors on the device."""
+        """Applies a rendering to each frame, without stacking or rescaling the results.
+
+        Args:
+            rendering: A function from a frame to an array, or to a dict that holds arrays.
+
+        Returns:
+            One result for each frame, with its arrays as tensors on the model's device.
+        """
         pictures = [self.pictures.of(frame, rendering) for frame in self.frames]
         return tree_map_only(Tensor, lambda tensor: to_device(tensor, self.device), pictures)
 
     def adding(self, **inputs: Any) -> 'Context':
+        """Returns a copy with further inputs."""
         return replace(self, inputs={**self.inputs, **inputs})
 
     def only(
         self, names: Collection[str], reader: str, columns: Collection[str] | None = None
     ) -> 'Context':
+        """Returns a copy for `reader`, with only the named inputs and columns."""
         kept = {name: value for name, value in self.inputs.items() if name in names}
         if 'fields' in kept:
             kept['fields'] = [select_columns(row, columns) for row in kept['fields']]
         return replace(self, inputs=kept, reader=reader)
 
     def take(self, rows: Sequence[int]) -> 'Context':
+        """Returns a copy with only the given rows, in that order."""
         taken = {
             name: value.take(rows) if isinstance(value, Tokens) else [value[row] for row in rows]
             for name, value in self.inputs.items()

@@ -1,4 +1,4 @@
 from hopmm.findings import Finding
 
 Region = Finding
-"""Another name for it, as in `Hint.find_regions`."""
+"""An alias of `Finding`, which `Hint.find_regions` uses."""

@@ -1,4 +1,4 @@
-"""The CPU's work on a frame for one part, such as a resize. Loader workers can do it ahead."""
+"""A part's CPU preprocessing of a frame, such as a resize, which dataloader workers can run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,22 +15,22 @@ from hopmm.structures.transfer import to_device
 from hopmm.structures.view import View
 
 Rendering = Callable[[Frame], Any]
-"""Makes a picture of a frame: a uint8 (H, W, 3) array, or a dict that holds arrays.
+"""A function from a frame to a picture: a uint8 `(H, W, 3)` array, or a dict that holds arrays.
 
-Those that are equal make the same picture. It runs in other processes and threads.
+Renderings that compare equal must make the same picture. They run in other processes and threads.
 """
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """The pictures that a worker or a thread has rendered before the step."""
+    """The pictures that a worker or a thread has rendered before the forward pass."""
 
     renderings: Sequence[Rendering] = ()
     made: Mapping[tuple[str, int], Any] = field(default_factory=dict)
-    """By the frame's digest and the rendering's index."""
+    """The pictures, keyed by the frame's digest and the rendering's index."""
 
     def of(self, frame: Frame, rendering: Rendering) -> Any:
-        """The picture, as tensors on the host. One that is missing is made now."""
+        """Returns the picture as CPU tensors, and renders it now if it is missing."""
         is_known = rendering in self.renderings
         made = self.made.get((frame.digest, self.renderings.index(rendering))) if is_known else None
         return _as_tensors(rendering(frame) if made is None else made)
@@ -42,10 +42,18 @@ class Pictures:
 
 @dataclass(frozen=True)
 class InView:
-    """The frame in the encoder's view. `size` is as for `Context.images`."""
+    """A rendering that pads or stretches a frame as the encoder does.
+
+    Examples:
+        >>> from hopmm.structures import Frame, InView, View
+        >>> InView(View('pad', size=64, patch_size=8), 224)(Frame.blank()).shape
+        (224, 224, 3)
+    """
 
     view: View
+    """The encoder's view."""
     size: int | tuple[int, int] | None = None
+    """The side of a square, or (height, width). By default, the encoder's input size."""
 
     def __call__(self, frame: Frame) -> np.ndarray:
         return np.array(self.view.render(frame, self.size))
@@ -53,7 +61,7 @@ class InView:
 
 @dataclass(frozen=True)
 class InTeacherView:
-    """The encoder's view at about `size` x `size` pixels, with sides that `multiple` divides."""
+    """Renders the encoder's view at about `size` x `size` pixels, in multiples of `multiple`."""
 
     view: View
     size: int
@@ -66,10 +74,19 @@ class InTeacherView:
 
 @dataclass(frozen=True)
 class FittedInBox:
-    """The whole frame with its aspect kept, scaled to fit a (height, width) box."""
+    """A rendering that scales the whole frame to fit a box, and keeps its aspect ratio.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hopmm.structures import FittedInBox, Frame
+        >>> FittedInBox((100, 100))(Frame(np.zeros((200, 400, 3), np.uint8))).shape
+        (50, 100, 3)
+    """
 
     box: tuple[int, ...]
+    """The box's (height, width)."""
     multiple: int = 1
+    """Each side of the result is rounded to a multiple of this."""
 
     def __call__(self, frame: Frame) -> np.ndarray:
         image = Image.fromarray(frame.pixels)
@@ -80,7 +97,7 @@ class FittedInBox:
 
 
 def standardize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """Normalises (B, 3, H, W) images. torchvision's own would read the device, to check `std`."""
+    """Normalises `(B, 3, H, W)` images. torchvision's version syncs with the GPU to check `std`."""
     moments = to_device(torch.tensor([list(mean), list(std)], dtype=images.dtype), images.device)
     return (images - moments[0, :, None, None]) / moments[1, :, None, None]
 

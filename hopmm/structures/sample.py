@@ -8,62 +8,85 @@ from hopmm.structures.sampling import Sampling
 
 @dataclass(frozen=True)
 class Clip:
-    """A frame's place among its sample's frames: it is `frames[position]`."""
+    """A frame's position among the frames of its sample: the frame is `frames[position]`."""
 
     frames: Sequence[Frame]
+    """All the frames of the sample."""
     position: int
+    """The index of this frame among them."""
     origin: str = 'the sample'
-    """Where it came from, for messages."""
+    """Where the sample came from, for error messages."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One question about one clip. A sample with no frames is text only."""
+    """One question about one clip. A batch is a sequence of samples.
+
+    Examples:
+        >>> import numpy as np
+        >>> from PIL import Image
+        >>> from hopmm.structures import Frame, Sample
+        >>> frame = Frame(np.array(Image.open('frame.png').convert('RGB')), camera='front')
+        >>> sample = Sample('Is the road clear?', [frame], ['Yes.'], fields=dict(speed=30))
+        >>> sample.frames[0].camera, sample.references[0]
+        ('front', 'Yes.')
+    """
 
     question: str
+    """The question, as plain text."""
     frames: Sequence[Frame] = ()
+    """The clip's frames, in order. A sample without frames is text only."""
     references: Sequence[str] = ()
-    """The right answers. Training learns the first."""
+    """The ground-truth answers. Training uses the first."""
     history: Sequence[tuple[str, str]] = ()
-    """Earlier (question, answer) turns."""
+    """The conversation's earlier turns, as (question, answer) pairs."""
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """The table's other columns."""
+    """The table's other columns, which hints can read."""
     id: str = ''
+    """The question's id."""
     clip: str | None = None
+    """The name of the clip that the question is about."""
     drive: str | None = None
+    """The name of the drive that the clip is from."""
     tag: str | None = None
+    """The question's category, by which scores are broken down."""
     origin: str = 'the sample'
-    """Where it came from, for messages: `table.jsonl, line 3`."""
+    """Where the sample came from, for error messages, such as `table.jsonl, line 3`."""
     choices: Sequence[str] = ()
-    """If it has any, its answer is the likeliest of them. The prompt does not list them."""
+    """If given, the answer is the likeliest of these texts. The prompt does not list them."""
     sampling: Sampling | None = None
-    """None takes the likeliest token, or the likeliest choice."""
+    """How to sample the answer. None decodes greedily, or takes the likeliest choice."""
     top_logprobs: int | None = None
-    """If set, a listener hears each token's log-probability, and this many of the likeliest."""
+    """If set, the listener gets each token's log-probability, and this many likeliest tokens."""
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The model's answer to one sample. Predictions compare equal if their texts do."""
+
     answer: str
+    """The answer's text."""
     log_prob: float | None = field(default=None, compare=False)
-    """The natural log of the probability of its tokens, with the one that ends it."""
+    """The natural log of the answer's probability, including its stop token."""
     finish_reason: str | None = field(default=None, compare=False)
-    """`stop` if the model ended it, `length` if `max_new_tokens` cut it; else it is not known."""
+    """`stop` if the model ended the answer, `length` if `max_new_tokens` did, None if unknown."""
     probabilities: Mapping[str, float] | None = field(default=None, compare=False)
-    """Of each of the sample's choices. They sum to 1."""
+    """The probability of each of the sample's `choices`. They sum to 1."""
 
 
 @dataclass(frozen=True)
 class TokenLogProb:
+    """One generated token and its log-probability."""
+
     text: str
     log_prob: float
     top: Sequence[tuple[str, float]] = ()
-    """The likeliest tokens in its place, with their log-probabilities."""
+    """The likeliest tokens at this position, with their log-probabilities."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """An answer so far."""
+    """The state of an answer while it is generated, as a `Listener` gets it."""
 
     text: str
     prompt_tokens: int
@@ -74,4 +97,4 @@ class Progress:
 
 
 Listener = Callable[[int, Progress], bool]
-"""Is told a sample's index and progress after each token, and returns False to end it."""
+"""A callback that gets a sample's index and progress after each token. False stops that answer."""

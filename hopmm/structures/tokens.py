@@ -9,27 +9,45 @@ from hopmm.errors import UserError
 from hopmm.structures.transfer import derive, host_copy, length_mask, mirrored, select_rows
 
 Features = dict[str, Tensor]
-"""What the frozen half of an encoder or a hint returns: named tensors, one row a frame."""
+"""What `extract` returns: named tensors whose first axis has one row for each frame."""
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Rows of tokens, padded to one length."""
+    """A padded batch of token sequences, which the parts of a model pass to one another.
+
+    There are B rows of T tokens of width D. From the encoder to the LLM, a row is one frame. Use
+    `Tokens.dense` if nothing is padding, and `dataclasses.replace` to change a field.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.structures import Tokens
+        >>> patches = Tokens.dense(torch.zeros(2, 6, 8), grids=[(2, 3), (2, 3)])
+        >>> patches.maps().shape
+        torch.Size([2, 8, 2, 3])
+        >>> boxes = Tokens(torch.ones(2, 2, 8), mask=torch.tensor([[True, True], [True, False]]))
+        >>> joined = Tokens.join([patches, boxes])
+        >>> joined.values.shape, joined.mask.sum(dim=1).tolist()
+        (torch.Size([2, 8, 8]), [8, 7])
+    """
 
     values: Tensor
-    """(rows, length, width)"""
+    """The tokens, `(B, T, D)`."""
     mask: Tensor
-    """(rows, length), True for real tokens."""
+    """A bool tensor, `(B, T)`, that is True for real tokens and False for padding."""
     grids: Sequence[tuple[int, int]] | None = None
-    """Each row's (height, width), if its first height x width tokens are patches, row by row."""
+    """Each row's (H, W), if its first H x W tokens are image patches in row-major order."""
     side: Tensor | None = None
-    """(rows, patches, layers, width): deeper features of the patches, which pass the fusion by."""
+    """DeepStack features, `(B, patches, layers, D)`: the patches at the encoder's inner layers.
+
+    They bypass the fusion. Qwen3-VL adds them to its LLM's hidden states.
+    """
     originals: Sequence[int] | None = None
-    """For each row, the first of the rows that are copies of one another, if that is known."""
+    """For each row, the index of the first row that is identical to it. None if unknown."""
     losses: Mapping[str, Tensor] = field(default_factory=dict)
-    """The part's own losses, each of shape (rows,), under the names in its `aux_loss_weights`."""
+    """The part's auxiliary losses, each `(B,)`, under the names in its `aux_loss_weights`."""
     details: Sequence[Any] | None = None
-    """For each row, what the parts of a `base` need beside the values; or a hint's words."""
+    """Extra data for each row: what the parts of a `base` need, or the text of a `WordHint`."""
 
     def __post_init__(self) -> None:
         for name, loss in self.losses.items():
@@ -41,7 +59,15 @@ class Tokens:
 
     @classmethod
     def dense(cls, values: Tensor, grids: Sequence[tuple[int, int]] | None = None) -> 'Tokens':
-        """Tokens without padding."""
+        """Makes tokens that have no padding.
+
+        Args:
+            values: The tokens, `(B, T, D)`.
+            grids: Each row's (H, W), if its first tokens are patches.
+
+        Returns:
+            Tokens whose mask is all True.
+        """
         return cls(
             values, mirrored(torch.ones(values.shape[:2], dtype=torch.bool), values.device), grids
         )
@@ -50,36 +76,53 @@ class Tokens:
     def patches(
         cls, values: Tensor, grids: Sequence[tuple[int, int]], side: Tensor | None = None
     ) -> 'Tokens':
-        """Patches alone, padded behind each grid that is smaller than the largest."""
+        """Makes tokens from patch grids that may differ in size.
+
+        Args:
+            values: The patches in row-major order, `(B, T, D)`, padded on the right.
+            grids: Each row's (H, W).
+            side: DeepStack features, `(B, T, layers, D)`.
+
+        Returns:
+            Tokens whose mask is True for the first H x W tokens of each row.
+        """
         counts = torch.tensor([height * width for height, width in grids])
         return cls(values, length_mask(counts, values), grids, side)
 
     @classmethod
     def join(cls, parts: Sequence['Tokens']) -> 'Tokens':
-        """Lays the parts end to end in each row. The first one's grid stays in front."""
+        """Concatenates tokens along the sequence axis.
+
+        Args:
+            parts: Tokens with the same number of rows and the same width.
+
+        Returns:
+            The joined values and masks, with the grids and other fields of the first part.
+        """
         values = torch.cat([part.values for part in parts], dim=1)
         mask = derive(lambda *masks: torch.cat(masks, dim=1), *(part.mask for part in parts))
         return replace(parts[0], values=values, mask=mask)
 
     @property
     def is_known_dense(self) -> bool:
-        """Whether the host knows that there is no padding. It never reads the device."""
+        """Whether the mask is known to be all True, without a GPU sync to find out."""
         mask = host_copy(self.mask)
         return mask is not None and bool(mask.all())
 
     def masked_out(self) -> 'Tokens':
-        """The same values, all as padding."""
+        """Returns the same values with every token marked as padding."""
         nothing = torch.zeros(self.mask.shape, dtype=torch.bool)
         return replace(self, mask=mirrored(nothing, self.mask.device))
 
     def only_rows(self, rows: Sequence[int]) -> 'Tokens':
-        """The same values, with the other rows as padding."""
+        """Returns the same values with all rows but `rows` marked as padding."""
         is_kept = torch.zeros(len(self.mask), 1, dtype=torch.bool)
         is_kept[list(rows)] = True
         mask = derive(torch.logical_and, self.mask, mirrored(is_kept, self.mask.device))
         return replace(self, mask=mask)
 
     def take(self, rows: Sequence[int]) -> 'Tokens':
+        """Returns the given rows, in that order. A row may be repeated."""
         grids = None if self.grids is None else [self.grids[row] for row in rows]
         side = None if self.side is None else select_rows(self.side, rows)
         mask = derive(lambda mask: select_rows(mask, rows), self.mask)
@@ -89,12 +132,12 @@ class Tokens:
         return Tokens(values, mask, grids, side, losses=losses, details=details)
 
     def off_grid(self) -> 'Tokens':
-        """What lies behind the largest grid."""
+        """Returns the tokens after the largest patch grid, such as those that a fusion appends."""
         count = max((height * width for height, width in self.grids or ()), default=0)
         return Tokens(self.values[:, count:], derive(lambda mask: mask[:, count:], self.mask))
 
     def maps(self) -> Tensor:
-        """The patches as (rows, width, grid height, grid width). The rows must share one grid."""
+        """Returns the patches as feature maps, `(B, D, H, W)`. All rows must have the same grid."""
         if not self.grids:
             raise UserError("a part needs the frame's patches as a grid, and these form none")
         ((height, width),) = set(self.grids)
@@ -102,5 +145,5 @@ class Tokens:
 
 
 def flatten_maps(maps: Tensor) -> Tensor:
-    """From (rows, width, grid height, grid width) to (rows, patches, width)."""
+    """Flattens `(B, D, H, W)` feature maps to `(B, H * W, D)` tokens."""
     return maps.flatten(2).transpose(1, 2)

@@ -1,7 +1,7 @@
-"""Moves data between the host and a GPU without making the host wait.
+"""Moves data between the host and a GPU without a sync.
 
-Reading a device's tensor stalls the host until all queued work is done, and the GPU then idles
-until more is queued. So masks are made on the host, and each remembers its copy there.
+Reading a GPU tensor stalls the host until all queued work is done, and the GPU then idles until
+more is queued. So masks are made on the host, and each GPU mask keeps a reference to its host copy.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +17,14 @@ def to_device(data: Tensor | Sequence, device: torch.device) -> Tensor:
 
 
 def mirrored(host: Tensor, device: torch.device) -> Tensor:
-    """Like `to_device`, and `on_host` then knows the values without reading the device."""
+    """Like `to_device`, but keeps the host copy, so that `on_host` later needs no sync."""
     tensor = to_device(host, device)
     _remember(tensor, host)
     return tensor
 
 
 def host_copy(tensor: Tensor) -> Tensor | None:
-    """The tensor's values, if the host has them and they have not been changed in place since."""
+    """Returns the tensor's host copy, or None if it has none or was since changed in place."""
     if tensor.is_cpu:
         return tensor
     host, version = getattr(tensor, '_host_copy', (None, None))
@@ -32,7 +32,7 @@ def host_copy(tensor: Tensor) -> Tensor | None:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The tensor's values. It reads the device only if the host does not have them."""
+    """Returns the tensor on the host. It syncs with the device only if there is no host copy."""
     if (host := host_copy(tensor)) is None:
         host = tensor.cpu()
         _remember(tensor, host)
@@ -40,7 +40,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def derive(compute: Callable[..., Tensor], *masks: Tensor) -> Tensor:
-    """`compute(*masks)`, which the host knows too if it knows all of `masks`."""
+    """Returns `compute(*masks)`, with a host copy if all the masks have one."""
     hosts = list(map(host_copy, masks))
     if any(host is None for host in hosts):
         return compute(*masks)
@@ -48,20 +48,20 @@ def derive(compute: Callable[..., Tensor], *masks: Tensor) -> Tensor:
 
 
 def length_mask(lengths: Tensor, values: Tensor) -> Tensor:
-    """For (B, T, D) values and (B,) lengths on the host: a mirrored mask of the real tokens."""
+    """Makes the mirrored `(B, T)` mask for `(B, T, D)` values, from `(B,)` lengths on the host."""
     return mirrored(torch.arange(values.shape[1]) < lengths[:, None], values.device)
 
 
 def select_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
-    """`tensor[rows]`, whose own copy of the list would block."""
+    """Returns `tensor[rows]`, without the blocking copy that indexing with a list makes."""
     return tensor[to_device(list(rows), tensor.device)]
 
 
 def select_masked(values: Tensor, mask: Tensor) -> Tensor:
-    """`values[mask]` for a (B, T) mask on the host. On the device, its size would be read back."""
+    """Returns `values[mask]` for a `(B, T)` host mask. A GPU mask would sync to get the size."""
     return values[to_device(mask.nonzero(), values.device).unbind(1)]
 
 
 def _remember(tensor: Tensor, host: Tensor) -> None:
-    if not tensor.is_cpu and not tensor.is_inference():  # those do not count their changes
+    if not tensor.is_cpu and not tensor.is_inference():  # inference tensors have no `_version`
         vars(tensor)['_host_copy'] = host, tensor._version

@@ -16,14 +16,27 @@ _PAD_COLOUR = (122, 116, 104)  # CLIP's mean colour, as LLaVA pads
 
 @dataclass(frozen=True)
 class View:
-    """How the encoder lays a frame on its square input: `pad` centres it, `stretch` fills it.
+    """How the encoder fits a frame to its square input, and cuts it into patches.
 
-    A teacher that renders the same view at another size sees the same place in each patch.
+    A teacher that renders the same view at another size has patches aligned with the encoder's.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hopmm.structures import Frame, View
+        >>> view = View('pad', size=336, patch_size=14)
+        >>> frame = Frame(np.zeros((48, 96, 3), np.uint8))
+        >>> view.grid(frame)
+        (24, 24)
+        >>> view.content(frame)  # six rows of padding above the frame, and six below
+        (0.0, 6.0, 24.0, 18.0)
     """
 
     mode: str
+    """`pad` centres the frame on the square, and `stretch` fills the square."""
     size: int
+    """The side of the encoder's input, in pixels."""
     patch_size: int
+    """The side of a patch, in pixels."""
     follows_frame_size: ClassVar[bool] = False
     """Whether a larger frame may take more tokens."""
 
@@ -36,7 +49,7 @@ class View:
         return self.size, self.size
 
     def shape_for_teacher(self, frame: Frame, size: int, multiple: int) -> tuple[int, int]:
-        """That shape, scaled to about `size` x `size` pixels, in steps of `multiple`."""
+        """Scales `shape` to about `size` x `size` pixels, with sides that `multiple` divides."""
         height, width = self.shape(frame)
         scale = size / math.sqrt(height * width) / multiple
         return max(round(height * scale), 1) * multiple, max(round(width * scale), 1) * multiple
@@ -47,7 +60,7 @@ class View:
         return height // self.patch_size, width // self.patch_size
 
     def content(self, frame: Frame) -> tuple[float, float, float, float]:
-        """Where the frame itself lies on the grid, in patches: (left, top, right, bottom)."""
+        """The frame's box on the grid, without padding: (left, top, right, bottom) in patches."""
         height, width = frame.pixels.shape[:2]
         rows, columns = self.grid(frame)
         if self.mode == 'stretch':
@@ -57,12 +70,12 @@ class View:
         return left * step, top * step, (left + width) * step, (top + height) * step
 
     def content_share(self, frame: Frame) -> tuple[float, float, float, float]:
-        """`content` from 0 to 1, and so for a grid of any size."""
+        """The box of `content`, normalised to 0 to 1 so that it fits a grid of any size."""
         (left, top, right, bottom), (rows, columns) = self.content(frame), self.grid(frame)
         return left / columns, top / rows, right / columns, bottom / rows
 
     def arrange(self, frame: Frame) -> Image.Image:
-        """The picture that is then resized to the encoder's input."""
+        """Returns the frame before it is resized, padded to a square if the mode is `pad`."""
         image = Image.fromarray(frame.pixels)
         if self.mode == 'stretch':
             return image
@@ -72,16 +85,22 @@ class View:
         return square
 
     def render(self, frame: Frame, size: int | tuple[int, int] | None = None) -> Image.Image:
+        """Returns the frame in this view, resized to `size` or else to the encoder's input size."""
         height, width = (size, size) if isinstance(size, int) else size or self.shape(frame)
         return self.arrange(frame).resize((width, height), Image.Resampling.BICUBIC)
 
 
 @dataclass(frozen=True)
 class NativeView(View):
-    """Keeps a frame's aspect and, within a range of pixels, its size. `size` is a side's step."""
+    """A view that keeps a frame's aspect ratio and, within a range of pixel counts, its size.
+
+    Here `size` is not the input's side: each side is rounded to a multiple of it.
+    """
 
     min_pixels: int
+    """A frame with fewer pixels is scaled up."""
     max_pixels: int
+    """A frame with more pixels is scaled down."""
     follows_frame_size = True
 
     def shape(self, frame: Frame) -> tuple[int, int]:
@@ -97,7 +116,7 @@ class NativeView(View):
 
 
 def cells_in(content: Sequence[float], grid: Sequence[int]) -> np.ndarray:
-    """Which of a grid's cells hold a part of the frame, which lies at `View.content_share`."""
+    """Returns an `(H, W)` mask of the grid cells that overlap a box from `View.content_share`."""
     left, top, right, bottom = content
     rows, columns = (np.linspace(0, 1, count + 1) for count in grid[:2])
     inside = (rows[1:] > top + 1e-6) & (rows[:-1] < bottom - 1e-6)
@@ -105,6 +124,6 @@ def cells_in(content: Sequence[float], grid: Sequence[int]) -> np.ndarray:
 
 
 def stack_images(images: Sequence[Image.Image], device: torch.device) -> Tensor:
-    """For plugins that resize in the step: (images, 3, height, width), from 0 to 1."""
+    """Stacks images that a plugin has resized itself into `(B, 3, H, W)`, from 0 to 1."""
     pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images]))
     return pixels.to(device).permute(0, 3, 1, 2) / 255
