@@ -1,4 +1,4 @@
-"""Writes a model as the folder that `exported` opens."""
+"""Writes a model as an export folder, which `checkpoints.exported` opens."""
 
 import inspect
 import json
@@ -27,23 +27,23 @@ from hopmm.models.vlm.composing import PARTS, part_configs
 from hopmm.models.vlm.saving import save_base
 from hopmm.version import __version__
 
-_OF_TRAINING = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
+_TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
 
 
 def write_export(folder: Path, model: HoP, config: Mapping) -> None:
-    """It merges the model's LoRA in place. `config` has its `model` and `precision`."""
+    """Writes the export, and merges any LoRA in place. `config` has `model` and `precision`."""
     folder.mkdir()
     cfg = {key: value for key, value in config['model'].items() if value is not None}
     cfg['type'] = _name_of(cfg['type'])
-    of_base = PARTS.keys() if 'base' in cfg else set()
-    for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys() - of_base:
+    base_parts = PARTS.keys() if 'base' in cfg else set()
+    for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys() - base_parts:
         cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])
     cfg['hints'] = {
         name: _write_part(folder, f'hints.{name}', hint, cfg['hints'][name])
         for name, hint in model.hints.items()
     }
-    written, place = (of_base, 'base') if of_base else (['llm'], 'llm')
-    cfg |= _write_base(folder, model, cfg) if of_base else _write_llm(folder, model, cfg)
+    written, subfolder = (base_parts, 'base') if base_parts else (['llm'], 'llm')
+    cfg |= _write_base(folder, model, cfg) if base_parts else _write_llm(folder, model, cfg)
     for each in folder.glob('parts/*'):
         rewrite_for_both_versions(each)
 
@@ -57,7 +57,7 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
         name: {'source': 'the export', 'fingerprint': record['fingerprint']}
         for name, record in parts['frozen'].items()
     }
-    frozen |= {prefix[:-1]: {'source': f'{place}/', 'fingerprint': None} for prefix in held}
+    frozen |= {prefix[:-1]: {'source': f'{subfolder}/', 'fingerprint': None} for prefix in held}
     manifest = dict(
         format_version=FORMAT_VERSION,
         hopmm=__version__,
@@ -82,7 +82,7 @@ def _write_llm(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
 def _write_base(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
     save_base(folder / 'base', model.encoder, model.adapter, model.llm)
     parts = {
-        key: {k: v for k, v in part.items() if k not in _OF_TRAINING}
+        key: {k: v for k, v in part.items() if k not in _TRAINING_KEYS}
         | {'type': _name_of(part['type'])}
         for key, part in part_configs(cfg).items()
     }
@@ -111,10 +111,10 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
     held = [module for module in pretrained_parts(part).values() if module not in written]
     sourced = [module for module in held if module.source]
     for number, module in enumerate(sourced):
-        place = f'parts/{name}{number or ""}'
-        _write_source(folder / place, module)
+        subfolder = f'parts/{name}{number or ""}'
+        _write_source(folder / subfolder, module)
         if tokenizer := getattr(part, 'tokenizer', None):
-            tokenizer.save_pretrained(folder / place)
+            tokenizer.save_pretrained(folder / subfolder)
         keys = [key for key, value in given.items() if str(value) == str(module.source)]
         if len(sourced) == 1 and given.get('pretrained'):  # which may have led to the source
             keys.append('pretrained')
@@ -123,7 +123,7 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
                 f'model.{name} loads {module.source}, which none of its arguments names; '
                 'to be exported, it must take that as `pretrained`'
             )
-        settings.update(dict.fromkeys(keys, INSIDE + place))
+        settings.update(dict.fromkeys(keys, INSIDE + subfolder))
     if 'architecture' in defaults and len(held) == 1 and (built := held[0].architecture):
         settings['architecture'] = built
     _refuse_outside_files(name, part, {**given, **settings})
@@ -131,7 +131,7 @@ def _write_part(folder: Path, name: str, part: nn.Module, cfg: Mapping) -> dict[
 
 
 def _defaults_of(kind: type) -> dict[str, Any]:
-    """Of its constructor, and of those that it passes `**options` on to."""
+    """Returns a constructor's defaults, including those of the bases that get its `**options`."""
     taken, defaults = arguments_of(kind) or (), dict[str, Any]()
     for base in reversed(kind.__mro__):
         arguments = inspect.signature(vars(base).get('__init__', lambda: None)).parameters
@@ -140,7 +140,7 @@ def _defaults_of(kind: type) -> dict[str, Any]:
 
 
 def _refuse_outside_files(name: str, part: nn.Module, settings: Mapping) -> None:
-    """The check would pass with them, here, and the export would fail elsewhere."""
+    """Rejects a part that reads files outside the export, as it would fail on other machines."""
     held = {module for each in pretrained_parts(part).values() for module in each.modules()}
     loose = (
         getattr(module, 'name_or_path', None) for module in part.modules() if module not in held
@@ -156,7 +156,7 @@ def _refuse_outside_files(name: str, part: nn.Module, settings: Mapping) -> None
 
 
 def _write_source(folder: Path, module: Pretrained) -> None:
-    """The module's own tensors as its source has them, so that its fingerprint stays the same."""
+    """Saves a module's tensors as its source stores them, so that its fingerprint is unchanged."""
     folder.mkdir(parents=True)
     layout = module.layouts[0].items()
     tensors = {
@@ -171,5 +171,5 @@ def _write_source(folder: Path, module: Pretrained) -> None:
 
 
 def _name_of(kind: str | type) -> str:
-    """A config may give a class, or its dotted path."""
+    """Returns the class name of a config's `type`, which may be a class or a dotted path."""
     return kind.__name__ if isinstance(kind, type) else kind.rpartition('.')[2]

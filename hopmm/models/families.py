@@ -11,48 +11,64 @@ from hopmm.registry import FAMILIES
 
 
 class Family:
-    """The defaults suit any VLM. A subclass, registered in `FAMILIES`, states what differs.
+    """What hopmm must know about a family of models, beyond transformers' conventions.
+
+    The defaults suit any VLM. A subclass overrides what differs, and is registered under the
+    `model_type` of its transformers config, with `@FAMILIES.register_module('my_vlm')`.
 
     Examples:
-        >>> @FAMILIES.register_module('my_vlm')  # its config's model_type
-        ... class MyVLM(Family):
+        >>> from hopmm.models import Family
+        >>> class MyVLM(Family):
         ...     copies_prefix = True
+        >>> MyVLM().copies_prefix, MyVLM().packs
+        (True, False)
     """
 
     packs = False
-    """Whether several questions may share a sequence, under a block mask. That is exact only if
-    all layers use causal attention, and take any mask and position ids. A VLM packs if its own
-    family and that of its `text_config` both do."""
+    """Whether several questions may be packed into one sequence, under a block attention mask.
+
+    That is exact only if all layers use causal attention, and accept any mask and position ids. A
+    VLM packs if its own family and that of its `text_config` both do.
+    """
     copies_prefix = False
-    """Whether each question may continue a copy of the KV cache of its clip's prefix."""
+    """Whether each question may continue from a copy of the KV cache of its clip's prefix."""
     reads_embeddings_only = False
-    """Whether all that its LLM gets of a frame is token embeddings, with plain positions and causal
-    attention. Only then can vLLM run it behind hopmm."""
+    """Whether the LLM gets frames as embeddings only, with 1D position ids and causal attention.
+
+    Only then can vLLM run the LLM behind hopmm.
+    """
     tiles_lone_frames_only = False
     """Whether the processor treats a frame differently when the prompt has several."""
     reasoning_tokens: Sequence[tuple[str, str]] = (
         ('<think>', '</think>'),
         ('<|channel>', '<channel|>'),
     )
-    """The tokens that open and close a model's reasoning. The first pair that it has counts."""
+    """The tokens that open and close reasoning. The first pair that the model has is used."""
     template: str | None = None
     """For `HFCausalLM`, a name from `TEMPLATES`. With `base`, the model's chat template is used."""
 
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor | None:
-        """Where the patches of one frame lie, for `hopmm explain` and Efficient HoP.
+        """Locates a frame's patches in the tower's output, for `hopmm explain` and Efficient HoP.
 
         Args:
-            image_inputs: What the processor makes of the frame.
-            config: The whole model's.
+            image_inputs: The image processor's output for the frame.
+            config: The transformers config of the whole model.
 
         Returns:
-            (H, W) indices into the tower's flattened tokens, which cover the whole frame. For a
-            tiled frame they are those of its thumbnail. None if that is not known.
+            Indices into the tower's flattened tokens, `(H, W)`, which cover the whole frame. For a
+                tiled frame they are those of its thumbnail. None if the layout is unknown.
         """
         return None
 
     def shrink(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        """Mends the config that `--tiny` has shrunk, if the family has sizes of its own."""
+        """Fixes up a config that `--tiny` has shrunk, if the family has size settings of its own.
+
+        Args:
+            architecture: The shrunk transformers config, as a dict.
+
+        Returns:
+            The config to build. By default, the same one.
+        """
         return architecture
 
 
@@ -72,7 +88,7 @@ class FullAttention(Family):
 @FAMILIES.register_module(['qwen3_vl', 'qwen3_vl_moe'])
 class Qwen3VL(FullAttention):
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor:
-        """The tower has the patches square by square, as its merger takes them."""
+        """Undoes the tower's order, in which the patches of each merge square are consecutive."""
         _, height, width = image_inputs['image_grid_thw'][0].tolist()
         side = config.vision_config.spatial_merge_size
         squares = self.square_places(image_inputs['image_grid_thw'], config.vision_config)
@@ -80,7 +96,7 @@ class Qwen3VL(FullAttention):
         return patches.view(-1, width // side, side, side).transpose(1, 2).reshape(height, width)
 
     def square_places(self, grid_thw: Tensor, vision_config: Any) -> Tensor:
-        """For each square, row by row, its place in the tower's order."""
+        """Returns the tower's index of each merge square, for squares in row-major order."""
         return torch.arange(int(grid_thw.prod()) // vision_config.spatial_merge_size**2)
 
 
@@ -105,10 +121,11 @@ class Qwen35(Qwen3VL):
 
 @FAMILIES.register_module('gemma3')
 class Gemma3(Family):
-    copies_prefix = True  # a block mask would lose its sliding windows and two-way image attention
+    # It cannot pack: a block mask would lose its sliding windows and bidirectional image attention.
+    copies_prefix = True
 
     def patch_grid(self, image_inputs: Mapping[str, Tensor], config: Any) -> Tensor:
-        return _tile_grid(image_inputs, config, tile=0)  # pan-and-scan's crops follow
+        return _tile_grid(image_inputs, config, tile=0)  # pan-and-scan's crops come after it
 
 
 @FAMILIES.register_module('internvl')
@@ -130,7 +147,7 @@ class SmolVLM(FullAttention):
 
 @FAMILIES.register_module('llava')
 class LLaVA(FullAttention):
-    """It has no grid, since its processor crops a frame to the centre."""
+    """LLaVA has no patch grid over the whole frame, because its processor takes a centre crop."""
 
     reads_embeddings_only = True
     template = 'vicuna_v1'
@@ -154,7 +171,7 @@ def patch_size_of(vision_config: Any) -> int | None:
 def _tile_grid(
     image_inputs: Mapping[str, Tensor], config: Any, tile: int, class_tokens: int = 0
 ) -> Tensor:
-    """For a tower that sees each tile on its own, row by row."""
+    """Returns one tile's patch indices, for a tower that encodes each tile in row-major order."""
     *leading, _, height, width = image_inputs['pixel_values'].shape
     patch_size = patch_size_of(config.vision_config) or 1
     rows, columns = height // patch_size, width // patch_size

@@ -41,7 +41,10 @@ from hopmm.structures.context import inputs_of
 
 @MODELS.register_module()
 class HoPDataPreprocessor(BaseDataPreprocessor):
-    """Names a batch for `forward`. Frames stay on the CPU: a cache hit never needs their pixels."""
+    """Passes a batch to `HoP.forward` as `samples`.
+
+    Frames stay on the CPU, because a hit in the feature cache never needs their pixels.
+    """
 
     def forward(self, data: Sequence[Sample], training: bool = False) -> dict[str, Any]:
         return {'samples': data}
@@ -49,24 +52,56 @@ class HoPDataPreprocessor(BaseDataPreprocessor):
 
 @MODELS.register_module()
 class HoP(BaseModel):
-    """A vision-language model whose visual tokens are fused with hints. With none, a baseline.
+    """A vision-language model whose visual tokens are fused with hints.
 
-    Building reads architectures only; `init_weights` then loads the pretrained weights.
+    Frames go through the encoder and the hints, then the fusion, the adapter, any reducer and the
+    LLM. Without hints it is the baseline VLM. Give either `base`, or all of `encoder`, `adapter`
+    and `llm`. The constructor reads only architectures, and `init_weights` loads the pretrained
+    weights; `hopmm.runtime.build_model` does both.
+
+    A part's constructor gets the injected arguments that it names, such as `visual_width` and
+    `text_width`. They follow from the other parts, so a config leaves them out.
+
+    ```python
+    model = dict(type='HoP', base='Qwen/Qwen3.5-4B', llm=dict(lora=dict(r=16)))
+    ```
 
     Args:
-        encoder, fusion, adapter, reducer, llm: Each part's config. Beside `base`, the encoder, the
-            adapter and the LLM take only their options.
-        hints: Configs by name, in the order that the fusion takes them. None drops one. A
-            `WordHint` needs no fusion.
-        max_new_tokens: The longest answer, unless a call asks for another length.
-        video: How a video becomes frames, in training, testing and asking. See `VideoSampling`.
-        base: The hub name or folder of a VLM of transformers, which gives those three parts.
-        processor: Options of the base's image processor, such as its resolution and tiling.
-        frame_label: A text to stand before each frame, such as `'{camera}, {time:.1f} s:'`. See
-            `FrameLabels`.
+        encoder: The config of an `Encoder`. With `base`, only its options.
+        adapter: The config of an `Adapter`. With `base`, only its options.
+        llm: The config of an `LLM`. With `base`, only its options, such as `lora`.
+        hints: The configs of `Hint`s by name, in the order that the fusion takes them. A value of
+            None drops that hint.
+        fusion: The config of a `Fusion`. Every hint but a `WordHint` needs one.
+        max_new_tokens: The default limit on an answer's length, in tokens.
+        data_preprocessor: The config of mmengine's data preprocessor. By default,
+            `HoPDataPreprocessor`.
+        video: How frames are sampled from a video, in training, testing and inference. It has the
+            fields of `VideoSampling`.
+        reducer: The config of a `Reducer`, which gives the LLM fewer tokens. It cannot be combined
+            with `base`.
+        base: The hub name or folder of a transformers VLM, which supplies the encoder, the adapter
+            and the LLM.
+        processor: Options for the base's image processor, such as its resolution and tiling.
+        frame_label: A template for text before each frame, such as `'{camera}, {time:.1f} s:'`. Its
+            fields are `camera`, `time`, `elapsed` and `number`.
 
     Examples:
-        >>> model = dict(type='HoP', base='Qwen/Qwen3.5-4B', llm=dict(lora=dict(r=16)))
+        >>> from hopmm.config.loading import load_config
+        >>> from hopmm.models.tiny import shrink
+        >>> from hopmm.runtime import build_model
+        >>> from hopmm.structures import Frame, Sample
+        >>> cfg = shrink(load_config('hop_smolvlm-256m_camvid').model)  # tiny, with random weights
+        >>> model = build_model(cfg, 'cpu', 'fp32').eval()
+        >>> samples = [Sample('Is the road clear?', [Frame.blank()], ['Yes.'])]
+        >>> model(samples).shape == (model.count_answer_tokens(samples), 320)
+        True
+        >>> list(model(samples, mode='loss'))
+        ['loss']
+        >>> (prediction,) = model(samples, mode='predict', max_new_tokens=2)
+        >>> visual, hints = model.compute_tokens(samples)
+        >>> visual.values.shape, list(hints)
+        (torch.Size([1, 64, 64]), ['affinity', 'semantic', 'question'])
     """
 
     def __init__(
@@ -96,35 +131,35 @@ class HoP(BaseModel):
             raise UserError("model.hints need a model.fusion, such as type='JointCrossAttention'")
 
         parts = {'encoder': encoder, 'adapter': adapter, 'llm': llm}
-        parts, of_base = with_base(parts, base, processor, fusion, reducer)
-        self.llm: LLM = _build_llm(parts['llm'], frame_label, **of_base)
-        told: dict[str, Any] = {'text_width': self.llm.width}
+        parts, base_arguments = with_base(parts, base, processor, fusion, reducer)
+        self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
+        injected: dict[str, Any] = {'text_width': self.llm.width}
         self.encoder: Encoder = build(
-            MODELS, parts['encoder'], 'model.encoder', Encoder, **told, **of_base
+            MODELS, parts['encoder'], 'model.encoder', Encoder, **injected, **base_arguments
         )
-        told['visual_width'] = self.encoder.out_width
+        injected['visual_width'] = self.encoder.out_width
         self.hints: Any = nn.ModuleDict()
         for name, hint in hints.items():
-            self.hints[name] = build(HINTS, hint, f'model.hints.{name}', Hint, **told)
+            self.hints[name] = build(HINTS, hint, f'model.hints.{name}', Hint, **injected)
         for source in self._token_sources():
             source.check_declarations()
-        told['hint_widths'] = {name: self.hints[name].out_width for name in self.fused_hints}
+        injected['hint_widths'] = {name: self.hints[name].out_width for name in self.fused_hints}
         self.fusion: Fusion | None = None
         if fusion is not None:
-            self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **told)
+            self.fusion = build(FUSIONS, fusion, 'model.fusion', Fusion, **injected)
         self.appends_tokens = bool(self.fused_hints and self.fusion and self.fusion.appends_tokens)
-        told.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
+        injected.update(off_grid_tokens=self.appends_tokens, side_layers=self.encoder.side_layers)
         self.adapter: Adapter = build(
-            ADAPTERS, parts['adapter'], 'model.adapter', Adapter, **told, **of_base
+            ADAPTERS, parts['adapter'], 'model.adapter', Adapter, **injected, **base_arguments
         )
 
         self.reducer: Reducer | None = None
         if reducer is not None:
-            self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **told)
+            self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **injected)
         self.max_new_tokens = max_new_tokens
         self.feature_cache: FeatureCache | None = None
         self.autocast: Callable[[], AbstractContextManager] = nullcontext
-        """The run's precision, for the methods that are also called outside `forward`."""
+        """Enters the run's autocast, for the methods that are also called outside `forward`."""
         self.train()
 
     def forward(
@@ -135,19 +170,28 @@ class HoP(BaseModel):
         without_hints: Collection[str] = (),
         **decoding: Listener,
     ) -> Any:
-        """
+        """Runs the model on a batch of B samples.
+
         Args:
-            samples: A `PreparedBatch`, or plain samples, whose CPU work is then done here.
-            mode: See below.
-            without_hints: The names of hints whose tokens are masked out.
-            decoding: For `predict`, a `listener`. It hears of a choice once, when that is made.
+            samples: A `PreparedBatch`, or plain samples, which are then preprocessed here. The
+                modes `tensor` and `loss` need their `references`.
+            mode: `tensor`, `loss`, `predict` or `embed`. It selects one of the results below.
+            max_new_tokens: For `predict`, the limit on an answer's length. By default, the model's.
+            without_hints: The names of hints whose tokens are masked out, as in an ablation.
+            **decoding: For `predict`, a `listener` that is called after each token. For a sample
+                with `choices` it is called once, with the chosen answer.
 
         Returns:
-            - `tensor`: the (N, V) logits of the batch's N answer tokens.
-            - `loss`: a dict with their mean cross-entropy as `loss`. If parts have losses of their
-              own, it has those, weighed, and the cross-entropy as `loss_answer`.
-            - `predict`: a `Prediction` for each sample. One with `choices` gets the likeliest.
-            - `embed`: the arguments of the LLM's first pass.
+            tensor (Tensor): The logits of the batch's N answer tokens, `(N, V)`, where V is the
+                size of the vocabulary.
+            loss (dict[str, Tensor]): Scalar losses. `loss` is the mean cross-entropy of the answer
+                tokens. If parts have auxiliary losses, that key is `loss_answer` instead, and each
+                weighted auxiliary loss is under `PART.loss_NAME`.
+            predict (list[Prediction]): One prediction for each sample. A sample with `choices` gets
+                the likeliest of them.
+            embed (dict[str, Any]): The keyword arguments of the language model's prefill pass. For
+                `HFCausalLM` they include `inputs_embeds`, `(B, T, D)`, and `attention_mask`,
+                `(B, T)`.
         """
         batch = self.as_batch(samples)
         if mode == 'predict':
@@ -173,22 +217,22 @@ class HoP(BaseModel):
         without_hints: Collection[str],
         **decoding: Listener,
     ) -> list[Prediction]:
-        free = [index for index, sample in enumerate(batch) if not sample.choices]
-        closed = [index for index, sample in enumerate(batch) if sample.choices]
+        open_rows = [index for index, sample in enumerate(batch) if not sample.choices]
+        choice_rows = [index for index, sample in enumerate(batch) if sample.choices]
         generated: Sequence[Prediction] = ()
         chosen: Sequence[Prediction] = ()
         listener = decoding.get('listener')
-        if asked := batch.select(batch[index] for index in free):
+        if asked := batch.select(batch[index] for index in open_rows):
             if listener:
-                decoding['listener'] = lambda row, progress: listener(free[row], progress)
+                decoding['listener'] = lambda row, progress: listener(open_rows[row], progress)
             visual = self.embed_frames(asked, without_hints)
             generated = self.llm.generate(asked, visual, length, **decoding)
-        if asked := batch.select(batch[index] for index in closed):
+        if asked := batch.select(batch[index] for index in choice_rows):
             visual = self.embed_frames(asked, without_hints)
             chosen = list(map(choose, asked, self.llm.score_choices(asked, visual)))
             if listener:
                 prompts = self.llm.full_prompts(asked, visual, with_answer=False)
-                for index, choice, prompt in zip(closed, chosen, prompts, strict=True):
+                for index, choice, prompt in zip(choice_rows, chosen, prompts, strict=True):
                     listener(index, progress_of(self.llm, batch[index], choice, len(prompt.ids)))
         next_generated, next_chosen = iter(generated), iter(chosen)
         return [next(next_chosen if sample.choices else next_generated) for sample in batch]
@@ -196,12 +240,20 @@ class HoP(BaseModel):
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()
     ) -> Tokens:
-        """The LLM's input for each of the batch's F frames, in order.
+        """Runs all the parts before the LLM.
 
-        Samples that differ only in what no part reads, such as the question, share the work.
+        Samples that differ only in inputs that no part reads, such as the question, share one pass.
+
+        Args:
+            samples: A `PreparedBatch` or plain samples.
+            without_hints: The names of hints whose tokens are masked out, as in an ablation.
+
+        Returns:
+            The LLM's input embeddings for the batch's F frames in order, `(F, T, D)`. A batch
+                without frames gives one row, which is all padding.
         """
         if not any(sample.frames for sample in samples):
-            # Every trainable part must run on every rank, or the gradient exchange hangs.
+            # Every trainable part must run on every rank, or the gradient all-reduce hangs.
             return self.embed_frames([with_stand_in(self, samples[0], Frame.blank())]).masked_out()
         distinct, rows = self.as_batch(samples).distinct()
         with self.autocast():
@@ -221,13 +273,21 @@ class HoP(BaseModel):
             fused = losses.take('fusion', self.fusion(visual, hints))
             visual = replace(fused, side=visual.side, details=visual.details)
         visual = losses.take('adapter', self.adapter(visual))  # (F, T, LLM width)
-        if self.reducer is not None:  # the same, with fewer real tokens
+        if self.reducer is not None:  # the same shape, with fewer real tokens
             frames = [frame for sample in batch for frame in sample.frames]
             visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
         return replace(self.llm.add_words(visual, words) if words else visual, losses=losses.taken)
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
-        """The encoder's tokens, and each hint's by name. All have a row for each frame."""
+        """Runs the encoder and the hints, without the fusion.
+
+        Args:
+            samples: A `PreparedBatch` or plain samples.
+
+        Returns:
+            The encoder's tokens, `(F, patches, D)`, for the batch's F frames.
+            Each hint's tokens by name, `(F, T, out_width)`.
+        """
         batch = self.as_batch(samples)
         context = self._build_context(batch)
         with self.autocast():
@@ -243,22 +303,28 @@ class HoP(BaseModel):
             return run_source(hint, context, self.encoder, cache)
         clips = run_source(hint, context.take(layout.last_frames), self.encoder, cache)  # (C, T, D)
         frames = clips.take(layout.clip_of_frame)  # (F, T, D)
-        # Each frame is fused with its clip's tokens, but words are said once, after the last one.
+        # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
         return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
 
     def as_batch(self, samples: Iterable[Sample]) -> PreparedBatch:
-        """Plain samples become a batch for which nothing is prepared."""
+        """Wraps plain samples in a `PreparedBatch`, without preprocessing them."""
         if isinstance(samples, PreparedBatch):
             return samples
         samples = list(samples)
         return PreparedBatch(samples, [TokenIds()] * len(samples), self._clip_key())
 
     def preparer(self) -> Preparer:
-        """What prepares this model's batches, in any process or thread. It holds no weights.
+        """Returns a callable that does the CPU preprocessing of this model's batches.
 
-        Examples:
-            >>> batch = model.preparer()(samples, with_answers=True)  # as in a loader's worker
-            >>> loss = model(batch, mode='loss')
+        It holds no weights, so it can run in a dataloader worker or a thread.
+
+        ```python
+        batch = model.preparer()(samples, with_answers=True)
+        losses = model(batch, mode='loss')
+        ```
+
+        Returns:
+            A function from samples to a `PreparedBatch`.
         """
         with self.autocast():
             is_autocast = torch.is_autocast_enabled(next(self.parameters()).device.type)
@@ -268,21 +334,21 @@ class HoP(BaseModel):
 
     @property
     def word_hints_in_order(self) -> list[str]:
-        """As they are said: those about a frame, then those about the clip."""
+        """The names of the `WordHint`s in prompt order: per-frame ones, then per-clip ones."""
         return sorted(self.word_hints, key=self._is_per_clip)
 
     @property
     def loss_names(self) -> list[str]:
-        """The keys of mode `loss`, if parts have losses of their own."""
+        """The keys that mode `loss` returns if parts have auxiliary losses. Otherwise empty."""
         names = LossCollector(self.named_parts()).names
         return [ANSWER_LOSS, *names] if names else []
 
     def init_weights(self) -> None:
-        """Loads the pretrained weights that are not yet loaded. It never initialises anew."""
+        """Loads the pretrained weights that are not yet loaded. It never reinitialises a weight."""
         load_pretrained(self)
         self.check_hints()
         self.llm.prepare()
-        self.train(self.training)  # a LoRA has made a frozen LLM trainable
+        self.train(self.training)  # LoRA may have made a frozen LLM trainable
 
     def check_hints(self) -> None:
         for name, hint in self.hints.items():
@@ -297,7 +363,7 @@ class HoP(BaseModel):
         return self
 
     def count_answer_tokens(self, samples: Iterable[Sample]) -> int:
-        """How many tokens the loss of these samples is a mean over."""
+        """Counts the answer tokens over which the loss of these samples is averaged."""
         return sum(self._answer_lengths(samples))
 
     def _answer_lengths(self, samples: Iterable[Sample]) -> list[int]:
@@ -308,7 +374,10 @@ class HoP(BaseModel):
         ]
 
     def check_lengths(self, samples: Iterable[Sample], training: bool) -> None:
-        """Refuses a sample too long for the LLM. With a reducer that takes its real frames."""
+        """Raises `UserError` if a sample is too long for the LLM.
+
+        A model with a reducer skips this check, because its lengths depend on the real frames.
+        """
         if self.reducer is not None:
             return
         frame_lengths: dict[Hashable, int] = {}
@@ -320,12 +389,19 @@ class HoP(BaseModel):
     def measure(
         self, sample: Sample, with_answer: bool, frame_lengths: dict[Hashable, int]
     ) -> Prompt:
-        """The prompt at its full length, bar hints in words, which differ from frame to frame.
+        """Builds a sample's prompt with a placeholder for each visual token, to get its length.
 
-        Blank frames will do, unless the view is native.
+        The text of `WordHint`s is left out, because it differs from frame to frame. Pixels are not
+        needed, unless the token count depends on the frame's size.
 
         Args:
-            frame_lengths: Empty at first. It saves running the model again for the next sample.
+            sample: The sample to measure.
+            with_answer: Whether to tokenize its answer too, as in training.
+            frame_lengths: A cache of token counts. Pass the same dict, empty at first, for all
+                samples, so that the model does not run again for each.
+
+        Returns:
+            The prompt's token ids at their full length.
         """
         return measure_prompt(self, sample, with_answer, frame_lengths)
 
@@ -355,7 +431,7 @@ class HoP(BaseModel):
         return len(self.llm.tokenize(text))
 
     def _embed_words(self, texts: Sequence[str]) -> Tokens:
-        """A text too long is refused before it takes any memory."""
+        """Embeds hints' texts. One that is too long is rejected before it takes any memory."""
         for text in texts:
             length = self._count_tokens(text)
             if self.llm.max_length and length > self.llm.max_length:
@@ -366,34 +442,34 @@ class HoP(BaseModel):
         return self.llm.embed_texts(texts)
 
     def frozen_sources(self) -> list[Extractor]:
-        """Those whose features are cached."""
+        """Returns the parts whose features are cached."""
         return [part for source in self._token_sources() for part in source.cached_parts.values()]
 
     @property
     def example_fields(self) -> dict[str, Any]:
-        """Columns with which its hints run on made-up frames."""
+        """Example values for the columns that the hints need, for runs on synthetic frames."""
         return {k: v for hint in self.hints.values() for k, v in hint.example_fields.items()}
 
     def _token_sources(self) -> list[TokenSource]:
         return [self.encoder, *self.hints.values()]
 
     def named_parts(self) -> dict[str, nn.Module | None]:
-        """Those before the LLM, by their keys in the config."""
+        """Returns the parts before the LLM, by their keys in the config."""
         hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
         after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
         return {'encoder': self.encoder, **hints, **after}
 
 
-def _build_llm(cfg: Mapping | None, frame_label: str | None, **told: Any) -> LLM:
+def _build_llm(cfg: Mapping | None, frame_label: str | None, **injected: Any) -> LLM:
     labelled = {} if frame_label is None else {'frame_label': frame_label}
-    llm = build(LLMS, cfg, 'model.llm', LLM, **told, **labelled)
+    llm = build(LLMS, cfg, 'model.llm', LLM, **injected, **labelled)
     if labelled.keys() - settings_of(llm).keys():
         raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')
     return llm
 
 
 def keep_frozen_in_eval(module: nn.Module) -> None:
-    """Dropout or drop-path in a frozen part would make its cached features one random draw."""
+    """Puts frozen submodules in eval mode, so that dropout cannot randomise cached features."""
     for child in module.children():
         if any(parameter.requires_grad for parameter in child.parameters()):
             keep_frozen_in_eval(child)

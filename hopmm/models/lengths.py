@@ -1,4 +1,4 @@
-"""How long a sample's prompt will be, from stand-in frames. See `HoP.measure`."""
+"""Measures a prompt's length with placeholder frames. See `HoP.measure`."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -14,7 +14,7 @@ def measure_prompt(
     prompt = model.llm.encode(sample, with_answer)
     if prompt.spans:  # a base's processor has counted its frames' tokens
         return prompt.with_frames(_with_appended(model, sample, prompt, known))
-    # Only where hints are appended does a frame's length depend on its question's.
+    # A frame's token count depends on the question only if the fusion appends the hints' tokens.
     question = len(model.llm.tokenize(sample.question)) if model.appends_tokens else 0
     view = model.encoder.view
     kinds = [(question, view.grid(f), model.reducer and view.content(f)) for f in sample.frames]
@@ -26,14 +26,14 @@ def measure_prompt(
 
 
 def with_stand_in(model: Any, sample: Sample, frame: Frame) -> Sample:
-    """The sample with one stand-in frame, which its own findings would not fit."""
+    """Gives the sample one placeholder frame, and example fields, as its own would not match it."""
     return replace(sample, frames=[frame], fields={**sample.fields, **model.example_fields})
 
 
 def _with_appended(
     model: Any, sample: Sample, prompt: Prompt, known: dict[Hashable, int]
 ) -> list[int]:
-    """The length of each frame of a base, with any tokens that the fusion appends."""
+    """Counts each frame's tokens for a `base`, including any that the fusion appends."""
     lengths = [span.count(FRAME) for span in prompt.spans]
     for row, frame in enumerate(sample.frames if model.appends_tokens else ()):
         kind = len(model.llm.tokenize(sample.question)), model.encoder.view.grid(frame)

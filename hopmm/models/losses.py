@@ -1,4 +1,4 @@
-"""The losses that parts return beside their tokens. See `Tokens.losses`."""
+"""The auxiliary losses that parts return with their tokens. See `Tokens.losses`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ ANSWER_LOSS = 'loss_answer'
 
 
 class LossCollector:
-    """Gathers one pass's losses, weighed, as `PART.loss_NAME`."""
+    """Collects the weighted auxiliary losses of one forward pass, as `PART.loss_NAME`."""
 
     def __init__(self, parts: Mapping[str, nn.Module | None]) -> None:
         self._weights = {
@@ -27,14 +27,14 @@ class LossCollector:
         return [f'{part}.loss_{name}' for part, own in self._weights.items() for name in own]
 
     def take(self, part: str, tokens: Tokens) -> Tokens:
-        """The tokens without their losses, which the next part would otherwise pass on."""
+        """Records a part's losses, and strips them so that the next part does not pass them on."""
         self._check(part, tokens)
         for name, weight in self._weights[part].items():
             self.taken[f'{part}.loss_{name}'] = weight * tokens.losses[name].float()
         return replace(tokens, losses={}) if tokens.losses else tokens
 
     def _check(self, part: str, tokens: Tokens) -> None:
-        """The names may not vary, since all processes must log the same ones."""
+        """Requires the same loss names in every call, because all ranks must log the same keys."""
         if set(tokens.losses) != set(self._weights[part]):
             raise UserError(
                 f'model.{part} gave the losses {sorted(tokens.losses)}, and its `aux_loss_weights` '
@@ -45,9 +45,10 @@ class LossCollector:
 def mean_losses(
     losses: Mapping[str, Tensor], batch: PreparedBatch, answer_lengths: Sequence[int]
 ) -> dict[str, Tensor]:
-    """From (F,) to the mean over each sample's frames, and then over the batch's answer tokens.
+    """Averages `(F,)` losses over each sample's frames, and then over samples by answer length.
 
-    The answers' own loss is such a mean too, so no result depends on how a batch is divided.
+    The cross-entropy weights samples in the same way, so the result does not depend on the
+    micro-batch size or the world size.
     """
     total = sum(answer_lengths)
     shares = [

@@ -1,4 +1,4 @@
-"""Rewrites the parts in a model's config, for its twins: `tiny` and `true_size`."""
+"""Rewrites the parts in a model's config, for `tiny` and `true_size`."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -13,20 +13,21 @@ from hopmm.models.sources.scene_words import SceneWords, named_sources
 from hopmm.models.vlm import Base
 from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS, SOURCES
 
-_PLACES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}
+_REGISTRIES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}
 
 
 def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> dict[str, Any]:
-    """A copy, with `rewrite(class, config)` for each encoder, hint, source, adapter and LLM.
+    """Copies a config, with `rewrite(class, config)` applied to each of its parts.
 
-    A `base` stands for its parts, and is rewritten as `rewrite(Base, dict(pretrained=...))`.
+    The parts are the encoder, the hints, their sources, the adapter and the LLM. A `base` stands
+    for its three parts, and is rewritten as `rewrite(Base, dict(pretrained=...))`.
     """
     model = deepcopy(dict(model_cfg))
     if 'encoder' in model.get('backbone', ()):  # a segmentation stage
         model['backbone'] = rewrite_parts(model['backbone'], rewrite)
     if model.get('base') is not None:
         model['base'] = rewrite(Base, {'pretrained': model['base']})['pretrained']
-    for key, registry in _PLACES.items():
+    for key, registry in _REGISTRIES.items():
         if model.get(key) is not None and model.get('base') is None:
             model[key] = rewrite(resolve(registry, model[key], f'model.{key}'), dict(model[key]))
     for name, hint in (model.get('hints') or {}).items():
@@ -45,13 +46,13 @@ def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> 
 
 
 def finding_sources(hint: Mapping) -> dict[str, Mapping]:
-    """The configs of a `SceneWords`' sources, by name. Another hint has none."""
+    """Returns the source configs of a `SceneWords` config by name, or `{}` for another hint."""
     is_scene = 'sources' in hint and issubclass(resolve(HINTS, hint, 'model.hints'), SceneWords)
     return named_sources(hint['sources']) if is_scene else {}
 
 
 def stage_model(pretrained: str) -> dict[str, Any]:
-    """The model of the config that trains into the work folder `pretrained`, and is named as it."""
+    """Returns the model of the shipped config that is named like the work folder `pretrained`."""
     name = Path(pretrained).name
     if name not in list_models(name):
         raise UserError(f'{pretrained}: no such checkpoint, and no config is named {name}')

@@ -1,4 +1,4 @@
-"""Makes a `PreparedBatch` without the model, so that it can run in a worker or a thread."""
+"""Makes a `PreparedBatch` without the model, in a dataloader worker or a thread."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +16,10 @@ from hopmm.structures.renderings import Pictures
 
 
 class PictureNeed(NamedTuple):
-    """The pictures that one part wants, of each frame whose features it does not have."""
+    """The renderings that one part needs of each frame whose features are not cached."""
 
     renderings: Sequence[int]
-    """Their indices among the preparer's."""
+    """Indices into `Preparer.renderings`."""
     inputs: FeatureInputs
     is_cached: Callable[[tuple], bool] | None
     per_clip: bool
@@ -28,7 +28,7 @@ class PictureNeed(NamedTuple):
 def picture_needs(
     sources: Sequence[TokenSource], cache: FeatureCache | None, is_autocast: bool
 ) -> tuple[list[Rendering], list[PictureNeed]]:
-    """The distinct renderings of the encoder, which comes first, and of the hints; and for whom."""
+    """Returns the distinct renderings, and which part needs which. `sources[0]` is the encoder."""
     encoder: Any = sources[0]
     renderings: list[Rendering] = []
     needs = []
@@ -50,25 +50,30 @@ def picture_needs(
 
 @dataclass(frozen=True)
 class Preparer:
-    """Does the CPU's share of a step: digests, token ids and pictures. From `HoP.preparer`."""
+    """Hashes frames, resizes them and tokenizes prompts on the CPU. `HoP.preparer` makes one."""
 
     view: View
     clip_key: Callable[[Sample], Hashable]
     renderings: Sequence[Rendering]
     needs: Sequence[PictureNeed]
     prompts: TextEncoder | None
-    """None for an LLM that tokenizes in its own way, which it then does in the step."""
+    """None for an LLM with its own tokenization, which then runs in the forward pass."""
 
     def __call__(
         self, samples: Sequence[Sample], with_answers: bool = False, map: Callable = map
     ) -> PreparedBatch:
-        """
+        """Prepares one batch.
+
         Args:
-            with_answers: Whether the batch is for training.
-            map: A thread pool's, to hash and resize the frames side by side.
+            samples: The batch's samples.
+            with_answers: Whether to tokenize the answers too, as training needs.
+            map: A thread pool's `map`, to hash and resize the frames in parallel.
+
+        Returns:
+            The batch, for `HoP.forward`.
         """
         frames = dict.fromkeys(frame for sample in samples for frame in sample.frames)
-        list(map(attrgetter('digest'), frames))  # each frame keeps its own
+        list(map(attrgetter('digest'), frames))  # each frame caches its digest
         token_ids = [self._tokenize(sample, with_answers) for sample in samples]
         batch = PreparedBatch(list(samples), token_ids, self.clip_key)
         wanted = {(frame.digest, index): frame for frame, index in self._wanted(batch)}

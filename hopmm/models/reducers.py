@@ -1,4 +1,4 @@
-"""Ways to give the LLM fewer tokens, after the adapter. They change the answers."""
+"""Reducers give the LLM fewer visual tokens. They run after the adapter, and change the answers."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,20 +17,46 @@ from hopmm.structures.view import cells_in
 
 
 class Reducer(nn.Module):
-    """Masks tokens out, and leaves the others in their places. Registered in `REDUCERS`.
+    """The base class of reducers, which mask out tokens and leave the others in place.
 
-    A constructor may ask for `hint_widths`, which has the hints' names.
+    Implement `forward`, and register the class in `REDUCERS`. A constructor gets the injected
+    arguments that it names, such as `hint_widths`, the width of each fused hint by name.
+
+    Examples:
+        >>> from dataclasses import replace
+        >>> import torch
+        >>> from hopmm.models import Reducer
+        >>> from hopmm.structures import Frame, Tokens, View
+        >>> class EveryOther(Reducer):
+        ...     def forward(self, visual, hints, frames, view):
+        ...         mask = visual.mask.clone()
+        ...         mask[:, 1::2] = False
+        ...         return replace(visual, mask=mask)
+        >>> visual = Tokens.dense(torch.zeros(1, 4, 8))
+        >>> EveryOther()(visual, {}, [Frame.blank()], View('pad', 64, 32)).mask.tolist()
+        [[True, False, True, False]]
     """
 
     def forward(
         self, visual: Tokens, hints: Mapping[str, Tokens], frames: Sequence[Frame], view: View
     ) -> Tokens:
+        """Chooses the tokens that the LLM gets.
+
+        Args:
+            visual: The adapter's output, `(F, T, D)`.
+            hints: Each fused hint's tokens by name, before the fusion's projection.
+            frames: The F frames.
+            view: The encoder's view.
+
+        Returns:
+            Tokens of the same shape, with the dropped ones masked out.
+        """
         raise NotImplementedError
 
 
 @REDUCERS.register_module()
 class DropPadding(Reducer):
-    """Drops the tokens that show nothing but the view's padding."""
+    """Drops the tokens that cover only the padding that the encoder's view adds to a frame."""
 
     def forward(
         self, visual: Tokens, hints: Mapping[str, Tokens], frames: Sequence[Frame], view: View
@@ -47,11 +73,12 @@ class DropPadding(Reducer):
 
 @REDUCERS.register_module()
 class AffinityMerge(DropPadding):
-    """Drops the padding, and then averages the tokens that a hint says are most alike.
+    """Drops the padding, and then averages the tokens whose hint features are most similar.
 
     Args:
-        keep: The share of a frame's own tokens that is left.
-        hint: The name of a hint whose tokens form a grid.
+        hint_widths: The width of each fused hint, by name. Injected.
+        keep: The fraction of a frame's tokens to keep, not counting the padding.
+        hint: The name of the hint that measures similarity. Its tokens must form a grid.
     """
 
     def __init__(
@@ -76,25 +103,26 @@ class AffinityMerge(DropPadding):
         alike = defaultdict(list)  # rows of one shape are merged together; most batches have one
         for row, grid in enumerate(visual.grids or ()):
             shown = is_real[row, : grid[0] * grid[1]].nonzero().flatten().tolist()
-            # Where a probe has masked the hint, the tokens guide themselves.
+            # If `without_hints` has masked the hint, similarity comes from the visual tokens.
             guide_grid = guide.grids[row] if is_guided[row].any() else None
             alike[grid, guide_grid, tuple(shown)].append(row)
-        places = torch.arange(visual.mask.shape[1], device=device)
-        targets = places.repeat(len(frames), 1)  # (F, T): the token that each is merged into
+        positions = torch.arange(visual.mask.shape[1], device=device)
+        targets = positions.repeat(len(frames), 1)  # (F, T): the token that each is merged into
         for (grid, guide_grid, kept), rows in alike.items():
             source, cells = guide if guide_grid else visual, to_device(kept, device)
             maps = adaptive_avg_pool2d(source.take(rows).maps().detach().float(), grid)
             clusters = _cluster(flatten_maps(maps)[:, cells], max(round(self.keep * len(kept)), 1))
             targets[to_device(rows, device)[:, None], cells] = cells[clusters]
-        side = None if visual.side is None else _average(visual.side, targets)
-        mask = visual.mask & (targets == places)
-        return replace(visual, values=_average(visual.values, targets), mask=mask, side=side)
+        deepstack = None if visual.side is None else _average(visual.side, targets)
+        mask = visual.mask & (targets == positions)
+        return replace(visual, values=_average(visual.values, targets), mask=mask, side=deepstack)
 
 
 def _cluster(features: Tensor, count: int) -> Tensor:
-    """From (B, N, D) to (B, N): for each token, the one of `count` that stands for it.
+    """Groups `(B, N, D)` features into `count` clusters, and returns `(B, N)` representatives.
 
-    Each round matches the odd ones to the even, and merges the best half of those pairs.
+    This is bipartite matching. Each round matches the tokens at odd positions to those at even
+    positions, and merges the most similar half of the pairs.
     """
     sums = normalize(features, dim=-1)
     rows = torch.arange(len(sums), device=sums.device)[:, None]
@@ -102,16 +130,16 @@ def _cluster(features: Tensor, count: int) -> Tensor:
     while left.shape[1] > count:
         stay, may_go = left[:, 0::2], left[:, 1::2]
         with torch.autocast(sums.device.type, enabled=False):
-            likeness = (
+            similarity = (
                 normalize(sums[rows, may_go], dim=-1) @ normalize(sums[rows, stay], dim=-1).mT
             )
-        best, match = likeness.max(dim=-1)
+        best, match = similarity.max(dim=-1)
         merged = min(left.shape[1] - count, -(-may_go.shape[1] // 2))
         pairs = best.topk(merged).indices
         gone, into = may_go[rows, pairs], stay[rows, match[rows, pairs]]
         sums.scatter_add_(1, into[..., None].expand(-1, -1, sums.shape[2]), sums[rows, gone])
         targets = tokens.scatter(1, gone, into).gather(1, targets)
-        # A sort, since the size of a selection by mask would be read back from the device.
+        # Sorting avoids boolean indexing, which would sync with the GPU.
         left = (targets != tokens).byte().argsort(stable=True)[:, : left.shape[1] - merged]
     return targets
 

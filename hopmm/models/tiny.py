@@ -91,7 +91,7 @@ _QWEN3_VL = dict(
     head_dim=12,
     rope_parameters=dict(rope_type='default', rope_theta=100, mrope_section=[2, 2, 2]),
 )
-# A random model has no real labels, and is sure of nothing.
+# A random model has no real labels and only low scores, so nothing is filtered.
 _ANY_FINDINGS = dict(names=None, labels=None, classes=None, min_score=0)
 
 
@@ -116,7 +116,7 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.DETRWords: dict(architecture=_DETR, image_size=(64, 128), names=None, min_confidence=0),
     models.Mask2FormerSemantic: dict(architecture=_MASK2FORMER, image_size=(64, 128)),
     models.GroundingDINOSemantic: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
-    models.OpenMMLabSemantic: dict(image_size=(192, 256)),  # its layers are its own config's
+    models.OpenMMLabSemantic: dict(image_size=(192, 256)),  # its config sets its layers
     models.HFDetector: _tiny_source(_DETR, 'detr', 'DetrImageProcessor'),
     models.HFSegmenter: _tiny_source(_MASK2FORMER, 'mask2former', 'Mask2FormerImageProcessor'),
     models.GroundingDINODetector: dict(architecture=_GROUNDING_DINO, image_size=(128, 128)),
@@ -126,14 +126,23 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.MLPAdapter: dict(),
     models.PatchMergerAdapter: dict(),
     models.PixelShuffleAdapter: dict(scale_factor=4),
-    # Random embeddings have nothing to keep, and frozen they would cap the logits.
+    # Random embeddings are not worth freezing, and frozen ones would limit the logits' range.
     models.HFCausalLM: dict(architecture=_LLAMA, tokenizer=None, freeze_embeddings=False),
     models.Qwen3VLLM: dict(architecture=_QWEN3_VL, tokenizer=None, freeze_embeddings=False),
 }
 
 
 def shrink(model_cfg: Mapping) -> dict[str, Any]:
-    """The tiny twin of a model's config. Parts that hopmm does not know stay as they are."""
+    """Shrinks a model's config to a tiny random model of the same classes, for tests.
+
+    Parts that hopmm does not know, such as a plugin's, stay as they are.
+
+    Args:
+        model_cfg: The `model` of a config. It is not modified.
+
+    Returns:
+        The tiny model's config.
+    """
     return _shrink_heads(rewrite_parts(model_cfg, _shrink_part))
 
 
@@ -153,7 +162,7 @@ def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
 
 
 def _shrink_base(base: str | Mapping) -> dict[str, Any]:
-    """Unless hopmm ships its architecture, this reads its config, and keeps its processor."""
+    """Shrinks a base. If hopmm does not ship it, this reads its config and keeps its processor."""
     require_transformers_5()
     twin = base_without_weights(base)
     if not isinstance(twin, Mapping):
@@ -177,7 +186,7 @@ def _shrink_head_hint(cfg: dict) -> dict[str, Any]:
 
 
 def _shrink_heads(model: dict) -> dict[str, Any]:
-    """Efficient HoP's, where `model` is one of their stages."""
+    """Shrinks Efficient HoP's heads, if `model` is the model of one of their training stages."""
     if 'decoder' in model:
         model['decoder'] = dict(_DECODER)
     if (head := model.get('decode_head')) and 'neck' not in model:

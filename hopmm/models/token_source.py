@@ -1,4 +1,4 @@
-"""What encoders and hints have in common: a frozen half that is cached, then a trainable half."""
+"""The base classes of encoders and hints: a frozen, cached `extract` and a trainable `forward`."""
 
 import json
 from collections import defaultdict
@@ -16,13 +16,14 @@ from hopmm.structures.context import READABLE, select_columns
 from hopmm.structures.transfer import to_device
 
 FRAMES_AT_ONCE = 8
-"""The most that one call of `extract` gets, which bounds a teacher's memory."""
+"""The most frames that one call of `extract` gets, which bounds a teacher's memory."""
 
 
 class FeatureCache(Protocol):
-    """Keeps one frame's frozen features for each key. It may forget any of them.
+    """Stores one frame's frozen features under each key. It may evict any entry.
 
-    A cache may also have `lookup`, as `MemoryFeatureCache` does, to spare workers needless resizes.
+    A cache may also have `lookup`, as `MemoryFeatureCache` does. Dataloader workers then skip
+    resizing the frames whose features are cached.
     """
 
     def get(self, key: Hashable) -> Features | None: ...
@@ -33,47 +34,71 @@ class FeatureCache(Protocol):
 
 
 class Extractor(nn.Module):
-    """A part that declares what it reads, and whose `extract` is cached under that."""
+    """The base class of parts with a frozen, cached step: encoders, hints and finding sources.
+
+    A part declares its inputs in `reads`, and the results of `extract` are cached under those
+    inputs.
+    """
 
     reads: Collection[str] = ('frames',)
-    """The attributes of `Context` that it uses. Its features are cached under exactly these."""
+    """The inputs of `Context` that the part uses, which also make up its cache key.
+
+    Choose from `frames`, `clips`, `visual`, `questions`, `question_embeddings` and `fields`.
+    """
     reads_columns: Collection[str] | None = None
-    """Of `fields`, the only columns that it gets, and so the only ones in its cache key."""
+    """The columns of `fields` that the part gets and that enter its cache key. None means all."""
     unused_by_extract: Collection[str] = ()
-    """Arguments of its constructor that may change while its stored features stay valid."""
+    """Constructor arguments that do not affect `extract`, so changing them keeps the disk cache."""
 
     def extract(self, context: Context) -> Features:
-        """The frozen half, run without gradients and only for frames that are not yet cached.
+        """Computes frozen features, without gradients and only for frames that are not cached.
 
-        The frames of one call have one size. A row must not depend on the other rows. Rows from
-        different calls are padded with zeros along their first axis, so a `mask` stays true.
+        Override it for costly work that uses no trainable parameter. All frames of one call have
+        the same size, and a frame's features must not depend on the other frames. Features may
+        differ in length between calls: they are then padded with zeros along the axis after the
+        frames', so a bool mask among them is False for the padding.
+
+        Args:
+            context: The inputs that `reads` declares, except `question_embeddings`.
+
+        Returns:
+            Named tensors, each `(F, ...)` for the context's F frames.
         """
         return {}
 
     def renderings(self, view: View) -> Sequence[Rendering]:
-        """The pictures that `extract` asks its context for, which loader workers then make ahead.
+        """Declares the resized frames that `extract` uses, so that dataloader workers make them.
 
-        Any other picture is made in the step. `context.images()` asks for `InView(view)`.
+        This is optional: any other rendering runs in the forward pass. `context.images()` uses
+        `InView(view)`.
 
         Args:
-            view: The encoder's.
+            view: The encoder's view.
+
+        Returns:
+            The renderings that `extract` asks its context for.
         """
         return ()
 
     @property
     def has_frozen_half(self) -> bool:
+        """Whether the class overrides `extract`."""
         return type(self).extract is not Extractor.extract
 
     @property
     def example_fields(self) -> dict[str, Any]:
-        """Columns with which it runs on made-up frames, as in an export's check."""
+        """Example values for the columns that the part needs, for runs on synthetic frames.
+
+        An export's check is one such run.
+        """
         return {}
 
     def declared_inputs(self, context: Context) -> Context:
-        """The context, with only what this part has declared."""
+        """Restricts a context to the inputs and columns that this part declares."""
         return context.only(self.reads, type(self).__name__, self.reads_columns)
 
     def check_declarations(self) -> None:
+        """Raises `UserError` if an attribute such as `reads` is malformed."""
         name = type(self).__name__
         if isinstance(self.reads_columns, str):
             raise UserError(f'{name}.reads_columns must be a tuple: ({self.reads_columns!r},)')
@@ -82,24 +107,61 @@ class Extractor(nn.Module):
 
 
 class TokenSource(Extractor):
-    """Turns a `Context` into tokens, one row a frame.
+    """The base class of encoders and hints, which turn a `Context` into tokens for each frame.
 
-    A constructor that has a `text_width` argument is told the LLM's width; a hint's may also ask
-    for `visual_width`, the encoder's.
+    The work has two steps. `extract` is frozen, optional and cached. `forward` is trainable, and
+    runs in every pass. Subclass `Encoder`, `Hint` or `WordHint` rather than this class.
+
+    A constructor gets the injected arguments that it names: `text_width`, the width of the LLM's
+    embeddings, and for a hint also `visual_width`, the width of the encoder's tokens.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models.token_source import TokenSource
+        >>> from hopmm.structures import Context, Frame, Tokens, View
+        >>> class MeanColour(TokenSource):
+        ...     def __init__(self, width=16):
+        ...         super().__init__()
+        ...         self.embed = torch.nn.Linear(3, width)
+        ...         self.out_width = width
+        ...
+        ...     def extract(self, context):
+        ...         return {'colour': context.images().mean(dim=(2, 3))}  # (F, 3)
+        ...
+        ...     def forward(self, features, context):
+        ...         return Tokens.dense(self.embed(features['colour'])[:, None])  # (F, 1, D)
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'frames': [Frame.blank()]})
+        >>> part = MeanColour()
+        >>> part(part.extract(context), context).values.shape
+        torch.Size([1, 1, 16])
     """
 
     out_width: int
-    """The width of its tokens."""
+    """The width of the tokens that `forward` returns. Every subclass must set it."""
     aux_loss_weights: Mapping[str, float] = {}
-    """The weight of each of its own losses. See `Tokens.losses`."""
+    """The weight of each auxiliary loss, by name. `forward` returns these in `Tokens.losses`."""
 
     def forward(self, features: Features, context: Context) -> Tokens:
-        """The trainable half. It must use each trainable parameter in every call."""
+        """Turns the frozen features into tokens. This is the trainable step.
+
+        Every call must use every trainable parameter, or training on several GPUs hangs.
+
+        Args:
+            features: What `extract` returned, with one row for each frame. Empty if there is no
+                `extract`.
+            context: The inputs that `reads` declares.
+
+        Returns:
+            Tokens of shape `(F, T, out_width)` for the context's F frames.
+        """
         raise NotImplementedError
 
     @property
     def cached_parts(self) -> Mapping[str, Extractor]:
-        """The parts that make its features, each cached on its own. See `features_of`."""
+        """The extractors of this part's features by name, each cached separately.
+
+        By default that is the part itself, if it has an `extract`. See `features_of`.
+        """
         return {'': self} if self.has_frozen_half else {}
 
     def check_declarations(self) -> None:
@@ -110,13 +172,13 @@ class TokenSource(Extractor):
 
 
 def features_of(extractor: str, features: Features) -> Features:
-    """Those of one of a part's `cached_parts`, under the names that it gave them."""
+    """Selects the features of one of `cached_parts`, and strips its name from their keys."""
     prefix = f'{extractor}.'
     return {k.removeprefix(prefix): v for k, v in features.items() if k.startswith(prefix)}
 
 
 def columns_read_by(parts: Iterable[Extractor]) -> set[str] | None:
-    """None if one of them may read any column."""
+    """Returns the columns that the parts read, or None if one of them may read any column."""
     declared = [part.reads_columns for part in parts if 'fields' in part.reads]
     return None if None in declared else {name for each in declared for name in each or ()}
 
@@ -124,7 +186,7 @@ def columns_read_by(parts: Iterable[Extractor]) -> set[str] | None:
 def run_source(
     source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Tokens:
-    """Runs both halves. `encoder` is the source that `context.visual` comes from."""
+    """Runs `extract` through the cache, then `forward`. `encoder` produced `context.visual`."""
     name = type(source).__name__
     features = {
         f'{prefix}.{key}' if prefix else key: tensor
@@ -144,7 +206,8 @@ def run_source(
 
 
 def frames_at_once(device: torch.device) -> int:
-    # A batch's size changes the last bits of its rows, and a resumed run has other cache misses.
+    # The batch size changes rounding, and a resumed run batches its cache misses differently.
+    # Extracting one frame at a time keeps such a run reproducible.
     one_by_one = device.type == 'cpu' or torch.are_deterministic_algorithms_enabled()
     return 1 if one_by_one else FRAMES_AT_ONCE
 
@@ -188,13 +251,13 @@ def _frozen_features(
 def cache_for(
     source: Extractor, encoder: TokenSource, cache: FeatureCache | None
 ) -> FeatureCache | None:
-    """None for a part that reads a trainable encoder's tokens, which change with every step."""
+    """Returns the cache, or None if the part reads the tokens of an encoder that is training."""
     changes = 'visual' in source.reads and any(w.requires_grad for w in encoder.parameters())
     return None if changes else cache
 
 
 class FeatureInputs(NamedTuple):
-    """All that one part's frozen features depend on, beside the part itself."""
+    """The inputs that a part's frozen features depend on, from which their cache key is made."""
 
     reads: frozenset[str]
     columns: Collection[str] | None
@@ -223,7 +286,7 @@ class FeatureInputs(NamedTuple):
 def clip_key(
     sample: Sample, reads: Collection[str], columns: Collection[str] | None = None
 ) -> Hashable:
-    """Equal for two samples that give the same tokens to parts with these declarations."""
+    """Returns a key that is equal for samples that look the same to parts with these `reads`."""
     question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
     fields = fields_key(sample.fields, columns) if 'fields' in reads else None
     return question, fields, *map(frame_key, sample.frames)
@@ -231,18 +294,18 @@ def clip_key(
 
 def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:
     read = dict(select_columns(fields, columns))
-    # The same text names other files in another table, and other entries for other images.
+    # A cell's text is not enough: its paths depend on the table, and its entries on the images.
     files = [(cell.paths, cell.images) for value in read.values() for cell in file_cells_in(value)]
     return json.dumps([read, files] if files else read, sort_keys=True, default=_as_plain)
 
 
 def frame_key(frame: Frame) -> Hashable:
-    """It is an item of the cache key of each part that reads `frames`."""
+    """Identifies a frame in the cache key of each part that reads `frames`."""
     return frame.digest, frame.time, frame.camera
 
 
 def _as_plain(value: object) -> object:
-    # An array's repr leaves out its middle, and so would match other arrays.
+    # A long array's repr is abbreviated, so different arrays could get the same key.
     return value.tolist() if hasattr(value, 'tolist') else repr(value)
 
 

@@ -1,4 +1,4 @@
-"""Frozen models from images to feature maps, which serve as an encoder or as an Affinity hint."""
+"""Frozen models from images to feature maps, which serve as encoders or as Affinity hints."""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,19 +31,22 @@ class DINOv2Tower(Backbone):
         self.width = config.hidden_size
 
     def maps(self, images: Tensor) -> Tensor:
-        """From RGB between 0 and 1 to (frames, width, grid height, grid width)."""
+        """Maps `(F, 3, height, width)` RGB images from 0 to 1 to `(F, D, H, W)` features."""
         pixels = standardize(images, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
         patches = self(pixel_values=pixels).last_hidden_state[:, 1:]  # without CLS
         return patches.transpose(1, 2).unflatten(2, (images.shape[2] // self.patch_size, -1))
 
 
 class MMPretrainTower(ToolboxModel):
-    """The last of a backbone's outputs.
+    """A frozen mmpretrain backbone, of whose outputs the last is used.
 
     Args:
         architecture: The backbone's config, such as `dict(type='ConvNeXt', arch='tiny')`.
-        pretrained: The `.pth` file of the backbone or of a model around it. None leaves it random.
-        mean, std: As it was trained, for RGB between 0 and 1.
+        pretrained: The `.pth` file of the backbone, or of a model that contains it. None gives
+            random weights.
+        image_size: The side of the input, in pixels.
+        mean: The channel means that the backbone was trained with, for RGB from 0 to 1.
+        std: The standard deviations, on the same scale.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class MMPretrainTower(ToolboxModel):
         cfg.update({key: value for key, value in _WITHOUT_POOLING.items() if key in taken})
         super().__init__(cfg, pretrained, ({'backbone.': ''}, {'': ''}), _BESIDE_A_BACKBONE)
         self.image_size, self.mean, self.std = image_size, list(mean), list(std)
-        with torch.no_grad():  # backbones share no attribute that tells these sizes
+        with torch.no_grad():  # a trial run, as backbones have no common attribute for these sizes
             shape = self.model(torch.zeros(1, 3, image_size, image_size))[-1].shape
         if len(shape) != 4:
             raise UserError(f'{cfg["type"]} gives {list(shape)}, and not a map of features')

@@ -1,4 +1,4 @@
-"""A config's twin at true size with random weights. For the shipped bases it needs no download."""
+"""Rewrites a config to full size with random weights. The shipped bases then need no download."""
 
 import inspect
 import json
@@ -26,18 +26,18 @@ _KINDS = {
 
 
 def without_weights(model_cfg: Mapping) -> dict[str, Any]:
-    """Parts whose architecture hopmm does not ship stay as they are."""
+    """Replaces pretrained weights with random ones, in the parts whose architecture hopmm ships."""
     return rewrite_parts(model_cfg, _without_weights)
 
 
 @cache
 def shipped_architectures() -> dict[str, dict[str, dict]]:
-    """For a hub name and a kind of part, the keys that stand in for `pretrained`."""
+    """Maps a hub name and a kind of part to the config keys that replace `pretrained`."""
     return json.loads(Path(__file__).with_name('architectures.json').read_bytes())
 
 
 def base_without_weights(base: str | Mapping) -> str | Mapping:
-    """A base whose architecture hopmm does not ship stays as it is."""
+    """Replaces a base's name with its architecture, if hopmm ships that architecture."""
     if base != QWEN3_VL:
         return base
     require_transformers_5()
@@ -69,7 +69,7 @@ def _without_weights(part: type, cfg: dict) -> dict:
 
 
 def _source_without_weights(cfg: dict, architecture: dict, kinds: dict | None) -> dict:
-    """`kinds` names the model's and the processor's types, where the source's class does not."""
+    """Rewrites a finding source. `kinds` has the model and processor types, if it needs them."""
     if kinds is not None:
         architecture = {**architecture, 'model_type': kinds['model_type']}
         cfg = {**cfg, 'processor': {**kinds['processor'], **(cfg.get('processor') or {})}}

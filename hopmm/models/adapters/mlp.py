@@ -26,12 +26,16 @@ _LAYOUTS = (
 
 @ADAPTERS.register_module()
 class MLPAdapter(Adapter):
-    """LLaVA-1.5's projector: two linear layers on each token.
+    """LLaVA-1.5's projector: two linear layers with a GELU between them, applied to each token.
 
     Args:
-        pool_to: Then averages the patches down to a square grid of this side, so that more frames
-            fit the LLM.
-        allow_mismatch: See `Adapter`.
+        visual_width: The width of the encoder's tokens. Injected.
+        text_width: The width of the LLM's embeddings. Injected.
+        pretrained: The hub name or path of a LLaVA checkpoint. None gives random weights.
+        pool_to: Average-pools the projected patches to a square grid of this side, so that more
+            frames fit the LLM's context.
+        allow_mismatch: Whether to accept an encoder or an LLM that the pretrained weights were not
+            trained with.
     """
 
     def __init__(

@@ -17,11 +17,20 @@ _LAYOUTS = ({'model.visual.merger.': 'main.', 'model.visual.deepstack_merger_lis
 
 @ADAPTERS.register_module()
 class PatchMergerAdapter(Adapter):
-    """Qwen3-VL's mergers: each square of patches becomes one token, and so do its side features.
+    """Qwen3-VL's patch mergers, which turn each square of patches into one token.
+
+    Each layer of DeepStack features has a merger of its own.
 
     Args:
-        merge_size: The square's side.
-        allow_mismatch: See `Adapter`.
+        visual_width: The width of the encoder's tokens. Injected.
+        text_width: The width of the LLM's embeddings. Injected.
+        side_layers: How many layers of DeepStack features the encoder gives. Injected.
+        off_grid_tokens: Whether the fusion appends tokens after the patches. These get a new linear
+            projection of their own. Injected.
+        pretrained: The hub name or folder of a Qwen3-VL checkpoint. None gives random weights.
+        merge_size: The side of a square, in patches.
+        allow_mismatch: Whether to accept an encoder or an LLM that the pretrained weights were not
+            trained with.
     """
 
     def __init__(
@@ -49,9 +58,9 @@ class PatchMergerAdapter(Adapter):
             )
             return nn.Sequential(layers)
 
-        # The main one normalises each patch, and the others the whole square.
-        side = nn.ModuleList(merger(square_width) for _ in range(side_layers))
-        mergers = nn.ModuleDict({'main': merger(visual_width), 'side': side})
+        # The main merger normalises each patch, and the DeepStack mergers the whole square.
+        deepstack = nn.ModuleList(merger(square_width) for _ in range(side_layers))
+        mergers = nn.ModuleDict({'main': merger(visual_width), 'side': deepstack})
         self.mergers = Pretrained(mergers, pretrained, _LAYOUTS, others=VLM_PARTS)
         self.off_grid = nn.Linear(visual_width, text_width) if off_grid_tokens else None
         self.merge_size = merge_size
@@ -64,11 +73,11 @@ class PatchMergerAdapter(Adapter):
             raise UserError(f'model.adapter needs grids that {size} divides, not {visual.grids}')
         grids = [(height // size, width // size) for height, width in visual.grids]
         squares = _Squares(grids, size, visual.values.device)
-        side = None
+        deepstack = None
         if visual.side is not None:
             layers = zip(mergers['side'], visual.side.unbind(2), strict=True)
-            side = torch.stack([squares.merge(*layer) for layer in layers], dim=2)
-        patches = Tokens.patches(squares.merge(mergers['main'], visual.values), grids, side)
+            deepstack = torch.stack([squares.merge(*layer) for layer in layers], dim=2)
+        patches = Tokens.patches(squares.merge(mergers['main'], visual.values), grids, deepstack)
         if self.off_grid is None:
             return patches
         appended = visual.off_grid()
@@ -76,7 +85,7 @@ class PatchMergerAdapter(Adapter):
 
 
 class _Squares:
-    """The indices of all frames' squares, so that any mix of `grids` of them is one gather."""
+    """Indexes the merge squares of all frames, so that one gather handles grids of any sizes."""
 
     def __init__(self, grids: list[tuple[int, int]], size: int, device: torch.device) -> None:
         patches = [
@@ -86,11 +95,11 @@ class _Squares:
         counts = torch.tensor([height * width for height, width in grids])
         self.shape = len(grids), int(counts.max())
         is_square = torch.arange(self.shape[1]) < counts[:, None]
-        self.rows, self.places = to_device(is_square.nonzero(), device).unbind(1)  # (N,) each
+        self.rows, self.columns = to_device(is_square.nonzero(), device).unbind(1)  # (N,) each
         self.patches = to_device(torch.cat([each.reshape(-1, size**2) for each in patches]), device)
 
     def merge(self, merger: nn.Module, values: Tensor) -> Tensor:
-        """From (F, patches, D) to (F, squares, the merger's width), padded with zeros."""
+        """Merges `(F, patches, D)` into `(F, squares, text_width)`, padded with zeros."""
         merged = merger(values[self.rows[:, None], self.patches].flatten(1))  # (N, width)
         padded = merged.new_zeros(*self.shape, merged.shape[1])
-        return padded.index_put((self.rows, self.places), merged)
+        return padded.index_put((self.rows, self.columns), merged)

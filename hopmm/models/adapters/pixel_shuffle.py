@@ -13,11 +13,18 @@ _LAYOUTS = ({'model.connector.modality_projection.proj.': ''},)
 
 @ADAPTERS.register_module()
 class PixelShuffleAdapter(Adapter):
-    """SmolVLM's connector: each square of patches becomes one token, through one linear layer.
+    """SmolVLM's connector: a pixel shuffle and a linear layer make one token of each patch square.
 
     Args:
-        scale_factor: The square's side. By default, that of `pretrained`.
-        allow_mismatch: See `Adapter`.
+        visual_width: The width of the encoder's tokens. Injected.
+        text_width: The width of the LLM's embeddings. Injected.
+        off_grid_tokens: Whether the fusion appends tokens after the patches. These get a new linear
+            projection of their own. Injected.
+        pretrained: The hub name or folder of a SmolVLM checkpoint. None gives random weights, and
+            needs `scale_factor`.
+        scale_factor: The side of a square, in patches. By default, that of `pretrained`.
+        allow_mismatch: Whether to accept an encoder or an LLM that the pretrained weights were not
+            trained with.
     """
 
     def __init__(
@@ -43,17 +50,17 @@ class PixelShuffleAdapter(Adapter):
         self.off_grid = nn.Linear(visual_width, text_width) if off_grid_tokens else None
 
     def forward(self, visual: Tokens) -> Tokens:
-        grids, side = set(visual.grids or ()), self.scale_factor
-        if len(grids) != 1 or any(length % side for grid in grids for length in grid):
+        grids, scale = set(visual.grids or ()), self.scale_factor
+        if len(grids) != 1 or any(length % scale for grid in grids for length in grid):
             raise UserError(
-                f'model.adapter needs one grid that scale_factor {side} divides, '
+                f'model.adapter needs one grid that scale_factor {scale} divides, '
                 f'and the encoder gives {sorted(grids)}'
             )
         ((height, width),) = grids
         rows, count = len(visual.values), height * width
-        squares = visual.values[:, :count].reshape(rows, height // side, side, width // side, -1)
-        merged = squares.transpose(2, 3).reshape(rows, count // side**2, -1)
-        patches = Tokens.dense(self.projector(merged), [(height // side, width // side)] * rows)
+        squares = visual.values[:, :count].reshape(rows, height // scale, scale, width // scale, -1)
+        merged = squares.transpose(2, 3).reshape(rows, count // scale**2, -1)
+        patches = Tokens.dense(self.projector(merged), [(height // scale, width // scale)] * rows)
         if self.off_grid is None:
             return patches
         appended = visual.off_grid()

@@ -8,14 +8,19 @@ from hopmm.structures.tokens import flatten_maps
 
 @MODELS.register_module()
 class AffinityDecoder(nn.Module):
-    """ViT layers that turn the encoder's patches into a teacher's. The sizes are the paper's.
+    """A small ViT that predicts a teacher's patch tokens from the encoder's.
 
-    Two things are added, which a short run needs. Each patch is normalised first, since a few of
-    SigLIP's are eight times as long as the rest. And a depthwise convolution before each layer
-    brings in a patch's neighbours, which attention would be slow to find.
+    The default sizes are the paper's. Two additions help a short run. Each patch is normalised
+    first, since a few of SigLIP's have eight times the norm of the rest. And a depthwise
+    convolution before each layer mixes neighbouring patches, which attention would be slow to
+    learn.
 
     Args:
-        num_layers: 0 makes it one linear map, the least that a decoder has to beat.
+        visual_width: The width of the encoder's tokens. Injected.
+        out_width: The width of the teacher's tokens. Injected.
+        width: The hidden width.
+        num_layers: The number of transformer layers. 0 gives one linear map, as a baseline.
+        num_heads: The number of attention heads. It must divide `width`.
     """
 
     def __init__(
@@ -45,7 +50,7 @@ class AffinityDecoder(nn.Module):
         self.output = nn.Linear(width if num_layers else visual_width, out_width)
 
     def forward(self, maps: Tensor) -> Tensor:
-        """From (frames, width, grid height, grid width) to (frames, patches, `out_width`)."""
+        """Maps the encoder's `(F, visual_width, H, W)` maps to `(F, H * W, out_width)` tokens."""
         tokens = self.embed(flatten_maps(maps).to(self.output.weight.dtype))
         for neighbours, layer in zip(self.neighbours, self.layers, strict=True):
             around = neighbours(tokens.transpose(1, 2).unflatten(2, maps.shape[2:]))

@@ -22,11 +22,15 @@ from hopmm.structures import Context, Frame, Sample
 
 @MODELS.register_module()
 class AffinityDistiller(BaseModel):
-    """Trains a decoder on the frozen encoder to give an Affinity hint's tokens, by their cosine.
+    """Distils an Affinity hint into a decoder on the frozen encoder, with a cosine loss.
+
+    `DistilledAffinity` then uses the decoder as a hint.
 
     Args:
-        teacher: The hint's config, such as `DINOv2Affinity`.
-        video: As for `HoP`.
+        encoder: The config of the frozen `Encoder`.
+        teacher: The config of the hint to distil, such as `DINOv2Affinity`.
+        decoder: The config of an `AffinityDecoder`.
+        video: How frames are sampled from a video, as for `HoP`.
     """
 
     def __init__(
@@ -35,18 +39,30 @@ class AffinityDistiller(BaseModel):
         super().__init__(HoPDataPreprocessor())
         self.video = VideoSampling.from_config(video)
         self.encoder: Encoder = build(MODELS, encoder, 'model.encoder', Encoder)
-        told = {'visual_width': self.encoder.out_width}
-        self.teacher: Hint = build(HINTS, teacher, 'model.teacher', Hint, **told)
+        injected = {'visual_width': self.encoder.out_width}
+        self.teacher: Hint = build(HINTS, teacher, 'model.teacher', Hint, **injected)
         if any(parameter.requires_grad for parameter in self.parameters()):
             raise UserError('model.encoder and model.teacher must have no trainable part')
-        told['out_width'] = self.teacher.out_width
-        self.decoder = build(MODELS, decoder, 'model.decoder', AffinityDecoder, **told)
+        injected['out_width'] = self.teacher.out_width
+        self.decoder = build(MODELS, decoder, 'model.decoder', AffinityDecoder, **injected)
         self.loss = import_toolbox('mmpretrain').CosineSimilarityLoss(shift_factor=1.0)
         self.feature_cache: FeatureCache | None = None
         self.train()
 
     def forward(self, samples: Sequence[Sample], mode: str = 'tensor') -> Any:
-        """Gives each frame's (student, teacher) tokens, the `loss`, or each sample's agreement."""
+        """Runs the student and the teacher on each frame.
+
+        Args:
+            samples: The batch. Only its frames are used.
+            mode: `tensor`, `loss` or `predict`. It selects one of the results below.
+
+        Returns:
+            tensor (list[tuple[Tensor, Tensor]]): The student's and the teacher's tokens for each
+                frame, both `(patches, D)`.
+            loss (dict[str, Tensor]): The cosine loss, as `loss`.
+            predict (list[dict]): For each sample, `frames` lists each frame's `cosine` and
+                `map_correlation` between the student and the teacher.
+        """
         if mode == 'predict':
             return [{'frames': list(map(self._agreement, sample.frames))} for sample in samples]
         pairs = [self._run_both(frame) for sample in samples for frame in sample.frames]
@@ -63,7 +79,7 @@ class AffinityDistiller(BaseModel):
         return self
 
     def _run_both(self, frame: Frame) -> tuple[Tensor, Tensor]:
-        """A frame at a time, since frames may differ in their grids."""
+        """Returns the student's and the teacher's tokens for one frame, as grids may differ."""
         context = Context(self.encoder.view, self.decoder.output.weight.device, {'frames': [frame]})
         visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
         wanted = run_source(self.teacher, context, self.encoder, self.feature_cache)
@@ -72,7 +88,7 @@ class AffinityDistiller(BaseModel):
         return self.decoder(visual.maps())[0].float(), wanted.values[0].float()
 
     def _agreement(self, frame: Frame) -> dict[str, float]:
-        """Over the patches whose centres lie on the frame, and not on its padding."""
+        """Compares the student with the teacher on the patches whose centres are not in padding."""
         left, top, right, bottom = self.encoder.view.content(frame)
         rows, columns = (torch.arange(count) + 0.5 for count in self.encoder.view.grid(frame))
         inside = (

@@ -17,13 +17,15 @@ from hopmm.structures import Context, Rendering, View
 
 @SOURCES.register_module()
 class HeadSegmenter(Segmenter):
-    """A segmentation head that hopmm has trained on a frozen encoder, such as Efficient HoP's.
+    """Findings from a segmentation head trained on a frozen encoder, such as Efficient HoP's.
 
     Args:
-        pretrained: The segmentation stage's work folder or checkpoint.
-        architecture: For random weights: `decode_head` and any `neck`, as in that stage's config.
-        encoder: The stage's encoder, if it is not the model's. Without one, no second tower runs.
-        options: See `FindingSource`.
+        pretrained: The segmentation stage's work folder or checkpoint. None gives random weights.
+        architecture: For random weights, the `decode_head` and any `neck`, as in the segmentation
+            stage's config.
+        encoder: The config of the encoder that the head was trained on, if the model has another.
+            By default the head reads the model's visual tokens, so no second tower runs.
+        **options: The arguments of `FindingSource`, which filter and rename the findings.
     """
 
     def __init__(

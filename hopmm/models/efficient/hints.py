@@ -26,12 +26,12 @@ from hopmm.structures import Context, Features, Tokens
 class _Head(Pretrained):
     @property
     def companions(self) -> dict[str, Any]:
-        """The stage's record, without the parts of its model that the hint does not build."""
+        """The stage's metadata, without the parts of its model that the hint does not build."""
         meta = Checkpoint.open(str(self.source)).meta
         model = meta['config']['model']
         head = {key: model[key] for key in ('decoder', 'neck', 'decode_head') if key in model}
         kept = {key: meta[key] for key in ('format_version', 'encoder', 'classes') if key in meta}
-        kept['encoder']['source'] = 'of the export'  # and no path of this machine
+        kept['encoder']['source'] = 'of the export'  # keeps local paths out of the export
         return {'meta.json': {**kept, 'config': {'model': head}}}
 
 
@@ -80,11 +80,14 @@ class Stage:
 
 @HINTS.register_module()
 class DistilledAffinity(Hint):
-    """The frozen decoder of an `AffinityDistiller`, in place of its teacher.
+    """Efficient HoP's Affinity hint, which a frozen decoder predicts from the encoder's tokens.
+
+    `AffinityDistiller` trains the decoder, so the teacher itself does not run.
 
     Args:
-        pretrained: That stage's work folder or checkpoint.
-        architecture: For random weights: `decoder`, a config, and `out_width`.
+        visual_width: The width of the encoder's tokens. Injected.
+        pretrained: The distillation stage's work folder or checkpoint. None gives random weights.
+        architecture: For random weights, a dict with the config `decoder` and with `out_width`.
     """
 
     reads = ('frames', 'visual')
@@ -96,12 +99,16 @@ class DistilledAffinity(Hint):
         self.stage = Stage(pretrained, architecture, holds='decoder')
         self.out_width = self.stage.architecture.get('out_width')
         if checkpoint := self.stage.checkpoint:
-            visual_width = int(checkpoint.meta['encoder']['width'])  # check_encoder names a misfit
+            visual_width = int(checkpoint.meta['encoder']['width'])  # check_encoder compares it
             with safe_open(checkpoint.weights_file, 'pt') as tensors:
                 (self.out_width,) = tensors.get_slice('decoder.output.bias').get_shape()
-        told = {'visual_width': visual_width, 'out_width': self.out_width}
+        injected = {'visual_width': visual_width, 'out_width': self.out_width}
         decoder = build(
-            MODELS, self.stage.architecture.decoder, 'architecture.decoder', AffinityDecoder, **told
+            MODELS,
+            self.stage.architecture.decoder,
+            'architecture.decoder',
+            AffinityDecoder,
+            **injected,
         )
         self.head = self.stage.hold(decoder, {'decoder.': ''})
 
@@ -117,12 +124,14 @@ class DistilledAffinity(Hint):
 
 @HINTS.register_module()
 class HeadSemantic(QueryHint):
-    """The most confident queries of a frozen Mask2Former head on the encoder's own tokens.
+    """Efficient HoP's Semantic hint: the top queries of a frozen Mask2Former head on the encoder.
 
     Args:
-        pretrained: The segmentation stage's work folder or checkpoint.
-        architecture: For random weights: `neck` and `decode_head`, as in that stage's config.
-        top_k, label_embedding: See `QueryHint`.
+        pretrained: The segmentation stage's work folder or checkpoint. None gives random weights.
+        architecture: For random weights, the `decode_head` and any `neck`, as in the segmentation
+            stage's config.
+        top_k: How many of the most confident queries to keep for each frame.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
     """
 
     reads = ('frames', 'visual')

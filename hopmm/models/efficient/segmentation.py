@@ -18,9 +18,12 @@ from hopmm.structures.transfer import to_device
 
 @MODELS.register_module()
 class EncoderBackbone(nn.Module):
-    """A frozen hopmm encoder as mmseg's backbone. It takes each image as HoP takes a frame.
+    """A frozen hopmm encoder as an mmsegmentation backbone, which preprocesses images as HoP does.
 
-    So the images must come as they are: RGB from 0 to 255, and not normalised.
+    The encoder normalises for itself, so the images must be raw RGB from 0 to 255.
+
+    Args:
+        encoder: The config of the `Encoder`.
     """
 
     def __init__(self, encoder: Mapping) -> None:
@@ -44,9 +47,10 @@ class EncoderBackbone(nn.Module):
 
 
 def frame_maps(visual: Tokens, context: Context) -> Tensor:
-    """What the neck gets, in training and inside HoP alike: P as maps, without the view's padding.
+    """Returns the neck's input: the visual tokens as `(F, D, H, W)` maps, without padding.
 
-    The frames have one size. Where their edges fall between patches, this is a plain crop.
+    The segmentation stage and `HoP` both use it. All frames must have the same size. If their edges
+    fall on patch boundaries, removing the view's padding is a plain crop.
     """
     maps = visual.maps().float()
     left, top, right, bottom = box = context.view.content(context.frames[0])
@@ -59,11 +63,13 @@ def frame_maps(visual: Tokens, context: Context) -> Tensor:
 
 @MODELS.register_module()
 class ViTDetPyramid(nn.Module):
-    """ViTDet's simple feature pyramid: from one map, maps 4, 2, 1 and 0.5 times as fine.
+    """ViTDet's simple feature pyramid: from one map, maps at 4, 2, 1 and 0.5 times its resolution.
 
     Args:
-        narrow_to: Narrows the map to this width first, which ViTDet does not. It saves most of the
-            cost.
+        in_channels: The width of the encoder's tokens.
+        out_channels: The number of channels in each output map.
+        narrow_to: Projects the input to this many channels first, which saves most of the cost.
+            ViTDet does not do this.
     """
 
     def __init__(

@@ -29,11 +29,16 @@ _LAYOUTS = tower_layouts(
 
 @MODELS.register_module()
 class CLIPEncoder(Encoder):
-    """CLIP's frozen vision tower, from a CLIP checkpoint or a LLaVA in any layout.
+    """CLIP's frozen vision tower, from a CLIP checkpoint or a LLaVA checkpoint in any layout.
 
     Args:
-        layer: Which of the hidden states to take. LLaVA takes the last but one.
-        view: `pad`, as LLaVA-1.5 was trained, or `stretch`.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        layer: The index of the hidden state to use. LLaVA uses the second to last.
+        view: `pad` centres the frame on a square, as LLaVA-1.5 was trained. `stretch` fills the
+            square.
     """
 
     def __init__(
@@ -68,7 +73,7 @@ class CLIPEncoder(Encoder):
 
 
 def _tower_source(pretrained: str) -> str:
-    """The original LLaVA's files hold no tower, and name the CLIP that has it."""
+    """Finds the tower's weights. An original LLaVA has none, and names the CLIP that has them."""
     named = getattr(read_config(pretrained), 'mm_vision_tower', None)
     with reading(pretrained):
         return named if named and not find_layout(pretrained, _LAYOUTS[:2])[1] else pretrained

@@ -14,16 +14,23 @@ from hopmm.structures import Context, Features, InView, NativeView, Rendering, V
 from hopmm.structures.transfer import to_device
 
 _LAYOUTS = ({'model.visual.': ''},)
-_MERGERS = ('merger.', 'deepstack_merger_list.')  # the adapter's
+_MERGERS = ('merger.', 'deepstack_merger_list.')  # these weights belong to the adapter
 
 
 @MODELS.register_module()
 class Qwen3VLEncoder(Encoder):
-    """Qwen3-VL's frozen tower, at each frame's own resolution. Deeper layers go along as `side`.
+    """Qwen3-VL's frozen vision tower, which runs at each frame's own resolution.
+
+    It returns the DeepStack features as `Tokens.side`. The LLM gets one token for each 32 x 32
+    pixels.
 
     Args:
-        min_pixels, max_pixels: A frame outside this range is scaled into it. The LLM gets a token
-            for each 32 x 32 pixels.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        min_pixels: A frame with fewer pixels is scaled up.
+        max_pixels: A frame with more pixels is scaled down.
     """
 
     def __init__(
@@ -60,12 +67,12 @@ class Qwen3VLEncoder(Encoder):
         output = self.tower(self._cut_patches(images).to(self.tower.model.dtype), grids)
         features = {'patches': self._row_by_row(output.last_hidden_state, grid)}
         if self.side_layers:
-            deeper = [self._row_by_row(layer, grid) for layer in output.deepstack_features]
-            features['side'] = torch.stack(deeper, dim=2)
+            deepstack = [self._row_by_row(layer, grid) for layer in output.deepstack_features]
+            features['side'] = torch.stack(deepstack, dim=2)
         return features
 
     def _cut_patches(self, images: Tensor) -> Tensor:
-        """The tower takes patches square by square, each repeated as a still video."""
+        """Orders patches by merge square, and repeats each in time, as the tower expects."""
         within = (self.merge_size, self.view.patch_size)
         cut = images.unflatten(3, (-1, *within)).unflatten(2, (-1, *within))
         # (frames, square's row, square's column, row in it, column in it, colour, y, x)

@@ -21,7 +21,12 @@ class SigLIPEncoder(Encoder):
     """SigLIP's frozen vision tower, from a SigLIP or a SmolVLM checkpoint.
 
     Args:
-        view: `stretch`, as SmolVLM sees a frame that it does not split, or `pad`.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        view: `stretch` fills the square, as SmolVLM does without image splitting. `pad` centres the
+            frame on it.
     """
 
     def __init__(
@@ -50,7 +55,7 @@ class SigLIPEncoder(Encoder):
 
 @dataclass(frozen=True)
 class AsSmolVLM:
-    """Resizes as SmolVLM's processor does: the long side to four times the size, then a square."""
+    """Resizes as SmolVLM's processor does: the long side to 4 x `view.size`, then to a square."""
 
     view: View
 

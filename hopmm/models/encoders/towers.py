@@ -27,7 +27,16 @@ class TowerEncoder(Encoder):
 
 @MODELS.register_module()
 class DINOv2Encoder(TowerEncoder):
-    """DINOv2's last layer. At 336 pixels it has CLIP's 24 x 24 patches."""
+    """DINOv2 as a frozen encoder, which gives the patch tokens of its last layer.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        image_size: The side of the input, in pixels. 336 gives 24 x 24 patches, as CLIP has.
+        view: `pad` centres the frame on a square, and `stretch` fills the square.
+    """
 
     def __init__(
         self,
@@ -41,7 +50,17 @@ class DINOv2Encoder(TowerEncoder):
 
 @MODELS.register_module()
 class MMPretrainEncoder(TowerEncoder):
-    """Any backbone of mmpretrain. See `MMPretrainTower`."""
+    """Any mmpretrain backbone as a frozen encoder, which gives its last feature map.
+
+    Args:
+        architecture: The backbone's config, such as `dict(type='ConvNeXt', arch='tiny')`.
+        pretrained: The `.pth` file of the backbone, or of a model that contains it. None gives
+            random weights.
+        image_size: The side of the input, in pixels.
+        mean: The channel means that the backbone was trained with, for RGB from 0 to 1.
+        std: The standard deviations, on the same scale.
+        view: `pad` centres the frame on a square, and `stretch` fills the square.
+    """
 
     def __init__(
         self,

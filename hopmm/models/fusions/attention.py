@@ -14,9 +14,12 @@ class CrossAttention(nn.Module):
     """One multi-head attention layer with biases, and no norm or feed-forward.
 
     Args:
+        width: The width of the queries, the keys and the output.
+        num_heads: The number of attention heads. It must divide `width`.
         balance: Lowers each key's logit by the log of its source's count of real tokens, so that
             every source starts with an equal share of the attention.
-        zero_output: Starts the output at zero, so that a new model answers as its base does.
+        zero_output: Initialises the output projection to zero, so that a new model answers as its
+            base does.
     """
 
     def __init__(self, width: int, num_heads: int, balance: bool, zero_output: bool) -> None:
@@ -35,7 +38,7 @@ class CrossAttention(nn.Module):
             nn.init.zeros_(self.output.bias)
 
     def forward(self, queries: Tensor, sources: Iterable[Tokens]) -> Tensor:
-        """A row in which the sources have no real token gives zeros."""
+        """Attends from `(B, T, D)` queries to all sources. A row with no real key gives zeros."""
         sources = list(sources)
         if repeats := find_repeats(queries, sources):
             if not repeats.own:
@@ -49,7 +52,7 @@ class CrossAttention(nn.Module):
         return update if has_keys else update * keys.mask.any(dim=1)[:, None, None]
 
     def shares(self, queries: Tensor, sources: Sequence[Tokens]) -> Tensor:
-        """(rows, queries, sources): how much attention each source gets, as the heads' mean."""
+        """Returns each source's share of the attention, `(B, T, sources)`, averaged over heads."""
         query, key, keys, bias = self._prepare(queries, sources)
         bias = query.new_zeros(len(query)) if bias is None else bias
         rows = [  # one at a time, since the weights are large
@@ -61,18 +64,22 @@ class CrossAttention(nn.Module):
         return torch.stack([part.sum(-1) for part in parts], dim=-1)
 
     def _mix_repeats(self, queries: Tensor, repeats: Repeats) -> Tensor:
-        """Attends once to what rows share. For each row, all that is then one key among its own."""
+        """Attends once to the keys that rows share, and then to each row's own keys.
+
+        In a row's softmax, the shared result acts as a single key whose logit is the log-sum-exp of
+        the shared logits.
+        """
         query, key, keys, bias = self._prepare(queries[repeats.firsts], repeats.shared)
         value = self._by_head(self.value(keys.values))
-        mixed, mass = attend_with_mass(query, key, value, bias)
+        mixed, logsumexp = attend_with_mass(query, key, value, bias)
         own = Tokens.join(repeats.own)
         key, value = (self._by_head(layer(own.values)).float() for layer in (self.key, self.value))
         bias = torch.cat([self._key_bias(source) for source in repeats.own], dim=1)
         bias, scaled = bias.masked_fill(~own.mask, -torch.inf), query.float() / key.shape[-1] ** 0.5
         rows = []
-        with torch.autocast('cpu', enabled=False):  # the mass is exact only beside fp32 logits
+        with torch.autocast('cpu', enabled=False):  # the merge is exact only with fp32 logits
             for row, kind in enumerate(repeats.kinds):
-                logits = [mass[kind, ..., None], scaled[kind] @ key[row].mT + bias[row]]
+                logits = [logsumexp[kind, ..., None], scaled[kind] @ key[row].mT + bias[row]]
                 weights = torch.cat(logits, dim=-1).softmax(-1)
                 rows.append(weights[..., :1] * mixed[kind] + weights[..., 1:] @ value[row])
             return torch.stack([row.to(query.dtype) for row in rows])
@@ -89,7 +96,7 @@ class CrossAttention(nn.Module):
         return query, key, keys, bias.to(query.dtype)[:, None, None]
 
     def _by_head(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)  # (rows, heads, ...)
+        return tokens.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)  # (B, heads, T, d)
 
     def _key_bias(self, source: Tokens) -> Tensor:
         if not self.balance:

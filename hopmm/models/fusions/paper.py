@@ -1,4 +1,8 @@
-"""The paper's five fusions. P is the visual tokens, H1..Hn the hints, CA(x, y) attention from x."""
+"""The paper's five fusions.
+
+P is the visual tokens, H1 to Hn are the hints, and `CA(x, y)` is one layer of cross-attention with
+queries from x, and keys and values from y.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +17,12 @@ from hopmm.structures import Tokens
 
 @FUSIONS.register_module()
 class Concatenation(Fusion):
-    """[P, H1, ..., Hn]"""
+    """Appends the hints to the visual tokens P: `[P, H1, ..., Hn]`. All of them reach the LLM.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+    """
 
     appends_tokens = True
 
@@ -22,7 +31,18 @@ class Concatenation(Fusion):
 
 
 class AttentionFusion(Fusion):
-    """P plus an update that starts at zero. See `CrossAttention` for `balance`."""
+    """The base class of fusions that add an attention update to the visual tokens P.
+
+    The update starts at zero, so an untrained model answers as its base does. Implement
+    `plan_layers` and `update`.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: Whether the visual tokens and each hint start with an equal share of the attention,
+            however many tokens they have.
+    """
 
     def __init__(
         self,
@@ -40,10 +60,11 @@ class AttentionFusion(Fusion):
         )
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
-        """Each attention layer's name, and whether its output is added to P."""
+        """Maps each attention layer's name to whether its output is added to P, and starts at 0."""
         raise NotImplementedError
 
     def update(self, visual: Tokens, hints: Mapping[str, Tokens]) -> Tensor:
+        """Returns the `(F, T, D)` residual that is added to the visual tokens."""
         raise NotImplementedError
 
     def fuse(self, visual: Tokens, hints: Mapping[str, Tokens]) -> Tokens:
@@ -52,7 +73,17 @@ class AttentionFusion(Fusion):
 
 @FUSIONS.register_module()
 class JointCrossAttention(AttentionFusion):
-    """P + CA(P, [P, H1, ..., Hn]), the paper's choice."""
+    """The paper's choice of fusion: `P + CA(P, [P, H1, ..., Hn])`.
+
+    In one layer, the visual tokens P attend to themselves and to all hints.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: Whether the visual tokens and each hint start with an equal share of the attention,
+            however many tokens they have.
+    """
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
         return {'joint': True}
@@ -63,7 +94,15 @@ class JointCrossAttention(AttentionFusion):
 
 @FUSIONS.register_module()
 class SelfCrossAttention(AttentionFusion):
-    """P + CA(CA(P, P), [H1, ..., Hn])"""
+    """Self-attention, then cross-attention to all hints: `P + CA(CA(P, P), [H1, ..., Hn])`.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: Whether each hint starts with an equal share of the attention, however many tokens
+            it has.
+    """
 
     needs_hints = True
 
@@ -75,7 +114,16 @@ class SelfCrossAttention(AttentionFusion):
 
 
 class LayerPerHintFusion(AttentionFusion):
-    """With `attend_to_visual`, each layer attends to [P, Hi], as the paper's GFLOPs imply."""
+    """The base class of fusions with one attention layer for each hint.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: With `attend_to_visual`, whether P and the hint start with equal attention.
+        attend_to_visual: Whether each layer attends to `[P, Hi]` instead of `Hi` alone. The GFLOPs
+            that the paper reports imply this form.
+    """
 
     needs_hints = True
 
@@ -96,7 +144,16 @@ class LayerPerHintFusion(AttentionFusion):
 
 @FUSIONS.register_module()
 class ParallelCrossAttention(LayerPerHintFusion):
-    """P + CA(P, H1) + ... + CA(P, Hn)"""
+    """Sums one cross-attention layer for each hint: `P + CA(P, H1) + ... + CA(P, Hn)`.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: With `attend_to_visual`, whether P and the hint start with equal attention.
+        attend_to_visual: Whether each layer attends to `[P, Hi]` instead of `Hi` alone. The GFLOPs
+            that the paper reports imply this form.
+    """
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
         return dict.fromkeys(hint_names, True)
@@ -108,7 +165,16 @@ class ParallelCrossAttention(LayerPerHintFusion):
 
 @FUSIONS.register_module()
 class SequentialCrossAttention(LayerPerHintFusion):
-    """P + CA(... CA(CA(P, H1), H2) ..., Hn)"""
+    """Chains one cross-attention layer for each hint: `P + CA(... CA(CA(P, H1), H2) ..., Hn)`.
+
+    Args:
+        visual_width: The width of the encoder's tokens. Injected.
+        hint_widths: The width of each fused hint, by name. Injected.
+        num_heads: The number of attention heads. It must divide `visual_width`.
+        balance: With `attend_to_visual`, whether P and the hint start with equal attention.
+        attend_to_visual: Whether each layer attends to `[P, Hi]` instead of `Hi` alone. The GFLOPs
+            that the paper reports imply this form.
+    """
 
     def plan_layers(self, hint_names: list[str]) -> dict[str, bool]:
         return {name: name == hint_names[-1] for name in hint_names}

@@ -1,4 +1,7 @@
-"""A frame's rows for several questions differ only in a few keys, such as the Question hint's."""
+"""Finds the attention work that can be shared between several questions about one frame.
+
+Such rows have the same queries, and differ in only a few keys, such as the Question hint's.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,21 +11,28 @@ from torch import Tensor
 
 from hopmm.structures import Tokens
 
-_FEW_KEYS = 128  # their attention weights are held in memory
+_FEW_KEYS = 128  # the limit on unshared keys, whose attention weights are held in memory
 
 
 class Repeats(NamedTuple):
+    """A batch's rows, grouped by equal queries."""
+
     firsts: list[int]
-    """A row of each kind."""
+    """The first row of each group."""
     kinds: list[int]
-    """For each row, its place in `firsts`."""
+    """For each row, its group's index in `firsts`."""
     shared: list[Tokens]
-    """The sources that repeat as the queries do, with the rows of `firsts`."""
+    """The sources that are equal within each group, with only the rows in `firsts`."""
     own: list[Tokens]
+    """The other sources, with all their rows."""
 
 
 def find_repeats(queries: Tensor, sources: Sequence[Tokens]) -> Repeats | None:
-    """Only in answering on a CPU. Equal rows may have unequal gradients, and a GPU would wait."""
+    """Groups the rows with equal queries, or returns None if there is no work to share.
+
+    It applies only to inference on a CPU. In training, equal rows may have different gradients, and
+    on a GPU the comparison would force a sync.
+    """
     if queries.device.type != 'cpu' or torch.is_grad_enabled():
         return None
     firsts: list[int] = []

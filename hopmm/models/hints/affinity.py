@@ -1,4 +1,4 @@
-"""Affinity hints: a self-supervised model's patch tokens, which tell what belongs together."""
+"""Affinity hints: a self-supervised model's patch tokens, which show what belongs together."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,16 +14,20 @@ from hopmm.structures import Context, Features, Frame, Rendering, Tokens, View
 from hopmm.structures.renderings import InTeacherView
 from hopmm.structures.tokens import flatten_maps
 
-_SIMILARITY_GRID = (24, 24)  # LLaVA's. It is fixed so that one layer serves any frame and encoder.
+# LLaVA's grid. It is fixed, so that one linear layer fits any frame and encoder.
+_SIMILARITY_GRID = (24, 24)
 
 
 class GridAffinity(Hint):
-    """A tower's patch tokens for the encoder's view, resampled to the encoder's grid.
+    """A frozen tower's patch tokens for the encoder's view, resampled to the encoder's grid.
 
     Args:
-        similarity: In place of a token, gives its cosine with each of 24 x 24 places in the frame,
-            through a linear layer.
-        pool_to: The side of a square grid to use in place of the encoder's.
+        teacher: The frozen tower.
+        similarity: Whether to replace each token with its cosine similarities to a 24 x 24 grid
+            over the frame, passed through a linear layer.
+        pool_to: Resamples the tokens to a square grid of this side, instead of the encoder's grid.
+        visual_width: The width of the encoder's tokens, which is also the output width with
+            `similarity`. Injected.
     """
 
     def __init__(
@@ -36,8 +40,8 @@ class GridAffinity(Hint):
         self.image_size = teacher.image_size
         self.pool_to = pool_to
         self.out_width = (visual_width or teacher.width) if similarity else teacher.width
-        places = _SIMILARITY_GRID[0] * _SIMILARITY_GRID[1]
-        self.embed = nn.Linear(places, self.out_width) if similarity else None
+        cells = _SIMILARITY_GRID[0] * _SIMILARITY_GRID[1]
+        self.embed = nn.Linear(cells, self.out_width) if similarity else None
 
     def renderings(self, view: View) -> Sequence[Rendering]:
         return [self._rendering(view)]
@@ -47,8 +51,8 @@ class GridAffinity(Hint):
         maps = self.teacher.maps(context.images(rendering=self._rendering(view)))
         patches = _resample(maps, self._grid(view, frame))
         if self.embed is not None:
-            places = _resample(maps, _SIMILARITY_GRID)
-            patches = normalize(patches, dim=-1) @ normalize(places, dim=-1).transpose(1, 2)
+            anchors = _resample(maps, _SIMILARITY_GRID)
+            patches = normalize(patches, dim=-1) @ normalize(anchors, dim=-1).transpose(1, 2)
         return {'patches': patches}
 
     def forward(self, features: Features, context: Context) -> Tokens:
@@ -66,10 +70,20 @@ class GridAffinity(Hint):
 
 @HINTS.register_module()
 class DINOv2Affinity(GridAffinity):
-    """From DINOv2.
+    """The Affinity hint from DINOv2: its patch tokens, resampled to the encoder's grid.
 
     Args:
-        image_size: The side at which DINOv2 sees the encoder's view.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        image_size: The side, in pixels, at which DINOv2 sees the encoder's view. It must be a
+            multiple of the patch size.
+        similarity: Whether to replace each token with its cosine similarities to a 24 x 24 grid
+            over the frame, passed through a linear layer.
+        pool_to: Resamples the tokens to a square grid of this side, instead of the encoder's grid.
+        visual_width: The width of the encoder's tokens, which is also the output width with
+            `similarity`. Injected.
     """
 
     def __init__(
@@ -88,7 +102,21 @@ class DINOv2Affinity(GridAffinity):
 
 @HINTS.register_module()
 class MMPretrainAffinity(GridAffinity):
-    """From any backbone of mmpretrain. See `MMPretrainTower`."""
+    """The Affinity hint from the last feature map of any mmpretrain backbone.
+
+    Args:
+        architecture: The backbone's config, such as `dict(type='ConvNeXt', arch='tiny')`.
+        pretrained: The `.pth` file of the backbone, or of a model that contains it. None gives
+            random weights.
+        image_size: The side, in pixels, at which the backbone sees the encoder's view.
+        mean: The channel means that the backbone was trained with, for RGB from 0 to 1.
+        std: The standard deviations, on the same scale.
+        similarity: Whether to replace each token with its cosine similarities to a 24 x 24 grid
+            over the frame, passed through a linear layer.
+        pool_to: Resamples the tokens to a square grid of this side, instead of the encoder's grid.
+        visual_width: The width of the encoder's tokens, which is also the output width with
+            `similarity`. Injected.
+    """
 
     def __init__(
         self,

@@ -4,28 +4,74 @@ from hopmm.structures import Context, Features, Finding, Region, Tokens
 
 
 class Hint(TokenSource):
-    """Extra tokens for each frame, which the fusion mixes into P. Registered in `HINTS`.
+    """The base class of hints: extra tokens for each frame, which are fused with the visual tokens.
 
-    Set `reads` and `out_width`, and write `forward`. Put costly frozen work in `extract`, and it is
-    cached. The fusion projects the tokens to P's width. See projects/example_hint, and
-    `WordHint` for a hint that needs no fusion.
+    Set `out_width`, list the inputs in `reads`, implement `forward`, and register the class in
+    `HINTS`. Put costly frozen work in `extract`, whose results are cached. The fusion projects the
+    tokens to the encoder's width. A constructor gets `visual_width` and `text_width` injected if it
+    names them.
+
+    `hopmm.testing.check_hint` tests a hint, and `projects/example_hint` is a tutorial. For a hint
+    that is text and needs no fusion, subclass `WordHint`.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import Hint
+        >>> from hopmm.structures import Context, Tokens, View
+        >>> class SpeedHint(Hint):
+        ...     reads, reads_columns = ('fields',), ('speed',)
+        ...
+        ...     def __init__(self, visual_width):
+        ...         super().__init__()
+        ...         self.embed = torch.nn.Linear(1, visual_width)
+        ...         self.out_width = visual_width
+        ...
+        ...     def forward(self, features, context):
+        ...         speeds = [float(row.get('speed') or 0) for row in context.fields]
+        ...         values = torch.tensor(speeds, device=context.device)[:, None, None]
+        ...         return Tokens.dense(self.embed(values))  # (F, 1, D)
+        >>> rows = [dict(speed=30), dict(speed=50)]
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'fields': rows})
+        >>> SpeedHint(visual_width=16)({}, context).values.shape
+        torch.Size([2, 1, 16])
     """
 
     per_clip = False
-    """If True, its context and its tokens have one row for each clip: that of the last frame.
+    """Whether the hint runs once for each clip, instead of once for each frame.
 
-    The fusion gives those tokens to each of the clip's frames. Words follow the last frame only.
+    Its context and its tokens then have one row for each clip, that of the last frame. Every frame
+    of the clip is fused with those tokens. The text of a `WordHint` follows only the last frame.
     """
 
     def check_encoder(self, encoder: Encoder) -> None:
-        """Called once the weights are loaded. A hint that suits one encoder refuses others here."""
+        """Raises `UserError` if the hint cannot work with this encoder. The default accepts any.
+
+        Args:
+            encoder: The model's encoder, with its weights loaded.
+        """
 
     def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
-        """For `hopmm explain`: what to draw on each frame. By default from `find_regions`."""
+        """Returns what `hopmm explain` draws. The default calls `find_regions` on each frame.
+
+        Args:
+            features: What `extract` returned, with one row for each frame. Empty if there is no
+                `extract`.
+            context: The inputs that `reads` declares.
+
+        Returns:
+            A list of findings for each frame.
+        """
         given = next(iter(context.inputs.values()), ())  # a hint need not read the frames
         count = len(given.mask if isinstance(given, Tokens) else given)
         return [self.find_regions(context.take([row])) for row in range(count)]
 
     def find_regions(self, context: Context) -> list[Region]:
-        """For `hopmm explain`: the boxes or masks behind its tokens, in the context's one frame."""
+        """Returns the boxes or masks that the hint's tokens stand for, for `hopmm explain`.
+
+        Args:
+            context: The inputs of a single frame.
+
+        Returns:
+            The frame's findings. By default, none.
+        """
         return []

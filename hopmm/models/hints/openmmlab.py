@@ -18,13 +18,18 @@ _STRIDE = 32
 
 @HINTS.register_module()
 class OpenMMLabSemantic(QueryHint):
-    """Queries from DETR, Deformable DETR, DINO, MaskFormer, Mask2Former and their like.
+    """The Semantic hint from a query-based model of mmdet or mmsegmentation.
+
+    It takes DETR, Deformable DETR, DINO, MaskFormer, Mask2Former and other models whose queries end
+    in a linear classifier.
 
     Args:
         architecture: The model's config, with a type such as `mmdet.DINO`; or its config file, such
             as `mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py`.
-        pretrained: Its `.pth` file. None leaves it random.
-        image_size: The (height, width) that a frame is scaled to fit.
+        pretrained: The model's `.pth` file. None gives random weights.
+        top_k: How many of the most confident queries to keep for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class OpenMMLabSemantic(QueryHint):
 
 class _QueryModel(ToolboxModel):
     def forward(self, images: Tensor) -> Any:
-        """Normalises as the model's own preprocessor would, which takes BGR from 0 to 255."""
+        """Runs the model, normalising as its own preprocessor does for BGR from 0 to 255."""
         self.require_loaded()
         settings = self.model.data_preprocessor
         to_rgb = any(getattr(settings, f'{x}channel_conversion', False) for x in ('', '_'))
@@ -67,7 +72,7 @@ class _QueryModel(ToolboxModel):
 
 
 class QueryRecorder:
-    """Catches the last layer's queries and class scores, since these models return no queries."""
+    """Hooks the last layer's queries and class scores, since these models return no queries."""
 
     def __init__(self, model: nn.Module) -> None:
         modules: list[Any] = list(model.modules())
@@ -86,7 +91,7 @@ class QueryRecorder:
         self.norm = getattr(getattr(head, 'transformer_decoder', None), 'post_norm', None)
 
     def record(self, run: Callable, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """Calls `run`, and gives what `QueryHint.find_queries` does."""
+        """Calls `run(*inputs)`, and returns the queries and scores as `find_queries` does."""
         classified, normed = [], []
         with ExitStack() as hooks:
             for layer in self.classifiers:
@@ -104,7 +109,7 @@ class QueryRecorder:
 
 
 def blank_samples(inputs: Tensor) -> list[BaseDataElement]:
-    """The data samples of a batch without padding or labels."""
+    """Makes the OpenMMLab data samples for a batch that has no padding and no labels."""
     shape = tuple(inputs.shape[2:])
     sizes = {'img_shape': shape, 'batch_input_shape': shape}
     return [BaseDataElement(metainfo=sizes) for _ in inputs]

@@ -12,11 +12,29 @@ from hopmm.structures import Context, Features, FittedInBox, Region, Tokens
 
 
 class QueryHint(Hint):
-    """The most confident queries of a DETR-like model. Write `find_queries`.
+    """The base class of Semantic hints: the most confident queries of a DETR-like model.
+
+    Implement `find_queries`. Its top queries are cached, and only the label embedding trains.
 
     Args:
-        top_k: How many queries to keep.
-        label_embedding: Adds a learnt embedding of each query's label to it.
+        num_queries: How many queries the model has.
+        width: The width of a query, and so of the hint's tokens.
+        num_labels: How many classes the model has, not counting "no object".
+        top_k: How many of the most confident queries to keep for each frame.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import QueryHint
+        >>> from hopmm.structures import Context, Frame, View
+        >>> class RandomQueries(QueryHint):
+        ...     def find_queries(self, context):
+        ...         frames = len(context.frames)
+        ...         return torch.randn(frames, 100, 32), torch.rand(frames, 100, 5)
+        >>> hint = RandomQueries(100, width=32, num_labels=5, top_k=16, label_embedding=True)
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'frames': [Frame.blank()]})
+        >>> hint(hint.extract(context), context).values.shape
+        torch.Size([1, 16, 32])
     """
 
     def __init__(
@@ -31,17 +49,33 @@ class QueryHint(Hint):
         self.label_embedding = nn.Embedding(num_labels, width) if label_embedding else None
 
     def find_queries(self, context: Context) -> tuple[Tensor, Tensor]:
-        """Queries (frames, queries, width), and each one's probability of each label."""
+        """Runs the frozen model on the context's F frames.
+
+        Args:
+            context: The inputs that `reads` declares.
+
+        Returns:
+            The queries, `(F, num_queries, width)`.
+            Their class probabilities, `(F, num_queries, num_labels)`.
+        """
         raise NotImplementedError
 
     def name_labels(self) -> Sequence[str]:
-        """As far as they are known."""
+        """Returns the class names by class index, or none if they are unknown."""
         return ()
 
     def shapes_in(self, output: Any) -> Tensor | None:
-        """From the model's output: its queries' boxes, as centre and size, or their masks' logits.
+        """Picks the queries' boxes or masks from the model's output, for `hopmm explain`.
 
-        Models give them last, and some for each layer, as (layers, frames, queries, 4).
+        The default takes the output's last tensor. If that has an entry for each decoder layer, it
+        takes the last layer's.
+
+        Args:
+            output: What the frozen model returned.
+
+        Returns:
+            Boxes as (cx, cy, w, h), `(F, num_queries, 4)`; or mask logits,
+                `(F, num_queries, H, W)`; or None if there are neither.
         """
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         shapes = tensors[-1]
@@ -87,5 +121,5 @@ def check_box(image_size: Sequence[int]) -> Sequence[int]:
 
 
 def fitted_images(context: Context, box: Sequence[int], multiple: int) -> Tensor:
-    """Queries form no grid, so their model sees the whole frame, with its aspect kept, in `box`."""
+    """Scales whole frames to fit `box`. Queries form no grid, so they need no aligned view."""
     return context.images(rendering=FittedInBox(tuple(box), multiple))

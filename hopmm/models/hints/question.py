@@ -19,7 +19,11 @@ _CLIP_LAYOUTS = ({'text_model.': 'text_model.'}, {'': 'text_model.'})
 
 @HINTS.register_module()
 class LLMQuestion(Hint):
-    """The LLM's input embeddings of the question's tokens."""
+    """The Question hint from the LLM: its input embeddings of the question's tokens.
+
+    Args:
+        text_width: The width of the LLM's embeddings. Injected.
+    """
 
     reads = ('question_embeddings',)
 
@@ -33,7 +37,16 @@ class LLMQuestion(Hint):
 
 @HINTS.register_module()
 class CLIPQuestion(Hint):
-    """The last layer of CLIP's frozen text encoder. It reads a long question in pieces."""
+    """The Question hint from the last layer of CLIP's frozen text encoder.
+
+    A question that exceeds CLIP's context length is encoded in chunks.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+    """
 
     reads = ('questions',)
 
@@ -47,7 +60,7 @@ class CLIPQuestion(Hint):
             CLIPTextModel, config, pretrained, _CLIP_LAYOUTS, ['position_ids'], others=VLM_PARTS
         )
         self.tokenizer = read_tokenizer(pretrained) if pretrained else build_byte_tokenizer()
-        self.room = config.max_position_embeddings - 2  # beside the start and the end
+        self.room = config.max_position_embeddings - 2  # without BOS and EOS
         self.out_width = config.hidden_size
 
     def extract(self, context: Context) -> Features:

@@ -29,14 +29,17 @@ ROAD_THINGS = (
     *('car', 'truck', 'bus', 'train', 'motorcycle', 'bicycle', 'person', 'rider'),
     *('traffic light', 'traffic sign'),
 )
-_CLS, _SEP, _FULL_STOP = 101, 102, 1012  # BERT's ids, by which GroundingDINO parts the phrases
+_CLS, _SEP, _FULL_STOP = 101, 102, 1012  # BERT ids that delimit GroundingDINO's phrases
 
 
 class QuerySemantic(QueryHint):
-    """Queries of a transformers model. Write `run_teacher`.
+    """The base class of Semantic hints from a transformers model. Implement `run_teacher`.
 
     Args:
-        image_size: The (height, width) that a frame is scaled to fit.
+        teacher: The frozen model.
+        top_k: How many of the most confident queries to keep for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
     """
 
     size_multiple = 1
@@ -53,12 +56,20 @@ class QuerySemantic(QueryHint):
             config.num_queries, config.hidden_size, config.num_labels, top_k, label_embedding
         )
         self.teacher = teacher
-        # First among its modules: the fingerprint in saved answers follows the tensors' order.
+        # The teacher must come first: the fingerprint in saved answers depends on tensor order.
         self._modules = {'teacher': teacher, **self._modules}
         self.image_size = check_box(image_size)
 
     def run_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries (frames, queries, width), and their class logits."""
+        """Runs the frozen model.
+
+        Args:
+            pixels: Images normalised with ImageNet's statistics, `(F, 3, H, W)`.
+
+        Returns:
+            The queries, `(F, queries, D)`.
+            Their class logits, `(F, queries, classes)`.
+        """
         raise NotImplementedError
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -83,7 +94,17 @@ class QuerySemantic(QueryHint):
 
 @HINTS.register_module()
 class DETRSemantic(QuerySemantic):
-    """Object queries from DETR."""
+    """The Semantic hint from DETR: its most confident object queries.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        top_k: How many of the most confident queries to keep for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
+    """
 
     def __init__(
         self,
@@ -107,7 +128,18 @@ class DETRSemantic(QuerySemantic):
 
 @HINTS.register_module()
 class Mask2FormerSemantic(QuerySemantic):
-    """Mask queries from Mask2Former. Its stock 384 pixels would erase distant objects."""
+    """The Semantic hint from Mask2Former: its most confident mask queries.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        top_k: How many of the most confident queries to keep for each frame.
+        image_size: The (height, width) that a frame is scaled to fit. The default is above
+            Mask2Former's usual 384 pixels, at which distant objects would vanish.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
+    """
 
     size_multiple = 32
 
@@ -132,9 +164,19 @@ class Mask2FormerSemantic(QuerySemantic):
 
 @HINTS.register_module()
 class GroundingDINOSemantic(QuerySemantic):
-    """Object queries from GroundingDINO, which is asked for `classes`.
+    """The Semantic hint from GroundingDINO: its most confident queries for the given classes.
 
     A query's score for a class is that of the phrase's best-matching token.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        classes: The phrases to detect. By default, Cityscapes' vehicles, people, lights and signs.
+        top_k: How many of the most confident queries to keep for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        label_embedding: Whether to add a learnt embedding of each query's label to the query.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Hints that tell the LLM what is in a frame, in words. They are not in the paper."""
+"""Hints that describe a frame to the LLM in text. They are not in the paper."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,13 +19,43 @@ _ROAD_WORDS = {
 
 
 class WordHint(Hint):
-    """A text for each frame, which passes the fusion by and follows the frame's tokens.
+    """The base class of hints in words: a text that follows each frame's tokens in the prompt.
 
-    The LLM can already match words to a question, so there is no projection to learn. Set
-    `out_width` to `text_width`, and write `describe`.
+    The text bypasses the fusion. The LLM already understands words, so there is no projection to
+    learn. Set `out_width` to the injected `text_width`, implement `describe`, and register the
+    class in `HINTS`.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import WordHint
+        >>> from hopmm.structures import Context, View
+        >>> class SpeedWords(WordHint):
+        ...     reads, reads_columns = ('fields',), ('speed',)
+        ...     per_clip = True
+        ...
+        ...     def __init__(self, text_width):
+        ...         super().__init__()
+        ...         self.out_width = text_width
+        ...
+        ...     def describe(self, features, context):
+        ...         return [f' Speed {row.get("speed", "unknown")}.' for row in context.fields]
+        >>> rows = [dict(speed=30), {}]
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'fields': rows})
+        >>> SpeedWords(text_width=48).describe({}, context)
+        [' Speed 30.', ' Speed unknown.']
     """
 
     def describe(self, features: Features, context: Context) -> list[str]:
+        """Writes the text for each frame.
+
+        Args:
+            features: What `extract` returned, with one row for each frame. Empty if there is no
+                `extract`.
+            context: The inputs that `reads` declares.
+
+        Returns:
+            One text for each frame, or for each clip with `per_clip`.
+        """
         raise NotImplementedError
 
     def forward(self, features: Features, context: Context) -> Tokens:
@@ -37,11 +67,21 @@ class WordHint(Hint):
 
 @HINTS.register_module()
 class DETRWords(WordHint, DETRSemantic):
-    """What DETR finds in each half of the frame: ` car on the left, cyclist on the right.`
+    """A hint in words that lists what DETR finds in the left and right halves of a frame.
+
+    A typical text is `car on the left, cyclist on the right.`
 
     Args:
-        names: For each label to be told, the word that the questions use. None tells all as is.
-        min_confidence: What DETR is less sure of goes untold.
+        text_width: The width of the LLM's embeddings. Injected.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        top_k: How many of the most confident detections to consider for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        names: Maps each label to report to the word that your questions use. Other labels are left
+            out. None reports every label under its own name.
+        min_confidence: Detections with a lower score are left out.
     """
 
     unused_by_extract = ('text_width', 'names', 'min_confidence')

@@ -1,4 +1,4 @@
-"""What the sources of findings have in common."""
+"""The base classes of finding sources, such as detectors and segmenters."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -18,21 +18,35 @@ from hopmm.models.token_source import Extractor
 from hopmm.structures import Context, Features, Frame
 
 MAX_DETECTIONS = 300
-"""Of a frame's boxes, the most confident this many are kept."""
+"""The most boxes that are kept for a frame. The least confident are dropped."""
 
 
 class FindingSource(Extractor):
-    """Gives each frame's findings to `SceneWords`. Registered in `SOURCES`.
+    """The base class of finding sources, which tell `SceneWords` what is in each frame.
 
-    Write `find`. Put costly frozen work in `extract`, and it is cached. For a model that gives
-    boxes or a label map, `Detector` and `Segmenter` have both.
+    Implement `find`, and register the class in `SOURCES`. Put costly frozen work in `extract`,
+    whose results are cached. For a model that gives boxes or a label map, subclass `Detector` or
+    `Segmenter`, which implement both methods.
 
     Args:
-        names: For a label, the word to tell in its place, or None to leave it out.
-        labels: The only labels to keep, before `names` applies. By default all.
-        classes: The labels by class number, in place of those that the model or the file has.
-        min_score: Less confident findings are left out.
-        min_area: Smaller findings are left out. It is a share of the frame.
+        names: Maps a label to the word to use for it, or to None to leave it out.
+        labels: The only labels to keep, before `names` applies. By default, all.
+        classes: The labels by class index, which replace those of the model or the file.
+        min_score: Findings with a lower score are left out.
+        min_area: Findings that cover at most this fraction of the frame are left out.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import FindingSource
+        >>> from hopmm.structures import Context, Finding, Frame, View
+        >>> class Radar(FindingSource):
+        ...     def find(self, features, context):
+        ...         ahead = Finding('vehicle', box=(0.4, 0.5, 0.6, 0.7), distance=12.0)
+        ...         return [[ahead] for _ in context.frames]
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'frames': [Frame.blank()]})
+        >>> [[finding]] = Radar(names={'vehicle': 'car'})({}, context)
+        >>> finding.label, finding.distance
+        ('car', 12.0)
     """
 
     unused_by_extract: Collection[str] = ('names', 'labels', 'classes', 'min_score', 'min_area')
@@ -53,31 +67,49 @@ class FindingSource(Extractor):
             if words is not None and not _are_words(words):
                 raise UserError(f"{key} must be a list such as ['car', 'person'], not {words!r}")
         names = {} if names is None else names
-        told = isinstance(names, Mapping) and [word for word in names.values() if word is not None]
-        if not _are_words(told):
+        renamed = isinstance(names, Mapping) and [w for w in names.values() if w is not None]
+        if not _are_words(renamed):
             raise UserError(f"names must be a dict such as {{'person': 'walker'}}, not {names!r}")
         self.names, self.labels, self.given_classes = dict(names), labels, classes
         self.min_score, self.min_area = min_score, min_area
 
     def find(self, features: Features, context: Context) -> list[list[Finding]]:
-        """Each frame's findings, from what `extract` gave. A clip's frames come together."""
+        """Turns the cached features into findings, before they are filtered and renamed.
+
+        Args:
+            features: What `extract` returned, with one row for each frame. Empty if there is no
+                `extract`.
+            context: The inputs that `reads` declares. A clip's frames are consecutive rows.
+
+        Returns:
+            A list of findings for each frame.
+        """
         raise NotImplementedError
 
     def read_classes(self) -> Sequence[str]:
-        """The labels that it can give, by class number, if those are known."""
+        """Returns the source's own labels by class index, or none if they are unknown."""
         return ()
 
     @cached_property
     def classes(self) -> Sequence[str]:
+        """The labels by class index: the `classes` argument, or else `read_classes()`."""
         return self.given_classes or self.read_classes()
 
     def check_encoder(self, encoder: Encoder) -> None:
-        """Called once the weights are loaded. A misspelt label would silently go untold."""
+        """Checks the source once the weights are loaded.
+
+        The default rejects unknown labels in `names` and `labels`, since a misspelt one would
+        otherwise be ignored silently.
+
+        Args:
+            encoder: The model's encoder.
+        """
         if self.classes and (unknown := {*self.names, *(self.labels or ())} - {*self.classes}):
             known = some_of({*self.classes}, 100)
             raise UserError(f'it has no label {some_of(unknown)}; its labels are {known}')
 
     def name_of(self, number: int) -> str:
+        """Returns the label of a class index."""
         if not 0 <= number < len(self.classes):
             raise UserError(
                 f'{type(self).__name__} has names for {len(self.classes)} classes, and found class '
@@ -86,7 +118,7 @@ class FindingSource(Extractor):
         return self.classes[number]
 
     def forward(self, features: Features, context: Context) -> list[list[Finding]]:
-        """What `find` gives and the options keep, under the words that are to be told."""
+        """Calls `find`, and filters and renames its findings as the constructor's options say."""
         found = self.find(features, context)
         if len(found) != len(context.frames):
             raise UserError(f'{type(self).__name__}.find must give one list for each frame')
@@ -108,11 +140,38 @@ class FindingSource(Extractor):
 
 
 class Detector(FindingSource):
-    """A model that gives boxes. Write `detect` and `read_classes`."""
+    """The base class of sources that give boxes. Implement `detect` and `read_classes`.
+
+    It takes the arguments of `FindingSource`.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import Detector
+        >>> from hopmm.structures import Context, Frame, View
+        >>> class ConeDetector(Detector):
+        ...     def read_classes(self):
+        ...         return ['cone', 'barrier']
+        ...
+        ...     def detect(self, context):
+        ...         boxes = torch.tensor([[16.0, 32.0, 32.0, 64.0]])  # in a 64 x 64 frame
+        ...         return boxes, torch.tensor([0.9]), torch.tensor([0])
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'frames': [Frame.blank()]})
+        >>> detector = ConeDetector()
+        >>> [[finding]] = detector(detector.extract(context), context)
+        >>> finding.label, finding.box
+        ('cone', (0.25, 0.5, 0.5, 1.0))
+    """
 
     def detect(self, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the context's one frame: boxes (N, 4) as left, top, right and bottom in pixels,
-        scores (N), and class numbers (N).
+        """Detects the objects in one frame. It runs without autocast, and its results are cached.
+
+        Args:
+            context: The inputs of a single frame, which is `context.frames[0]`.
+
+        Returns:
+            The boxes, `(N, 4)`, as (left, top, right, bottom) in the frame's pixels.
+            Their scores, `(N,)`.
+            Their class indices, `(N,)`.
         """
         raise NotImplementedError
 
@@ -125,11 +184,36 @@ class Detector(FindingSource):
 
 
 class Segmenter(FindingSource):
-    """A model that gives each pixel a class. Write `segment` and `read_classes`."""
+    """The base class of sources that give a label map. Implement `segment` and `read_classes`.
+
+    It takes the arguments of `FindingSource`.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import Segmenter
+        >>> from hopmm.structures import Context, Frame, View
+        >>> class Halves(Segmenter):
+        ...     def read_classes(self):
+        ...         return ['sky', 'road']
+        ...
+        ...     def segment(self, context):
+        ...         return torch.tensor([[0, 0], [1, 1]])
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'frames': [Frame.blank()]})
+        >>> segmenter = Halves()
+        >>> [findings] = segmenter(segmenter.extract(context), context)
+        >>> sorted(finding.label for finding in findings)
+        ['road', 'sky']
+    """
 
     def segment(self, context: Context) -> Tensor:
-        """Of the context's one frame: (classes, height, width) probabilities, or (height, width)
-        class numbers. They cover the whole frame, at any resolution.
+        """Segments one frame. Its results are cached.
+
+        Args:
+            context: The inputs of a single frame, which is `context.frames[0]`.
+
+        Returns:
+            Class probabilities, `(classes, H, W)`, or class indices, `(H, W)`, where a negative
+                index means no class. They cover the whole frame, at any resolution.
         """
         raise NotImplementedError
 
@@ -141,7 +225,7 @@ class Segmenter(FindingSource):
 
 
 def pack_boxes(frame: Frame, boxes: Tensor, scores: Tensor, labels: Tensor) -> Features:
-    """One frame's features. Padding has a score of 0."""
+    """Packs one frame's detections into a tensor of fixed size. Padding rows have a score of 0."""
     height, width = frame.pixels.shape[:2]
     shares = (boxes.float() / boxes.new_tensor([width, height] * 2).float()).clamp(0, 1)
     rows = torch.cat([shares, scores.float()[:, None], labels.float()[:, None]], dim=1)
@@ -161,7 +245,7 @@ def unpack_boxes(features: Features, source: FindingSource) -> list[list[Finding
 
 
 def pack_map(segmentation: Tensor) -> Features:
-    """One frame's features, from what `Segmenter.segment` gives. A class below 0 is none."""
+    """Packs what `Segmenter.segment` returns for the cache. A negative class means no class."""
     if segmentation.ndim == 2:
         labels = interpolate(segmentation[None, None].float(), MASK_SIZE, mode='nearest-exact')[
             0, 0
@@ -175,7 +259,7 @@ def pack_map(segmentation: Tensor) -> Features:
 
 
 def as_probabilities(scores: Tensor, head: Any) -> Tensor:
-    """From the (classes, height, width) that a decode head of mmsegmentation predicts."""
+    """Normalises the `(classes, H, W)` scores of an mmsegmentation decode head to probabilities."""
     if hasattr(head, 'num_queries'):  # a mask classifier sums its queries' probabilities
         return scores / scores.sum(dim=0).clamp(min=1e-9)
     return scores.softmax(dim=0)
@@ -190,7 +274,7 @@ def unpack_maps(features: Features, source: FindingSource) -> list[list[Finding]
 
 
 def in_fp32(context: Context) -> torch.autocast:
-    """bf16 would round a box's corners by several pixels."""
+    """Turns autocast off, since bf16 would round a box's corners by several pixels."""
     return torch.autocast(context.device.type, enabled=False)
 
 

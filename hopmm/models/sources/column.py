@@ -11,14 +11,14 @@ from hopmm.structures import Clip, Context, Features
 
 @SOURCES.register_module()
 class ColumnFindings(FindingSource):
-    """Your own results, from a column of the table or a field of the call.
+    """Findings that you computed yourself, from a column of the table or a field of the call.
 
-    A cell holds a list of findings, or names COCO JSON, YOLO text files, label maps or their
-    folder. docs/hints.md has the formats.
+    A cell holds a list of findings, or the path of COCO JSON, YOLO text files, label maps or their
+    folder. `docs/hints.md` describes the formats.
 
     Args:
-        column: Its name. Only `findings` and `findings_NAME` may hold paths.
-        options: See `FindingSource`.
+        column: The column's name. Only `findings` and `findings_NAME` may hold paths.
+        **options: The arguments of `FindingSource`, which filter and rename the findings.
     """
 
     reads = ('frames', 'clips', 'fields')

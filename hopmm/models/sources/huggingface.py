@@ -25,14 +25,14 @@ _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'criterion.')
 
 
 def _process(processor: Any, frame: Frame) -> dict[str, np.ndarray]:
-    """The model's inputs, as a batch of one."""
+    """Preprocesses a frame into the model's inputs, as a batch of one."""
     inputs = processor(Image.fromarray(frame.pixels), return_tensors='pt')
     return {name: tensor.numpy() for name, tensor in inputs.items()}
 
 
 class _ProcessedModel(FindingSource):
     tasks: Sequence[str]
-    """Of transformers' mappings from a config to a model, those to look in."""
+    """The names of transformers' auto mappings in which the model class is looked up."""
 
     def __init__(
         self,
@@ -74,13 +74,14 @@ class _ProcessedModel(FindingSource):
 
 @SOURCES.register_module()
 class HFDetector(_ProcessedModel, Detector):
-    """Any model that `AutoModelForObjectDetection` opens: DETR, RT-DETR, YOLOS and so on.
+    """Findings from any model that `AutoModelForObjectDetection` opens: DETR, RT-DETR, YOLOS, etc.
 
     Args:
-        pretrained: A hub name or a folder.
-        architecture: For random weights: a dict of its transformers config, with `model_type`.
-        processor: Changes to its image processor's settings, such as `size`.
-        options: See `FindingSource`.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        **options: `architecture`, a dict of the transformers config with its `model_type`, for
+            random weights; `processor`, overrides for the image processor's settings, such as
+            `size`; and the arguments of `FindingSource`.
     """
 
     tasks = ('MODEL_FOR_OBJECT_DETECTION_MAPPING',)
@@ -97,9 +98,15 @@ class HFDetector(_ProcessedModel, Detector):
 
 @SOURCES.register_module()
 class HFSegmenter(_ProcessedModel, Segmenter):
-    """A semantic or universal segmenter of transformers: Mask2Former, SegFormer and so on.
+    """Findings from transformers' semantic or universal segmenters: Mask2Former, SegFormer, etc.
 
-    Its arguments are `HFDetector`'s. Its findings all have a score of 1.
+    All its findings have a score of 1.
+
+    Args:
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        **options: `architecture` and `processor`, as for `HFDetector`, and the arguments of
+            `FindingSource`.
     """
 
     tasks = ('MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING', 'MODEL_FOR_UNIVERSAL_SEGMENTATION_MAPPING')
@@ -118,11 +125,17 @@ class HFSegmenter(_ProcessedModel, Segmenter):
 
 @SOURCES.register_module()
 class GroundingDINODetector(Detector):
-    """GroundingDINO, which finds whatever `classes` names.
+    """Findings from GroundingDINO, an open-vocabulary detector.
 
     Args:
-        image_size: The (height, width) that a frame is scaled to fit.
-        options: See `FindingSource`.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        classes: The phrases to detect. By default, Cityscapes' vehicles, people, lights and signs.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        min_score: Findings with a lower score are left out.
+        **options: The other arguments of `FindingSource`.
     """
 
     unused_by_extract = ('names', 'labels', 'min_score', 'min_area')
@@ -155,7 +168,7 @@ class GroundingDINODetector(Detector):
 
 
 def _build_processor(home: str | None, changes: Mapping) -> tuple[Any, dict]:
-    """The processor, and all its settings. With its type among `changes`, no file is read."""
+    """Returns the image processor and its settings. If `changes` has its type, no file is read."""
     settings = json.loads(json.dumps(changes))
     name = settings.get('image_processor_type')
     if name is None and home is None:

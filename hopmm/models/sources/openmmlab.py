@@ -59,7 +59,8 @@ class _ToolboxSource(base.FindingSource):
         steps = self.test_set.get('pipeline', ()) if pipeline is None else pipeline
         self.dtype = 'float32' if any(step.get('to_float32') for step in steps) else 'uint8'
         self.settings_from_files: dict[str, Any] = ConfigDict(pipeline=steps).to_dict()
-        # The frame is given, there are no annotations to load, and the packing is the same for all.
+        # Skip the loading steps, as the frame is in memory and has no annotations, and replace the
+        # packing step with the toolbox's default.
         own = [s for s in steps if not any(word in str(s.get('type')) for word in ('Load', 'Pack'))]
         try:
             with DefaultScope.overwrite_default_scope(self.toolbox):
@@ -72,7 +73,7 @@ class _ToolboxSource(base.FindingSource):
         return [self._rendering]
 
     def read_classes(self) -> Sequence[str]:
-        """The checkpoint's, or else those of its config's data set."""
+        """Returns the checkpoint's class names, or else those of its config's dataset."""
         classes = self.teacher.read_classes() or self.test_set.get('metainfo', {}).get('classes')
         if not classes and 'type' in self.test_set:
             with DefaultScope.overwrite_default_scope(self.toolbox):
@@ -95,16 +96,18 @@ class _ToolboxSource(base.FindingSource):
 
 @SOURCES.register_module()
 class MMDetDetector(_ToolboxSource):
-    """A model of mmdet: its boxes, or the label map of a panoptic one.
+    """Findings from any mmdet model: its boxes, or the label map of a panoptic model.
 
     NMS and RoIAlign run on torchvision's kernels where mmcv has none.
 
     Args:
-        architecture: Its config file, such as `mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py`; or
-            the model's config, with a type such as `mmdet.RTMDet`.
-        pretrained: Its `.pth` file. None leaves it random.
-        pipeline: How a frame is resized and padded. By default the config file's test pipeline.
-        options: See `FindingSource`.
+        architecture: The model's config file, such as
+            `mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py`; or its config, with a type such as
+            `mmdet.RTMDet`.
+        pretrained: The model's `.pth` file. None gives random weights.
+        pipeline: The transforms that resize and pad a frame. By default, the config file's test
+            pipeline.
+        **options: The arguments of `FindingSource`, which filter and rename the findings.
     """
 
     toolbox = 'mmdet'
@@ -131,7 +134,16 @@ class MMDetDetector(_ToolboxSource):
 
 @SOURCES.register_module()
 class MMSegSegmenter(_ToolboxSource, base.Segmenter):
-    """A model of mmsegmentation. Its arguments are `MMDetDetector`'s, with `mmseg` for `mmdet`."""
+    """Findings from any mmsegmentation model.
+
+    Args:
+        architecture: The model's config file, as a path or as `mmseg::PATH`; or its config, with a
+            type such as `mmseg.EncoderDecoder`.
+        pretrained: The model's `.pth` file. None gives random weights.
+        pipeline: The transforms that resize and pad a frame. By default, the config file's test
+            pipeline.
+        **options: The arguments of `FindingSource`, which filter and rename the findings.
+    """
 
     toolbox = 'mmseg'
 
@@ -144,7 +156,7 @@ class MMSegSegmenter(_ToolboxSource, base.Segmenter):
 
 
 def _with_tuples(node: Any) -> Any:
-    """JSON, as in an export, has turned sizes into lists, and the transforms refuse those."""
+    """Restores the sizes that an export's JSON turned into lists, which the transforms reject."""
     if isinstance(node, Mapping):
         return {key: _with_tuples(value) for key, value in node.items()}
     if not isinstance(node, list | tuple):

@@ -1,4 +1,4 @@
-"""The hint that tells any perception's findings in words. It is not in the paper."""
+"""The hint that describes any perception model's findings in words. It is not in the paper."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,21 +20,25 @@ from hopmm.structures import Context, Features
 
 @HINTS.register_module()
 class SceneWords(WordHint):
-    """Tells what is in each frame: how many, where, how near, on what, and how a track moves.
+    """A hint in words that describes what detectors, segmenters or your own files find in a frame.
 
-    It has no weights to learn. The most important comes first: road users from the nearest on,
-    then obstacles, signals, and the scenery.
+    The text says how many objects there are, where and how near they are, what they stand on, and
+    how tracked ones move. The most important come first: road users from the nearest on, then
+    obstacles, signals and the scenery. The hint has no weights to learn.
+
+    ```python
+    scene = dict(type='SceneWords', sources=dict(detr=dict(type='HFDetector')))
+    model = dict(hints=dict(scene=scene))
+    ```
 
     Args:
-        sources: Configs of `FindingSource`s by name; None drops one. Where two find the same
-            object under the same word, the first one's finding is told.
-        max_tokens: The most that is said about one frame. A text that is cut short says so.
-        horizon: Its height in the frame, from 0 at the top to 1 at the bottom. How near a thing
-            is follows from how far below it stands, unless its source gives a distance.
-
-    Examples:
-        >>> scene = dict(type='SceneWords', sources=dict(detr=dict(type='HFDetector')))
-        >>> model = dict(hints=dict(scene=scene))
+        text_width: The width of the LLM's embeddings. Injected.
+        sources: The configs of `FindingSource`s by name. A value of None drops that source. If two
+            find the same object under the same word, the first one's finding is used.
+        max_tokens: The limit on one frame's text, in tokens. A truncated text says that it is.
+        horizon: The horizon's height in the frame, from 0 at the top to 1 at the bottom. An
+            object's nearness is estimated from how far below the horizon it stands, unless its
+            source gives a distance.
     """
 
     def __init__(
@@ -53,7 +57,7 @@ class SceneWords(WordHint):
         for name, source in named_sources(sources).items():
             try:
                 self.sources[name] = build(SOURCES, source, f'sources.{name}', FindingSource)
-            except KeyError as error:  # of a name that a module cannot have
+            except KeyError as error:  # nn.ModuleDict rejects some names
                 raise UserError(f'sources: give {name!r} another name') from error
         parts: list[Any] = list(self.sources.values())
         self.reads = {'frames', 'clips'}.union(*(each.reads for each in parts))
@@ -102,7 +106,7 @@ class SceneWords(WordHint):
 
 
 def named_sources(sources: Any) -> dict[str, Mapping]:
-    """Those that are not dropped."""
+    """Validates the `sources` argument, and returns the entries that are not None."""
     is_named = isinstance(sources, Mapping) and 'type' not in sources
     if not is_named or all(source is None for source in sources.values()):
         raise UserError("sources must name a source, as in dict(mine=dict(type='HFDetector'))")
