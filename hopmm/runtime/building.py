@@ -61,13 +61,34 @@ def build_model(
 ) -> nn.Module:
     """Builds a model, loads its pretrained weights, and readies it to run on `device`.
 
-    The runner and the inferencer both come through here.
+    Both the runner and the inferencer build their model with this function.
 
     Args:
-        for_training: In bf16, an LLM that is frozen or not for training has bf16 weights too.
-        for_checkpoint: A checkpoint is to follow, whose adapter has learnt to fit its neighbours.
-        compile: True, or arguments of `torch.compile`. See `compile_model`.
-        engine: It runs an export's LLM, of which only the embeddings are then loaded.
+        model_cfg: A config's `model`, or a model that is already built.
+        device: By default the current GPU if there is one, and otherwise the CPU.
+        precision: `bf16`, `fp32` or `auto`, which is bf16 if the device supports it natively.
+        feature_cache: The settings of the cache of frozen features, such as `max_gb`. With a
+            `folder`, the features are cached on disk.
+        for_training: Whether the model will be trained. In bf16, the weights of an LLM that will
+            not train are cast to bf16 too.
+        for_checkpoint: Whether a checkpoint will be loaded next. Its adapter is already trained,
+            so the check that the adapter suits the encoder and the LLM is skipped.
+        sharding: The FSDP2 settings with which to shard the model, if any.
+        compile: True, or a dict of arguments of `torch.compile`.
+        engine: The client of a vLLM server that runs an export's LLM. Only the LLM's input
+            embeddings are then loaded.
+
+    Returns:
+        The model, on `device`.
+
+    Examples:
+        >>> from hopmm.config.loading import load_config
+        >>> from hopmm.models.tiny import shrink
+        >>> from hopmm.runtime.building import build_model
+        >>> model_cfg = shrink(load_config('hop_smolvlm-256m_camvid').model)
+        >>> model = build_model(model_cfg, 'cpu', precision='bf16', for_training=False)
+        >>> next(model.llm.parameters()).dtype
+        torch.bfloat16
     """
     compiling = compile_options(compile)
     device = default_device() if device is None else torch.device(device)

@@ -18,21 +18,47 @@ from hopmm.structures.transfer import on_host
 
 
 class DecodingState:
-    """What `LLM.prefill` leaves for `LLM.step`. Each LLM adds what it needs, such as a KV cache."""
+    """The state that `LLM.prefill` returns and `LLM.step` updates.
+
+    Each LLM adds what it needs, such as a KV cache.
+
+    Args:
+        prompt_lengths: The number of tokens in each sample's prompt, with its frames.
+    """
 
     def __init__(self, prompt_lengths: Sequence[int]) -> None:
         self.prompt_lengths = prompt_lengths
 
 
 class LLM(nn.Module):
-    """Owns the prompt, the splicing of frames into it, positions and decoding. In `LLMS`.
+    """The base class of language models, which are registered in `LLMS`.
 
-    `visual` has one row for each frame of the samples, in order. To answer, write `prefill`,
-    `step`, `detokenize` and `is_stop_token`; or else `generate`. Choices need `forward`, or
-    else `score_choices`.
+    An LLM builds the prompt, splices the frames' tokens into it, computes position ids and
+    generates the answer. To generate, a subclass implements `prefill`, `step`, `detokenize` and
+    `is_stop_token`, or else overrides `generate`. To answer multiple-choice questions, it
+    implements `forward`, or else `score_choices`.
+
+    In the shapes, B is the number of samples, T a sequence's length, D the hidden size and V the
+    vocabulary's size.
+
+    Examples:
+        Prefill a prompt, and then run one decoding step:
+
+        >>> import torch
+        >>> from hopmm import HoPInferencer
+        >>> from hopmm.structures import Sample
+        >>> model = HoPInferencer('work_dirs/hop').model
+        >>> samples = [Sample('What does a red light mean?')]
+        >>> with torch.no_grad(), model.autocast():
+        ...     visual = model.embed_frames(samples)
+        ...     logits, state = model.llm.prefill(samples, visual, max_new_tokens=4)
+        ...     logits = model.llm.step(state, logits.argmax(-1))
+        >>> len(logits)
+        1
     """
 
     width: int
+    """The hidden size, D."""
     max_length: int | None
     """The longest sequence that the model takes, in tokens, or None if there is no limit."""
 
@@ -41,45 +67,122 @@ class LLM(nn.Module):
         alias_renamed_methods(cls, LLM, RENAMED_LLM_METHODS)
 
     def tokenize(self, text: str) -> list[int]:
-        """A user's text, in which a special token's name is just text."""
+        """Tokenizes a user's text.
+
+        Args:
+            text: Any text. A special token's name in it is tokenized as plain characters.
+
+        Returns:
+            The token ids.
+        """
         raise NotImplementedError
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """An answer's text."""
+        """Converts a generated answer to the text that the user sees.
+
+        Args:
+            ids: The answer's token ids so far.
+
+        Returns:
+            The text, without special tokens.
+        """
         raise NotImplementedError
 
     def spell_token(self, token: int) -> str:
-        """As it reads within a text, for log-probabilities."""
+        """Converts one token to text, to report its log-probability.
+
+        Args:
+            token: The token's id.
+
+        Returns:
+            The token as it reads in the middle of a text.
+        """
         return self.detokenize([token])
 
     def is_stop_token(self, token: int) -> bool:
+        """Tells whether a token ends an answer.
+
+        Args:
+            token: The id of a generated token.
+
+        Returns:
+            True if generation stops at this token.
+        """
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A prompt's ids as text, with its special tokens, and `<frame>` for each frame."""
+        """Decodes a prompt to text, for inspection. For an answer, see `detokenize`.
+
+        Args:
+            ids: Token ids, which may include `FRAME`.
+
+        Returns:
+            The text with its special tokens, and with `<frame>` for each `FRAME`.
+        """
         raise NotImplementedError
 
     spell = decode
     """The former name of `decode`. Either name can be called or overridden."""
 
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
+        """Looks up the input embeddings of some texts.
+
+        Args:
+            texts: B texts.
+
+        Returns:
+            The padded `(B, T, D)` embeddings and their mask.
+        """
         raise NotImplementedError
 
     def embed_questions(self, batch: PreparedBatch) -> Tokens:
-        """`embed_texts` of each sample's question."""
+        """Embeds each sample's question, as `embed_texts` does.
+
+        Args:
+            batch: B samples.
+
+        Returns:
+            The padded `(B, T, D)` embeddings and their mask.
+        """
         return self.embed_texts([sample.question for sample in batch])
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
+        """Builds and tokenizes a sample's prompt.
+
+        Args:
+            sample: The question, with its frames and earlier turns.
+            with_answer: Whether to tokenize the first reference too, as the answer to learn.
+
+        Returns:
+            The prompt, with one `FRAME` placeholder for each frame.
+        """
         raise NotImplementedError
 
     def add_words(self, visual: Tokens, words: Sequence[Tokens]) -> Tokens:
-        """Puts what each hint in words says behind the frames' tokens."""
+        """Appends the hints in words to each frame's tokens.
+
+        Args:
+            visual: The frames' tokens, one row for each frame.
+            words: The tokens of each hint in words, with the same rows.
+
+        Returns:
+            Each frame's tokens, followed by its words.
+        """
         return Tokens.join([visual, *words])
 
     def full_prompts(
         self, samples: Sequence[Sample], visual: Tokens, with_answer: bool
     ) -> list[Prompt]:
-        """Each sample's prompt, with a slot for each real token of its frames."""
+        """Builds each sample's prompt, and expands its frame placeholders.
+
+        Args:
+            samples: The batch.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+            with_answer: Whether to tokenize the answers too.
+
+        Returns:
+            The prompts, with one `FRAME` for each unmasked token of `visual`.
+        """
         lengths, prompts = iter(on_host(visual.mask).sum(dim=1).tolist()), []
         for index, sample in enumerate(samples):
             prompt = samples.token_ids[index].prompt if isinstance(samples, PreparedBatch) else None
@@ -89,29 +192,45 @@ class LLM(nn.Module):
         return prompts
 
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
-        """The logits that predict the answers' tokens, end to end, and those tokens."""
+        """Runs the prompts and their reference answers, with teacher forcing.
+
+        Args:
+            samples: The batch. Each sample's first reference is its answer.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+
+        Returns:
+            The `(N, V)` logits that predict the batch's N answer tokens, in the samples' order.
+            The `(N,)` ids of those tokens.
+        """
         raise NotImplementedError
 
     def prefill(
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> tuple[Tensor, DecodingState]:
-        """Reads the prompts.
+        """Runs the prompts, which is the first pass of generation.
+
+        Args:
+            samples: The batch.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+            max_new_tokens: The number of steps that the state must have room for.
 
         Returns:
-            The (B, V) logits of each answer's first token, and the state for `step`, which has
-            room for `max_new_tokens` steps.
+            The `(B, V)` logits of each answer's first token.
+            The state to pass to `step`.
         """
         raise NotImplementedError
 
     def step(self, state: Any, tokens: Tensor, keep: Sequence[int] | None = None) -> Tensor:
-        """Adds one token to each answer, and updates `state` in place.
+        """Runs one decoding step, which adds a token to each unfinished answer.
 
         Args:
-            tokens: (B,) One for each sample that goes on.
-            keep: Which rows of the last logits go on, if not all. The others leave for good.
+            state: The state from `prefill`. It is updated in place.
+            tokens: The `(B,)` chosen tokens, one for each sample that continues.
+            keep: The rows of the previous logits that continue, or None for all. The other
+                samples leave the batch for good.
 
         Returns:
-            The (B, V) logits of the tokens that follow.
+            The `(B, V)` logits of the next tokens.
         """
         raise NotImplementedError
 
@@ -123,20 +242,39 @@ class LLM(nn.Module):
         max_new_tokens: int,
         listener: Listener | None = None,
     ) -> list[Prediction]:
-        """Greedy answers, bar those of samples that have `sampling`."""
+        """Generates an answer for each sample: greedily, unless the sample has `sampling`.
+
+        Args:
+            samples: The batch.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+            max_new_tokens: The length limit of each answer, in tokens.
+            listener: Called after each token with the sample's index and its `Progress`. It
+                returns False to stop that answer.
+
+        Returns:
+            One prediction for each sample.
+        """
         logits, state = self.prefill(samples, visual, max_new_tokens)
         answers = [
             PartialAnswer(self, sample, state.prompt_lengths[row], max_new_tokens, listener, row)
             for row, sample in enumerate(samples)
         ]
-        # From the class, since a plugin may count its training steps in an attribute `step`.
+        # Look `step` up on the class, since a plugin may have a counter of the same name.
         return decode(logits, partial(type(self).step, self, state), answers)
 
     @torch.no_grad()
     def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
-        """For each sample, the log-likelihood of each of its choices with the token that ends it.
+        """Scores each choice by its likelihood as the answer.
 
-        This one calls `forward` for the samples' first choices, then for their second, and so on.
+        By default, this calls `forward` on every sample's first choice, then on the second, and
+        so on.
+
+        Args:
+            samples: Samples that have `choices`.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+
+        Returns:
+            For each sample, the log-likelihood of each choice, including its stop token.
         """
         if type(self).forward is LLM.forward:
             raise UserError(f'{type(self).__name__} takes no choices until it has `score_choices`')
@@ -148,7 +286,11 @@ class LLM(nn.Module):
         return [[each[n] for each in passes[: len(s.choices)]] for n, s in enumerate(samples)]
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
-        """Compiles `step`, with these arguments of `torch.compile`, or warns that it cannot."""
+        """Compiles `step`, or warns that this LLM's step cannot be compiled.
+
+        Args:
+            options: Arguments of `torch.compile`.
+        """
         message = (
             f'compile: this {type(self).__name__} has no fixed-shape step, and decodes eagerly'
         )
@@ -156,15 +298,33 @@ class LLM(nn.Module):
 
     @property
     def prompt_encoder(self) -> TextEncoder | None:
-        """For loader workers: what does `encode` and `tokenize` without the model, if anything."""
+        """An object that does `encode` and `tokenize` without the weights, or None.
+
+        Dataloader workers use it to tokenize batches in advance.
+        """
         return None
 
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
-        """The arguments of the language model's first pass over the prompts."""
+        """Builds the language model's inputs for the prompts, without running it.
+
+        Args:
+            samples: The batch.
+            visual: The frames' tokens, one row for each frame of the samples, in order.
+
+        Returns:
+            The keyword arguments of the prefill pass, such as `inputs_embeds` and `attention_mask`.
+        """
         raise NotImplementedError
 
     def export(self, folder: Path) -> dict[str, Any]:
-        """Writes the folder, and returns the settings that build this LLM beside `pretrained`."""
+        """Saves the LLM for `hopmm export`.
+
+        Args:
+            folder: The folder to write.
+
+        Returns:
+            The config keys, other than `pretrained`, that rebuild this LLM from the folder.
+        """
         raise UserError(f'{type(self).__name__} cannot be exported until it has an `export` method')
 
     @property
@@ -174,10 +334,19 @@ class LLM(nn.Module):
         return next(lists, nn.ModuleList())
 
     def prepare(self) -> None:
-        """Called once the weights are loaded, for changes that need them; perhaps again later."""
+        """Makes the changes that need loaded weights, such as quantizing or adding a LoRA.
+
+        It is called after loading, and may be called again later.
+        """
 
     def cast_weights(self, dtype: torch.dtype) -> None:
-        """Before the weights are loaded. Buffers, such as RoPE's frequencies, stay in fp32."""
+        """Casts the parameters. Buffers, such as RoPE's frequencies, stay in fp32.
+
+        It is called before the pretrained weights are loaded.
+
+        Args:
+            dtype: The parameters' new dtype.
+        """
         for weight in self.parameters():
             weight.data = weight.data.to(dtype)
 
@@ -185,6 +354,16 @@ class LLM(nn.Module):
     """The former name of `cast_weights`. Either name can be called or overridden."""
 
     def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:
+        """Refuses a sample whose sequence would be longer than `max_length`.
+
+        Args:
+            sample: The sample, which the error names.
+            prompt: Its prompt, with the frame placeholders expanded.
+            new_tokens: The number of tokens that may be generated after the prompt.
+
+        Raises:
+            UserError: If the sequence is too long.
+        """
         length = len(prompt.ids) + len(prompt.answer) + new_tokens
         if self.max_length is not None and length > self.max_length:
             answer = f' and max_new_tokens={new_tokens}' if new_tokens else ''

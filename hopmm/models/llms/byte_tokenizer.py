@@ -9,7 +9,7 @@ from hopmm.models.llms.templates import TEMPLATES
 
 
 def build_byte_tokenizer() -> Any:
-    """One token a byte, plus the templates' special tokens: for an LLM that comes from no file."""
+    """Builds a tokenizer that needs no files: a token per byte, plus the templates' own."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

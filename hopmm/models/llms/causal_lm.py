@@ -41,20 +41,40 @@ _IGNORED = (
 
 @LLMS.register_module()
 class HFCausalLM(TransformersLM):
-    """A causal LM of transformers, on its own or inside a SmolVLM or a LLaVA in any layout.
+    """A causal language model of transformers.
+
+    It loads a standalone LLM, or the LLM inside a SmolVLM or LLaVA checkpoint of any layout.
 
     Args:
-        tokenizer: By default that of `pretrained`; with neither, one token a byte.
-        template: A name from `TEMPLATES`, or a `Template`'s fields. See `choose_template`.
-        freeze: Keeps the whole LLM as it is.
-        freeze_embeddings: Keeps the input embeddings and the output layer as they are.
-        max_length: The longest sequence, by default the model's number of positions.
+        pretrained: A Hugging Face Hub name, a folder or a weights file. None gives random weights.
+        architecture: The model's config, as a dict or as the name of a model that has it. By
+            default it is read from `pretrained`.
+        tokenizer: The tokenizer's name or folder. By default it is that of `pretrained`. With
+            neither, each byte is a token.
+        template: A name from `TEMPLATES`, or a dict of a `Template`'s fields. The default is the
+            model family's template, else the tokenizer's chat template, else `plain`.
+        freeze: Whether to freeze the whole LLM.
+        freeze_embeddings: Whether to freeze the input embeddings and the output layer.
+        max_length: The longest sequence, in tokens. The default is the model's
+            `max_position_embeddings`.
         lora: Arguments of peft's `LoraConfig`. The LLM's own weights are then frozen.
-        quantize: `nf4` holds the layers' frozen weights in 4 bits; with `lora`, that is QLoRA.
-            `int4` opens what `hopmm quantize` has written.
-        recompute: Activation checkpointing: each layer runs again in the backward pass.
-        attention: One of transformers' kernels: `sdpa`, `flash_attention_2` or `eager`.
-        frame_label: Set from `model.frame_label`.
+        quantize: `nf4` stores the layers' frozen weights in 4 bits, which with `lora` is QLoRA.
+            `int4` loads the output of `hopmm quantize`.
+        recompute: Whether to use activation checkpointing, which runs each layer again in the
+            backward pass to save memory.
+        attention: transformers' attention implementation: `sdpa`, `flash_attention_2` or `eager`.
+        frame_label: The template of the text before each frame. Injected from `model.frame_label`.
+
+    Examples:
+        >>> from hopmm.models.llms import HFCausalLM
+        >>> from hopmm.structures import Sample
+        >>> sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2)
+        >>> architecture = dict(model_type='llama', num_hidden_layers=1, vocab_size=320, **sizes)
+        >>> llm = HFCausalLM(pretrained=None, architecture=architecture)
+        >>> prompt = llm.encode(Sample('Go?', references=['No.']), with_answer=True)
+        >>> print(llm.decode(prompt.ids + prompt.answer))
+        <s>Question: Go?
+        Answer: No.</s>
     """
 
     prompts: PromptEncoder
@@ -95,7 +115,7 @@ class HFCausalLM(TransformersLM):
             lm.model.get_output_embeddings().requires_grad_(False)
         self._set_up(lm, max_length, lora, quantize, recompute)
 
-        home = pretrained  # of the tokenizer and the template
+        home = pretrained  # where the tokenizer and the template come from
         if pretrained is None or is_weights_file(pretrained):
             home = architecture if isinstance(architecture, str) else None
             if pretrained and not (tokenizer or home):
@@ -111,7 +131,16 @@ class HFCausalLM(TransformersLM):
     def choose_model(
         self, pretrained: str | None, architecture: Mapping | str | None
     ) -> tuple[Any, Any]:
-        """transformers' class for the LM, and its config."""
+        """Chooses the model class and its config. Override it to use another class.
+
+        Args:
+            pretrained: As given to the constructor.
+            architecture: As given to the constructor.
+
+        Returns:
+            The language model's class.
+            Its transformers config.
+        """
         settings = read_architecture(pretrained, architecture, 'text_config')
         kind = settings.pop('model_type', None)
         if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:

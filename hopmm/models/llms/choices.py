@@ -1,4 +1,4 @@
-"""A question's choices, scored by their likelihood as its answer. Nothing is decoded."""
+"""Scores a question's choices by their likelihood as its answer, without generating."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,10 +17,10 @@ from hopmm.structures.transfer import to_device
 
 
 class PrefixTree:
-    """Token sequences as one, in which those that start alike share those tokens."""
+    """A trie of token sequences, in which sequences with a common prefix share its nodes."""
 
     def __init__(self, sequences: Iterable[Sequence[int]]) -> None:
-        nodes: dict[tuple[int, int], int] = {}  # by the parent's node and the token
+        nodes: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
         self.paths: list[list[int]] = []
         """Each sequence's nodes."""
         for sequence in sequences:
@@ -32,7 +32,10 @@ class PrefixTree:
         self._parents = [parent for parent, _ in nodes]
 
     def ancestry(self, size: int) -> Tensor:
-        """(size, size) booleans: each node attends to itself and its ancestors. Padding follows."""
+        """Returns a `(size, size)` mask in which each node sees itself and its ancestors.
+
+        Rows after the last node are padding.
+        """
         is_seen = torch.eye(size, dtype=torch.bool)
         for node, parent in enumerate(self._parents):
             if parent >= 0:
@@ -45,14 +48,14 @@ def answered_with(sample: Sample, choice: str) -> Sample:
 
 
 def log_likelihoods(logits: Tensor, answers: Sequence[Sequence[int]]) -> list[float]:
-    """Each answer's, from the (N, V) logits of all their N tokens."""
+    """Returns each answer's log-likelihood, from the `(N, V)` logits of all N answer tokens."""
     targets = to_device([token for answer in answers for token in answer], logits.device)
     losses = cross_entropy(logits.float(), targets, reduction='none').cpu()
     return [-float(each.sum()) for each in losses.split(list(map(len, answers)))]
 
 
 def choose(sample: Sample, scores: Sequence[float]) -> Prediction:
-    """From each choice's log-likelihood. Unless it samples, the first likeliest wins."""
+    """Picks a choice by log-likelihood: the first likeliest, unless the sample has `sampling`."""
     logits = torch.tensor(scores, dtype=torch.float64)
     pick = TokenSampler(sample.sampling, logits.device) if sample.sampling else torch.argmax
     best, shares = int(pick(logits)), logits.softmax(0).tolist()
@@ -61,7 +64,7 @@ def choose(sample: Sample, scores: Sequence[float]) -> Prediction:
 
 
 def progress_of(llm: Any, sample: Sample, chosen: Prediction, prompt_tokens: int) -> Progress:
-    """What a listener hears of a choice: all of it at once."""
+    """Builds the single, final `Progress` that a listener gets for a chosen answer."""
     latest = None
     if sample.top_logprobs is not None and chosen.probabilities:
         logs = {text: log(max(p, float_info.min)) for text, p in chosen.probabilities.items()}

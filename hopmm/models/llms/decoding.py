@@ -1,6 +1,6 @@
-"""Decoding by generators, for plugins that were written against them. See `LLM.prefill` instead.
+"""Generator-based decoding, kept for older plugins. New code should use `LLM.prefill`.
 
-A decoder yields each sample's logits, and is sent each one's token.
+A decoder yields each sample's logits, and is sent each sample's next token.
 """
 
 from collections.abc import Generator, Sequence
@@ -15,7 +15,7 @@ from hopmm.models.llms.packing import Pack
 from hopmm.structures import Listener, Prediction, Sample, Tokens
 
 Decoder = Generator[Tensor, Tensor, None]
-_ROOM = 4096  # steps, where the LLM states no limit
+_MAX_STEPS = 4096  # for an LLM that has no max_length
 
 
 def decode_greedily(
@@ -43,12 +43,12 @@ def decode_greedily(
 
 def row_decoder(llm: HFCausalLM, prompts: Sequence[list[int]], visual: Tokens) -> Decoder:
     prefilled = llm.lm_passes.prefill_rows(prompts, visual)
-    yield from _decoder(llm, prefilled.logits, OwnRows(prefilled, llm.max_length or _ROOM))
+    yield from _decoder(llm, prefilled.logits, OwnRows(prefilled, llm.max_length or _MAX_STEPS))
 
 
 def pack_decoder(llm: HFCausalLM, packs: Sequence[Pack], visual: Tokens) -> Decoder:
     prefilled = llm.lm_passes.prefill_packs(packs, visual)
-    yield from _decoder(llm, prefilled.logits, SharedRows(prefilled, llm.max_length or _ROOM))
+    yield from _decoder(llm, prefilled.logits, SharedRows(prefilled, llm.max_length or _MAX_STEPS))
 
 
 def _decoder(llm: HFCausalLM, logits: Tensor, state: CacheState) -> Decoder:

@@ -1,4 +1,4 @@
-"""The decoding loop, by an LLM's `step` alone."""
+"""The generation loop, which runs the model only through the LLM's `step`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,14 +11,13 @@ from hopmm.structures import Listener, Prediction, Progress, Sample, TokenLogPro
 from hopmm.structures.transfer import select_rows
 
 Step = Callable[[Tensor, list[int] | None], Tensor]
-"""`LLM.step`, with its state given."""
+"""`LLM.step`, with its state already bound."""
 
 
 class PartialAnswer:
     """One sample's answer, which grows by a token at a time.
 
-    Args:
-        index: The sample's, as the listener is told it.
+    `index` is the sample's index in the batch, which is passed to the listener.
     """
 
     def __init__(
@@ -38,7 +37,10 @@ class PartialAnswer:
         self._finish_reason: str | None = None
 
     def add(self, token: int, log_prob: float, top: Iterable[tuple[int, float]] = ()) -> bool:
-        """Returns whether the answer goes on. `top` has the sample's `top_logprobs`."""
+        """Appends a token, tells the listener, and returns whether the answer continues.
+
+        `top` has the id and log-probability of the likeliest tokens, for `Sample.top_logprobs`.
+        """
         count, has_ended = len(self._ids) + 1, self.llm.is_stop_token(token)
         self._ids += [] if has_ended else [token]
         self._log_prob += log_prob
@@ -46,9 +48,9 @@ class PartialAnswer:
             self._finish_reason = 'stop' if has_ended else 'length'
         if self._listener is None:
             return self._finish_reason is None
-        latest, spell = None, self.llm.spell_token
+        latest, text_of = None, self.llm.spell_token
         if self.sample.top_logprobs is not None and not has_ended:
-            latest = TokenLogProb(spell(token), log_prob, [(spell(t), p) for t, p in top])
+            latest = TokenLogProb(text_of(token), log_prob, [(text_of(t), p) for t, p in top])
         text = self.llm.detokenize(self._ids)
         progress = Progress(text, self.prompt_tokens, count, has_ended, latest)
         return self._listener(self._index, progress) and self._finish_reason is None
@@ -59,7 +61,7 @@ class PartialAnswer:
 
 
 def decode(logits: Tensor, step: Step, answers: Sequence[PartialAnswer]) -> list[Prediction]:
-    """Goes on from a prefill's (B, V) logits. An answer that has ended leaves the batch."""
+    """Generates from a prefill's `(B, V)` logits. A finished answer leaves the batch."""
     samplers = {
         answer: TokenSampler(answer.sample.sampling, logits.device)
         for answer in answers
@@ -72,25 +74,28 @@ def decode(logits: Tensor, step: Step, answers: Sequence[PartialAnswer]) -> list
         for row, answer in enumerate(present):
             if answer in samplers:
                 tokens[row] = samplers[answer](logits[row])
-        going_on = _add_tokens(present, tokens, logits)
-        if not going_on:
+        unfinished = _add_tokens(present, tokens, logits)
+        if not unfinished:
             return [answer.prediction for answer in answers]
-        keep = None if len(going_on) == len(present) else going_on
-        present = [present[row] for row in going_on]
+        keep = None if len(unfinished) == len(present) else unfinished
+        present = [present[row] for row in unfinished]
         logits = step(tokens if keep is None else select_rows(tokens, keep), keep)
 
 
 def _add_tokens(answers: Sequence[PartialAnswer], tokens: Tensor, logits: Tensor) -> list[int]:
-    """Returns the rows that go on. Log-probabilities are taken before any temperature."""
+    """Appends the tokens, and returns the rows that continue.
+
+    Log-probabilities are taken before any temperature is applied.
+    """
     ids = tokens[:, None]
-    if most := max(answer.sample.top_logprobs or 0 for answer in answers):
-        ids = torch.cat([ids, logits.topk(most).indices], dim=1)  # (B, 1 + most)
+    if top_k := max(answer.sample.top_logprobs or 0 for answer in answers):
+        ids = torch.cat([ids, logits.topk(top_k).indices], dim=1)  # (B, 1 + top_k)
     log_probs = logits.gather(1, ids) - logits.logsumexp(-1, keepdim=True)
-    # The step's one read of the device. An id is exact in fp32.
+    # Ids are exact in fp32, so one device-to-host copy per step carries both.
     rows = torch.stack([ids.float(), log_probs], dim=-1).tolist()
-    going_on = []
+    unfinished = []
     for row, answer in enumerate(answers):
         chosen, *top = ((int(token), log_prob) for token, log_prob in rows[row])
         if answer.add(*chosen, top[: answer.sample.top_logprobs or 0]):
-            going_on.append(row)
-    return going_on
+            unfinished.append(row)
+    return unfinished

@@ -1,7 +1,7 @@
-"""Where each sample stands in a KV cache, from one decoding step to the next.
+"""Tracks each sample's row, mask and position ids in the KV cache during decoding.
 
-B counts the samples that are still being answered, R the cache's rows, and S the samples that
-share a row. A mask is made once, for the longest answer, and each step takes a slice of it.
+B is the number of unfinished samples, R the number of rows in the cache, and S the number of
+samples that share a row. The mask is built once for the longest answer, and each step slices it.
 """
 
 from collections.abc import Sequence
@@ -18,23 +18,25 @@ from hopmm.structures.transfer import to_device
 
 
 class Prefilled(NamedTuple):
+    """The result of a prefill pass."""
+
     logits: Tensor
-    """(B, V)"""
+    """`(B, V)`: the logits of each answer's first token."""
     cache: Any
-    """transformers' own, of whatever class the model has."""
+    """The KV cache, of whichever transformers class the model uses."""
     prompt_lengths: list[int]
     positions: Tensor
-    """(..., B) The position ids of each sample's last token."""
+    """`(..., B)`: the position ids of each sample's last token."""
     owners: Tensor
-    """(R, T) on the host: each cached token's sample, or `SHARED` or `PADDING`."""
+    """`(R, T)` on the host: the index of each cached token's sample, or `SHARED` or `PADDING`."""
     members: list[list[int]]
-    """Each row's samples."""
+    """The indices of the samples in each row."""
     dtype: torch.dtype
-    """The model's."""
+    """The model's dtype."""
 
 
 class CacheState(DecodingState):
-    """`room` is how many steps may follow."""
+    """A decoding state with a KV cache. `room` is the number of steps that may still follow."""
 
     def __init__(self, prefilled: Prefilled, room: int) -> None:
         super().__init__(prefilled.prompt_lengths)
@@ -42,18 +44,21 @@ class CacheState(DecodingState):
         self.length, self.device = prefilled.owners.shape[1], prefilled.positions.device
 
     def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        """From (B,) tokens to a step's ids (R, S), attention mask and position ids (..., R, S)."""
+        """Lays out the `(B,)` new tokens as the inputs of one step.
+
+        Returns the `(R, S)` ids, the attention mask and the `(..., R, S)` position ids.
+        """
         if not self.room:
             raise ValueError('the state has no room left; give `prefill` a larger max_new_tokens')
         self.room, self.positions = self.room - 1, self.positions + 1
         return self._lay_out(tokens)
 
     def by_sample(self, logits: Tensor) -> Tensor:
-        """From (R, S, V) to (B, V)."""
+        """Gathers each sample's logits, from `(R, S, V)` to `(B, V)`."""
         raise NotImplementedError
 
     def keep(self, samples: Sequence[int]) -> None:
-        """Lets the others go. `samples` counts among the present ones."""
+        """Drops all but `samples`, which are indices into the current batch."""
         self.positions = self.positions[..., to_device(samples, self.device)]
 
     def _lay_out(self, tokens: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -61,9 +66,10 @@ class CacheState(DecodingState):
 
 
 class OwnRows(CacheState):
-    """For any model: each sample has a row, and a padding mask only if a row is padded.
+    """One cache row for each sample, which works with any model.
 
-    In a cache that cannot drop rows, those of finished samples idle.
+    There is an attention mask only if a row is padded. If the cache cannot drop rows, those of
+    finished samples stay, and their outputs are ignored.
     """
 
     def __init__(self, prefilled: Prefilled, room: int) -> None:
@@ -95,7 +101,10 @@ class OwnRows(CacheState):
 
 
 class SharedRows(CacheState):
-    """For models that take a block mask: in each step, a row's samples each add a token to it."""
+    """One cache row for each clip, for models that take a block attention mask.
+
+    In each step, every sample of a clip appends one token to the clip's row.
+    """
 
     def __init__(self, prefilled: Prefilled, room: int) -> None:
         super().__init__(prefilled, room)
@@ -125,7 +134,7 @@ class SharedRows(CacheState):
         self._plan(self.owners[rows, : self.length], [members[row] for row in rows])
 
     def _plan(self, owners: Tensor, members: list[list[int]]) -> None:
-        """Makes the mask of all the steps to come, each of which appends the same columns."""
+        """Builds the mask for all remaining steps, each of which appends the same columns."""
         step = pad_rows(members)  # (R, S)
         self.members, self.owners = members, torch.cat([owners, step.repeat(1, self.room)], dim=1)
         keys, queries = (to_device(each, self.device) for each in (self.owners, step))
@@ -134,7 +143,7 @@ class SharedRows(CacheState):
         self._index_slots()
 
     def _index_slots(self) -> None:
-        """Which sample feeds each of a step's slots, and which slot is each sample's."""
+        """Maps each of a step's `(R, S)` slots to its sample, and each sample to its slot."""
         step, index_of = pad_rows(self.members), {s: n for n, s in enumerate(self.samples)}
         sources = [[index_of.get(sample, 0) for sample in row] for row in step.tolist()]
         self.sources = to_device(sources, self.device)
@@ -142,7 +151,7 @@ class SharedRows(CacheState):
 
 
 class FixedRows(SharedRows):
-    """`SharedRows` on a static cache. No shape ever changes, so a finished sample's slot idles."""
+    """`SharedRows` on a static cache. Shapes are fixed, so a finished sample's slot is unused."""
 
     def __init__(self, prefilled: Prefilled, room: int, capacity: int) -> None:
         super().__init__(prefilled, room)

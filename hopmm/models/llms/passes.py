@@ -1,6 +1,6 @@
-"""The passes of a transformers LM over prompts and frames: to learn, prefill, score and decode.
+"""The forward passes of a transformers LM: training, prefill, scoring choices and decoding.
 
-Ids, masks and indices are worked out on the host, so nothing here waits for the device.
+Ids, masks and indices are computed on the host, so nothing here synchronises with the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,33 +24,35 @@ Answers = Sequence[Sequence[list[int]]]
 
 
 class Spliced(NamedTuple):
-    """A batch of prompts with their frames in."""
+    """A batch of prompts with the frames' tokens spliced in."""
 
     inputs: dict[str, Any]
-    """The LM's arguments, bar the other two."""
+    """The LM's keyword arguments, except the attention mask and the position ids."""
     mask: Tensor
-    """(B, T), True for real tokens."""
+    """`(B, T)`, True for real tokens."""
     positions: Tensor
-    """(..., B, T) position ids."""
+    """`(..., B, T)` position ids."""
 
 
 @dataclass(frozen=True)
 class Passes:
+    """Lays out prompts and frames as an LM's inputs, and runs the LM on them."""
+
     lm: Any
-    """The `Backbone` that holds it."""
+    """The `Backbone` that holds the language model."""
     compute_position_ids: Callable[[Tensor, Tensor, Tokens], tuple[Tensor, dict]]
     """See `TransformersLM.compute_position_ids`."""
     cache_name: str
     takes_positions: bool
     needs_no_mask: bool
-    """Whether it can go without a mask. transformers then takes any repeated position id for the
-    start of another sequence."""
+    """Whether the attention mask may be left out. Without a mask, transformers takes any repeated
+    position id for the start of another sequence."""
     filler: int = 0
-    """A token that stands where the ids have no token of their own."""
+    """The token id that replaces `PADDING` and `FRAME` before the embedding lookup."""
 
     def learn_rows(self, prompts: Sequence[Prompt], visual: Tokens) -> Tensor:
-        """(N, V): the logits of the N answer tokens, with a row for each sample."""
-        # No token attends to padding on its right, so it needs no mask, and flash kernels can run.
+        """Returns the `(N, V)` logits of the N answer tokens, with one sequence per sample."""
+        # Under causal attention, right padding needs no mask, so flash kernels can run.
         ids = pad_rows([prompt.ids + prompt.answer[:-1] for prompt in prompts], 'right')
         inputs, ones, positions = self.splice(ids.masked_fill(ids == PADDING, self.filler), visual)
         wanted = [
@@ -64,9 +66,9 @@ class Passes:
     def learn_packs(
         self, packs: Sequence[Pack], prompts: Sequence[Prompt], visual: Tokens
     ) -> Tensor:
-        """The same, with a row for each clip."""
+        """Returns the same logits as `learn_rows`, with one packed sequence per clip."""
         packs = [
-            replace(pack, rests={i: r + prompts[i].answer[:-1] for i, r in pack.rests.items()})
+            replace(pack, rests={i: s + prompts[i].answer[:-1] for i, s in pack.rests.items()})
             for pack in packs
         ]
         frames = visual.take([row for pack in packs for row in pack.frames])
@@ -74,8 +76,8 @@ class Passes:
         owners = self._to_device(pad_rows([[SHARED] * len(p.start) + p.owners for p in packs]))
         mask = block_mask(owners, owners.shape[1], self.dtype)
         # Each suffix's position ids restart at the end of the shared prefix.
-        back = [[0] * len(p.start) + [n - s for n, s in enumerate(p.steps, 1)] for p in packs]
-        positions = positions - self._to_device(pad_rows(back).clamp(min=0))
+        shift = [[0] * len(p.start) + [n - s for n, s in enumerate(p.steps, 1)] for p in packs]
+        positions = positions - self._to_device(pad_rows(shift).clamp(min=0))
         wanted = [
             (row, column)
             for sample, row, end in _ends_by_sample(packs, owners.shape[1])
@@ -84,7 +86,7 @@ class Passes:
         return self._run(inputs, mask, positions, wanted, use_cache=False)[0]
 
     def prefill_rows(self, prompts: Sequence[list[int]], visual: Tokens) -> Prefilled:
-        """Each sample has a row of its own."""
+        """Prefills with one row of the KV cache for each sample."""
         inputs, mask, positions = self.splice(pad_rows(prompts), visual)
         lasts, is_real = [(row, mask.shape[1] - 1) for row in range(len(prompts))], on_host(mask)
         needed = None if self.needs_no_mask and is_real.all() else mask
@@ -100,7 +102,7 @@ class Passes:
         )
 
     def prefill_packs(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
-        """Each clip has a row, so its keys and values are computed, stored and read once."""
+        """Prefills with one row per clip, so its prefix is computed, stored and read once."""
         prefixes = self._prefill_prefixes(packs, visual)
         suffixes = pad_rows([pack.ids for pack in packs])  # (R, T)
         steps = self._to_device(pad_rows([pack.steps for pack in packs]).clamp(min=0))
@@ -123,7 +125,7 @@ class Passes:
         )
 
     def prefill_copies(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
-        """For an LM that takes no block mask: each question continues a copy of its clip's cache.
+        """Prefills each suffix on a copy of its prefix's KV cache, for LMs without block masks.
 
         The questions run one by one, since padding after a prefix would enter a recurrent state or
         a sliding window. Their caches are then joined, as if the rows had been padded on the left.
@@ -147,9 +149,10 @@ class Passes:
         )
 
     def score_trees(self, packs: Sequence[Pack], answers: Answers, visual: Tokens) -> Tensor:
-        """(N, V): the logits of all the answers' N tokens, in one pass behind the prefixes.
+        """Returns the `(N, V)` logits of all N tokens of the choices.
 
-        A clip's questions and their answers form a tree, so a question runs once too.
+        After the prefixes, one pass runs everything. A clip's questions and their choices form a
+        tree, so each question also runs only once.
         """
         prefixes, trees = self._prefill_prefixes(packs, visual), []
         wanted: list[list[tuple[int, int]]] = [[] for _ in answers]
@@ -164,10 +167,10 @@ class Passes:
         mask = as_bias(self._to_device(torch.cat([sees_prefix, ancestry], dim=2)), self.dtype)
         positions = prefixes.positions[..., None] + self._to_device(ancestry.sum(dim=2))
         inputs = self._continuing(prefixes.cache, self._to_device(self._filled(ids)))
-        return self._run(inputs, mask, positions, [place for own in wanted for place in own])[0]
+        return self._run(inputs, mask, positions, [pair for own in wanted for pair in own])[0]
 
     def score_copies(self, packs: Sequence[Pack], answers: Answers, visual: Tokens) -> Tensor:
-        """The same for an LM that takes no block mask. See `prefill_copies`."""
+        """Does `score_trees`' job for an LM that takes no block mask. See `prefill_copies`."""
         logits: list[list[Tensor]] = [[] for _ in answers]
         for pack in packs:
             prefix = self._prefill_prefixes([pack], visual)
@@ -179,12 +182,12 @@ class Passes:
         return torch.cat([each for own in logits for each in own])
 
     def decode(self, cache: Any, ids: Tensor, mask: Tensor | None, positions: Tensor) -> Any:
-        """From (R, S) ids on the device to (R, S, V) logits, and the cache that now has them."""
+        """Runs a step on `(R, S)` ids on the device. Returns `(R, S, V)` logits and the cache."""
         output = self._call(self._continuing(cache, ids), mask, positions)
         return output.logits, output[self.cache_name]
 
     def splice(self, ids: Tensor, visual: Tokens) -> Spliced:
-        """From (B, T) ids on the host, in which `FRAME` marks the slots of `visual`'s tokens."""
+        """Embeds `(B, T)` ids on the host, and puts `visual`'s tokens where `FRAME` stands."""
         text, is_frame, device = self.embed(ids), ids == FRAME, self.lm.model.device
         frames = select_masked(visual.values, on_host(visual.mask)).to(text.dtype)
         slots, mask = (
@@ -195,11 +198,11 @@ class Passes:
         return Spliced({'inputs_embeds': text.index_put(slots, frames), **extras}, mask, positions)
 
     def text_inputs(self, ids: Tensor) -> dict[str, Any]:
-        """The LM's arguments for ids on the device, among which there is no frame."""
+        """Returns the LM's arguments for ids that are on the device and include no `FRAME`."""
         return {'inputs_embeds': self.lm.model.get_input_embeddings()(ids)}
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Ids on the host. `PADDING` and `FRAME` get the filler's embedding."""
+        """Embeds ids that are on the host. `PADDING` and `FRAME` get the filler's embedding."""
         return self.lm.model.get_input_embeddings()(self._to_device(self._filled(ids)))
 
     @property
@@ -207,14 +210,14 @@ class Passes:
         return self.lm.model.get_input_embeddings().weight.dtype
 
     def _prefill_prefixes(self, packs: Sequence[Pack], visual: Tokens) -> Prefilled:
-        """They run on their own, since only a plain causal mask gets the fastest kernels."""
+        """Prefills the prefixes alone, since only a plain causal mask gets the fastest kernels."""
         frames = visual.take([row for pack in packs for row in pack.frames])
         return self.prefill_rows([pack.start for pack in packs], frames)
 
     def _continue_a_copy(
         self, prefix: Prefilled, ids: list[int], kept_logits: int
     ) -> tuple[Tensor, Any]:
-        """The logits of the last few ids, and the copy of the cache that has them all."""
+        """Runs `ids` on a copy of the prefix's cache. Returns the last logits and that copy."""
         positions = prefix.positions[..., None] + self._to_device(range(1, len(ids) + 1))
         inputs = self._continuing(deepcopy(prefix.cache), self._to_device([ids]))
         wanted = [(0, column) for column in range(len(ids) - kept_logits, len(ids))]
@@ -234,9 +237,9 @@ class Passes:
         wanted: Sequence[tuple[int, int]],
         **options: Any,
     ) -> tuple[Tensor, Any]:
-        """(N, V) logits for the N (row, column) pairs in `wanted` only, and any KV cache."""
+        """Returns `(N, V)` logits for the N (row, column) pairs in `wanted`, and any KV cache."""
         index = self._to_device(wanted).unbind(1)
-        # A hook, not a call of the head: some models scale or cap their logits after it.
+        # Use a hook, since calling the head directly would skip some models' logit scaling or cap.
         head = self.lm.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0][index][None]):
             output = self._call(inputs | options, mask, positions)
@@ -244,15 +247,15 @@ class Passes:
 
     def _call(self, inputs: dict[str, Any], mask: Tensor | None, positions: Tensor) -> Any:
         mask = mask.long() if mask is not None and mask.ndim == 2 else mask
-        placed = {'position_ids': positions} if self.takes_positions else {}
-        return self.lm(**inputs, attention_mask=mask, **placed)
+        position_ids = {'position_ids': positions} if self.takes_positions else {}
+        return self.lm(**inputs, attention_mask=mask, **position_ids)
 
     def _to_device(self, data: Tensor | Sequence) -> Tensor:
         return to_device(data, self.lm.model.device)
 
 
 def _ends_by_sample(packs: Sequence[Pack], length: int) -> list[tuple[int, int, int]]:
-    """(sample, row, the end of its suffix) in the samples' order, for left-padded rows."""
+    """Returns each sample's (index, row, end column of its suffix) in left-padded rows."""
     ends = []
     for row, pack in enumerate(packs):
         end = length - len(pack.ids)

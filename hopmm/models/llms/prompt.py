@@ -1,4 +1,4 @@
-"""From a sample to token ids, with users' text kept as text."""
+"""Converts a sample to token ids. Users' text is never parsed as special tokens."""
 
 import re
 from collections.abc import Collection
@@ -11,20 +11,21 @@ from hopmm.structures import Sample
 from hopmm.structures.prompt import FRAME, Prompt
 
 Pieces = list[str | int | None]
-"""Text, a finished id, or None to cut the text at that point."""
+"""The parts of a prompt: text, a token id, or None to force a token boundary."""
 
 
 class TextEncoder:
     """Tokenizes a prompt so that users' text in it never becomes a control token.
 
     Args:
-        controls: The tokens that count as such, beside the tokenizer's special ones.
+        tokenizer: A transformers tokenizer.
+        controls: The names of control tokens, in addition to the tokenizer's special tokens.
     """
 
     stop_id: int
-    """It ends an answer in training."""
+    """The token that ends an answer in training."""
     stop_ids: set[int]
-    """Any of them ends a generated one."""
+    """The tokens that end a generated answer."""
 
     def __init__(self, tokenizer: Any, controls: Collection[str]) -> None:
         self.tokenizer = tokenizer
@@ -40,7 +41,7 @@ class TextEncoder:
         raise NotImplementedError
 
     def control_token_in(self, text: str) -> str | None:
-        """The first whose name occurs in it."""
+        """Returns the first control token whose name occurs in the text, or None."""
         found = self._special.search(text)
         return found[0] if found else None
 
@@ -53,29 +54,29 @@ class TextEncoder:
         if not sample.references:
             raise UserError(f'{sample.origin}: no answer to learn')
         reply: Pieces = [before_answer, *self._quote(sample.references[0])]
-        # In context where possible: alone, SentencePiece would put a space of its own in front.
+        # Tokenize the answer in context if possible. Alone, SentencePiece would prepend a space.
         whole = self._join(pieces + reply)
         answer_ids = whole[len(ids) :] if whole[: len(ids)] == ids else self._join(reply)
         return Prompt(ids, [*answer_ids, self.stop_id])
 
     def _quote(self, text: str) -> Pieces:
-        """Cuts through each special token's name, so that the tokenizer never sees it whole."""
+        """Splits each control token's name in two, so that the tokenizer never sees it whole."""
         pieces: Pieces = []
         for index, part in enumerate(self._special.split(text)):
             pieces += [part[:1], None, part[1:]] if index % 2 else [part]
         return pieces
 
     def _join(self, pieces: Pieces) -> list[int]:
-        """Neighbouring text is tokenized as one string, as the model saw it in training."""
+        """Tokenizes the pieces. Adjacent texts form one string, as in the model's training."""
         ids: list[int] = []
         text, follows_cut = '', False
         for piece in [*pieces, None]:
             if isinstance(piece, str):
                 text += piece
                 continue
-            first, *rest = self._split_at_marks(text)
+            first, *others = self._split_at_marks(text)
             ids += self._encode_continuation(first) if follows_cut else self._encode(first)
-            ids += [token for part in rest for token in self._encode_continuation(part)]
+            ids += [token for part in others for token in self._encode_continuation(part)]
             ids += [] if piece is None else [piece]
             text, follows_cut = '', piece is None
         return ids
@@ -84,7 +85,7 @@ class TextEncoder:
         return [text]
 
     def _encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts in front of a string."""
+        """Tokenizes without the space that SentencePiece puts in front of a string."""
         anchor, anchored = self._encode('\n'), self._encode(f'\n{text}')
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self._encode(text)
 
@@ -93,7 +94,7 @@ class TextEncoder:
 
 
 class PromptEncoder(TextEncoder):
-    """Lays a sample out by a `Template`."""
+    """Builds a sample's prompt from a `Template`, and tokenizes it."""
 
     def __init__(
         self, tokenizer: Any, template: Template, labels: FrameLabels | None = None

@@ -14,8 +14,15 @@ from hopmm.structures.transfer import on_host, select_masked, to_device
 
 @LLMS.register_module()
 class Qwen3VLLM(HFCausalLM):
-    """Qwen3-VL's LLM. A patch has a time, a row and a column for its position, and its side
-    features are added to the first layers' outputs. The arguments are `HFCausalLM`'s.
+    """The language model of Qwen3-VL, with multimodal RoPE and DeepStack.
+
+    A patch has three position ids: time, row and column. Its DeepStack features are added to the
+    outputs of the first layers.
+
+    Args:
+        pretrained: A Hugging Face Hub name or a folder. None gives random weights.
+        template: A name from `TEMPLATES`, or a dict of a `Template`'s fields.
+        **options: The other arguments of `HFCausalLM`.
     """
 
     def __init__(
@@ -49,8 +56,9 @@ class Qwen3VLLM(HFCausalLM):
         heights, widths = grids[:, :1], grids[:, 1:]  # (F, 1)
         cells = torch.arange(is_real.shape[1])
         on_grid = cells < heights * widths  # (F, N)
-        # For each of the frames' tokens: how far it lies from the running position on each axis,
-        # and how far it moves that on. A grid does so once, at its last token, by its longer side.
+        # `offsets` is each frame token's distance from the running position on each axis, and
+        # `steps` is how far the token advances that position. A grid advances it only once, at its
+        # last token, by the length of its longer side.
         rows, columns = cells // widths.clamp(min=1), cells % widths.clamp(min=1)
         offsets = torch.stack([torch.zeros_like(rows), rows, columns]) * on_grid
         is_last = cells == (cells * (on_grid & is_real)).amax(dim=1, keepdim=True)
@@ -61,9 +69,9 @@ class Qwen3VLLM(HFCausalLM):
         positions[:, is_frame] += offsets[:, is_real]
         if visual.side is None:
             return to_device(positions, device), {}
-        has_side = (on_grid & is_real)[:, : visual.side.shape[1]]
-        takes_side = is_frame.masked_scatter(is_frame, on_grid[is_real])
+        has_deepstack = (on_grid & is_real)[:, : visual.side.shape[1]]
+        takes_deepstack = is_frame.masked_scatter(is_frame, on_grid[is_real])
         return to_device(positions, device), {
-            'visual_pos_masks': to_device(takes_side, device),
-            'deepstack_visual_embeds': list(select_masked(visual.side, has_side).unbind(1)),
+            'visual_pos_masks': to_device(takes_deepstack, device),
+            'deepstack_visual_embeds': list(select_masked(visual.side, has_deepstack).unbind(1)),
         }

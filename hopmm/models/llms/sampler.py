@@ -8,7 +8,7 @@ from hopmm.structures import Sampling
 
 
 class TokenSampler:
-    """For one answer."""
+    """Samples the tokens of one answer, with its own seeded random generator."""
 
     def __init__(self, sampling: Sampling, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(sampling.seed)
@@ -22,7 +22,7 @@ class TokenSampler:
             self._warpers.append(transformers.MinPLogitsWarper(sampling.min_p))
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """From (V,) logits to one token, on their device."""
+        """Draws one token from `(V,)` logits, on their device."""
         scores = logits[None]
         for warper in self._warpers:
             scores = warper(None, scores)  # none of them reads the earlier tokens

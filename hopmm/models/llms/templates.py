@@ -10,21 +10,28 @@ from hopmm.models.families import family_of
 
 @dataclass(frozen=True)
 class Template:
-    """A prompt is `start`, the frames, a question and `ask`; an answer ends with `stop`.
+    """The fixed text of a prompt.
 
-    An earlier turn adds `before_answer`, its answer, `stop` and `next_turn`.
+    A prompt is `start`, the frames, a question and `ask`, and an answer ends with `stop`. Each
+    earlier turn adds `before_answer`, its answer, `stop` and `next_turn`.
     """
 
     start: str
+    """The text that opens the conversation, including any system prompt."""
     ask: str
+    """The text after a question, which opens the assistant's turn."""
     next_turn: str
+    """The text between an answer's stop token and the next question."""
     stop: str | None = None
-    """One token. None means the tokenizer's end-of-sequence token."""
+    """The one token that ends an answer. None means the tokenizer's end-of-sequence token."""
     before_answer: str = ' '
+    """The text between `ask` and the answer."""
     before_frame: str = ''
+    """The text before each frame's tokens."""
     after_frame: str = '\n'
+    """The text after each frame's tokens."""
     without_frames: str = ''
-    """Stands where the frames would."""
+    """The text after `start` when text comes first: there are no frames, or they have labels."""
     bos: bool = False
     """Whether the tokenizer's begin-of-sequence token, if it has one, comes first."""
     other_stops: Sequence[str] = ()
@@ -74,7 +81,10 @@ TEMPLATES = {
 
 
 def choose_template(choice: str | Mapping | None, model_type: str, tokenizer: Any) -> Template:
-    """By default: the base model's own, else the tokenizer's chat template, else `plain`."""
+    """Returns the template that `choice` names or describes.
+
+    The default is the model family's template, else the tokenizer's chat template, else `plain`.
+    """
     choice = choice or family_of(model_type).template
     if choice is None:
         return _from_chat_template(tokenizer) if tokenizer.chat_template else TEMPLATES['plain']
@@ -89,7 +99,7 @@ def choose_template(choice: str | Mapping | None, model_type: str, tokenizer: An
 
 
 def _from_chat_template(tokenizer: Any) -> Template:
-    """Renders marks in place of the messages, so that users' text never passes through Jinja."""
+    """Renders a chat template on placeholders, so that users' text never passes through Jinja."""
     mark = '\ue000'
     messages = [{'role': role, 'content': mark} for role in ('user', 'assistant', 'user')]
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

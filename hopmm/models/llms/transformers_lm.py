@@ -1,4 +1,4 @@
-"""What all LLMs that hold a model of transformers have in common."""
+"""The code shared by all LLMs that wrap a transformers model."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,10 @@ from hopmm.structures.transfer import mirrored, to_device
 
 
 class TransformersLM(LLM):
-    """A subclass calls `_set_up` with the `Backbone`, and sets `tokenizer` and `prompts`."""
+    """The base class of LLMs that wrap a transformers model.
+
+    A subclass calls `_set_up` with its `Backbone`, and sets `tokenizer` and `prompts`.
+    """
 
     tokenizer: Any
     prompts: TextEncoder
@@ -67,7 +70,7 @@ class TransformersLM(LLM):
 
     @property
     def copies_prefix(self) -> bool:
-        """Whether, without packing, they still share their prefill. See `Family.copies_prefix`."""
+        """Whether unpacked questions copy their prefix's KV cache. See `Family.copies_prefix`."""
         return False
 
     @property
@@ -88,11 +91,19 @@ class TransformersLM(LLM):
     def compute_position_ids(
         self, mask: Tensor, is_frame: Tensor, visual: Tokens
     ) -> tuple[Tensor, dict]:
-        """The positions of a padded batch, and any further inputs of the LM's first pass over it.
+        """Computes the position ids of a padded batch. Override it for a scheme such as M-RoPE.
+
+        `on_host` gives the values of either mask without synchronising with the device.
+        `VLMLanguageModel` does not call this method, since its base has its own position ids.
 
         Args:
-            mask, is_frame: (B, T). The second is True where `visual`'s real tokens go.
-                `on_host` gives either without reading the device.
+            mask: `(B, T)`, True for real tokens.
+            is_frame: `(B, T)`, True where the unmasked tokens of `visual` go.
+            visual: The tokens of the frames in these B sequences, one row for each frame.
+
+        Returns:
+            The `(..., B, T)` position ids.
+            Any further keyword arguments for the LM's pass over this batch.
         """
         return (mask.cumsum(1) - 1).clamp(min=0), {}
 
@@ -106,7 +117,7 @@ class TransformersLM(LLM):
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def spell_token(self, token: int) -> str:
-        # Behind another token, since SentencePiece drops the space at the start of a text.
+        # Decode it after another token, since SentencePiece drops a text's leading space.
         decode, first = self.tokenizer.decode, self.prompts.stop_id
         return decode([first, token]).removeprefix(decode([first]))
 
@@ -166,7 +177,7 @@ class TransformersLM(LLM):
             prefilled = self.lm_passes.prefill_packs(packs, visual)
         else:
             prefilled = self.lm_passes.prefill_copies(packs, visual)
-        # FSDP's hooks on each layer would cut the graph to pieces.
+        # FSDP's hooks on each layer would cause graph breaks.
         if self.compiled_step and not any(isinstance(each, FSDPModule) for each in self.layers):
             return prefilled.logits, self.compiled_step.start(prefilled, max_new_tokens)
         state_class = SharedRows if packs and self.packs_questions else OwnRows
@@ -184,7 +195,7 @@ class TransformersLM(LLM):
 
     @torch.no_grad()
     def score_choices(self, samples: Sequence[Sample], visual: Tokens) -> list[list[float]]:
-        """A clip's prefix runs once for all its questions and choices, where the LM allows that."""
+        """Scores the choices, and runs each clip's prefix only once where the LM allows that."""
         if not (self._shares_prefill and self._inherits('forward')):
             return super().score_choices(samples, visual)
         answered = [[answered_with(s, choice) for choice in s.choices] for s in samples]
@@ -209,10 +220,11 @@ class TransformersLM(LLM):
     def embed(self, samples: Sequence[Sample], visual: Tokens) -> dict[str, Any]:
         rows = [prompt.ids for prompt in self._prompts(samples, visual, new_tokens=1)]
         inputs, mask, positions = self.lm_passes.splice(pad_rows(rows), visual)
-        placed = {'position_ids': positions} if self._takes_positions else {}
-        return {**inputs, 'attention_mask': mask.long(), **placed}
+        position_ids = {'position_ids': positions} if self._takes_positions else {}
+        return {**inputs, 'attention_mask': mask.long(), **position_ids}
 
     def _inherits(self, method: str) -> bool:
+        """Whether this class's own `method` is in use, and not an override."""
         return getattr(getattr(self, method), '__func__', None) is getattr(TransformersLM, method)
 
     def _embed_ids(self, rows: Sequence[list[int]]) -> Tokens:
@@ -228,6 +240,7 @@ class TransformersLM(LLM):
 
 @contextmanager
 def building_an_lm(attention: str | None) -> Iterator[None]:
+    """Turns transformers' errors, such as for a missing attention kernel, into `UserError`s."""
     try:
         yield
     except (ImportError, ValueError) as error:

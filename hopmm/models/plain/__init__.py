@@ -1,4 +1,4 @@
-"""A model without a fusion as a plain VLM of transformers, which needs no hopmm."""
+"""Exports a model without a fusion as a plain transformers VLM, which runs without hopmm."""
 
 from hopmm.models.plain.messages import chat_messages
 from hopmm.models.plain.writing import check_plain, write_plain

@@ -1,4 +1,4 @@
-"""The VLM of transformers that does what an encoder, an adapter and an LLM of hopmm's do."""
+"""Finds the transformers VLM that is equivalent to a model's encoder, adapter and LLM."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -17,13 +17,13 @@ class Architecture(NamedTuple):
     config: Any
     processor: Any
     modules: Mapping[str, nn.Module]
-    """hopmm's, by their names in the whole model."""
+    """hopmm's modules, by their names in the transformers model."""
     own_marks: tuple[str, str] = ('', '')
     """What the processor puts before and after an image's tokens."""
 
 
 Describe = Callable[[Any, Any], Architecture]
-"""From hopmm's model and a tokenizer, to which it may add tokens."""
+"""Builds an `Architecture` from hopmm's model and a tokenizer, to which it may add tokens."""
 
 
 def describer_of(model: Any) -> Describe | None:
@@ -136,7 +136,7 @@ def _qwen3_vl(model: Any, tokenizer: Any) -> Architecture:
 
 
 def _special_ids(tokenizer: Any, *tokens: str) -> list[int]:
-    """A text-only LLM's tokenizer gets them as new tokens."""
+    """Returns the tokens' ids, after adding any that the tokenizer lacks."""
     tokenizer.add_tokens(list(tokens), special_tokens=True)
     return tokenizer.convert_tokens_to_ids(list(tokens))
 

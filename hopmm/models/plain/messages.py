@@ -1,4 +1,4 @@
-"""A sample as chat messages, with its frame labels and its hints' words in place."""
+"""Converts a sample to chat messages that include its frame labels and hints in words."""
 
 from itertools import chain
 from typing import Any
@@ -12,7 +12,15 @@ from hopmm.structures import Sample
 
 
 def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
-    """With the plain export's chat template, they give the prompt that hopmm itself builds."""
+    """Converts a sample to chat messages for a plain export.
+
+    Args:
+        model: The model that was exported. It computes the hints in words.
+        sample: The question, with its frames and earlier turns.
+
+    Returns:
+        Messages that the export's chat template renders as the prompt that hopmm itself builds.
+    """
     llm: Any = model.llm
     prompts, words = llm.prompts, _words_by_frame(model, sample)
     labels = prompts.labels(sample) if prompts.labels else [''] * len(words)
@@ -33,7 +41,8 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
         last = question
         for label, image, said in zip(labels, images, words, strict=True):
             content += [_text(label), image] if label else [image]
-            content += [_text(said)] if model.word_hints else []  # the template goes by its place
+            # Even empty words are added, since the template finds them by their position.
+            content += [_text(said)] if model.word_hints else []
     contents = [[*content, _text(last)], *([_text(text)] for text in turns)]
     return [
         {'role': ('user', 'assistant')[number % 2], 'content': parts}

@@ -11,16 +11,20 @@ from hopmm.models.llms.prompt import PromptEncoder
 def as_chat_template(
     prompts: PromptEncoder, processor: Any, has_words: bool, own_marks: tuple[str, str]
 ) -> str:
-    """
+    """Converts the prompt's `Template` to a Jinja chat template.
+
     Args:
-        processor: Its tokenizer adds nothing to a text: neither a first token nor a space.
-        own_marks: What the processor itself puts before and after an image's tokens.
+        prompts: The LLM's prompt encoder.
+        processor: The export's processor. Its tokenizer must add neither a BOS token nor a
+            leading space.
+        has_words: Whether the model has hints in words.
+        own_marks: The text that the processor itself puts before and after an image's tokens.
     """
     template, bos = prompts.template, prompts.tokenizer.bos_token or ''
 
-    def space_after(start: str) -> str:
-        """What hopmm's tokenizer puts between that and a word."""
-        ids = prompts.tokenizer.encode(f'{start}a', add_special_tokens=False)
+    def space_after(prefix: str) -> str:
+        """Returns the space, if any, that hopmm's tokenizer inserts between `prefix` and a word."""
+        ids = prompts.tokenizer.encode(f'{prefix}a', add_special_tokens=False)
         return ' ' * processor.tokenizer.decode(ids).endswith(' a')
 
     values = asdict(template) | dict(

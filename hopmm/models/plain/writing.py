@@ -21,7 +21,7 @@ from hopmm.models.vlm.saving import save_base
 
 
 def check_plain(model: HoP) -> None:
-    """Refuses a model that no class of transformers can stand for, and names its other route."""
+    """Refuses a model that has no equivalent in transformers, and says how else to serve it."""
     if IS_VERSION_4:
         raise UserError('a plain export needs transformers 5; run: pip install -U transformers')
     if isinstance(model.llm, RemoteLLM):
@@ -35,7 +35,7 @@ def check_plain(model: HoP) -> None:
 
 
 def write_plain(folder: Path, model: HoP) -> None:
-    """It merges the model's LoRAs in place."""
+    """Saves the model as a plain transformers VLM. This merges the model's LoRAs in place."""
     llm: Any = model.llm
     with quiet_transformers():
         if isinstance(llm, VLMLanguageModel):
@@ -44,7 +44,7 @@ def write_plain(folder: Path, model: HoP) -> None:
         else:
             processor = _write_parts(folder, model)
         processor.save_pretrained(folder)
-        # Greedy, as hopmm decodes, whatever the base's own settings were.
+        # The export decodes greedily, as hopmm does, whatever the base's own settings were.
         stops = sorted(llm.prompts.stop_ids)
         decoding = transformers.GenerationConfig(
             eos_token_id=stops, pad_token_id=llm.prompts.stop_id
@@ -69,7 +69,7 @@ def _obstacle(model: HoP) -> str | None:
 
 
 def _processor_of_base(llm: Any) -> Any:
-    """With `model.processor` and the LLM's prompt as its defaults."""
+    """Copies the base's processor, with `model.processor` and the LLM's template as defaults."""
     processor, images = copy(llm.base.processor), llm.base.processor.image_processor
     options = llm.base.frames.options
     processor.image_processor = type(images)(**images.to_dict() | options)
@@ -85,7 +85,7 @@ def _write_parts(folder: Path, model: Any) -> Any:
     lm, describe = model.llm.lm.model, describer_of(model)
     assert describe is not None
     make_plain(lm)
-    # The chat template spells out all that a tokenizer would add by itself.
+    # The chat template writes the BOS token and leading spaces, so the tokenizer must not.
     model.llm.tokenizer.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         folder, add_prefix_space=False, add_bos_token=False
@@ -113,7 +113,10 @@ def _write_parts(folder: Path, model: Any) -> Any:
 
 @torch.no_grad()
 def _grow_vocabulary(lm: Any, size: int) -> int:
-    """A new token gets the mean of the others' weights, and so is never the likeliest."""
+    """Grows the embeddings to at least `size` tokens, and returns the vocabulary's size.
+
+    A new token gets the mean of the others' weights, and so is never the likeliest.
+    """
     if (known := lm.get_input_embeddings().num_embeddings) < size:
         lm.resize_token_embeddings(size, mean_resizing=False)
         for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()):

@@ -1,4 +1,4 @@
-"""The LLM in another process: vLLM, which gets each prompt as embeddings."""
+"""Runs the LLM in a vLLM server, which gets each prompt as embeddings."""
 
 from hopmm.models.remote.client import EngineClient
 from hopmm.models.remote.llm import RemoteLLM

@@ -1,4 +1,4 @@
-"""vLLM's completions API, on prompt embeddings. Cancelling a call cancels the request there."""
+"""A client for vLLM's completions API. Cancelling a call also cancels the request in vLLM."""
 
 import asyncio
 import io
@@ -33,11 +33,13 @@ class Token(NamedTuple):
 
 
 class EngineClient:
-    """It holds no connection, and so works from any thread and event loop.
+    """Sends prompt embeddings to a vLLM server.
+
+    The client keeps no connection open, so it works from any thread and event loop.
 
     Args:
-        url: With or without `/v1`.
-        timeout: The seconds that the engine may take for each token, the first one too.
+        url: The server's URL, with or without `/v1`.
+        timeout: How many seconds to wait for each token, including the first.
     """
 
     def __init__(self, url: str, timeout: float | None = None) -> None:
@@ -61,7 +63,7 @@ class EngineClient:
         return None if url is None else cls(url, timeout)
 
     def run(self, *calls: Any) -> list[Any]:
-        """Awaits coroutines side by side. On a new thread, since a notebook's has a loop."""
+        """Runs coroutines concurrently, on a new thread since a notebook's already has a loop."""
 
         async def gather() -> list[Any]:
             tasks = list(map(asyncio.ensure_future, calls))
@@ -75,7 +77,7 @@ class EngineClient:
             return portal.call(gather)
 
     async def connect(self) -> int | None:
-        """Learns the name of the engine's model, and returns how many positions it has."""
+        """Fetches the name of the engine's model, and returns its maximum sequence length."""
         async with self._request('models') as response:
             card = json.loads(await self._in_time(response.read()))['data'][0]
             self._model = card['id']
@@ -89,12 +91,15 @@ class EngineClient:
         sampling: Sampling | None,
         top_logprobs: int,
     ) -> AsyncGenerator[Token, None]:
-        """From (length, width) embeddings on the CPU. The last token may be a stop token."""
+        """Streams the answer to `(T, D)` CPU embeddings. The last token may be a stop token."""
         options = dict(max_tokens=max_tokens, stop_token_ids=list(stop_ids), logprobs=top_logprobs)
         return self._complete(prompt, options | (asdict(sampling) if sampling else {}))
 
     async def next_log_probs(self, prompt: Tensor, ids: Sequence[int]) -> list[float]:
-        """Of each of these tokens, as the next. vLLM gives none for a prompt's own embeddings."""
+        """Returns the log-probability of each of `ids` as the token after the prompt.
+
+        vLLM gives no log-probabilities within a prompt of embeddings.
+        """
         options = dict(max_tokens=1, logprobs=0, logprob_token_ids=list(ids))
         async with aclosing(self._complete(prompt, options)) as tokens:
             found = [token.others async for token in tokens]
@@ -123,12 +128,12 @@ class EngineClient:
         torch.save(prompt.clone(), saved)  # a view would bring its whole batch along
         # Put together by hand, since json would scan these megabytes for characters to escape.
         embeddings = self._base64.b64encode(saved.getbuffer())
-        start = json.dumps(fields).encode().removesuffix(b'}') + b', "prompt_embeds": "'
-        return io.BytesIO(b''.join([start, embeddings, b'"}']))
+        prefix = json.dumps(fields).encode().removesuffix(b'}') + b', "prompt_embeds": "'
+        return io.BytesIO(b''.join([prefix, embeddings, b'"}']))
 
     @asynccontextmanager
     async def _request(self, route: str, body: io.BytesIO | None = None) -> AsyncIterator[Any]:
-        """Turns whatever goes wrong, in the caller's reading too, into an `EngineError`."""
+        """Sends a request. Any failure, even while the caller reads, becomes an `EngineError`."""
         method, url = 'GET' if body is None else 'POST', f'{self.url}/v1/{route}'
         try:
             async with self._aiohttp.ClientSession(
@@ -166,7 +171,7 @@ class EngineClient:
 
 
 def _tokens_of(event: dict) -> list[Token]:
-    """A slow reader gets several in one event."""
+    """Parses a streamed event, which holds several tokens if the client reads slowly."""
     return [
         Token(token, float(log_prob), {_id_of(name): float(p) for name, p in others.items()})
         for choice in event['choices']

@@ -28,13 +28,16 @@ _TEXT_METHODS = (
 
 
 def why_not_remote(llm: Any) -> str | None:
-    """None if the LLM reads nothing but its prompt's embeddings, in plain causal order."""
+    """Returns the reason why vLLM cannot run this LLM, or None if it can.
+
+    The LLM must read nothing but its prompt's embeddings, in plain causal order.
+    """
     has_base = isinstance(llm, VLMLanguageModel)
     if isinstance(llm, Qwen3VLLM) or (has_base and not llm.base.family.reads_embeddings_only):
         return (
             f'a {llm.lm.model.config.model_type} model may need more than its embeddings, such as '
-            '3-D positions, side features or an image mask, and vLLM would drop those without a '
-            'word; if it has no fusion, run: hopmm export --format transformers'
+            '3-D position ids, DeepStack features or an image mask, and vLLM would drop those '
+            'silently; if it has no fusion, run: hopmm export --format transformers'
         )
     if type(llm) not in (HFCausalLM, VLMLanguageModel):
         return f'vLLM cannot run the code of {type(llm).__name__}'
@@ -44,10 +47,12 @@ def why_not_remote(llm: Any) -> str | None:
 
 
 class RemoteLLM(LLM):
-    """Takes the place of an export's LLM. It holds only the input embeddings; vLLM runs the rest.
+    """Replaces an export's LLM. It holds only the input embeddings, and vLLM runs the rest.
 
     Args:
-        local: That LLM before its weights are loaded. It still does all that concerns text.
+        local: The export's LLM, before its weights are loaded. It still builds the prompts,
+            tokenizes and detokenizes.
+        engine: The client of the vLLM server.
     """
 
     def __init__(self, local: Any, engine: EngineClient) -> None:
@@ -59,7 +64,7 @@ class RemoteLLM(LLM):
         self.engine, self.prompts, self.width = engine, local.prompts, local.width
         probe = Probe.read(local.lm.source)
         self.lm = _load_embeddings(local.lm, getattr(torch, probe.dtype))
-        # It stands for the absent weights in the fingerprints of stored answers.
+        # The probe identifies the absent weights in the fingerprints of stored answers.
         self.lm.register_buffer('probe', torch.tensor(probe.log_probs))
         (positions,) = engine.run(engine.connect())
         self.max_length = min(filter(None, (local.max_length, positions)), default=None)
@@ -80,7 +85,7 @@ class RemoteLLM(LLM):
     def embed_prompts(
         self, samples: Sequence[Sample], visual: Tokens, max_new_tokens: int
     ) -> Sequence[Tensor]:
-        """Each prompt with its frames in, as (length, width) on the CPU."""
+        """Returns each prompt's `(T, D)` embeddings on the CPU, with its frames spliced in."""
         prompts = self.full_prompts(samples, visual, with_answer=False)
         if any(sample.choices for sample in samples):  # a thinking model chooses without reasoning
             closed = self.full_prompts([answered_with(s, '') for s in samples], visual, True)
@@ -120,7 +125,7 @@ class RemoteLLM(LLM):
         listener: Listener | None = None,
         index: int = 0,
     ) -> Prediction:
-        """One sample's, from its part of `embed_prompts`. It waits for no other sample."""
+        """Answers one sample from its `embed_prompts` tensor, without waiting for the others."""
         if sample.choices:
             chosen = choose(sample, await self._score(sample, prompt))
             if listener:
@@ -136,31 +141,34 @@ class RemoteLLM(LLM):
         raise EngineError(self.engine.url, 'ended an answer early')
 
     def compile_step(self, options: Mapping[str, Any]) -> None:
-        """The engine does its own compiling."""
+        """Does nothing, since the engine does its own compiling."""
 
     def cast_weights(self, dtype: torch.dtype) -> None:
-        """The embeddings stay as the engine has them."""
+        """Does nothing, since the embeddings must keep the engine's dtype."""
 
     async def _score(self, sample: Sample, prompt: Tensor) -> list[float]:
-        """A request for each distinct start of a choice. The engine's prefix cache has the rest."""
+        """Scores the choices with one request for each distinct prefix of a choice.
+
+        The engine's prefix cache saves it from running the prompt again.
+        """
         choices, following = self._ids_of_choices(sample), defaultdict[tuple, set[int]](set)
         for ids in choices:
-            for place, token in enumerate(ids):
-                following[tuple(ids[:place])].add(token)
+            for position, token in enumerate(ids):
+                following[tuple(ids[:position])].add(token)
         log_probs = {}
-        for start, tokens in following.items():
+        for prefix, tokens in following.items():
             longer = torch.cat(
-                [prompt, self._embed_ids(torch.tensor(start, dtype=torch.long)).cpu()]
+                [prompt, self._embed_ids(torch.tensor(prefix, dtype=torch.long)).cpu()]
             )
             found = await self.engine.next_log_probs(longer, sorted(tokens))
-            log_probs[start] = dict(zip(sorted(tokens), found, strict=True))
+            log_probs[prefix] = dict(zip(sorted(tokens), found, strict=True))
         return [sum(log_probs[tuple(ids[:n])][t] for n, t in enumerate(ids)) for ids in choices]
 
     def _ids_of_choices(self, sample: Sample) -> list[list[int]]:
         return [self.encode(answered_with(sample, each), True).answer for each in sample.choices]
 
     def _embed_ids(self, ids: Tensor) -> Tensor:
-        """Ids on the host. `PADDING` and `FRAME` get token 0's embedding."""
+        """Embeds ids that are on the host. `PADDING` and `FRAME` get token 0's embedding."""
         return self.lm(to_device(ids.clamp(min=0), self.lm.model.weight.device))
 
     def _check_engine(self, probe: Probe) -> None:
@@ -176,12 +184,12 @@ class RemoteLLM(LLM):
 
 
 def _load_embeddings(lm: Any, dtype: torch.dtype) -> Pretrained:
-    """The model's own layer, since some scale their output."""
+    """Loads only the input embeddings, into the model's own layer since some scale the output."""
     with without_parameters():
         whole = type(lm.model)(lm.model.config)
     layer = whole.get_input_embeddings()
     layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype), requires_grad=False)
-    # In the files of a VLM it may lie under another prefix.
+    # In a VLM's files, the layer's key may have another prefix.
     name = next(name for name, module in whole.named_modules() if module is layer).split('.')[-1]
     keys, _ = find_layout(lm.source, [{'': ''}])
     key = next((key for key in keys if f'.{key}'.endswith(f'.{name}.weight')), name)

@@ -1,4 +1,4 @@
-"""An export's record of its LLM's log-probabilities, by which an engine is known to hold it."""
+"""Log-probabilities saved with an export, to check that an engine serves the same LLM."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from hopmm.structures import Sample
 
 FORMAT_VERSION = 1
 _FILE = 'hopmm_probe.json'
-_PLACES, _TOKENS = 8, 20
+_POSITIONS, _TOKENS = 8, 20
 _QUESTION = 'Is there a pedestrian on the left, and what should the car do?'
 _ANSWER = 'Yes. It should slow down and wait at the crossing.'
 _LEAST_TOLERANCE = {torch.float32: 0.005, torch.bfloat16: 0.1}
@@ -23,10 +23,10 @@ _MARGIN = 3  # times the model's own rounding noise
 
 @dataclass(frozen=True)
 class Probe:
-    """A made-up question and answer. At each of its first places, the likeliest next tokens."""
+    """A made-up question and answer, with the likeliest tokens at the answer's first positions."""
 
     dtype: str
-    """Of the LLM's weights."""
+    """The dtype of the LLM's weights."""
     prompt: list[int]
     answer: list[int]
     tokens: list[list[int]]
@@ -40,10 +40,10 @@ class Probe:
         prompt, lm = model.llm.encode(sample, with_answer=True), model.llm.lm.model
 
         def predict() -> Tensor:
-            return model([sample])[:_PLACES].float().log_softmax(-1)
+            return model([sample])[:_POSITIONS].float().log_softmax(-1)
 
         log_probs, tokens = predict().topk(_TOKENS)
-        # A change in the input's last bit makes every later rounding fall anew.
+        # To measure rounding noise, change the input's last bit, which alters all later rounding.
         nudge = 1 + torch.finfo(lm.dtype).eps
         with lm.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * nudge):
             noise = _distance(log_probs, predict().gather(1, tokens))
@@ -73,14 +73,14 @@ class Probe:
 
     @property
     def prefixes(self) -> list[list[int]]:
-        """The ids before each place."""
-        return [self.prompt + self.answer[:place] for place in range(len(self.tokens))]
+        """The token ids before each probed position."""
+        return [self.prompt + self.answer[:length] for length in range(len(self.tokens))]
 
     def distance(self, log_probs: list[list[float]]) -> float:
         return _distance(torch.tensor(self.log_probs), torch.tensor(log_probs))
 
 
 def _distance(own: Tensor, other: Tensor) -> float:
-    """As a share of the spread of its own, so that it also suits a model that is never sure."""
+    """Returns the difference relative to `own`'s spread, which also suits flat distributions."""
     own, other = (values - values.mean(dim=1, keepdim=True) for values in (own, other))
     return float((other - own).norm() / own.norm())

@@ -25,13 +25,18 @@ _CANNOT_TRAIN = (
 
 @ADAPTERS.register_module()
 class VLMAdapter(Adapter):
-    """All that a `base` does between its tower's blocks and its language model.
+    """The projector of a `base`: everything between its vision blocks and its language model.
 
-    Where the tower's patches cannot be reached, the encoder has done that, and this part is empty.
+    If the base cannot be split at its tower's patches, the encoder runs the projector, and this
+    part is empty.
 
     Args:
-        pretrained: Set from `model.base`.
-        freeze: Keeps the projector as it is.
+        pretrained: The base. Injected from `model.base`.
+        visual_width: The width of the encoder's tokens. Injected.
+        text_width: The LLM's hidden size. Injected.
+        off_grid_tokens: Whether the fusion appends tokens to the patches. They then get a linear
+            layer of their own. Injected.
+        freeze: Whether to freeze the projector.
     """
 
     def __init__(
@@ -54,7 +59,7 @@ class VLMAdapter(Adapter):
             return visual
         self.projector.require_loaded()
         frames: Sequence[Any] = visual.details or ()
-        tokens, sides, forms = zip(
+        tokens, deepstack, forms = zip(
             *(self._project(self.projector.model, visual, row) for row in range(len(frames))),
             strict=True,
         )
@@ -65,24 +70,24 @@ class VLMAdapter(Adapter):
             values,
             length_mask(counts, values),
             [grid for grid in grids if grid] if all(grids) else None,
-            None if sides[0] is None else pad_sequence(list(sides), batch_first=True),
+            None if deepstack[0] is None else pad_sequence(list(deepstack), batch_first=True),
             details=[
                 FrameDetails(f.layout, form=form) for f, form in zip(frames, forms, strict=True)
             ],
         )
         if self.off_grid is None:
             return projected
-        start = max(len(frame.order) for frame in frames)
-        mask = derive(lambda mask: mask[:, start:], visual.mask)
-        return Tokens.join([projected, Tokens(self.off_grid(visual.values[:, start:]), mask)])
+        patches = max(len(frame.order) for frame in frames)
+        mask = derive(lambda mask: mask[:, patches:], visual.mask)
+        return Tokens.join([projected, Tokens(self.off_grid(visual.values[:, patches:]), mask)])
 
     def _project(self, model: Any, visual: Tokens, row: int) -> tuple[Tensor, Tensor | None, Form]:
         frame, device = (visual.details or ())[row], visual.values.device
         count, as_in_tower = len(frame.order), to_device(frame.order.argsort(), device)
-        deeper = [] if visual.side is None else visual.side[row, :count].unbind(1)
-        taps = [tap[as_in_tower] for tap in (*deeper, visual.values[row, :count] * frame.scale)]
+        tapped = [] if visual.side is None else visual.side[row, :count].unbind(1)
+        taps = [tap[as_in_tower] for tap in (*tapped, visual.values[row, :count] * frame.scale)]
         output = self._replay.image_features(model, frame.layout.inputs_on(device), taps)
-        tokens, side, form = flatten_features(output)
+        tokens, deepstack, form = flatten_features(output)
         if len(tokens) != frame.layout.image_tokens:
             raise UserError(
                 f'the base makes {len(tokens)} tokens of a frame, and its processor leaves room '
@@ -91,7 +96,7 @@ class VLMAdapter(Adapter):
         if not self._is_checked and taps[-1].isfinite().all() and tokens.isnan().any():
             raise Unreachable.of(model, READS_MORE)
         self._is_checked = True
-        return tokens, side, form
+        return tokens, deepstack, form
 
     def _cut(self, model: Any) -> None:
         keep_image_side(model)
@@ -104,10 +109,10 @@ class VLMAdapter(Adapter):
 
 
 def _token_grid(frame: Any) -> tuple[int, int] | None:
-    """Where the frame is one tile, its tokens are squares of its patches."""
+    """Returns the projected tokens' grid, if the frame is one tile merged in square blocks."""
     grid, tokens = frame.layout.patch_grid, frame.layout.image_tokens
     if grid is None or len(frame.order) >= 2 * grid.numel():
         return None
-    side = math.isqrt(grid.numel() // tokens)
-    is_square = side**2 * tokens == grid.numel()
-    return (grid.shape[0] // side, grid.shape[1] // side) if is_square else None
+    stride = math.isqrt(grid.numel() // tokens)
+    is_square = stride**2 * tokens == grid.numel()
+    return (grid.shape[0] // stride, grid.shape[1] // stride) if is_square else None

@@ -28,13 +28,14 @@ from hopmm.models.vlm.twins import shrink_architecture, stand_in_processor
 
 
 class Base:
-    """A VLM of transformers, before its weights are loaded.
+    """A transformers VLM before its weights are loaded.
 
     Args:
-        base: A hub name or a folder. For random weights, a dict with the model's config as
-            `architecture`, and as `tokenizer` the model whose processor it takes, if any.
-        processor: Options of its image processor.
-        is_fused: Whether hints are to be fused into its patches.
+        base: A Hugging Face Hub name or a folder. For random weights, give a dict: `architecture`
+            is the model's config, and the optional `tokenizer` names the model whose processor
+            to use.
+        processor: Options of the image processor.
+        is_fused: Whether hints will be fused into the tower's patches.
     """
 
     def __init__(
@@ -68,12 +69,12 @@ class Base:
 
     @property
     def reasoning_tokens(self) -> tuple[str, ...]:
-        """Those that open and close its reasoning, or none."""
+        """The tokens that open and close the model's reasoning, or an empty tuple."""
         added = self.processor.tokenizer.get_added_vocab().keys()
         return next((pair for pair in self.family.reasoning_tokens if set(pair) <= added), ())
 
     def process(self, text: str, frames: Sequence[Frame]) -> Any:
-        """What transformers itself makes of a rendered prompt, to compare hopmm with."""
+        """Runs transformers' own processor on a rendered prompt, as a reference for hopmm's."""
         bos = self.processor.tokenizer.bos_token
         return self.processor(
             images=[[Image.fromarray(frame.pixels) for frame in frames]] if frames else None,
@@ -85,7 +86,7 @@ class Base:
 
     @property
     def end_tokens(self) -> list[int]:
-        """Those at which transformers' `generate` would stop."""
+        """The token ids at which transformers' `generate` would stop."""
         ends = None
         with suppress(OSError), quiet_transformers():  # a model need not have the file
             ends = self.source and transformers.GenerationConfig.from_pretrained(self.source)
@@ -93,7 +94,7 @@ class Base:
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def build(self, **options: Any) -> Any:
-        """The whole model: on the meta device if it has a source, and else with random weights."""
+        """Builds the whole model: on the meta device if it has a source, else randomly."""
         with quiet_transformers():
             if self.source is not None:
                 with torch.device('meta'):
@@ -106,7 +107,7 @@ class Base:
             return model
 
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
-        """The whole model, strictly. In its files' own dtype, the default, it is only mapped."""
+        """Loads the whole model strictly. In the files' own dtype, the default, it is mmapped."""
         with reading(str(self.source)), quiet_transformers(), torch.random.fork_rng(devices=[]):
             model, report = self.model_class.from_pretrained(
                 self.source,
@@ -126,7 +127,7 @@ class Base:
 
     @torch.no_grad()
     def _why_unsplit(self) -> str | None:
-        """Tries the split on a tiny twin, which runs the same code. None if it is exact."""
+        """Tries the split on a tiny twin with the same code. Returns why it fails, or None."""
         frame = Frame(np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8))
         try:
             with quiet_transformers(), torch.random.fork_rng(devices=[]), torch.device('cpu'):
@@ -144,7 +145,7 @@ class Base:
         return None
 
     def _stored_dtype(self) -> torch.dtype:
-        """That of the matrices. transformers' `auto` goes by the config or the first tensor."""
+        """Returns the stored matrices' dtype. `auto` would go by the config or the first tensor."""
         tensors = (tensor for _, tensor in stream_tensors(str(self.source), [{'': ''}]))
         dtypes = {each.dtype for each in tensors if each.ndim > 1 and each.is_floating_point()}
         return reduce(torch.promote_types, dtypes)
@@ -162,7 +163,7 @@ def require_transformers_5() -> None:
 
 
 def model_class_of(config: Any, name: str) -> Any:
-    """Refuses a model that does not keep the conventions by which hopmm runs it."""
+    """Returns the model's class, or refuses a model that lacks the interface that hopmm needs."""
     kind, classes = config.model_type, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(config) not in classes:
         raise UserError(f'{name} is a {kind} model, and no vision-language model of transformers')

@@ -1,4 +1,4 @@
-"""From a model's `base` to the configs of its three parts."""
+"""Expands a model's `base` into the configs of its three parts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def with_base(
     fusion: Mapping | None,
     reducer: Mapping | None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The configs of the encoder, the adapter and the LLM, and the arguments that they share."""
+    """Returns the encoder's, adapter's and LLM's configs, and their shared injected arguments."""
     if base is None:
         if processor is not None:
             raise UserError('model.processor goes with model.base, which is not set')
@@ -47,7 +47,7 @@ def with_base(
 
 
 def part_configs(model_cfg: Mapping) -> dict[str, dict[str, Any]]:
-    """Those of a model with a `base`, each with its `type`."""
+    """Returns the three parts' configs for a model with a `base`, each with its `type`."""
     configs = {}
     for key, (registry, kind) in PARTS.items():
         if not isinstance(cfg := model_cfg.get(key) or {}, Mapping):

@@ -19,23 +19,24 @@ from hopmm.registry import MODELS
 from hopmm.structures import Context, Features, Rendering, Tokens, View
 from hopmm.structures.transfer import length_mask, to_device
 
-_VIEW_PATCHES = 24  # a side of the teachers' grid, where the frame's own is not known
+_VIEW_PATCHES = 24  # The side of the teachers' grid, in patches, if the frame's grid is unknown.
 
 
 @MODELS.register_module()
 class VLMEncoder(Encoder):
-    """The vision tower of a `base`, on what the base's own processor makes of a frame.
+    """The vision tower of a `base`, which runs on the output of the base's own processor.
 
-    Its tokens are the last block's patches, scaled to about 1. Those that cover the whole frame
-    come first, row by row, and any tiles follow. Where the patches cannot be reached, they are the
-    projector's output.
+    Its tokens are the last block's patches, scaled to a root mean square of about 1. The patches
+    that cover the whole frame come first, row by row, and any tiles follow. If the base cannot be
+    split at its patches, the tokens are the projector's output.
 
     Args:
-        pretrained: Set from `model.base`. In a stage of Efficient HoP, the base's name.
+        pretrained: The base. Injected from `model.base`. In a stage of Efficient HoP, give the
+            base's name.
         freeze: False trains the tower's embeddings and blocks. Its features are then not cached.
-        lora: Arguments of peft's `LoraConfig`, to train the tower's blocks that way.
-        recompute: Activation checkpointing, for a tower that trains.
-        processor: In a stage of Efficient HoP, what `model.processor` will be.
+        lora: Arguments of peft's `LoraConfig`, to train the tower's blocks with LoRA.
+        recompute: Whether to use activation checkpointing, for a tower that trains.
+        processor: Only for a stage of Efficient HoP: the options that `model.processor` will have.
     """
 
     def __init__(
@@ -82,36 +83,36 @@ class VLMEncoder(Encoder):
         clips = zip(context.frames, self._clip_lengths(context), strict=True)
         layouts = [self.base.frames.layout(frame, length) for frame, length in clips]
         counts, *forms = features['shape'].cpu().unbind(1)
-        values, side = features['tokens'], features.get('side')  # (F, N, D), (F, N, L, D)
+        values, deepstack = features['tokens'], features.get('side')  # (F, N, D), (F, N, L, D)
         mask = length_mask(counts, values)
         if not self.base.is_split:
             details = [
                 FrameDetails(layout, form=Form(bool(is_list), int(tile_length)))
                 for layout, is_list, tile_length in zip(layouts, *forms, strict=True)
             ]
-            return Tokens(values, mask, side=side, details=details)
+            return Tokens(values, mask, side=deepstack, details=details)
 
         orders = [_grid_first(layout, values.shape[1]) for layout in layouts]
         index = torch.arange(len(values))[:, None], torch.stack(orders)
         index = to_device(index[0], values.device), to_device(index[1], values.device)
-        values, side = values[index].float(), None if side is None else side[index]
+        values, deepstack = values[index].float(), None if deepstack is None else deepstack[index]
         scales = _scales(values, mask)
         details = [
             FrameDetails(layout, order[:count], scale[:count])
             for layout, order, scale, count in zip(layouts, orders, scales, counts, strict=True)
         ]
-        return Tokens(values / scales, mask, _grids_of(layouts), side, details=details)
+        return Tokens(values / scales, mask, _grids_of(layouts), deepstack, details=details)
 
     def _encode(self, image_inputs: Mapping[str, Tensor]) -> Features:
         model, form = self.tower.model, Form(False, 0)
         if self.base.is_split:
             blocks = model.get_submodule(self._blocks)
-            *deeper, tokens = tapped_outputs(model, blocks, self._taps, image_inputs)
-            side = torch.stack(deeper, dim=1) if deeper else None
+            *tapped, tokens = tapped_outputs(model, blocks, self._taps, image_inputs)
+            deepstack = torch.stack(tapped, dim=1) if tapped else None
         else:
-            tokens, side, form = flatten_features(image_features(model, image_inputs))
+            tokens, deepstack, form = flatten_features(image_features(model, image_inputs))
         features = {'tokens': tokens, 'shape': to_device([len(tokens), *form], tokens.device)}
-        return features if side is None else {**features, 'side': side}
+        return features if deepstack is None else {**features, 'side': deepstack}
 
     def _clip_lengths(self, context: Context) -> list[int]:
         if 'clips' not in self.reads:
@@ -126,7 +127,7 @@ class VLMEncoder(Encoder):
             layers = tower.blocks
         if self.base.is_split:
             keep_only(model, [tower.module])
-            for merger in tower.mergers():  # DeepStack's run between the blocks
+            for merger in tower.mergers():  # DeepStack's mergers run between the blocks
                 for each in merger if isinstance(merger, nn.ModuleList) else [merger]:
                     hollow_out(each, _unchanged)
             del layers[tower.taps[-1] + 1 :]
@@ -144,7 +145,7 @@ class VLMEncoder(Encoder):
 
 
 def _scales(values: Tensor, mask: Tensor) -> Tensor:
-    """(F, N, D): each token's root mean square, times each channel's over the frame after that.
+    """Returns the `(F, N, D)` divisors that RMS-normalise each token, then each frame's channels.
 
     The patches come before the tower's last norm, and the fusion has none. Unscaled, a few tokens
     and channels would hold nearly all the energy: in SmolVLM, three channels hold 84%.
@@ -159,7 +160,7 @@ def _unchanged(hidden_states: Tensor) -> Tensor:
 
 
 def _grid_first(layout: FrameLayout, length: int) -> Tensor:
-    """An order of `length` tokens that starts with the frame's grid, and keeps the rest's order."""
+    """Returns a permutation of `length` tokens: the frame's grid, then the others in order."""
     others = torch.ones(length, dtype=torch.bool)
     grid = others.new_zeros(0).long() if layout.patch_grid is None else layout.patch_grid.flatten()
     others[grid] = False

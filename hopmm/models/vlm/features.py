@@ -1,4 +1,4 @@
-"""What a base's parts hand to each other for a frame, beside its tokens."""
+"""The per-frame details that a base's parts pass to each other with the tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from hopmm.models.vlm.frames import FrameLayout
 
 
 class Form(NamedTuple):
-    """How a model shapes its image features. Its `forward` wants them back that way."""
+    """The shape in which a model returns its image features, and its `forward` expects them."""
 
     is_list: bool
     """Whether there is a tensor for each image, or one for all."""
     tile_length: int
-    """T, where they are (tiles, T, D); 0 where they are (N, D)."""
+    """T if the features are `(tiles, T, D)`, and 0 if they are `(N, D)`."""
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,20 @@ class FrameDetails:
 
     layout: FrameLayout
     order: Tensor | None = None
-    """(N,) on the host: for each of the encoder's tokens, its index in the tower's own order."""
+    """`(N,)` on the host: for each of the encoder's tokens, its index in the tower's own order."""
     scale: Tensor | None = None
-    """(N, D): what the encoder has divided the patches by."""
+    """`(N, D)`: what the encoder has divided the patches by."""
     form: Form | None = None
-    """Known once the projector has run."""
+    """The form of the image features, which is known once the projector has run."""
     words: str = ''
     """What hints in words say about the frame."""
 
 
 def flatten_features(output: Any) -> tuple[Tensor, Tensor | None, Form]:
-    """From `get_image_features`' output to (N, D) tokens, and any (N, L, D) DeepStack features."""
+    """Flattens the output of `get_image_features`.
+
+    Returns the `(N, D)` tokens, any `(N, L, D)` DeepStack features, and their original form.
+    """
     pooled = output.pooler_output
     first = pooled if isinstance(pooled, Tensor) else pooled[0]
     form = Form(first is not pooled, first.shape[1] if first.ndim == 3 else 0)

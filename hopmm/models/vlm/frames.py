@@ -19,26 +19,27 @@ from hopmm.structures.prompt import FRAME
 from hopmm.structures.transfer import to_device
 
 TOKEN_TYPES = ('token_type_ids', 'mm_token_type_ids')
-_OF_THE_TEXT = ('input_ids', 'attention_mask', 'labels', *TOKEN_TYPES)
+_TEXT_INPUTS = ('input_ids', 'attention_mask', 'labels', *TOKEN_TYPES)
 _SIZES_KEPT = 1024
-_UNREAD_SIZES = ((64, 64), (36, 64))  # tiles make a square the longer one, and pixels the shorter
+# A square gets more tokens from a processor that tiles, and fewer from one that goes by pixels.
+_UNREAD_SIZES = ((64, 64), (36, 64))
 _NOT_OPTIONS = {
-    *('return_tensors', 'data_format', 'input_data_format', 'device'),  # hopmm's to set
-    *('patch_size', 'temporal_patch_size', 'merge_size', 'image_seq_length'),  # the model's
+    *('return_tensors', 'data_format', 'input_data_format', 'device'),  # set by hopmm
+    *('patch_size', 'temporal_patch_size', 'merge_size', 'image_seq_length'),  # fixed by the model
 }
 
 
 @dataclass(frozen=True, eq=False)
 class FrameLayout:
-    """What the processor makes of any frame of one size."""
+    """The part of the processor's output that depends only on a frame's size."""
 
     before: str
-    """The text that it puts before the first image token."""
+    """The text that the processor puts before the first image token."""
     span: list[int]
-    """From the first image token to the last. Each is `FRAME`, and the rest separate tiles."""
+    """The ids from the first image token to the last: `FRAME`s, and any separators of tiles."""
     after: str
     image_inputs: Mapping[str, Tensor]
-    """Its outputs for the tower, with NaN for the pixels."""
+    """The processor's outputs for the tower, with NaN for the pixels."""
     patch_grid: Tensor | None
     """See `Family.patch_grid`."""
 
@@ -56,15 +57,14 @@ class FrameLayout:
 
 
 class FrameProcessor:
-    """It holds no weights, and so runs in loader workers too."""
+    """Wraps a base's processor. It holds no weights, so it also runs in dataloader workers."""
 
     def __init__(self, processor: Any, config: Any, family: Family, options: Mapping) -> None:
         if not isinstance(options, Mapping):
             raise UserError(f'model.processor must be a dict, not {options!r}')
         self.processor, self.config, self.family = processor, config, family
-        self.options = json.loads(
-            json.dumps(options, sort_keys=True)
-        )  # plain dicts, as transformers wants them
+        # The round trip through JSON gives plain dicts, which transformers needs.
+        self.options = json.loads(json.dumps(options, sort_keys=True))
         taken = processor.image_processor.valid_kwargs.__annotations__.keys() - _NOT_OPTIONS
         if unknown := sorted(self.options.keys() - taken):
             raise UserError(
@@ -74,7 +74,7 @@ class FrameProcessor:
         self._layouts: dict[tuple[int, int, bool], FrameLayout] = {}
 
     def __repr__(self) -> str:
-        """It is part of the view, and so of cache keys and of what a head was trained on."""
+        """Identifies the settings, in cache keys and in the view that a head was trained on."""
         settings = self.processor.image_processor.to_dict() | self.options
         settings.pop('processor_class', None)
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
@@ -93,7 +93,10 @@ class FrameProcessor:
         return self._layout(height, width, in_clip)
 
     def _pixels_of(self, frame: Frame, in_clip: bool) -> np.ndarray:
-        """A frame that is not read counts as a short one, so that no sample is wrongly too long."""
+        """Returns the frame's pixels, or a blank for a frame that has not been decoded.
+
+        The blank has the size with the fewer tokens, so that no sample is wrongly found too long.
+        """
         if not isinstance(frame, UnreadFrame):
             return frame.pixels
         size = min(
@@ -125,14 +128,17 @@ class FrameProcessor:
         return layout
 
     def _process(self, pixels: np.ndarray, in_clip: bool) -> tuple[list[int], dict[str, Tensor]]:
-        """The frame's token ids and image inputs. In a clip, it is processed beside its copy."""
+        """Returns a frame's token ids and image inputs.
+
+        A frame of a clip is processed with a copy, so that the processor sees several frames.
+        """
         copies = 2 if in_clip else 1
         outputs = self._call(pixels, copies)
         (ids,) = outputs['input_ids'].tolist()
         inputs = {
             name: (value[:1] if in_clip else value).to(_plain_dtype(value))
             for name, value in outputs.items()
-            if isinstance(value, Tensor) and name not in _OF_THE_TEXT
+            if isinstance(value, Tensor) and name not in _TEXT_INPUTS
         }
         return ids[: len(ids) // copies], inputs
 
@@ -168,7 +174,7 @@ class Processed:
 
 @dataclass(frozen=True)
 class ProcessorView(View):
-    """The whole frame, at the size of its patch grid. Without a grid, a square of `size`."""
+    """A view of the whole frame at its patch grid's size, or without a grid a `size` square."""
 
     frames: FrameProcessor
     follows_frame_size = True
@@ -180,12 +186,12 @@ class ProcessorView(View):
 
 
 def _plain_dtype(tensor: Tensor) -> torch.dtype:
-    """Workers hand pictures over as NumPy arrays, which have no bf16."""
+    """Returns fp32 for floats, since workers pass pictures as NumPy arrays, which lack bf16."""
     return torch.float32 if tensor.is_floating_point() else tensor.dtype
 
 
 def _stand_in(name: str, tensor: Tensor) -> Tensor:
-    """Large inputs are constant, and so take no memory."""
+    """Replaces pixels with NaN. Constant tensors are expanded from one value, to save memory."""
     first = tensor[(0,) * tensor.ndim].clone()
     if name.endswith('pixel_values'):
         return torch.full_like(first, torch.nan).expand(tensor.shape)

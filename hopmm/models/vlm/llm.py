@@ -26,12 +26,20 @@ class VLMLanguageModel(TransformersLM):
     """The language model of a `base`, with the base's own chat template.
 
     Args:
-        pretrained, frame_label: Set from `model.base` and `model.frame_label`.
-        chat_template: Jinja text, in place of the base's own.
-        thinking: Lets a thinking model reason before it answers. The reasoning counts towards
-            `max_new_tokens`, and is never part of the answer. Training has none.
-        quantize: `nf4` holds the layers' frozen weights in 4 bits; with `lora`, that is QLoRA.
-        freeze, freeze_embeddings, max_length, lora, recompute, attention: As for `HFCausalLM`.
+        pretrained: The base. Injected from `model.base`.
+        frame_label: The template of the text before each frame. Injected from `model.frame_label`.
+        chat_template: A Jinja chat template to use instead of the base's own.
+        thinking: Whether a thinking model may reason before it answers. The reasoning counts
+            towards `max_new_tokens`, and is never part of the answer. Training never uses it.
+        freeze: Whether to freeze the whole language model.
+        freeze_embeddings: Whether to freeze the input embeddings and the output layer.
+        max_length: The longest sequence, in tokens. The default is the model's
+            `max_position_embeddings`.
+        lora: Arguments of peft's `LoraConfig`. The model's own weights are then frozen.
+        quantize: `nf4` stores the layers' frozen weights in 4 bits, which with `lora` is QLoRA.
+        recompute: Whether to use activation checkpointing, which runs each layer again in the
+            backward pass to save memory.
+        attention: transformers' attention implementation: `sdpa`, `flash_attention_2` or `eager`.
     """
 
     prompts: ChatPromptEncoder
@@ -58,7 +66,7 @@ class VLMLanguageModel(TransformersLM):
         options = {'attn_implementation': attention} if attention else {}
         with building_an_lm(attention):
             lm = BasePart(base, self._cut, is_most=True, **options)
-        # A router may be a Linear with an output of its own kind, which peft cannot wrap.
+        # An MoE router may subclass Linear with another output type, which peft cannot wrap.
         modules = lm.model.named_modules()
         odd = [name for name, m in modules if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
         if odd and isinstance(lora, Mapping):
@@ -90,7 +98,10 @@ class VLMLanguageModel(TransformersLM):
 
     @property
     def copies_prefix(self) -> bool:
-        """A family that packs may hold any language model, which then decides."""
+        """Whether unpacked questions copy their prefix's KV cache.
+
+        A family that packs may hold any language model, so that model's family must allow it too.
+        """
         family, text = self.base.family, family_of(self._text_config.model_type)
         return family.copies_prefix and (text.copies_prefix or not family.packs)
 
@@ -98,7 +109,7 @@ class VLMLanguageModel(TransformersLM):
         return super().detokenize(self.prompts.without_reasoning(ids))
 
     def add_words(self, visual: Tokens, words: Sequence[Tokens]) -> Tokens:
-        """Words join the prompt as text, after the tokens that close their frame."""
+        """Adds the hints' words to the prompt as text, after the tokens that close their frame."""
         frames = list(visual.details or ())
         for hint in (each for each in words if each.details is not None):
             rows = zip(frames, hint.details or (), on_host(hint.mask).any(dim=1), strict=True)

@@ -15,12 +15,14 @@ _VALUES_AT_ONCE = 2**22
 
 
 class BasePart(Backbone):
-    """Holds the model of `base`, less what `cut` removes from it.
+    """Holds the model of `base`, without the modules that `cut` removes.
 
     Args:
-        cut: Changes the whole model in place, and sets what trains.
-        is_most: Whether the part is most of the model, which then loads in the part's dtype.
-        options: Further arguments of `from_pretrained`.
+        base: The VLM to take a part of.
+        cut: A function that prunes the whole model in place, and sets which parameters train.
+        is_most: Whether the part is most of the model. If so, the whole model is loaded directly
+            in the part's dtype.
+        **options: Further arguments of `from_pretrained`.
     """
 
     def __init__(
@@ -28,7 +30,7 @@ class BasePart(Backbone):
     ) -> None:
         model = base.build(**options)
         cut(model)
-        Pretrained.__init__(self, model, base.source)  # Backbone's own would build the model
+        Pretrained.__init__(self, model, base.source)  # Backbone.__init__ would build a model
         self.base, self.cut, self.is_most, self.load_options = base, cut, is_most, options
         self._architecture = architecture_of(base.config)
 
@@ -67,7 +69,7 @@ def language_modules(model: Any) -> list[nn.Module]:
 
 
 def keep_only(model: nn.Module, kept: Collection[nn.Module]) -> None:
-    """Removes all modules and parameters outside `kept`, bar the containers that lead to them."""
+    """Removes all modules and parameters outside `kept`, except the containers that hold them."""
     for name, _ in list(model.named_parameters(recurse=False)):
         setattr(model, name, None)
     for name, child in list(model.named_children()):
@@ -80,7 +82,7 @@ def keep_only(model: nn.Module, kept: Collection[nn.Module]) -> None:
 
 
 def keep_image_side(model: Any) -> None:
-    """Leaves the tower and all that lies between it and the language model."""
+    """Removes the language model and any audio modules, which leaves the tower and projector."""
     language = language_modules(model)
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
@@ -89,8 +91,11 @@ def keep_image_side(model: Any) -> None:
 
 
 def graph_anchor(module: nn.Module) -> Tensor | int:
-    """Zero, computed from each trainable parameter. DDP hangs on one that has no gradient, and
-    which of a base's parameters run may depend on the frame."""
+    """Returns a zero that depends on every trainable parameter.
+
+    DDP hangs if a parameter gets no gradient, and the parameters that a base uses may depend on
+    the frame.
+    """
     if not torch.is_grad_enabled():
         return 0
     return 0 * sum(w[(0,) * w.ndim] for w in module.parameters() if w.requires_grad)

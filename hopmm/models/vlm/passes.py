@@ -1,7 +1,7 @@
 """Runs a base's whole model on token ids and image features, as its own `generate` does.
 
-Its bare language model on embeddings would miss DeepStack features, two-way attention within an
-image, and per-layer embeddings.
+Running only its language model on embeddings would lose DeepStack features, bidirectional
+attention within an image, and per-layer embeddings.
 """
 
 import inspect
@@ -24,7 +24,7 @@ from hopmm.structures import Tokens
 from hopmm.structures.transfer import mirrored, on_host, select_masked
 
 APPENDED = 'appended_tokens'
-"""Among the inputs: the places and embeddings of the tokens that a fusion has appended."""
+"""The input key for the indices and embeddings of the tokens that a fusion has appended."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class VLMPasses(Passes):
             inputs['mm_encoder_outputs'] = {'image': as_encoder_output(tokens, deepstack, forms)}
             unread = taken - _arguments(feature_method(model).__func__)
             inputs |= {k: self._to_device(v) for k, v in _image_inputs(frames, unread).items()}
-        # Even if there are none: a batch without frames must still give each part a gradient.
+        # Keep this even if it is empty: a batch without frames must give each part a gradient.
         appended = select_masked(visual.values, is_real & ~from_projector)
         if visual.side is not None and not frames:
             appended = appended + visual.side[:0].sum()
         if len(appended) or appended.requires_grad:
-            places = self._to_device((is_frame & ~is_image).nonzero()).unbind(1)
-            inputs[APPENDED] = places, appended
+            indices = self._to_device((is_frame & ~is_image).nonzero()).unbind(1)
+            inputs[APPENDED] = indices, appended
         positions = self._positions(ids, mask, is_image, frames)
         return Spliced(inputs, mirrored(mask, model.device), self._to_device(positions))
 
@@ -69,7 +69,7 @@ class VLMPasses(Passes):
     def _positions(
         self, ids: Tensor, mask: Tensor, is_image: Tensor, frames: Sequence[FrameDetails]
     ) -> Tensor:
-        """(B, T), or (3, B, T) for a model with multimodal RoPE."""
+        """Returns `(B, T)` position ids, or `(3, B, T)` for a model with multimodal RoPE."""
         rope_index = getattr(self.lm.model.base_model, 'get_rope_index', None)
         if rope_index is None:
             return (mask.cumsum(1) - 1).clamp(min=0)
@@ -82,9 +82,9 @@ class VLMPasses(Passes):
         inputs = dict(inputs)
         with ExitStack() as hooks:
             if APPENDED in inputs:
-                places, values = inputs.pop(APPENDED)
+                indices, values = inputs.pop(APPENDED)
                 hook = self.lm.model.get_input_embeddings().register_forward_hook(
-                    lambda _, __, output: output.index_put(places, values.to(output.dtype))
+                    lambda _, __, output: output.index_put(indices, values.to(output.dtype))
                 )
                 hooks.enter_context(hook)
             return super()._call(inputs, mask, positions)
@@ -96,6 +96,6 @@ def _arguments(function: Callable) -> frozenset[str]:
 
 
 def _image_inputs(frames: Sequence[FrameDetails], names: frozenset[str]) -> dict[str, Tensor]:
-    """Those of the processor's outputs that have one of these names, for all the frames."""
+    """Concatenates the processor's outputs over the frames, for the keys in `names`."""
     rows = [frame.layout.image_inputs for frame in frames]
     return {n: torch.cat([row[n] for row in rows]) for n in rows[0] if n in names} if rows else {}

@@ -1,4 +1,4 @@
-"""From a sample to token ids through a base's own chat template, with users' text kept as text."""
+"""Converts a sample to token ids through a base's own chat template."""
 
 import inspect
 import json
@@ -22,7 +22,7 @@ _MARK = chr(_PRIVATE_USE)
 
 
 class ChatPromptEncoder(TextEncoder):
-    """See `VLMLanguageModel` for the arguments."""
+    """Builds prompts with a base's chat template. See `VLMLanguageModel` for the arguments."""
 
     labels: FrameLabels | None = None
 
@@ -63,14 +63,15 @@ class ChatPromptEncoder(TextEncoder):
         self.keeps_order = order.index(_MARK) < order.index(self.marker)
         if not base.is_known:
             self._check_against_processor(base)
-        self.labels = labels  # only now, since the processor's own prompt has none
+        self.labels = labels  # Set after the check, since the processor's prompt has no labels.
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
-        """`words` has a text to follow each frame."""
+        """Builds and tokenizes a sample's prompt. `words` has the text that follows each frame."""
         layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
         labels = self.labels(sample) if self.labels else [''] * len(layouts)
         question, *turns = *chain(*sample.history), sample.question
-        # A mark that no text has goes into each control token's name, and the prompt is cut there.
+        # To keep users' text from becoming control tokens, put an unused character into each such
+        # name before rendering, and force a token boundary there afterwards.
         mark = _absent_character([*labels, *words, question, *turns])
 
         def escape(text: str) -> str:
@@ -84,11 +85,13 @@ class ChatPromptEncoder(TextEncoder):
             in_message, beside_frames = [*[''] * len(layouts), escape(question)], around
         messages = [_turn('user', *_with_none_between(in_message))]
         messages += [_turn(('assistant', 'user')[n % 2], escape(t)) for n, t in enumerate(turns)]
-        text, *rest = self._render(messages, self.thinking and not with_answer).split(self.marker)
-        if len(rest) != len(layouts):
+        text, *suffixes = self._render(messages, self.thinking and not with_answer).split(
+            self.marker
+        )
+        if len(suffixes) != len(layouts):
             raise UserError(f"{sample.origin}: {self.name}'s chat template leaves frames out")
         text += beside_frames[0]
-        for layout, beside, following in zip(layouts, beside_frames[1:], rest, strict=True):
+        for layout, beside, following in zip(layouts, beside_frames[1:], suffixes, strict=True):
             text += layout.before + self.image_token + layout.after + beside + following
 
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
@@ -102,13 +105,16 @@ class ChatPromptEncoder(TextEncoder):
     def texts_around_frames(
         labels: Sequence[str], words: Sequence[str], question: str
     ) -> list[str]:
-        """For two frames: label 1, [frame], words 1 + label 2, [frame], words 2 + the question."""
+        """Returns the texts before, between and after the frames.
+
+        For two frames: label 1, [frame], words 1 + label 2, [frame], words 2 + the question.
+        """
         lines = [f'{text.strip()}\n'.lstrip() for text in words] or [''] * len(labels)
         return [a + b for a, b in zip(['', *lines], [*labels, question], strict=True)]
 
     @property
     def plain_template(self) -> str:
-        """The chat template, which by itself then reasons or does not as `thinking` says."""
+        """The chat template for a plain export, with `thinking` built in as its default."""
         template, question = self.chat_template, [_turn('user', '?')]
         if 'enable_thinking' in template:
             switch = f'enable_thinking | default({self.thinking})'
@@ -121,7 +127,7 @@ class ChatPromptEncoder(TextEncoder):
         return template
 
     def without_reasoning(self, ids: Sequence[int]) -> list[int]:
-        """The tokens of an answer that lie outside its reasoning, which may not have ended yet."""
+        """Returns an answer's tokens without its reasoning, which may be unfinished."""
         kept, is_reasoning = list[int](), self._opens_reasoning
         for token in ids:
             if token in self.reasoning_ids:
@@ -133,7 +139,7 @@ class ChatPromptEncoder(TextEncoder):
         return kept
 
     def _check_against_processor(self, base: Base) -> None:
-        """hopmm processes one frame at a time, which some processors tell from a whole prompt."""
+        """Checks that processing the frames one by one gives the ids of the whole prompt."""
         for number in (1, 2):
             frames = [Frame(np.zeros((360, 640, 3), np.uint8))] * number
             ids = self.encode(Sample('Go?', frames), False).with_frames([0] * number).ids
@@ -175,7 +181,7 @@ class ChatPromptEncoder(TextEncoder):
 
 
 def close_reasoning(prompt: str, reasoning_tokens: Sequence[str]) -> str:
-    """Some templates open the reasoning whatever `enable_thinking` says."""
+    """Closes an open reasoning block, which some templates write despite `enable_thinking`."""
     is_open = reasoning_tokens and prompt.rstrip().endswith(reasoning_tokens[0])
     return f'{prompt}\n{reasoning_tokens[1]}\n\n' if is_open else prompt
 

@@ -1,4 +1,4 @@
-"""Puts a base's three parts together again, as transformers' own folder."""
+"""Reassembles a base's three parts, and saves them in transformers' own format."""
 
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,17 @@ from hopmm.models.vlm.tower import Tower
 
 
 def save_base(folder: Path, encoder: Any, adapter: Any, llm: Any) -> None:
-    """With the trained weights and the processor. It merges the parts' LoRAs in place."""
+    """Saves the whole VLM, with its trained weights and processor. LoRAs are merged in place."""
     base, tower, lm = llm.base, encoder.tower.model, llm.lm.model
     make_plain(tower)
     make_plain(lm)
     weights = tower.state_dict()
     if base.is_split:
-        # The adapter has a copy of the tower's embeddings, of which only the encoder's can train.
+        # The adapter also has the tower's embeddings, but only the encoder's copy can train.
         own = set(Tower.of(tower).own_parameters())
         weights |= adapter.projector.model.state_dict()
         weights |= {name: weight for name, weight in tower.named_parameters() if weight in own}
-    whole = base.load() if base.source else base.build()  # which has any other modalities
+    whole = base.load() if base.source else base.build()  # includes any other modalities
     whole.load_state_dict(weights | lm.state_dict(), strict=False, assign=True)
     whole.to(lm.dtype).tie_weights()
     whole.generation_config.eos_token_id = sorted(llm.prompts.stop_ids)

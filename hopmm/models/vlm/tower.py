@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hopmm.errors import UserError
 from hopmm.models.vlm.features import flatten_features
 
-_MERGER = 'merger'  # in the names of a projector's modules, where the tower holds them
+_MERGER = 'merger'  # Part of the names of projector modules that lie inside the tower.
 READS_MORE = "its projector reads more than the tower's last blocks"
 
 
@@ -34,7 +34,7 @@ class Tower:
     module: nn.Module
     blocks: nn.ModuleList
     taps: list[int]
-    """The blocks whose outputs are used later, in order. The last one's are the patches."""
+    """The blocks whose outputs are used later, in order. The last one outputs the patches."""
     width: int
 
     @classmethod
@@ -60,7 +60,7 @@ class Tower:
         return [child for name, child in self.module.named_children() if _MERGER in name]
 
     def own_parameters(self) -> list[nn.Parameter]:
-        """Those that make the patches: of the blocks, and of the embeddings before them."""
+        """Returns the parameters that make the patches: the blocks and the embeddings before."""
         ordered, last = list(self.module.parameters()), list(self.blocks.parameters())[-1]
         end = next(index for index, weight in enumerate(ordered) if weight is last)
         merging = {weight for merger in self.mergers() for weight in merger.parameters()}
@@ -68,7 +68,7 @@ class Tower:
 
 
 def image_features(model: Any, image_inputs: Mapping[str, Tensor]) -> Any:
-    """The model's own `get_image_features`, on those of the inputs that it takes."""
+    """Calls the model's own `get_image_features` with those inputs that it accepts."""
     run = feature_method(model)
     taken = inspect.signature(run).parameters
     return run(**{k: v for k, v in image_inputs.items() if k in taken}, return_dict=True)
@@ -82,7 +82,10 @@ def feature_method(model: Any) -> Any:
 
 
 def hollow_out(module: nn.Module, forward: Callable) -> None:
-    """The module itself stays, since transformers finds hidden states by the blocks' class."""
+    """Removes a module's parameters and children, and replaces its `forward`.
+
+    The module itself stays, since transformers finds hidden states by the blocks' class.
+    """
     module._modules.clear()
     module._parameters.clear()
     module.forward = forward
@@ -95,7 +98,7 @@ class _AllTapped(Exception):
 def tapped_outputs(
     model: Any, blocks: nn.ModuleList, taps: Sequence[int], image_inputs: Mapping[str, Tensor]
 ) -> list[Tensor]:
-    """Each tap's output for one frame, as (N, D). Nothing runs after the last."""
+    """Returns each tapped block's `(N, D)` output for one frame, and stops after the last."""
     outputs: list[Tensor] = []
 
     def keep(block: nn.Module, inputs: tuple, output: Any) -> None:
@@ -115,7 +118,7 @@ def tapped_outputs(
 
 
 def _contiguous(block: nn.Module, inputs: tuple) -> tuple:
-    """Patch embeddings may come transposed. They would stay so, and each norm would copy them."""
+    """Makes transposed patch embeddings contiguous once, or else each norm would copy them."""
     return tuple(each.contiguous() for each in inputs[:1]) + inputs[1:]
 
 
@@ -148,7 +151,10 @@ class Replay:
 def check_split(
     model: Any, image_inputs: Mapping[str, Tensor], stand_ins: Mapping[str, Tensor]
 ) -> None:
-    """Raises `Unreachable` unless a replay gives the model's own features. It spoils the model."""
+    """Raises `Unreachable` unless a replay gives the model's own features.
+
+    This empties the tower's blocks, so the model cannot be used afterwards.
+    """
     tower, expected = Tower.of(model), flatten_features(image_features(model, image_inputs))[0]
     outputs = tapped_outputs(model, tower.blocks, tower.taps, image_inputs)
     if any(output.shape != (len(outputs[-1]), tower.width) for output in outputs):

@@ -35,7 +35,7 @@ _CHAT_ML = (
 
 
 def stand_in_processor() -> Any:
-    """Qwen3-VL's, with a token for each byte."""
+    """Builds Qwen3-VL's processor with a byte tokenizer, which needs no download."""
     tokenizer = build_byte_tokenizer()
     tokenizer.add_tokens(['<|image_pad|>', '<|video_pad|>'], special_tokens=True)
     images = transformers.Qwen2VLImageProcessor(
