@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
 from hopmm.engine import HoPRunner
+from hopmm.models.checkpoints.lora import load_peft_folder
 from hopmm.models.tiny import shrink
 from tests.helpers import (
     SMALL_PARTS,
@@ -102,12 +104,9 @@ def test_a_lora_starts_from_a_checkpoint_and_keeps_its_weights(toy_table, tmp_pa
 @needs_lora
 def test_load_from_takes_pefts_own_folder(toy_table, tmp_path, llm_folder):
     import peft
-    import transformers
 
     settings = peft.LoraConfig(**LORA, target_modules='all-linear', init_lora_weights=False)
-    peer = peft.get_peft_model(
-        transformers.AutoModelForCausalLM.from_pretrained(llm_folder), settings
-    )
+    peer = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llm_folder), settings)
     peer.save_pretrained(tmp_path / 'peft')
     options = {
         'val_cfg': None,
@@ -123,3 +122,61 @@ def test_load_from_takes_pefts_own_folder(toy_table, tmp_path, llm_folder):
         runs.train(
             config(toy_table, tmp_path / 'b', llm_folder, options, lora={**LORA, 'lora_alpha': 1})
         )
+
+
+def with_llm(llm_folder, **llm):
+    cfg = shrink(dict(SMALL_PARTS, hints=None, fusion=None))
+    return build(cfg | {'llm': dict(type='HFCausalLM', pretrained=str(llm_folder), **llm)})
+
+
+def save_with_peft(lm, folder, **settings):
+    import peft
+
+    settings = {**LORA, 'target_modules': 'all-linear', **settings}
+    peer = peft.get_peft_model(lm, peft.LoraConfig(**settings))
+    for weight in peer.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
+    peer.save_pretrained(folder)
+    return peer.eval()
+
+
+@needs_lora
+def test_a_dora_loads_with_its_magnitudes(tmp_path, llm_folder):
+    peer = save_with_peft(AutoModelForCausalLM.from_pretrained(llm_folder), tmp_path, use_dora=True)
+    model, ids = with_llm(llm_folder, lora=dict(LORA, use_dora=True)), torch.arange(9)[None]
+    load_peft_folder(str(tmp_path), model)
+    assert_close(model.llm.lm(input_ids=ids).logits, peer(input_ids=ids).logits)
+
+
+@needs_lora
+def test_a_lora_that_does_not_fit_is_named_and_changes_nothing(tmp_path, llm_folder):
+    save_with_peft(AutoModelForCausalLM.from_pretrained(llm_folder), tmp_path)
+    file, model = tmp_path / 'adapter_model.safetensors', with_llm(llm_folder, lora=LORA)
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    before = {name: tensor.clone() for name, tensor in model.llm.state_dict().items()}
+    last = 'base_model.model.model.layers.1.mlp.up_proj.lora_B.weight'
+    for fault, tensors in {
+        'it lacks layers.1.mlp.up_proj': {n: t for n, t in stored.items() if n != last},
+        'no place for layers.2': stored | {last.replace('.1.', '.2.'): torch.ones(1)},
+        'another shape in layers.1.mlp.up_proj': stored | {last: torch.ones(3, 4)},
+    }.items():
+        save_file(tensors, file)
+        with pytest.raises(UserError, match=fault):
+            load_peft_folder(str(tmp_path), model)
+    file.unlink()
+    with pytest.raises(UserError, match='cannot read the LoRA'):
+        load_peft_folder(str(tmp_path), model)
+    assert_close(model.llm.state_dict(), before, rtol=0, atol=0)
+
+
+@needs_lora
+def test_nf4_gives_the_logits_of_transformers_own_quantization(llm_folder):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')
+    peer = AutoModelForCausalLM.from_pretrained(
+        llm_folder, quantization_config=settings, device_map='cpu'
+    )
+    for layer in peer.modules():
+        layer.support_avx512bf16_for_cpu = False  # that kernel computes in bf16
+    model, ids = with_llm(llm_folder, freeze=True, quantize='nf4'), torch.arange(9)[None]
+    assert_close(model.llm.lm(input_ids=ids).logits, peer(input_ids=ids).logits)
