@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis.quantize import quantize
+from hopmm.errors import HopmmWarning
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms.awq import _config, _round, _torchao
 from hopmm.models.llms.int4 import Int4Linear
@@ -29,6 +30,22 @@ def test_both_products_give_torchaos_own_result(rows, device):
     tolerance = 3e-2 if rows == 1 else 1e-4  # the kernel takes bf16
     assert_close(layer(inputs.to(device)).cpu(), peer(inputs * columns), atol=tolerance, rtol=0)
     assert layer._kernel() is not None
+
+
+@pytest.mark.parametrize('fault', ['refused', 'wrong'])
+def test_falling_back_from_the_kernel_warns_once_and_stays_right(fault, monkeypatch):
+    monkeypatch.setattr('hopmm.models.llms.int4._warned_devices', set())
+    group = 16 if fault == 'refused' else 32  # the kernel takes no group below 32
+    if fault == 'wrong':
+        monkeypatch.setattr('hopmm.models.llms.int4._multiply', lambda *_: torch.zeros(1, 32))
+    inputs = torch.randn(1, 64)
+    with pytest.warns(HopmmWarning, match=r'4-bit kernel .* \(32, 64\) on cpu .* slower') as caught:
+        for _ in range(2):
+            peer = torch.nn.Linear(64, 32, bias=False)
+            layer = Int4Linear(_round(peer.weight.data, group) | {'input_scale': torch.ones(64)})
+            _torchao().quantize_(peer, _config(group))
+            assert_close(layer(inputs), peer(inputs), atol=1e-4, rtol=0)
+    assert [warning.category for warning in caught].count(HopmmWarning) == 1
 
 
 def source_in(folder, **sizes):

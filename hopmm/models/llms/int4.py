@@ -1,5 +1,6 @@
-"""An LLM whose layers have 4-bit weights. It runs on PyTorch alone; `hopmm quantize` makes one."""
+"""Runs the 4-bit LLMs that `hopmm quantize` writes, with PyTorch alone."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,19 +11,21 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError, first_line
 from hopmm.models.pretrained.modules import Pretrained, shape_mismatches
 
 WEIGHTS = 'int4.safetensors'  # not model.safetensors, which transformers would load in part
-_FEW_ROWS = 16  # beyond these, widening the weights costs less than the 4-bit kernel loses
-_CHUNK = 2**21  # weights widened at once on a CPU, so that they stay in its cache
+_FEW_ROWS = 16  # with more input rows, dequantizing the weights is faster than the 4-bit kernel
+_CHUNK = 2**21  # weights dequantized at once on a CPU, so that they stay in its cache
+_warned_devices: set[torch.device] = set()
 
 
 class Int4Linear(nn.Module):
-    """y = (x * input_scale) W' + b, where W = (level - zero) * scale in each group of columns.
+    """A linear layer with 4-bit weights, quantized in groups of columns.
 
-    `levels` has the left half's columns in its low four bits, and the right half's in the high.
-    A kernel's own packing is never stored, since it depends on the processor.
+    It computes `y = (x * input_scale) @ W.T + bias`, where `W = (level - zero) * scale`. Each byte
+    of `levels` holds a column of W's left half in its low four bits, and one of the right half in
+    its high four bits. The kernel's own packing is never stored, since it depends on the processor.
     """
 
     levels: Tensor
@@ -46,12 +49,12 @@ class Int4Linear(nn.Module):
                 outputs = kernel(rows.bfloat16()).to(dtype)
             else:
                 rows = rows.to(dtype)
-                outputs = torch.cat([linear(rows, part) for part in self._widened(dtype)], dim=1)
+                outputs = torch.cat([linear(rows, part) for part in self._dequantize(dtype)], dim=1)
         outputs = outputs.unflatten(0, inputs.shape[:-1])
         return outputs if self.bias is None else outputs + self.bias.to(dtype)
 
-    def _widened(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        """W, some of its rows at a time."""
+    def _dequantize(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yields W in chunks of rows."""
         half = self.levels.shape[1]
         count = max(_CHUNK // (2 * half), 1) if self.levels.is_cpu else len(self.levels)
         for levels, scale, zero in zip(
@@ -69,7 +72,10 @@ class Int4Linear(nn.Module):
         return self._kernels[self.levels.device]
 
     def _pack(self) -> Callable | None:
-        """PyTorch's 4-bit product, if it takes this shape on this device and gives W's result."""
+        """Packs the weights for PyTorch's 4-bit matmul kernel, and checks it on one input.
+
+        If the kernel refuses this layer or gives a wrong result, this warns and returns None.
+        """
         levels, aten = torch.cat([self.levels & 15, self.levels >> 4], dim=1), torch.ops.aten
         group = levels.shape[1] // self.scale.shape[1]
         offset = (8 - self.zero.float()) * self.scale
@@ -84,11 +90,27 @@ class Int4Linear(nn.Module):
             kernel = partial(_multiply, multiply, packed, group, table)
             probe = torch.arange(levels.shape[1], device=levels.device).sin()[None].bfloat16()
             given = kernel(probe).float()
-        except RuntimeError:
+        except RuntimeError as refusal:
+            _warn_of_fallback(levels, first_line(refusal))
             return None
-        expected = linear(probe.float(), next(self._widened(torch.float32)))
+        expected = linear(probe.float(), next(self._dequantize(torch.float32)))
         error = (given[:, : expected.shape[1]] - expected).norm()
-        return kernel if error <= 0.05 * expected.norm() else None
+        if error <= 0.05 * expected.norm():
+            return kernel
+        _warn_of_fallback(levels, 'its result is wrong')
+        return None
+
+
+def _warn_of_fallback(levels: Tensor, reason: str) -> None:
+    """Warns once for each device, since an LLM has hundreds of layers that fail alike."""
+    if levels.device not in _warned_devices:
+        _warned_devices.add(levels.device)
+        message = (
+            f"PyTorch's 4-bit kernel cannot run a layer of shape {tuple(levels.shape)} on "
+            f'{levels.device} ({reason}); such layers are dequantized in every step, so decoding '
+            'is slower'
+        )
+        warnings.warn(message, HopmmWarning, stacklevel=1)
 
 
 def _multiply(op: Callable, packed: Tensor, group: int, table: Tensor, rows: Tensor) -> Tensor:
@@ -96,7 +118,7 @@ def _multiply(op: Callable, packed: Tensor, group: int, table: Tensor, rows: Ten
 
 
 class Int4Backbone(Pretrained):
-    """A transformers model that takes its layers from `WEIGHTS`, and is never whole in 16 bits."""
+    """A transformers model that loads its 4-bit layers from `WEIGHTS`, with no 16-bit copy."""
 
     def __init__(self, model_class: Any, config: Any, folder: str | None) -> None:
         if not folder or not Path(folder, WEIGHTS).is_file():
@@ -135,7 +157,10 @@ class Int4Backbone(Pretrained):
 
 
 def without_parameters(above: int = 0) -> Any:
-    """A context in which parameters go to the meta device, while buffers are computed as usual."""
+    """Returns a context that puts new parameters of over `above` elements on the meta device.
+
+    Buffers are computed as usual.
+    """
 
     def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         return (
