@@ -1,17 +1,22 @@
 """One tiny LLaVA, saved as each of its users has it."""
 
 import json
+import os
 import shutil
+import time
 
+import huggingface_hub.utils
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub._local_folder import write_download_metadata
 from mmengine.logging import HistoryBuffer
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from hopmm import HoPInferencer, UserError
+from hopmm.errors import HopmmWarning
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.runtime.building import build_model
@@ -157,6 +162,91 @@ def test_an_adapter_refuses_another_encoder_or_llm_of_its_width(saved, layout):
 def test_a_copy_in_a_folder_of_another_name_is_known_by_its_weights(saved):
     mixed = build(parts(saved, 'clip', 'hf', 'resaved'))
     assert_close(mixed(mixed_batch()), build(parts(saved, 'hf'))(mixed_batch()))
+
+
+COMMIT = 'a' * 40
+never_warns = pytest.mark.filterwarnings('error::hopmm.errors.HopmmWarning')
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty Hub cache, used offline. The result puts a folder in it under a Hub id."""
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path / 'hub'))
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_OFFLINE', True)
+    # transformers 4 copies both settings at import, and huggingface_hub 0.x caches its session.
+    for name, value in {
+        'TRANSFORMERS_CACHE': str(tmp_path / 'hub'),
+        '_is_offline_mode': True,
+    }.items():
+        monkeypatch.setattr(transformers.utils.hub, name, value, raising=False)
+    reset_sessions = getattr(huggingface_hub.utils, 'reset_sessions', lambda: None)
+    reset_sessions()
+
+    def add(repo_id, folder, without=()):
+        repo = tmp_path / 'hub' / f'models--{repo_id.replace("/", "--")}'
+        (repo / 'refs').mkdir(parents=True)
+        (repo / 'refs/main').write_text(COMMIT)
+        ignore = shutil.ignore_patterns(*without)
+        return shutil.copytree(folder, repo / 'snapshots' / COMMIT, ignore=ignore)
+
+    yield add
+    reset_sessions()
+
+
+def llava_built_on(tower, saved, tmp_path, encoder):
+    """The config of an original LLaVA whose `mm_vision_tower` is `tower`."""
+    file = shutil.copytree(saved / 'original', tmp_path / 'llava', dirs_exist_ok=True)
+    file /= 'config.json'
+    file.write_text(json.dumps(json.loads(file.read_text()) | {'mm_vision_tower': tower}))
+    return parts(tmp_path, encoder, 'llava')
+
+
+@never_warns
+def test_a_folder_is_judged_by_its_weights_and_not_by_its_name(saved, tmp_path, hub):
+    hub('org/llava', saved / 'hf')
+    shutil.copytree(saved / 'vicuna', tmp_path / 'llava')
+    cfg = parts(saved, 'clip', 'hf', 'resaved')
+    cfg['adapter']['pretrained'] = 'org/llava'
+    build(cfg)
+    cfg['llm']['pretrained'] = str(tmp_path / 'llava')
+    with pytest.raises(UserError, match='its own LLM'):
+        build(cfg)
+
+
+@pytest.mark.parametrize('tower', ['org/clip', '/on/another/machine/clip'])
+def test_offline_a_local_copy_of_the_tower_loads_with_a_warning(saved, tmp_path, hub, tower):
+    with pytest.warns(HopmmWarning, match=f'encoder of {tower}, whose weights cannot be read'):
+        model = build(llava_built_on(tower, saved, tmp_path, saved / 'clip'))
+    assert_close(model(mixed_batch()), build(parts(saved, 'hf'))(mixed_batch()))
+
+
+def test_offline_what_is_recorded_still_refuses_another_tower(saved, tmp_path, hub):
+    config = hub('org/wide', saved / 'clip', without=['*.safetensors']) / 'config.json'
+    config.write_text(config.read_text().replace('"patch_size": 8', '"patch_size": 4'))
+    for tower in ('org/wide', 'openai/clip-vit-large-patch14-336'):
+        with pytest.raises(UserError, match=f'the tower of {tower}'):
+            build(llava_built_on(tower, saved, tmp_path, saved / 'clip'))
+    hub('org/other', saved / 'clip')
+    cfg = llava_built_on('org/clip', saved, tmp_path, 'unused')
+    cfg['encoder']['pretrained'] = 'org/other'
+    with pytest.raises(UserError, match='the tower of org/clip'):
+        build(cfg)
+
+
+@never_warns
+def test_the_hubs_records_identify_a_copy_without_the_originals_weights(saved, tmp_path, hub):
+    snapshot = tmp_path / 'another-cache/models--org--clip/snapshots' / COMMIT
+    shutil.copytree(saved / 'clip', snapshot)
+    build(llava_built_on('org/clip', saved, tmp_path, snapshot))
+
+    hub('org/clip', saved / 'clip', without=['*.safetensors'])
+    folder = shutil.copytree(saved / 'clip', tmp_path / 'mine')
+    write_download_metadata(folder, 'model.safetensors', COMMIT, 'etag')
+    cfg = llava_built_on('org/clip', saved, tmp_path, folder)
+    build(cfg)
+    os.utime(folder / 'model.safetensors', (time.time() + 60,) * 2)  # as if trained further
+    with pytest.warns(HopmmWarning, match='is assumed to be the same model'):
+        build(cfg)
 
 
 def test_a_checkpoints_adapter_has_learnt_its_neighbours(saved, tmp_path):
