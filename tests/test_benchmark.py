@@ -2,17 +2,20 @@
 
 import gc
 import weakref
+from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import GenerationMixin
 
 from hopmm.benchmark import answering, labelling, training
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
+from hopmm.models.llms.generation import PartialAnswer
 from hopmm.models.tiny import shrink
 from tests.helpers import needs_qwen3_vl
 
@@ -32,13 +35,24 @@ def setting():
     return Setting(cfg, torch.device('cpu'), 'fp32', random=True, **work)
 
 
-def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting):
-    heads = []
-    with torch.nn.modules.module.register_module_forward_hook(
-        lambda part, _, output: heads.append(1) if getattr(part, 'out_features', 0) == 320 else None
-    ):
-        results = answering.against_transformers(setting, 'DropPadding')
-    assert len(heads) == 2 * (3 + 4 + 4)  # hopmm's shared prefill is a pass of its own
+def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting, monkeypatch):
+    theirs, ours = [], Counter()
+    generate, add = GenerationMixin.generate, PartialAnswer.add
+
+    def generate_and_count(model, input_ids, **options):
+        sequences = generate(model, input_ids=input_ids, **options)
+        theirs.extend(len(row) - input_ids.shape[1] for row in sequences)
+        return sequences
+
+    def add_and_count(answer, *token):
+        ours[answer] += 1
+        return add(answer, *token)
+
+    monkeypatch.setattr(GenerationMixin, 'generate', generate_and_count)
+    monkeypatch.setattr(PartialAnswer, 'add', add_and_count)
+    results = answering.against_transformers(setting, 'DropPadding')
+    assert set(theirs) == {setting.tokens}
+    assert list(ours.values()) == 2 * theirs  # hopmm runs with and without the reducer
     for each in results.values():
         assert len(each.seconds) == 1 and each.stage('encoder') and each.stage('decoding')
     assert '1.00x' in report(results).splitlines()[1]

@@ -16,6 +16,7 @@ from hopmm.config.catalog import describe_models
 from hopmm.config.loading import load_config
 from hopmm.engine import MemoryFeatureCache
 from hopmm.models.llms import FRAME
+from hopmm.models.llms.prompt import Prompt
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
@@ -43,6 +44,27 @@ def by_name(paths):
     return pytest.mark.parametrize('path', marked)
 
 
+@torch.no_grad()
+def check_decoding_against_teacher_forcing(ask, fields):
+    """The answer, decoded with a KV cache, must be what the training pass finds likeliest."""
+    model, llm, batches, tokens = ask.model, ask.model.llm, [], []
+    head = llm.lm.model.get_output_embeddings()
+    with (
+        model.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0])),
+        head.register_forward_hook(lambda _, __, logits: tokens.append(int(logits.argmax()))),
+    ):
+        frames, cameras = [frame(0).pixels] * 2, ['CAM_FRONT', 'CAM_BACK']
+        (result,) = ask(frames, 'Go?', max_new_tokens=2, fields=fields, cameras=cameras)
+    # The answer is forced as ids, since a random model's bytes need not be valid text.
+    full_prompts = llm.full_prompts
+    llm.full_prompts = lambda samples, visual, with_answer: [
+        Prompt(prompt.ids, tokens) for prompt in full_prompts(samples, visual, with_answer=False)
+    ]
+    best = model(batches[0], mode='tensor').log_softmax(-1).max(-1)
+    assert result['answer'] == llm.tokenizer.decode(best.indices, skip_special_tokens=True).strip()
+    assert result['log_prob'] == pytest.approx(float(best.values.sum()), abs=1e-3)
+
+
 @by_name(CONFIGS)
 def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
     assert 'model' in Config.fromfile(path, import_custom_modules=False)
@@ -63,12 +85,8 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
     if 'clip_grad' in cfg.optim_wrapper:  # only clipping logs the norm
         assert logged(tmp_path, 'grad_norm')[0] > 0
     if answers:
-        ask, frames = HoPInferencer(checkpoint), [frame(0).pixels] * 2
         fields = {'findings': []} if 'ColumnFindings' in str(cfg.model) else {}
-        (result,) = ask(
-            frames, 'Go?', max_new_tokens=2, fields=fields, cameras=['CAM_FRONT', 'CAM_BACK']
-        )
-        assert isinstance(result['answer'], str)
+        check_decoding_against_teacher_forcing(HoPInferencer(checkpoint), fields)
     else:
         assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from hopmm.apis.study import run_study
 from hopmm.cli import main
@@ -292,7 +293,13 @@ def test_each_shipped_study_has_valid_configs(file, tmp_path):
     variants = {variant.name: variant for variant in read_plan(file).variants}
     assert all(plan_runs(variant, tmp_path, False) for variant in variants.values())
     if file.stem.startswith('lingoqa'):
-        assert variants['HoP'].paper['lingo_judge'] == 67.8
+        # The main table's study and the model index each have their own copy of the scores.
+        index = yaml.safe_load((ROOT / 'configs/model-index.yml').read_text())['Models']
+        scores = {entry['Name']: entry.get('Paper', {}).get('Lingo-Judge') for entry in index}
+        listed = [variant for variant in variants.values() if scores.get(variant.config.stem)]
+        assert len(listed) > 1
+        for variant in listed:
+            assert variant.paper['lingo_judge'] == scores[variant.config.stem], variant.name
 
 
 @pytest.mark.slow
