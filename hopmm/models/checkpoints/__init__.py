@@ -1,4 +1,4 @@
-"""What a training run saves and loads."""
+"""Saves and loads checkpoints, and opens exports and peft's LoRA folders."""
 
 from hopmm.moved import moved_attributes
 

@@ -14,7 +14,7 @@ from hopmm.errors import UserError, first_line
 FORMAT_VERSION = 1
 MANIFEST = 'hopmm.json'
 INSIDE = './'
-"""Starts a path in the export's own folder."""
+"""The prefix of a path that is relative to the export's folder."""
 
 _CODE = ('.py', '.pyc', '.pyw', '.so', '.pyd')
 _REGISTERED_NAME = re.compile(r'((hopmm|mmdet|mmseg|mmpretrain)\.)?\w+')
@@ -26,7 +26,7 @@ def is_export(path: str | PathLike) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """As a checkpoint's meta.json would read. It imports the plugins that the model needs."""
+    """Reads hopmm.json into the form of a checkpoint's meta.json, and imports its plugins."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (version := manifest['format_version']) != FORMAT_VERSION:
@@ -38,8 +38,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise UserError(f'{code}: an export runs no code of its own; move that file out')
         check_export(folder, manifest)
         for head in folder.glob('parts/*/meta.json'):
-            _placed(json.loads(head.read_bytes()), folder, head.parent.name)
-        config = {'model': _placed(manifest['model'], folder, 'model')}
+            _resolve_paths(json.loads(head.read_bytes()), folder, head.parent.name)
+        config = {'model': _resolve_paths(manifest['model'], folder, 'model')}
         require_plugins(manifest['plugins'], folder)
         return {
             'config': {**config, 'precision': manifest['precision']},
@@ -50,12 +50,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise UserError(f'{folder / MANIFEST} is damaged: {first_line(error)}') from error
 
 
-def _placed(node: Any, folder: Path, where: str) -> Any:
-    """With its paths made whole. Refuses what would reach outside the folder, or name any code."""
+def _resolve_paths(node: Any, folder: Path, where: str) -> Any:
+    """Makes a config's paths absolute. Refuses values that point outside `folder` or name code."""
     if isinstance(node, Mapping):
-        return {key: _placed(value, folder, f'{where}.{key}') for key, value in node.items()}
+        return {key: _resolve_paths(value, folder, f'{where}.{key}') for key, value in node.items()}
     if isinstance(node, list):
-        return [_placed(value, folder, where) for value in node]
+        return [_resolve_paths(value, folder, where) for value in node]
     if not isinstance(node, str):
         return node
     key = where.rpartition('.')[2]

@@ -30,12 +30,29 @@ _META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint or an export on disk. Opening one reads its metadata and no weights.
+
+    Examples:
+        >>> from hopmm.models.checkpoints.folder import Checkpoint
+        >>> Checkpoint.open('work_dirs/hop').meta['config']['model']['type']
+        'HoP'
+    """
+
     folder: Path
+    """The folder that holds the files."""
     meta: dict[str, Any]
+    """The content of meta.json, such as the `config` and the `frozen` parts' fingerprints."""
 
     @classmethod
     def open(cls, path: str | PathLike) -> 'Checkpoint':
-        """`path` is a checkpoint, a work folder or its `last_checkpoint`, or an export."""
+        """Opens a checkpoint or an export.
+
+        Args:
+            path: A checkpoint's folder, a work folder or its `last_checkpoint` file, or an export.
+
+        Returns:
+            The checkpoint. For a work folder, it is the one that `last_checkpoint` names.
+        """
         folder = _follow_pointer(Path(path))
         if is_export(folder):
             return cls(folder, read_manifest(folder))
@@ -62,12 +79,16 @@ class Checkpoint:
     def load_into(
         self, model: nn.Module, model_cfg: Mapping | None = None, allow_new_hints: bool = False
     ) -> list[str]:
-        """Changes nothing unless all of it fits.
+        """Loads the weights into `model`, which is left unchanged unless all of them fit.
 
         Args:
-            model_cfg: What `model` was built from.
-            allow_new_hints: Lets hints that the checkpoint does not know stay as they are, and so
-                a new fusion or LoRA. It returns their names.
+            model: The model, with its pretrained weights already loaded.
+            model_cfg: The config that `model` was built from, to compare with the checkpoint's.
+            allow_new_hints: Whether `model` may have hints, a fusion or a LoRA that the checkpoint
+                lacks. They keep their current weights.
+
+        Returns:
+            The names of those new parts, such as `hints.affinity`.
         """
         new = self.check_fit(model, model_cfg, allow_new_hints)
         stored, own = load_file(self.weights_file), _unique_tensors(model)
@@ -83,7 +104,7 @@ class Checkpoint:
     def check_fit(
         self, model: nn.Module, model_cfg: Mapping | None = None, allow_new_hints: bool = False
     ) -> list[str]:
-        """All that `load_into` checks and returns."""
+        """Runs the checks of `load_into` and returns the same names, but changes no weight."""
         trained_cfg = self.meta.get('config', {}).get('model')
         if is_export(self.folder) and any(
             (model_cfg or {}).get(key) != trained_cfg.get(key) for key in ('llm', 'base')
@@ -147,7 +168,10 @@ def save_checkpoint(
 
 
 def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Every tensor but the frozen ones that came from a file; and what meta.json says of those."""
+    """Returns the tensors to save, and the entries of meta.json that describe the model.
+
+    Frozen tensors that came from a file are left out. Their source and fingerprint are recorded.
+    """
     tensors = _unique_tensors(model)
     frozen = {}
     for prefix, part in pretrained_parts(model).items():
@@ -182,7 +206,7 @@ def write_checkpoint(
             save_file({n: t.detach().contiguous() for n, t in tensors.items()}, draft / _WEIGHTS)
             if training_state is not None:
                 torch.save(training_state, draft / _TRAINING)
-        except (SafetensorError, RuntimeError) as error:  # how these two report a full disk
+        except (SafetensorError, RuntimeError) as error:  # a full disk raises one of these
             raise OSError(first_line(error)) from error
 
 
@@ -191,13 +215,13 @@ def _follow_pointer(path: Path) -> Path:
     if not pointer.is_file():
         return path
     target = Path(pointer.read_text(encoding='utf-8').strip())
-    # In a work folder that was moved or copied, the checkpoint meant is the one beside the file.
+    # The work folder may have been moved or copied, so prefer the checkpoint beside the pointer.
     beside = pointer.with_name(target.name)
     return beside if beside.is_dir() else target
 
 
 def _unique_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with tied weights under their first name only.
+    """Returns the state dict, with tied weights under their first name only.
 
     A weight keeps its name when peft wraps its layer, so that a LoRA can start from a checkpoint.
     """
@@ -208,5 +232,5 @@ def _unique_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _plain(value: Any) -> str:
-    """A config may hold a class as its `type`, or a path."""
+    """Converts what JSON cannot hold, such as a path or a class given as `type`, to a string."""
     return f'{value.__module__}.{value.__qualname__}' if isinstance(value, type) else str(value)

@@ -7,7 +7,8 @@ from typing import Any
 
 from hopmm.errors import HopmmWarning, UserError
 
-# They do not change what the weights compute. For `pretrained` and `base`, the fingerprint decides.
+# These keys do not change what the weights compute. `pretrained` and `base` are checked by the
+# weights' fingerprint instead.
 _HARMLESS = {
     *('pretrained', 'base', 'max_new_tokens', 'max_length', 'allow_mismatch'),
     *('freeze', 'freeze_embeddings', 'attention', 'recompute', 'fused', 'foreach'),
@@ -17,7 +18,7 @@ _HINT_ORDER = 'the order of model.hints'
 
 
 def added_parts(then: Mapping, now: Mapping) -> list[str]:
-    """Of `hints.NAME`, `fusion` and `LORAS`, those that `now` has and `then` did not."""
+    """Returns the parts (`hints.NAME`, `fusion` or a LoRA) that `now` has and `then` lacks."""
 
     def parts(cfg: Mapping) -> list[str]:
         hints = {f'hints.{name}': hint for name, hint in (cfg.get('hints') or {}).items()}
@@ -29,7 +30,7 @@ def added_parts(then: Mapping, now: Mapping) -> list[str]:
 
 
 def modules_of(parts: Sequence[str]) -> Iterator[str]:
-    """Each of `added_parts`, and the modules that exist for its sake."""
+    """Yields each added part's name, and those of the fusion's and adapter's modules for it."""
     for part in parts:
         name = part.removeprefix('hints.')
         yield from (part, f'fusion.projections.{name}', f'fusion.layers.{name}')
@@ -38,15 +39,17 @@ def modules_of(parts: Sequence[str]) -> Iterator[str]:
 
 
 def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[str] = ()) -> None:
-    """Another `type` is an error: Parallel and Sequential fusion, say, have the same tensors.
+    """Compares the model config `now` with `then`, the one that the checkpoint was trained with.
 
-    Any other change may be meant, such as a larger `top_k` at test time, and is a warning.
+    A different `type` is an error, since two types, such as Parallel and Sequential fusion, can
+    have the same tensors. Any other change only warns, since it may be intended, such as a larger
+    `top_k` at test time.
     """
     expected = (*(f'model.{part}.' for part in new), _HINT_ORDER) if new else ()
     changes = changes_between(then, now, 'model')
     changes = {key: change for key, change in changes.items() if not key.startswith(expected)}
     for key, change in changes.items():
-        if key.endswith('.type') and key != 'model.reducer.type':  # which has no weights
+        if key.endswith('.type') and key != 'model.reducer.type':  # a reducer has no weights
             raise UserError(
                 f'{checkpoint} does not fit this model: {change}; '
                 'use the config that it was trained with'
@@ -59,7 +62,7 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
 def changes_between(
     then: Mapping, now: Mapping, where: str, also: Collection[str] = ()
 ) -> dict[str, str]:
-    """A sentence for each key that differs. `also` names harmless keys that are to count."""
+    """Describes each key that differs. Harmless keys are skipped, except for those in `also`."""
     before, after = (dict(_flatten(cfg, where, _HARMLESS - set(also))) for cfg in (then, now))
     return {
         key: f'{key} was {before.get(key, "not set")} and is now {after.get(key, "not set")}'

@@ -1,4 +1,4 @@
-"""Between FSDP2's sharded tensors and whole ones, which are all that a checkpoint holds."""
+"""Converts between FSDP2's sharded tensors and the full tensors that a checkpoint holds."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 
 def gather_on_main(tree: Any) -> Any:
-    """Makes each sharded tensor whole in the first process's host memory. All processes call it."""
+    """Gathers each sharded tensor into the CPU memory of rank 0. Every rank must call this."""
 
     def gather(tensor: DTensor) -> Tensor | None:
         whole = tensor.full_tensor().detach()
@@ -19,7 +19,10 @@ def gather_on_main(tree: Any) -> Any:
 
 
 def shard_like(whole: Tensor, own: Tensor) -> Tensor:
-    """This process's share of `whole` if `own` is sharded. Each process reads the file itself."""
+    """Returns this rank's shard of `whole` if `own` is sharded, and else `whole` itself.
+
+    Nothing is sent between ranks, since each one reads the file itself.
+    """
     if not isinstance(own, DTensor) or whole.shape != own.shape:
         return whole
     return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)

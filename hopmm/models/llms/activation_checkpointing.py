@@ -10,7 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recompute_activations(layers: nn.Module) -> None:
-    """transformers' own switch acts only in training mode, which a frozen LLM is never in."""
+    """Makes each of `layers` recompute its activations in the backward pass.
+
+    transformers' own gradient checkpointing acts only in training mode, and a frozen LLM stays in
+    eval mode.
+    """
     for layer in layers.children():
         layer.forward = partial(_recomputed, layer.forward)
 

@@ -1,4 +1,4 @@
-"""Rounds an LLM's layers to 4 bits, after torchao's activation-aware search for column scales."""
+"""Quantizes an LLM's layers to 4 bits with torchao's AWQ (activation-aware quantization)."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ _TEXT_TOKENS = 32  # at a sequence's end, where the question and the answer are
 
 
 def linear_layers(llm: Any) -> dict[str, nn.Linear]:
-    """Every matrix in the transformer's blocks. One of another kind is an error."""
+    """Returns the blocks' linear layers by name. Any other layer with a matrix is an error."""
     layers = {}
     for name, module in llm.layers.named_modules():
         if type(module) is nn.Linear:
@@ -32,7 +32,10 @@ def linear_layers(llm: Any) -> dict[str, nn.Linear]:
 
 
 def group_for(name: str, layer: nn.Linear, group_size: int) -> int:
-    """`group_size`, or its largest part that divides the width, as 64 does SmolLM2's 576."""
+    """Returns the largest divisor of `group_size` that divides the layer's input width.
+
+    For example, 128 becomes 64 for SmolLM2's width of 576.
+    """
     if (group := math.gcd(layer.in_features, group_size)) < 16:
         raise UserError(f'cannot quantize layers.{name}: 16 does not divide {layer.in_features}')
     return group
@@ -40,7 +43,10 @@ def group_for(name: str, layer: nn.Linear, group_size: int) -> int:
 
 @contextmanager
 def recording_inputs(llm: Any, tokens: int) -> Iterator[dict[str, list[Tensor]]]:
-    """Keeps about `tokens` of each sequence: half over the frames, and half from its end."""
+    """Records each linear layer's inputs for calibration, by the layer's name.
+
+    About `tokens` tokens of each sequence are kept: half from the frames, and half from its end.
+    """
     inputs: dict[str, list[Tensor]] = defaultdict(list)
 
     def record(name: str, _: Any, given: tuple) -> None:
@@ -57,7 +63,7 @@ def recording_inputs(llm: Any, tokens: int) -> Iterator[dict[str, list[Tensor]]]
 
 @torch.no_grad()
 def quantize_layers(llm: Any, group_size: int, inputs: Mapping[str, list[Tensor]] | None) -> None:
-    """In place. Without `inputs`, it is plain rounding."""
+    """Quantizes the layers in place: with AWQ on the recorded `inputs`, or else by rounding."""
     names = list(linear_layers(llm))
     for name in tqdm(names, 'Quantizing', unit='layer', disable=None):
         layer = llm.layers.get_submodule(name)
@@ -70,6 +76,7 @@ def quantize_layers(llm: Any, group_size: int, inputs: Mapping[str, list[Tensor]
 
 
 def _search(weight: Tensor, group: int, inputs: list[Tensor]) -> Tensor:
+    """Returns AWQ's scale for each input column."""
     observer = import_extra('torchao.prototype.awq.core', 'quantize', 'AWQ').AWQObserver
     search = observer(weight, None, _config(group))
     search(torch.cat(inputs).float(), None)

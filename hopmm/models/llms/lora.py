@@ -11,6 +11,7 @@ from hopmm.extras import import_extra
 
 
 def lora_config(settings: Mapping) -> Any:
+    """Builds peft's `LoraConfig`, which by default targets every linear layer."""
     peft = import_extra('peft', 'lora', 'lora')
     try:
         return peft.LoraConfig(**{'target_modules': 'all-linear', **settings})
@@ -19,6 +20,7 @@ def lora_config(settings: Mapping) -> Any:
 
 
 def add_lora(lm: nn.Module, config: Any, part: str = 'llm') -> None:
+    """Injects a LoRA with fp32 weights into `lm`. Errors name it as `model.<part>.lora`."""
     try:
         import_extra('peft', 'lora', 'lora').inject_adapter_in_model(config, lm)
     except (ImportError, ValueError) as error:
@@ -37,7 +39,8 @@ def make_plain(lm: Any) -> None:
             if name == 'base_layer':
                 continue
             if state := getattr(getattr(base, 'weight', None), 'quant_state', None):
-                # The LoRA has learnt against these rounded weights. peft would round the sum again.
+                # The LoRA was trained against the quantized weights, so it is added to those.
+                # peft's own merge would quantize the sum again.
                 bnb = import_extra('bitsandbytes', 'lora', 'quantize')
                 weight = bnb.functional.dequantize_4bit(base.weight.data, state)
                 bias, base = (

@@ -25,11 +25,15 @@ _WEIGHT_FILES = ('.pth', '.pt', '.bin', '.safetensors')
 
 
 class DownloadError(UserError):
-    """A model that is neither a local folder nor to be had from the hub."""
+    """The model is not a local folder, and cannot be downloaded from the Hub."""
 
 
 def read_config(source: str) -> Any:
-    """The original LLaVA's comes in llava-hf's form, with `mm_vision_tower` naming its CLIP."""
+    """Reads a model's transformers config.
+
+    The original LLaVA's config is converted to llava-hf's form, and keeps `mm_vision_tower`, which
+    names its CLIP.
+    """
     if is_weights_file(source):
         raise UserError(
             f'{source} holds weights alone; name the model that they belong to as `architecture`'
@@ -56,14 +60,19 @@ def read_architecture(
     section: str | None = None,
     families: tuple[str, ...] = ('',),
 ) -> dict:
-    """`architecture` if it is a dict. Else the config that it or `source` names, or its `section`.
+    """Reads the settings that a part's transformers config is built from.
 
-    The `model_type` that is read must start with one of `families`.
+    Args:
+        source: The Hub id or folder of the weights, whose config is read by default.
+        architecture: The settings themselves, or another model whose config is read instead.
+        section: The sub-config to take if the config has it, such as `vision_config`.
+        families: The `model_type` that is read must start with one of these.
+
+    Returns:
+        The settings, as a new dict that the caller may change.
     """
     if architecture is not None and not isinstance(architecture, str):
-        return for_this_version(
-            json.loads(json.dumps(architecture))
-        )  # a copy, which may be changed
+        return for_this_version(json.loads(json.dumps(architecture)))
     source = architecture or source
     if source is None:
         raise UserError('give `pretrained`, or `architecture` for random weights')
@@ -88,7 +97,7 @@ def read_architecture(
 
 
 def read_tensors(source: str, layouts: Sequence[Layout]) -> dict[str, Tensor]:
-    """All of a part's tensors at once. See `stream_tensors`."""
+    """Reads all of a part's tensors at once. See `stream_tensors`."""
     with reading(source):
         return dict(stream_tensors(source, layouts))
 
@@ -99,7 +108,7 @@ def is_weights_file(source: str) -> bool:
 
 @contextmanager
 def reading(source: str) -> Iterator[None]:
-    """Turns whatever goes wrong with a model's files into a message that names them."""
+    """Turns any error in reading a model's files into a `UserError` that names `source`."""
     if is_weights_file(source) and not Path(source).is_file():
         raise UserError(f'{source}: no such file; download it, and give its path as `pretrained`')
     try:

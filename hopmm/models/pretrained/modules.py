@@ -19,11 +19,12 @@ _IDLE_NORM = 'swin.layernorm.'  # transformers 5 added it to Swin backbones, whe
 
 
 class Pretrained(nn.Module):
-    """Holds `model`, whose weights come from `source`; with no source they stay random.
+    """Wraps a module whose weights are loaded strictly from a pretrained checkpoint.
 
     Args:
-        source: A hub name, a local folder or a file of weights.
-        layouts: The places where checkpoints keep this module's tensors.
+        model: The module, which gets its weights when `load` is called.
+        source: A Hub id, a local folder or a weights file. With None, the weights stay random.
+        layouts: The prefixes that a checkpoint may store this module's tensors under. See `Layout`.
         ignored: Tensors whose names contain one of these may go unused.
         others: The prefixes of the checkpoint's other parts. With them, any further tensor is an
             error; with None, only this module's own tensors are checked.
@@ -46,7 +47,7 @@ class Pretrained(nn.Module):
         self.fingerprint: str | None = None
         """A hash of the source's tensors, once they are loaded."""
         self.overwritten: set[str] = set()
-        """The tensors that a checkpoint has since replaced."""
+        """The names of the tensors that a hopmm checkpoint has replaced since loading."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.require_loaded()
@@ -57,7 +58,12 @@ class Pretrained(nn.Module):
             raise RuntimeError(f'{self.source} is not loaded yet: call init_weights() on the model')
 
     def load(self, as_stored: bool = False) -> None:
-        """`as_stored` keeps the file's dtype and maps its tensors, which processes then share."""
+        """Loads the weights from `source`, once, and records their fingerprint.
+
+        Args:
+            as_stored: Keeps the file's dtype and memory-maps the tensors, so that processes share
+                them.
+        """
         if self.source is None or self.fingerprint is not None:
             return
         dtype = next(self.model.parameters(), torch.empty(0)).dtype
@@ -78,19 +84,19 @@ class Pretrained(nn.Module):
 
     @property
     def architecture(self) -> dict | None:
-        """For an export: what the model was built from, if that is data."""
+        """The settings that an export rebuilds the model from, or None if it has none."""
         return None
 
     @property
     def companions(self) -> dict[str, Any]:
-        """For an export: the JSON files that its part reads beside the weights, by name."""
+        """The JSON files that an export stores beside the weights, by file name."""
         return {}
 
     def _is_wanted(self, name: str) -> bool:
         return not any(part in name for part in self.ignored)
 
     def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
-        """Makes the tensors the model's weights, and returns the names that did not fit."""
+        """Loads the tensors into the model, and returns the names that did not fit, by fault."""
         own = self.model.state_dict()
         faults = {
             'it lacks': [name for name in own if name not in tensors],
@@ -103,7 +109,17 @@ class Pretrained(nn.Module):
 
 
 class Backbone(Pretrained):
-    """A transformers model. One with a source waits on the meta device until it is loaded."""
+    """Wraps a transformers model. With a `source`, it stays on the meta device until it is loaded.
+
+    Args:
+        model_class: The model's class in transformers.
+        config: The transformers config to build it from.
+        source: A Hub id, a local folder or a weights file. With None, the weights stay random.
+        layouts: The prefixes that a checkpoint may store this model's tensors under. See `Layout`.
+        ignored: Tensors whose names contain one of these may go unused.
+        frozen: Whether the weights are left out of training.
+        others: The prefixes of the checkpoint's other parts. See `Pretrained`.
+    """
 
     load_options: Mapping[str, Any] = {}
     """Further arguments of `from_pretrained`."""
@@ -138,7 +154,7 @@ class Backbone(Pretrained):
 
     def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
         dtypes = [tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()]
-        # Through from_pretrained, since transformers renames tensors from version to version.
+        # from_pretrained knows how transformers has renamed tensors from version to version.
         try:
             with quiet_transformers(), torch.random.fork_rng(devices=[]):
                 loaded, report = type(self.model).from_pretrained(
@@ -166,14 +182,14 @@ class Backbone(Pretrained):
 
 
 def architecture_of(config: Any) -> dict:
-    """A transformers config as plain data, without the path that it was read from."""
+    """Returns a transformers config as plain data, without the path that it was read from."""
     settings = json.loads(config.to_json_string(use_diff=False))
     settings.pop('_name_or_path', None)
     return settings
 
 
 def refuse_misfits(source: str | None, faults: Mapping[str, Sequence[str]]) -> None:
-    """`faults` has the names of the tensors with each kind of fault."""
+    """Raises `UserError` for the first fault in `faults` that lists any tensor's name."""
     for fault, names in faults.items():
         if names:
             raise UserError(f'{source} does not fit: {fault} {some_of(names)}')

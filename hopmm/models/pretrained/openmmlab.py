@@ -26,7 +26,15 @@ _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'data_preproce
 
 
 class ToolboxModel(Pretrained):
-    """`cfg`'s type starts with its toolbox, as in `mmdet.DINO`. Inner types need not."""
+    """A frozen model that an OpenMMLab toolbox builds.
+
+    Args:
+        cfg: The model's config. Its `type` starts with the toolbox, as in `mmdet.DINO`. The types
+            inside it need no such prefix.
+        source: A `.pth` file or an export's folder. With None, the weights stay random.
+        layouts: The prefixes that a checkpoint may store this model's tensors under. See `Layout`.
+        others: The prefixes of the checkpoint's other parts. See `Pretrained`.
+    """
 
     def __init__(
         self,
@@ -64,7 +72,7 @@ class ToolboxModel(Pretrained):
         return {_CLASSES: self.read_classes()}
 
     def read_classes(self) -> list[str]:
-        """The names of its labels, which the toolboxes save beside the weights."""
+        """Reads the class names, which the toolboxes save beside the weights."""
         source = Path(self.source or '')
         if source.suffix == '.pth':
             meta = load_pickled(source).get('meta', {})
@@ -84,7 +92,7 @@ class ToolboxModel(Pretrained):
 
 
 def read_model_config(architecture: Mapping | str) -> Mapping:
-    """A config file's `model`. `mmdet::PATH` names one of the files that mmdet ships."""
+    """Reads a config file's `model`. `mmdet::PATH` names one of the files that mmdet ships."""
     if not isinstance(architecture, str):
         return architecture
     with _reading_config(architecture) as cfg:
@@ -92,7 +100,7 @@ def read_model_config(architecture: Mapping | str) -> Mapping:
 
 
 def read_test_set(architecture: Mapping | str) -> Mapping:
-    """The config of the data set that a config file tests on, if it is a file and has one."""
+    """Reads the test dataset's config from a config file. For a dict, the result is empty."""
     if not isinstance(architecture, str):
         return {}
     with _reading_config(architecture) as cfg:
@@ -111,7 +119,7 @@ def _reading_config(name: str) -> Iterator[Config]:
 
 
 def _without_downloads(node: Any) -> Any:
-    """Drops each `init_cfg` of ImageNet weights, which the whole model's would only replace."""
+    """Drops the settings that download ImageNet weights, which the checkpoint would overwrite."""
     if isinstance(node, list):
         return list(map(_without_downloads, node))
     if not isinstance(node, Mapping):

@@ -14,7 +14,7 @@ from hopmm.compat.mmengine_pickles import load_pickled_tensors
 from hopmm.errors import UserError, some_of
 
 Layout = Mapping[str, str]
-"""Where a part's tensors lie in a checkpoint: each prefix there, and the part's own for it.
+"""Maps each prefix of a part's tensors in a checkpoint to the prefix in the part's own module.
 
 A prefix such as `projector/model.` looks in that subfolder.
 """
@@ -30,7 +30,7 @@ VLM_PARTS = (
     'model.visual.',  # Qwen3-VL
     *('vision_model.', 'text_model.', 'visual_projection.', 'text_projection.', 'logit_'),  # CLIP
 )
-"""What a part may leave to the others in a checkpoint. Any further tensor is an error."""
+"""The prefixes of all known parts of a VLM's checkpoint. Any other tensor is an error."""
 
 _MAPPED_BYTES = 2**28  # a mapped file's pages count as the process's memory until it is closed
 
@@ -38,7 +38,7 @@ _MAPPED_BYTES = 2**28  # a mapped file's pages count as the process's memory unt
 def stream_tensors(
     source: str, layouts: Sequence[Layout], others: Sequence[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """A part's tensors, in the order of its own names, by the first layout that occurs.
+    """Yields a part's tensors, sorted by its own names, using the first layout that matches.
 
     Shards that hold none of them are not downloaded. With `others`, a tensor that belongs to
     neither this part nor one of those prefixes is an error.
@@ -69,7 +69,7 @@ def stream_tensors(
 
 
 def find_layout(source: str, layouts: Sequence[Layout]) -> tuple[dict[str, str], Layout | None]:
-    """The file that holds each tensor, and the first layout whose first prefix occurs."""
+    """Returns the file that holds each tensor, and the first layout whose first prefix occurs."""
     listed: dict[str, dict[str, str]] = {}
     for layout in layouts:
         prefix = next(iter(layout))
