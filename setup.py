@@ -85,7 +85,7 @@ setup(
     package_data={
         'hopmm.models': ['*.json'],
         'hopmm.models.plain': ['*.jinja'],
-        'hopmm.serving.page': ['*.css', '*.html'],
+        'hopmm.serving.page': ['*.css', '*.html', '*.js'],
         'hopmm.visualization': ['*.html'],
     },
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},

@@ -25,7 +25,7 @@ MOVED_MODULES = {
 RENAMED_LLM_METHODS = {
     'hold_in': 'cast_weights',
     'place': 'compute_position_ids',
-    'spell': 'decode',
+    'spell': 'decode_prompt',
 }
 
 

@@ -79,18 +79,18 @@ def test_building_in_bf16_runs_a_plugins_cast(plugin, name):
 def test_a_plugin_decodes_prompts_under_both_names(plugin, name):
     llm = model_with(plugin(name, str.upper)).llm
     ids = llm.encode(mixed_batch()[0], with_answer=False).ids
-    assert llm.decode(ids) == llm.spell(ids)
-    assert '<FRAME>' in llm.decode(ids) and 'IS IT SAFE TO GO?' in llm.decode(ids)
+    assert llm.decode_prompt(ids) == llm.spell(ids)
+    assert '<FRAME>' in llm.decode_prompt(ids) and 'IS IT SAFE TO GO?' in llm.decode_prompt(ids)
 
 
 def test_overrides_under_different_names_each_run_once_in_order():
     def adding(letter, name, *bases):
         return overriding(name, lambda text: text + letter, *bases)
 
-    parents = adding('b', 'spell', HFCausalLM), adding('a', 'decode', HFCausalLM)
-    mixins = adding('d', 'spell'), adding('c', 'decode')
-    llm = model_with(adding('e', 'decode', *mixins, *parents)).llm
-    assert llm.decode([]) == llm.spell([]) == 'abcde'
+    parents = adding('b', 'spell', HFCausalLM), adding('a', 'decode_prompt', HFCausalLM)
+    mixins = adding('d', 'spell'), adding('c', 'decode_prompt')
+    llm = model_with(adding('e', 'decode_prompt', *mixins, *parents)).llm
+    assert llm.decode_prompt([]) == llm.spell([]) == 'abcde'
 
 
 def test_the_old_name_gives_a_built_in_override():

@@ -55,7 +55,7 @@ def _show(sample: Sample | Problem, model: HoP, path: Path) -> str:
             contact_sheet(pictures, labels).save(draft, format='PNG')
         lines.append(f'Frames: {path}')
     prompt = model.llm.encode(sample, with_answer=bool(sample.references))
-    lines.append(f'Prompt: {model.llm.spell(prompt.ids)!r}')
+    lines.append(f'Prompt: {model.llm.decode_prompt(prompt.ids)!r}')
     if prompt.answer:
-        lines.append(f'Answer: {model.llm.spell(prompt.answer)!r}')
+        lines.append(f'Answer: {model.llm.decode_prompt(prompt.answer)!r}')
     return '\n'.join(lines)

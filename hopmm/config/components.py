@@ -41,7 +41,7 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     return component
 
 
-def build(registry: Registry, cfg: Any, where: str, base: type = object, **told: Any) -> Any:
+def build(registry: Registry, cfg: Any, where: str, base: type = object, **injected: Any) -> Any:
     """Builds a component from its config.
 
     Args:
@@ -49,7 +49,7 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **told:
         cfg: A dict with `type`, a name or a class, and the constructor's arguments.
         where: The config's dotted path, such as `model.encoder`, for error messages.
         base: The class that the component must derive from.
-        **told: The injected arguments, such as `visual_width`. The constructor gets those that it
+        **injected: The injected arguments, such as `visual_width`. The constructor gets those that it
             names, and the config may not set them too.
 
     Returns:
@@ -58,7 +58,7 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **told:
     component = resolve(registry, cfg, where, base)
     parameters = inspect.signature(component).parameters
     asked = arguments_of(component) or parameters
-    arguments = {key: value for key, value in told.items() if key in asked}
+    arguments = {key: value for key, value in injected.items() if key in asked}
     if repeated := arguments.keys() & cfg.keys():
         raise UserError(f'{where}.{min(repeated)} follows from the other parts; leave it out')
     arguments.update((key, value) for key, value in cfg.items() if key not in ('type', '_scope_'))

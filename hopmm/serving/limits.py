@@ -22,13 +22,13 @@ class Limits:
         max_video_frames: The total number of frames in an uploaded video, before sampling.
     """
 
-    max_body_mb: int = _limit(32, "a request's or an upload's size")
-    max_megapixels: int = _limit(64, "of all a request's images together")
-    max_frames: int = _limit(16, "a request's images, with the frames taken from its videos")
-    max_tokens: int = _limit(512, "an answer's length")
-    max_batch: int = _limit(8, 'requests that run at once')
-    max_queue: int = _limit(32, 'requests that wait or run; the next gets 429')
-    max_video_frames: int = _limit(3600, "all that a request's video holds")
+    max_body_mb: int = _limit(32, 'the largest request body or upload, in MB')
+    max_megapixels: int = _limit(64, "the largest total size of a request's images")
+    max_frames: int = _limit(16, 'the most images and sampled video frames in a request')
+    max_tokens: int = _limit(512, 'the longest answer, in tokens')
+    max_batch: int = _limit(8, 'the most requests in one batch')
+    max_queue: int = _limit(32, 'the most requests that wait or run; the next gets 429')
+    max_video_frames: int = _limit(3600, 'the most frames in an uploaded video, before sampling')
 
     def __post_init__(self) -> None:
         for limit in fields(self):

@@ -193,7 +193,7 @@ def test_cameras_and_times_reach_the_prompt_from_every_door(base_folder, tmp_pat
     ask, labels, prompts = HoPInferencer(config), dict(cameras=['A', 'B'], times=[0, 1.5]), []
 
     def check_length(llm, sample, prompt, new_tokens):
-        prompts.append(llm.spell(prompt.ids))
+        prompts.append(llm.decode_prompt(prompt.ids))
 
     with patch.object(VLMLanguageModel, 'check_length', check_length), serving(ask) as url:
         for call in (

@@ -128,7 +128,7 @@ def test_words_and_labels_are_what_a_chat_message_would_hold(base_folder, kind):
     visual = model.embed_frames([sample])
     (prompt,) = model.llm.full_prompts([sample], visual, with_answer=True)
     if kind == 'llava_onevision':  # its template would put all the texts behind the images
-        text = model.llm.decode(prompt.ids).replace('<frame>' * 17, '#')
+        text = model.llm.decode_prompt(prompt.ids).replace('<frame>' * 17, '#')
         assert f'front, 2.0 s:#{first}back, 2.5 s:#{second}\nStop?' in text
     else:
         expected = Peer(base_folder(kind)).logits(sample, prompt.answer, content)
@@ -233,7 +233,7 @@ def test_users_text_stays_text(base_folder, kind):
     @given(texts)
     def check(text):
         assert markup(encoded(text)) == markup(encoded('\U000f0002'))
-        assert llm.decode(encoded(text)) == llm.decode(encoded('\U000f0002')).replace(
+        assert llm.decode_prompt(encoded(text)) == llm.decode_prompt(encoded('\U000f0002')).replace(
             '\U000f0002', text
         )
 
@@ -246,13 +246,13 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(base_folder):
     template = Peer(folder).processor.chat_template
     always = template.replace('enable_thinking is false', 'false')
     for llm in (on(folder).llm, on(folder, llm=dict(chat_template=always)).llm):
-        assert llm.decode(llm.encode(sample, False).ids).endswith('<think>\n\n</think>\n\n')
+        assert llm.decode_prompt(llm.encode(sample, False).ids).endswith('<think>\n\n</think>\n\n')
         assert llm.detokenize(llm.tokenizer.encode('<think>Hm.</think>\n\nNo.')) == 'No.'
         assert llm.detokenize(llm.tokenizer.encode('No.<think>Or')) == 'No.'
         assert llm.detokenize(llm.tokenizer.encode('Hm.</think>No.')) == 'No.'
     llm = on(folder, llm=dict(thinking=True)).llm
-    assert llm.decode(llm.encode(sample, False).ids).endswith('assistant\n<think>\n')
-    assert llm.decode(llm.encode(sample, True).ids).endswith('</think>\n\n')
+    assert llm.decode_prompt(llm.encode(sample, False).ids).endswith('assistant\n<think>\n')
+    assert llm.decode_prompt(llm.encode(sample, True).ids).endswith('</think>\n\n')
     assert llm.detokenize(llm.tokenizer.encode('It is red.</think>\n\nNo.')) == 'No.'
     assert llm.detokenize(llm.tokenizer.encode('It is red, and')) == ''
 
@@ -269,7 +269,7 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(base_folder):
 )
 def test_an_answer_is_learnt_as_the_template_writes_it(base_folder, kind, text):
     llm = on(base_folder(kind)).llm
-    assert llm.decode(llm.encode(Sample('Go?', [], ['Yes.']), True).answer) == text
+    assert llm.decode_prompt(llm.encode(Sample('Go?', [], ['Yes.']), True).answer) == text
 
 
 @needs_base

@@ -17,7 +17,7 @@ def clip(*labels):
 
 def test_each_frame_follows_its_label():
     llm = labelled('{number}. {camera}, {time:.1f} s (+{elapsed:g}):')
-    text = llm.spell(llm.encode(clip(('front', 7), ('<end_of_utterance>', 7.5)), False).ids)
+    text = llm.decode_prompt(llm.encode(clip(('front', 7), ('<end_of_utterance>', 7.5)), False).ids)
     picture = '<fake_token_around_image><global-img><frame><fake_token_around_image>'
     assert text == (
         f'<|im_start|>User: 1. front, 7.0 s (+0):{picture}'

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import socket
 import threading
 import time
 from contextlib import ExitStack
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import pytest
@@ -19,10 +19,13 @@ from tests.serving.running import serving, tiny_inferencer, wait_until
 
 pytestmark = pytest.mark.slow
 MARKUP = '<img src=x> ${1+1} {{x}} **`a`**'
-DROP = """(zone, [name, bytes]) => {
-    const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-    zone.dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
+DROP = """async (zone, files) => {
+    for (const [name, bytes] of files) {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+        zone.dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
+        await new Promise(done => setTimeout(done, 150));
+    }
 }"""
 
 
@@ -70,7 +73,7 @@ def upload(page, files):
 
 def expect_uploads(page, files):
     expect(page.locator('.uploads li')).to_contain_text([file.name for file in files])
-    expect(page.locator('.uploads li')).to_have_count(len(files))
+    expect(page.locator('.uploads li:visible')).to_have_count(len(files))
 
 
 def type_and_enter(page, question):
@@ -127,8 +130,14 @@ def test_ask_waits_for_its_answer_and_the_next_question_follows_up(browser, ask,
         expect(page.get_by_label('Question')).to_have_value('')
         assert histories[-1] == [('Go?', first)]
 
+        may_answer.clear()
+        type_and_enter(page, 'And then?')
+        expect(page.get_by_role('button', name='Answering')).to_be_disabled()
         upload(page, files[1:2])
-        expect(page.locator('.answer, .panels')).to_have_count(0)
+        expect(page.get_by_role('button', name='New chat')).to_be_disabled()
+        may_answer.set()
+        expect_uploads(page, files[:2])
+        expect(page.locator('.question, .answer, .panels')).to_have_count(0)
         type_and_enter(page, 'Stop?')
         expect_answers(page, [alone])
         assert not histories[-1]
@@ -161,22 +170,27 @@ def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask
 
             server.close()
             ask_in_vain('Why?')
-            server.enter_context(serving(ask, ui=True, port=int(url.rpartition(':')[2])))
+            server.enter_context(serving(ask, ui=True, port=urlsplit(url).port))
             ask_again('Why?')
             expect_answers(page, [first, second])
 
 
-def test_a_dropped_frame_is_added_and_can_be_removed(browser, ask, files, kept_files):
+def test_drops_replace_an_example_add_up_and_can_be_removed(browser, ask, files):
     expected = answer_of(ask, files[::2], 'Go?')
     with serving(ask, ui=True) as url, opened(browser, url) as page:
-        for count, file in enumerate(files, start=1):
-            page.get_by_text('Drop File Here').evaluate(DROP, [file.name, list(file.read_bytes())])
-            expect_uploads(page, files[:count])
+        page.get_by_role('button', name='Is there a car ahead?').click()
+        expect(page.locator('.panels')).to_be_visible()
+        page.locator('#drop-zone').evaluate(DROP, [[f.name, list(f.read_bytes())] for f in files])
+        expect_uploads(page, files)
         page.get_by_label('Remove left.png').click()
         expect_uploads(page, files[::2])
         type_and_enter(page, 'Go?')
         expect_answers(page, [expected])
-        assert sorted(file.name for file in kept_files.glob('*/*')) == ['back.png', 'front.png']
+
+        page.get_by_label('Question').press('Enter')
+        expect(page.get_by_role('alert')).to_contain_text('type a question first')
+        expect_answers(page, [expected])
+        expect(page.locator('.panels')).to_have_count(2)
 
 
 def test_an_expired_upload_is_asked_for_again(browser, ask, files, kept_files, monkeypatch, capfd):
@@ -223,16 +237,28 @@ def test_an_example_is_answered_with_a_bar_for_each_choice(browser, ask, kept_fi
     assert bars == pytest.approx(list(result['probabilities'].values()), abs=1e-5)
 
 
-def test_the_key_alone_signs_in(browser, ask):
-    with serving(ask, api_key='secret', ui=True) as url, opened(browser, url, PHONE) as page:
-        with pytest.raises(HTTPError, match='401'):
-            urlopen(f'{url}/ui/config')
-        page.get_by_role('button', name='Login').click()
-        expect(page.get_by_text(re.compile('Incorrect'))).to_be_visible()
-        assert fits_the_width(page)
+def test_the_key_alone_signs_in_and_is_asked_for_after_a_restart(browser, ask, files):
+    def sign_in():
         page.locator('input[type=password]').fill('secret')
         page.get_by_role('button', name='Login').click()
-        expect(page.get_by_label('Question')).to_be_visible()
+
+    with ExitStack() as server:
+        url = server.enter_context(serving(ask, api_key='secret', ui=True))
+        with pytest.raises(HTTPError, match='401'):
+            urlopen(f'{url}/ui/config')
+        with opened(browser, url, PHONE) as page:
+            page.get_by_role('button', name='Login').click()
+            expect(page.get_by_text('Incorrect')).to_be_visible()
+            assert fits_the_width(page)
+            sign_in()
+            upload(page, files)
+            expect_uploads(page, files)
+
+            server.close()
+            server.enter_context(serving(ask, 'secret', ui=True, port=urlsplit(url).port))
+            type_and_enter(page, 'Go?')
+            sign_in()
+            expect_uploads(page, files)
 
 
 def test_a_program_asks_through_gradio_client(ask, files):

@@ -88,7 +88,7 @@ class LLM(nn.Module):
         """
         raise NotImplementedError
 
-    def spell_token(self, token: int) -> str:
+    def decode_token(self, token: int) -> str:
         """Converts one token to text, to report its log-probability.
 
         Args:
@@ -110,7 +110,7 @@ class LLM(nn.Module):
         """
         raise NotImplementedError
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode_prompt(self, ids: Sequence[int]) -> str:
         """Decodes a prompt to text, for inspection. For an answer, see `detokenize`.
 
         Args:
@@ -121,8 +121,8 @@ class LLM(nn.Module):
         """
         raise NotImplementedError
 
-    spell = decode
-    """The former name of `decode`. Either name can be called or overridden."""
+    spell = decode_prompt
+    """The former name of `decode_prompt`. Either name can be called or overridden."""
 
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
         """Looks up the input embeddings of some texts.

@@ -72,7 +72,7 @@ class HFCausalLM(TransformersLM):
         >>> architecture = dict(model_type='llama', num_hidden_layers=1, vocab_size=320, **sizes)
         >>> llm = HFCausalLM(pretrained=None, architecture=architecture)
         >>> prompt = llm.encode(Sample('Go?', references=['No.']), with_answer=True)
-        >>> print(llm.decode(prompt.ids + prompt.answer))
+        >>> print(llm.decode_prompt(prompt.ids + prompt.answer))
         <s>Question: Go?
         Answer: No.</s>
     """

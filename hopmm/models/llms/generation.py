@@ -48,7 +48,7 @@ class PartialAnswer:
             self._finish_reason = 'stop' if has_ended else 'length'
         if self._listener is None:
             return self._finish_reason is None
-        latest, text_of = None, self.llm.spell_token
+        latest, text_of = None, self.llm.decode_token
         if self.sample.top_logprobs is not None and not has_ended:
             latest = TokenLogProb(text_of(token), log_prob, [(text_of(t), p) for t, p in top])
         text = self.llm.detokenize(self._ids)

@@ -116,7 +116,7 @@ class TransformersLM(LLM):
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    def spell_token(self, token: int) -> str:
+    def decode_token(self, token: int) -> str:
         # Decode it after another token, since SentencePiece drops a text's leading space.
         decode, first = self.tokenizer.decode, self.prompts.stop_id
         return decode([first, token]).removeprefix(decode([first]))
@@ -139,7 +139,7 @@ class TransformersLM(LLM):
             needs_no_mask,
         )
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode_prompt(self, ids: Sequence[int]) -> str:
         runs = ((is_frame, list(run)) for is_frame, run in groupby(ids, lambda i: i == FRAME))
         return ''.join(
             '<frame>' * len(r) if frame else self.tokenizer.decode(r) for frame, r in runs

@@ -51,7 +51,7 @@ class Explainer:
         footage = Footage.of(
             list(map(str, files)),
             times=as_times(_split(times)),
-            cameras=as_cameras(_split(cameras)),
+            cameras=as_cameras(_split(cameras.replace(',', ';'))),
         )
         if footage.video is None:
             self.reader.check_count(len(files))

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from hopmm.errors import UserError
-from hopmm.media.footage import check_frame_count
+from hopmm.media import Footage
 from hopmm.serving.jobs import as_api_error
 from hopmm.serving.page.endpoint import add_answer_endpoint
 from hopmm.serving.page.examples import toy_examples
@@ -21,7 +21,7 @@ _Updates = dict[Any, Any]
 
 _TELL_CLICKS = """element.addEventListener('click', ({target}) => {
     const button = target.closest('button');
-    if (button) trigger('click', {value: button.value});
+    if (button && !document.getElementById('ask').disabled) trigger('click', {value: button.value});
 })"""
 _SCROLL_TO_NEWS = """watch('value', () => {
     const news = element.querySelector('.mistake, .reply:last-child');
@@ -29,7 +29,7 @@ _SCROLL_TO_NEWS = """watch('value', () => {
 })"""
 # Gradio reloads the page when its connection returns, so the tab's own storage keeps the visit.
 _SAVE = '(...visit) => sessionStorage.setItem("hopmm", JSON.stringify(visit))'
-_RESTORE = '(...blank) => JSON.parse(sessionStorage.getItem("hopmm")) ?? blank'
+_ON_LOAD = Path(__file__).with_name('page.js').read_text('utf-8')
 _CLEAR_IF_ANSWERED = '(typed, talk) => typed.trim() == talk.turns.at(-1)?.question ? "" : typed'
 
 
@@ -56,8 +56,12 @@ class _Page:
         _view(render('heading', name))
         with gr.Row():
             with gr.Column(scale=1, min_width=340):
-                label = 'Frames, in order, or one video'
-                self.drop_zone = gr.File(label=label, file_count='multiple', height=150)
+                self.drop_zone = gr.File(
+                    label='Frames, in order, or one video',
+                    file_count='multiple',
+                    height=150,
+                    elem_id='drop-zone',
+                )
                 self.example_list = _view(render('examples', self.examples), _TELL_CLICKS)
                 self.upload_list = _view('', _TELL_CLICKS)
                 self.talk_view = _view('', _SCROLL_TO_NEWS)
@@ -78,7 +82,8 @@ class _Page:
         boxes = [self.question, self.fields, self.choices, self.cameras, self.times]
         visit = [self.clip, self.talk, *boxes]
         views = [self.upload_list, self.talk_view, self.error_view, self.panel_view]
-        outputs = [*visit, *views, self.example_list, self.drop_zone, self.ask_button]
+        outputs = [*visit, *views, self.example_list, self.drop_zone]
+        outputs += [self.ask_button, self.new_button]
         # The model's own queue bounds the requests, so that one visitor never blocks the page.
         options: Any = dict(outputs=outputs, concurrency_limit=None)
         options.update(show_progress='hidden', api_visibility='private')
@@ -95,7 +100,7 @@ class _Page:
         gr.on(asking, None, visit, js=_SAVE)
         for change in changes:
             change.then(None, visit, js=_SAVE)
-        blocks.load(None, visit, visit, js=_RESTORE).then(self.redraw, visit[:2], **options)
+        blocks.load(None, visit, visit, js=_ON_LOAD).then(self.redraw, visit[:2], **options)
 
     def redraw(self, clip_state: dict, talk_state: dict) -> _Updates:
         return self._show_clip(Clip(**clip_state)) | self._show_talk(Conversation(**talk_state))
@@ -105,23 +110,22 @@ class _Page:
         return blank | self._show_talk(Conversation()) | self._show_errors()
 
     def add_files(self, clip_state: dict, files: list[str]) -> _Updates:
-        """The files that cannot be read are named, and the others are added."""
+        """Adds the files that can be read, in place of an example, and names the others."""
         clip, errors = Clip(**clip_state), []
+        uploads = [] if clip.is_example else clip.uploads
         for path in map(Path, files):
             try:
-                check_frame_count(len(clip.uploads) + 1)
-                with self.explainer.batcher.slot():
-                    thumbnail = Thumbnail.of(self.explainer.read_frames([path])[0], path.name)
-                token = self.store.add(path.name, path.read_bytes())
-                clip.uploads.append(Upload(token=token, thumbnail=thumbnail))
+                uploads = [*uploads, self._accept(path, uploads)]
             except Exception as error:
                 message = str(as_api_error(error))
                 errors.append(message if path.name in message else f'{path.name}: {message}')
-        stale = self.forget() if len(errors) < len(files) else {}
-        return stale | self._show_clip(clip) | self._show_errors(errors) | {self.drop_zone: None}
+        updates: _Updates = {self.drop_zone: None}
+        if len(errors) < len(files):
+            updates |= self.forget() | self._show_clip(Clip(uploads=uploads))
+            updates |= {self.choices: ''} if clip.is_example else {}
+        return updates | self._show_errors(errors)
 
     def remove_file(self, clip_state: dict, click: gr.EventData) -> _Updates:
-        self.store.remove(click.value)
         kept = [upload for upload in Clip(**clip_state).uploads if upload.token != click.value]
         return self.forget() | self._show_clip(Clip(uploads=kept))
 
@@ -129,18 +133,19 @@ class _Page:
         png, thumbnail, question, choices = self.examples[int(click.value)]
         upload = Upload(token=self.store.add(thumbnail.name, png), thumbnail=thumbnail)
         boxes = {self.question: question, self.choices: choices, self.cameras: '', self.times: ''}
-        return self.forget() | self._show_clip(Clip(uploads=[upload])) | boxes
+        return self.forget() | self._show_clip(Clip(uploads=[upload], is_example=True)) | boxes
 
     def ask(self, clip_state: dict, talk_state: dict, *typed: str | None) -> Iterator[_Updates]:
         question, fields, choices, cameras, times = ((text or '').strip() for text in typed)
-        uploads, talk = Clip(**clip_state).uploads, Conversation(**talk_state)
+        uploads, earlier = Clip(**clip_state).uploads, Conversation(**talk_state)
         files = [self.store.find(upload.token) for upload in uploads]
         if None in files:
             yield self._drop_expired(uploads, files)
             return
         subject = [*(upload.token for upload in uploads), cameras, times]
-        talk = talk if talk.subject == subject else Conversation(subject=subject)
-        yield self.forget() | self._show_talk(talk, question) | self._show_button('Answering…')
+        talk = earlier if earlier.subject == subject else Conversation(subject=subject)
+        pending = {self.talk_view: render('conversation', talk, question)}
+        yield pending | self._show_errors() | self._show_button('Answering…')
         try:
             if not question:
                 raise UserError('type a question first')
@@ -148,12 +153,18 @@ class _Page:
             history = [(turn.question, turn.answer) for turn in talk.turns]
             seen = self.explainer.explain(paths, question, fields, choices, cameras, times, history)
             talk.add(seen, [path.name for path in paths])
-            yield self._show_talk(talk) | self._show_button('Drawing…')
+            yield self.forget() | self._show_talk(talk) | self._show_button('Drawing…')
             frames = [drawn_panels(seen, number) for number in range(len(seen.frames))]
             outcome = {self.panel_view: render('panels', talk, frames, seen.frame_shares())}
         except Exception as error:
-            outcome = self._show_errors([str(as_api_error(error))])
-        yield outcome | self._show_talk(talk) | self._show_button('Ask')
+            outcome = self._show_talk(earlier) | self._show_errors([str(as_api_error(error))])
+        yield outcome | self._show_button('Ask')
+
+    def _accept(self, path: Path, others: Sequence[Upload]) -> Upload:
+        with self.explainer.batcher.slot():
+            thumbnail = Thumbnail.of(self.explainer.read_frames([path])[0], path.name)
+        Footage.of([*(upload.thumbnail.name for upload in others), path.name])  # a video is alone
+        return Upload(token=self.store.add(path.name, path.read_bytes()), thumbnail=thumbnail)
 
     def _drop_expired(self, uploads: Sequence[Upload], files: Sequence[Path | None]) -> _Updates:
         kept = [upload for upload, file in zip(uploads, files, strict=True) if file]
@@ -165,17 +176,22 @@ class _Page:
         return {
             self.clip: clip.model_dump(),
             self.upload_list: render('uploads', clip),
-            self.example_list: gr.update(visible=not clip.uploads),
+            self.example_list: gr.update(visible=clip.is_example or not clip.uploads),
         }
 
-    def _show_talk(self, talk: Conversation, pending: str | None = None) -> _Updates:
-        return {self.talk: talk.model_dump(), self.talk_view: render('conversation', talk, pending)}
+    def _show_talk(self, talk: Conversation) -> _Updates:
+        return {self.talk: talk.model_dump(), self.talk_view: render('conversation', talk)}
 
     def _show_errors(self, messages: Sequence[str] = ()) -> _Updates:
         return {self.error_view: render('errors', messages)}
 
     def _show_button(self, text: str) -> _Updates:
-        return {self.ask_button: gr.update(value=text, interactive=text == 'Ask')}
+        """While Ask is disabled, nothing may change the clip or the conversation."""
+        is_idle = text == 'Ask'
+        return {
+            self.ask_button: gr.update(value=text, interactive=is_idle),
+            self.new_button: gr.update(interactive=is_idle),
+        }
 
 
 def _view(html: str, script: str | None = None) -> gr.HTML:

@@ -27,6 +27,7 @@ class Upload(BaseModel):
 
 class Clip(BaseModel):
     uploads: list[Upload] = []
+    is_example: bool = False
 
 
 class Turn(BaseModel):

@@ -27,14 +27,13 @@ class UploadStore:
         return folder.name
 
     def find(self, token: str) -> Path | None:
-        """The file, whose hour starts again, or None if it has expired."""
-        path = next(self._folder_of(token).glob('*'), None)
+        """Returns the file and renews its lifetime, or returns None if it has expired."""
+        if not re.fullmatch('[0-9a-f]{32}', token):  # it comes from the browser
+            return None
+        path = next((self.folder / token).glob('*'), None)
         if path:
             path.parent.touch()
         return path
-
-    def remove(self, token: str) -> None:
-        shutil.rmtree(self._folder_of(token), ignore_errors=True)
 
     def sweep(self) -> None:
         for folder in self.folder.glob('*'):
@@ -54,8 +53,3 @@ class UploadStore:
             yield
         finally:
             task.cancel()
-
-    def _folder_of(self, token: str) -> Path:
-        if not re.fullmatch('[0-9a-f]{32}', token):  # it comes from the browser
-            raise ValueError(f'{token!r:.70} is no token of an upload')
-        return self.folder / token
