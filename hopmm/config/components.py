@@ -49,7 +49,7 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **injec
         cfg: A dict with `type`, a name or a class, and the constructor's arguments.
         where: The config's dotted path, such as `model.encoder`, for error messages.
         base: The class that the component must derive from.
-        **injected: The injected arguments, such as `visual_width`. The constructor gets those that it
+        **injected: Arguments such as `visual_width`. The constructor gets those that it
             names, and the config may not set them too.
 
     Returns:

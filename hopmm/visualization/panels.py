@@ -40,7 +40,7 @@ def draw_explanation(explanation: Explanation, frame: int = 0) -> Figure:
     lines += [f'{name.capitalize()}: {_shortened(a)}' for name, a in explanation.answers.items()]
     figure.suptitle(plain('\n'.join(lines)), x=0.005, ha='left', fontsize=11)
     for number, (title, _, content) in enumerate(panels, start=1):
-        axes = figure.add_subplot(rows, _COLUMNS, number, title=plain(textwrap.fill(title, 48)))
+        axes = figure.add_subplot(rows, _COLUMNS, number, title=plain(textwrap.fill(title, 58)))
         axes.title.set_fontsize(10)
         (partial(_draw_note, content) if isinstance(content, str) else content)(axes)
     return figure
