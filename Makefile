@@ -38,18 +38,21 @@ test: lint
 test-slow: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m slow
 
+# The folders that it leaves out use none of the pinned packages.
 test-pinned: $(PINNED_VENV)/.installed
-	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner"
+	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner" \
+		$(addprefix --ignore=tests/,findings media readers)
 
 test-all: test docs test-slow test-pinned
 
 $(PINNED_VENV)/.installed: EXTRAS := test,xtuner
+$(PINNED_VENV)/.installed: PIP_OPTIONS := --no-compile
 
 # mmengine and mmcv ask for opencv-python by name, which needs libGL; the headless build does not.
 %/.installed: setup.py
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --upgrade pip
-	$*/bin/python -m pip install --editable ".[$(EXTRAS)]"
+	$*/bin/python -m pip install $(PIP_OPTIONS) --editable ".[$(EXTRAS)]"
 	$*/bin/python -m pip uninstall --yes opencv-python opencv-python-headless
 	$*/bin/python -m pip install --no-deps opencv-python-headless
 	touch $@

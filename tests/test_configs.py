@@ -33,10 +33,11 @@ TRUE_SIZE = [
 HOP = 'hop_llava-1.5-7b_lingoqa'
 
 
-def by_name(paths):
+def by_name(paths, slow=()):
+    """`slow` has parts of the names that are left to the slow tests."""
     no_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
     needs = {'qwen3': needs_qwen3_vl, 'lora': needs_lora, 'xtuner': no_xtuner}
-    needs['custom'] = needs_base
+    needs |= {'custom': needs_base} | dict.fromkeys(slow, pytest.mark.slow)
     marked = [
         pytest.param(path, marks=[needs[word] for word in needs if word in path.stem], id=path.stem)
         for path in paths
@@ -65,7 +66,8 @@ def check_decoding_against_teacher_forcing(ask, fields):
     assert result['log_prob'] == pytest.approx(float(best.values.sum()), abs=1e-3)
 
 
-@by_name(CONFIGS)
+# These differ little from quick ones: in the base's size, or in having SceneWords' sources.
+@by_name(CONFIGS, slow=['0.5b', '-3b', '500m', 'hop-scene_q', 'hop-scene_l'])
 def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
     assert 'model' in Config.fromfile(path, import_custom_modules=False)
     options = {'work_dir': str(tmp_path), 'precision': 'fp32', 'load_from': None}

@@ -204,6 +204,7 @@ def test_results_are_not_reused_for_other_data_or_a_new_lora(study, started, toy
         run_study(study(text), tiny=True)
 
 
+@pytest.mark.slow
 def test_a_data_set_may_have_a_pipeline_and_a_wrapper(study, toy_data):
     table = toy_data / 'camvid' / 'qa_train.jsonl'
     inner = dict(type='QADataset', ann_file=str(table), pipeline=[dict(type='LoadFrames')])
@@ -289,6 +290,7 @@ def test_gpus_are_shared_out_without_overlap():
     [*ROOT.glob('configs/_studies_/*.py'), ROOT / 'projects/controls/camvid-controls.py'],
     ids=lambda path: path.stem,
 )
+@pytest.mark.slow
 def test_each_shipped_study_has_valid_configs(file, tmp_path):
     variants = {variant.name: variant for variant in read_plan(file).variants}
     assert all(plan_runs(variant, tmp_path, False) for variant in variants.values())

@@ -112,6 +112,7 @@ def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
     assert 'one of the inputs' in error_of(capsys, 'test', HOP, '--out', toy_table, *options)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_downloaded(tmp_path):
     options = ['--work-dir', tmp_path, '--cfg-options', 'model.llm.pretrained=nobody/nothing']
     done = run_program(sys.executable, 'tools/test.py', HOP, *options)

@@ -36,7 +36,9 @@ def assert_same_training(work_dir, expected_dir):
 
 
 @pytest.mark.parametrize('device', DEVICES)
-@pytest.mark.parametrize('engine', [{}, FSDP2], ids=['DDP', 'FSDP2'])
+@pytest.mark.parametrize(
+    'engine', [pytest.param({}, marks=pytest.mark.slow), FSDP2], ids=['DDP', 'FSDP2']
+)
 def test_two_processes_train_as_one_does_whatever_their_batches_hold(
     toy_table, tmp_path, engine, device
 ):
@@ -58,6 +60,7 @@ def test_two_processes_train_as_one_does_whatever_their_batches_hold(
     assert first == second and ('reduce_scatter' in first) == bool(engine)
 
 
+@pytest.mark.slow
 def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
     cfg, path = setup
     runs.test(cfg, out=tmp_path / 'one.jsonl')

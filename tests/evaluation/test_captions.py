@@ -49,6 +49,7 @@ def test_scores_equal_pycocoevalcaps(name):
 
 
 @needs_java
+@pytest.mark.slow
 def test_odd_text_never_shifts_a_row():
     odd = [
         'a\rb',
