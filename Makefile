@@ -6,6 +6,9 @@ EXTRAS := dev
 # The tests' models are too small to use a second thread, so files run side by side instead.
 PYTEST_OPTIONS := --numprocesses 2 --dist loadfile
 
+# The paths that test-pinned runs. By default all.
+PINNED_TESTS :=
+
 MODEL := small
 DATA :=
 TINY :=
@@ -38,21 +41,18 @@ test: lint
 test-slow: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m slow
 
-# The folders that it leaves out use none of the pinned packages.
 test-pinned: $(PINNED_VENV)/.installed
-	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner" \
-		$(addprefix --ignore=tests/,findings media readers)
+	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner" $(PINNED_TESTS)
 
 test-all: test docs test-slow test-pinned
 
 $(PINNED_VENV)/.installed: EXTRAS := test,xtuner
-$(PINNED_VENV)/.installed: PIP_OPTIONS := --no-compile
 
 # mmengine and mmcv ask for opencv-python by name, which needs libGL; the headless build does not.
 %/.installed: setup.py
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --upgrade pip
-	$*/bin/python -m pip install $(PIP_OPTIONS) --editable ".[$(EXTRAS)]"
+	$*/bin/python -m pip install --editable ".[$(EXTRAS)]"
 	$*/bin/python -m pip uninstall --yes opencv-python opencv-python-headless
 	$*/bin/python -m pip install --no-deps opencv-python-headless
 	touch $@

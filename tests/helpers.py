@@ -129,7 +129,7 @@ def error_of(capsys, *argv):
     capsys.readouterr()
     assert main([str(word) for word in argv]) == 2
     out, err = capsys.readouterr()
-    assert not out and 'Traceback' not in err
+    assert not out and 'Traceback' not in err, out + err
     assert err.splitlines()[-1].startswith('hopmm: error: ')
     return err.splitlines()[-1]
 

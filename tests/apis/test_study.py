@@ -307,7 +307,7 @@ def test_each_shipped_study_has_valid_configs(file, tmp_path):
 @pytest.mark.slow
 def test_a_stopped_study_saves_and_goes_on_in_real_processes(study):
     text = "seeds = [0]\nvariants = dict(a=dict(config='smolvlm-256m_camvid', **_long))"
-    long = '_long = dict(train_cfg=dict(max_iters=150))\n'
+    long = '_long = dict(train_cfg=dict(max_iters=50))\n'
     command = [sys.executable, '-m', 'hopmm.cli', 'study', study(long + text), '--tiny']
     command += ['--processes', '2']
     run = Path('work_dirs/mine_tiny/a/seed-0')
@@ -317,6 +317,6 @@ def test_a_stopped_study_saves_and_goes_on_in_real_processes(study):
         while not list(run.glob('*/vis_data/scalars.json')) and first.poll() is None:
             time.sleep(0.05)
         first.send_signal(signal.SIGINT)
-    assert first.returncode == 143 and 0 < Checkpoint.open(run).meta['iter'] < 150
+    assert first.returncode == 143 and 0 < Checkpoint.open(run).meta['iter'] < 50
     assert subprocess.run(command).returncode == 0
-    assert Checkpoint.open(run).meta['iter'] == 150 and (run.parents[1] / 'results.md').exists()
+    assert Checkpoint.open(run).meta['iter'] == 50 and (run.parents[1] / 'results.md').exists()

@@ -28,7 +28,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send(200, {'data': [card]})
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers['Content-Length'])))
+        length = int(self.headers['Content-Length'])
+        # A client cancels its other requests when one fails, at any point of theirs.
+        with suppress(ConnectionError):
+            if len(body := self.rfile.read(length)) == length:
+                self.answer(json.loads(body))
+
+    def answer(self, request):
         file = io.BytesIO(base64.b64decode(request['prompt_embeds'], validate=True))
         prompt = torch.load(file, weights_only=True)
         if not self.is_allowed('/v1/completions'):
@@ -39,12 +45,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(400, {'error': {'message': 'hidden_size does not match'}})
         self.server.requests.append(request)
         self.send(200, kind='text/event-stream')
-        with suppress(ConnectionError):
-            for number, event in enumerate(self.generate(prompt, request)):
-                if (event := self.server.before_event(self, request, number) or event) == 'die':
-                    return
-                self.wfile.write(f'data: {json.dumps(event)}\n\n'.encode())
-            self.wfile.write(b'data: [DONE]\n\n')
+        for number, event in enumerate(self.generate(prompt, request)):
+            if (event := self.server.before_event(self, request, number) or event) == 'die':
+                return
+            self.wfile.write(f'data: {json.dumps(event)}\n\n'.encode())
+        self.wfile.write(b'data: [DONE]\n\n')
 
     def generate(self, prompt, request):
         generator = torch.Generator().manual_seed(request.get('seed', 0))

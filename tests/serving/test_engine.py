@@ -22,6 +22,7 @@ from tests.apis.test_bases_end_to_end import quick_and_slow
 from tests.apis.test_export import CLIP, QWEN3_VL_PARTS, trained
 from tests.apis.test_plain_export import CALL, WORDS
 from tests.helpers import (
+    HAS_QWEN3_VL,
     HOP,
     PAPER_PARTS,
     SMALL_PARTS,
@@ -98,9 +99,9 @@ def test_an_explanation_lacks_only_the_llms_attention(out, engine, choices):
     assert remote.probabilities == pytest.approx(local.probabilities, abs=1e-3)
 
 
+@pytest.mark.skipif(not HAS_QWEN3_VL, reason='Gemma 3 needs a newer transformers')
 def test_words_and_an_llm_that_scales_its_embeddings(tmp_path):
     cfg = shrink(PAPER_PARTS | WORDS)
-
     cfg['llm']['architecture'].update(model_type='gemma3_text', head_dim=8, num_key_value_heads=1)
     out = exported(cfg, tmp_path)
     with engine_for(out / 'llm') as engine:

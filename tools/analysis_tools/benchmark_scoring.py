@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -56,5 +57,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == '__main__':
+    ArgumentParser(description=__doc__).parse_args()
     with TemporaryDirectory() as temporary:
         main(Path(temporary))
