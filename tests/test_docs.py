@@ -81,7 +81,7 @@ def desk(toy_root, tmp_path, monkeypatch):
     write_video(Path('videos/friday.mp4'), frames=100, ticks=range(0, 1000, 10))
     columns = ['id', 'images', 'question', 'answer']
     training = data / 'camvid' / 'qa_train.jsonl'
-    others = read_rows(write_toy_table(tmp_path, 'other', scenes=8))
+    others = read_rows(write_toy_table(tmp_path, 'other', scenes=24))
     others = [row | {'images': row['images'][0]} for row in others]
     for name, content in {'test': rows, 'train': others, 'clips': others + rows}.items():
         book = openpyxl.Workbook()

@@ -19,18 +19,18 @@ from hopmm.serving.page.views import drawn_panels, render
 _Updates = dict[Any, Any]
 """New values, by component."""
 
-_TELL_CLICKS = """element.addEventListener('click', ({target}) => {
+_ON_BUTTON_CLICK = """element.addEventListener('click', ({target}) => {
     const button = target.closest('button');
     if (button && !document.getElementById('ask').disabled) trigger('click', {value: button.value});
 })"""
-_SCROLL_TO_NEWS = """watch('value', () => {
-    const news = element.querySelector('.mistake, .reply:last-child');
-    news?.scrollIntoView({block: 'nearest'});
+_SCROLL_TO_LATEST = """watch('value', () => {
+    const latest = element.querySelector('.mistake, .reply:last-child');
+    latest?.scrollIntoView({block: 'nearest'});
 })"""
 # Gradio reloads the page when its connection returns, so the tab's own storage keeps the visit.
 _SAVE = '(...visit) => sessionStorage.setItem("hopmm", JSON.stringify(visit))'
 _ON_LOAD = Path(__file__).with_name('page.js').read_text('utf-8')
-_CLEAR_IF_ANSWERED = '(typed, talk) => typed.trim() == talk.turns.at(-1)?.question ? "" : typed'
+_CLEAR_IF_ANSWERED = '(typed, chat) => typed.trim() == chat.turns.at(-1)?.question ? "" : typed'
 
 
 def build_page(explainer: Explainer, store: UploadStore, name: str) -> gr.Blocks:
@@ -52,7 +52,7 @@ class _Page:
         self.explainer, self.store, self.examples = explainer, store, toy_examples()
         reads_fields = any('fields' in hint.reads for hint in explainer.model.hints.values())
         self.clip = gr.JSON(Clip().model_dump(), visible=False)
-        self.talk = gr.JSON(Conversation().model_dump(), visible=False)
+        self.chat = gr.JSON(Conversation().model_dump(), visible=False)
         _view(render('heading', name))
         with gr.Row():
             with gr.Column(scale=1, min_width=340):
@@ -62,10 +62,10 @@ class _Page:
                     height=150,
                     elem_id='drop-zone',
                 )
-                self.example_list = _view(render('examples', self.examples), _TELL_CLICKS)
-                self.upload_list = _view('', _TELL_CLICKS)
-                self.talk_view = _view('', _SCROLL_TO_NEWS)
-                self.error_view = _view('', _SCROLL_TO_NEWS)
+                self.example_list = _view(render('examples', self.examples), _ON_BUTTON_CLICK)
+                self.upload_list = _view('', _ON_BUTTON_CLICK)
+                self.chat_view = _view('', _SCROLL_TO_LATEST)
+                self.error_view = _view('', _SCROLL_TO_LATEST)
                 self.question = _box('Question')
                 self.choices = _box('Choices', 'Optional, as in: Yes.; No.')
                 self.fields = _box('Fields', 'COLUMN=VALUE ...', visible=reads_fields)
@@ -80,8 +80,8 @@ class _Page:
 
     def listen(self, blocks: gr.Blocks) -> None:
         boxes = [self.question, self.fields, self.choices, self.cameras, self.times]
-        visit = [self.clip, self.talk, *boxes]
-        views = [self.upload_list, self.talk_view, self.error_view, self.panel_view]
+        visit = [self.clip, self.chat, *boxes]
+        views = [self.upload_list, self.chat_view, self.error_view, self.panel_view]
         outputs = [*visit, *views, self.example_list, self.drop_zone]
         outputs += [self.ask_button, self.new_button]
         # The model's own queue bounds the requests, so that one visitor never blocks the page.
@@ -91,7 +91,7 @@ class _Page:
         answered = gr.on(asking, self.ask, visit, **options)
         chosen = self.example_list.click(self.choose_example, **options)
         changes = [
-            answered.then(None, [self.question, self.talk], self.question, js=_CLEAR_IF_ANSWERED),
+            answered.then(None, [self.question, self.chat], self.question, js=_CLEAR_IF_ANSWERED),
             chosen.then(None, js='() => document.getElementById("ask").click()'),
             self.drop_zone.upload(self.add_files, [self.clip, self.drop_zone], **options),
             self.upload_list.click(self.remove_file, self.clip, **options),
@@ -102,12 +102,12 @@ class _Page:
             change.then(None, visit, js=_SAVE)
         blocks.load(None, visit, visit, js=_ON_LOAD).then(self.redraw, visit[:2], **options)
 
-    def redraw(self, clip_state: dict, talk_state: dict) -> _Updates:
-        return self._show_clip(Clip(**clip_state)) | self._show_talk(Conversation(**talk_state))
+    def redraw(self, clip_state: dict, chat_state: dict) -> _Updates:
+        return self._show_clip(Clip(**clip_state)) | self._show_chat(Conversation(**chat_state))
 
     def forget(self) -> _Updates:
         blank = {self.panel_view: render('no_panels')}
-        return blank | self._show_talk(Conversation()) | self._show_errors()
+        return blank | self._show_chat(Conversation()) | self._show_errors()
 
     def add_files(self, clip_state: dict, files: list[str]) -> _Updates:
         """Adds the files that can be read, in place of an example, and names the others."""
@@ -135,29 +135,29 @@ class _Page:
         boxes = {self.question: question, self.choices: choices, self.cameras: '', self.times: ''}
         return self.forget() | self._show_clip(Clip(uploads=[upload], is_example=True)) | boxes
 
-    def ask(self, clip_state: dict, talk_state: dict, *typed: str | None) -> Iterator[_Updates]:
+    def ask(self, clip_state: dict, chat_state: dict, *typed: str | None) -> Iterator[_Updates]:
         question, fields, choices, cameras, times = ((text or '').strip() for text in typed)
-        uploads, earlier = Clip(**clip_state).uploads, Conversation(**talk_state)
+        uploads, earlier = Clip(**clip_state).uploads, Conversation(**chat_state)
         files = [self.store.find(upload.token) for upload in uploads]
         if None in files:
             yield self._drop_expired(uploads, files)
             return
         subject = [*(upload.token for upload in uploads), cameras, times]
-        talk = earlier if earlier.subject == subject else Conversation(subject=subject)
-        pending = {self.talk_view: render('conversation', talk, question)}
+        chat = earlier if earlier.subject == subject else Conversation(subject=subject)
+        pending = {self.chat_view: render('conversation', chat, question)}
         yield pending | self._show_errors() | self._show_button('Answering…')
         try:
             if not question:
                 raise UserError('type a question first')
             paths = [file for file in files if file]
-            history = [(turn.question, turn.answer) for turn in talk.turns]
+            history = [(turn.question, turn.answer) for turn in chat.turns]
             seen = self.explainer.explain(paths, question, fields, choices, cameras, times, history)
-            talk.add(seen, [path.name for path in paths])
-            yield self.forget() | self._show_talk(talk) | self._show_button('Drawing…')
+            chat.add(seen, [path.name for path in paths])
+            yield self.forget() | self._show_chat(chat) | self._show_button('Drawing…')
             frames = [drawn_panels(seen, number) for number in range(len(seen.frames))]
-            outcome = {self.panel_view: render('panels', talk, frames, seen.frame_shares())}
+            outcome = {self.panel_view: render('panels', chat, frames, seen.frame_shares())}
         except Exception as error:
-            outcome = self._show_talk(earlier) | self._show_errors([str(as_api_error(error))])
+            outcome = self._show_chat(earlier) | self._show_errors([str(as_api_error(error))])
         yield outcome | self._show_button('Ask')
 
     def _accept(self, path: Path, others: Sequence[Upload]) -> Upload:
@@ -179,8 +179,8 @@ class _Page:
             self.example_list: gr.update(visible=clip.is_example or not clip.uploads),
         }
 
-    def _show_talk(self, talk: Conversation) -> _Updates:
-        return {self.talk: talk.model_dump(), self.talk_view: render('conversation', talk)}
+    def _show_chat(self, chat: Conversation) -> _Updates:
+        return {self.chat: chat.model_dump(), self.chat_view: render('conversation', chat)}
 
     def _show_errors(self, messages: Sequence[str] = ()) -> _Updates:
         return {self.error_view: render('errors', messages)}
