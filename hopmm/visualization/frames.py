@@ -14,6 +14,13 @@ def label_of(frame: Frame) -> str:
     return ', '.join(part for part in (frame.camera, time) if part)
 
 
+def captions_of(frames: Sequence[Frame], names: Sequence[str]) -> list[str]:
+    """Each frame's file name, camera and time. `names` has one for each frame, or one video's."""
+    names = [*names] * len(frames) if len(names) == 1 else names
+    pairs = zip(names, map(label_of, frames), strict=True)
+    return [', '.join(filter(None, pair)) for pair in pairs]
+
+
 def base64_jpeg(frame: Frame, max_size: tuple[int, int]) -> str:
     """The frame, scaled down to fit (width, height), for a data URL."""
     picture, jpeg = Image.fromarray(frame.pixels), io.BytesIO()

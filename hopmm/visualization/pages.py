@@ -9,7 +9,7 @@ from hopmm.errors import UserError
 from hopmm.files import atomic_path
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
-from hopmm.visualization.frames import base64_jpeg, label_of
+from hopmm.visualization.frames import base64_jpeg, captions_of
 
 _ENLARGED = (640, 480)  # each frame is embedded once, and a click shows it at this size
 
@@ -27,10 +27,6 @@ def thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
         frames = read_footage(footage, sampling)
     except UserError as error:  # the frames may be on another machine
         return {'fault': str(error)}
-    names = [Path(file).name for file in footage.images or footage.files * len(frames)]
-    return {
-        'thumbnails': [
-            (base64_jpeg(frame, _ENLARGED), ', '.join(filter(None, (name, label_of(frame)))))
-            for frame, name in zip(frames, names, strict=True)
-        ]
-    }
+    captions = captions_of(frames, [Path(file).name for file in footage.files])
+    jpegs = (base64_jpeg(frame, _ENLARGED) for frame in frames)
+    return {'thumbnails': list(zip(jpegs, captions, strict=True))}

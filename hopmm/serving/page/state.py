@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from hopmm.analysis.explanation import Explanation
 from hopmm.structures import Frame
-from hopmm.visualization.frames import base64_jpeg, label_of
+from hopmm.visualization.frames import base64_jpeg, captions_of
 
 _THUMBNAIL = (192, 144)
 
@@ -58,9 +58,5 @@ class Conversation(BaseModel):
     def add(self, seen: Explanation, names: list[str]) -> None:
         """`names` has one for each frame, or one video's."""
         frames = [shown.frame for shown in seen.frames]
-        names = names if len(names) == len(frames) else names * len(frames)
-        self.frames = [
-            Thumbnail.of(frame, ', '.join(filter(None, (name, label_of(frame)))))
-            for frame, name in zip(frames, names, strict=True)
-        ]
+        self.frames = list(map(Thumbnail.of, frames, captions_of(frames, names)))
         self.turns.append(Turn.of(seen))
