@@ -85,6 +85,7 @@ class HoP(BaseModel):
         processor: Options for the base's image processor, such as its resolution and tiling.
         frame_label: A template for text before each frame, such as `'{camera}, {time:.1f} s:'`. Its
             fields are `camera`, `time`, `elapsed` and `number`.
+        list_choices: Whether the prompt lists a question's choices, in training and in answering.
 
     Examples:
         >>> from hopmm.config.loading import load_config
@@ -118,6 +119,7 @@ class HoP(BaseModel):
         base: str | Mapping | None = None,
         processor: Mapping | None = None,
         frame_label: str | None = None,
+        list_choices: bool = True,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
@@ -156,7 +158,7 @@ class HoP(BaseModel):
         self.reducer: Reducer | None = None
         if reducer is not None:
             self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **injected)
-        self.max_new_tokens = max_new_tokens
+        self.max_new_tokens, self.list_choices = max_new_tokens, list_choices
         self.feature_cache: FeatureCache | None = None
         self.autocast: Callable[[], AbstractContextManager] = nullcontext
         """Enters the run's autocast, for the methods that are also called outside `forward`."""
