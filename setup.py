@@ -10,7 +10,7 @@ SERVER = ['fastapi>=0.115', 'prometheus-client>=0.20', 'pydantic>=2.8', 'uvicorn
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
     'engine': ['aiohttp>=3.10', 'anyio>=4', 'pybase64'],
-    'judge': ['openai>=1.55.3', 'platformdirs'],
+    'judge': ['openai>=1.55.3'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
     'quantize': ['torchao>=0.18,<0.19'],  # its AWQ is a prototype, and may change
     'serve': SERVER,
@@ -69,6 +69,7 @@ setup(
         'mmsegmentation>=1.2.2,<1.3',
         'numpy',
         'pillow>=10.1',
+        'platformdirs',
         'protobuf',  # with sentencepiece, for tokenizers that ship only tokenizer.model
         'pyyaml',
         'regex',

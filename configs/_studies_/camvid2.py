@@ -10,6 +10,8 @@ _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_
 seeds = [0, 1, 2, 3, 4]
 apart = dict(table=['qa_test', 'qa2_test'], drive='Seq05VD')  # training has not seen Seq05VD
 keep_checkpoints = False
+# Every answer is generated, as CamVid-QA has no choices.
+common = dict(model=dict(list_choices=False), test_cfg=dict(choices=False))
 
 variants = {
     'Baseline': dict(config=_BASELINE, curve='Baseline'),

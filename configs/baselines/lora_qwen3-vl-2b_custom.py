@@ -15,5 +15,4 @@ train_cfg = dict(max_epochs=3, global_batch_size=16)
 # The pretrained adapter is fully fine-tuned, so it gets a lower learning rate, 2e-5.
 optim_wrapper = dict(
     optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys={'adapter.': dict(lr_mult=0.2)}))
-# Exact match suits short answers. For sentences, use rouge_l here and in val_evaluator.metrics.
-default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='accuracy'))
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='auto'))

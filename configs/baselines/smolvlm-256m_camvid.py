@@ -5,3 +5,5 @@ _base_ = [
     '../_base_/schedules/small_1e.py',
     '../_base_/default_runtime.py',
 ]
+
+test_cfg = dict(allow_leakage=['0001TP'])  # CamVid's own split divides this drive

@@ -7,3 +7,4 @@ _base_ = [
 ]
 
 val_cfg = None
+test_cfg = dict(allow_leakage=['0001TP'])  # CamVid's own split divides this drive

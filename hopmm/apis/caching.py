@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 from tqdm import tqdm
 
 from hopmm.apis.runs import running_without_loops
-from hopmm.config.components import build
+from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loading import LoadedRows, PreparingLoader
@@ -23,7 +23,6 @@ from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.models.token_source import columns_read_by, fields_key
 from hopmm.readers import Problem
-from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
 _PER_ROW_INPUTS = {'questions', 'fields'}
@@ -64,10 +63,7 @@ def fill_cache(cfg: Config, stages: Sequence[str] = ('train', 'val', 'test')) ->
             raise UserError('only a HoP fills the cache; its heads read the same folder')
         cache: Any = model.feature_cache
         cache.is_writing = True
-        datasets = [
-            build(DATASETS, each['dataset'], f'{stage}_dataloader.dataset')
-            for stage, each in loaders.items()
-        ]
+        datasets = [build_dataset(cfg, stage) for stage in loaders]
         for each in datasets:
             use_sampling(each, model.video)
         dataset: Any = ConcatDataset(datasets)

@@ -13,8 +13,8 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.held_out import check_held_out
 from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.engine.leakage import check_held_out, hash_data
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
@@ -64,7 +64,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         _check_weights(cfg)
         model = build_hollow(cfg.model, offline=False)
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
-        check_held_out(datasets['train'], datasets['val'], cfg)
+        check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)
 
     size = cfg.train_dataloader.get('batch_size', 1)
     batch = cfg.train_cfg.get('global_batch_size') or size * processes
@@ -93,7 +93,8 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
 def _check_weights(cfg: Config) -> None:
     """Checks that the weights fit the model. Large parts are memory-mapped, so this is cheap."""
     start = cfg.get('load_from')
-    checkpoint = Checkpoint.open(start) if start and not is_peft_folder(start) else None
+    is_stored = start and not is_peft_folder(start)
+    checkpoint = Checkpoint.open(start, best=not cfg.get('resume')) if is_stored else None
     model = build(MODELS, cfg.model, 'model')
     if isinstance(model, HoP) and checkpoint is None:
         model.adapter.check_neighbours(model.encoder, model.llm)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,13 +13,14 @@ from mmengine.config import Config
 
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.config.loading import load_config
-from hopmm.config.plugins import import_plugins, require_plugins
+from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError, require_positive_int
 from hopmm.findings.cells import locate_files
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.models.checkpoints.as_trained import model_as_trained
+from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT, Checkpoint
 from hopmm.models.plain import chat_messages, check_plain
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
@@ -67,9 +69,10 @@ class HoPInferencer:
 
     Args:
         model: A name from `list_models()`, a config or its path, a checkpoint or work folder, an
-            export, or the hub name or folder of any transformers VLM.
-        weights: A checkpoint to load, if `model` is a config. Defaults to the config's `load_from`,
-            or else to the pretrained weights.
+            export, or the hub name or folder of any transformers VLM. A work folder stands for its
+            best checkpoint, or else its last.
+        weights: A checkpoint to load, if `model` is a config. It keeps the settings that it was
+            trained with. Defaults to the config's `load_from`, or else to the pretrained weights.
         device: The device to run on. Defaults to a GPU, if there is one.
         batch_size: How many questions run in one batch.
         compile: Whether to compile the vision towers and the decoding step, or a dict of arguments
@@ -100,7 +103,9 @@ class HoPInferencer:
     ) -> None:
         require_positive_int('batch_size', batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
-        self.model, _ = load_model(model, weights, device, None, compile, processor, engine)
+        self.model, cfg = load_model(model, weights, device, None, compile, processor, engine)
+        self.checkpoint: str | None = cfg.get('load_from')
+        """The folder of the checkpoint that answers, or None for the pretrained weights."""
         self.batch_size = batch_size
 
     @torch.no_grad()
@@ -321,7 +326,7 @@ def load_model(
         engine: The client of a vLLM server that runs this export's LLM.
 
     Returns:
-        The model in eval mode, and its config.
+        The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
 
     Examples:
         >>> from hopmm.apis.inferencer import load_model
@@ -330,22 +335,10 @@ def load_model(
         ['affinity', 'semantic', 'question']
     """
     check_device(device)
-    cfg: Any
-    if isinstance(model, Config):
-        cfg = model
-    elif names_a_base(model):
-        cfg = {'model': {'type': 'HoP', 'base': os.fspath(model)}}
-    elif Path(model).is_dir() or Path(model).name == LAST_CHECKPOINT:
-        meta = Checkpoint.open(model).meta
-        require_plugins(meta.get('plugins', {}), model)
-        cfg = {**meta['config'], 'load_from': model}
-    else:
-        cfg = load_config(model)
+    cfg, checkpoint = _find_model(model, weights)
     if processor:
-        cfg = {**cfg, 'model': {**cfg['model'], 'processor': processor}}
-    weights = weights or cfg.get('load_from')
-    checkpoint = Checkpoint.open(weights) if weights else None
-    import_plugins(cfg.get('custom_imports'))
+        cfg['model'] = {**cfg['model'], 'processor': processor}
+    print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)
     built = build_model(
         cfg['model'],
         device,
@@ -361,6 +354,28 @@ def load_model(
     if checkpoint is not None:
         checkpoint.load_into(built, cfg['model'])
     return built.eval(), cfg
+
+
+def _find_model(
+    model: str | os.PathLike | Config, weights: str | os.PathLike | None
+) -> tuple[dict[str, Any], Checkpoint | None]:
+    """Returns the config to build, whose `load_from` is the checkpoint's folder, and that."""
+    if isinstance(model, Config):
+        import_plugins(model.get('custom_imports'))
+        cfg = model
+    elif names_a_base(model):
+        cfg = Config({'model': {'type': 'HoP', 'base': os.fspath(model)}})
+    elif Path(model).is_dir() or Path(model).name in (LAST_CHECKPOINT, BEST):
+        cfg, weights = None, weights or model
+    else:
+        cfg = load_config(model)
+    if not (weights := weights or cfg.get('load_from')):
+        return cfg.to_dict(), None
+    checkpoint = Checkpoint.open(weights, best=True)
+    settings = checkpoint.trusted_config()
+    if cfg is not None:
+        settings = {**cfg.to_dict(), 'model': model_as_trained(checkpoint, cfg)}
+    return {**settings, 'load_from': str(checkpoint.folder)}, checkpoint
 
 
 def names_a_base(model: str | os.PathLike) -> bool:

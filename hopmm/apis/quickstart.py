@@ -1,8 +1,6 @@
 """A first run that fits in minutes on a laptop: score, fine-tune briefly, score again, and ask."""
 
-import random
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +9,18 @@ from mmengine.config import Config
 
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.config.loading import load_config
+from hopmm.datasets.holdout import hold_out
+from hopmm.datasets.selection import shuffled
 from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
+from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import outline_footage
 from hopmm.models.pretrained.hub import DownloadError
 from hopmm.models.tiny import shrink
 from hopmm.readers import Record, read_records
+from hopmm.readers.groups import link
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
             `work_dirs/quickstart`.
 
     Returns:
-        A report with the accuracy before and after training, and an example answer.
+        A report with the score before and after training, and an example answer.
 
     Examples:
         ```python
@@ -66,14 +68,16 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
         work_dir / 'scenes', 'toy', budget.train_frames + budget.test_frames
     )
     records = read_records(table)
-    train, test = split_by_clip(records, budget, shuffle=data is not None)
+    train, test = choose_rows(records, budget, is_toy=data is None)
 
     cfg = _configure(table, records, train, test, budget)
     cfg.work_dir = str(work_dir)
+    metric = 'token_f1' if share_of_sentences(records) > 0.5 else 'accuracy'
+    cfg.test_evaluator.update(metrics=[metric], block=1)
     if model == 'tiny':
         cfg.model = shrink(cfg.model)
     try:
-        before, after = _train_between_tests(cfg)
+        before, after = _train_between_tests(cfg, metric)
     except DownloadError as error:
         raise UserError(f'{error}; `make quickstart MODEL=tiny` needs no download') from error
 
@@ -88,7 +92,7 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
     return '\n'.join(
         [
             f'Trained on {len(train)} of the {len(records)} questions in {table}',
-            f'Accuracy (exact match) on {len(test)} questions about other clips:',
+            f'{metric} on {len(test)} held-out questions:',
             f'  before: {before:.1f}%',
             f'  after:  {after:.1f}%',
             f'Frames:   {" ".join(example.footage.files)}',
@@ -100,26 +104,24 @@ def quickstart(model: str = 'small', data: Path | None = None, work_dir: Path | 
     )
 
 
-def split_by_clip(
-    records: Sequence[Record], budget: Budget, shuffle: bool
+def choose_rows(
+    records: Sequence[Record], budget: Budget, is_toy: bool
 ) -> tuple[list[int], list[int]]:
-    """Returns training rows and test rows from different clips, within the budget's frames."""
-    by_clip = defaultdict(list)
-    for index, record in enumerate(records):
-        if record.follows is None:  # a conversation stays with its first turn
-            clip = record.clip_key
-        by_clip[clip].append(index)
-    clips = list(by_clip.values())
-    if len(clips) < 2:
-        raise UserError(f'{records[0].origin}: the table needs a second clip, to test on')
-    if shuffle:
-        random.Random(0).shuffle(clips)
-    held_out = max(1, len(clips) * budget.test_frames // (budget.train_frames + budget.test_frames))
+    """Returns training rows and held-out test rows, within the budget's frames."""
+    share = budget.test_frames / (budget.train_frames + budget.test_frames)
+    held, gap = hold_out(records, share, seed=0)
+    numbers = link(records, lambda record: [record.clip_key])
+    if is_toy:  # each run of eight scenes is balanced
+        held = {row for row, number in enumerate(numbers) if number < budget.test_frames}
+    if not held:
+        raise UserError(f'{records[0].origin}: the table needs more footage, to test on')
+    order = {clip: place for place, clip in enumerate(shuffled(numbers, 0))}
+    rows = sorted(range(len(records)), key=lambda row: 0 if is_toy else order[numbers[row]])
 
-    def fill(candidates: list[list[int]], most_frames: int) -> list[int]:
+    def fill(candidates: list[int], most_frames: int) -> list[int]:
         rows: list[int] = []
         frame_counts: dict[Footage, int] = {}
-        for row in (row for clip in candidates for row in clip):
+        for row in candidates:
             footage = records[row].footage
             if footage not in frame_counts:
                 frame_counts[footage] = _count_frames(footage)
@@ -128,8 +130,9 @@ def split_by_clip(
             rows.append(row)
         return rows
 
-    test = fill(clips[:held_out], budget.test_frames)[: budget.test_questions]
-    return fill(clips[held_out:], budget.train_frames), test
+    test = fill([row for row in rows if row in held], budget.test_frames)
+    others = [row for row in rows if row not in held and row not in gap]
+    return fill(others, budget.train_frames), test[: budget.test_questions]
 
 
 def _count_frames(footage: Footage) -> int:
@@ -146,7 +149,6 @@ def _configure(
     longest_answer = max(len(text.encode()) for row in test for text in records[row].references)
     options = {
         'model.max_new_tokens': min(longest_answer + 1, 64),
-        'test_evaluator': dict(metrics=['accuracy'], block=1),
         'optim_wrapper.optimizer.lr': budget.lr,
         'train_cfg.max_iters': budget.steps,
         'train_cfg.global_batch_size': batch_size,
@@ -162,8 +164,8 @@ def _configure(
     return load_config('hop_smolvlm-256m_camvid', options)
 
 
-def _train_between_tests(cfg: Config) -> tuple[float, float]:
+def _train_between_tests(cfg: Config, metric: str) -> tuple[float, float]:
     runner = HoPRunner.from_cfg(cfg)  # one runner, so that the second test finds its frames cached
-    before = runner.test()['accuracy']
+    before = runner.test()[metric]
     runner.train()
-    return before, runner.test()['accuracy']
+    return before, runner.test()[metric]

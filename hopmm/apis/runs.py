@@ -8,6 +8,8 @@ from pathlib import Path
 
 from mmengine.config import Config
 
+from hopmm.config.loading import as_written, overridden_keys
+from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.engine import HoPRunner
 from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
@@ -16,7 +18,7 @@ from hopmm.errors import UserError
 from hopmm.evaluation.submission import team_for
 from hopmm.files import check_output, make_folder, reporting_a_full_disk
 from hopmm.locks import locked_folder, locked_output
-from hopmm.models.checkpoints.exported import is_export
+from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.remote import EngineClient
@@ -58,6 +60,10 @@ def train(cfg: Config) -> Path:
     with _job(cfg, locked_folder(Path(cfg.work_dir))):
         if pointer.exists() and not _resumes_in_place(cfg):
             refuse_earlier_run(cfg.work_dir)
+        if cfg.get('resume') and (cfg.get('load_from') or pointer.exists()):
+            stored = Checkpoint.open(cfg.get('load_from') or cfg.work_dir).meta.get('config', {})
+            if stored.get('defaults_of_format') == 1:
+                keep_defaults_of_format_1(cfg)
         HoPRunner.from_cfg(cfg).train()
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
 
@@ -73,6 +79,8 @@ def test(
     team: str | os.PathLike | None = None,
     engine_url: str | None = None,
     engine_timeout: float | None = None,
+    pretrained: bool = False,
+    allow_leakage: bool = False,
 ) -> dict[str, float]:
     """Answers and scores a config's test set, as `hopmm test` does.
 
@@ -80,8 +88,9 @@ def test(
 
     Args:
         cfg: The config.
-        checkpoint: A checkpoint, a work folder or an export. Defaults to the config's `load_from`,
-            or else to the pretrained weights.
+        checkpoint: A checkpoint or an export, or a work folder for its best checkpoint or else its
+            last. The model keeps the settings that it was trained with, except for those changed
+            in `cfg` since it was read.
         out: A .jsonl or .json file for the predictions. A rerun resumes from it.
         log_prob: Whether to add each answer's log-probability to `out`.
         probe: Whether to score again with blank frames, with another clip's frames, and without
@@ -91,6 +100,8 @@ def test(
         team: A JSON file with the team's details, for the submission.
         engine_url: The address of a vLLM server that runs the export's LLM.
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
+        pretrained: Whether to test the weights that training starts from, without a checkpoint.
+        allow_leakage: Whether to score rows whose frames, video or drive the model was trained on.
 
     Returns:
         The scores by name, such as `accuracy`; see `QAMetric`. The dict is empty if `out` is given
@@ -109,15 +120,15 @@ def test(
     cfg = deepcopy(cfg)
     if EngineClient.at(engine_url, engine_timeout):  # checked before the config is logged
         cfg.engine_url, cfg.engine_timeout = engine_url, engine_timeout
+    cfg.load_from = checkpoint_to_test(cfg, checkpoint, pretrained)
+    if cfg.load_from and not is_peft_folder(cfg.load_from):
+        cfg.model = model_as_trained(Checkpoint.open(cfg.load_from), cfg)
     cfg.resume, cfg.train_cfg = False, None
-    if checkpoint is not None:
-        cfg.load_from = os.fspath(checkpoint)
-        if is_export(checkpoint):  # the config then gives only the data and the metrics
-            cfg.model = Checkpoint.open(checkpoint).meta['config']['model']
     cfg = _prepare(cfg, needs=_TESTING)
     if out is not None and Path(out).suffix.lower() in ('.csv', '.tsv', '.xlsx', '.parquet'):
         raise UserError(f'{out}: predictions are written as JSON; end the name in .jsonl or .json')
-    if cfg.test_cfg.get('type') == 'TestLoop' and any((out, report, probe, log_prob, submission)):
+    flags = out, report, probe, log_prob, submission, allow_leakage
+    if cfg.test_cfg.get('type') == 'TestLoop' and any(flags):
         raise UserError(f'{cfg.filename} answers no questions; test it without those flags')
     tables = cfg.test_dataloader.dataset.get('ann_file') or []
     taken = list(tables) if isinstance(tables, list | tuple) else [tables]
@@ -132,7 +143,8 @@ def test(
             make_folder(Path(path).parent)
             cfg.test_cfg[key] = os.fspath(path)
             taken.append(path)
-    cfg.test_cfg.update({key: True for key, on in (('log_prob', log_prob), ('probe', probe)) if on})
+    switches = {'log_prob': log_prob, 'probe': probe, 'allow_leakage': allow_leakage}
+    cfg.test_cfg.update({key: True for key, is_on in switches.items() if is_on})
     # Check the submission's options before the model loads.
     team_for(*map(cfg.test_cfg.get, ('submission', 'team', 'out_file')))
     outputs = filter(None, map(cfg.test_cfg.get, ('out_file', 'report', 'submission')))
@@ -155,6 +167,24 @@ def running_without_loops(cfg: Config) -> Iterator[HoPRunner]:
 
 def work_dir_of(cfg: Config) -> str:
     return cfg.get('work_dir') or str(Path('work_dirs', Path(cfg.filename or 'run').stem))
+
+
+def checkpoint_to_test(
+    cfg: Config, checkpoint: str | os.PathLike | None, pretrained: bool
+) -> str | None:
+    """Returns the folder of the weights that `test` loads, or None for the pretrained ones."""
+    if checkpoint and pretrained:
+        raise UserError('give either a checkpoint or --pretrained')
+    start = os.fspath(checkpoint) if checkpoint else cfg.get('load_from')
+    # In the file of a config that trains, `load_from` is only where training starts.
+    is_named = checkpoint or 'load_from' in overridden_keys(cfg) or cfg.get('train_cfg') is None
+    if not pretrained and not (start and (is_named or start != as_written(cfg).get('load_from'))):
+        raise UserError(
+            f'name the checkpoint to test, such as {work_dir_of(cfg)}, or pass --pretrained for '
+            'the weights before training'
+        )
+    is_stored = start and not is_peft_folder(start)
+    return str(Checkpoint.open(start, best=True).folder) if is_stored else start
 
 
 def _require_one_whole_table(dataset: Mapping, tables: int) -> None:
@@ -185,7 +215,7 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     if cfg.optim_wrapper is None:
         cfg.param_scheduler = None
     if cfg.get('load_from') and not is_peft_folder(cfg.load_from):
-        Checkpoint.open(cfg.load_from)  # Report a wrong path before the model loads.
+        cfg.load_from = str(Checkpoint.open(cfg.load_from, best=not cfg.get('resume')).folder)
     cfg.work_dir = work_dir_of(cfg)
     make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'

@@ -17,7 +17,7 @@ from hopmm.locks import locked_folder
 from hopmm.study import tables
 from hopmm.study.plan import Plan, read_plan
 from hopmm.study.plots import draw_results
-from hopmm.study.results import collect, prepare_scorer
+from hopmm.study.results import check_no_leak, collect, prepare_scorer
 from hopmm.study.runs import Run, plan_runs, with_inputs
 from hopmm.study.workers import Job, is_in_use, share_out, visible_gpus, work_through
 from hopmm.visualization.figures import save_figure
@@ -79,6 +79,7 @@ def run_study(
     left = [run for run in wanted if not run.has_finished]
     left.sort(key=lambda run: run.variant.seeds.index(run.seed))
     if left:
+        check_no_leak(left)
         if scorer.llm_judge:
             scorer.llm_judge.check_access()
         with _exclusive_use_of(folder):

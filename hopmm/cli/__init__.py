@@ -29,6 +29,7 @@ from hopmm.cli import (
 )
 from hopmm.cli.outcome import Outcome
 from hopmm.cli.quiet import only_own_warnings
+from hopmm.cli.run_options import importing_named_code
 from hopmm.cli.subcommands import add_subcommands
 from hopmm.errors import Interrupted, Terminated, UserError
 from hopmm.files import reporting_a_full_disk
@@ -107,7 +108,12 @@ def run_command(args: argparse.Namespace) -> int:
 
 
 def _run_and_print(args: argparse.Namespace) -> int:
-    with reporting_a_full_disk('to the disk'), redirect_stdout(sys.stderr), only_own_warnings():
+    with (
+        reporting_a_full_disk('to the disk'),
+        redirect_stdout(sys.stderr),
+        only_own_warnings(),
+        importing_named_code(args),
+    ):
         result = args.run(args)
     text, status = result if isinstance(result, Outcome) else (result, 0)
     if text:

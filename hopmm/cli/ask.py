@@ -34,8 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--json',
         action='store_true',
-        help='print a JSON list with each question, answer, finish_reason, log_prob and, for '
-        'choices, probabilities',
+        help='print a JSON list with each question, answer, finish_reason, log_prob, checkpoint '
+        'and, for choices, probabilities',
     )
 
 
@@ -52,7 +52,8 @@ def run(args: Namespace) -> str:
     for result in results:
         warn_if_cut(result['question'], result['finish_reason'])
     if args.json:
-        return json.dumps(results, indent=2, ensure_ascii=False)
+        named = {'checkpoint': inferencer.checkpoint or 'pretrained'}
+        return json.dumps([each | named for each in results], indent=2, ensure_ascii=False)
     # These prints go to stderr, so that each line of stdout is one answer.
     for result in results if choices else ():
         shares = (f'{choice} {share:.1%}' for choice, share in result['probabilities'].items())

@@ -14,14 +14,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> str:
     from hopmm.evaluation.files import score_files
-    from hopmm.evaluation.tables import as_columns, footnotes
+    from hopmm.evaluation.tables import as_columns, cells_of, footnotes
 
     a, b = score_files([args.a, args.b], **scoring_options(args))
     differences = b.minus(a)
     notes = [f'A: {note}' for note in a.notes if note not in b.notes]
     notes += [note if note in a.notes else f'B: {note}' for note in b.notes]
     if not args.json:
-        rows = [[n, *map(str, (a.metrics[n], b.metrics[n], d))] for n, d in differences.items()]
+        cells = (cells_of(card.metrics, card.left_out()) for card in (a, b))
+        rows = zip(differences, *cells, map(str, differences.values()), strict=True)
         return '\n'.join([as_columns([['', 'A', 'B', 'B - A'], *rows]), footnotes(b)[0], *notes])
     metrics = {
         name: dict(
@@ -33,6 +34,8 @@ def run(args: Namespace) -> str:
         )
         for name, difference in differences.items()
     }
+    for name, count in b.left_out().items():
+        metrics[name]['left_out'] = count
     first = next(iter(metrics))
     result = {'samples': len(a.records), 'metric': first, **metrics[first], 'metrics': metrics}
     details = {'details': {'a': a.details, 'b': b.details}} if a.details else {}

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from hopmm.cli.judge_options import add_judge_arguments, judge_options
+from hopmm.cli.run_options import add_model_labels_argument
 
 
 def add_reading_arguments(parser: Any, prefix: str = '') -> None:
@@ -30,7 +31,8 @@ def add_reading_arguments(parser: Any, prefix: str = '') -> None:
 
 def reading_options(args: Namespace, prefix: str = '') -> dict[str, Any]:
     keys = ('format', 'media_root', 'split', 'encoding')
-    return {key: getattr(args, prefix + key, None) for key in keys}
+    flags = {'model_labels': True} if getattr(args, 'model_labels', False) else {}
+    return {key: getattr(args, prefix + key, None) for key in keys} | flags
 
 
 def add_scoring_arguments(parser: ArgumentParser) -> None:
@@ -43,10 +45,10 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--metrics',
         metavar='A,B',
-        help='a comma-separated list from accuracy, auroc, ece, llm_judge, lingo_judge, drivelm, '
-        "bleu_1 to bleu_4, meteor, rouge_l, cider, spice and plugins' metrics (default: the "
-        "benchmark's own, or else accuracy; an LLM judge adds llm_judge, and choices add "
-        'auroc and ece)',
+        help='a comma-separated list from accuracy, token_f1, auroc, ece, llm_judge, lingo_judge, '
+        "drivelm, bleu_1 to bleu_4, meteor, rouge_l, cider, spice and plugins' metrics (default: "
+        "the benchmark's own, or else accuracy; sentences add token_f1, an LLM judge llm_judge, "
+        'and choices auroc and ece)',
     )
     parser.add_argument(
         '--custom-imports',
@@ -57,8 +59,8 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--unit',
         choices=['clip', 'drive'],
-        default='clip',
-        help='the unit that the bootstrap intervals resample (default: clip)',
+        help='the unit that the intervals resample (default: a drive, or else a video, or else a '
+        'clip)',
     )
     parser.add_argument(
         '--block', type=int, default=1, metavar='N', help='resample blocks of N consecutive clips'
@@ -79,6 +81,7 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
         help='the encoding of the predictions; --encoding is that of the references',
     )
     add_reading_arguments(parser)
+    add_model_labels_argument(parser)
     add_judge_arguments(parser)
 
 
@@ -86,10 +89,6 @@ def scoring_options(args: Namespace) -> dict[str, Any]:
     from hopmm.evaluation import METRIC_NAMES, Resampling
     from hopmm.evaluation.llm_judge import optional_judge
 
-    if args.custom_imports:
-        from hopmm.config.plugins import import_plugins
-
-        import_plugins({'imports': args.custom_imports})
     names = (args.metrics or '').replace(',', ' ').split()
     return {
         'references': args.references,

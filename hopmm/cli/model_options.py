@@ -4,7 +4,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from hopmm.cli.run_options import parse_options
+from hopmm.cli.run_options import add_trust_arguments, parse_options
 from hopmm.errors import HopmmWarning
 from hopmm.limits import ENGINE_TIMEOUT
 
@@ -18,6 +18,7 @@ def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there i
     )
     parser.add_argument('--weights', help='a checkpoint to load, if --model is a config')
     parser.add_argument('--device', help=f'the device, such as cpu or cuda:1 (default: {device})')
+    add_trust_arguments(parser)
 
 
 def add_processor_argument(parser: ArgumentParser) -> None:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.file_options import add_reading_arguments, reading_options
 from hopmm.cli.model_options import add_model_arguments
+from hopmm.cli.run_options import add_model_labels_argument
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help='rounding is an uncalibrated baseline (default: awq)',
     )
     add_reading_arguments(parser)
+    add_model_labels_argument(parser)
 
 
 def run(args: Namespace) -> str:

@@ -4,7 +4,8 @@ import ast
 import os
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hopmm.errors import UserError
@@ -15,6 +16,43 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--work-dir', help='the folder for logs and checkpoints (default: work_dirs/CONFIG)'
     )
+    add_model_labels_argument(parser)
+    add_trust_arguments(parser)
+
+
+def add_model_labels_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--model-labels',
+        action='store_true',
+        help='also use the answers of `hopmm label` that nobody has edited or ticked',
+    )
+
+
+def add_trust_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--custom-imports',
+        action='append',
+        metavar='MODULE',
+        help='a plugin to import, such as one that a checkpoint needs; repeat the flag for several',
+    )
+    parser.add_argument(
+        '--trust-code', action='store_true', help='run any code that the checkpoint names'
+    )
+
+
+@contextmanager
+def importing_named_code(args: Namespace) -> Iterator[None]:
+    """Applies `--custom-imports` and `--trust-code`, in a command that has them."""
+    with ExitStack() as stack:
+        if modules := getattr(args, 'custom_imports', None):
+            from hopmm.config.plugins import import_plugins
+
+            import_plugins({'imports': modules})
+        if getattr(args, 'trust_code', False):
+            from hopmm.config.trust import trusting_code
+
+            stack.enter_context(trusting_code())
+        yield
 
 
 def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> None:
@@ -41,11 +79,15 @@ def add_config_arguments(parser: ArgumentParser, default: str | None = None) -> 
 
 def read_config(args: Namespace) -> Any:
     from hopmm.apis.runs import work_dir_of
+    from hopmm.config.components import dataset_configs
     from hopmm.config.loading import load_config
     from hopmm.models.tiny import shrink
 
     options = parse_options(args.cfg_options, '--cfg-options')
     cfg = load_config(args.config, options)
+    for stage in ('train', 'val', 'test') if getattr(args, 'model_labels', False) else ():
+        for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
+            dataset['model_labels'] = True
     # A tiny run must not use the real run's folder.
     is_trial = args.tiny and not cfg.get('work_dir')
     cfg.work_dir = args.work_dir or work_dir_of(cfg) + ('_tiny' if is_trial else '')

@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from hopmm.cli.judge_options import add_judge_arguments, judge_options
 from hopmm.cli.model_options import add_engine_arguments, engine_options
@@ -12,7 +13,15 @@ from hopmm.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument(
-        'checkpoint', nargs='?', help='a checkpoint or work folder (default: pretrained weights)'
+        'checkpoint', nargs='?', help='a checkpoint, an export, or a work folder for its best'
+    )
+    parser.add_argument(
+        '--pretrained', action='store_true', help='test the weights before training instead'
+    )
+    parser.add_argument(
+        '--allow-leakage',
+        action='store_true',
+        help='score rows whose frames, video or drive the checkpoint was trained on',
     )
     parser.add_argument(
         '--out',
@@ -44,14 +53,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.apis.runs import test
+    from hopmm.apis.runs import checkpoint_to_test, test
 
     cfg = read_config(args)
     if judge := judge_options(args):
         if not isinstance(cfg.get('test_evaluator'), dict):
             raise UserError('the --judge flags need a test_evaluator that is one QAMetric')
         cfg.test_evaluator.update(judge)
-    scores = test(
+    checkpoint = checkpoint_to_test(cfg, args.checkpoint, args.pretrained) or 'pretrained'
+    print(f'Checkpoint: {checkpoint}')
+    scores: dict[str, Any] = test(
         cfg,
         args.checkpoint,
         args.out,
@@ -61,7 +72,10 @@ def run(args: Namespace) -> str:
         args.submission,
         args.team,
         **engine_options(args),
+        pretrained=args.pretrained,
+        allow_leakage=args.allow_leakage,
     )
     if scores and isinstance(cfg.test_evaluator, dict) and cfg.test_evaluator.get('judge_model'):
         scores = {**scores, 'judge_model': cfg.test_evaluator['judge_model']}
+    scores = {**scores, 'checkpoint': checkpoint} if scores else {}
     return once(json.dumps(scores, indent=2, ensure_ascii=False, default=float))

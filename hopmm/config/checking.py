@@ -20,6 +20,7 @@ _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'activation_checkpointing',
     'compile',
     'custom_imports',
+    'defaults_of_format',
     'feature_cache',
     'find_unused_parameters',
     'model_wrapper_cfg',

@@ -1,7 +1,7 @@
 """Builds components from `dict(type=..., ...)` configs, with errors that name the key."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -80,6 +80,18 @@ def build(registry: Registry, cfg: Any, where: str, base: type = object, **injec
 def settings_of(part: nn.Module) -> dict[str, Any]:
     """Returns the arguments with which `build` constructed the part."""
     return _SETTINGS.get(part, {})
+
+
+def dataset_configs(node: Any) -> Iterator[Any]:
+    """Yields the config of each dataset in a dataloader's config, also inside wrappers."""
+    if isinstance(node, list | tuple):
+        for each in node:
+            yield from dataset_configs(each)
+    elif isinstance(node, Mapping):
+        if inner := node.get('datasets') or node.get('dataset'):
+            yield from dataset_configs(inner)
+        else:
+            yield node
 
 
 def check_keys(keys: Collection[str], taken: Collection[str], where: str, taker: str) -> None:

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmengine.config import Config
@@ -7,6 +7,7 @@ from mmengine.config import Config
 from hopmm.compat.mmengine_logs import quiet_config_parsing
 from hopmm.config.catalog import find_config
 from hopmm.config.checking import check_config, check_option
+from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError, first_line
 
@@ -36,9 +37,31 @@ def load_config(
             cfg.merge_from_dict({key: value})
         except (KeyError, TypeError) as error:
             raise UserError(f'--cfg-options {key}: {first_line(error)}') from error
+    vars(cfg)['_overridden_keys'] = list(_keys_in(options or {}))
+    if cfg.get('defaults_of_format') == 1:
+        keep_defaults_of_format_1(cfg)
     import_plugins(cfg.get('custom_imports'))
     check_config(cfg)
     return cfg
+
+
+def overridden_keys(cfg: Config) -> list[str]:
+    """Returns the dotted keys that `load_config` was given as `options`."""
+    return vars(cfg).get('_overridden_keys', [])
+
+
+def as_written(cfg: Config) -> dict[str, Any]:
+    """Returns the settings in a config's file, before any override."""
+    has_file = cfg.filename and os.path.isfile(cfg.filename)
+    return (read_python_config(cfg.filename) if has_file else cfg).to_dict()
+
+
+def _keys_in(options: Mapping[str, Any], prefix: str = '') -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping) and value:
+            yield from _keys_in(value, f'{prefix}{key}.')
+        else:
+            yield f'{prefix}{key}'
 
 
 def read_python_config(path: os.PathLike) -> Config:

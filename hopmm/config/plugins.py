@@ -15,8 +15,7 @@ ENTRY_POINTS = 'hopmm.plugins'
 
 def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
     """Imports the modules of a config's `custom_imports`, from the current folder too."""
-    modules = (custom_imports or {}).get('imports') or []
-    for module in [modules] if isinstance(modules, str) else modules:
+    for module in modules_in(custom_imports):
         try:
             _import_from_here(module)
         except ImportError as error:
@@ -25,6 +24,11 @@ def import_plugins(custom_imports: Mapping[str, Any] | None) -> None:
                     f'custom_imports: cannot import {module} ({first_line(error)}); '
                     'install it, or run from the folder that holds it'
                 ) from error
+
+
+def modules_in(custom_imports: Mapping[str, Any] | None) -> list[str]:
+    modules = (custom_imports or {}).get('imports') or []
+    return [modules] if isinstance(modules, str) else list(modules)
 
 
 @cache

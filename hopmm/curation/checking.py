@@ -62,7 +62,7 @@ def check_data(
     if against is not None:
         other = Inventory.take(against, sampling, decode)
         leaks = list(find_leaks(inventory, other))
-        kinds = ('frame', 'clip', 'drive')
+        kinds = ('frame', 'clip', 'video', 'drive')
         report['leakage'] = {f'{k}s': [x.name for x in leaks if x.kind == k] for k in kinds}
         problems += [str(leak.as_problem()) for leak in leaks]
         if other.problems:

@@ -1,10 +1,6 @@
-import math
 import os
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache, partial
-from itertools import accumulate
+from functools import cache
 from typing import NamedTuple
 
 from hopmm.curation.inventory import Inventory
@@ -13,7 +9,7 @@ from hopmm.readers import Problem, Record
 
 class Leak(NamedTuple):
     kind: str
-    """`frame`, `clip` or `drive`."""
+    """`frame`, `clip`, `video` or `drive`."""
     name: str
     here: Record
     there: Record
@@ -24,11 +20,13 @@ class Leak(NamedTuple):
 
 
 def find_leaks(here: Inventory, there: Inventory) -> Iterator[Leak]:
-    """Yields each drive, clip and frame that is in both files, with its first row in each."""
+    """Yields each drive, clip, video and frame that both files have, with its first rows."""
     for kind in ('drive', 'clip'):
         for name, *pair in _shared(here, there, lambda _, r, kind=kind: [getattr(r, kind)]):
             yield Leak(kind, name, *pair)
-    yield from _overlapping_stretches(here, there)
+    real_path = cache(lambda video: video and os.path.realpath(video))
+    for name, *pair in _shared(here, there, lambda _, r: [real_path(r.footage.video)]):
+        yield Leak('video', name, *pair)
     for digest, *pair in _shared(here, there, lambda side, r: side.frames.get(r.footage, ())):
         footage = pair[0].footage
         position = here.frames[footage].index(digest)
@@ -46,36 +44,3 @@ def _shared(
     for key in reversed(first_here):
         if key in first_there:
             yield key, first_here[key], first_there[key]
-
-
-def _overlapping_stretches(here: Inventory, there: Inventory) -> Iterator[Leak]:
-    """Finds overlapping segments of the same video file, whatever their clip names are."""
-    others, stretches = _by_video(there), _by_video(here)
-    for video, records in stretches.items():
-        by_start = sorted(others.get(video, ()), key=_start)
-        # If any of the first n segments overlaps a given one, the one that ends last does.
-        last_to_end = list(accumulate(by_start, partial(max, key=_end)))
-        for record in records:
-            earlier = bisect_left(by_start, _end(record), key=_start)
-            if not earlier or _end(other := last_to_end[earlier - 1]) <= _start(record):
-                continue
-            if record.clip is None or record.clip != other.clip:
-                yield Leak('clip', f'{video} from {_start(record):g} s', record, other)
-
-
-def _by_video(side: Inventory) -> dict[str, list[Record]]:
-    """Groups the records by video file, keeping only the first record of each segment."""
-    first: dict[Hashable, Record] = {}
-    videos, real_path = defaultdict(list), cache(os.path.realpath)
-    for record in side.records:
-        if record.footage.video and first.setdefault(record.footage, record) is record:
-            videos[real_path(record.footage.video)].append(record)
-    return videos
-
-
-def _start(record: Record) -> float:
-    return record.footage.start or 0
-
-
-def _end(record: Record) -> float:
-    return record.footage.end or math.inf

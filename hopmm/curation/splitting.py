@@ -1,25 +1,34 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from hopmm.errors import UserError
+from hopmm.media import Footage
 from hopmm.readers import Record
+from hopmm.readers.groups import link, name_groups, number_groups
 
 
 def split_records(
-    records: Sequence[Record], shares: Mapping[str, float], by: str = 'drive', seed: int = 0
+    records: Sequence[Record], shares: Mapping[str, float], by: str | None = None, seed: int = 0
 ) -> dict[str, list[Record]]:
-    """Splits the records into parts of about these shares, with no drive, clip or frame in two."""
+    """Splits the records into parts of about these shares, with no group in two of them.
+
+    `by='drive'` requires each row to name its drive, and `by='clip'` keeps only clips whole.
+    """
     if not all(0 <= share < math.inf for share in shares.values()) or not any(shares.values()):
         raise UserError(f'the shares must be numbers from 0 up, not {list(shares.values())}')
     shares = {name: share for name, share in shares.items() if share}
-    groups = _group(records, by)
+    for record in records if by == 'drive' else ():
+        if record.drive is None and record.footage.files:
+            raise UserError(f'{record.origin}: no "drive"; add one, or leave out --by')
+    groups = _number_clips(records) if by == 'clip' else number_groups(records)
     sizes = Counter(groups)
     if len(sizes) < len(shares):
+        units = f'{by}s' if by else name_groups(records)
         raise UserError(
-            f'{len(shares)} parts need as many {by}s that share no file, and there are '
-            f'{len(sizes)}; split by clip, or set a share to 0'
+            f'{len(shares)} parts need as many {units} that share no file, and there are '
+            f'{len(sizes)}; add footage, or set a share to 0'
         )
     order = list(sizes)
     random.Random(seed).shuffle(order)
@@ -38,35 +47,23 @@ def split_records(
     }
 
 
-def _group(records: Sequence[Record], by: str) -> list[int]:
-    """Returns each record's group. A shared name or file links records, also transitively."""
-    from scipy.cluster.hierarchy import DisjointSet
+def _number_clips(records: Sequence[Record]) -> list[int]:
+    """Numbers each record's clip. Clips that share an image or overlap in a video are one."""
+    stretches = _join_stretches({record.footage for record in records if record.footage.video})
 
-    linked = DisjointSet(range(len(records)))
-    first_with: dict[Hashable, int] = {}
-    for index, record in enumerate(records):
-        if by == 'drive' and record.drive is None and record.footage.files:
-            raise UserError(f'{record.origin}: no "drive"; add one, or split by clip')
-        name = ('drive', record.drive) if by == 'drive' and record.drive else record.clip_key
-        files = record.footage.files if by == 'drive' else record.footage.images
-        for key in ((name,), record.footage if record.footage.files else index, *files):
-            linked.merge(index, first_with.setdefault(key, index))
-        if record.follows:
-            linked.merge(index, index - 1)
-    for pair in _overlapping_stretches(records):
-        linked.merge(*pair)
-    return [linked[index] for index in range(len(records))]
+    def keys_of(record: Record) -> list[Hashable]:
+        stretch = [stretches[record.footage]] if record.footage.video else []
+        return [('clip', record.clip_key), *record.footage.images, *stretch]
+
+    return link(records, keys_of)
 
 
-def _overlapping_stretches(records: Sequence[Record]) -> Iterator[tuple[int, int]]:
-    stretches = sorted(
-        (r.footage.video, r.footage.start or 0, r.footage.end or math.inf, index)
-        for index, r in enumerate(records)
-        if r.footage.video
-    )
-    open_video, open_until, previous = None, 0.0, 0
-    for video, start, end, index in stretches:
-        if video == open_video and start < open_until:
-            yield previous, index
-            end = max(end, open_until)
-        open_video, open_until, previous = video, end, index
+def _join_stretches(stretches: Iterable[Footage]) -> dict[Footage, Footage]:
+    """Maps each stretch of a video to the first of those that it overlaps, even indirectly."""
+    firsts: dict[Footage, Footage] = {}
+    first, end = Footage(), 0.0
+    for each in sorted(stretches, key=lambda each: (each.video, each.start or 0)):
+        if each.video != first.video or (each.start or 0) >= end:
+            first, end = each, 0.0
+        firsts[each], end = first, max(end, each.end or math.inf)
+    return firsts

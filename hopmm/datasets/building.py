@@ -1,15 +1,28 @@
 """Builds a config's dataset without a runner."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.registry import DefaultScope
 
-from hopmm.config.components import build
+from hopmm.config.components import build, dataset_configs
 from hopmm.registry import DATASETS
 
 
 def build_dataset(cfg: Config, stage: str) -> Any:
     """Builds a stage's dataset in hopmm's scope, which its transforms and wrappers need."""
+    dataset = cfg[f'{stage}_dataloader']['dataset']
+    dataset = for_training(dataset) if stage == 'train' else dataset
     with DefaultScope.overwrite_default_scope('hopmm'):
-        return build(DATASETS, cfg[f'{stage}_dataloader']['dataset'], f'{stage}_dataloader.dataset')
+        return build(DATASETS, dataset, f'{stage}_dataloader.dataset')
+
+
+def for_training(dataset: Mapping) -> Mapping:
+    """Makes a `share` draw single clips, so that less training data is still as varied."""
+    dataset = deepcopy(dataset)
+    for each in dataset_configs(dataset):
+        if 'share' in each and not each.get('without_share'):
+            each.setdefault('share_by', 'clip')
+    return dataset

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from mmengine.dataset import BaseDataset
 
 from hopmm.config.components import build
+from hopmm.datasets.building import for_training
 from hopmm.datasets.dataset import QADataset
 from hopmm.datasets.selection import DriveFilter
 from hopmm.errors import UserError
@@ -54,7 +55,8 @@ class CamVidDataset(BaseDataset):
         if not images:
             raise UserError(f'{self.folder} has no .jpg or .png frames; set HOPMM_DATA')
         if self.frames_of is not None:
-            questions = build(DATASETS, {'type': QADataset, **self.frames_of}, 'frames_of')
+            cfg = for_training({'type': QADataset, **self.frames_of})
+            questions = build(DATASETS, cfg, 'frames_of')
             clips = (questions.get_data_info(row)['footage'] for row in range(len(questions)))
             shown = {Path(image).resolve() for clip in clips for image in clip.images}
             if not (images := [image for image in images if image.resolve() in shown]):

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
 
+from hopmm.datasets.holdout import hold_out
 from hopmm.datasets.packing import Packer, unpack
 from hopmm.datasets.selection import DriveFilter, draw_share
 from hopmm.datasets.transforms import LoadFrames
@@ -15,6 +16,7 @@ from hopmm.errors import UserError, require_positive_int
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import outline_footage
 from hopmm.readers import Problem, Record, RecordFile
+from hopmm.readers.choices import choices_in
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
@@ -41,16 +43,20 @@ class QADataset(BaseDataset):
         metainfo: Meta information, as for mmengine's `BaseDataset`.
         test_mode: If True, a row without an answer does not count as a bad row.
         lazy_init: Whether to delay reading the files until the dataset is first used.
-        share: Keeps this random fraction of the clips, each with all its questions.
-        share_seed: The seed that draws the clips for `share` and `without_share`.
+        share: Keeps this random fraction of the rows. See `share_by`.
+        share_seed: The seed that draws the rows for `share` and `without_share`.
         drives: Keeps only the rows of these drives. Defaults to all.
         without_drives: Leaves out the rows of these drives.
-        without_share: Leaves out the clips that `share` would keep at this value. Use the two to
+        without_share: Leaves out the rows that `share` would keep at this value. Use the two to
             split one file into training and validation sets.
         name_tables: Whether to keep mixed files apart. A row's id becomes `STEM/id`, where `STEM`
             is its file's name without the suffix, and each file gets its own scores.
         encoding: The encoding of a text file, such as `cp1251`. Defaults to UTF-8, UTF-16 or
             Windows-1252.
+        share_by: `group` draws whole drives, or else videos, or else clips. With few of them, it
+            draws a block of time, and `without_share` also leaves out a gap beside it. `clip` draws
+            single clips, and is the default for the `share` of a config's training data.
+        model_labels: Whether to keep the answers of `hopmm label` that nobody has checked.
 
     Examples:
         >>> from hopmm.datasets import QADataset
@@ -59,7 +65,7 @@ class QADataset(BaseDataset):
         >>> sample.question, sample.frames[0].pixels.shape
         ('What colour is the traffic light?', (240, 320, 3))
 
-        Hold out half of the clips:
+        Hold out half of the rows:
 
         >>> training = QADataset('train.jsonl', without_share=0.5)
         >>> validation = QADataset('train.jsonl', share=0.5)
@@ -89,7 +95,12 @@ class QADataset(BaseDataset):
         without_share: float = 0.0,
         name_tables: bool = False,
         encoding: str | None = None,
+        share_by: str = 'group',
+        model_labels: bool = False,
     ) -> None:
+        if share_by not in ('group', 'clip'):
+            raise UserError(f"share_by must be 'group' or 'clip', not {share_by!r}")
+        self.share_by = share_by
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
         if not isinstance(without_share, int | float) or not 0 <= without_share < share:
@@ -108,6 +119,7 @@ class QADataset(BaseDataset):
         self.reading: dict[str, Any] = dict(
             format=format, media_root=media_root, split=split, encoding=encoding
         )
+        self.reading['model_labels'] = model_labels
         self.max_bad_rows = max_bad_rows
         self.skipped: list[Problem] = []
         self.video = VideoSampling()
@@ -127,19 +139,15 @@ class QADataset(BaseDataset):
             return
         records, clips = Packer(), Packer()
         clip_indices: dict[Footage, int] = {}
-        clip_keys: list[Hashable] = []
-        is_drawn = self.share < 1 or self.without_share > 0
         for record in self._read():
-            if is_drawn:
-                clip_keys.append(clip_keys[-1] if record.follows and clip_keys else record.clip_key)
             if (clip_index := clip_indices.get(record.footage)) is None:
                 clip_index = clip_indices[record.footage] = clips.add(tuple(record.footage))
             records.add((*record[:2], clip_index, *record[3:]))
         self.data_bytes, self.data_address = records.arrays()
         self._clips = clips.arrays()
         self._fully_initialized: bool = True
-        if is_drawn:
-            self.get_subset_(draw_share(clip_keys, self.share, self.share_seed, self.without_share))
+        if self.share < 1 or self.without_share > 0:
+            self.get_subset_(self._drawn_rows())
         if self._indices is not None:
             self.get_subset_(self._checked_indices())
 
@@ -156,6 +164,16 @@ class QADataset(BaseDataset):
         info = Record(*unpack(self.data_bytes, self.data_address, idx))._asdict()
         footage = Footage(*unpack(*self._clips, info['footage']))
         return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
+
+    def is_held_out_of(self, training: 'QADataset') -> bool:
+        """Whether these are the rows that `training` leaves out with `without_share`."""
+        keys = ('reading', 'share_by', 'share_seed', 'drives')
+        return (
+            (self.share, self.without_share) == (training.without_share, 0)
+            and list(map(os.path.realpath, self.files))
+            == list(map(os.path.realpath, training.files))
+            and all(getattr(self, key) == getattr(training, key) for key in keys)
+        )
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Loads a dataloader's batch. Within `sharing_frames`, each clip is read only once."""
@@ -200,6 +218,20 @@ class QADataset(BaseDataset):
                 print_log(f'{path}: {count} {note}', 'current')
         self.drives.check_names(', '.join(self.files))
 
+    def _drawn_rows(self) -> list[int]:
+        records, seed = records_of(self), self.share_seed
+        clips: list[Hashable] = []
+        for record in records:
+            clips.append(clips[-1] if record.follows and clips else record.clip_key)
+        if self.share_by == 'clip':
+            return draw_share(clips, self.share, seed, self.without_share)
+        held, gap = hold_out(records, self.without_share or self.share, seed)
+        if not self.without_share:
+            return sorted(held)
+        note = f'{len(held)} rows are held out, and {len(gap)} more as a gap beside them'
+        print_log(f'{", ".join(self.files)}: {note}', 'current')
+        return sorted(set(draw_share(clips, self.share, seed)) - held - gap)
+
     def _is_labelled(self, path: str) -> bool:
         entries = RecordFile(path, **self.reading).entries(needs_files=False, needs_answers=False)
         return any(isinstance(entry, Record) and entry.references for entry in entries)
@@ -215,19 +247,25 @@ class QADataset(BaseDataset):
 
 def to_sample(info: dict[str, Any]) -> Sample:
     """Builds a sample from the dict of `get_data_info`, after `frames` has been added."""
-    return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info})
+    try:
+        choices = choices_in(info.get('fields', {}))
+    except UserError as error:
+        raise UserError(f'{info["origin"]}: {error}') from error
+    return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info}, choices=choices)
 
 
-def to_record(info: dict[str, Any]) -> Record:
-    return Record(*(info[key] for key in Record._fields))
+def records_of(dataset: Any) -> list[Record]:
+    rows = (dataset.get_data_info(index) for index in range(len(dataset)))
+    return [Record(*(row[key] for key in Record._fields)) for row in rows]
 
 
 def to_outline(info: dict[str, Any]) -> Sample:
     """Builds a sample with blank frames, to measure its length without decoding any."""
     try:
-        return to_sample({**info, 'frames': outline_footage(info['footage'], info['video'])})
+        frames = outline_footage(info['footage'], info['video'])
     except UserError as error:
         raise UserError(f'{info["origin"]}: {error}') from error
+    return to_sample({**info, 'frames': frames})
 
 
 def outlines_of(dataset: Any) -> Iterator[Sample]:
@@ -254,7 +292,7 @@ def sharing_frames(dataset: Any) -> Iterator[None]:
     """Lets a batch's questions about one clip share the same `Frame`s, which are read once.
 
     Subclasses, and pipelines with more than `LoadFrames`, never share frames, since they might
-    modify them in clip_index.
+    modify them in place.
     """
     if type(dataset) is not QADataset:
         yield

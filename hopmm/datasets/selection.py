@@ -1,10 +1,13 @@
 """Selects part of a dataset, by drive or as a fraction of its clips."""
 
 from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from hopmm.errors import UserError, some_of
+
+_Unit = TypeVar('_Unit', bound=Hashable)
 
 
 class DriveFilter:
@@ -13,6 +16,9 @@ class DriveFilter:
     def __init__(self, drives: Sequence[str] | None, without_drives: Sequence[str] | None) -> None:
         self.wanted, self.unwanted = _as_set(drives), _as_set(without_drives)
         self.seen: set[str] = set()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DriveFilter) and vars(self) == vars(other)
 
     def keeps(self, drive: str | None) -> bool:
         if drive is not None:
@@ -32,14 +38,19 @@ def draw_share(clips: Sequence[Hashable], share: float, seed: int, without: floa
 
     With the same seed, a smaller share is a subset of a larger one.
     """
-    distinct = list(dict.fromkeys(clips))
-    # RandomState, because numpy keeps its stream the same from version to version.
-    order = np.random.RandomState(seed).permutation(len(distinct))
-    start, end = (max(round(part * len(distinct)), int(part > 0)) for part in (without, share))
+    order = shuffled(clips, seed)
+    start, end = (max(round(part * len(order)), int(part > 0)) for part in (without, share))
     if start >= end:
         raise UserError(f'without_share={without} leaves none of the {end} clip(s)')
-    drawn = {distinct[index] for index in order[start:end]}
+    drawn = set(order[start:end])
     return [row for row, clip in enumerate(clips) if clip in drawn]
+
+
+def shuffled(units: Sequence[_Unit], seed: int) -> list[_Unit]:
+    """Returns each distinct unit once, in a random order."""
+    distinct = list(dict.fromkeys(units))
+    # RandomState, because numpy keeps its stream the same from version to version.
+    return [distinct[index] for index in np.random.RandomState(seed).permutation(len(distinct))]
 
 
 def _as_set(names: Sequence[str] | None) -> set[str]:

@@ -12,9 +12,10 @@ from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import IterTimerHook
 from mmengine.runner import BaseLoop
 
-from hopmm.datasets.dataset import qa_datasets_in, to_record, to_sample
+from hopmm.datasets.dataset import qa_datasets_in, records_of, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
+from hopmm.engine.leakage import check_unseen
 from hopmm.engine.loading import (
     PreparingLoader,
     forget_changed_frames,
@@ -25,16 +26,22 @@ from hopmm.engine.metric import QAMetric
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.errors import UserError
+from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.evaluation.submission import team_for, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.losses import ANSWER_LOSS
 from hopmm.readers import Problem, Record
 from hopmm.readers.choices import as_choices, choices_in
 from hopmm.registry import LOOPS
 from hopmm.runtime.building import build_model
 from hopmm.runtime.sharding import gathered
 from hopmm.structures import Prediction, Sample
+
+LOSS = 'loss'
+_MOST_SENTENCES = 0.1  # of the rows, for accuracy to speak for them all
 
 Answers = dict[int, Prediction]
 Histories = dict[int, Sequence[tuple[str, str]]]
@@ -50,14 +57,14 @@ class AnswerLoop(BaseLoop):
         runner: The runner.
         dataloader: The dataloader's config. It takes no custom sampler and no `drop_last`.
         evaluator: The evaluator, or its config.
-        choices: If True, each row that has a `choices` column is answered with its most likely
-            choice. A list does the same, and also gives the choices of all other rows.
+        choices: A row that has `choices` is answered with the most likely one. A list gives the
+            choices of all other rows, and False ignores the column.
     """
 
     stage: str
 
     def __init__(
-        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = False
+        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = True
     ) -> None:
         loader_cfg, where = dict(dataloader), f'{self.stage}_dataloader'
         self.batch_size = loader_cfg.pop('batch_size', 1)
@@ -69,7 +76,7 @@ class AnswerLoop(BaseLoop):
         self._preparing = PreparingLoader(runner.bare_model, with_answers=False)
         dataset = self.dataloader.dataset
         self._refuse_bad_rows([row for part in qa_datasets_in(dataset) for row in part.skipped])
-        self.records = [to_record(dataset.get_data_info(i)) for i in range(len(dataset))]
+        self.records = records_of(dataset)
         self.conversations = _conversations(self.records)
         self.choices = _choices_of(self.records, choices, f'{self.stage}_cfg.choices')
         self.evaluator = runner.build_evaluator(evaluator)
@@ -88,14 +95,16 @@ class AnswerLoop(BaseLoop):
         return metrics
 
     def answer_and_score(self) -> dict[str, float]:
-        return self.score(self.answer(Probe()))
+        raise NotImplementedError
 
     def prepare_metrics(self) -> None:
         """Checks that every metric can run, before any answer is generated."""
         for metric in self.qa_metrics:
             metric.prepare(self.records)
             if needs_choices(metric.names) and not any(self.choices):
-                raise UserError(f'auroc and ece need choices; set {self.stage}_cfg.choices=True')
+                raise UserError(
+                    f'auroc and ece need choices; add the column, or {self.stage}_cfg.choices'
+                )
 
     def answer(self, probe: Probe, file: AnswerFile | None = None) -> Answers:
         """Returns every row's answer on every rank. Reuses those in `file`, and adds the rest."""
@@ -168,7 +177,9 @@ class AnswerLoop(BaseLoop):
             for index, sample in zip(rows, probe.apply(loaded), strict=True)
         ]
         samples = [
-            replace(sample, choices=self.choices[index]) if self.choices[index] else sample
+            sample
+            if sample.choices == self.choices[index]
+            else replace(sample, choices=self.choices[index])
             for index, sample in zip(rows, samples, strict=True)
         ]
         call_hook, model = self.runner.call_hook, self.runner.bare_model
@@ -197,8 +208,8 @@ class QAValLoop(AnswerLoop):
         runner: The runner, which passes itself.
         dataloader: The config's `val_dataloader`, which the runner passes.
         evaluator: The config's `val_evaluator`, which the runner passes.
-        choices: If True, each row that has a `choices` column is answered with its most likely
-            choice. A list does the same, and also gives the choices of all other rows.
+        choices: A row that has `choices` is answered with the most likely one. A list gives the
+            choices of all other rows, and False ignores the column.
 
     Examples:
         ```python
@@ -209,10 +220,46 @@ class QAValLoop(AnswerLoop):
     stage = 'val'
 
     def __init__(
-        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = False
+        self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = True
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
-        self.prepare_metrics()
+        self.with_loss = False
+        """Whether the scores include `loss`, which takes a second pass through the LLM."""
+        self._losses: list[tuple[float, int]] = []
+        if self.records:
+            self.prepare_metrics()
+
+    def run(self) -> dict[str, float]:
+        return super().run() if self.records else {}  # a short table has none to spare
+
+    def main_score(self) -> str:
+        """Names the score that says best how good a checkpoint is."""
+        for metric in self.qa_metrics[:1]:
+            if metric.names or metric.llm_judge:
+                return metric.first_score()
+            if share_of_sentences(self.records) <= _MOST_SENTENCES:
+                return metric.prefixed('accuracy')
+        return LOSS
+
+    def answer_and_score(self) -> dict[str, float]:
+        self._losses = []
+        scores = self.score(self.answer(Probe()))
+        if self.with_loss:
+            pairs = [pair for share in all_gather_object(self._losses) for pair in share]
+            scores[LOSS] = sum(loss * n for loss, n in pairs) / sum(n for _, n in pairs)
+        return scores
+
+    @torch.no_grad()
+    def _answer_batch(
+        self, step: int, rows: list[int], loaded: list[Sample], *more: Any
+    ) -> Answers:
+        answers = super()._answer_batch(step, rows, loaded, *more)
+        if self.with_loss:
+            model = self.runner.bare_model
+            losses = model(**model.data_preprocessor(list(loaded), False), mode='loss')
+            loss = losses.get(ANSWER_LOSS, losses.get(LOSS))
+            self._losses.append((float(loss), model.count_answer_tokens(list(loaded))))
+        return answers
 
 
 @LOOPS.register_module()
@@ -231,14 +278,16 @@ class QATestLoop(AnswerLoop):
         probe: Whether to score again with blank frames, with another clip's frames, and without
             each hint.
         report: An HTML report to write.
-        choices: If True, each row that has a `choices` column is answered with its most likely
-            choice. A list does the same, and also gives the choices of all other rows.
+        choices: A row that has `choices` is answered with the most likely one. A list gives the
+            choices of all other rows, and False ignores the column.
         submission: A file to write for DriveLM's leaderboard, once every row is answered.
         team: A JSON file with the team's details, for the submission.
+        allow_leakage: Whether to score rows whose frames, video or drive the checkpoint was
+            trained on. A list allows only those drives, and none of the same frames.
 
     Examples:
         ```python
-        test_cfg = dict(out_file='predictions.jsonl', log_prob=True, choices=True)
+        test_cfg = dict(out_file='predictions.jsonl', log_prob=True)
         ```
     """
 
@@ -253,9 +302,10 @@ class QATestLoop(AnswerLoop):
         log_prob: bool = False,
         probe: bool = False,
         report: str | None = None,
-        choices: bool | Sequence[str] = False,
+        choices: bool | Sequence[str] = True,
         submission: str | None = None,
         team: str | None = None,
+        allow_leakage: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
@@ -277,6 +327,12 @@ class QATestLoop(AnswerLoop):
             )
         else:
             self.prepare_metrics()
+        start = runner.cfg.get('load_from')
+        if self.scores and allow_leakage is not True and start and not is_peft_folder(start):
+            dataset, checkpoint = self.dataloader.dataset, Checkpoint.open(start)
+            on_main_process(
+                check_unseen, dataset, runner.bare_model, checkpoint, allow_leakage or ()
+            )
 
     def answer_and_score(self) -> dict[str, float]:
         answers = self.answer(Probe(), self._answer_file())
@@ -310,7 +366,7 @@ class QATestLoop(AnswerLoop):
         cfg, datasets = self.runner.cfg, qa_datasets_in(self.dataloader.dataset)
         sources = {
             'Config': cfg.filename,
-            'Checkpoint': cfg.get('load_from'),
+            'Checkpoint': cfg.get('load_from') or 'none: the pretrained weights',
             'Predictions': self.out_file,
             'References': ', '.join(file for dataset in datasets for file in dataset.files),
         }
@@ -323,7 +379,15 @@ class QATestLoop(AnswerLoop):
         pipeline = cfg.get('test_dataloader', {}).get('dataset', {}).get('pipeline')
         settings, model = [cfg.get('model'), pipeline], self.runner.bare_model
         name = fingerprint_of(model, settings)
-        file = AnswerFile(Path(self.out_file), self.records, name, self.log_prob, self.choices)
+        file = AnswerFile(
+            Path(self.out_file),
+            self.records,
+            name,
+            self.log_prob,
+            self.choices,
+            getattr(model, 'list_choices', False),
+            cfg.get('load_from'),
+        )
         if has_bf16_weights(model):
             file.former_name = cache(lambda: fingerprint_of(self._in_fp32(), settings))
         return file
@@ -361,8 +425,6 @@ def _choices_of(
             found.append(choices_in(record.fields) or default)
     except UserError as error:
         raise UserError(f'{where}: {error}') from error
-    if not any(found):
-        raise UserError(f'{key} is True, and no row has "choices"; add the column, or list them')
     return list(found)
 
 

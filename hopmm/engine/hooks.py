@@ -9,13 +9,16 @@ from mmengine.dist import all_reduce, is_main_process
 from mmengine.hooks import Hook
 
 from hopmm.datasets.dataset import outlines_of
-from hopmm.engine.held_out import check_held_out
+from hopmm.engine.answer_loops import LOSS, QAValLoop
+from hopmm.engine.leakage import check_held_out
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.folder import BEST, Checkpoint
 from hopmm.registry import HOOKS
 from hopmm.runtime.sharding import gathered
+
+_FEWEST_QUESTIONS = 10
 
 
 @HOOKS.register_module()
@@ -30,15 +33,17 @@ class CheckpointHook(Hook):
         by_epoch: Whether `interval` counts epochs instead of optimizer steps.
         max_keep_ckpts: How many of the newest checkpoints to keep. -1 keeps all.
         save_optimizer: Whether to save the optimizer's state, which resuming needs.
-        save_best: The name of a validation score, such as `accuracy`. The weights with the best
-            score are saved in the folder `best`.
-        rule: Whether a `greater` or a `less` score is better.
+        save_best: The name of a validation score, such as `accuracy` or `loss`. The weights with
+            the best score are saved in the folder `best`. `auto` takes the first metric that the
+            evaluator names, or else `accuracy` for short answers and `loss` for sentences.
+        rule: Whether a `greater` or a `less` score is better. Defaults to `less` for `loss` and
+            `ece`, and else to `greater`.
         every_minutes: Also saves when this many minutes have passed since the last checkpoint,
             since an epoch may take days.
 
     Examples:
         ```python
-        default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='accuracy'))
+        default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, save_best='auto'))
         ```
     """
 
@@ -51,13 +56,13 @@ class CheckpointHook(Hook):
         max_keep_ckpts: int = -1,
         save_optimizer: bool = True,
         save_best: str | None = None,
-        rule: str = 'greater',
+        rule: str | None = None,
         every_minutes: float | None = None,
     ) -> None:
         require_positive_int('default_hooks.checkpoint.interval', interval)
-        if rule not in ('greater', 'less'):
+        if rule not in (None, 'greater', 'less'):
             raise UserError(f"default_hooks.checkpoint.rule is 'greater' or 'less', not {rule!r}")
-        self.save_best, self.sign = save_best, 1 if rule == 'greater' else -1
+        self.save_best, self.rule = save_best, rule
         self.interval = interval
         self.by_epoch = by_epoch
         self.max_keep_ckpts = max_keep_ckpts
@@ -67,12 +72,8 @@ class CheckpointHook(Hook):
 
     def before_train(self, runner: Any) -> None:
         self._saved_step, self._saved_at = runner.iter, monotonic()
-        if self.save_best and runner.val_loop is None:
-            runner.logger.warning('Nothing is validated, so save_best keeps no checkpoint')
-        elif self.save_best:
-            check_held_out(
-                runner.train_dataloader.dataset, runner.val_dataloader.dataset, runner.cfg
-            )
+        if self.save_best:
+            self.save_best = self._score_to_choose_by(runner, self.save_best)
         if is_main_process():
             # Remove the partial checkpoints of a run that was killed.
             for draft in Path(runner.work_dir).glob('.iter_*.partial'):
@@ -85,10 +86,10 @@ class CheckpointHook(Hook):
             return
         if self.save_best not in metrics:
             raise UserError(f'save_best: {self.save_best} is none of {", ".join(metrics)}')
-        score = float(metrics[self.save_best])
-        if on_main_process(self._is_best, Path(runner.work_dir, 'best'), score):
-            best = {'best': {self.save_best: score}}
-            runner.save_checkpoint(runner.work_dir, 'best', False, best, is_last=False)
+        keys = self.save_best, f'{self.save_best}_left_out'
+        scores = {key: float(metrics[key]) for key in keys if key in metrics}
+        if on_main_process(self._is_best, Path(runner.work_dir, BEST), scores):
+            runner.save_checkpoint(runner.work_dir, BEST, False, {'best': scores}, is_last=False)
 
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
         is_due = not self.by_epoch and self.every_n_train_iters(runner, self.interval)
@@ -109,12 +110,36 @@ class CheckpointHook(Hook):
         all_reduce(minutes, 'max')  # so that the processes agree
         return bool(minutes > self.every_minutes)
 
-    def _is_best(self, folder: Path, score: float) -> bool:
-        """Compares with the score stored in `folder`, which survives a resume. A tie wins."""
-        record = (
-            Checkpoint.open(folder).meta['best'].get(self.save_best) if folder.is_dir() else None
-        )
-        return record is None or self.sign * score >= self.sign * record
+    def _score_to_choose_by(self, runner: Any, name: str) -> str | None:
+        if (loop := runner.val_loop) is None:
+            runner.logger.warning('Nothing is validated, so the last checkpoint is the result')
+            return None
+        datasets = runner.train_dataloader.dataset, loop.dataloader.dataset
+        on_main_process(check_held_out, *datasets, runner.trained_on, runner.cfg)
+        if not isinstance(loop, QAValLoop):
+            return name
+        if len(loop.records) < _FEWEST_QUESTIONS:
+            runner.logger.warning(
+                f'{len(loop.records)} validation questions are too few to choose a checkpoint by, '
+                'so the last one is the result'
+            )
+            return None
+        name = loop.main_score() if name == 'auto' else name
+        loop.with_loss |= name == LOSS
+        runner.logger.info(f'The best checkpoint is chosen by validation {name}')
+        return name
+
+    def _is_best(self, folder: Path, scores: Mapping[str, float]) -> bool:
+        """Compares with the scores stored in `folder`, which survive a resume. A tie wins."""
+        name = str(self.save_best)
+        rule = self.rule or ('less' if name.rpartition('/')[2] in (LOSS, 'ece') else 'greater')
+
+        def merit(own: Mapping[str, float]) -> tuple[float, float]:
+            # A score over fewer rows must not win by leaving out the hard ones.
+            return -own.get(f'{name}_left_out', 0), own[name] * (1 if rule == 'greater' else -1)
+
+        record = Checkpoint.open(folder).meta['best'] if folder.is_dir() else {}
+        return name not in record or merit(scores) >= merit(record)
 
     def _save(self, runner: Any, step: int, epoch: int) -> None:
         if step == self._saved_step:

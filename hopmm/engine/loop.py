@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
+from hopmm.datasets.building import for_training
 from hopmm.datasets.dataset import to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
@@ -92,7 +93,7 @@ class QATrainLoop(EpochBasedTrainLoop):
                 f'{runner.world_size} processes idle; raise it'
             )
 
-        dataset = build(DATASETS, loader_cfg['dataset'], 'train_dataloader.dataset')
+        dataset = build(DATASETS, for_training(loader_cfg['dataset']), 'train_dataloader.dataset')
         self.sampler: GlobalBatchSampler = build(
             DATA_SAMPLERS,
             loader_cfg.get('sampler') or {'type': GlobalBatchSampler},

@@ -20,6 +20,8 @@ from hopmm.registry import METRICS
 from hopmm.structures import Prediction, Sample
 from hopmm.visualization.report import write_report
 
+_ENDINGS = ('', '_low', '_high', '_left_out')
+
 
 @METRICS.register_module()
 class QAMetric(BaseMetric):
@@ -27,13 +29,14 @@ class QAMetric(BaseMetric):
 
     Rank 0 computes the scores, and every rank gets them. Each metric gives its value (`accuracy`),
     its 95% interval (`accuracy_low`, `accuracy_high`) and the same for each tag (`accuracy/TAG`).
-    `cut_answers` counts the answers that were cut at `max_new_tokens`, and `drivelm_left_out`
-    counts the questions that DriveLM's gate left out.
+    `cut_answers` counts the answers that were cut at `max_new_tokens`, and `NAME_left_out` the
+    questions that a metric left out.
 
     Args:
         metrics: The names of built-in metrics, or of those registered in `QA_METRICS`. Defaults to
-            the benchmark's own metrics, or else to `accuracy`. See `Scorer`.
-        unit: What the bootstrap intervals resample: `clip` or `drive`.
+            the benchmark's own metrics, or else to those that suit the answers. See `Scorer`.
+        unit: What the bootstrap intervals resample: `clip` or `drive`. Defaults to a drive, or else
+            a video, or else a clip.
         block: Resamples blocks of this many consecutive clips, for clips that look alike.
         judge: The hub name or folder of Lingo-Judge.
         prefix: A prefix for the scores' names, as in `PREFIX/accuracy`.
@@ -55,7 +58,7 @@ class QAMetric(BaseMetric):
     def __init__(
         self,
         metrics: Sequence[str] | None = None,
-        unit: str = 'clip',
+        unit: str | None = None,
         block: int = 1,
         judge: str = LINGO_JUDGE,
         prefix: str | None = None,
@@ -150,13 +153,14 @@ class QAMetric(BaseMetric):
         self._card.cut_answers = count_cut(self._finish_reasons)
         self._card.notes += notes_on_cuts(self._finish_reasons)
         print_log(f'\n{summary(self._card)}', 'current')
-        scores = self._flatten('{}', self._card.metrics)
+        scores = self._flatten('{}', self._card.metrics, self._card.left_out())
         for tag, estimates in self._card.by_tag.items():
-            scores.update(self._flatten('{}', estimates, f'/{tag}'))
+            left_out = self._card.left_out(self._card.rows_by_tag[tag])
+            scores.update(self._flatten('{}', estimates, left_out, f'/{tag}'))
         if self._card.cut_answers is not None:
-            scores[self._prefixed('cut_answers')] = self._card.cut_answers
+            scores[self.prefixed('cut_answers')] = self._card.cut_answers
         if drivelm := self._card.details.get('drivelm'):
-            scores[self._prefixed('drivelm_left_out')] = drivelm['left_out']
+            scores[self.prefixed('drivelm_left_out')] = drivelm['left_out']
         return scores
 
     def score_probe(
@@ -175,8 +179,8 @@ class QAMetric(BaseMetric):
         card = self._probe_cards[name] = self._scorer(answers, probabilities)
         print_log(f'\n{as_columns(probe_table(self._card, self._probe_cards))}', 'current')
         return {
-            **self._flatten(name + '/{}', card.metrics),
-            **self._flatten(name + '/{}_change', card.minus(self._card)),
+            **self._flatten(name + '/{}', card.metrics, card.left_out()),
+            **self._flatten(name + '/{}_change', card.minus(self._card, strict=False), {}),
         }
 
     def write_report(self, path: Path, sampling: VideoSampling | None) -> None:
@@ -188,15 +192,19 @@ class QAMetric(BaseMetric):
         """
         write_report(path, self._card, sampling, self._probe_cards, self.sources)
 
-    def _prefixed(self, name: str) -> str:
+    def first_score(self) -> str:
+        """Names the score of the first metric."""
+        return self.prefixed(on_main_process(lambda: self._scorer.metrics[0]))
+
+    def prefixed(self, name: str) -> str:
         return f'{self.prefix}/{name}' if self.prefix else name
 
     def _flatten(
-        self, pattern: str, estimates: Mapping[str, Estimate], suffix: str = ''
+        self, pattern: str, estimates: Mapping[str, Estimate], left_out: Mapping, suffix: str = ''
     ) -> dict[str, float]:
         return {
-            self._prefixed(f'{pattern.format(name)}{end}{suffix}'): number
+            self.prefixed(f'{pattern.format(name)}{end}{suffix}'): number
             for name, estimate in estimates.items()
-            for end, number in zip(('', '_low', '_high'), estimate, strict=True)
+            for end, number in zip(_ENDINGS, (*estimate, left_out.get(name)), strict=True)
             if number is not None and not isnan(number)
         }

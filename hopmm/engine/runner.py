@@ -14,6 +14,7 @@ from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.compat.mmengine_logs import keep_console_short, raise_write_errors
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
+from hopmm.engine.leakage import hash_data
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.process_group import join_process_group
@@ -21,7 +22,13 @@ from hopmm.engine.resuming import check_all_see, check_same_run, describe_plan, 
 from hopmm.engine.stopping import StopHook
 from hopmm.errors import UserError
 from hopmm.files import write_text
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
+from hopmm.models.checkpoints.folder import (
+    LAST_CHECKPOINT,
+    Checkpoint,
+    collect,
+    read_trained_on,
+    write_checkpoint,
+)
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.shards import gather_on_main
 from hopmm.models.remote import EngineClient
@@ -30,7 +37,7 @@ from hopmm.runtime.building import build_model, default_device, wants_sharding
 from hopmm.runtime.precision import choose_precision
 from hopmm.runtime.sharding import is_sharded, reporting_the_whole_norm
 
-STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache')
+STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache', 'defaults_of_format')
 _run_numbers = count()
 
 
@@ -53,9 +60,13 @@ class HoPRunner(Runner):
         if number := next(_run_numbers):
             kwargs['experiment_name'] = f'{kwargs.get("experiment_name") or "run"}{number}'
         self.stop_hook = StopHook()
+        self.trained_on: set[int] = set()
+        """Hashes of all the data that the weights have seen, from `hash_data`."""
         super().__init__(*args, **kwargs)
 
     def train(self) -> nn.Module:
+        self.trained_on |= on_main_process(hash_data, self.train_dataloader.dataset)
+        self.trained_on |= read_trained_on(self.bare_model, None)
         with self.stop_hook.listening():
             return super().train()
 
@@ -190,6 +201,7 @@ class HoPRunner(Runner):
         checkpoint = Checkpoint.open(filename)
         new = checkpoint.load_into(self.bare_model, self.cfg.get('model'), allow_new_hints)
         self._has_loaded = True
+        self.trained_on |= read_trained_on(self.bare_model, checkpoint.folder)
         self.logger.info(f'Loaded {checkpoint.folder}')
         if new:
             self.logger.info(f'These parts are not in it, and start fresh: {", ".join(new)}')
@@ -236,9 +248,8 @@ class HoPRunner(Runner):
         progress = {'iter': self.iter, 'epoch': self.epoch, **describe_plan(self), **(meta or {})}
         if classes := getattr(self.train_dataloader.dataset, 'metainfo', {}).get('classes'):
             parts['classes'] = list(classes)
-        on_main_process(
-            write_checkpoint, folder, tensors, {**progress, 'config': config, **parts}, state
-        )
+        meta = {**progress, 'config': config, **parts}
+        on_main_process(write_checkpoint, folder, tensors, meta, state, self.trained_on)
         if is_last:
             on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
         self.logger.info(f'Saved {folder}')

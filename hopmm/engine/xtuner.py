@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.engine.leakage import hash_data
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
 from hopmm.engine.on_main import held_by_main_process, on_main_process
@@ -25,7 +26,13 @@ from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.files import write_text
 from hopmm.locks import locked_folder
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint, collect, write_checkpoint
+from hopmm.models.checkpoints.folder import (
+    LAST_CHECKPOINT,
+    Checkpoint,
+    collect,
+    read_trained_on,
+    write_checkpoint,
+)
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.registry import LOOPS, RUNNERS
 from hopmm.runtime.building import build_model, default_device
@@ -62,6 +69,8 @@ class DeepSpeedTrainLoop(QATrainLoop):
 class XtunerRunner(FlexibleRunner):
     """Runs hopmm's model, loop and checkpoints on the DeepSpeed strategy that xtuner sets up."""
 
+    trained_on: set[int]
+
     @classmethod
     def from_cfg(cls, cfg: Config) -> 'XtunerRunner':
         if 'strategy' not in cfg or cfg.get('resume'):
@@ -88,7 +97,7 @@ class XtunerRunner(FlexibleRunner):
         # Build the model before the strategy, or transformers would partition the frozen parts as
         # they load.
         torch.manual_seed(cfg.get('randomness', {}).get('seed') or 0)
-        start = Checkpoint.open(cfg.load_from) if cfg.get('load_from') else None
+        start = Checkpoint.open(cfg.load_from, best=True) if cfg.get('load_from') else None
         model = build_model(
             cfg.model,
             device,
@@ -102,12 +111,14 @@ class XtunerRunner(FlexibleRunner):
         cfg.load_from = None
         runner = super().from_cfg(cfg)
         runner.model = runner.bare_model = model
+        runner.trained_on = read_trained_on(model, start.folder if start else None)
         runner.device, runner.shared_seed = device, runner.seed
         return runner
 
     def train(self) -> Any:
         # The scope that was set for building has ended.
         DefaultScope.get_instance('xtuner', scope_name='hopmm')
+        self.trained_on |= on_main_process(hash_data, self.train_dataloader.dataset)
         use_sampling(self.train_dataloader.dataset, self.bare_model.video)
         self.bare_model.check_lengths(outlines_of(self.train_dataloader.dataset), training=True)
         self.strategy.config['gradient_accumulation_steps'] = self.train_loop.passes_a_step
@@ -136,7 +147,8 @@ class XtunerRunner(FlexibleRunner):
         config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
         config['custom_imports'] = _without_this_module(config['custom_imports'])
         folder, meta = Path(out_dir, filename).absolute(), {**meta, 'max_iters': self.max_iters}
-        on_main_process(write_checkpoint, folder, whole, {**meta, 'config': config, **parts})
+        meta = {**meta, 'config': config, **parts}
+        on_main_process(write_checkpoint, folder, whole, meta, None, self.trained_on)
         on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
         self.logger.info(f'Saved {folder}')
 

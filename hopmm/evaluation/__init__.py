@@ -4,7 +4,9 @@ from hopmm.evaluation.accuracy import accuracy, is_correct
 from hopmm.evaluation.bootstrap import Estimate, Resampling
 from hopmm.evaluation.llm_judge import LLMJudge
 from hopmm.evaluation.measure import Measure
-from hopmm.evaluation.scoring import METRIC_NAMES, Scorecard, Scorer
+from hopmm.evaluation.metrics import METRIC_NAMES
+from hopmm.evaluation.scorecard import Scorecard
+from hopmm.evaluation.scoring import Scorer
 
 __all__ = [
     'METRIC_NAMES',

@@ -1,11 +1,30 @@
+"""Compares an answer's words with a reference's."""
+
+import re
+from collections import Counter
 from collections.abc import Sequence
+
+from hopmm.evaluation.tokenizing import lacks_word_spaces, split_words
+from hopmm.readers import Record
+from hopmm.readers.choices import CHOICES
+from hopmm.rows import column_name
 
 # Only what ends a sentence: "50%" is not "50".
 _FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
+_LEADING_YES_OR_NO = re.compile(r'\W*(yes|no)\b(?![-/]\w)', re.IGNORECASE)  # not "no-entry"
+_WORDS_IN_A_SENTENCE = 3
 
 
 def is_correct(answer: str, references: Sequence[str]) -> bool:
-    """Whether the answer equals a reference, ignoring case, spacing and final punctuation."""
+    """Whether the answer equals a reference, ignoring case, spacing and final punctuation.
+
+    A reference that is just yes or no is matched by the answer's leading word.
+    """
+    leading = _LEADING_YES_OR_NO.match(answer)
+    return is_exact(answer, references) or bool(leading and is_exact(leading[1], references))
+
+
+def is_exact(answer: str, references: Sequence[str]) -> bool:
     return normalise(answer) in map(normalise, references)
 
 
@@ -13,6 +32,31 @@ def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
     """The percentage of correct answers."""
     correct = [is_correct(*pair) for pair in zip(answers, references, strict=True)]
     return 100 * sum(correct) / len(correct)
+
+
+def token_f1(answer: str, references: Sequence[str]) -> float:
+    """The F1 of the words that the answer shares with its closest reference, as in SQuAD."""
+    if is_correct(answer, references):
+        return 1.0
+    said = Counter(split_words(answer))
+    return max(
+        2 * (said & right).total() / max(said.total() + right.total(), 1)
+        for right in map(Counter, map(split_words, references))
+    )
+
+
+def share_of_sentences(records: Sequence[Record]) -> float:
+    """The fraction of the questions that are answered with a sentence, and have no choices."""
+
+    def is_sentence(text: str) -> bool:
+        return len(text.split()) >= _WORDS_IN_A_SENTENCE or lacks_word_spaces(text)
+
+    is_open = [all(map(is_sentence, r.references)) and not has_choices(r) for r in records]
+    return sum(is_open) / max(len(records), 1)
+
+
+def has_choices(record: Record) -> bool:
+    return any(column_name(key) == CHOICES and cell for key, cell in record.fields.items())
 
 
 def normalise(text: str) -> str:

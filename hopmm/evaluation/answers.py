@@ -1,8 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
-from hopmm.evaluation.accuracy import is_correct
+from hopmm.evaluation.accuracy import has_choices, is_correct, is_exact
 from hopmm.evaluation.captions import Captions
 from hopmm.evaluation.choices import Probabilities, notes_on_choices
 from hopmm.evaluation.java import java_version
@@ -44,8 +45,16 @@ class Answers:
 
     @cached_property
     def exact_matches(self) -> list[bool]:
-        """Whether each answer equals a reference, ignoring case, spacing and final punctuation."""
-        return self.unless_missing(list(map(is_correct, self.texts, self.references)))
+        """Whether each answer `is_correct`. A choice, such as "No entry.", must match whole."""
+        rows = zip_longest(self.texts, self.records, self.probabilities)
+        return self.unless_missing(
+            [
+                (is_exact if chances or has_choices(record) else is_correct)(
+                    text, record.references
+                )
+                for text, record, chances in rows
+            ]
+        )
 
     @cached_property
     def notes_on_choices(self) -> list[str]:

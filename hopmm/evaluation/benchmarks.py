@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hopmm.errors import UserError
+from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.readers import Record
 from hopmm.readers.drivelm import STAGES, score_tags
 
@@ -26,12 +27,24 @@ _PROTOCOLS = {
 
 
 def protocol_of(records: Sequence[Record]) -> Protocol:
-    """Returns the conventions of the records' benchmark, or the defaults if they are mixed."""
+    """Returns the conventions of the records' benchmark, or else the metrics that suit them."""
+    if protocol := _benchmark_protocol(records):
+        return protocol
+    if not (sentences := share_of_sentences(records)):
+        return Protocol()
+    return Protocol(('token_f1', 'accuracy') if sentences > 0.5 else ('accuracy', 'token_f1'))
+
+
+def is_benchmark(records: Sequence[Record]) -> bool:
+    return _benchmark_protocol(records) is not None
+
+
+def _benchmark_protocol(records: Sequence[Record]) -> Protocol | None:
     # DriveLM's training file has no score tags. If only some rows lack them, the metric says so.
     if all(record.tag in STAGES for record in records) and any(map(score_tags, records)):
         return _PROTOCOLS['drivelm']
     names = {_benchmark_of(record) for record in records}
-    return _PROTOCOLS.get(names.pop(), Protocol()) if len(names) == 1 else Protocol()
+    return _PROTOCOLS.get(names.pop()) if len(names) == 1 else None
 
 
 def is_scored(record: Record) -> bool:

@@ -1,21 +1,22 @@
-"""95% bootstrap intervals over whole clips or drives, since errors within one are correlated."""
+"""95% bootstrap intervals over whole drives, videos or clips, since their errors are correlated."""
 
-import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from hopmm.errors import UserError, require_positive_int
+from hopmm.evaluation.benchmarks import is_benchmark
 from hopmm.evaluation.measure import Measure
 from hopmm.readers import Record
+from hopmm.readers.groups import link, name_groups, natural_order, number_groups
 
 RESAMPLES = 2000
+_FEW_UNITS = 15
 _DRAWS_AT_ONCE = 4_000_000
-_Unit = TypeVar('_Unit', bound=Hashable)
 
 
 class Estimate(NamedTuple):
@@ -46,22 +47,26 @@ class Resampling:
     """Chooses the unit that the bootstrap resamples, which should be independent of the others.
 
     Args:
-        unit: `clip` or `drive`. Rows that name no clip are grouped by their frames. A
-            conversation is never divided: the clips or drives of its turns are one unit.
-        block: The number of consecutive clips of a drive that form one unit. Clips are ordered by
-            their names.
+        unit: `clip` or `drive`. By default it is a row's drive, or else its video, or else its
+            clip; a benchmark's own protocol, and a `block`, use clips. A conversation is never
+            divided: the units of its turns are one.
+        block: The number of consecutive clips of a drive or a video that form one unit. Clips are
+            ordered by their names.
     """
 
-    unit: str = 'clip'
+    unit: str | None = None
     block: int = 1
 
     def __post_init__(self) -> None:
         require_positive_int('block', self.block)
-        if self.unit not in ('clip', 'drive') or (self.unit == 'drive' and self.block > 1):
+        if self.unit not in (None, 'clip', 'drive') or (self.unit == 'drive' and self.block > 1):
             raise UserError("resample by unit 'drive', or by 'clip' with or without a block")
 
-    def __str__(self) -> str:
-        return f'blocks of {self.block} clips' if self.block > 1 else f'{self.unit}s'
+    def name(self, records: Sequence[Record]) -> str:
+        """Says what the records' units are, as in `videos`."""
+        if self.block > 1:
+            return f'blocks of {self.block} clips'
+        return 'clips' if self._takes_clips(records) else name_groups(records)
 
     def units(self, records: Sequence[Record]) -> Sequence[Hashable]:
         """Each record's unit."""
@@ -69,19 +74,21 @@ class Resampling:
             for record in records:
                 if record.drive is None:
                     raise UserError(f'{record.origin}: no "drive" to resample by')
-            return _join_conversations(records, [record.drive for record in records])
-        clips = _join_conversations(records, [(r.drive, r.clip_key) for r in records])
+        if not self._takes_clips(records):
+            return number_groups(records)
+        clips = link(records, lambda record: [(record.drive, record.clip_key)])
         if self.block == 1:
             return clips
-        drives = defaultdict(list)
-        for drive, clip in sorted(set(clips), key=lambda pair: _natural_order(str(pair[1]))):
-            drives[drive].append(clip)
-        blocks = {
-            (drive, clip): (drive, position // self.block)
-            for drive, members in drives.items()
-            for position, clip in enumerate(members)
-        }
+        firsts = dict(zip(clips[::-1], records[::-1], strict=True))
+        blocks, counts = {}, Counter[str | None]()
+        for clip in sorted(firsts, key=lambda clip: natural_order(str(firsts[clip].clip_key))):
+            recording = firsts[clip].drive or firsts[clip].footage.video
+            blocks[clip] = recording, counts[recording] // self.block
+            counts[recording] += 1
         return [blocks[clip] for clip in clips]
+
+    def _takes_clips(self, records: Sequence[Record]) -> bool:
+        return self.unit == 'clip' or self.block > 1 or (not self.unit and is_benchmark(records))
 
 
 def estimate(
@@ -92,6 +99,8 @@ def estimate(
     minus: Measure | None = None,
 ) -> Estimate:
     """Scores these rows, with an interval. With `minus`, it estimates the paired difference."""
+    from scipy.special import stdtrit
+
     numbers: dict[Hashable, int] = {}
     unit_of_row = [numbers.setdefault(units[row], len(numbers)) for row in rows]
     scores = _scores(measure, rows, unit_of_row)
@@ -101,70 +110,48 @@ def estimate(
     resampled = resampled[~np.isnan(resampled)]  # AUROC has none where one class is missing
     if len(numbers) < 2 or not len(resampled):
         return Estimate(float(scale * value), None, None)
-    tail = _tail(len(numbers))
+    count = len(numbers)
+    # A bootstrap's spread is too small with few units, by this factor and by Student's t.
+    reach = (count / (count - 1)) ** 0.5 * stdtrit(count - 1, 0.975)
+    tail = NormalDist().cdf(-reach)
     low, high = np.quantile(resampled, [tail, 1 - tail])
+    is_few = count < _FEW_UNITS
     if measure.is_share and minus is None:
         # Near 0 or 1 the bootstrap interval is too narrow, so it is widened to Wilson's.
         varies = resampled.var() > 1e-15
-        size = value * (1 - value) / resampled.var() if varies else len(numbers)
-        least, most = _wilson_interval(value, min(size, len(rows)))
+        size = value * (1 - value) / resampled.var() if varies else count
+        z = reach if is_few and varies else NormalDist().inv_cdf(0.975)
+        least, most = _wilson_interval(value, min(size, len(rows)), z)
         low, high = min(low, least), max(high, most)
+    elif is_few:  # no resample lies outside the units' own scores, but the truth may
+        spread = reach * resampled.std()
+        low, high = min(low, value - spread), max(high, value + spread)
+        if measure.is_share or (minus is None and measure.is_fraction):
+            low, high = max(low, 0 if minus is None else -1), min(high, 1)
     return Estimate(*(float(scale * number) for number in (value, low, high)))
-
-
-def _join_conversations(records: Sequence[Record], units: list[_Unit]) -> list[_Unit]:
-    """Merges the units that conversations link, even indirectly, under the first one's name."""
-    unit_of = {record.id: unit for record, unit in zip(records, units, strict=True)}
-    links = [
-        (unit_of[record.follows], unit)
-        for record, unit in zip(records, units, strict=True)
-        if record.follows and unit_of.get(record.follows, unit) != unit
-    ]
-    if not links:
-        return units
-    from scipy.cluster.hierarchy import DisjointSet
-
-    linked = DisjointSet(units)
-    for link in links:
-        linked.merge(*link)
-    names: dict[_Unit, _Unit] = {}
-    return [names.setdefault(linked[unit], unit) for unit in units]
 
 
 def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:
     """Returns the score of the original data, followed by the score of each resample."""
-    counts, size = measure.counts(rows), max(unit_of_row) + 1
-    by_unit = np.zeros((size, counts.shape[1]))
-    np.add.at(by_unit, unit_of_row, counts)
+    from scipy.sparse import csr_array
+
+    size = max(unit_of_row) + 1
+    members = csr_array((np.ones(len(rows)), (unit_of_row, np.arange(len(rows)))))
+    by_unit = members @ measure.counts(rows)
     generator = np.random.RandomState(0)  # numpy keeps this stream the same between versions
-    sums, at_once = [by_unit.sum(axis=0, keepdims=True)], max(1, _DRAWS_AT_ONCE // size)
+    scores = [measure.score(np.ones((1, size)) @ by_unit)]
+    at_once = max(1, _DRAWS_AT_ONCE // max(by_unit.shape))
     for start in range(0, RESAMPLES, at_once):
         number = min(at_once, RESAMPLES - start)
         draws = generator.randint(size, size=(number, size)) + size * np.arange(number)[:, None]
         times_drawn = np.bincount(draws.ravel(), minlength=number * size).reshape(number, size)
-        sums.append(times_drawn @ by_unit)
-    return measure.score(np.concatenate(sums))
+        scores.append(measure.score(times_drawn @ by_unit))
+    return np.concatenate(scores)
 
 
-def _tail(units: int) -> float:
-    """Returns the tail probability: 2.5%, reduced with Student's t when there are few units.
-
-    With few units, the plain percentile interval is too narrow.
-    """
-    from scipy.special import stdtrit
-
-    return NormalDist().cdf((units / (units - 1)) ** 0.5 * stdtrit(units - 1, 0.025))
-
-
-def _wilson_interval(share: float, size: float) -> tuple[float, float]:
-    """Returns Wilson's 95% interval for a proportion. `size` is the effective sample size."""
-    weight = NormalDist().inv_cdf(0.975) ** 2 / size
+def _wilson_interval(share: float, size: float, z: float) -> tuple[float, float]:
+    """Returns Wilson's interval for a proportion. `size` is the effective sample size."""
+    weight = z**2 / size
     reach = (weight * share * (1 - share) + weight**2 / 4) ** 0.5
     low, high = ((share + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
     return max(low, 0.0), min(high, 1.0)
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts frame9 before frame10."""
-    parts = re.split(r'(\d+)', name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

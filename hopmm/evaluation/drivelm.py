@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from math import isnan
 from typing import NamedTuple
 
@@ -111,6 +112,8 @@ def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
         *descriptions.notes_on_captions,
     ]
     result.verdicts = _verdicts(counted, exact, marks)
+    # The challenge compares models whatever its gate leaves out, and that is counted above.
+    result.measures = {n: replace(m, left_out=lambda rows: []) for n, m in result.measures.items()}
     return result
 
 

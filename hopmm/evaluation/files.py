@@ -13,6 +13,7 @@ from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
+from hopmm.readers.formats import UNCHECKED
 from hopmm.rows.text import ASSUMED_ENCODING
 
 
@@ -35,7 +36,7 @@ def score_files(
         references: The file with the correct answers, in any format that `RecordFile` reads. Its
             images and videos are not needed.
         metrics: The names of the metrics. See `Scorer` for the defaults.
-        resampling: The unit that the confidence intervals resample. By default it is the clip.
+        resampling: The unit that the confidence intervals resample. See `Resampling`.
         judge: The Hugging Face name or the folder of Lingo-Judge.
         allow_missing: If true, a missing answer counts as wrong. Otherwise it is an error.
         predictions_encoding: The text encoding of the predictions. By default UTF-8, UTF-16 and
@@ -64,6 +65,7 @@ def score_files(
     file.source.is_for_scoring = True
     records = list(file.records(needs_files=False))
     read = partial(read_predictions, table=Path(references).stem, encoding=predictions_encoding)
+    read = partial(read, ignored_ids=file.source.unchecked_ids, has_ids=file.has_ids)
     total = len(records)
     for path in predictions if shared_ids else ():
         given = read(Path(path), records, allow_missing=True, allow_unknown=True).answers
@@ -83,6 +85,8 @@ def score_files(
             cards[-1].notes.append(
                 f"only the {len(records)} shared ids are scored, of the references' {total}"
             )
+        if unchecked := file.source.notes[UNCHECKED]:
+            cards[-1].notes.append(f'{references}: {unchecked} {UNCHECKED}')
         if file.source.notes[ASSUMED_ENCODING]:
             cards[-1].notes.append(f'{references}: a {ASSUMED_ENCODING} with --encoding')
     return cards

@@ -28,7 +28,7 @@ class Measure:
     """
 
     counts: Callable[[Sequence[int]], np.ndarray]
-    """Maps `N` row indices to their counts, `(N, K)`. CIDEr's depend on the whole set of rows."""
+    """Maps `N` row indices to their counts, `(N, K)`, which may be a sparse array."""
     score: Callable[[np.ndarray], np.ndarray]
     """Maps summed counts, `(..., K)`, to raw scores, `(...)`. NaN means undefined."""
     is_share: bool = False
@@ -37,6 +37,10 @@ class Measure:
     """What the raw score is multiplied by when it is reported."""
     size: int | None = None
     """The number of rows, if it is known."""
+    is_fraction: bool = False
+    """Whether the raw score always lies between 0 and 1."""
+    left_out: Callable[[Sequence[int]], list[int]] = lambda rows: []
+    """Picks those of the given rows that the score does not cover."""
 
     @classmethod
     def share(cls, correct: Sequence[bool | None]) -> 'Measure':
@@ -73,8 +77,17 @@ class Measure:
             pairs = [(0, 0) if value is None else (value, 1) for value in chosen]
             return np.array(pairs, float).reshape(-1, 2)
 
-        size = None if callable(values) else len(values)
-        return cls(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]), False, scale, size)
+        def left_out(rows: Sequence[int]) -> list[int]:
+            return [row for row, (_, count) in zip(rows, counts(rows), strict=True) if not count]
+
+        return cls(
+            counts,
+            lambda sums: ratio(sums[..., 0], sums[..., 1]),
+            scale=scale,
+            size=None if callable(values) else len(values),
+            is_fraction=not callable(values) and all(0 <= (value or 0) <= 1 for value in values),
+            left_out=left_out,
+        )
 
     @classmethod
     def combined(
@@ -97,7 +110,15 @@ class Measure:
         ends = np.cumsum([part.counts([0]).shape[1] for part in parts])
 
         def counts(rows: Sequence[int]) -> np.ndarray:
-            return np.hstack([part.counts(rows) for part in parts])
+            each = [part.counts(rows) for part in parts]
+            if all(isinstance(own, np.ndarray) for own in each):
+                return np.hstack(each)
+            from scipy import sparse
+
+            return sparse.hstack(list(map(sparse.csr_array, each)), 'csr')
+
+        def left_out(rows: Sequence[int]) -> list[int]:
+            return sorted({row for part in parts for row in part.left_out(rows)})
 
         def score(sums: np.ndarray) -> np.ndarray:
             pieces = zip(parts, np.split(sums, ends[:-1], axis=-1), strict=True)
@@ -105,7 +126,7 @@ class Measure:
                 scores = formula(*(part.score(own) for part, own in pieces))
             return np.where(np.isfinite(scores), scores, np.nan)
 
-        return cls(counts, score, False, scale, next(iter(sizes), None))
+        return cls(counts, score, False, scale, next(iter(sizes), None), left_out=left_out)
 
     def on_rows(self, members: Sequence[int]) -> 'Measure':
         """Extends a measure that covers only some rows of a table to the whole table.
@@ -114,7 +135,7 @@ class Measure:
             members: The table's row index for each row of this measure.
 
         Returns:
-            A measure that takes the table's row indices. The other rows have counts of zero.
+            A measure that takes the table's row indices. It leaves the other rows out.
         """
         own_row = {row: index for index, row in enumerate(members)}
 
@@ -124,7 +145,11 @@ class Measure:
             table[[row in own_row for row in rows]] = own
             return table
 
-        return replace(self, counts=counts, size=None)
+        def left_out(rows: Sequence[int]) -> list[int]:
+            skipped = set(self.left_out(range(len(members))))
+            return [row for row in rows if row not in own_row or own_row[row] in skipped]
+
+        return replace(self, counts=counts, size=None, left_out=left_out)
 
     def raw_score(self, rows: Sequence[int]) -> float:
         """Computes the score of some rows, without a confidence interval.
@@ -153,8 +178,8 @@ class Verdicts(NamedTuple):
 class Measurement:
     """Everything that one metric adds to a `Scorecard`.
 
-    The built-in metrics return this. A metric in `QA_METRICS` returns a value for each row or a
-    `Measure`, which hopmm wraps in a measurement.
+    The built-in metrics return this. A metric in `QA_METRICS` returns a value for each row, a
+    `Measure` or a dict of those, which hopmm wraps in a measurement.
     """
 
     measures: dict[str, Measure]

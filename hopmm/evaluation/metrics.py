@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hopmm.errors import UserError
+from hopmm.evaluation.accuracy import token_f1
 from hopmm.evaluation.answers import Answers
 from hopmm.evaluation.captions import Captions, require_meteor, require_spice
 from hopmm.evaluation.choices import CHOICE_METRICS
@@ -12,7 +13,6 @@ from hopmm.evaluation.java import import_coco
 from hopmm.evaluation.lingo_judge import MAX_TOKENS, LingoJudge
 from hopmm.evaluation.llm_judge import PASS_MARK, LLMJudge
 from hopmm.evaluation.measure import Measure, Measurement, Verdicts
-from hopmm.evaluation.tokenizing import lacks_word_spaces
 from hopmm.readers import Record
 
 Metric = Callable[[Answers], Measurement]
@@ -25,10 +25,9 @@ _CAPTION_METRICS: dict[str, Callable[[Captions], Measure]] = {
     'spice': Captions.spice,
 }
 METRIC_NAMES = (
-    *('accuracy', 'lingo_judge', *_CAPTION_METRICS, *CHOICE_METRICS),
+    *('accuracy', 'token_f1', 'lingo_judge', *_CAPTION_METRICS, *CHOICE_METRICS),
     *('llm_judge', 'drivelm'),
 )
-_WORDS_IN_A_SENTENCE = 4
 
 
 def prepare_metric(
@@ -36,7 +35,9 @@ def prepare_metric(
 ) -> Metric:
     """Loads what the metric needs, and refuses one that cannot run."""
     if name == 'accuracy':
-        return partial(_measure_accuracy, has_judge=llm_judge is not None)
+        return _measure_accuracy
+    if name == 'token_f1':
+        return _measure_token_f1
     if name == 'lingo_judge':
         return partial(_measure_with_lingo_judge, LingoJudge(lingo_judge))
     if name == 'llm_judge':
@@ -62,23 +63,18 @@ def prepare_metric(
 def measure_choices(name: str, answers: Answers) -> Measurement:
     if not any(answers.probabilities):
         raise UserError(f'{name} needs the probabilities of choices, and there are none')
-    measure = CHOICE_METRICS[name](answers.probabilities, answers.references)
+    measure = CHOICE_METRICS[name](answers.probabilities, answers.records)
     return Measurement({name: measure}, answers.notes_on_choices)
 
 
-def _measure_accuracy(answers: Answers, has_judge: bool) -> Measurement:
-    rows = zip(answers.texts, answers.references, answers.probabilities, strict=True)
-    sentences = sum(
-        not has_choices and (_is_sentence(text) or all(map(_is_sentence, references)))
-        for text, references, has_choices in rows
-    )
-    note = (
-        f'accuracy is exact match, the wrong metric for sentences, and {sentences} of '
-        f'{len(answers.texts)} rows have one as answer or reference'
-    )
-    note += '' if has_judge else '; an LLM can mark their meaning, with --judge-url'
-    measure = Measure.share(answers.exact_matches)
-    return Measurement({'accuracy': measure}, [note] * (2 * sentences > len(answers.texts)))
+def _measure_accuracy(answers: Answers) -> Measurement:
+    return Measurement({'accuracy': Measure.share(answers.exact_matches)})
+
+
+def _measure_token_f1(answers: Answers) -> Measurement:
+    values = list(map(token_f1, answers.texts, answers.references))
+    note = 'token_f1 counts shared words; an LLM can mark their meaning, with --judge-url'
+    return Measurement({'token_f1': Measure.mean(values)}, [note])
 
 
 def _measure_with_lingo_judge(judge: LingoJudge, answers: Answers) -> Measurement:
@@ -106,7 +102,3 @@ def _measure_with_llm_judge(judge: LLMJudge, answers: Answers) -> Measurement:
 
 def _measure_captions(name: str, answers: Answers) -> Measurement:
     return Measurement({name: _CAPTION_METRICS[name](answers.captions)}, answers.notes_on_captions)
-
-
-def _is_sentence(text: str) -> bool:
-    return len(text.split()) >= _WORDS_IN_A_SENTENCE or lacks_word_spaces(text)

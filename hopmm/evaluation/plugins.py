@@ -1,7 +1,7 @@
 """Users' own metrics, from the registry `QA_METRICS`."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -35,10 +35,27 @@ def plugin_metrics(names: Sequence[str]) -> dict[str, Metric]:
 
 
 def _measure(name: str, function: Callable, answers: Answers) -> Measurement:
-    result, size = function(list(answers.texts), list(answers.records)), len(answers.records)
+    result = function(list(answers.texts), list(answers.records))
+    is_named = isinstance(result, Mapping) and result and all(isinstance(k, str) for k in result)
+    results = (
+        {_name_of(name, key): own for key, own in result.items()} if is_named else {name: result}
+    )
+    notes = [f"{name} got '' for each missing answer"] * (None in answers.given)
+    return Measurement({key: _as_measure(key, own, answers) for key, own in results.items()}, notes)
+
+
+def _name_of(metric: str, value: str) -> str:
+    """The prefix keeps two metrics' values apart."""
+    return metric if value == metric else f'{metric}_{value}'
+
+
+def _as_measure(name: str, result: Any, answers: Answers) -> Measure:
+    size = len(answers.records)
     values = [] if isinstance(result, Measure) else _as_list(result)
     if values is None:
-        raise UserError(f'the metric {name} must return a list or a Measure, not {result!r:.60}')
+        raise UserError(
+            f'the metric {name} must return a list, a Measure or a dict of them, not {result!r:.60}'
+        )
     for record, value in zip(answers.records, values, strict=False):
         if value is not None and not _is_fraction(value):
             raise UserError(
@@ -52,10 +69,7 @@ def _measure(name: str, function: Callable, answers: Answers) -> Measurement:
     for record, is_finite in zip(answers.records, np.isfinite(counts).all(axis=1), strict=True):
         if not is_finite:
             raise UserError(f'{record.origin}: the metric {name} gave no finite number')
-    notes = [f"{name} got '' for each missing answer"] * (None in answers.given)
-    if left_out := values.count(None):
-        notes.append(f'{name} leaves out {left_out} of {size} rows')
-    return Measurement({name: measure}, notes)
+    return measure
 
 
 def _is_fraction(value: Any) -> bool:

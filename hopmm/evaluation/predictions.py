@@ -1,13 +1,14 @@
 """Reads anyone's predictions, and lines them up with the references."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.benchmarks import is_scored
 from hopmm.evaluation.choices import Probabilities
+from hopmm.evaluation.row_identity import misplaced, says_its_row
 from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
 from hopmm.readers.labels import from_labels, is_labels
@@ -29,17 +30,6 @@ class Predictions(NamedTuple):
     probabilities: Probabilities
 
 
-def read_answers(
-    path: Path,
-    records: Sequence[Record],
-    allow_missing: bool = False,
-    table: str | None = None,
-) -> tuple[list[str | None], list[str]]:
-    """The answers and the notes of `read_predictions`."""
-    predictions = read_predictions(path, records, allow_missing, table)
-    return predictions.answers, predictions.notes
-
-
 def read_predictions(
     path: Path,
     records: Sequence[Record],
@@ -48,6 +38,8 @@ def read_predictions(
     encoding: str | None = None,
     needs_probabilities: bool = False,
     allow_unknown: bool = False,
+    ignored_ids: Collection[str] = (),
+    has_ids: bool = True,
 ) -> Predictions:
     """Returns the answer to each record, and any notes. Duplicate rows that agree count once.
 
@@ -61,12 +53,14 @@ def read_predictions(
         needs_probabilities: Whether missing or unreadable probabilities are an error. Otherwise
             unreadable ones are dropped with a note, as other tools may use the same column names.
         allow_unknown: Whether answers with unknown ids are dropped with a note, and not refused.
+        ignored_ids: The ids of rows that the references have, but that are not scored.
+        has_ids: False if the references' ids are only the rows' positions.
     """
-    questions = {record.id: record.question for record in records}
+    ids = dict.fromkeys(record.id for record in records).keys()
     answers: dict[str, str] = {}
     reasons: dict[str, str | None] = {}
     chances: dict[str, Mapping[str, float] | None] = {}
-    conflicting, reworded = set(), set()
+    conflicting, cells_of = set(), {}
     assumed: Counter[str] = Counter()
     faults_of_probabilities: list[str] = []
     rows = [
@@ -74,32 +68,41 @@ def read_predictions(
     ]
     notes = [f'{path}: a {note} with --predictions-encoding' for note in assumed]
     own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
-    if table and own and questions.keys().isdisjoint(name for name, *_ in rows):
+    if table and own and ids.isdisjoint(name for name, *_ in rows):
         notes.append(f'{len(rows) - len(own)} answers to other tables than {table} are not scored')
         rows = own
-    if allow_unknown and (unknown := {name for name, *_ in rows} - questions.keys()):
+    rows = [row for row in rows if row[0] not in ignored_ids]
+    if allow_unknown and (unknown := {name for name, *_ in rows} - ids):
         notes.append(f'{len(unknown)} answers to other ids are not scored: {some_of(unknown)}')
         rows = [row for row in rows if row[0] not in unknown]
-    for name, answer, question, finish_reason, probabilities in rows:
+    for name, answer, cells, finish_reason, probabilities in rows:
         chances[name] = chances.get(name) or probabilities
         reasons[name] = reasons.get(name) or finish_reason
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
-        if question and questions.get(name, '') not in question:
-            reworded.add(name)
+        cells_of[name] = cells
+    if not has_ids and not all(map(says_its_row, cells_of.values())):
+        raise UserError(
+            f'{path}: the references have no "id", so nothing shows which row an answer is for; '
+            'add that column to them, or "question" and "file" to the predictions'
+        )
+    if moved := list(misplaced(cells_of, records)):
+        raise UserError(
+            f'{path}: {len(moved)} answers are to another question or clip than the references '
+            f'have under their ids ({some_of(moved)}); if those were sorted or edited, undo that, '
+            'or answer them again'
+        )
     missing = {record.id for record in records if is_scored(record)} - answers.keys()
     faults = {
         'ids with conflicting answers': conflicting,
-        'ids that the references lack': answers.keys() - questions.keys(),
+        'ids that the references lack': answers.keys() - ids,
         'missing ids (--allow-missing counts them as wrong)': set() if allow_missing else missing,
     }
     if found := [
-        f'{len(ids)} {kind}: {some_of(ids, _LISTED)}' for kind, ids in faults.items() if ids
+        f'{len(own)} {kind}: {some_of(own, _LISTED)}' for kind, own in faults.items() if own
     ]:
         remedy = '' if conflicting else '; --shared-ids scores only the ids that both files have'
         raise UserError(f'{path}: {"; ".join(found)}{remedy}')
-    if reworded:
-        notes.append(f"{len(reworded)} questions are not the references': {some_of(reworded)}")
     finish_reasons = [reasons.get(record.id) for record in records]
     notes += notes_on_cuts(finish_reasons)
     if needs_probabilities and (faults_of_probabilities or not any(chances.values())):
@@ -108,7 +111,6 @@ def read_predictions(
     if faults_of_probabilities:
         notes.append(f'no probabilities are scored: {faults_of_probabilities[0]}')
         chances.clear()
-    ids = [record.id for record in records]
     return Predictions(
         list(map(answers.get, ids)), finish_reasons, notes, list(map(chances.get, ids))
     )
@@ -133,8 +135,8 @@ def check_version(cells: dict[str, Any]) -> None:
 
 def _parse(
     row: Row, faults: list[str]
-) -> tuple[str, str, str, str | None, Mapping[str, float] | None]:
-    """Returns (id, answer, question, finish reason, probabilities).
+) -> tuple[str, str, Mapping[str, Any], str | None, Mapping[str, float] | None]:
+    """Returns (id, answer, cells, finish reason, probabilities).
 
     An error in the probabilities is appended to `faults`, and not raised.
     """
@@ -150,7 +152,7 @@ def _parse(
             name = as_text(cells.get('id'), 'id')
         answer = cells.get('answer')
         is_empty = 'answer' in cells and is_blank(answer)
-        question, reason = (str(cells.get(key) or '') for key in ('question', 'finish_reason'))
+        reason = str(cells.get('finish_reason') or '')
         answer = '' if is_empty else as_text(answer, 'answer')
     except UserError as error:
         raise UserError(f'{row.origin}: {error}') from error
@@ -159,4 +161,4 @@ def _parse(
     except UserError as error:
         probabilities = None
         faults.append(f'{row.origin}: {error}')
-    return name, answer, question, reason or None, probabilities
+    return name, answer, cells, reason or None, probabilities

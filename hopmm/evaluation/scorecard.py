@@ -1,8 +1,10 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import nan
 from typing import Any
 
+from hopmm.errors import UserError
 from hopmm.evaluation.benchmarks import Protocol
 from hopmm.evaluation.bootstrap import Estimate, Resampling, estimate
 from hopmm.evaluation.measure import Measure, Verdicts
@@ -23,7 +25,7 @@ class Scorecard:
         >>> perfect = scorer([record.references[0] for record in records])
         >>> perfect.by_tag['light']['accuracy'].value
         100.0
-        >>> perfect.minus(scorer(['No idea.'] * len(records)))['accuracy'].value
+        >>> perfect.minus(scorer(['Unknown.'] * len(records)))['accuracy'].value
         100.0
         >>> list(perfect.as_dict())
         ['samples', 'metrics', 'tags', 'resampled', 'notes']
@@ -58,6 +60,11 @@ class Scorecard:
         return self._estimates(range(len(self.records)))
 
     @cached_property
+    def unit_name(self) -> str:
+        """What the `units` are, such as `drives`."""
+        return self.resampling.name(self.records)
+
+    @cached_property
     def rows_by_tag(self) -> dict[str, list[int]]:
         """The row indices of each tag. Mixed tables follow the tags, each as `table NAME`."""
         tags = sorted({record.tag for record in self.records if record.tag})
@@ -85,16 +92,47 @@ class Scorecard:
         """
         return 1 if metric in self.protocol.unscaled else self.measures[metric].scale
 
-    def minus(self, other: 'Scorecard') -> dict[str, Estimate]:
+    def left_out(self, rows: Sequence[int] | None = None) -> dict[str, int]:
+        """Counts the rows that each metric leaves out.
+
+        Args:
+            rows: The indices of the rows to look at. Defaults to all.
+
+        Returns:
+            The count for each metric that leaves out any.
+        """
+        rows = range(len(self.records)) if rows is None else rows
+        counts = {name: len(measure.left_out(rows)) for name, measure in self.measures.items()}
+        return {name: count for name, count in counts.items() if count}
+
+    def covers_the_same(self, other: 'Scorecard', metric: str) -> bool:
+        """Whether a metric leaves out the same rows on both cards, so that they can be compared."""
+        rows = range(len(self.records))
+        return self.measures[metric].left_out(rows) == other.measures[metric].left_out(rows)
+
+    def minus(self, other: 'Scorecard', strict: bool = True) -> dict[str, Estimate]:
         """Compares two models with a paired bootstrap.
 
         Args:
             other: The other model's card. It must come from the same `Scorer`.
+            strict: Whether a metric that leaves out other rows there is an error, or gives NaN.
 
         Returns:
             For each metric, this card's score minus the other's, with its 95% confidence interval.
         """
-        return self._estimates(range(len(self.records)), other)
+        if unshared := self.measures.keys() ^ other.measures.keys():
+            raise UserError(f'only one of the two models has a value for {min(unshared)}')
+        differences = self._estimates(range(len(self.records)), other)
+        for name in (name for name in self.measures if not self.covers_the_same(other, name)):
+            if strict:
+                counts = [card.left_out().get(name, 0) for card in (other, self)]
+                raise UserError(
+                    f'{name} leaves out different rows of the two models, {counts[0]} and '
+                    f'{counts[1]} of {len(self.records)}, so they cannot be compared; have it give '
+                    'every row a value, or name other --metrics'
+                )
+            differences[name] = Estimate(nan, None, None)
+        return differences
 
     def as_dict(self) -> dict[str, Any]:
         """Converts the scores to plain values that can be saved as JSON.
@@ -102,17 +140,19 @@ class Scorecard:
         Returns:
             A dict with the keys `samples`, `metrics`, `tags`, `resampled` and `notes`, the keys of
                 `details`, and `cut_answers` if that is known. Each metric is a dict of `value`,
-                `low` and `high`.
+                `low` and `high`, with `left_out` if it leaves out rows.
         """
 
-        def section(samples: int, estimates: dict[str, Estimate]) -> dict[str, Any]:
+        def section(rows: Sequence[int], estimates: dict[str, Estimate]) -> dict[str, Any]:
             metrics = {n: {**e._asdict(), 'value': e.defined_value} for n, e in estimates.items()}
-            return {'samples': samples, 'metrics': metrics}
+            for name, count in self.left_out(rows).items():
+                metrics[name]['left_out'] = count
+            return {'samples': len(rows), 'metrics': metrics}
 
         return {
-            **section(len(self.records), self.metrics),
-            'tags': {t: section(len(self.rows_by_tag[t]), e) for t, e in self.by_tag.items()},
-            'resampled': {'unit': str(self.resampling), 'count': len(set(self.units))},
+            **section(range(len(self.records)), self.metrics),
+            'tags': {t: section(self.rows_by_tag[t], e) for t, e in self.by_tag.items()},
+            'resampled': {'unit': self.unit_name, 'count': len(set(self.units))},
             **({} if self.cut_answers is None else {'cut_answers': self.cut_answers}),
             **self.details,
             'notes': self.notes,

@@ -8,12 +8,10 @@ from hopmm.evaluation.bootstrap import Resampling
 from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.llm_judge import LLMJudge
-from hopmm.evaluation.metrics import METRIC_NAMES, measure_choices, prepare_metric
+from hopmm.evaluation.metrics import measure_choices, prepare_metric
 from hopmm.evaluation.plugins import plugin_metrics
 from hopmm.evaluation.scorecard import Scorecard
 from hopmm.readers import Record
-
-__all__ = ['METRIC_NAMES', 'Scorecard', 'Scorer']
 
 _ASK_THE_LLM_JUDGE = {'llm_judge', 'drivelm'}
 _GIVE_VERDICTS = ('lingo_judge', 'llm_judge', 'drivelm')  # the first that has run decides
@@ -29,10 +27,11 @@ class Scorer:
     Args:
         records: The questions. Each must have at least one reference.
         metrics: Names from `METRIC_NAMES` or from the registry `QA_METRICS`. The default is the
-            benchmark's own metrics, or else `accuracy`. To these defaults, `llm_judge` is added if
-            an LLM judge is given and no other metric uses it, and `auroc` and `ece` are added if
-            the answers come with probabilities.
-        resampling: The unit that the confidence intervals resample. By default it is the clip.
+            benchmark's own metrics, or else `accuracy`, with `token_f1` for sentences. To these
+            defaults, `llm_judge` is added if an LLM judge is given and no other metric uses it, and
+            `auroc` and `ece` are added if the answers come with probabilities.
+        resampling: The unit that the confidence intervals resample. By default it is a drive, or
+            else a video, or else a clip.
         judge: The Hugging Face name or the folder of Lingo-Judge.
         llm_judge: The LLM that marks the answers for the metrics `llm_judge` and `drivelm`.
 
@@ -40,7 +39,7 @@ class Scorer:
         >>> from hopmm.evaluation import Scorer
         >>> from hopmm.readers import read_records
         >>> records = read_records('test.jsonl')
-        >>> answers = [record.references[0] for record in records[:3]] + ['No idea.'] * 3
+        >>> answers = [record.references[0] for record in records[:3]] + ['Unknown.'] * 3
         >>> card = Scorer(records, ['accuracy'])(answers)
         >>> value, low, high = card.metrics['accuracy']
         >>> value
@@ -106,11 +105,14 @@ class Scorer:
         if verdicts:
             pairs = zip(verdicts.correct, correct, strict=True)
             correct = [match if verdict is None else verdict for verdict, match in pairs]
+        measures = {name: own for each in found.values() for name, own in each.measures.items()}
+        if len(measures) < sum(len(each.measures) for each in found.values()):
+            raise UserError(f'two of the metrics {", ".join(found)} report the same name')
         return Scorecard(
             self._scored,
             scored.texts,
             correct,
-            {name: measure for each in found.values() for name, measure in each.measures.items()},
+            measures,
             self._units,
             self.resampling,
             self.protocol,
@@ -125,15 +127,11 @@ class Scorer:
         return [own.get(id(record)) for record in self._scored]
 
     def _interval_notes(self) -> list[str]:
+        name = self.resampling.name(self._scored)
         if (count := len(set(self._units))) < _FEW_UNITS:
-            return [f'only {count} {self.resampling} to resample, so the intervals are unreliable']
-        notes = []
+            return [f'only {count} {name} to resample; more would narrow the intervals']
         tagged = {(r.tag, unit) for r, unit in zip(self._scored, self._units, strict=True) if r.tag}
-        if few := [tag for tag, n in Counter(tag for tag, _ in tagged).items() if n < _FEW_UNITS]:
-            notes.append(
-                f'under {_FEW_UNITS} {self.resampling}, and so unreliable: {some_of(few, 20)}'
-            )
-        are_stills = all(len(r.footage.images) == 1 and r.drive for r in self._scored)
-        if are_stills and self.resampling == Resampling():
-            notes.append('each clip is one frame of a drive; if neighbours look alike, set `block`')
-        return notes
+        few = [
+            tag for tag, count in Counter(tag for tag, _ in tagged).items() if count < _FEW_UNITS
+        ]
+        return [f'under {_FEW_UNITS} {name}: {some_of(few, 20)}'] * bool(few)

@@ -45,4 +45,4 @@ def scores_by_seed(measures: Sequence[Measure], rows: Sequence[int], scale: floa
 
 def _mean(measures: Sequence[Measure]) -> Measure:
     mean = Measure.combined(lambda *scores: np.mean(scores, axis=0), *measures)
-    return replace(mean, is_share=measures[0].is_share)
+    return replace(mean, is_share=measures[0].is_share, is_fraction=measures[0].is_fraction)

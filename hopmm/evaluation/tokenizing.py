@@ -1,6 +1,7 @@
 """Text as the caption metrics take it: lower-case words with spaces between, and no punctuation."""
 
 import re
+import string
 from collections.abc import Sequence
 
 from hopmm.evaluation.java import import_coco, pipe_through_java
@@ -9,6 +10,7 @@ from hopmm.evaluation.java import import_coco, pipe_through_java
 _ENDS_ANY_TAG = """"<"<'<'<"""
 _WORD = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|\S")
 _BRACKETS = dict(zip('()[]{}', ('-lrb-', '-rrb-', '-lsb-', '-rsb-', '-lcb-', '-rcb-'), strict=True))
+_PUNCTUATION = string.punctuation + '\u2026\u201c\u201d\u3001\u3002\uff01\uff0c\uff1f'
 # Scripts that are written without spaces, and a length that few single words reach in each.
 _UNSPACED_SCRIPTS = {
     '[\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f\U00020000-\U0003ffff]': 4,  # Chinese, Japanese
@@ -23,6 +25,12 @@ def lacks_word_spaces(text: str) -> bool:
         if re.search(f'{letter}{{{2 * length if has_spaces else length}}}', text):
             return True
     return False
+
+
+def split_words(text: str) -> list[str]:
+    """Splits text into lower-case words. In a script without spaces, each letter counts as one."""
+    spaced = re.sub('|'.join(_UNSPACED_SCRIPTS), r' \g<0> ', text.casefold())
+    return [word for each in spaced.split() if (word := each.strip(_PUNCTUATION))]
 
 
 def tokenize_with_java(texts: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ from hopmm.models.checkpoints.settings import added_parts, changes_between
 _IGNORED_KEYS = (
     *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
     *('test_evaluator', 'test_dataloader.batch_size', 'compile', 'custom_imports'),
-    *('train_dataloader.num_workers', 'test_dataloader.num_workers'),
+    *('train_dataloader.num_workers', 'test_dataloader.num_workers', 'test_cfg.allow_leakage'),
 )
 _TEST_KEYS = ('test_', 'model.max_new_tokens')
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import to_record
+from hopmm.datasets.dataset import records_of
+from hopmm.engine.leakage import find_leak, hash_data
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
 from hopmm.evaluation.choices import needs_choices
@@ -38,6 +39,8 @@ class Result:
     """The paired difference from the reference variant, over the seeds that both have finished."""
     tag: str | None = None
     """Set for the tables by tag."""
+    left_out: int = 0
+    """The most rows that the metric leaves out with any seed."""
 
 
 def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
@@ -49,12 +52,23 @@ def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
                 f'{run.variant.name} has another test than {runs[0].variant.name}: '
                 f'{"; ".join(changes.values())}; a study compares answers to the same questions'
             )
-    dataset = build_dataset(first, 'test')
-    records = [to_record(dataset.get_data_info(index)) for index in range(len(dataset))]
+    records = records_of(build_dataset(first, 'test'))
     for name, rows in _groups(plan, records).items():
         if not rows:
             raise UserError(f'{plan.file}: `apart` names {name}, which no test row has')
     return build(METRICS, first.test_evaluator, 'test_evaluator').scorer_for(records)
+
+
+def check_no_leak(runs: Sequence[Run]) -> None:
+    """Refuses before training what `hopmm test` would refuse after it."""
+    for run in {repr(run.cfg.train_dataloader.dataset): run for run in runs}.values():
+        if (allowed := run.cfg.test_cfg.get('allow_leakage')) is not True:
+            training, test = (build_dataset(run.cfg, stage) for stage in ('train', 'test'))
+            if leak := find_leak(records_of(test), hash_data(training), allowed or ()):
+                raise UserError(
+                    f'{run.variant.name}: {leak}; test on other drives, or set '
+                    'test_cfg=dict(allow_leakage=True)'
+                )
 
 
 def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Result], list[str]]:
@@ -82,7 +96,13 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
     for (group, rows, tag), metric, variant in product(groups, card.measures, plan.variants):
         reference = {} if variant.name == plan.reference else cards[plan.reference]
         figures = _figures(cards[variant.name], reference, metric, rows)
-        results.append(Result(variant, group, metric, shares[variant.name], *figures, tag))
+        counts = (
+            len(each.measures[metric].left_out(rows)) for each in cards[variant.name].values()
+        )
+        share, left_out = shares[variant.name], max(counts, default=0)
+        results.append(Result(variant, group, metric, share, *figures, tag, left_out))
+        if group == ALL and not _are_comparable(cards[variant.name], reference, metric):
+            notes.append(f'{variant.name}: no difference in {metric}, which leaves out other rows')
     for variant in plan.variants:
         if variant.paper and not variant.paper.keys() & card.measures.keys():
             notes.append(f'{variant.name}: `paper` has none of {", ".join(card.measures)}')
@@ -111,10 +131,18 @@ def _figures(
     own = {seed: each.measures[metric] for seed, each in cards.items()}
     by_seed = dict(zip(own, scores_by_seed(list(own.values()), rows, scale).tolist(), strict=True))
     score = estimate_over_seeds(list(own.values()), rows, card.units, scale)
-    if not (seeds := [seed for seed in own if seed in reference]):
+    seeds = [seed for seed in own if seed in reference]
+    if not seeds or not _are_comparable(cards, reference, metric):
         return by_seed, score, None
     paired, minus = [own[s] for s in seeds], [reference[s].measures[metric] for s in seeds]
     return by_seed, score, estimate_over_seeds(paired, rows, card.units, scale, minus)
+
+
+def _are_comparable(
+    cards: Mapping[int, Scorecard], reference: Mapping[int, Scorecard], metric: str
+) -> bool:
+    seeds = cards.keys() & reference.keys()
+    return all(cards[seed].covers_the_same(reference[seed], metric) for seed in seeds)
 
 
 def _groups(plan: Plan, records: Sequence[Record]) -> dict[str, list[int]]:

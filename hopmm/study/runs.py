@@ -13,13 +13,15 @@ from typing import Any
 from mmengine.config import Config
 
 from hopmm.config.loading import load_config
+from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.errors import UserError
 from hopmm.files import write_text
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 from hopmm.study.changes import changed_inputs, describe_inputs
 from hopmm.study.plan import Variant, merged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_DEFAULTS = 'defaults_of_format'
 
 
 @dataclass(frozen=True)
@@ -85,21 +87,29 @@ class Run:
         write_text(self.folder / 'run.json', json.dumps(state, indent=1))
 
     def _read_state(self) -> dict[str, Any]:
-        path = self.folder / 'run.json'
-        try:
-            state = json.loads(path.read_bytes())
-            version = state['format_version']
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f'{path} is damaged; delete its folder to run it again') from error
-        if version != FORMAT_VERSION:
-            raise UserError(f'{path} has format version {version}; upgrade hopmm')
-        return state
+        return _read_state(self.folder / 'run.json')
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    try:
+        state = json.loads(path.read_bytes())
+        version = state['format_version']
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f'{path} is damaged; delete its folder to run it again') from error
+    if version not in (1, FORMAT_VERSION):
+        raise UserError(f'{path} has format version {version}; upgrade hopmm')
+    if version == 1:
+        keep_defaults_of_format_1(state['settings'])
+    return state
 
 
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
+    # A study's later runs must be made as its first ones were.
+    stored = (_read_state(path)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
+    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
     cfg = _load(variant, _source(variant, variant.changes))
     _check_dropped_hints(variant)
     evaluator = cfg.get('test_evaluator')
@@ -111,7 +121,7 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     runs = []
     for seed in variant.seeds:
         folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
-        own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}}
+        own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}, **defaults}
         if 'folder' not in (cfg.get('feature_cache') or {}):
             own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
         if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):

@@ -53,12 +53,12 @@ def as_latex(results: Sequence[Result], reference: str, notes: Sequence[str]) ->
 def as_csv(results: Sequence[Result]) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator='\n')
     head = ['variant', 'control', 'share', 'rows', 'metric', 'seeds', 'score', 'low', 'high']
-    writer.writerow([*head, 'difference', 'difference_low', 'difference_high', 'paper'])
+    writer.writerow([*head, 'difference', 'difference_low', 'difference_high', 'paper', 'left_out'])
     for each in results:
         variant = each.variant
         row = [variant.name, variant.is_control, each.share, each.rows, each.metric]
         figures = [len(each.by_seed), *_cells(each.score), *_cells(each.difference)]
-        writer.writerow([*row, *figures, _paper_of(each)])
+        writer.writerow([*row, *figures, _paper_of(each), each.left_out])
     return text.getvalue()
 
 
@@ -71,7 +71,7 @@ def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Ta
             table.append(
                 [
                     label_of(each.variant),
-                    _format_estimate(each.score, '') or 'not finished',
+                    _format_score(each) or 'not finished',
                     _format_estimate(each.difference, '+'),
                     ', '.join('-' if isnan(score) else f'{score:.1f}' for score in seeds),
                     str(_paper_of(each) or ''),
@@ -88,7 +88,7 @@ def _tables_by_tag(results: Sequence[Result], reference: str) -> Iterator[tuple[
     tables: dict[str, Table] = {each.metric: [] for each in results}
     for each in results:
         if each.tag and each.score and each.score.defined_value is not None:
-            figures = [_format_estimate(each.score, ''), _format_estimate(each.difference, '+')]
+            figures = [_format_score(each), _format_estimate(each.difference, '+')]
             tables[each.metric].append([each.tag, label_of(each.variant), *figures])
     for metric, rows in tables.items():
         if rows:
@@ -101,6 +101,11 @@ def _cells(estimate: Estimate | None) -> list[float | None]:
 
 def _paper_of(result: Result) -> float | None:
     return result.variant.paper.get(result.metric) if result.rows == ALL else None
+
+
+def _format_score(result: Result) -> str:
+    left_out = f' ({result.left_out} left out)' if result.left_out else ''
+    return _format_estimate(result.score, '') + left_out
 
 
 def _format_estimate(estimate: Estimate | None, sign: str) -> str:

@@ -10,6 +10,8 @@ _BY_16 = dict(
 seeds = [0]
 apart = dict(table=['qa_train', 'qa2_train'])
 common = dict(
+    model=dict(list_choices=False),
+    test_cfg=dict(choices=False),
     train_dataloader=dict(dataset=dict(without_drives=['0006R0'])),
     test_dataloader=dict(dataset=dict(ann_file=_TABLES, drives=['0006R0'])),
 )

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from hopmm import UserError
-from hopmm.apis.quickstart import BUDGETS, quickstart, split_by_clip
+from hopmm.apis.quickstart import BUDGETS, choose_rows, quickstart
 from hopmm.datasets.toy import write_toy_table
 from hopmm.readers import read_records
 from tests.helpers import run_program
@@ -22,11 +22,11 @@ def test_the_tiny_model_learns_the_toy_scenes(tmp_path):
 
 def test_a_users_table_is_split_by_clip_within_the_budget(tmp_path):
     records = read_records(write_toy_table(tmp_path, 'mine', scenes=40))
-    train, test = split_by_clip(records, BUDGETS['small'], shuffle=True)
+    train, test = choose_rows(records, BUDGETS['small'], is_toy=False)
     train_clips, test_clips = ({records[row].clip for row in rows} for rows in (train, test))
     assert (len(train_clips), len(test_clips), train_clips & test_clips) == (16, 8, set())
-    with pytest.raises(UserError, match='a second clip'):
-        split_by_clip(records[:3], BUDGETS['small'], shuffle=True)
+    with pytest.raises(UserError, match='more footage'):
+        choose_rows(records[:3], BUDGETS['small'], is_toy=False)
 
 
 def test_a_failed_download_names_the_way_without_one(toy_table, tmp_path, monkeypatch):

@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hopmm.cli import main
-from hopmm.curation.inventory import Inventory
-from hopmm.curation.leakage import find_leaks
 from hopmm.curation.splitting import split_records
 from hopmm.media import Footage
 from hopmm.readers import Record, read_records
@@ -53,7 +51,7 @@ def test_a_model_counts_its_own_tokens_and_finds_a_row_too_long(tmp_path, capsys
     assert len(report['problems']) == 1 and 'the LLM takes 4096' in report['problems'][0]
 
 
-def test_leakage_by_a_copied_frame_an_overlapping_stretch_and_a_drive(tmp_path, capsys):
+def test_leakage_by_a_copied_frame_a_video_and_a_drive(tmp_path, capsys):
     shutil.copy(write_picture(tmp_path / 'a.png', 200), tmp_path / 'copy.png')
     write_video(tmp_path / 'v.mp4')
     stretch = {**ROW, 'images': 'v.mp4'}
@@ -66,32 +64,30 @@ def test_leakage_by_a_copied_frame_an_overlapping_stretch_and_a_drive(tmp_path, 
     )
     assert report['leakage'] == {
         'frames': [f'{tmp_path}/copy.png'],
-        'clips': [f'{tmp_path}/v.mp4 from 4.8 s'],
+        'clips': [],
+        'videos': [f'{tmp_path}/v.mp4'],
         'drives': ['d1'],
     }
 
 
-stretches = st.lists(st.tuples(st.sampled_from('ab'), st.integers(0, 20), st.integers(0, 6)))
+def test_no_video_is_in_two_parts_and_the_check_would_find_one(tmp_path, capsys):
+    rows = []
+    for number in range(12):
+        (tmp_path / f'{number}.mp4').touch()
+        rows += [{**ROW, 'images': f'{number}.mp4', 'start': s, 'end': s + 4} for s in (0, 4, 8)]
+    split = ['data', 'split', write_rows(tmp_path / 'all.jsonl', rows)]
 
+    def shared(folder, status):
+        test, train = (tmp_path / folder / f'{name}.jsonl' for name in ('test', 'train'))
+        return check(capsys, test, '--against', train, '--quick', status=status)['leakage'][
+            'videos'
+        ]
 
-@given(here=stretches, there=stretches)
-def test_overlaps_are_those_that_comparing_every_pair_finds(here, there):
-    def inventory(rows):  # a length of 0 stands for no end
-        clips = {
-            Footage.of([f'{v}.mp4'], s, s + length if length else None) for v, s, length in rows
-        }
-        return Inventory([Record('', '', clip, 'Go?', []) for clip in clips], [], {})
-
-    def seconds(record):
-        clip = record.footage
-        return {(clip.video, second) for second in range(clip.start, clip.end or 99)}
-
-    here, there = inventory(here), inventory(there)
-    leaks = list(find_leaks(here, there))
-    assert all(seconds(leak.here) & seconds(leak.there) for leak in leaks)
-    assert {leak.here.footage for leak in leaks} == {
-        a.footage for a in here.records for b in there.records if seconds(a) & seconds(b)
-    }
+    assert 'Split by video' in output_of(capsys, *split, tmp_path / 'whole')
+    parts = [read_records(path) for path in (tmp_path / 'whole').glob('*.jsonl')]
+    assert sum(len({each.footage.video for each in part}) for part in parts) == 12
+    output_of(capsys, *split, tmp_path / 'cut', '--by', 'clip')
+    assert shared('cut', 1) and not shared('whole', 0)
 
 
 def test_what_decoding_notes_is_counted_and_named(tmp_path, capsys):
@@ -107,13 +103,13 @@ def test_what_decoding_notes_is_counted_and_named(tmp_path, capsys):
 def test_camvid_leaks_a_drive_and_cannot_be_guessed(capsys):
     train, test = (real_data('camvid') / f'qa_{split}.jsonl' for split in ('train', 'test'))
     report = check(capsys, test, '--against', train, '--quick', status=1)
-    assert report['leakage'] == {'frames': [], 'clips': [], 'drives': ['0001TP']}
+    assert report['leakage'] == {'frames': [], 'clips': [], 'videos': [], 'drives': ['0001TP']}
     assert (report['samples'], report['blind_accuracy']) == (848, 50)
 
 
 @given(
     places=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), max_size=40),
-    by=st.sampled_from(['drive', 'clip']),
+    by=st.sampled_from([None, 'drive', 'clip']),
     seed=st.integers(0, 9),
 )
 def test_a_split_loses_nothing_and_shares_nothing(places, by, seed):
@@ -125,7 +121,7 @@ def test_a_split_loses_nothing_and_shares_nothing(places, by, seed):
     parts = split_records(records, shares, by, seed)
     assert parts == split_records(records, shares, by, seed) and all(parts.values())
     assert sorted(int(r.id) for part in parts.values() for r in part) == list(range(len(records)))
-    names = [name for part in parts.values() for name in {getattr(r, by) for r in part}]
+    names = [name for part in parts.values() for name in {getattr(r, by or 'drive') for r in part}]
     assert len(names) == len(set(names))
 
 

@@ -3,7 +3,9 @@ import re
 import sys
 
 import pytest
+from hopmm.readers.versions import first_row_digest
 
+from hopmm.evaluation.row_identity import place_of
 from hopmm.readers import read_records
 from tests.helpers import error_of, output_of, read_rows, run_program, write_rows
 from tests.layouts import write_drivegpt4, write_lingoqa
@@ -132,9 +134,27 @@ def test_shared_ids_never_score_half_of_a_bddx_pair(tmp_path, capsys):
     assert samples(rows[1:]) == samples([rows[0], *rows[2:]]) == samples(rows) - 1
 
 
-def test_exact_match_on_sentences_gets_a_note(right, score, capsys):
-    assert 'exact match' not in output_of(capsys, *score(right))
-    for row in right[:7]:
-        row['answer'] = 'Yes, there is a car ahead.'
-    assert 'the wrong metric for sentences, and 7 of 12' in output_of(capsys, *score(right))
-    assert 'exact match' not in output_of(capsys, *score(right), '--metrics', 'rouge_l')
+@pytest.mark.parametrize('evidence', ['question', 'file', 'version 1'])
+def test_predictions_are_refused_once_a_table_without_ids_is_sorted(evidence, tmp_path, capsys):
+    rows = [
+        dict(video=f'{n // 4}/front.mp4', start=n % 2, end=9, answer=str(n), question='Why?')
+        for n in range(0, 12, 2 if evidence == 'question' else 1)
+        if n % 4 < 2
+    ]
+    for row in rows if evidence == 'question' else ():
+        row['question'] = f'Why {row["answer"]}?'
+    table = write_rows(tmp_path / 'test.jsonl', rows)
+    more = {'question': lambda _: {}, 'file': place_of}.get(
+        evidence, lambda record: {'input': first_row_digest(record)}
+    )
+    perfect = [
+        dict(id=r.id, question=r.question, answer=r.references[0], **more(r))
+        for r in read_records(table, needs_files=False)
+    ]
+    command = ['score', write_rows(tmp_path / 'p.jsonl', perfect), '--references', table]
+    assert re.search(r'All +\d+ +100\.00', output_of(capsys, *command))
+    for order in ([1, 0], [2, 1, 0]):  # other windows of a video, and another video of that name
+        write_rows(table, [*(rows[n] for n in order), *rows[len(order) :]])
+        assert '2 answers are to another question or clip' in error_of(capsys, *command)
+    write_rows(command[1], [dict(id=row['id'], answer=row['answer']) for row in perfect])
+    assert 'nothing shows which row an answer is for' in error_of(capsys, *command)

@@ -6,6 +6,7 @@ from hopmm import UserError
 from hopmm.evaluation import Resampling, Scorer
 from hopmm.evaluation.bootstrap import estimate
 from hopmm.evaluation.measure import Measure
+from hopmm.media import Footage
 from tests.helpers import record
 
 
@@ -21,6 +22,28 @@ def test_intervals_over_clips_cover_the_truth_and_those_over_questions_do_not(cl
         binomial = 1.96 * np.sqrt(value * (100 - value) / len(rows))
         covered += [low <= 60 <= high, abs(value - 60) <= binomial]
     assert 0.92 <= covered[0] / 300 <= 0.98 and covered[1] / 300 < 0.8
+
+
+@pytest.mark.parametrize('videos', [4, 12])
+def test_the_default_interval_covers_the_truth_over_windows_of_videos(videos):
+    records = [
+        record(n, 'Yes.')._replace(footage=Footage.of([f'{n // 30}.mp4'], n % 30, n % 30 + 4))
+        for n in range(videos * 30)
+    ]
+    generator, scorer, covered = np.random.default_rng(0), Scorer(records), []
+    for _ in range(200):
+        is_right = generator.random(len(records)) < generator.beta(3, 1, videos).repeat(30)
+        card = scorer(np.where(is_right, 'Yes.', 'No.').tolist())
+        covered.append(card.metrics['accuracy'].low <= 75 <= card.metrics['accuracy'].high)
+    assert np.mean(covered) >= 0.92
+    assert card.as_dict()['resampled'] == {'unit': 'videos', 'count': videos}
+
+
+def test_a_benchmark_keeps_its_clips_where_other_tables_take_drives():
+    records = [record(n, clip=str(n), drive=str(n // 2)) for n in range(4)]
+    assert Resampling().units(records) == [0, 0, 1, 1]
+    drama = [each._replace(fields={'benchmark': 'drama'}) for each in records]
+    assert Resampling().units(drama) == Resampling('clip').units(records) == [0, 1, 2, 3]
 
 
 def test_intervals_do_not_collapse_near_100():
@@ -45,7 +68,7 @@ def test_blocks_follow_the_clips_numbers_and_stay_inside_a_drive():
     records = [record(n, clip=f'f{clip}', drive=drive) for n, (drive, clip) in enumerate(places)]
     blocks = [('a', 1), ('a', 0), ('b', 0), ('a', 0), ('a', 0), ('a', 1)]
     assert Resampling(block=2).units(records) == blocks
-    assert Resampling('drive').units(records) == [drive for drive, _ in places]
+    assert Resampling('drive').units(records) == [0, 0, 1, 0, 0, 0]
     with pytest.raises(UserError, match='row 0: no "drive"'):
         Resampling('drive').units([record(0)])
 
@@ -58,6 +81,14 @@ def test_one_clip_gives_no_interval_and_says_so():
 def test_a_conversation_is_one_unit_with_all_that_shares_its_clips():
     turns = [('a', None), ('b', '0'), ('c', '1'), ('d', None), ('e', '3'), ('b', None), ('f', 'x')]
     records = [record(n, clip=clip, follows=follows) for n, (clip, follows) in enumerate(turns)]
-    assert [clip for _, clip in Resampling().units(records)] == [*'aaaddaf']
+    assert Resampling().units(records) == [0, 0, 0, 1, 1, 0, 2]
     assert [block for _, block in Resampling(block=2).units(records)] == [0, 0, 0, 0, 0, 0, 1]
-    assert Resampling('drive').units([r._replace(drive=r.clip) for r in records]) == [*'aaaddaf']
+    assert Resampling('drive').units([r._replace(drive=r.clip) for r in records]) == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        0,
+        2,
+    ]

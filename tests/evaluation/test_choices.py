@@ -39,6 +39,24 @@ def test_both_metrics_are_their_equations(seed, size, decimals, count):
     assert card.metrics['ece'].value == pytest.approx(100 * sum(gaps))
 
 
+def test_auroc_is_within_each_question_and_then_averaged():
+    rng = np.random.default_rng(0)
+    is_yes = np.concatenate([np.arange(90) >= 10, np.arange(30) < 3])
+    questions = ['Is it dry?'] * 90 + ['Is it snowing?'] * 30
+    records = [
+        record(n, 'Yes.' if yes else 'No.')._replace(question=question)
+        for n, (yes, question) in enumerate(zip(is_yes, questions, strict=True))
+    ]
+
+    def auroc(chances):
+        return Scorer(records, ['auroc'])([''] * 120, yes_or_no(chances)).metrics['auroc'].value
+
+    assert auroc([0.9] * 90 + [0.1] * 30) == pytest.approx(50)
+    chances = rng.random(120) / 2 + is_yes / 4
+    areas = [area(chances[own], is_yes[own]) for own in (slice(90), slice(90, None))]
+    assert auroc(chances) == pytest.approx(np.mean(areas))
+
+
 def test_the_interval_of_auroc_is_that_of_a_plain_bootstrap():
     rng = np.random.default_rng(0)
     is_yes = rng.random(300) < 0.3
@@ -56,7 +74,7 @@ def test_what_has_no_auroc_says_so():
         json.loads(json.dumps(card.as_dict(), allow_nan=False))['metrics']['auroc']['value'] is None
     )
     assert any('1 of 3 questions have no choices' in note for note in card.notes)
-    assert any(note.startswith('auroc needs') for note in card.notes)
+    assert card.left_out() == {'auroc': 3, 'ece': 1}
     assert '1 of 1 questions have no right answer among their choices' in (
         score(['Maybe.'], yes_or_no([0.5])).notes
     )

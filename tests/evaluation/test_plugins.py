@@ -9,8 +9,18 @@ import pytest
 from hopmm import UserError
 from hopmm.apis import runs
 from hopmm.evaluation import Measure, Scorer
+from hopmm.evaluation.tables import summary
 from hopmm.registry import QA_METRICS
-from tests.helpers import ROOT, read_rows, record, run_program, tiny_config, write_rows
+from tests.helpers import (
+    ROOT,
+    error_of,
+    output_of,
+    read_rows,
+    record,
+    run_program,
+    tiny_config,
+    write_rows,
+)
 
 RECORDS = [record(n, str(n), tag='odd' if n % 2 else 'even') for n in range(12)]
 ANSWERS = [str(n + (n < 3)) for n in range(12)]
@@ -34,7 +44,37 @@ def test_none_leaves_a_row_out_and_a_measure_keeps_its_units(register):
     card = Scorer(RECORDS, ['mine', 'metres'])(ANSWERS)
     assert [each.value for each in card.metrics.values()] == [25, 69 / 12]
     assert card.by_tag['even']['mine'].defined_value is None
-    assert 'mine leaves out 6 of 12 rows' in card.notes
+    assert card.as_dict()['metrics']['mine']['left_out'] == 6
+    assert re.search(r'All +12 +25.00 .* \(6 left out\)', summary(card))
+
+
+@pytest.mark.parametrize(
+    'wrap',
+    [list, Measure.share, lambda values: Measure.combined(np.sqrt, Measure.mean(values))],
+)
+def test_models_are_not_compared_over_different_rows(register, wrap, tmp_path, capsys):
+    register(lambda answers, _: wrap([{'a': True, 'b': False}.get(text) for text in answers]))
+    truths = [dict(id=n, question='Go?', answer='a') for n in range(9)]
+    files = [
+        write_rows(tmp_path / f'{name}.jsonl', [dict(id=n, answer=a) for n, a in enumerate(name)])
+        for name in ('aaaaaabbb', 'accccccc_', 'bccccccc_')
+    ]
+    options = ['--references', write_rows(tmp_path / 'truth.jsonl', truths), '--metrics', 'mine']
+    assert 'different rows of the two models, 0 and 8 of 9' in error_of(
+        capsys, 'compare', *files[:2], *options
+    )
+    assert output_of(capsys, 'compare', *files[1:], *options).count('(8 left out)') == 2
+    result = json.loads(output_of(capsys, 'compare', *files[1:], *options, '--json'))
+    assert (result['difference'], result['left_out']) == (-100, 8)
+
+
+def test_a_metric_may_return_several_named_values(register):
+    register(lambda *_: dict(mine=[True] * 12, metres=Measure.mean([2, None] * 6, scale=1)))
+    card = Scorer(RECORDS, ['mine'])(ANSWERS)
+    assert {name: each.value for name, each in card.metrics.items()} == dict(
+        mine=100, mine_metres=2
+    )
+    assert card.left_out() == {'mine_metres': 6}
 
 
 def test_measures_combine_by_a_formula(register):
@@ -48,7 +88,7 @@ def test_measures_combine_by_a_formula(register):
 @pytest.mark.parametrize(
     ('result', 'message'),
     [
-        (0.5, 'must return a list or a Measure, not 0.5'),
+        (0.5, 'must return a list, a Measure or a dict of them, not 0.5'),
         ([1] * 11, 'gave 11 values for 12 answers'),
         (Measure.mean([1] * 13), 'gave 13 values for 12 answers'),
         (Measure.mean([1, np.inf] * 6), 'row 1: the metric mine gave no finite number'),
@@ -72,9 +112,10 @@ def test_an_unknown_or_a_taken_name_is_refused(register):
 
 
 def test_a_config_names_one(register, toy_table, tmp_path):
-    register(lambda answers, records: [r.tag == 'light' for r in records])
-    scores = runs.test(tiny_config(toy_table, tmp_path, {'test_evaluator.metrics': ['mine']}))
-    assert (scores['mine'], scores['mine/light']) == (pytest.approx(100 / 3), 100)
+    register(lambda answers, records: [{'light': True, 'car': False}.get(r.tag) for r in records])
+    cfg = tiny_config(toy_table, tmp_path, {'test_evaluator.metrics': ['mine']})
+    scores = runs.test(cfg, pretrained=True)
+    assert (scores['mine'], scores['mine/light'], scores['mine_left_out']) == (50, 100, 4)
 
 
 @pytest.mark.parametrize('is_installed', [False, True])
@@ -87,15 +128,15 @@ def test_the_docs_metric_is_compared_without_torch(is_installed, toy_table, tmp_
         (package / 'entry_points.txt').write_text('[hopmm.plugins]\nmine = my_metrics\n')
     rows = read_rows(toy_table)
     write_rows(tmp_path / 'a.jsonl', [dict(id=row['id'], answer='') for row in rows])
-    wordy = [dict(id=row['id'], answer=f'{row["answer"][:-1]}, I think.') for row in rows]
+    wordy = [dict(id=row['id'], answer=f'I think: {row["answer"]}') for row in rows]
     write_rows(tmp_path / 'b.jsonl', wordy)
     program = 'import sys; from hopmm.cli import main; sys.exit(main() + ("torch" in sys.modules))'
     if mmengine.__version__ == '0.10.6':  # whose registry imports torch
         program = program.replace('torch', 'transformers')
     command = ['compare', 'a.jsonl', 'b.jsonl', '--references', toy_table, '--json']
-    command += ['--metrics', 'first_word,Accuracy']
+    command += ['--metrics', 'last_word,Accuracy']
     command += [] if is_installed else ['--custom-imports', 'my_metrics']
     done = run_program(sys.executable, '-c', program, *command, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     metrics = json.loads(done.stdout)['metrics']
-    assert (metrics['first_word']['difference'], metrics['accuracy']['difference']) == (100, 0)
+    assert (metrics['last_word']['difference'], metrics['accuracy']['difference']) == (100, 0)

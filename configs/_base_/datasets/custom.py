@@ -1,5 +1,5 @@
-# Your own table of videos or frames; see docs/data.md. 5% of its clips are held out for
-# validation, which selects the best checkpoint.
+# Your own table of videos or frames; see docs/data.md. About 5% is held out, in whole drives or
+# videos, for validation, which selects the best checkpoint.
 _custom = '{{$HOPMM_DATA:data}}/custom'
 
 train_dataloader = dict(

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.file_options import add_reading_arguments, reading_options
 from hopmm.cli.outcome import Outcome
+from hopmm.cli.run_options import add_model_labels_argument, add_trust_arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar='CONFIG',
         help='count the tokens for this model, and find the rows that are too long for it',
     )
+    add_model_labels_argument(parser)
+    add_trust_arguments(parser)
     parser.add_argument(
         '--quick',
         action='store_true',

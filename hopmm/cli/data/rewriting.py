@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from hopmm.cli.file_options import add_reading_arguments, reading_options
+from hopmm.cli.run_options import add_model_labels_argument
 
 
 def add_rewriting_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('file', help='a file of questions, in any supported format')
     add_reading_arguments(parser)
+    add_model_labels_argument(parser)
     parser.add_argument(
         '--max-bad-rows',
         type=int,

@@ -1,4 +1,4 @@
-"""Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or clip whole."""
+"""Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or video whole."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--by',
         choices=['drive', 'clip'],
-        help='the unit that stays whole (default: drive if any row names one, else clip)',
+        help='the unit that stays whole (default: a drive, or else a video, or else a clip)',
     )
     parser.add_argument(
         '--shares',
@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> str:
     from hopmm.curation.splitting import split_records
+    from hopmm.readers.groups import name_groups
     from hopmm.readers.writing import write_table
 
     shares = dict(zip(('train', 'val', 'test'), args.shares, strict=True))
@@ -36,7 +37,7 @@ def run(args: Namespace) -> str:
         if path.exists():  # models may have been scored on it
             raise UserError(f'{path} exists; delete it, or name another folder')
     records = list(read_for_rewriting(args))
-    by = args.by or ('drive' if any(record.drive for record in records) else 'clip')
-    parts = split_records(records, shares, by, args.seed)
+    parts = split_records(records, shares, args.by, args.seed)
     lines = [f'{paths[n]}: {write_table(paths[n], part)} samples' for n, part in parts.items()]
+    by = args.by or name_groups(records).replace('s or', ' or').removesuffix('s')
     return '\n'.join([f'Split by {by} with seed {args.seed}', *lines])

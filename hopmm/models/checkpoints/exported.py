@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.compat.transformers_files import check_export
-from hopmm.config.plugins import require_plugins
 from hopmm.errors import UserError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = 'hopmm.json'
 INSIDE = './'
 """The prefix of a path that is relative to the export's folder."""
@@ -26,10 +25,10 @@ def is_export(path: str | PathLike) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Reads hopmm.json into the form of a checkpoint's meta.json, and imports its plugins."""
+    """Reads hopmm.json into the form of a checkpoint's meta.json."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest['format_version']) != FORMAT_VERSION:
+        if (version := manifest['format_version']) not in (1, FORMAT_VERSION):
             raise UserError(
                 f'{folder} has export format {version}, and this hopmm reads {FORMAT_VERSION}; '
                 'upgrade hopmm'
@@ -40,8 +39,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         for head in folder.glob('parts/*/meta.json'):
             _resolve_paths(json.loads(head.read_bytes()), folder, head.parent.name)
         config = {'model': _resolve_paths(manifest['model'], folder, 'model')}
-        require_plugins(manifest['plugins'], folder)
         return {
+            'format_version': version,
+            'plugins': dict(manifest['plugins']),
             'config': {**config, 'precision': manifest['precision']},
             'frozen': dict(manifest['frozen']),
             'transformers': manifest.get('transformers'),

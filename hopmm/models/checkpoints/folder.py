@@ -1,19 +1,22 @@
 """hopmm's checkpoint: a folder with meta.json, model.safetensors and, to resume, training.pt."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hopmm.compat.transformers_files import renaming_remedy
+from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.config.plugins import plugins_of
+from hopmm.config.trust import import_stored_code, remember_own_code
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exported import is_export, read_manifest
@@ -23,8 +26,9 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
 from hopmm.version import __version__
 
-FORMAT_VERSION = 1
-LAST_CHECKPOINT = 'last_checkpoint'
+FORMAT_VERSION = 2
+LAST_CHECKPOINT, BEST = 'last_checkpoint', 'best'
+TRAINED_ON = 'trained_on.npy'
 _META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
 
 
@@ -44,33 +48,26 @@ class Checkpoint:
     """The content of meta.json, such as the `config` and the `frozen` parts' fingerprints."""
 
     @classmethod
-    def open(cls, path: str | PathLike) -> 'Checkpoint':
+    def open(cls, path: str | PathLike, best: bool = False) -> 'Checkpoint':
         """Opens a checkpoint or an export.
 
         Args:
             path: A checkpoint's folder, a work folder or its `last_checkpoint` file, or an export.
+            best: Whether a work folder stands for its best checkpoint, if it has one.
 
         Returns:
-            The checkpoint. For a work folder, it is the one that `last_checkpoint` names.
+            The checkpoint. A work folder otherwise gives its last, also when asked for `best/`.
         """
-        folder = _follow_pointer(Path(path))
-        if is_export(folder):
-            return cls(folder, read_manifest(folder))
-        if not (folder / _META).is_file():
-            raise UserError(
-                f'{folder}: not a hopmm checkpoint; give a folder such as work_dirs/NAME/iter_100'
-            )
-        try:
-            meta = json.loads((folder / _META).read_bytes())
-            version = meta['format_version']
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f'{folder / _META} is damaged: {first_line(error)}') from error
-        if version != FORMAT_VERSION:
-            raise UserError(
-                f'{folder} has format version {version}, and this hopmm reads {FORMAT_VERSION}; '
-                'upgrade hopmm'
-            )
+        folder = _find_folder(Path(path), best)
+        meta = read_manifest(folder) if is_export(folder) else _read_meta(folder)
+        if meta['format_version'] == 1 and 'config' in meta:
+            keep_defaults_of_format_1(meta['config'])
         return cls(folder, meta)
+
+    def trusted_config(self) -> dict[str, Any]:
+        """Returns the stored config for building, once the code that it names is imported."""
+        import_stored_code(self.meta['config'], self.meta.get('plugins', {}), self.folder)
+        return self.meta['config']
 
     @property
     def weights_file(self) -> Path:
@@ -160,6 +157,18 @@ class Checkpoint:
             raise UserError(f'{path} is damaged: {first_line(error)}') from error
 
 
+def read_trained_on(model: nn.Module, checkpoint: str | PathLike | None) -> set[int]:
+    """Returns the hashes of the data that a checkpoint, and the model's heads, were trained on."""
+    sources = [checkpoint, *(part.source for part in pretrained_parts(model).values())]
+    hashes: set[int] = set()
+    for path in (Path(source, TRAINED_ON) for source in sources if source):
+        try:
+            hashes.update(np.load(path).tolist() if path.is_file() else ())
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(f'{path} is damaged: {first_line(error)}') from error
+    return hashes
+
+
 def save_checkpoint(
     folder: Path, model: nn.Module, meta: Mapping[str, Any], training_state: Mapping | None = None
 ) -> None:
@@ -195,22 +204,49 @@ def write_checkpoint(
     tensors: Mapping[str, Tensor],
     meta: Mapping[str, Any],
     training_state: Mapping | None = None,
+    trained_on: Collection[int] = (),
 ) -> None:
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise UserError(f'not saved: NaN or infinity in {some_of(broken)}; lower the learning rate')
     meta = {'format_version': FORMAT_VERSION, 'hopmm': __version__, **meta}
+    text = json.dumps(meta, indent=2, default=_plain)
     with atomic_path(folder) as draft:
         draft.mkdir()
-        (draft / _META).write_text(json.dumps(meta, indent=2, default=_plain), encoding='utf-8')
+        (draft / _META).write_text(text, encoding='utf-8')
+        if trained_on:
+            np.save(draft / TRAINED_ON, np.array(sorted(trained_on), np.int64))
         try:
             save_file({n: t.detach().contiguous() for n, t in tensors.items()}, draft / _WEIGHTS)
             if training_state is not None:
                 torch.save(training_state, draft / _TRAINING)
         except (SafetensorError, RuntimeError) as error:  # a full disk raises one of these
             raise OSError(first_line(error)) from error
+    remember_own_code(json.loads(text).get('config', {}), meta.get('plugins', {}))
 
 
-def _follow_pointer(path: Path) -> Path:
+def _read_meta(folder: Path) -> dict[str, Any]:
+    if not (folder / _META).is_file():
+        raise UserError(
+            f'{folder}: not a hopmm checkpoint; give a folder such as work_dirs/NAME/iter_100'
+        )
+    try:
+        meta = json.loads((folder / _META).read_bytes())
+        version = meta['format_version']
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f'{folder / _META} is damaged: {first_line(error)}') from error
+    if version not in (1, FORMAT_VERSION):
+        raise UserError(
+            f'{folder} has format version {version}, and this hopmm reads {FORMAT_VERSION}; '
+            'upgrade hopmm'
+        )
+    return meta
+
+
+def _find_folder(path: Path, best: bool) -> Path:
+    if best and (path / BEST / _META).is_file():
+        return path / BEST
+    if path.name == BEST and not path.exists() and path.with_name(LAST_CHECKPOINT).is_file():
+        path = path.parent  # the run had too little validation data to choose by
     pointer = path if path.name == LAST_CHECKPOINT else path / LAST_CHECKPOINT
     if not pointer.is_file():
         return path

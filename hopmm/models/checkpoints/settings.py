@@ -42,8 +42,8 @@ def check_settings(then: Mapping, now: Mapping, checkpoint: str, new: Sequence[s
     """Compares the model config `now` with `then`, the one that the checkpoint was trained with.
 
     A different `type` is an error, since two types, such as Parallel and Sequential fusion, can
-    have the same tensors. Any other change only warns, since it may be intended, such as a larger
-    `top_k` at test time.
+    have the same tensors. Any other change only warns, since the user has asked for it: by name at
+    test time, or by starting a new run with `load_from`.
     """
     expected = (*(f'model.{part}.' for part in new), _HINT_ORDER) if new else ()
     changes = changes_between(then, now, 'model')

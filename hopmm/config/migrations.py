@@ -1,0 +1,29 @@
+"""Keeps a stored run on the defaults that it began with."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from hopmm.config.components import dataset_configs
+
+
+def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
+    """Writes out the defaults of checkpoints and studies of format 1, where `cfg` sets no other.
+
+    It also sets `defaults_of_format`, so that a resumed run's later checkpoints keep them too.
+    """
+    cfg['defaults_of_format'] = 1
+    keep_prompt_of_format_1(cfg.get('model') or {})
+    for stage in ('train', 'val', 'test'):
+        for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
+            if 'share' in dataset or 'without_share' in dataset:
+                dataset.setdefault('share_by', 'clip')
+            if dataset.get('type') in ('QADataset', 'ClipDataset'):
+                dataset.setdefault('model_labels', True)
+    for loop in (cfg.get('val_cfg'), cfg.get('test_cfg')):
+        if loop is not None and loop.get('type', 'QAValLoop') in ('QAValLoop', 'QATestLoop'):
+            loop.setdefault('choices', False)
+
+
+def keep_prompt_of_format_1(model: MutableMapping[str, Any]) -> None:
+    if 'llm' in model or 'base' in model:
+        model.setdefault('list_choices', False)

@@ -1,0 +1,81 @@
+"""Sets part of a table aside for validation, so that training sees nothing like it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hopmm.datasets.selection import shuffled
+from hopmm.readers import Record
+from hopmm.readers.groups import link, natural_order, number_groups
+
+_LARGEST_GROUP = 0.25  # of the rows; training cannot spare a larger one
+_GAP_CLIPS = 10
+_GAP_SECONDS = 5
+
+
+class Holdout(NamedTuple):
+    validation: set[int]
+    gap: set[int]
+    """The rows next to a block of time, which neither training nor validation gets."""
+
+
+def hold_out(records: Sequence[Record], share: float, seed: int) -> Holdout:
+    """Draws whole groups with about this share of the rows, or with few groups a block of time.
+
+    Nothing is held out if the block and its gap would take most of the training rows.
+    """
+    groups, wanted = number_groups(records), share * len(records)
+    sizes, order = Counter(groups), shuffled(groups, seed)
+    largest = min(max(_LARGEST_GROUP, 1.5 * share) * len(records), len(records) - 1)
+    small = [group for group in order if sizes[group] <= largest]
+    if sum(sizes[group] for group in small) >= wanted / 2:
+        return Holdout(_take(small, groups, wanted), set())
+
+    clips = link(records, lambda record: [record.footage] if record.footage.files else [])
+    rank = {group: place for place, group in enumerate(order)}
+    rows = sorted(range(len(records)), key=lambda row: _time_of(records[row]), reverse=True)
+    latest_first = sorted(rows, key=lambda row: rank[groups[row]])
+    block = _take(dict.fromkeys(clips[row] for row in latest_first), clips, wanted)
+
+    cut_groups = {groups[row] for row in block}
+    earlier = [row for row in latest_first if groups[row] in cut_groups and row not in block]
+    width = min(len({clips[row] for row in block}), _GAP_CLIPS)
+    near = [*dict.fromkeys(clips[row] for row in earlier)][:width]
+    near += [clips[row] for row in _touching(records, block, earlier)]
+    gap = set(earlier) & _rows_of(set(near), clips)
+    if len(records) - len(block) - len(gap) <= (len(records) - wanted) / 2:
+        return Holdout(set(), set())
+    return Holdout(block, gap)
+
+
+def _take(order: Iterable[int], units: Sequence[int], wanted: float) -> set[int]:
+    """Returns the rows of the first units, as near to `wanted` as they come, and at least one."""
+    sizes, taken, total = Counter(units), set[int](), 0
+    for unit in order:
+        if taken and total + sizes[unit] / 2 > wanted:
+            break
+        taken.add(unit)
+        total += sizes[unit]
+    return _rows_of(taken, units)
+
+
+def _rows_of(chosen: set[int], units: Sequence[int]) -> set[int]:
+    return {row for row, unit in enumerate(units) if unit in chosen}
+
+
+def _touching(records: Sequence[Record], block: set[int], rows: Iterable[int]) -> Iterable[int]:
+    """Yields the rows that share an image with the block, or end too close to it in a video."""
+    starts: dict[str, float] = {}
+    for footage in (records[row].footage for row in block):
+        for file in footage.files:
+            starts[file] = min(starts.get(file, math.inf), footage.start or 0)
+    for row in rows:
+        end = (records[row].footage.end or math.inf) + _GAP_SECONDS
+        if any(end > starts.get(file, math.inf) for file in records[row].footage.files):
+            yield row
+
+
+def _time_of(record: Record) -> tuple:
+    """Files are taken to be named in the order in which they were recorded."""
+    return natural_order(next(iter(record.footage.files), '')), record.footage.start or 0

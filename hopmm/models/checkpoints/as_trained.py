@@ -1,0 +1,64 @@
+"""Gives a checkpoint the model config that it was trained with, bar a user's overrides."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from hopmm.config.loading import as_written, overridden_keys
+from hopmm.models.checkpoints.exported import is_export
+from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.settings import changes_between
+
+_UNSET: Any = object()
+# How a model runs on this machine, which does not change its answers.
+_RUNTIME_KEYS = ('attention', 'recompute', 'max_length', 'allow_mismatch')
+_EXPORT_SETTINGS = {'video', 'processor', 'frame_label', 'list_choices', 'max_new_tokens'}
+
+
+def model_as_trained(checkpoint: Checkpoint, cfg: Config) -> dict[str, Any]:
+    """Returns the checkpoint's model config, with the changes made to `cfg` since it was read."""
+    now = cfg.to_dict()['model']
+    trained = checkpoint.trusted_config().get('model', now)
+    if is_export(checkpoint.folder):  # its parts are its own files
+        named = {key.split('.')[1] for key in overridden_keys(cfg) if key.startswith('model.')}
+        return trained | {key: now[key] for key in named & _EXPORT_SETTINGS}
+    return _merge(trained, as_written(cfg).get('model'), now, 'model', overridden_keys(cfg))
+
+
+def _merge(trained: Any, written: Any, now: Any, key: str, named: Collection[str]) -> Any:
+    are_dicts = isinstance(now, Mapping) and isinstance(written, Mapping)
+    if isinstance(now, Mapping) and isinstance(trained, Mapping) and _have_one_type(trained, now):
+        written = written if are_dicts else {}
+        merged = {
+            name: _merge(
+                *(each.get(name, _UNSET) for each in (trained, written, now)),
+                f'{key}.{name}',
+                named,
+            )
+            for name in dict.fromkeys([*trained, *now])
+        }
+        return {name: value for name, value in merged.items() if value is not _UNSET}
+    is_named = any(f'{each}.'.startswith(f'{key}.') for each in named)
+    is_same = json.dumps(now, default=str) == json.dumps(trained, default=str)  # keeps tuples
+    if is_same or is_named or (written != now and not are_dicts):
+        return now
+    name = key.rpartition('.')[2]
+    if name == 'max_new_tokens' and _UNSET not in (trained, now):
+        return max(trained, now)  # so that neither cuts the other's answers short
+    is_runtime = name in _RUNTIME_KEYS and now is not _UNSET
+    has_moved = name in ('pretrained', 'base') and _has_moved(trained, now)
+    return now if is_runtime or has_moved or name == 'type' else trained
+
+
+def _have_one_type(trained: Mapping, now: Mapping) -> bool:
+    return not changes_between({'type': trained.get('type', '')}, {'type': now.get('type', '')}, '')
+
+
+def _has_moved(trained: Any, now: Any) -> bool:
+    """Whether the config knows better where weights are. Loading checks that they are the same."""
+    if not (isinstance(trained, str) and isinstance(now, str)) or os.path.exists(trained):
+        return False
+    return os.path.exists(now) or os.path.isabs(trained)
