@@ -85,7 +85,7 @@ def find_rows(
     reading: Mapping[str, Any],
 ) -> Inputs:
     """Reads a table. A row with a question or a start stays one clip, unless `cuts_all`."""
-    file = RecordFile(path, **reading, needs_questions=False)
+    file = RecordFile(path, **{**reading, 'needs_questions': False, 'model_labels': True})
     inputs, repeats = Inputs(table=relative_path(path, folder)), Counter[str]()
     has_questions = bool(questions)
     for record in file.entries(needs_answers=False):

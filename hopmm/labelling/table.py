@@ -9,13 +9,13 @@ from typing import Any
 from hopmm.labelling.journal import Journal, Label
 from hopmm.limits import MAX_CHOICES
 from hopmm.readers.choices import CHOICES, probability_column
-from hopmm.readers.labels import FILE, FORMAT_VERSION, LABELLED_BY
+from hopmm.readers.labels import CHECKED, FILE, FORMAT_VERSION, LABELLED_BY, MODEL_ANSWER
 from hopmm.readers.stretches import STRETCH_KEYS
 from hopmm.rows import column_name
 from hopmm.rows.writing import Table
 
-_FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence')
-_LAST = ('id', LABELLED_BY, 'format_version')
+_FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence', CHECKED)
+_LAST = (MODEL_ANSWER, 'id', LABELLED_BY, 'format_version')
 _DECIMALS = 6
 
 
@@ -38,7 +38,8 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
             row['id'] = label.columns['id'] if keeps_ids else _id_of(label)
             yield {**row, LABELLED_BY: labelled_by, 'format_version': FORMAT_VERSION}
 
-    return Table([*made, *renamed.values(), *_LAST], rows, text_columns=('question', 'answer'))
+    texts = 'question', 'answer', MODEL_ANSWER
+    return Table([*made, *renamed.values(), *_LAST], rows, text_columns=texts)
 
 
 def _probability_headers(lists: Sequence[Sequence[str]]) -> dict[str, str]:
@@ -70,8 +71,9 @@ def _answer_cells(label: Label, headers: dict[str, str]) -> dict[str, Any]:
     confidence = shares.get(prediction.answer)
     if not shares and prediction.log_prob is not None:
         confidence = float(f'{math.exp(prediction.log_prob):.{_DECIMALS}g}')  # may be tiny
-    cells = label.file, label.start, label.end, label.question, prediction.answer, confidence
+    cells = label.file, label.start, label.end, label.question, prediction.answer, confidence, ''
     row: dict[str, Any] = dict(zip(_FIRST, cells, strict=True))
+    row[MODEL_ANSWER] = prediction.answer.strip() or '(empty)'  # a blank cell would mean unknown
     row.update({CHOICES: list(shares) or None, 'finish_reason': prediction.finish_reason})
     if 'probabilities' in headers:
         return {**row, 'probabilities': json.dumps(shares, ensure_ascii=False) if shares else None}

@@ -13,6 +13,7 @@ from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
 from hopmm.readers.chat_keys import TURN_KEYS, is_given
+from hopmm.readers.checked import is_unchecked
 from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
@@ -25,6 +26,7 @@ from hopmm.readers.table import read_table
 from hopmm.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
 
 NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'
+UNCHECKED = 'model-labelled rows left out, since they are neither edited nor ticked in "checked"'
 
 
 def _read_bddx(source: Source) -> Entries:
@@ -59,6 +61,8 @@ class RecordFile:
             Windows-1252 are tried.
         needs_questions: If false, a table may list only images or videos. The questions of its
             records are then empty.
+        model_labels: If true, all rows of an output of `hopmm label` are read. By default, those
+            whose answer is neither edited nor ticked in `checked` are left out.
 
     Examples:
         >>> from hopmm.readers import RecordFile
@@ -79,8 +83,9 @@ class RecordFile:
         split: str | None = None,
         encoding: str | None = None,
         needs_questions: bool = True,
+        model_labels: bool = False,
     ) -> None:
-        self.path = _match_case(Path(path))
+        self.path, self.model_labels = _match_case(Path(path)), model_labels
         if media_root is not None and not os.path.isdir(media_root):
             raise UserError(f'{self.path}: its media_root {media_root} is no folder')
         notes: Counter[str] = Counter()
@@ -113,11 +118,14 @@ class RecordFile:
         Returns:
             An iterator with a `Record` for each question and a `Problem` for each bad row, in the
                 file's order.
+
+        Raises:
+            UserError: If the file holds only a model's unchecked labels.
         """
         used_ids: set[int] = set()  # hashes take half the memory
         found: set[Footage] = set()
         kept_id = None
-        for entry in FORMATS[self.format](self.source):
+        for entry in self._without_unchecked(FORMATS[self.format](self.source)):
             if isinstance(entry, Problem):
                 yield entry
                 continue
@@ -138,8 +146,30 @@ class RecordFile:
             used_ids.add(id_hash)
             kept_id = None if cause else entry.id
             yield Problem(entry.origin, cause) if cause else entry
+        # A corrected copy of a row may stand beside its unchecked original.
+        self.source.unchecked_ids -= {i for i in self.source.unchecked_ids if hash(i) in used_ids}
         if needs_files:
             self.require_frames()
+
+    def _without_unchecked(self, entries: Entries) -> Entries:
+        source, has_others = self.source, False
+        for entry in entries:
+            if isinstance(entry, Record) and entry.fields and not self.model_labels:
+                try:
+                    if is_unchecked(entry):
+                        source.unchecked_ids.add(entry.id)
+                        source.notes[UNCHECKED] += 1
+                        continue
+                except UserError as error:
+                    entry = Problem(entry.origin, str(error))
+            has_others = True
+            yield entry
+        if source.unchecked_ids and not has_others:
+            raise UserError(
+                f'{self.path}: all {source.notes[UNCHECKED]} rows are model-labelled and '
+                'unchecked; correct the wrong answers and write x under "checked" beside the right '
+                "ones, or give --model-labels to use the model's answers as they are"
+            )
 
     def _note_unread_findings(self, fields: Mapping[str, Any]) -> None:
         """Counts the cells that hold no findings. Each may be a mistyped folder or free text."""

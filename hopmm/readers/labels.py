@@ -1,6 +1,7 @@
 """Reads the output of `hopmm label`: a hopmm table with a `file` column and escaped text."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from hopmm.media.footage import is_image, is_video
@@ -8,8 +9,10 @@ from hopmm.readers.values import is_blank, require_format_version
 from hopmm.rows import column_name
 from hopmm.rows.escaping import unescape
 
-FORMAT_VERSION = 1
-FILE, LABELLED_BY = 'file', 'labelled_by'
+FORMAT_VERSION = 2
+"""Version 1 had neither `checked` nor `model_answer`."""
+FILE, CHECKED, MODEL_ANSWER, LABELLED_BY = 'file', 'checked', 'model_answer', 'labelled_by'
+MODEL_LABELLED = 'model-labelled'
 FRAME_COLUMNS = ('video', 'images', 'image')
 
 
@@ -17,10 +20,19 @@ def is_labels(cells: dict[str, Any]) -> bool:
     return LABELLED_BY in cells and 'format_version' in cells
 
 
+def version_in(cells: Mapping[str, Any]) -> int | None:
+    version = cells.get('format_version')
+    return None if is_blank(version) else require_format_version(version, FORMAT_VERSION)
+
+
 def from_labels(cells: dict[str, Any]) -> dict[str, Any]:
+    """Turns a row from `hopmm label` into a row of predictions, which have their own versions."""
+    return {key: value for key, value in unescaped(cells).items() if key != 'format_version'}
+
+
+def unescaped(cells: dict[str, Any]) -> dict[str, Any]:
     """Checks the format version of a row from `hopmm label`, and undoes its CSV escaping."""
-    if not is_blank(version := cells.get('format_version')):
-        require_format_version(version, FORMAT_VERSION)
+    version_in(cells)
     plain = {key: unescape(v) if isinstance(v, str) else v for key, v in cells.items()}
     for key in ('start', 'end'):  # hopmm writes no thousands separator, so 10,043 is 10.043
         if is_labels(cells) and re.fullmatch(r'\d+,\d+', str(plain.get(key))):
@@ -39,7 +51,7 @@ def with_file_as_frames(cells: dict[str, Any], any_suffix: bool) -> dict[str, An
         return None
     if not (any_suffix or is_video(name.strip()) or is_image(name.strip())):
         return None
-    row = from_labels(cells)
+    row = unescaped(cells)
     name = row.pop(keys[FILE]).strip()
     drive = {} if 'drive' in keys else {'drive': name}
     return {**row, 'images' if is_image(name) else 'video': [name], **drive}

@@ -28,6 +28,8 @@ class Source:
     """Whether the rows are only references, in which a column `file` need not name frames."""
     needs_questions: bool = True
     """False if the table may list only footage, because the caller supplies the questions."""
+    unchecked_ids: set[str] = field(default_factory=set)
+    """The ids of the model-labelled rows that were left out, since nobody has checked them."""
 
     def convert(self, to_records: Callable[[Row, int], Iterable[Record | Problem]]) -> Entries:
         """Calls `to_records(row, position)` on each row. A `UserError` becomes a `Problem`."""

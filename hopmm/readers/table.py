@@ -9,7 +9,7 @@ from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.chat_keys import check_table_row
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
-from hopmm.readers.labels import from_labels, is_labels, with_file_as_frames
+from hopmm.readers.labels import is_labels, unescaped, with_file_as_frames
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
@@ -116,7 +116,7 @@ def _with_frames(row: dict[str, Any], source: Source) -> dict[str, Any]:
     is_wanted = not source.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
     if is_wanted and (framed := with_file_as_frames(row, any_suffix=not source.needs_questions)):
         return framed
-    return from_labels(row) if is_labels(row) else row
+    return unescaped(row) if is_labels(row) else row
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:

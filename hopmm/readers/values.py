@@ -16,7 +16,9 @@ from hopmm.media import Footage
 from hopmm.rows import column_name
 
 # A comma before exactly three digits may separate thousands, unless it is in 00:00:02,500.
-_SECONDS = re.compile(r'(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*|,(?(2)|(?!\d{3}\b))\d+)?|\.\d+)\s*s?')
+_SECONDS = re.compile(
+    r'(?:(?:(\d+):)?(\d+):)?((?:\d+(?:\.\d*|,(?(2)|(?!\d{3}\b))\d+)?|\.\d+)(?:[eE][+-]?\d+)?)\s*s?'
+)
 _MAX_SECONDS = 1e300  # what a float still holds
 _STRING = r'"(?:[^"\\]|\\.)*"|' r"'(?:[^'\\]|\\.)*'"
 _STRINGS = re.compile(rf'\[\s*(?:(?:{_STRING})\s*)+\]')
@@ -62,10 +64,12 @@ def as_label(value: Any, name: str) -> str | None:
     return as_text(int(value) if is_whole else value, name)
 
 
-def require_format_version(found: Any, known: int) -> None:
-    """Checks a cell with a format version, in which a spreadsheet may have turned 1 into 1.0."""
-    if str(found).removesuffix('.0') != str(known):
-        raise UserError(f'format version {found}, and this hopmm reads {known}; upgrade')
+def require_format_version(found: Any, latest: int) -> int:
+    """Reads a cell with a format version, in which a spreadsheet may have turned 1 into 1.0."""
+    for version in range(1, latest + 1):
+        if re.fullmatch(rf'{version}([.,]0+)?', str(found).strip()):
+            return version
+    raise UserError(f'format version {found}, and this hopmm reads up to {latest}; upgrade')
 
 
 def as_list(value: Any) -> list:

@@ -9,15 +9,12 @@ from pathlib import Path
 from hopmm.errors import UserError
 from hopmm.rows.grid import HEADER_WITHIN, Lines, is_header, no_header, under_header
 from hopmm.rows.row import Row
-from hopmm.rows.text import lines_of, read_text
+from hopmm.rows.text import lines_of
 
 _QUOTING = 'a cell that starts with a quote must end with one, and a quote inside is written twice'
 
 
-def read_delimited(
-    path: Path, text: str | None = None, key_columns: Collection[str] = ()
-) -> Iterator[Row]:
-    text = read_text(path) if text is None else text
+def read_delimited(path: Path, text: str, key_columns: Collection[str]) -> Iterator[Row]:
     for top, line in enumerate(islice(lines_of(text), HEADER_WITHIN)):
         for delimiter in ',;\t|':
             with suppress(csv.Error):

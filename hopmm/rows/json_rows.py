@@ -8,7 +8,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.rows.row import Row
-from hopmm.rows.text import lines_of, read_text
+from hopmm.rows.text import lines_of
 
 _SPACE = re.compile(r'\s*')
 _OPENS_LIST = re.compile(r'\s*\[')
@@ -16,8 +16,7 @@ _LIST_A_LINE = re.compile(r'\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]')
 _OPENS_INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*[\r\n]')
 
 
-def read_json(path: Path, text: str | None = None) -> Iterator[Row]:
-    text = read_text(path) if text is None else text
+def read_json(path: Path, text: str) -> Iterator[Row]:
     is_list = _OPENS_LIST.match(text) and not _LIST_A_LINE.match(text)
     if is_list or _OPENS_INDENTED_OBJECT.match(text):
         return _read_document(path, text)

@@ -1,7 +1,6 @@
 """What `hopmm label` reads and writes, and training from that."""
 
 import csv
-import json
 import re
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from hopmm.readers import read_records
 from hopmm.readers.choices import choices_in
 from hopmm.rows.escaping import escape, unescape
 from hopmm.rows.writing import Table, writer_for
-from tests.helpers import output_of, read_rows, tiny_config, write_rows
+from tests.helpers import read_rows, tiny_config, write_rows
 
 YES_NO = ['Yes.', 'No.']
 SUFFIXES = ['csv', 'xlsx', 'parquet', 'jsonl']
@@ -30,18 +29,21 @@ def run(model, footage, questions=(), out='l.jsonl', **options):
 
 
 @pytest.mark.parametrize('suffix', SUFFIXES)
-def test_the_output_reads_back_as_a_table_and_as_predictions(model, fleet, suffix, capsys):
+def test_the_output_reads_back_as_a_table_and_as_predictions(model, fleet, suffix):
     Path('out').mkdir()
     (fleet / 'c.JPG').rename('out/=c, d.jpg')
     questions = [('=1+1, "Straße"\n?', ['-1', '007', '1-2']), ('Go?', ['@no', 'N/A; maybe'])]
     run(model, ['fleet', 'out'], questions, out := f'out/l.{suffix}')
-    records = read_records(out)
+    records = read_records(out, model_labels=True)
     assert [(r.question, list(choices_in(r.fields))) for r in records] == questions * 5
     assert all(r.references[0] in choices_in(r.fields) for r in records)
     assert records[4].footage[1:4] == ('out/../fleet/a.mp4', 8, 10)
     assert records[-1].footage.images == ('out/=c, d.jpg',)
-    scores = json.loads(output_of(capsys, 'score', out, '--references', out, '--json'))['metrics']
-    assert scores['accuracy']['value'] == 100 and scores['ece']['value'] > 0
+    scores = score_files([out], out, model_labels=True)[0].metrics
+    assert scores['accuracy'].value == 100 and scores['ece'].value > 0
+    with pytest.raises(UserError, match=r'all 10 rows are model-labelled.*--model-labels'):
+        read_records(out)
+    assert run(model, out, out='again.csv').rows == 10
     if suffix == 'csv':
         with open(out, encoding='utf-8-sig', newline='') as file:
             assert not [
@@ -63,16 +65,18 @@ def test_the_output_reads_back_as_a_table_and_as_predictions(model, fleet, suffi
 def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
     run(model, 'fleet', 'Go?', 'l.xlsx', choices=YES_NO)
     book = openpyxl.load_workbook('l.xlsx')
-    book.active['E2'], book.active['M1'], book.active['M2'] = 'Wait.', 'Remark', 'a bus'
+    assert [book.active[cell].value for cell in ('G1', 'G2')] == ['checked', None]
+    book.active['E2'], book.active['O1'], book.active['O2'] = 'Wait.', 'Remark', 'a bus'
+    book.active['G5'], said = True, book.active['E5'].value
     book.active.delete_rows(3)
     book.save('corrected.xlsx')
-    assert next(r.references for r in read_records('corrected.xlsx')) == ['Wait.']
+    assert [r.references for r in read_records('corrected.xlsx')] == [['Wait.'], [said]]
     cfg = tiny_config(tmp_path / 'corrected.xlsx', tmp_path / 'run', {'val_cfg': None})
     assert run(runs.train(cfg), 'fleet', 'Go?', 'better.csv', choices=YES_NO).rows == 5
 
-    book.active['L2'] = 2
+    book.active['N2'] = 3
     book.save('corrected.xlsx')
-    with pytest.raises(UserError, match='row 2: format version 2'):
+    with pytest.raises(UserError, match='row 2: format version 3'):
         read_records('corrected.xlsx')
 
 
@@ -92,7 +96,10 @@ def test_a_list_of_files_is_cut_and_a_row_without_one_is_bad(model, fleet):
     (fleet / 't.csv').write_text('file,video_end,van\na.lrv,6,1\n,,2\n')
     (problem,) = run(model, 'fleet/t.csv', 'Go?', choices=YES_NO).problems
     assert str(problem) == 'fleet/t.csv, line 3: it names no video or image'
-    assert [record.footage[2:4] for record in read_records('l.jsonl')] == [(0, 4), (4, 6)]
+    assert [record.footage[2:4] for record in read_records('l.jsonl', model_labels=True)] == [
+        (0, 4),
+        (4, 6),
+    ]
 
 
 def test_a_table_of_footage_keeps_its_columns(model, fleet, asked):
@@ -105,7 +112,10 @@ def test_a_table_of_footage_keeps_its_columns(model, fleet, asked):
         *(['fleet/a.mp4', start, min(start + 4, 10), 'rain', 'high'] for start in (0, 4, 8)),
         ['fleet/a.mp4', 1, 2.5, '=sun', ''],
     ]
-    assert len(read_records('l.jsonl')) == 4 and asked[0].fields['Weather'] == '=sun'
+    assert (
+        len(read_records('l.jsonl', model_labels=True)) == 4
+        and asked[0].fields['Weather'] == '=sun'
+    )
 
     (fleet / 't.csv').write_text('\n'.join([lines[0], 'a.mp4;3;4;;', 'a.mp4;1;2,5;fog;']))
     assert run(model, 'fleet/t.csv', 'Go?', choices=YES_NO)[1:3] == (2, 1)
@@ -123,7 +133,7 @@ def test_a_table_of_questions_keeps_its_ids_and_answers(model, fleet, suffix):
     ]
     table = write_rows(fleet / 't.jsonl', rows)
     run(model, table, out=f'l.{suffix}', choices=YES_NO, report='l.html')
-    x, y, z = read_records(f'l.{suffix}')
+    x, y, z = read_records(f'l.{suffix}', model_labels=True)
     assert [x.id, y.id, z.id] == ['x', 'y', 'z'] and z.history == [('Hi?', 'Hi.')]
     assert x.footage.times == (0, 1) and y.footage[1:4] == ('./fleet/a.mp4', 0, 10)
     assert x.fields['source_answer'] == 'No.' and y.references[0] in 'AB'
