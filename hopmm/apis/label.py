@@ -114,9 +114,11 @@ def label(
                 torch.default_generator.manual_seed(0)
                 built, cfg = load_model(model, weights, device, processor=processor, engine=engine)
             name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
-            name += f' with {weights}' if weights else ''
+            if checkpoint := os.fspath(cfg.get('load_from') or ''):
+                name = f'{name} with {checkpoint}' if weights else checkpoint
             fingerprint = fingerprint_of(built, cfg['model']) if is_main_process() else ''
-            return job.run(built, name, fingerprint, max_new_tokens or built.max_new_tokens)
+            length = max_new_tokens or built.max_new_tokens
+            return job.run(built, name, fingerprint, length, checkpoint)
 
 
 def _find_inputs(

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch import nn
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
 from hopmm.files import write_text
-from hopmm.findings.cells import file_cells_in
-from hopmm.findings.folders import version_of
+from hopmm.media.archives import file_version
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 from hopmm.readers import Record
+from hopmm.readers.versions import changed_since, files_digest, first_row_digest, row_digest
 from hopmm.structures import Prediction
 
 _VALUES_A_TENSOR = 4096
@@ -26,8 +27,10 @@ _DIGITS = 12
 class AnswerFile:
     """Writes and resumes a predictions file.
 
-    Each row has two fingerprints, `model` and `input`, so that a stale answer is never reused. The
-    file is JSON Lines while answers are added. A `.json` file becomes one JSON list at the end.
+    Each row has the fingerprints `model`, `input` and `files`, so that a stale answer is never
+    reused. The file is JSON Lines while answers are added. A `.json` file becomes one JSON list at
+    the end. `list_choices` says whether the prompt lists the choices, and `checkpoint` is the
+    folder that the weights came from.
     """
 
     def __init__(
@@ -37,11 +40,15 @@ class AnswerFile:
         model: str,
         log_prob: bool,
         choices: Sequence[Sequence[str]] = (),
+        list_choices: bool = True,
+        checkpoint: str | Path | None = None,
     ) -> None:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
         self.choices = choices or [()] * len(records)
+        self.list_choices, self.checkpoint = list_choices, str(checkpoint or '')
         self.former_name: Callable[[], str] | None = None
         """Computes the model's fingerprint with fp32 weights, which older bf16 runs recorded."""
+        self._files: list[str] = []
         self._indices: dict[str, int] = {}
         for index, record in enumerate(records):
             if (first := self._indices.setdefault(record.id, index)) != index:
@@ -55,11 +62,13 @@ class AnswerFile:
         rows = self._read_rows() if self.path.exists() else []
         if unknown := {row['id'] for row in rows} - self._indices.keys():
             raise self._refusal(f'answers to other questions ({some_of(unknown)})')
+        # Taken before any answer, so that a file that changes during the run shows in the next.
+        version_of = cache(file_version)
+        self._files = [files_digest(record, version_of) for record in self.records]
         current = {}
         for row in rows:
             index = self._indices[row['id']]
-            is_same = row.get('input') == input_of(self.records[index], self.choices[index])
-            if is_same and ('log_prob' in row or not self.log_prob):
+            if self._holds(row, index) and ('log_prob' in row or not self.log_prob):
                 current[index] = Prediction(
                     row['answer'],
                     row.get('log_prob'),
@@ -71,8 +80,8 @@ class AnswerFile:
             backup = self.path.with_name(f'{self.path.name}.old')
             write_text(backup, ''.join(json.dumps(row) + '\n' for row in rows))
             print_log(
-                f'{len(rows) - len(current)} saved answers are made again, since their rows have '
-                f'changed or they lack log_prob; the earlier file is kept as {backup}',
+                f'{len(rows) - len(current)} saved answers are made again, since their rows, files '
+                f'or prompts have changed or they lack log_prob; the earlier file is {backup}',
                 'current',
             )
         # A turn depends on those before it, so a conversation is kept whole or not at all.
@@ -103,6 +112,19 @@ class AnswerFile:
         else:
             self.rewrite(answers)
 
+    def _holds(self, row: Mapping[str, Any], index: int) -> bool:
+        """Whether a saved answer is about the record as it is today."""
+        record, choices = self.records[index], self._choices_as_asked(index)
+        if 'files' in row:
+            is_same = row.get('input') == row_digest(record, *choices)
+            return is_same and row['files'] == self._files[index]
+        is_same = row.get('input') == first_row_digest(record, *choices)
+        return is_same and not changed_since(record, self.path.stat().st_mtime_ns)
+
+    def _choices_as_asked(self, index: int) -> list:
+        choices = list(self.choices[index])
+        return [choices, *['listed'] * self.list_choices] if choices else []
+
     def _lines(self, answers: Mapping[int, Prediction]) -> str:
         return ''.join(f'{row}\n' for row in self._encode(answers))
 
@@ -121,7 +143,10 @@ class AnswerFile:
             if prediction.probabilities:
                 row['probabilities'] = prediction.probabilities
             row.update(format_version=FORMAT_VERSION, model=self.model)
-            row['input'] = input_of(record, self.choices[index])
+            if self.checkpoint:
+                row['checkpoint'] = self.checkpoint
+            row['input'] = row_digest(record, *self._choices_as_asked(index))
+            row['files'] = self._files[index]
             yield json.dumps(row, ensure_ascii=ensure_ascii)
 
     def _read_rows(self) -> list[dict[str, Any]]:
@@ -129,7 +154,8 @@ class AnswerFile:
             rows = _decode(self.path.read_bytes())
             for row in rows:
                 if row['model'] != self.model and not self._is_former(row['model']):
-                    raise self._refusal("another model's answers")
+                    way_on = how_to_go_on(row.get('checkpoint'), self.checkpoint)
+                    raise self._refusal("another model's answers", way_on)
                 check_version(row)
                 if not isinstance(row['id'], str) or not isinstance(row['answer'], str):
                     raise TypeError
@@ -140,13 +166,25 @@ class AnswerFile:
     def _is_former(self, name: str) -> bool:
         return bool(self.former_name and len(name) == _DIGITS and name == self.former_name())
 
-    def _refusal(self, content: str) -> UserError:
-        return UserError(f'{self.path} holds {content}; delete it, or name another file')
+    def _refusal(self, content: str, way_on: str = '') -> UserError:
+        return UserError(f'{self.path} holds {content}; {way_on}delete it, or name another file')
+
+
+def how_to_go_on(earlier: str | None, checkpoint: str) -> str:
+    """Names the checkpoint that began a file, as the first of a refusal's remedies.
+
+    A file that names none is from when a work folder meant its last checkpoint, and not its best.
+    """
+    last = Path(checkpoint).parent / LAST_CHECKPOINT
+    if earlier is None and Path(checkpoint).name == 'best' and last.exists():
+        return f'if the last checkpoint began it, go on with {last} in place of {last.parent}; or '
+    return f'go on with the checkpoint {earlier}; or ' if earlier and earlier != checkpoint else ''
 
 
 def fingerprint_of(model: nn.Module, settings: Any) -> str:
     """Hashes the settings and a strided sample of each tensor. A full 7B hash takes a minute."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    text = json.dumps(_without_list_choices(settings), sort_keys=True, default=str)
+    digest = hashlib.sha256(text.encode())
     for tensor in model.state_dict().values():
         values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
         digest.update(values.float().cpu().numpy().tobytes())
@@ -157,19 +195,13 @@ def has_bf16_weights(model: nn.Module) -> bool:
     return any(weight.dtype == torch.bfloat16 for weight in model.parameters())
 
 
-def input_of(record: Record, choices: Sequence[str] = ()) -> str:
-    """Hashes the model's inputs for one record. Frames count by their paths, not their pixels."""
-    footage = record.footage
-    files = list(map(os.path.realpath, footage.files))
-    history = record.follows or record.history
-    shown = [record.question, history, dict(record.fields), files, footage[2:]]
-    found = (
-        path for value in record.fields.values() for c in file_cells_in(value) for path in c.paths
-    )
-    # A file of findings changes when its detector is run again.
-    shown += [version_of(path)[1:] for path in found if os.path.exists(path)]
-    shown += [list(choices)] if choices else []
-    return hashlib.sha256(json.dumps(shown, sort_keys=True, default=str).encode()).hexdigest()[:12]
+def _without_list_choices(settings: Any) -> Any:
+    """That setting changes only the answers with choices, and each of them records it."""
+    if isinstance(settings, list | tuple):
+        return list(map(_without_list_choices, settings))
+    if isinstance(settings, dict):
+        return {key: value for key, value in settings.items() if key != 'list_choices'}
+    return settings
 
 
 def _decode(content: bytes) -> list[Any]:

@@ -45,6 +45,15 @@ class CocoIndex:
             raise UserError('two of the frames have one entry; put their folders in "file_name"')
         return list(map(self._findings_in, images, frames))
 
+    def entries_for(self, path: str) -> list:
+        """Returns what the file says about an image, without the ids, which exports renumber."""
+        image = self._image_at(path)
+        annotations = [
+            {**each, 'id': None, 'image_id': None, 'category_id': self.names[each['category_id']]}
+            for each in self.annotations[image['id']]
+        ]
+        return [image.get('width'), image.get('height'), annotations]
+
     def _findings_in(self, image: Mapping, frame: Frame) -> list[Finding]:
         height, width = frame.pixels.shape[:2]
         size = (

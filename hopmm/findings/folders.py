@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.findings.yolo import is_yolo
+from hopmm.media.archives import cache_key
 
 _SAMPLED = 50  # text files of a folder, to tell whether they are YOLO's
 
@@ -21,7 +22,7 @@ class Contents(NamedTuple):
 
 def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
     """Returns each image's file, or None if it has no YOLO file, which means no detections."""
-    stems = [os.path.join(_subfolder(folder, image), Path(image).stem) for image in images]
+    stems = [_stem_for(folder, image) for image in images]
     if len(set(stems)) < len(set(images)):
         raise UserError(
             f"two of the frames have one name; give {folder} subfolders named as the images' are"
@@ -29,21 +30,21 @@ def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
     return list(map(_file_at, stems))
 
 
+def place_for(folder: str, image: str) -> str:
+    """Returns the image's file, or where a YOLO file for it would be."""
+    stem = _stem_for(folder, image)
+    return _file_at(stem) or f'{stem}.txt'
+
+
 def contents_of(folder: str) -> Contents:
-    return _survey(folder, version_of(folder))
+    return _survey(folder, cache_key(folder))
 
 
-def version_of(path: str | Path) -> tuple:
-    """Returns a cache key that changes when the file does."""
-    status = os.stat(path)
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
-def _subfolder(folder: str, image: str) -> str:
-    """Finds the deepest subfolder that mirrors the image's, such as `labels/front`."""
+def _stem_for(folder: str, image: str) -> str:
+    """Looks in the deepest subfolder that mirrors the image's, such as `labels/front`."""
     parents = Path(os.path.abspath(image)).parent.parts[1:]
     nested = (os.path.join(folder, *parents[start:]) for start in range(len(parents)))
-    return next(filter(os.path.isdir, nested), folder)
+    return os.path.join(next(filter(os.path.isdir, nested), folder), Path(image).stem)
 
 
 def _file_at(stem: str) -> str | None:

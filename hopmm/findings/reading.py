@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,19 +12,21 @@ import numpy as np
 from PIL import Image
 
 from hopmm.errors import UserError, first_line
-from hopmm.findings.cells import SUFFIXES, file_cells_in
+from hopmm.findings.cells import SUFFIXES, FileCell, file_cells_in
 from hopmm.findings.coco import BESIDE_RESULTS, CocoIndex
 from hopmm.findings.finding import Finding
-from hopmm.findings.folders import contents_of, files_for, version_of
+from hopmm.findings.folders import contents_of, files_for, place_for
 from hopmm.findings.listed import as_entries, read_listed
 from hopmm.findings.masks import shrink_map, split_label_map
 from hopmm.findings.yolo import read_yolo
+from hopmm.media.archives import cache_key, file_version
 from hopmm.media.decoding import check_size, decoder_errors
 from hopmm.media.frame import Frame
 from hopmm.rows.text import read_text
 
 _CLASSES = 'classes.txt'
 _UNLABELLED = 255
+_WRONG_LAYOUT = KeyError, TypeError, AttributeError, IndexError
 
 
 class _Names(NamedTuple):
@@ -33,7 +36,7 @@ class _Names(NamedTuple):
     def for_file(self, path: str) -> Callable[[int], str]:
         beside, classes = Path(path).with_name(_CLASSES), self.classes or ()
         if not classes and beside.is_file():
-            classes = _read_classes(beside, version_of(beside))
+            classes = _read_classes(beside, cache_key(beside))
 
         def name_of(number: int) -> str:
             if 0 <= number < len(classes) and classes[number]:
@@ -77,6 +80,37 @@ def require_files(cell: Any) -> None:
             raise UserError(f"no {path}; relative paths start at media_root, or the table's folder")
 
 
+def files_read_for(cell: FileCell) -> Iterator[tuple[str, Sequence[str]]]:
+    """Yields each file that decides a cell's findings, with the images that it is searched for."""
+    is_one_each = len(cell.paths) == len(cell.images)
+    for number, named in enumerate(cell.paths):
+        images = cell.images[number : number + 1] if is_one_each else cell.images
+        files = [(named, images)]
+        if os.path.isdir(named):
+            with suppress(UserError, OSError):  # reading the findings reports it
+                files = [(place_for(named, image), (image,)) for image in images]
+        for path, own in files:
+            yield path, own
+            name = BESIDE_RESULTS if path.lower().endswith('.json') else _CLASSES
+            if os.path.isfile(path) and (beside := Path(path).with_name(name)).is_file():
+                yield str(beside), own
+
+
+def version_of_findings(cell: FileCell) -> list:
+    """Returns a key that changes with the cell's findings, and not with other rows' findings."""
+
+    def version(path: str, images: Sequence[str]) -> Any:
+        # Only a file that other images may share is opened.
+        is_shared = path.lower().endswith('.json') and images
+        if is_shared and Path(path).stem != Path(images[0]).stem:
+            with suppress(UserError, OSError):
+                if index := _coco_in(path, _json_key(path)):
+                    return list(map(index.entries_for, images))
+        return file_version(path)
+
+    return [version(*each) for each in files_read_for(cell)]
+
+
 def _read_files(
     paths: list[str], images: Sequence[str], frames: Sequence[Frame], names: _Names
 ) -> list[list[Finding]]:
@@ -105,15 +139,27 @@ def _read_file(
             return [read_yolo(read_text(Path(path)), names.for_file(path), neighbours)]
         if suffix == '.png':
             return [_read_label_map(path, names.for_file(path))]
-        document = _open_json(path, version_of(path))
+        document = _open_json(path, _json_key(path))
         if not isinstance(document, CocoIndex):
             return read_listed(document, frames, names.classes)
         return document.findings_of(_named(images, frames, 'it'), frames)
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except _WRONG_LAYOUT as error:
         cause = f'{error} is missing' if isinstance(error, KeyError) else first_line(error)
         raise UserError(f'{path}: neither COCO JSON nor a list of findings ({cause})') from error
     except (UserError, OSError, ValueError, RecursionError) as error:
         raise UserError(f'{path}: {first_line(error).removeprefix(f"{path}: ")}') from error
+
+
+def _json_key(path: str) -> tuple:
+    return cache_key(path), file_version(os.path.join(os.path.dirname(path), BESIDE_RESULTS))
+
+
+@lru_cache(maxsize=8)  # so that a broken file is not parsed again for every row
+def _coco_in(path: str, version: tuple) -> CocoIndex | None:
+    with suppress(UserError, ValueError, RecursionError, *_WRONG_LAYOUT):
+        if isinstance(document := _open_json(path, version), CocoIndex):
+            return document
+    return None
 
 
 @lru_cache(maxsize=8)  # one COCO file serves a whole table

@@ -24,6 +24,7 @@ from hopmm.labelling.table import as_table
 from hopmm.labelling.windows import Windows
 from hopmm.locks import locked_output
 from hopmm.readers import Problem
+from hopmm.readers.labels import MODEL_LABELLED
 from hopmm.rows.writing import check_row_count
 
 
@@ -67,10 +68,12 @@ class Job:
         self._problems: dict[str, Problem] = {}
         self._new_rows = 0
 
-    def run(self, model: Any, name: str, fingerprint: str, max_new_tokens: int) -> Summary:
+    def run(
+        self, model: Any, name: str, fingerprint: str, max_new_tokens: int, checkpoint: str = ''
+    ) -> Summary:
         """Answers the rest and writes the output. `name` and `fingerprint` identify the model."""
         settings, (rank, processes) = self.settings, get_dist_info()
-        tasks = on_main_process(self._plan, model, fingerprint, max_new_tokens)
+        tasks = on_main_process(self._plan, model, fingerprint, checkpoint, max_new_tokens)
         labeller = Labeller(model, settings.batch_size, max_new_tokens)
         own = divide(tasks, processes)[rank]
         batches = load_batches(own, settings.cutting, model, settings.batch_size, settings.workers)
@@ -81,7 +84,7 @@ class Job:
                     bar.update(sum(result.windows for result in results))
         except KeyboardInterrupt:
             raise Interrupted('stopped; the same command goes on where this was') from None
-        return on_main_process(self._write, f'model-labelled by {name} ({fingerprint})', model)
+        return on_main_process(self._write, f'{MODEL_LABELLED} by {name} ({fingerprint})', model)
 
     def _open(self, held: ExitStack) -> None:
         out = self.settings.out
@@ -89,10 +92,13 @@ class Job:
         self._journal = held.enter_context(open_journal(out))
         refuse_if_edited(out, self._journal)
 
-    def _plan(self, model: Any, fingerprint: str, max_new_tokens: int) -> list[Task]:
+    def _plan(
+        self, model: Any, fingerprint: str, checkpoint: str, max_new_tokens: int
+    ) -> list[Task]:
         inputs, journal, cutting = self.inputs, self._journal, self.settings.cutting
         fixed = {'model': fingerprint, 'window': cutting.length, 'stride': cutting.stride}
-        adopt_settings(self.settings.out, journal, {**fixed, 'input': inputs.table or 'files'})
+        fixed['input'] = inputs.table or 'files'
+        adopt_settings(self.settings.out, journal, fixed, checkpoint)
         if inputs.table:
             journal.list_only(recording.name for recording in inputs.recordings)
         tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens)

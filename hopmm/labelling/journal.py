@@ -12,11 +12,12 @@ from hopmm.labelling.questions import Question
 from hopmm.labelling.recordings import Recording
 from hopmm.structures import Prediction
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FIRST_VERSION_UNTIL = 'when version 1 was last written'
 
 # A query is one question about one recording. It is `written` if the last output had it, and
 # `listed` if the next output will. Other queries keep their answers in case they are asked again.
-_SCHEMA = f"""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE recordings (
@@ -28,8 +29,14 @@ CREATE TABLE queries (
 CREATE TABLE answers (
     query INTEGER, number INTEGER, start REAL, stop REAL,
     prediction TEXT, PRIMARY KEY (query, number));
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
+"""
+# Version 2 also has digests as `recordings.version`. `plan.py` replaces those of version 1.
+_TO_VERSION_2 = """
+BEGIN;
+ALTER TABLE recordings ADD COLUMN lists_choices INTEGER DEFAULT 0;
+PRAGMA user_version = 2;
 """
 
 
@@ -103,19 +110,28 @@ class Journal:
         others = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(names)
         self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(others))
 
-    def enter(self, recording: Recording, version: str, place: int) -> float | None:
+    def version_of(self, name: str) -> str | None:
+        found = self._run('SELECT version FROM recordings WHERE name = ?', [name]).fetchone()
+        return found and found[0]
+
+    def enter(
+        self, recording: Recording, version: str, is_same: bool, lists_choices: bool, place: int
+    ) -> float | None:
         """Registers a recording, and returns its video's length if that is known.
 
-        Answers about any other version of the recording are deleted.
+        Its answers are deleted unless it `is_same`, and so are those to another prompt for choices.
         """
         name, columns = recording.name, json.dumps(recording.columns, default=str)
-        known = self._run('SELECT version, seconds FROM recordings WHERE name = ?', [name])
-        earlier, seconds = known.fetchone() or (None, None)
-        if earlier != version:
-            seconds, own = None, 'SELECT id FROM queries WHERE recording = ?'
+        known = self._run('SELECT lists_choices, seconds FROM recordings WHERE name = ?', [name])
+        listed_choices, seconds = known.fetchone() or (None, None)
+        own = 'SELECT id FROM queries WHERE recording = ?'
+        if not is_same:
+            seconds = None
             self._run(f'DELETE FROM answers WHERE query IN ({own})', [name])
-        values = [name, version, seconds, place, recording.file, columns]
-        self._run('REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?)', values)
+        elif listed_choices != lists_choices:
+            self._run(f"DELETE FROM answers WHERE query IN ({own} AND choices != '[]')", [name])
+        values = [name, version, seconds, place, recording.file, columns, lists_choices]
+        self._run('REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?)', values)
         return seconds
 
     def set_length(self, name: str, seconds: float) -> None:
@@ -196,8 +212,14 @@ def open_journal(out: Path) -> Iterator[Journal]:
                 )
             if not version:
                 database.executescript(_SCHEMA)
+            journal = Journal(database)
+            if version < 2:
+                database.executescript(_TO_VERSION_2)
+                if not journal.is_unused:
+                    journal.set_note(FIRST_VERSION_UNTIL, path.stat().st_mtime_ns)
+                journal.commit()
             try:
-                yield (journal := Journal(database))
+                yield journal
             finally:
                 database.rollback()
                 if journal.is_unused:

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
 from hopmm.files import atomic_path
 from hopmm.labelling.journal import Journal, journal_path
 from hopmm.rows.writing import Table, writer_for
 
-_DIGESTS, _SETTINGS = 'digests of the output', 'settings'
+_DIGESTS, _SETTINGS, _CHECKPOINT = 'digests of the output', 'settings', 'checkpoint'
 
 
 def refuse_if_edited(out: Path, journal: Journal) -> None:
@@ -26,22 +27,26 @@ def refuse_if_edited(out: Path, journal: Journal) -> None:
     )
 
 
-def adopt_settings(out: Path, journal: Journal, settings: Mapping[str, Any]) -> None:
+def adopt_settings(
+    out: Path, journal: Journal, settings: Mapping[str, Any], checkpoint: str
+) -> None:
     """Records the settings. One output holds the answers of only one model, window and stride."""
     earlier = journal.note(_SETTINGS) or settings
     if changed := [name for name in settings if earlier[name] != settings[name]]:
         was_removed = journal.note(_DIGESTS) and not out.exists()
         if not journal.is_empty and not was_removed:
             name = changed[0]
+            way_on = how_to_go_on(journal.note(_CHECKPOINT), checkpoint) if name == 'model' else ''
             raise UserError(
                 f'{out} was begun with another {name} ({earlier[name]}, not {settings[name]}); '
-                f'name another file, or delete {out if out.exists() else journal_path(out)}'
+                f'{way_on}name another file, or delete {out if out.exists() else journal_path(out)}'
             )
         journal.clear()
     journal.list_as_written(out.exists())
     if not out.exists():
         journal.set_note(_DIGESTS, [])
     journal.set_note(_SETTINGS, settings)
+    journal.set_note(_CHECKPOINT, checkpoint)
 
 
 def write_output(out: Path, table: Table, journal: Journal) -> None:

@@ -1,24 +1,30 @@
 """What is left to answer, as tasks for the processes and their workers."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import cache
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from hopmm.engine.answer_file import input_of
 from hopmm.errors import UserError
-from hopmm.labelling.journal import Journal, Query
+from hopmm.labelling.journal import FIRST_VERSION_UNTIL, Journal, Query
 from hopmm.labelling.recordings import Inputs, Recording
 from hopmm.labelling.windows import Windows
 from hopmm.media import Footage
+from hopmm.media.archives import file_version
 from hopmm.media.video import video_length
 from hopmm.models.token_source import columns_read_by
-from hopmm.readers import Problem
+from hopmm.readers import Problem, Record
+from hopmm.readers.versions import (
+    changed_since,
+    digest_of,
+    files_digest,
+    first_row_digest,
+    stamp_of,
+)
 from hopmm.structures.context import select_columns
 
 _IMAGE_CLIPS_A_TASK = 32
@@ -52,12 +58,7 @@ def plan_tasks(
     inputs: Inputs, journal: Journal, cutting: Windows, model: Any, max_new_tokens: int
 ) -> tuple[list[Task], list[Problem]]:
     """Registers the recordings and plans the remaining work. Only new videos are opened."""
-    columns = columns_read_by([model.encoder, *model.hints.values()])
-    known = [
-        journal.enter(each, _version_of(each, columns), place if inputs.table else 0)
-        for place, each in enumerate(inputs.recordings)
-    ]
-    pairs = list(zip(inputs.recordings, known, strict=True))
+    pairs = list(zip(inputs.recordings, _enter(inputs, journal, model), strict=True))
     lengths = _measure([each.record.footage.video for each, seconds in pairs if seconds is None])
     pending, problems = [], []
     for recording, seconds in pairs:
@@ -135,13 +136,21 @@ def _measure(videos: Sequence[str | None]) -> dict[str | None, float | UserError
         return dict(zip(paths, shown, strict=True))
 
 
-def _version_of(recording: Recording, columns: set[str] | None) -> str:
-    """Returns a version that changes with the files' sizes and times, or the columns in use."""
-    record = recording.record
-    # A file inside a zip or parquet file takes that file's size and modification time.
-    places = ([Path(file), *Path(file).parents] for file in record.footage.files)
-    states = [os.stat(next(filter(os.path.exists, own))) for own in places]
-    stamps = [(state.st_size, state.st_mtime_ns) for state in states]
-    fields = select_columns(record.fields, columns)
-    read = input_of(record._replace(fields=fields)) if fields else None
-    return json.dumps([stamps, recording.is_cut, read])
+def _enter(inputs: Inputs, journal: Journal, model: Any) -> Iterator[float | None]:
+    """Enters each recording with a version of its files and of the columns that the model reads."""
+    columns = columns_read_by([model.encoder, *model.hints.values()])
+    version_of, written = cache(file_version), journal.note(FIRST_VERSION_UNTIL)
+    for place, each in enumerate(inputs.recordings):
+        record = each.record._replace(fields=select_columns(each.record.fields, columns))
+        version = digest_of([files_digest(record, version_of), each.is_cut, dict(record.fields)])
+        is_same = (earlier := journal.version_of(each.name)) == version
+        if written and not is_same and earlier == _first_version(record, each.is_cut):
+            # That version has the footage's times, but not those of the files in a folder.
+            is_same = not changed_since(record._replace(footage=Footage()), written)
+        yield journal.enter(each, version, is_same, model.list_choices, place * bool(inputs.table))
+
+
+def _first_version(record: Record, is_cut: bool) -> str:
+    """Returns a recording's version as version 1 of the journal stored it."""
+    read = first_row_digest(record) if record.fields else None
+    return json.dumps([list(map(stamp_of, record.footage.files)), is_cut, read])

@@ -6,6 +6,7 @@ import posixpath
 from functools import lru_cache
 from typing import IO
 from zipfile import BadZipFile, ZipFile
+from zlib import crc32
 from zlib import error as ZlibError
 
 from hopmm.errors import UserError, first_line
@@ -13,11 +14,33 @@ from hopmm.limits import MAX_MEMBER_BYTES
 from hopmm.media.embedded import is_embedded, read_embedded
 
 
+def cache_key(path: str | os.PathLike) -> tuple:
+    """Returns a key that changes when a file on disk does, for caches within one process."""
+    status = os.stat(path)
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 def file_exists(path: str) -> bool:
     if os.path.isfile(path) or is_embedded(path):
         return True
     archive, member = _split(path)
     return archive is not None and member in archive.NameToInfo
+
+
+def file_version(path: str) -> tuple[int, int] | None:
+    """Returns a key that changes when the file does, or None if the file cannot be found.
+
+    A member of a zip or parquet file counts by its checksum, so that it outlasts its neighbours.
+    """
+    try:
+        if is_embedded(path):
+            return len(content := read_embedded(path)), crc32(content)
+        archive, member = _split(path)
+        if archive is not None:
+            return (entry := archive.getinfo(member)).file_size, entry.CRC
+        return (status := os.stat(path)).st_size, status.st_mtime_ns
+    except (OSError, KeyError):
+        return None
 
 
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:
@@ -48,11 +71,12 @@ def _split(path: str) -> tuple[ZipFile | None, str]:
     stem, found, member = path.replace(os.sep, '/').partition('.zip/')
     if not found or not os.path.isfile(f'{stem}.zip'):
         return None, ''
-    return _open_archive(f'{stem}.zip', os.getpid()), posixpath.normpath(member)
+    file = f'{stem}.zip'
+    return _open_archive(file, cache_key(file), os.getpid()), posixpath.normpath(member)
 
 
 @lru_cache(maxsize=8)
-def _open_archive(path: str, process: int) -> ZipFile:
+def _open_archive(path: str, version: tuple, process: int) -> ZipFile:
     """Opens an archive once per process, as forked workers must not share a file position."""
     try:
         return ZipFile(path)

@@ -1,5 +1,7 @@
 """`hopmm label` on folders: its windows, its work, bad files, and going on."""
 
+import hashlib
+import json
 import os
 import shutil
 import sqlite3
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 from mmengine.config import Config
 
 from hopmm import HoPInferencer, UserError
+from hopmm.apis.inferencer import load_model
 from hopmm.apis.label import label
 from hopmm.labelling.answering import WindowCache
 from hopmm.labelling.windows import Windows
@@ -25,7 +28,7 @@ from hopmm.models import SigLIPEncoder
 from hopmm.models.tiny import shrink
 from tests.engine.launching import kill, running
 from tests.helpers import SMALL_PARTS, error_of, free_port, output_of, read_rows
-from tests.layouts import number_of, write_video
+from tests.layouts import number_of, write_picture, write_video
 
 YES_NO = ['Yes.', 'No.']
 
@@ -183,6 +186,89 @@ def test_a_rerun_does_only_what_is_new(model, fleet, asked, capsys):
     assert run(model, 'Go?')[1:3] == (4, 0)
 
 
+def variant(model, **settings):
+    cfg = Config.fromfile(str(model))
+    cfg.model.update(settings)
+    return cfg
+
+
+def as_first_version(path, versions=()):
+    with closing(sqlite3.connect(path)) as journal:
+        journal.execute('ALTER TABLE recordings DROP COLUMN lists_choices')
+        journal.execute("DELETE FROM notes WHERE key = 'checkpoint'")
+        journal.executemany('UPDATE recordings SET version = ? WHERE file = ?', versions)
+        journal.execute('PRAGMA user_version = 1')
+        journal.commit()
+
+
+def stamp(path):
+    return [os.stat(path).st_size, os.stat(path).st_mtime_ns]
+
+
+def test_a_first_version_journal_goes_on_and_listing_redoes_only_choices(model, fleet, asked):
+    unlisted, questions = variant(model, list_choices=False), [('Go?', YES_NO), 'Why?']
+    run(unlisted, questions, choices=None)
+    files = {file for file, *_ in places()}
+    versions = [(json.dumps([[stamp(f)], f != 'fleet/c.JPG', None]), f) for f in files]
+    as_first_version('l.jsonl.progress', versions)
+    assert run(unlisted, questions, choices=None, footage='fleet/a.mp4')[1:3] == (10, 0)
+    assert run(unlisted, questions, choices=None)[1:3] == (10, 0)
+    (fleet / 'c.JPG').unlink()
+    asked.clear()
+    assert run(model, questions, choices=None)[1:3] == (10, 4)
+    assert {sample.question for sample in asked} == {'Go?'}
+    assert run(model, questions, choices=None).new_rows == 0
+
+
+def test_rows_whose_findings_or_image_changed_are_answered_again(model, fleet, asked):
+    (labels := fleet / 'labels').mkdir()
+    (labels / 'classes.txt').write_text('car\nbus')
+    for name in 'xyz':
+        write_picture(fleet / f'{name}.png')
+        (labels / f'{name}.txt').write_text('0 .5 .5 .2 .2')
+    (fleet / 't.csv').write_text('file,findings\nx.png,labels\ny.png,labels\nz.png,labels')
+    words = dict(type='SceneWords', sources=dict(own=dict(type='ColumnFindings')))
+    cfg = variant(model, hints=dict(scene=words), list_choices=False)
+
+    def lines_answered():
+        asked.clear()
+        assert run(cfg, footage='fleet/t.csv').rows == 3
+        return [int(sample.origin[-1]) for sample in asked]
+
+    def first_version(file):
+        row = ['', [], {'findings': 'labels'}, [os.path.realpath(file)], [None, None, [], []]]
+        read = hashlib.sha256(json.dumps([*row, stamp(labels)[::-1]]).encode()).hexdigest()[:12]
+        return json.dumps([[stamp(file)], False, read]), file
+
+    assert lines_answered() == [2, 3, 4]
+    as_first_version('l.jsonl.progress', [first_version(file) for file, *_ in places()])
+    os.utime(labels / 'x.txt', (time.time() + 1,) * 2)
+    assert lines_answered() == [2]
+    (labels / 'y.txt').unlink()
+    write_picture(fleet / 'z.png', 77)
+    assert lines_answered() == [3, 4]
+
+
+def test_the_output_names_its_checkpoint_and_a_refusal_the_earlier_one(model, fleet):
+    Path('run').mkdir()
+    Path('run/last_checkpoint').write_text('run/iter_9')
+
+    def run_with(checkpoint, frames):
+        built, cfg = load_model(variant(model, video=dict(num_frames=frames)))
+        loaded = built, {**cfg, 'load_from': checkpoint}
+        with patch('hopmm.apis.label.load_model', return_value=loaded):
+            run('run', footage='fleet/c.JPG', report='l.html')
+
+    run_with('run/iter_9', frames=1)
+    assert read_rows('l.jsonl')[0]['labelled_by'].startswith('model-labelled by run/iter_9 (')
+    assert 'run/iter_9' in Path('l.html').read_text()
+    with pytest.raises(UserError, match='go on with the checkpoint run/iter_9; or name another'):
+        run_with('run/best', frames=2)
+    as_first_version('l.jsonl.progress')
+    with pytest.raises(UserError, match='go on with run/last_checkpoint in place of run;'):
+        run_with('run/best', frames=2)
+
+
 def test_nobodys_file_is_overwritten(model, fleet, capsys):
     Path('mine.jsonl').write_text('{}')
     assert 'has not written it' in error_of(capsys, *command(model, out='mine.jsonl'))
@@ -201,8 +287,8 @@ def test_nobodys_file_is_overwritten(model, fleet, capsys):
     assert run('other.py').new_rows == 5
 
     with closing(sqlite3.connect('l.jsonl.progress')) as journal:
-        journal.execute('PRAGMA user_version = 2')
-    assert 'format version 2' in error_of(capsys, *command(model))
+        journal.execute('PRAGMA user_version = 3')
+    assert 'format version 3' in error_of(capsys, *command(model))
     Path('l.jsonl.progress').write_text('not a database, but long enough to be taken for one')
     assert 'cannot use l.jsonl.progress' in error_of(capsys, *command(model))
 
