@@ -1,3 +1,4 @@
+import os
 from urllib.parse import urlsplit
 
 from hopmm.errors import UserError
@@ -16,3 +17,11 @@ def checked_url(url: str, owner: str, key_variable: str) -> str:
             f'no query; a key goes in {key_variable}'
         )
     return url.rstrip('/')
+
+
+def read_key(variable: str) -> str:
+    """Returns the API key in an environment variable, or an empty string."""
+    key = os.environ.get(variable, '').strip()
+    if not (key.isascii() and key.isprintable()):  # an HTTP library's own error might quote it
+        raise UserError(f'{variable} has a character that no key has; copy the key again')
+    return key

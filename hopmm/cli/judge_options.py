@@ -6,7 +6,9 @@ from typing import Any
 
 def add_judge_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(
-        'LLM judge', 'For llm_judge and drivelm. The key is $OPENAI_API_KEY, if one is needed.'
+        'LLM judge',
+        'For llm_judge and drivelm. The key is $OPENAI_API_KEY for https://api.openai.com, and '
+        '$HOPMM_JUDGE_API_KEY for any other address.',
     )
     group.add_argument(
         '--judge-url',

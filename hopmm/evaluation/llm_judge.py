@@ -10,19 +10,24 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from hopmm.errors import UserError, require_positive_int
-from hopmm.evaluation.judge_cache import Mark, MarkCache, open_marks
+from hopmm.evaluation.judge_cache import MarkCache, open_marks
 from hopmm.evaluation.judge_prompt import REMINDER, judge_prompt, parse_mark
 from hopmm.extras import import_extra
 from hopmm.readers import Record
-from hopmm.urls import checked_url
+from hopmm.urls import checked_url, read_key
 
-API_KEY = 'OPENAI_API_KEY'
+API_KEY = 'HOPMM_JUDGE_API_KEY'
 PASS_MARK = 50
 """The lowest mark that the report shows as correct. No score depends on it."""
 WORKERS = 8
 
 _ASKS = 3
 _CUT_SHORT = ('length', 'content_filter')
+_OPENAI = ('https://api.openai.com/', 'https://api.openai.com:443/')
+_PLAIN_HEADERS = (
+    *('host', 'accept', 'accept-encoding', 'content-type', 'content-length', 'user-agent'),
+    'x-stainless-raw-response',  # the openai client reads this one back
+)
 _RETRIES = 5
 _SHORTEST_KEY = 6
 _TIMEOUT_SECONDS = 120
@@ -32,26 +37,26 @@ class Marks(NamedTuple):
     values: list[float]
     """From 0 to 100, for each answer."""
     model: str
-    urls: list[str]
-    """The endpoints that gave the marks. A cached mark may come from an earlier one."""
+    url: str
 
     @property
     def note(self) -> str:
-        return f'the judge is {self.model} at {" and at ".join(self.urls)}'
+        return f'the judge is {self.model} at {self.url}'
 
     @property
     def details(self) -> dict[str, Any]:
-        return {'judge': {'model': self.model, 'urls': self.urls}}
+        return {'judge': {'model': self.model, 'urls': [self.url]}}
 
 
 class LLMJudge:
     """An LLM that marks answers from 0 to 100. Marks are cached, so none is requested twice.
 
-    If the endpoint needs an API key, set `$OPENAI_API_KEY`.
+    The key is `$OPENAI_API_KEY` for `https://api.openai.com`, and `$HOPMM_JUDGE_API_KEY` for any
+    other address.
 
     Args:
         url: The base URL of an OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
-        model: The name of the model at that API. Marks are cached under this name.
+        model: The name of the model at that API. Marks are cached by URL and name.
         workers: The number of concurrent requests.
         cache: The folder for the cached marks. By default it is the user's cache folder.
     """
@@ -68,14 +73,16 @@ class LLMJudge:
         self._openai = import_extra('openai', 'judge', 'an LLM judge')
         platformdirs = import_extra('platformdirs', 'judge', 'an LLM judge')
         self.cache = Path(cache or platformdirs.user_cache_path('hopmm')).expanduser()
-        self._key = os.environ.get(API_KEY, '').strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f'{API_KEY} has a character that no key has; copy the key again')
+        is_openai = f'{self.url.lower()}/'.startswith(_OPENAI)
+        self._key_variable = 'OPENAI_API_KEY' if is_openai else API_KEY
+        self._key = read_key(self._key_variable)
+        hooks = {'request': [] if is_openai else [self._keep_plain_headers]}
         self._client = self._openai.OpenAI(
             base_url=self.url,
             api_key=self._key or 'none',
             max_retries=_RETRIES,
             timeout=_TIMEOUT_SECONDS,
+            http_client=self._openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
         )
         self._sampling: dict[str, float] = {'temperature': 0}
 
@@ -90,10 +97,9 @@ class LLMJudge:
             raise UserError(self._describe(error)) from None
         except self._openai.APIStatusError:
             pass  # not every endpoint lists its models
-        with open_marks(self.cache, self.model) as cache:
+        with open_marks(self.cache, self.url, self.model) as cache:
             if cache.get(key := f'A trial at {self.url}') is None:
-                value = self._ask(judge_prompt('Is the light red?', ['Yes.'], 'It is red.'))
-                cache.put(key, Mark(value, self.url))
+                cache.put(key, self._ask(judge_prompt('Is the light red?', ['Yes.'], 'It is red.')))
 
     def mark(
         self, records: Sequence[Record], answers: Sequence[str | None], with_question: bool = True
@@ -104,16 +110,22 @@ class LLMJudge:
             for row, (record, answer) in enumerate(zip(records, answers, strict=True))
             if answer is not None
         }
-        with open_marks(self.cache, self.model) as cache:
+        with open_marks(self.cache, self.url, self.model) as cache:
             lacking: dict[str, Record] = {}
             for row, prompt in prompts.items():
                 if cache.get(prompt) is None:
                     lacking.setdefault(prompt, records[row])
             if lacking:
                 self._ask_all(lacking, cache)
-            marks = {row: mark for row, prompt in prompts.items() if (mark := cache.get(prompt))}
-        values = [marks[row].value if row in prompts else 0.0 for row in range(len(records))]
-        return Marks(values, self.model, sorted({m.url for m in marks.values()}) or [self.url])
+            marks = {row: cache.get(prompt) for row, prompt in prompts.items()}
+        return Marks([marks.get(row) or 0.0 for row in range(len(records))], self.model, self.url)
+
+    def _keep_plain_headers(self, request: Any) -> None:
+        """Drops what the client takes from `$OPENAI_*`: organisation, project, keys and headers."""
+        for name in set(request.headers).difference(_PLAIN_HEADERS):
+            del request.headers[name]
+        if self._key:
+            request.headers['Authorization'] = f'Bearer {self._key}'
 
     def _ask_all(self, prompts: Mapping[str, Record], cache: MarkCache) -> None:
         """Requests marks in parallel. A failure stops new requests; running ones are saved."""
@@ -135,7 +147,7 @@ class LLMJudge:
         ):
             for prompt, value in pool.imap_unordered(ask, prompts):
                 if value is not None:
-                    cache.put(prompt, Mark(value, self.url))
+                    cache.put(prompt, value)
                     progress.update()
         if failures:
             raise UserError(f'{failures[0]}; the marks so far are kept')
@@ -175,7 +187,10 @@ class LLMJudge:
         if isinstance(error, self._openai.APIConnectionError):
             return f'cannot reach the judge at {self.url} ({cause:.200})'
         remedy = {
-            401: f'; set {API_KEY}',
+            **dict.fromkeys(
+                range(300, 400), '; no redirect is followed, so give the final address'
+            ),
+            401: f'; set {self._key_variable}',
             404: "; check the model's name, and that the address ends as its API's does, as in /v1",
             429: '; try fewer --judge-workers',
         }.get(error.status_code, '')
@@ -184,7 +199,7 @@ class LLMJudge:
 
     def _without_key(self, text: str) -> str:
         is_secret = len(self._key) >= _SHORTEST_KEY  # and not a placeholder, such as 1 or none
-        return text.replace(self._key, f'${API_KEY}') if is_secret else text
+        return text.replace(self._key, f'${self._key_variable}') if is_secret else text
 
 
 def optional_judge(

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.headers.append(self.headers)
         self.send(self.server.listing_status, '{}')
 
     def do_POST(self):
@@ -16,15 +17,18 @@ class Handler(BaseHTTPRequestHandler):
         (line,) = (line for line in message['content'].split('\n') if line.startswith('{'))
         case = json.loads(line)
         self.server.cases.append(case)
+        self.server.headers.append(self.headers)
         self.server.requests.append({**request, 'key': self.headers['Authorization']})
         reply = self.server.reply(case)
         self.send(*(reply if isinstance(reply, tuple) else completion(reply)))
 
-    def send(self, status, body):
+    def send(self, status, body, location=None):
         with suppress(ConnectionError):  # the client may have timed out
             self.send_response(status)
             self.send_header('Content-Type', 'application/json')
             self.send_header('Retry-After-Ms', '1')
+            if location:
+                self.send_header('Location', location)
             self.end_headers()
             self.wfile.write(body.encode())
 
@@ -39,12 +43,12 @@ def completion(content, finish_reason='stop'):
 
 @contextmanager
 def judge_endpoint(cache):
-    """Its `reply` takes what is to be marked, and gives text or (status, body)."""
+    """Its `reply` takes what is to be marked, and gives text or (status, body[, location])."""
     with ThreadingHTTPServer(('127.0.0.1', 0), Handler, bind_and_activate=False) as server:
         server.request_queue_size = 64
         server.server_bind()
         server.server_activate()
-        server.cases, server.requests, server.listing_status = [], [], 404
+        server.cases, server.requests, server.headers, server.listing_status = [], [], [], 404
         server.reply = lambda case: '50'
         server.url = f'http://127.0.0.1:{server.server_port}/v1'
         server.flags = ['--judge-url', server.url, '--judge-model', 'stand-in']

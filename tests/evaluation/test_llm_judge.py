@@ -1,12 +1,16 @@
+import hashlib
 import json
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 
+import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,7 +45,7 @@ def judged(capsys, *command):
 
 
 def test_the_score_is_the_mean_mark_and_names_its_judge(score, endpoint, capsys, monkeypatch):
-    monkeypatch.setenv('OPENAI_API_KEY', 'secret\n')
+    monkeypatch.setenv('HOPMM_JUDGE_API_KEY', 'secret\n')
     report = score[1].with_name('r.html')
     result = json.loads(output_of(capsys, *score, *endpoint.flags, '--json', '--report', report))
     value, low, high = result['metrics']['llm_judge'].values()
@@ -95,13 +99,13 @@ def test_a_slow_busy_or_failing_endpoint_is_asked_again(score, endpoint, capsys,
         ((200, '<html>Sign in</html>'), 'Sign in'),
         ((200, '{"choices": []}'), 'no chat completion'),
         ((500, 'down'), 'answered 500 (down)'),
-        ((401, 'secret is wrong'), '($OPENAI_API_KEY is wrong); set OPENAI_API_KEY'),
+        ((401, 'secret is wrong'), '($HOPMM_JUDGE_API_KEY is wrong); set HOPMM_JUDGE_API_KEY'),
     ],
 )
 def test_a_failure_names_its_row_and_nothing_is_paid_twice(
     reply, message, score, endpoint, capsys, monkeypatch
 ):
-    monkeypatch.setenv('OPENAI_API_KEY', 'secret')
+    monkeypatch.setenv('HOPMM_JUDGE_API_KEY', 'secret')
     endpoint.reply = lambda case: reply if worth(case) == '35' else worth(case)
     error = error_of(capsys, *score, *endpoint.flags, '--judge-workers', 2)
     assert 'r.jsonl, line 4 (id q3): ' in error and message in error
@@ -112,20 +116,101 @@ def test_a_failure_names_its_row_and_nothing_is_paid_twice(
     assert asked.pop('35') > 1 and list(asked.values()) == [1] * 5
 
 
-def test_marks_are_kept_by_prompt_and_model(endpoint, tmp_path):
+@pytest.fixture
+def mark(tmp_path):
     def mark(url, model, *answers):
         judge = LLMJudge(url, model, cache=tmp_path)
-        return judge.mark([record(n, 'Yes.') for n in range(len(answers))], answers)
+        return judge.mark([record(n, 'Yes.') for n in range(len(answers))], answers).values
 
-    assert mark(endpoint.url, 'a', 'No.', 'No.', None, '').values == [50, 50, 0, 50]
-    assert len(endpoint.requests) == 2
+    return mark
+
+
+def test_marks_are_kept_by_prompt_model_and_address(mark, endpoint, tmp_path):
+    assert mark(endpoint.url, 'a', 'No.', 'No.', None, '') == [50, 50, 0, 50]
     with judge_endpoint(tmp_path) as other:
+        other.reply = lambda case: '0'
+        assert mark(other.url, 'a', 'No.') == mark(f'{other.url}/', 'a', 'No.') == [0]
+        assert mark(endpoint.url, 'a', 'No.') == [50]
+        assert (len(endpoint.requests), len(other.requests)) == (2, 1)
         other.reply = lambda case: '70'
-        assert mark(other.url, 'a', 'No.') == ([50], 'a', [endpoint.url])
-        assert mark(f'{other.url}/', 'b', 'No.') == ([70], 'b', [other.url])
-    (tmp_path / 'judge-marks-v1.sqlite').write_text('damaged' * 100)
-    with pytest.raises(UserError, match=r'judge-marks-v1\.sqlite: file is not a database'):
+        assert mark(other.url, 'b', 'No.') == [70]
+    for name in ('judge-marks-v1.sqlite', 'judge-marks-v2.sqlite'):
+        (tmp_path / name).write_text('damaged' * 100)
+        with pytest.raises(UserError, match=f'{name}: file is not a database'):
+            mark(endpoint.url, 'a', 'No.')
+
+
+def test_version_1_marks_serve_only_the_address_that_gave_them(mark, endpoint, tmp_path):
+    def digest(answer):
+        prompt = judge_prompt(record(0, 'Yes.').question, ['Yes.'], answer)
+        return hashlib.sha256(prompt.encode()).hexdigest()
+
+    path = tmp_path / 'judge-marks-v1.sqlite'
+    with judge_endpoint(tmp_path) as other:
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            columns = 'model TEXT, prompt_sha256 TEXT, mark REAL, url TEXT'
+            database.execute(f'CREATE TABLE marks ({columns}, PRIMARY KEY (model, prompt_sha256))')
+            rows = [('a', digest('No.'), 10, endpoint.url), ('a', digest('Go.'), 90, other.url)]
+            database.executemany('INSERT INTO marks VALUES (?, ?, ?, ?)', rows)
+        stored = path.read_bytes()
+        assert mark(other.url, 'a', 'No.', 'Go.') == [50, 90]
+        assert mark(endpoint.url, 'a', 'No.', 'Go.') == [10, 50]
+    assert [case['answer'] for case in other.cases + endpoint.cases] == ['No.', 'Go.']
+    assert path.read_bytes() == stored
+
+
+@pytest.fixture
+def openai_account(monkeypatch):
+    for name in ('API_KEY', 'ADMIN_KEY', 'ORG_ID', 'PROJECT_ID'):
+        monkeypatch.setenv(f'OPENAI_{name}', f'private-{name}')
+    monkeypatch.delenv('HOPMM_JUDGE_API_KEY', raising=False)
+
+
+@pytest.mark.parametrize('key', ['', 'own'])
+def test_another_address_gets_nothing_of_an_openai_account(
+    key, openai_account, endpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv('OPENAI_CUSTOM_HEADERS', 'Authorization: private\nX-Team: private')
+    monkeypatch.setenv('HOPMM_JUDGE_API_KEY', key)
+    LLMJudge(endpoint.url, 'a', cache=tmp_path).check_access()
+    expected = 'Bearer own' if key else None
+    assert [sent['Authorization'] for sent in endpoint.headers] == [expected] * 2
+    assert not any('private' in str(sent) for sent in endpoint.headers)
+
+
+@pytest.mark.parametrize(
+    ('url', 'key'),
+    [
+        ('https://api.openai.com/v1', 'private-API_KEY'),
+        ('https://API.openai.com:443/v1/', 'private-API_KEY'),
+        ('http://api.openai.com/v1', 'own'),
+        ('https://api.openai.com:8443/v1', 'own'),
+        ('https://api.openai.com.invalid/v1', 'own'),
+        ('https://judge.invalid/https://api.openai.com/v1', 'own'),
+    ],
+)
+def test_only_openai_gets_its_key(url, key, openai_account, mark, monkeypatch):
+    """The transport is a mock, so no connection is opened."""
+    client, sent = openai.DefaultHttpxClient, []
+    httpx = sys.modules[client.__base__.__module__.partition('.')[0]]  # it varies with openai
+    transport = httpx.MockTransport(
+        lambda request: sent.append(request) or httpx.Response(200, json=json.loads(reply))
+    )
+    _, reply = completion('50')
+    monkeypatch.setattr(
+        openai, 'DefaultHttpxClient', lambda **k: client(**k, transport=transport, trust_env=False)
+    )
+    monkeypatch.setenv('HOPMM_JUDGE_API_KEY', 'own')
+    assert mark(url, 'a', 'No.') == [50]
+    assert [request.headers['Authorization'] for request in sent] == [f'Bearer {key}']
+    assert ('OpenAI-Organization' in sent[0].headers) == (key != 'own')
+
+
+def test_a_redirect_takes_no_answer_elsewhere(mark, endpoint, tmp_path):
+    with judge_endpoint(tmp_path) as other, pytest.raises(UserError, match='the final address'):
+        endpoint.reply = lambda case: (307, '', f'{other.url}/chat/completions')
         mark(endpoint.url, 'a', 'No.')
+    assert not other.headers
 
 
 def test_ctrl_c_waits_for_no_request_and_keeps_the_marks(score, endpoint, capsys):
@@ -211,7 +296,7 @@ def test_hopmm_test_takes_the_judges_flags(endpoint, toy_table, tmp_path, capsys
 
 
 def test_hopmm_serve_is_an_endpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv('OPENAI_API_KEY', 'secret')
+    monkeypatch.setenv('HOPMM_JUDGE_API_KEY', 'secret')
     inferencer = tiny_inferencer()
     with serving(inferencer, api_key='secret') as address:
         judge = LLMJudge(f'{address}/v1', 'tiny', cache=tmp_path)

@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import math
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict
@@ -17,7 +16,7 @@ from hopmm.errors import EngineError, UserError, first_line
 from hopmm.extras import import_extra
 from hopmm.limits import ENGINE_TIMEOUT
 from hopmm.structures import Sampling
-from hopmm.urls import checked_url
+from hopmm.urls import checked_url, read_key
 
 API_KEY = 'HOPMM_ENGINE_API_KEY'
 # vLLM takes whatever a request leaves out from the model's generation_config.json.
@@ -52,7 +51,7 @@ class EngineClient:
             for name in ('aiohttp', 'anyio', 'pybase64')
         )
         self._headers = {'Content-Type': 'application/json'}
-        if key := os.environ.get(API_KEY, '').strip():
+        if key := read_key(API_KEY):
             self._headers['Authorization'] = f'Bearer {key}'
         self._model: str | None = None
 
