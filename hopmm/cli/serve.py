@@ -1,6 +1,5 @@
 """Serve a model through an OpenAI-compatible chat API. --ui adds a web page."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
@@ -22,7 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--host',
         default='127.0.0.1',
-        help='the address to listen on (default: 127.0.0.1, which only this machine can reach)',
+        help='the address to listen on (default: 127.0.0.1); one that other machines can reach '
+        'needs an API key',
     )
     parser.add_argument(
         '--port', type=int, default=8000, help='the port to listen on (default: 8000)'
@@ -32,6 +32,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         '--api-key',
         metavar='KEY',
         help='require this key from clients; set HOPMM_API_KEY instead to keep it out of `ps`',
+    )
+    parser.add_argument(
+        '--allow-no-key',
+        action='store_true',
+        help='listen on any --host without a key, so that anyone who reaches it can use the model',
     )
     parser.add_argument('--ui', action='store_true', help='add the web page')
     parser.add_argument(
@@ -62,13 +67,13 @@ def run(args: Namespace) -> str:
         import_extra(module, 'ui' if args.ui else 'serve', 'hopmm serve')
     from hopmm.serving.server import serve
 
-    key = os.environ.get('HOPMM_API_KEY') if args.api_key is None else args.api_key
     where = {'host': args.host, 'port': args.port, 'device': args.device, 'cache_gb': args.cache_gb}
     serve(
         args.model,
         args.weights,
         name=args.name,
-        api_key=key,
+        api_key=args.api_key,
+        allow_no_key=args.allow_no_key,
         ui=args.ui,
         limits=limits,
         compile=args.compile,

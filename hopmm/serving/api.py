@@ -118,6 +118,8 @@ async def _chunks(
     yield completion.chunk(None, job.take_log_probs(), role='assistant', content=first)
     async for piece in pieces:
         yield completion.chunk(None, job.take_log_probs(), content=piece)
+    if job.sent != job.text:
+        raise ApiError(500, 'the model has changed text that was already sent; ask without stream')
     yield completion.chunk(job.finish_reason, job.take_log_probs())
     if chat.stream_options and chat.stream_options.include_usage:
         yield completion.usage_chunk(job.usage)

@@ -12,6 +12,12 @@ from hopmm.structures import Progress, TokenLogProb
 
 _News = tuple[str, int] | ApiError | None
 """More text with the number of tokens so far, an error, or the end."""
+_TIDIED = (
+    " n't",
+    " 've",
+    " 're",
+    " ' ",
+)  # transformers may remove their spaces once they are whole
 _log = logging.getLogger('uvicorn.error')
 
 
@@ -21,8 +27,7 @@ class Job:
     def __init__(self, question: Question) -> None:
         self.question = question
         self.is_wanted = True
-        self.text = ''
-        self._sent = 0
+        self.text = self.sent = ''
         self.finish_reason: str | None = None
         self.usage: dict[str, int] = {}
         self.error: ApiError | None = None
@@ -58,17 +63,20 @@ class Job:
         text, stops = progress.text, () if self.question.sample.choices else self.question.stop
         used = progress.prompt_tokens, progress.answer_tokens
         self.usage = dict(prompt_tokens=used[0], completion_tokens=used[1], total_tokens=sum(used))
+        is_last = progress.has_ended or progress.answer_tokens >= self.question.max_tokens
+        if self.question.may_reason and not is_last:
+            return self.is_wanted
         ends = [text.index(stop) for stop in stops if stop in text]
-        if ends or progress.has_ended:
-            text, self.finish_reason = text[: min(ends, default=None)], 'stop'
-        elif progress.answer_tokens >= self.question.max_tokens:
-            self.finish_reason = 'length'
-        else:
-            text = _without_a_stops_start(text.rstrip('\ufffd').rstrip(), stops)  # half a character
-        if not progress.text:  # all so far has turned out to be reasoning
-            self._sent = 0
-        if piece := text[self._sent :]:
-            self._sent = len(text)
+        if ends or is_last:
+            text = text[: min(ends, default=None)]
+            self.finish_reason = 'stop' if ends or progress.has_ended else 'length'
+        else:  # U+FFFD stands for half a character
+            text = _without_a_start_of([*stops, *_TIDIED], text.rstrip('\ufffd').rstrip())
+        # SentencePiece garbles the whole run of bytes that ends in half a character.
+        if text.endswith('\ufffd') and self.sent.startswith(text.rstrip('\ufffd')):
+            text = self.sent + text[len(self.sent) :]
+        if text.startswith(self.sent) and (piece := text.removeprefix(self.sent)):
+            self.sent = text
             self._tell((piece, len(self._log_probs)))
         self.text = text
         if self.finish_reason:
@@ -117,6 +125,6 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the model failed on this request; see the server's log")
 
 
-def _without_a_stops_start(text: str, stops: Sequence[str]) -> str:
-    begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
+def _without_a_start_of(strings: Sequence[str], text: str) -> str:
+    begun = (n for each in strings for n in range(len(each)) if text.endswith(each[:n]))
     return text[: len(text) - max(begun, default=0)]

@@ -18,6 +18,7 @@ MAX_JSON_VALUES = 250_000
 _LogProbs = Sequence[TokenLogProb] | None
 _EMPTY: tuple[object, ...] = (None, '', [], {})
 _OFF = (*_EMPTY, False)
+_FULL_DETAIL = {'detail': (None, '', 'auto', 'high', 'original')}
 _CACHE_HINTS = ('cache_control', 'prompt_cache_breakpoint')
 _COLDEST = 1e-5  # below it a temperature counts as 0, as in vLLM
 _LEAST_LOG_PROB = -9999.0  # OpenAI's, since JSON has no infinity
@@ -72,7 +73,8 @@ class TextPart(_Form):
 
 
 class ImageUrl(_Form):
-    harmless = ('detail', 'format')
+    harmless = ('format',)
+    neutral = _FULL_DETAIL
 
     url: str
 
@@ -81,7 +83,8 @@ _Url = Annotated[ImageUrl, BeforeValidator(lambda v: {'url': v} if isinstance(v,
 
 
 class ImagePart(_Form):
-    harmless = (*_CACHE_HINTS, 'detail', 'uuid')
+    harmless = (*_CACHE_HINTS, 'uuid')
+    neutral = _FULL_DETAIL
 
     type: Literal['image_url']
     image_url: _Url
@@ -89,6 +92,7 @@ class ImagePart(_Form):
 
 class VideoPart(_Form):
     harmless = ImagePart.harmless
+    neutral = _FULL_DETAIL
 
     type: Literal['video_url']
     video_url: _Url
@@ -121,7 +125,6 @@ class StructuredOutputs(_Form):
 
 class ChatRequest(_Form):
     harmless = (
-        *('frequency_penalty', 'presence_penalty'),
         *('model', 'user', 'metadata', 'store', 'service_tier', 'safety_identifier', 'prediction'),
         *('prompt_cache_key', 'prompt_cache_options', 'prompt_cache_retention'),
         'parallel_tool_calls',
@@ -129,11 +132,11 @@ class ChatRequest(_Form):
     neutral: ClassVar[dict[str, tuple]] = {
         **dict.fromkeys(('tool_choice', 'function_call'), (None, 'none', 'auto')),
         'modalities': (None, ['text']),
-        'reasoning_effort': (None, 'none', 'minimal'),
+        **dict.fromkeys(('frequency_penalty', 'presence_penalty'), (None, 0)),
         'verbosity': (None, 'medium'),
         'web_search_options': (None,),
         # vLLM's and transformers' own, at their defaults
-        **dict.fromkeys(('echo', 'ignore_eos', 'min_tokens', 'use_beam_search', 'do_sample'), _OFF),
+        **dict.fromkeys(('echo', 'ignore_eos', 'min_tokens', 'use_beam_search'), _OFF),
         **dict.fromkeys(
             ('repetition_penalty', 'length_penalty', 'best_of', 'num_beams'), (None, 1)
         ),
@@ -154,6 +157,8 @@ class ChatRequest(_Form):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    do_sample: Literal[False] | None = None
+    reasoning_effort: Literal['none', 'minimal'] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     structured_outputs: StructuredOutputs | None = None
@@ -175,7 +180,7 @@ class ChatRequest(_Form):
         temperature = self.temperature
         if temperature is None:
             temperature = 0 if self.top_p is None else 1
-        if temperature < _COLDEST or self.top_p == 0:
+        if temperature < _COLDEST or self.top_p == 0 or self.do_sample is False:
             return None
         seed = secrets.randbits(63) if self.seed in (None, -1) else self.seed % 2**63
         top_k = max(self.top_k or 0, 0)

@@ -14,8 +14,7 @@ from hopmm.readers.choices import as_choices
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, Message
-from hopmm.serving.uploads import IMAGE_FORMATS as IMAGE_FORMATS
-from hopmm.serving.uploads import UploadedClip, check_count, read_image, reading_upload
+from hopmm.serving.uploads import UploadedClip, uploads_in
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.prompt import Prompt
 
@@ -29,6 +28,8 @@ class Question:
     stop: Sequence[str] = ()
     prepared: PreparedBatch | None = None
     """The sample as a batch of one."""
+    may_reason: bool = False
+    """Whether a later token may close a reasoning that all the text so far then belongs to."""
 
 
 class RequestReader:
@@ -38,6 +39,9 @@ class RequestReader:
         self.llm, self.video, self.limits = model.llm, model.video, limits
         self.prepare = model.preparer()
         self.default_tokens = min(model.max_new_tokens, limits.max_tokens)
+        prompts = getattr(self.llm, 'prompts', None)
+        self.may_reason = bool(getattr(prompts, 'reasoning', ()))
+        self.thinks = getattr(prompts, 'thinking', False)
         self.least_frame_tokens = 1
         with suppress(UserError):  # raised by a hint that needs its fields
             visual = model.embed_frames([Sample('?', [Frame.blank()], fields=model.example_fields)])
@@ -46,20 +50,24 @@ class RequestReader:
 
     def read(self, body: bytes) -> tuple[ChatRequest, Question]:
         request = ChatRequest.parse(body)
-        wanted = request.max_completion_tokens or request.max_tokens or self.default_tokens
+        lengths = filter(None, (request.max_completion_tokens, request.max_tokens))
+        wanted = min(lengths, default=self.default_tokens)
         if wanted > self.limits.max_tokens:
             message = f'max_tokens is {wanted}, and the limit is {self.limits.max_tokens}'
             raise ApiError(400, message, 'too_many_tokens', 'max_tokens')
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, 'top_logprobs needs logprobs=true', param='top_logprobs')
+        if request.reasoning_effort and self.thinks:
+            message = 'reasoning_effort: this model is set to reason in full; leave it out'
+            raise ApiError(400, message, param='reasoning_effort')
         try:
             question, history = _turns(request.messages)
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
-        _check_fields(request.fields)
+        check_fields(request.fields)
         try:
             labels = as_times(request.times), as_cameras(request.cameras)
-            clip = UploadedClip(request.messages, *labels, self.video, self.limits)
+            clip = UploadedClip(uploads_in(request.messages), *labels, self.video, self.limits)
             choices = request.structured_outputs and request.structured_outputs.choice
             outline = Sample(
                 question,
@@ -78,21 +86,10 @@ class RequestReader:
         sample = replace(outline, frames=clip.frames())
         request.messages.clear()  # they are megabytes, and the request may wait long
         try:
-            return request, Question(sample, wanted, request.stop, self.prepare([sample]))
+            prepared = self.prepare([sample])
         except UserError as error:  # a base's processor may refuse a frame's shape
             raise ApiError(400, str(error), 'invalid_image', 'messages') from error
-
-    def check_count(self, frames: int) -> None:
-        check_count(frames, self.limits)
-
-    def decode(self, files: Sequence[bytes], names: Sequence[str] = ()) -> list[Frame]:
-        """Decodes uploaded images. An error gives the image's name, or else its number."""
-        frames: list[Frame] = []
-        for index, content in enumerate(files):
-            with reading_upload('image', names[index] if names else index + 1):
-                pixels = sum(frame.pixels.size // 3 for frame in frames)
-                frames.append(read_image(content, pixels, self.limits))
-        return frames
+        return request, Question(sample, wanted, request.stop, prepared, self.may_reason)
 
     def _check_length(self, outline: Sample, prompt: Prompt, new_tokens: int) -> None:
         """Checks the context length with a lower bound on each frame's tokens.
@@ -106,7 +103,7 @@ class RequestReader:
             raise ApiError(400, str(error), 'context_length_exceeded', 'messages') from error
 
 
-def _check_fields(fields: dict | None) -> None:
+def check_fields(fields: dict | str | None) -> None:
     """Limits the size of `fields`, which a hint may put in the prompt. It stops at the limit."""
     pieces = json.JSONEncoder(ensure_ascii=False).iterencode(fields)
     if any(length > MAX_CHARACTERS for length in accumulate(map(len, pieces))):

@@ -1,6 +1,7 @@
 import os
 import socket
 import sys
+from ipaddress import ip_address
 from pathlib import Path
 
 import torch
@@ -48,6 +49,7 @@ def create_app(
         >>> reply['model'], reply['choices'][0]['message']['role']
         ('hop', 'assistant')
     """
+    _check_key(api_key)
     limits = limits or Limits()
     with torch.no_grad():
         reader = RequestReader(inferencer.model, limits)
@@ -76,6 +78,7 @@ def serve(
     processor: dict | None = None,
     engine_url: str | None = None,
     engine_timeout: float | None = None,
+    allow_no_key: bool = False,
 ) -> None:
     """Loads a model and serves it until the process is interrupted, as `hopmm serve` does.
 
@@ -84,11 +87,11 @@ def serve(
             `HoPInferencer`.
         weights: A checkpoint to load, if `model` is a config.
         device: The device to run on. By default it is a GPU, if there is one.
-        host: The address to listen on. The default accepts connections from this machine only.
+        host: The address to listen on. One that other machines can reach needs a key.
         port: The port to listen on. With 0, a free port is chosen.
         name: The model's name in the API. By default it is the last part of `model`.
-        api_key: The key that clients must send as a bearer token. By default none is needed.
-            Unlike the command, this function does not read `$HOPMM_API_KEY`.
+        api_key: The key that clients must send as a bearer token. By default it is
+            `$HOPMM_API_KEY`, if that is set.
         ui: Whether to add the web page at `/ui/`. It needs the extra `ui`.
         limits: The limits on requests, batches and the queue. By default they are `Limits()`.
         cache_gb: The size of the frames' feature cache, in GB. By default it is the config's, or 4.
@@ -96,6 +99,7 @@ def serve(
         processor: Options for a base model's image processor, which replace `model.processor`.
         engine_url: The URL of a vLLM server that runs this export's LLM, which is then not loaded.
         engine_timeout: How many seconds to wait for each token from that server. By default 60.
+        allow_no_key: Whether to listen on any `host` without a key, open to all who can reach it.
 
     Examples:
         ```python
@@ -105,11 +109,11 @@ def serve(
         serve('work_dirs/hop', port=8000, ui=True, limits=Limits(max_batch=16))
         ```
     """
-    if api_key == '':
-        raise UserError('the API key is empty, which would let anyone in; set one, or unset it')
+    api_key = os.environ.get('HOPMM_API_KEY') if api_key is None else api_key
+    _check_key(api_key)
     if ui:
         import hopmm.serving.page  # noqa: F401  (a missing extra shows before the model loads)
-    with _bind(host, port) as listener:
+    with _bind(host, port, may_be_public=bool(api_key) or allow_no_key) as listener:
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
         inferencer = HoPInferencer(
@@ -132,18 +136,28 @@ def serve(
         uvicorn.Server(settings).run([listener])
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Opens the socket. It is called before the model loads, so that a port in use fails early."""
-    listener = socket.socket(
-        socket.AF_INET6 if ':' in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+def _check_key(api_key: str | None) -> None:
+    if api_key is not None and not api_key.strip():
+        raise UserError('the API key is empty, which would let anyone in; set one, or unset it')
+
+
+def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
+    """Opens the socket. It is called before the model loads, so that a refusal comes early."""
+    family = socket.AF_INET6 if ':' in host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == 'posix')
     try:
-        listener.bind((host, port))
-        listener.listen()
-    except (OSError, OverflowError) as error:
-        listener.close()
-        raise UserError(
-            f'cannot listen on {host}:{port} ({error}); see --host and --port'
-        ) from error
-    return listener
+        # A name is resolved once, so the address that is checked is the one that is bound.
+        address, _, *scope = socket.getaddrinfo(host or '0.0.0.0', None, family)[0][4]
+        if may_be_public or ip_address(address).is_loopback:
+            listener.bind((address, port, *scope))
+            listener.listen()
+            return listener
+        fault = (
+            'other machines could reach it without a key; set HOPMM_API_KEY or --api-key, or let '
+            'anyone in with --allow-no-key (allow_no_key=True in Python)'
+        )
+    except (OSError, OverflowError, UnicodeError) as error:
+        fault = f'{error}; see --host and --port'
+    listener.close()
+    raise UserError(f'cannot listen on {host}:{port}: {fault}')

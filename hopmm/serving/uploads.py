@@ -1,12 +1,12 @@
-"""A request's images and videos, within the limits. No path or URL is ever opened."""
+"""The API's and the page's images and videos, within the limits. No path or URL is opened."""
 
 import base64
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -23,28 +23,16 @@ from hopmm.structures import Frame
 IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
 
 
-@dataclass(frozen=True)
-class _Upload:
+class UploadedFile(NamedTuple):
     kind: str
     """`image` or `video`."""
-    number: int
-    """The upload's position among those of its kind, from 1."""
-    url: str
-
-    @cached_property
-    def content(self) -> bytes:
-        head, _, content = self.url.partition(',')
-        if not (head.startswith('data:') and head.endswith(';base64')):
-            example = 'image/jpeg' if self.kind == 'image' else 'video/mp4'
-            raise UserError(f'send it as data:{example};base64,...; no URL or path is opened')
-        try:
-            return base64.b64decode(content)
-        except ValueError as error:
-            raise UserError('its base64 is damaged') from error
+    name: int | str
+    """The file's name, or its position among a request's uploads of its kind, from 1."""
+    content: bytes
 
 
 class UploadedClip:
-    """All the images and videos of a conversation, in order, as one clip.
+    """Uploaded images and videos, in order, as one clip.
 
     Videos are sampled with the model's own `sampling`. `times` and `cameras` are either empty or
     have one entry for each image or video.
@@ -52,14 +40,14 @@ class UploadedClip:
 
     def __init__(
         self,
-        messages: Sequence[Message],
+        uploads: Iterable[UploadedFile],
         times: Sequence[float],
         cameras: Sequence[str],
         sampling: VideoSampling,
         limits: Limits,
     ) -> None:
         self.sampling, self.limits = sampling, limits
-        self._uploads = list(_uploads_in(messages))
+        self._uploads = list(uploads)
         check_count(len(self._uploads), limits)
         has_video = any(upload.kind == 'video' for upload in self._uploads)
         if times and has_video:
@@ -81,19 +69,19 @@ class UploadedClip:
     def frames(self) -> list[Frame]:
         parts, pixels = [], 0
         for upload, count in zip(self._uploads, self._counts, strict=True):
-            with reading_upload(upload.kind, upload.number):
+            with _reading(upload.kind, upload.name):
                 if upload.kind == 'image':
-                    parts.append([read_image(upload.content, pixels, self.limits)])
+                    parts.append([_read_image(upload.content, pixels, self.limits)])
                 else:
                     room = (self.limits.max_megapixels * 10**6 - pixels) // count
                     parts.append(read_uploaded_video(upload.content, self.sampling, room))
             pixels += sum(frame.pixels.size // 3 for frame in parts[-1])
         return self._labelled(parts)
 
-    def _count_frames(self, upload: _Upload) -> int:
+    def _count_frames(self, upload: UploadedFile) -> int:
         if upload.kind == 'image':
             return 1
-        with reading_upload(upload.kind, upload.number):
+        with _reading(upload.kind, upload.name):
             return count_uploaded_frames(
                 upload.content, self.sampling, self.limits.max_video_frames
             )
@@ -112,7 +100,7 @@ def check_count(frames: int, limits: Limits) -> None:
         raise ApiError(400, message, 'too_many_images', 'messages')
 
 
-def read_image(content: bytes, earlier_pixels: int, limits: Limits) -> Frame:
+def _read_image(content: bytes, earlier_pixels: int, limits: Limits) -> Frame:
     try:
         image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
     except Image.UnidentifiedImageError:
@@ -123,12 +111,12 @@ def read_image(content: bytes, earlier_pixels: int, limits: Limits) -> Frame:
             f'the images come to over {limits.max_megapixels} megapixels; scale them down'
         )
     if getattr(image, 'is_animated', False) and image.format != 'MPO':
-        raise UserError('it is animated; send it as a video_url, or each frame as an image')
+        raise UserError('it is animated; send it as a video, or each frame as an image')
     return read_frame(image)
 
 
 @contextmanager
-def reading_upload(kind: str, name: int | str) -> Iterator[None]:
+def _reading(kind: str, name: int | str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # decoders raise whatever they meet
@@ -136,10 +124,22 @@ def reading_upload(kind: str, name: int | str) -> Iterator[None]:
         raise ApiError(400, message, f'invalid_{kind}', 'messages') from error
 
 
-def _uploads_in(messages: Sequence[Message]) -> Iterator[_Upload]:
+def uploads_in(messages: Sequence[Message]) -> Iterator[UploadedFile]:
     images, videos = itertools.count(1), itertools.count(1)
     for part in (part for message in messages for part in message.content):
         if isinstance(part, ImagePart):
-            yield _Upload('image', next(images), part.image_url.url)
+            yield _from_data_url('image', next(images), part.image_url.url)
         elif isinstance(part, VideoPart):
-            yield _Upload('video', next(videos), part.video_url.url)
+            yield _from_data_url('video', next(videos), part.video_url.url)
+
+
+def _from_data_url(kind: str, number: int, url: str) -> UploadedFile:
+    head, _, content = url.partition(',')
+    with _reading(kind, number):
+        if not (head.startswith('data:') and head.endswith(';base64')):
+            example = 'image/jpeg' if kind == 'image' else 'video/mp4'
+            raise UserError(f'send it as data:{example};base64,...; no URL or path is opened')
+        try:
+            return UploadedFile(kind, number, base64.b64decode(content))
+        except ValueError as error:
+            raise UserError('its base64 is damaged') from error

@@ -13,6 +13,7 @@ import pytest
 
 from hopmm import UserError
 from hopmm.models import SigLIPEncoder
+from hopmm.serving.server import create_app, serve
 from hopmm.structures import Progress
 from tests.helpers import error_of, frame
 from tests.serving.running import image_part, serving, tiny_inferencer, user, wait_until
@@ -102,6 +103,9 @@ def test_a_stop_is_never_streamed_even_in_part(ask, url, monkeypatch):
         ([user('Go?')], {'extra_body': {'images': ['a']}}, 'images: this server does not'),
         ([user('Go?')], {'extra_body': {'repetition_penalty': 1.2}}, 'repetition_penalty: this'),
         ([user('Go?')], {'extra_body': {'add_generation_prompt': False}}, 'add_generation_prompt'),
+        ([user('Go?')], dict(frequency_penalty=2), 'frequency_penalty: this'),
+        ([user('Go?')], dict(presence_penalty=-0.5), 'presence_penalty: this'),
+        ([user('Go?', {**image_part(A), 'detail': 'low'})], {}, 'detail: this'),
         ([user('Go?')], dict(tool_choice='required'), 'tool_choice: this'),
         ([{**user('Go?'), 'images': ['a']}], {}, 'messages.0.images: this'),
         ([user('Go?', {**image_part(A), 'max_pixels': 9})], {}, 'max_pixels: this'),
@@ -134,6 +138,7 @@ def test_harmless_fields_leave_the_answer_as_it_is(url):
     options = dict(seed=1, user='me', store=False, metadata={'a': 'b'}, n=1, tools=[])
     options |= dict(tool_choice='auto', logprobs=False, modalities=['text'], presence_penalty=0)
     extra = dict(top_k=5, repetition_penalty=1.0, images=[], unheard_of=None)
+    extra |= dict(frequency_penalty=0.0, reasoning_effort='none', max_completion_tokens=9)
     messages = [{**user('Go?', image), 'name': 'me'}, reply.model_dump(), user('Why?')]
     plain = [user('Go?', A), {'role': 'assistant', 'content': 'No.'}, user('Why?')]
     answer = chat(url, *messages, max_tokens=4, **options, extra_body=extra)
@@ -268,12 +273,65 @@ def test_one_requests_fault_is_not_its_batch_mates():
 
 
 def test_the_command_refuses_before_it_loads_a_model(capsys):
-    serve = ['serve', '--model', 'absent']
+    command = ['serve', '--model', 'absent']
     with socket.create_server(('127.0.0.1', 0)) as taken:
         port = taken.getsockname()[1]
-        assert f'cannot listen on 127.0.0.1:{port}' in error_of(capsys, *serve, '--port', port)
-    assert 'the API key is empty' in error_of(capsys, *serve, '--api-key', '')
-    assert '--max-queue must be' in error_of(capsys, *serve, '--max-queue', 0)
+        assert f'cannot listen on 127.0.0.1:{port}' in error_of(capsys, *command, '--port', port)
+    assert 'the API key is empty' in error_of(capsys, *command, '--api-key', '')
+    assert '--max-queue must be' in error_of(capsys, *command, '--max-queue', 0)
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """Lists the addresses that would be bound. None is, and no name is looked up."""
+    addresses, resolve = [], socket.getaddrinfo
+    names = {'localhost': '127.0.0.1', 'localhost.invalid': '192.0.2.1'}
+
+    class Unbound(socket.socket):
+        def __init__(self, *_, **__):
+            super().__init__()  # IPv4, since the machine may have no IPv6
+
+        def bind(self, address):
+            addresses.append(address[0])
+            raise OSError('a mock')
+
+    def numeric(host, port, family):
+        return resolve(names.get(host, host), port, family, flags=socket.AI_NUMERICHOST)
+
+    monkeypatch.setattr(socket, 'socket', Unbound)
+    monkeypatch.setattr(socket, 'getaddrinfo', numeric)
+    monkeypatch.delenv('HOPMM_API_KEY', raising=False)
+    return addresses
+
+
+@pytest.mark.parametrize('host', ['0.0.0.0', '0', '', '::', '192.0.2.1', 'localhost.invalid'])
+def test_a_host_off_loopback_needs_a_key_or_the_flag(host, bound, capsys, monkeypatch):
+    command = ['serve', '--model', 'absent', '--host', host]
+    assert 'reach it without a key' in error_of(capsys, *command)
+    with pytest.raises(UserError, match='reach it without a key'):
+        serve('absent', host=host)
+    for blank in ('', ' '):
+        monkeypatch.setenv('HOPMM_API_KEY', blank)
+        assert 'the API key is empty' in error_of(capsys, *command)
+    assert not bound
+    monkeypatch.setenv('HOPMM_API_KEY', 'secret')
+    with pytest.raises(UserError, match='a mock'):
+        serve('absent', host=host)
+    monkeypatch.delenv('HOPMM_API_KEY')
+    for flags in (['--api-key', 'secret'], ['--allow-no-key']):
+        assert 'a mock' in error_of(capsys, *command, *flags)
+    assert len(bound) == 3
+
+
+def test_loopback_needs_no_key(bound, capsys):
+    for host in ('localhost', '127.0.0.2', '::1'):
+        error_of(capsys, 'serve', '--model', 'absent', '--host', host)
+    assert bound == ['127.0.0.1', '127.0.0.2', '::1']
+
+
+def test_an_app_takes_no_empty_key(ask):
+    with pytest.raises(UserError, match='the API key is empty'):
+        create_app(ask, api_key='')
 
 
 def test_a_request_gives_findings_as_a_list_and_never_as_a_path(tmp_path):

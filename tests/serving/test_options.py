@@ -11,6 +11,10 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from hopmm.serving.batching import Batcher
+from hopmm.serving.limits import Limits
+from hopmm.serving.protocol import ApiError
+from hopmm.serving.reading import RequestReader
 from hopmm.structures import Frame, Progress, Sample, Sampling
 from tests.layouts import write_video
 from tests.serving.running import serving, tiny_inferencer, user, wait_until
@@ -67,6 +71,7 @@ def test_without_a_seed_answers_differ_and_without_sampling_they_are_greedy(ask,
         dict(temperature=0, top_p=0.9),
         dict(temperature=1e-30),
         dict(top_p=0),
+        dict(temperature=2, extra_body={'do_sample': False}),
     ):
         assert text_of(chat(url, user('Why?', A), **options)) == ask(A, 'Why?')[0]['answer']
 
@@ -163,6 +168,25 @@ def test_a_video_past_a_limit_or_that_names_a_file_is_refused(url, tmp_path, mon
     ]:
         with pytest.raises(openai.BadRequestError, match=message):
             chat(url, user('Why?', *parts), extra_body=options)
+
+
+def test_the_page_has_the_apis_formats_and_limits(ask, tmp_path):
+    pytest.importorskip('gradio')
+    from hopmm.serving.page.explainer import Explainer
+
+    limits = Limits(max_video_frames=50)
+    page = Explainer(ask, Batcher(ask.model, limits), RequestReader(ask.model, limits))
+    good = write_video(tmp_path / 'good.mp4', 50)
+    assert page.explain([good], 'Why?').answer == ask(good, 'Why?')[0]['answer']
+    (tmp_path / 'list.mp4').write_text("ffconcat version 1.0\nfile 'good.mp4'\n")
+    for path, fields, message in [
+        (write_video(tmp_path / 'long.mp4', 51), '', 'video long.mp4: it holds over 50 frames'),
+        (write_video(tmp_path / 'a.flv', 5, 'flv'), '', 'video a.flv: it is none of mp4'),
+        (tmp_path / 'list.mp4', '', 'video list.mp4: it is none of mp4'),
+        (good, 'a=' + 'b' * 100_000, '"fields" is too long'),
+    ]:
+        with pytest.raises(ApiError, match=message):
+            page.explain([path], 'Why?', fields)
 
 
 @pytest.mark.parametrize(

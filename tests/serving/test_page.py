@@ -218,7 +218,7 @@ def test_an_error_is_in_sight_and_names_its_file(browser, ask, files, tmp_path):
             (tmp_path / name).write_text('no picture')
         upload(page, [tmp_path / 'notes.png', files[0], tmp_path / 'notes.mp4'])
         lines = page.get_by_role('alert').locator('p')
-        expect(lines).to_contain_text(['read image notes.png: it', 'read the video notes.mp4: it'])
+        expect(lines).to_contain_text(['read image notes.png: it', 'read video notes.mp4: it'])
         expect_uploads(page, files[:1])
         upload(page, files[:1] * 19)
         expect(page.locator('.uploads li')).to_have_count(20)

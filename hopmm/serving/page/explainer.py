@@ -1,8 +1,7 @@
 """Runs the model for the page, within the server's limits."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,11 @@ from hopmm.analysis.explanation import Explanation
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
 from hopmm.findings.cells import PlainText
-from hopmm.media import Footage
-from hopmm.media.loading import with_labels
-from hopmm.media.video import count_frames, read_video
+from hopmm.media.footage import is_video
 from hopmm.readers.values import as_cameras, as_fields, as_times
 from hopmm.serving.batching import Batcher
-from hopmm.serving.reading import RequestReader, read_choices
+from hopmm.serving.reading import RequestReader, check_fields, read_choices
+from hopmm.serving.uploads import UploadedClip, UploadedFile, check_count
 from hopmm.structures import Frame
 
 _FIELD = re.compile(r'\S.*?(?=\s+[^\s=]+=|\s*$)')  # a value may hold spaces
@@ -48,28 +46,13 @@ class Explainer:
     def read_frames(self, files: Sequence[Path], cameras: str = '', times: str = '') -> list[Frame]:
         if not files:
             raise UserError('drop in frames or a video first')
-        footage = Footage.of(
-            list(map(str, files)),
-            times=as_times(_split(times)),
-            cameras=as_cameras(_split(cameras.replace(',', ';'))),
+        check_count(len(files), self.limits)  # before any is read into memory
+        uploads = (
+            UploadedFile('video' if is_video(file.name) else 'image', file.name, file.read_bytes())
+            for file in files
         )
-        if footage.video is None:
-            self.reader.check_count(len(files))
-            frames = self.reader.decode([f.read_bytes() for f in files], [f.name for f in files])
-            return with_labels(frames, footage.times, footage.cameras)
-        with _hiding(files[0].parent):
-            self.reader.check_count(count := count_frames(footage, self.model.video))
-            max_pixels = self.limits.max_megapixels * 10**6 // count
-            return read_video(footage, self.model.video, max_pixels)
-
-
-@contextmanager
-def _hiding(folder: Path) -> Iterator[None]:
-    """A visitor knows the file by its name, and not by its place on the server."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(str(error).replace(f'{folder}/', '')) from error
+        labels = as_times(_split(times)), as_cameras(_split(cameras.replace(',', ';')))
+        return UploadedClip(uploads, *labels, self.model.video, self.limits).frames()
 
 
 def _split(text: str) -> list[str]:
@@ -78,5 +61,6 @@ def _split(text: str) -> list[str]:
 
 def _read_fields(text: str) -> dict[str, Any]:
     """A visitor's text names no file of the server's."""
+    check_fields(text)
     fields = as_fields(_FIELD.findall(text))
     return {key: PlainText(v) if isinstance(v, str) else v for key, v in fields.items()}
