@@ -13,6 +13,7 @@ from torch import nn
 
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
+from hopmm.evaluation.row_identity import place_of
 from hopmm.files import write_text
 from hopmm.media.archives import file_version
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
@@ -136,6 +137,7 @@ class AnswerFile:
             row: dict[str, Any] = dict(
                 id=record.id, question=record.question, answer=prediction.answer
             )
+            row.update(place_of(record))
             if prediction.finish_reason is not None:
                 row['finish_reason'] = prediction.finish_reason
             if self.log_prob and prediction.log_prob is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
+from platformdirs import user_cache_path
 from tqdm import tqdm
 
 from hopmm.errors import UserError, require_positive_int
@@ -71,8 +72,7 @@ class LLMJudge:
         require_positive_int('judge_workers', workers)
         self.url, self.model, self.workers = checked_url(url, 'judge', API_KEY), str(model), workers
         self._openai = import_extra('openai', 'judge', 'an LLM judge')
-        platformdirs = import_extra('platformdirs', 'judge', 'an LLM judge')
-        self.cache = Path(cache or platformdirs.user_cache_path('hopmm')).expanduser()
+        self.cache = Path(cache or user_cache_path('hopmm')).expanduser()
         is_openai = f'{self.url.lower()}/'.startswith(_OPENAI)
         self._key_variable = 'OPENAI_API_KEY' if is_openai else API_KEY
         self._key = read_key(self._key_variable)

@@ -106,6 +106,9 @@ class RecordFile:
         root = os.fspath(self.path.parent if media_root is None else media_root)
         self.source = Source(self.path, chain(head, rows), root, split, notes)
         self.source.needs_questions = needs_questions
+        is_numbered = self.format in ('table', 'llava', 'messages')
+        self.has_ids = not is_numbered or 'id' in map(column_name, first)
+        """False if the records' ids are only the rows' positions."""
 
     def entries(self, needs_files: bool = True, needs_answers: bool = True) -> Entries:
         """Reads the file, and reports bad rows instead of raising an error for them.
