@@ -109,7 +109,10 @@ def test_configs_work_by_name_outside_the_checkout(sources, kind, toy_table, tmp
     if kind == 'wheel':  # which also imports the toolboxes, the noisiest of the packages
         name = f'efficient-{HOP}'
     checkpoint = installed.hopmm('train', name, *on_table(toy_table)).stdout.strip()
-    assert 'accuracy' in installed.hopmm('test', name, checkpoint, *on_table(toy_table)).stdout
+    assert (
+        'accuracy'
+        in installed.hopmm('test', name, checkpoint, '--allow-leakage', *on_table(toy_table)).stdout
+    )
     frame = next(toy_table.parent.glob('images/*/*.png'))
     asked = installed.hopmm('ask', frame, '-q', 'Go?', '--model', checkpoint, '--json')
     assert json.loads(asked.stdout)[0]['question'] == 'Go?'

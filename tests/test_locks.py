@@ -71,8 +71,8 @@ def test_a_second_run_is_refused_before_it_writes(case, toy_table, tmp_path, cap
     lock, *command = {
         'train': [locked_folder, 'train', HOP, *arguments(toy_table, place)],
         'resume': [locked_folder, 'train', HOP, '--resume', *arguments(toy_table, place)],
-        'out': [locked_output, 'test', HOP, '--out', place, *testing],
-        'report': [locked_output, 'test', HOP, '--report', place, *testing],
+        'out': [locked_output, 'test', HOP, '--pretrained', '--out', place, *testing],
+        'report': [locked_output, 'test', HOP, '--pretrained', '--report', place, *testing],
         'export': [locked_output, 'export', '--model', HOP, '--out', place],
         'quantize': [
             locked_output,

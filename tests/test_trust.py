@@ -21,14 +21,14 @@ Path('ran').touch()
 
 @HINTS.register_module(force=True)
 class Greeting(WordHint):
-    reads = ()
+    reads = ('frames',)
 
     def __init__(self, text_width):
         super().__init__()
         self.out_width = text_width
 
     def describe(self, features, context):
-        return [' Hello.'] * len(context)
+        return [' Hello.'] * len(context.frames)
 """
 
 

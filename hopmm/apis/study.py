@@ -10,6 +10,9 @@ from mmengine.config import Config
 
 from hopmm.apis.stages import earlier_stages, has_finished
 from hopmm.config.loading import load_config
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import records_of
+from hopmm.engine.leakage import find_leak, hash_data
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer
 from hopmm.files import write_text
@@ -17,7 +20,7 @@ from hopmm.locks import locked_folder
 from hopmm.study import tables
 from hopmm.study.plan import Plan, read_plan
 from hopmm.study.plots import draw_results
-from hopmm.study.results import check_no_leak, collect, prepare_scorer
+from hopmm.study.results import collect, prepare_scorer
 from hopmm.study.runs import Run, plan_runs, with_inputs
 from hopmm.study.workers import Job, is_in_use, share_out, visible_gpus, work_through
 from hopmm.visualization.figures import save_figure
@@ -79,13 +82,25 @@ def run_study(
     left = [run for run in wanted if not run.has_finished]
     left.sort(key=lambda run: run.variant.seeds.index(run.seed))
     if left:
-        check_no_leak(left)
+        _check_no_leak(left)
         if scorer.llm_judge:
             scorer.llm_judge.check_access()
         with _exclusive_use_of(folder):
             _run_all(plan, left, folder, jobs, processes or plan.processes)
     failed = [str(run) for run in left if not run.has_finished]
     return StudyReport(_report(plan, runs, scorer, folder), failed)
+
+
+def _check_no_leak(runs: Sequence[Run]) -> None:
+    """Refuses before training what `hopmm test` would refuse after it."""
+    for run in {repr(run.cfg.train_dataloader.dataset): run for run in runs}.values():
+        if (allowed := run.cfg.test_cfg.get('allow_leakage')) is not True:
+            training, test = (build_dataset(run.cfg, stage) for stage in ('train', 'test'))
+            if leak := find_leak(records_of(test), hash_data(training), allowed or ()):
+                raise UserError(
+                    f'{run.variant.name}: {leak}; test on other drives, or set '
+                    'test_cfg=dict(allow_leakage=True)'
+                )
 
 
 def _run_all(

@@ -8,7 +8,6 @@ from typing import Any
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import records_of
-from hopmm.engine.leakage import find_leak, hash_data
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
 from hopmm.evaluation.choices import needs_choices
@@ -57,18 +56,6 @@ def prepare_scorer(plan: Plan, runs: Sequence[Run]) -> Scorer:
         if not rows:
             raise UserError(f'{plan.file}: `apart` names {name}, which no test row has')
     return build(METRICS, first.test_evaluator, 'test_evaluator').scorer_for(records)
-
-
-def check_no_leak(runs: Sequence[Run]) -> None:
-    """Refuses before training what `hopmm test` would refuse after it."""
-    for run in {repr(run.cfg.train_dataloader.dataset): run for run in runs}.values():
-        if (allowed := run.cfg.test_cfg.get('allow_leakage')) is not True:
-            training, test = (build_dataset(run.cfg, stage) for stage in ('train', 'test'))
-            if leak := find_leak(records_of(test), hash_data(training), allowed or ()):
-                raise UserError(
-                    f'{run.variant.name}: {leak}; test on other drives, or set '
-                    'test_cfg=dict(allow_leakage=True)'
-                )
 
 
 def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Result], list[str]]:

@@ -96,7 +96,7 @@ def test_it_trains_tests_and_exports(base_folder, kind, name, table, tmp_path):
     base = shutil.copytree(base_folder(kind), tmp_path / 'base')
     cfg = configure(name, str(base), table, tmp_path / 'run', options)
     checkpoint = runs.train(cfg)
-    assert 0 <= runs.test(cfg, checkpoint)['accuracy'] <= 100
+    assert 0 <= runs.test(cfg, checkpoint, allow_leakage=True)['accuracy'] <= 100
     stored = load_file(checkpoint / 'model.safetensors')
     assert any(key.startswith('encoder.') for key in stored) == bool(options)
     assert all('.lora_' in key for key in stored if key.startswith('llm.')) == (options != WHOLE)

@@ -27,7 +27,7 @@ def test_train_test_and_ask_agree(config, toy_table, tmp_path, capsys):
     assert 'eta: ' in err and 'Iter(val)' in err
 
     predictions = tmp_path / 'new' / 'out.jsonl'
-    test = ['test', str(config), out.strip(), '--out', str(predictions)]
+    test = ['test', str(config), out.strip(), '--allow-leakage', '--out', str(predictions)]
     assert main([*test, *arguments(toy_table, tmp_path)]) == 0
     assert 'accuracy/light' in json.loads(capsys.readouterr().out)
 
@@ -94,7 +94,7 @@ def test_a_corrupt_image_in_a_loaders_worker(toy_table, tmp_path, capsys):
     data = shutil.copytree(toy_table.parent, tmp_path / 'data')
     (data / 'images' / 'toy' / 'toy-0000.png').write_text('not a picture')
     options = arguments(data / 'toy.jsonl', tmp_path, 'test_dataloader.num_workers=1')
-    message = error_of(capsys, 'test', HOP, *options)
+    message = error_of(capsys, 'test', HOP, '--pretrained', *options)
     assert 'toy.jsonl, line 1: cannot read the image' in message and 'toy-0000.png' in message
 
 
@@ -109,7 +109,9 @@ def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
     options = arguments(toy_table, tmp_path)
     assert main(['train', 'smolvlm-256m_camvid', '--no-validate', *options]) == 0
     assert 'iter_2 does not fit' in error_of(capsys, 'test', HOP, tmp_path, *options)
-    assert 'one of the inputs' in error_of(capsys, 'test', HOP, '--out', toy_table, *options)
+    assert 'one of the inputs' in error_of(
+        capsys, 'test', HOP, '--pretrained', '--out', toy_table, *options
+    )
 
 
 @pytest.mark.slow

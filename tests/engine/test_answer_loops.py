@@ -43,38 +43,38 @@ def cfg(toy_table, tmp_path):
 
 def test_a_rerun_goes_on_from_the_saved_answers(cfg, tmp_path, asked):
     out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
-    scores = runs.test(cfg, out=tmp_path / 'whole.jsonl')
+    scores = runs.test(cfg, pretrained=True, out=tmp_path / 'whole.jsonl')
     asked.limit = 12 + 6  # two clips
     with pytest.raises(Killed):
-        runs.test(cfg, out=out)
+        runs.test(cfg, pretrained=True, out=out)
     assert len(read_rows(out)) == 6
     out.write_bytes(out.read_bytes()[:-20])  # as a kill in mid-write leaves it
     asked.clear()
-    assert runs.test(cfg, out=out) == scores
+    assert runs.test(cfg, pretrained=True, out=out) == scores
     assert len(asked) == 7 and read_rows(out) == read_rows(tmp_path / 'whole.jsonl')
-    assert runs.test(cfg, out=out) == scores and len(asked) == 7
+    assert runs.test(cfg, pretrained=True, out=out) == scores and len(asked) == 7
 
     rows = read_rows(table)
     rows[3]['question'] = 'Reworded?'
     write_rows(table, rows)
     asked.clear()
-    runs.test(cfg, out=out)
+    runs.test(cfg, pretrained=True, out=out)
     assert [sample.question for sample in asked] == ['Reworded?']
     assert read_rows(tmp_path / 'out.jsonl.old') == read_rows(tmp_path / 'whole.jsonl')
 
 
 def test_another_models_answers_and_other_files_are_not_overwritten(cfg, tmp_path):
     out = tmp_path / 'out.jsonl'
-    runs.test(cfg, out=out)
+    runs.test(cfg, pretrained=True, out=out)
     saved = out.read_text()
     cfg.randomness.seed = 1
     with pytest.raises(UserError, match="holds another model's answers"):
-        runs.test(cfg, out=out)
+        runs.test(cfg, pretrained=True, out=out)
     assert out.read_text() == saved
     for text in ('my notes', '{"id": "1", "answer": "No."}'):
         out.write_text(text)
         with pytest.raises(UserError, match='holds something other'):
-            runs.test(cfg, out=out)
+            runs.test(cfg, pretrained=True, out=out)
         assert out.read_text() == text
 
 
@@ -82,8 +82,8 @@ def test_a_table_without_answers_is_labelled_with_log_probabilities(cfg, tmp_pat
     table, out = tmp_path / 'data' / 'toy.jsonl', tmp_path / 'out.jsonl'
     write_rows(table, [{k: v for k, v in row.items() if k != 'answer'} for row in read_rows(table)])
     with pytest.raises(UserError, match=r'line 1: "answer" is missing.*--out'):
-        runs.test(cfg)
-    assert runs.test(cfg, out=out, log_prob=True) == {}
+        runs.test(cfg, pretrained=True)
+    assert runs.test(cfg, pretrained=True, out=out, log_prob=True) == {}
     assert [row['log_prob'] < 0 for row in read_rows(out)] == [True] * 12
 
 
@@ -91,14 +91,14 @@ def test_a_metric_that_cannot_run_stops_the_run_before_any_answer(cfg, asked):
     cfg.test_evaluator.metrics = ['accuracy', 'lingo_judge']
     cfg.test_evaluator.judge = 'nobody/nothing'
     with pytest.raises(UserError, match='lingo_judge cannot load nobody/nothing'):
-        runs.test(cfg)
+        runs.test(cfg, pretrained=True)
     assert not asked
 
 
 def test_a_justification_follows_the_models_own_action(tmp_path, asked):
     options = {'test_dataloader.batch_size': 4, 'test_evaluator.metrics': ['accuracy']}
     cfg = tiny_config(write_drivegpt4(tmp_path), tmp_path, options)
-    scores = runs.test(cfg, out=tmp_path / 'out.jsonl')
+    scores = runs.test(cfg, pretrained=True, out=tmp_path / 'out.jsonl')
     answers = {row['id']: row['answer'] for row in read_rows(tmp_path / 'out.jsonl')}
     histories = {sample.id: list(sample.history) for sample in asked}
     assert list(answers) == [f'c{clip}:{turn}' for clip in range(6) for turn in (1, 2, 3)]
@@ -147,34 +147,36 @@ def test_a_clip_is_answered_by_one_process(toy_table, tmp_path):
 
 def test_answers_from_bf16_over_fp32_weights_are_taken_up(cfg, tmp_path, asked):
     """Such files carry the fingerprint that an fp32 run still writes."""
-    scores = runs.test(cfg, out=tmp_path / 'out.jsonl')
+    scores = runs.test(cfg, pretrained=True, out=tmp_path / 'out.jsonl')
     cfg.precision = 'bf16'
-    assert runs.test(cfg, out=tmp_path / 'out.jsonl') == scores and len(asked) == 12
+    assert (
+        runs.test(cfg, pretrained=True, out=tmp_path / 'out.jsonl') == scores and len(asked) == 12
+    )
 
 
 def test_a_finished_json_file_is_json_and_both_forms_resume(cfg, tmp_path, asked):
     out = tmp_path / 'out.json'
-    scores = runs.test(cfg, out=tmp_path / 'whole.jsonl')
+    scores = runs.test(cfg, pretrained=True, out=tmp_path / 'whole.jsonl')
     whole = read_rows(tmp_path / 'whole.jsonl')
     assert scores['cut_answers'] == sum(row['finish_reason'] == 'length' for row in whole) > 0
     for saved, write in [(6, write_rows), (12, write_rows), (9, write_list), (12, write_list)]:
         write(out, whole[:saved])
         asked.clear()
-        assert runs.test(cfg, out=out) == scores
+        assert runs.test(cfg, pretrained=True, out=out) == scores
         assert len(asked) == 12 - saved and json.loads(out.read_bytes()) == whole
     (card,) = score_files([out], tmp_path / 'data' / 'toy.jsonl')
     assert card.answers == [row['answer'] for row in whole]
 
     write_list(out, [{'id': 'mine', 'answer': 'No.'}])
     with pytest.raises(UserError, match='holds something other'):
-        runs.test(cfg, out=out)
+        runs.test(cfg, pretrained=True, out=out)
 
 
 def test_saved_answers_without_a_finish_reason_are_kept_and_get_none(cfg, tmp_path, asked):
     out = tmp_path / 'out.jsonl'
-    runs.test(cfg, out=out)
+    runs.test(cfg, pretrained=True, out=out)
     rows = [{k: v for k, v in row.items() if k != 'finish_reason'} for row in read_rows(out)]
-    assert 'cut_answers' not in runs.test(cfg, out=write_rows(out, rows))
+    assert 'cut_answers' not in runs.test(cfg, pretrained=True, out=write_rows(out, rows))
     assert len(asked) == 12 and read_rows(out) == rows
 
 
@@ -186,23 +188,25 @@ def test_choices_count_only_where_the_config_asks(cfg, tmp_path, asked):
     out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
     cfg.test_cfg.choices = True
     with pytest.raises(UserError, match='no row has "choices"'):
-        runs.test(cfg)
+        runs.test(cfg, pretrained=True)
     rows = read_rows(table)
     write_rows(table, [row | {'choices': ['Yes.', 'No.']} for row in rows[:6]] + rows[6:])
     cfg.test_cfg.choices = False
-    assert 'auroc' not in runs.test(cfg, out=out) and not any(s.choices for s in asked)
+    assert 'auroc' not in runs.test(cfg, pretrained=True, out=out) and not any(
+        s.choices for s in asked
+    )
 
     cfg.test_cfg.choices = True
     asked.clear()
-    scores = runs.test(cfg, out=out)
+    scores = runs.test(cfg, pretrained=True, out=out)
     assert len(asked) == 6 and all(s.fields['choices'] == list(s.choices) for s in asked)
     assert ['probabilities' in row for row in read_rows(out)] == [True] * 6 + [False] * 6
     assert score_files([out], table)[0].metrics['ece'].value == scores['ece']
-    assert runs.test(cfg, out=out) == scores and len(asked) == 6
+    assert runs.test(cfg, pretrained=True, out=out) == scores and len(asked) == 6
 
     cfg.test_cfg.choices = ['Red.', 'Green.']
-    assert 'blank_frames/ece_change' in runs.test(cfg, out=out, probe=True)
+    assert 'blank_frames/ece_change' in runs.test(cfg, pretrained=True, out=out, probe=True)
     assert all(row['answer'] in ('Red.', 'Green.') for row in read_rows(out)[6:])
     cfg.merge_from_dict({'test_cfg.choices': False, 'test_evaluator.metrics': ['auroc']})
     with pytest.raises(UserError, match=r'need choices; set test_cfg\.choices=True'):
-        runs.test(cfg)
+        runs.test(cfg, pretrained=True)

@@ -51,7 +51,7 @@ def test_training_testing_and_asking_see_a_video_alike(tmp_path, seen, capsys):
     expected = [(12, 1.2, 'front'), (17, 1.7, 'front')]
     checkpoint = runs.train(cfg)
     assert seen.pop() == expected
-    runs.test(cfg, checkpoint)
+    runs.test(cfg, checkpoint, allow_leakage=True)
     assert seen.pop() == expected
     HoPInferencer(checkpoint)(Footage.of([str(video)], 1, 2, cameras=['front']), 'Go?', 1)
     assert seen.pop() == expected
@@ -116,7 +116,10 @@ def test_skipping_is_opt_in_bounded_and_as_if_the_rows_were_not_there(tmp_path, 
     clean = write_rows(tmp_path / 'clean.jsonl', [ROW, {**ROW, 'answer': 'No.'}])
     assert losses == pytest.approx(train(clean, 'clean', 0))
     with pytest.raises(UserError, match='only training may skip'):
-        runs.test(tiny_config(table, tmp_path, {'test_dataloader.dataset.max_bad_rows': 2}))
+        runs.test(
+            tiny_config(table, tmp_path, {'test_dataloader.dataset.max_bad_rows': 2}),
+            pretrained=True,
+        )
 
 
 def test_rows_without_an_answer_or_a_question_are_answered_with_max_bad_rows_set(tmp_path):
@@ -125,7 +128,7 @@ def test_rows_without_an_answer_or_a_question_are_answered_with_max_bad_rows_set
     rows = [{**unlabelled, 'question': '', 'empty_question': True}, unlabelled, ROW]
     table, out = write_rows(tmp_path / 't.jsonl', rows), tmp_path / 'out.jsonl'
     options = {'test_dataloader.dataset.max_bad_rows': 1, 'test_cfg.out_file': str(out)}
-    runs.test(tiny_config(table, tmp_path / 'run', options))
+    runs.test(tiny_config(table, tmp_path / 'run', options), pretrained=True)
     answers = [json.loads(line) for line in out.read_text().splitlines()]
     assert [row['id'] for row in answers] == ['0', '1', '2']
     assert answers[0]['answer'] == '' != answers[1]['answer'] == answers[2]['answer']

@@ -89,7 +89,7 @@ def test_a_cut_run_goes_on_and_a_spot_check_finds_wrong_features(configure, tmp_
         save_file({'patches': torch.flip(load_file(file)['patches'], [0])}, tmp_path / 'flipped')
         (tmp_path / 'flipped').replace(file)
     with pytest.raises(UserError, match='holds other features than SigLIPEncoder now gives'):
-        runs.test(configure('test'))
+        runs.test(configure('test'), pretrained=True)
 
 
 def test_a_disk_too_small_is_refused_first(configure, extracted, monkeypatch):

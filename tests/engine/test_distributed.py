@@ -63,12 +63,12 @@ def test_two_processes_train_as_one_does_whatever_their_batches_hold(
 @pytest.mark.slow
 def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
     cfg, path = setup
-    runs.test(cfg, out=tmp_path / 'one.jsonl')
+    runs.test(cfg, pretrained=True, out=tmp_path / 'one.jsonl')
     rows, answers = read_rows(tmp_path / 't.jsonl'), read_rows(tmp_path / 'one.jsonl')
     for index in (0, 1, 5):  # the first two are those that the sampler repeats as padding
         rows[index]['answer'] = answers[index]['answer']
     write_rows(tmp_path / 't.jsonl', rows)
-    scores = runs.test(cfg)
+    scores = runs.test(cfg, pretrained=True)
     assert scores['accuracy'] == pytest.approx(300 / 7)
 
     out = tmp_path / 'three.jsonl'

@@ -153,7 +153,7 @@ def test_workers_change_no_answer_or_probe(toy_table, tmp_path):
     for workers in (0, 1):
         out = {'out_file': str(tmp_path / f'{workers}.jsonl'), 'log_prob': True, 'probe': True}
         options = {f'test_cfg.{key}': value for key, value in out.items()}
-        scores.append(runs.test(config(toy_table, tmp_path, workers, **options)))
+        scores.append(runs.test(config(toy_table, tmp_path, workers, **options), pretrained=True))
     assert scores[0] == scores[1]
     assert read_rows(tmp_path / '0.jsonl') == read_rows(tmp_path / '1.jsonl')
 

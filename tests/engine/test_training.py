@@ -163,4 +163,4 @@ def test_load_from_lets_new_hints_start_fresh_and_says_so(toy_table, tmp_path):
     with pytest.raises(
         UserError, match='does not fit'
     ):  # testing them untrained would be a mistake
-        runs.test(cfg)
+        runs.test(cfg, pretrained=True)

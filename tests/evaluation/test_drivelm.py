@@ -133,8 +133,11 @@ def test_a_question_without_a_valid_tag_is_named(tag, answers, references, tmp_p
     assert 'frame f1, question 3: drivelm needs' in message
 
 
-def test_the_training_file_has_no_tags_and_keeps_exact_match(references):
-    assert Scorer(read_records(references.with_name('train_sample.json'))).metrics == ('accuracy',)
+def test_the_training_file_has_no_tags_and_is_scored_as_any_table(references):
+    assert Scorer(read_records(references.with_name('train_sample.json'))).metrics == (
+        'token_f1',
+        'accuracy',
+    )
 
 
 def test_each_true_point_is_taken_once_and_only_from_nearby():

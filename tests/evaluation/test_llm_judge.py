@@ -274,21 +274,29 @@ def test_a_test_run_finds_a_judge_that_cannot_mark_first(endpoint, toy_table, tm
     cfg.test_evaluator.update(judge_url=endpoint.url, judge_model='m', judge_cache=str(tmp_path))
     endpoint.listing_status = 401
     with pytest.raises(UserError, match='answered 401'):
-        runs.test(cfg, out=out)
+        runs.test(cfg, pretrained=True, out=out)
     endpoint.listing_status, endpoint.reply = 200, lambda case: (404, 'no such model')
     with pytest.raises(UserError, match='no such model'):
-        runs.test(cfg, out=out)
+        runs.test(cfg, pretrained=True, out=out)
     with socket.socket() as closed:
         closed.bind(('127.0.0.1', 0))
         cfg.test_evaluator.judge_url = f'http://127.0.0.1:{closed.getsockname()[1]}/v1'
         with pytest.raises(UserError, match='cannot reach the judge'):
-            runs.test(cfg, out=out)
+            runs.test(cfg, pretrained=True, out=out)
     assert not out.exists()
 
 
 def test_hopmm_test_takes_the_judges_flags(endpoint, toy_table, tmp_path, capsys):
     options = [f'{key}={value}' for key, value in run_options(toy_table, tmp_path).items()]
-    command = ['test', 'smolvlm-256m_camvid', '--tiny', *endpoint.flags, '--cfg-options', *options]
+    command = [
+        'test',
+        'smolvlm-256m_camvid',
+        '--tiny',
+        '--pretrained',
+        *endpoint.flags,
+        '--cfg-options',
+        *options,
+    ]
     scores = json.loads(output_of(capsys, *command))
     assert (scores['llm_judge/light'], scores['judge_model']) == (50, 'stand-in')
     endpoint.requests.clear()

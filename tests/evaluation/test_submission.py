@@ -14,7 +14,7 @@ def command(toy_data, tmp_path, monkeypatch):
     write_json(tmp_path / 'team.json', TEAM)
     validation = toy_data / 'drivelm' / 'v1_1_val_nus_q_only.json'
     return [
-        *('test', 'smolvlm-256m_drivelm-sample', '--tiny', '--out', 'output.json'),
+        *('test', 'smolvlm-256m_drivelm-sample', '--tiny', '--pretrained', '--out', 'output.json'),
         *('--submission', 'submission.json', '--team', 'team.json', '--cfg-options'),
         *('model.max_new_tokens=3', 'test_dataloader.num_workers=0', 'precision=fp32'),
         f'test_dataloader.dataset.ann_file={validation}',

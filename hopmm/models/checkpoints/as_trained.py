@@ -32,14 +32,10 @@ def _merge(trained: Any, written: Any, now: Any, key: str, named: Collection[str
     are_dicts = isinstance(now, Mapping) and isinstance(written, Mapping)
     if isinstance(now, Mapping) and isinstance(trained, Mapping) and _have_one_type(trained, now):
         written = written if are_dicts else {}
-        merged = {
-            name: _merge(
-                *(each.get(name, _UNSET) for each in (trained, written, now)),
-                f'{key}.{name}',
-                named,
-            )
-            for name in dict.fromkeys([*trained, *now])
-        }
+        merged = {}
+        for name in dict.fromkeys([*trained, *now]):
+            then, read, own = (each.get(name, _UNSET) for each in (trained, written, now))
+            merged[name] = _merge(then, read, own, f'{key}.{name}', named)
         return {name: value for name, value in merged.items() if value is not _UNSET}
     is_named = any(f'{each}.'.startswith(f'{key}.') for each in named)
     is_same = json.dumps(now, default=str) == json.dumps(trained, default=str)  # keeps tuples
