@@ -23,9 +23,12 @@ from hopmm.serving.reading import RequestReader
 _UPLOAD_SECONDS = 60
 
 
-def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str | None) -> FastAPI:
+def create_api(
+    batcher: Batcher, reader: RequestReader, name: str, api_key: str | None, checkpoint: str | None
+) -> FastAPI:
     app = FastAPI(title='hopmm', openapi_url=None)  # its pages would load scripts from the internet
     card = {'id': name, 'object': 'model', 'created': int(time.time()), 'owned_by': 'hopmm'}
+    card['checkpoint'] = checkpoint
     metrics = Metrics(batcher)
 
     async def check_key(request: Request) -> None:
@@ -62,7 +65,7 @@ def create_api(batcher: Batcher, reader: RequestReader, name: str, api_key: str 
             chat, question = await run_in_threadpool(reader.read, body)
             del body
             job = visit.job = held.enter_context(batcher.submitted(question))
-            pieces, completion = job.pieces(), Completion(name)
+            pieces, completion = job.pieces(), Completion(name, checkpoint)
             if not chat.stream:
                 await _unless_the_client_leaves(request, _joined(pieces))
                 ending = str(job.finish_reason), job.usage, job.take_log_probs()

@@ -211,8 +211,9 @@ class ChatRequest(_Form):
 class Completion:
     """Writes one request's answer, whole or in chunks."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, checkpoint: str | None) -> None:
         self.head = dict(id=f'chatcmpl-{uuid.uuid4().hex}', created=int(time.time()), model=model)
+        self.head['system_fingerprint'] = checkpoint
 
     def whole(
         self, text: str, finish_reason: str, usage: dict, log_probs: _LogProbs = None

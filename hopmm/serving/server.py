@@ -55,7 +55,9 @@ def create_app(
         reader = RequestReader(inferencer.model, limits)
     is_remote = isinstance(inferencer.model.llm, RemoteLLM)
     batcher = (EngineBatcher if is_remote else Batcher)(inferencer.model, limits)
-    app = create_api(batcher, reader, name, api_key)
+    folder = getattr(inferencer, 'checkpoint', None)
+    checkpoint = Path(folder).name if folder else None  # its path is not for clients
+    app = create_api(batcher, reader, name, api_key, checkpoint)
     if ui:
         from hopmm.serving.page import add_page
 
@@ -158,6 +160,6 @@ def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
             'anyone in with --allow-no-key (allow_no_key=True in Python)'
         )
     except (OSError, OverflowError, UnicodeError) as error:
-        fault = f'{error}; see --host and --port'
+        fault = f'{str(error).rstrip(".")}; see --host and --port'
     listener.close()
     raise UserError(f'cannot listen on {host}:{port}: {fault}')

@@ -185,6 +185,13 @@ def test_the_key_guards_all_but_health(ask):
         assert chat(url, user('Go?'), key='secret').choices and requests_at(url) == 0
 
 
+def test_clients_get_the_checkpoints_name_without_its_path(ask, monkeypatch):
+    monkeypatch.setattr(ask, 'checkpoint', '/runs/hop/best', raising=False)
+    with serving(ask) as url:
+        (card,) = openai.OpenAI(base_url=f'{url}/v1', api_key='none').models.list()
+        assert card.checkpoint == chat(url, user('Go?')).system_fingerprint == 'best'
+
+
 class Gate:
     """Holds the model at the start of each batch, and lists the batches."""
 
