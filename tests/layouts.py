@@ -140,14 +140,15 @@ def write_cityscapes(folder):
 
 
 def write_camvid(folder):
-    """Two frames of each of two drives, the same in every split. Grass is unlabelled."""
-    scenes = list(_toy_scenes(folder / 'toy', 4))
+    """Two frames of each of two drives. Grass is unlabelled. Test has its own frames."""
+    toy = list(_toy_scenes(folder / 'toy', 8))
     for split in ('train', 'val', 'test'):
+        scenes, other = (toy[4:], 'Seq05VD') if split == 'test' else (toy[:4], '0006R0')
         (folder / split).mkdir()
         (folder / f'{split}annot').mkdir()
         rows = []
         for number, (picture, labels, questions) in enumerate(scenes):
-            drive = ('0001TP', '0006R0')[number % 2]
+            drive = ('0001TP', other)[number % 2]
             picture.save(folder / split / f'{drive}_{number}.jpg')
             ids = [0, 11, 3, 2, 6, 8, 9] + [11] * 249
             labels.point(ids).save(folder / f'{split}annot' / f'{drive}_{number}.png')

@@ -118,7 +118,7 @@ class CheckpointHook(Hook):
         on_main_process(check_held_out, *datasets, runner.trained_on, runner.cfg)
         if not isinstance(loop, QAValLoop):
             return name
-        if len(loop.records) < _FEWEST_QUESTIONS:
+        if len(loop.records) < (_FEWEST_QUESTIONS if name == 'auto' else 1):
             runner.logger.warning(
                 f'{len(loop.records)} validation questions are too few to choose a checkpoint by, '
                 'so the last one is the result'

@@ -33,12 +33,10 @@ _UPLOADED = {
 }
 
 
-def read_video(
-    footage: Footage, sampling: VideoSampling, max_pixels: int = MAX_PIXELS
-) -> list[Frame]:
+def read_video(footage: Footage, sampling: VideoSampling) -> list[Frame]:
     """Returns the frame on screen at each sampling time. A frame that is hit twice is kept once."""
     with _open(footage) as video:
-        frames = video.sample_frames(footage, sampling, max_pixels)
+        frames = video.sample_frames(footage, sampling, MAX_PIXELS)
         video.note_surprises(footage, frames)
         return frames
 

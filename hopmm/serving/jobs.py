@@ -12,12 +12,8 @@ from hopmm.structures import Progress, TokenLogProb
 
 _News = tuple[str, int] | ApiError | None
 """More text with the number of tokens so far, an error, or the end."""
-_TIDIED = (
-    " n't",
-    " 've",
-    " 're",
-    " ' ",
-)  # transformers may remove their spaces once they are whole
+# transformers may remove these strings' spaces once they are whole.
+_TIDIED = (" n't", " 've", " 're", " ' ")
 _log = logging.getLogger('uvicorn.error')
 
 

@@ -55,7 +55,7 @@ def create_app(
         reader = RequestReader(inferencer.model, limits)
     is_remote = isinstance(inferencer.model.llm, RemoteLLM)
     batcher = (EngineBatcher if is_remote else Batcher)(inferencer.model, limits)
-    folder = getattr(inferencer, 'checkpoint', None)
+    folder = inferencer.checkpoint
     checkpoint = Path(folder).name if folder else None  # its path is not for clients
     app = create_api(batcher, reader, name, api_key, checkpoint)
     if ui:

@@ -104,7 +104,7 @@ def test_it_trains_tests_and_exports(base_folder, kind, name, table, tmp_path):
     samples, trained = mixed_batch(), HoPInferencer(checkpoint).model
     with torch.no_grad():
         logits = trained(samples)
-        assert not torch.allclose(logits, HoPInferencer(base).model(samples), atol=1e-2)
+        assert not torch.allclose(logits, HoPInferencer(base).model(samples).float(), atol=1e-2)
         export(checkpoint, tmp_path / 'export')
         shutil.rmtree(base)
         assert_close(

@@ -22,7 +22,7 @@ def trained(toy_table, tmp_path_factory):
 
 def test_asking_gives_the_test_runs_answers(trained, toy_table, tmp_path):
     cfg, checkpoint = trained
-    runs.test(cfg, checkpoint, tmp_path / 'out.jsonl')
+    runs.test(cfg, checkpoint, tmp_path / 'out.jsonl', allow_leakage=True)
     expected = [
         {k: r[k] for k in ('question', 'answer')} for r in read_rows(tmp_path / 'out.jsonl')
     ]
@@ -93,7 +93,8 @@ def test_the_config_sets_the_length_and_a_cut_answer_says_so(toy_table, tmp_path
         == 0
     )
     out, err = capsys.readouterr()
-    assert json.loads(out) == [dict(expected)] and "the answer to 'Go?' was cut short" in err
+    expected = {**expected, 'checkpoint': 'pretrained'}
+    assert json.loads(out) == [expected] and "the answer to 'Go?' was cut short" in err
 
 
 def test_choices_in_python_and_on_the_command_line(trained, toy_table, capsys):

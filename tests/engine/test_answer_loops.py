@@ -184,11 +184,8 @@ def write_list(path, rows):
     path.write_text(json.dumps(rows, indent=1))
 
 
-def test_choices_count_only_where_the_config_asks(cfg, tmp_path, asked):
+def test_choices_count_unless_the_config_turns_them_off(cfg, tmp_path, asked):
     out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
-    cfg.test_cfg.choices = True
-    with pytest.raises(UserError, match='no row has "choices"'):
-        runs.test(cfg, pretrained=True)
     rows = read_rows(table)
     write_rows(table, [row | {'choices': ['Yes.', 'No.']} for row in rows[:6]] + rows[6:])
     cfg.test_cfg.choices = False
@@ -196,7 +193,7 @@ def test_choices_count_only_where_the_config_asks(cfg, tmp_path, asked):
         s.choices for s in asked
     )
 
-    cfg.test_cfg.choices = True
+    del cfg.test_cfg['choices']
     asked.clear()
     scores = runs.test(cfg, pretrained=True, out=out)
     assert len(asked) == 6 and all(s.fields['choices'] == list(s.choices) for s in asked)

@@ -72,7 +72,7 @@ def test_the_best_is_kept_beside_the_last_across_a_stop_in_validation(toy_table,
 @pytest.mark.parametrize(
     ('name', 'options', 'message'),
     [
-        ('toy.jsonl', {'val_dataloader.dataset.share': 0.5}, 'line .* has frames of'),
+        ('toy.jsonl', {'val_dataloader.dataset.share': 0.5}, 'line .*png is in the training data'),
         ('qa_test.jsonl', {}, 'qa_test.jsonl is a test file'),
         ('toy.jsonl', {'test_dataloader.dataset.share': 0.25}, 'have the same data set'),
     ],

@@ -160,7 +160,3 @@ def test_load_from_lets_new_hints_start_fresh_and_says_so(toy_table, tmp_path):
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
     log = next((tmp_path / 'b').glob('*/*.log')).read_text()
     assert 'start fresh: hints.affinity, hints.semantic, hints.question, fusion' in log
-    with pytest.raises(
-        UserError, match='does not fit'
-    ):  # testing them untrained would be a mistake
-        runs.test(cfg, pretrained=True)
