@@ -26,7 +26,7 @@ gpu-report: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R README.md CONTRIBUTING.md LICENSE configs docs hopmm projects tests tools build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE configs docs hopmm projects tests tools build/pages
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" mkdocs build
 
 lint: $(VENV)/.installed

@@ -67,6 +67,7 @@ nav:
   - Reference:
       - docs/components.md
       - docs/results.md
+      - CHANGELOG.md
       - Python API:
           - docs/api/inference.md
           - docs/api/training.md

@@ -19,8 +19,10 @@ from tests.test_docs import desk, pages_under, run_steps, steps_in  # noqa: F401
 RELEASE = 'bce9e45'
 # What breaks on purpose: a text of the release's docs, and the text that a user writes today. It is
 # replaced on every page. CHANGELOG.md must have each word that is added, or else each that goes.
-# For example: 'hopmm test NAME --out': 'hopmm test NAME --pretrained --out'.
-UPGRADE_STEPS = {}
+UPGRADE_STEPS = {
+    f'hopmm test {name} --cfg-options': f'hopmm test {name} --pretrained --cfg-options'
+    for name in ('smolvlm-256m_camvid', 'hop_smolvlm-256m_camvid')
+}
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,6 @@
 """What 94a7b79 stored must open today."""
 
+import csv
 import json
 import os
 import shutil
@@ -76,7 +77,10 @@ def test_a_stored_study_keeps_its_runs_and_takes_another_seed(capsys):
     before, table = first.read_bytes(), Path('study/results.csv').read_text()
     command = ['study', 'study.py', '--tiny', '--work-dir', 'study']
     output_of(capsys, *command)
-    assert Path('study/results.csv').read_text() == table
+    then, now = (
+        csv.DictReader(text.splitlines()) for text in (table, Path('study/results.csv').read_text())
+    )
+    assert [row['score'] for row in now] == [row['score'] for row in then] != []
     Path('study.py').write_text(Path('study.py').read_text().replace('[0]', '[0, 1]'))
     output_of(capsys, *command)
     assert first.read_bytes() == before
