@@ -335,7 +335,7 @@ def run_steps(steps, monkeypatch, capsys):
                 continue
             cause = capsys.readouterr().err[-300:]
         except (Exception, SystemExit):  # argparse exits on an unknown flag
-            cause = capsys.readouterr().err[-300:] + traceback.format_exc(limit=-2)
+            cause = capsys.readouterr().err[-300:] + traceback.format_exc(limit=-5)
         failures.append(f'{step.page}: {step.program} {" ".join(step.words)!r:.300}: {cause}')
     assert not failures, '\n'.join(failures)
 

@@ -1,5 +1,6 @@
 """What 94a7b79 stored must open today."""
 
+import csv
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from tests.helpers import output_of, read_rows
-from tests.promises.releases import stored_by
+from tests.promises.releases import assert_holds, stored_by
 from tests.promises.store_94a7b79 import answers_of
 
 TEST = ['test', 'mine.py', 'run', '--tiny', '--log-prob', '--out']
@@ -71,12 +72,16 @@ def test_a_stored_cache_never_misleads(capsys):
     assert_answers_are_the_stored_ones(read_rows('cached.jsonl'))
 
 
+def study_results():
+    return list(csv.DictReader(Path('study/results.csv').read_text().splitlines()))
+
+
 def test_a_stored_study_keeps_its_runs_and_takes_another_seed(capsys):
     first = Path('study/mine/seed-0/predictions.jsonl')
-    before, table = first.read_bytes(), Path('study/results.csv').read_text()
+    before, table = first.read_bytes(), study_results()
     command = ['study', 'study.py', '--tiny', '--work-dir', 'study']
     output_of(capsys, *command)
-    assert Path('study/results.csv').read_text() == table
+    assert_holds(study_results(), table)
     Path('study.py').write_text(Path('study.py').read_text().replace('[0]', '[0, 1]'))
     output_of(capsys, *command)
     assert first.read_bytes() == before
