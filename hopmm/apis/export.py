@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import Config
 
 from hopmm.apis.checked_writing import check_logits, written_draft
 from hopmm.apis.inferencer import load_model
@@ -64,11 +65,17 @@ def export(
         fields = {**held[0].example_fields, **(fields or {})}
         if format == 'transformers':
             # One frame is large, so that the check notices a limit on the resolution.
-            return write_plain_checked(
-                held, Path(out), _synthetic_sample((20, 80), fields), device, dtype
-            )
+            sample, source = _synthetic_sample((20, 80), fields), _as_arguments(model, weights)
+            return write_plain_checked(held, Path(out), sample, device, dtype, source)
         sample = _synthetic_sample((20, 20), fields)
         return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
+
+
+def _as_arguments(model: Any, weights: str | os.PathLike | None) -> str:
+    """Spells the arguments with which `HoPInferencer` opens the same model."""
+    if isinstance(model, Config):
+        model, weights = model.filename or 'CONFIG', weights or model.get('load_from')
+    return ', '.join(repr(os.fspath(each)) for each in (model, weights) if each)
 
 
 def _synthetic_sample(scales: Sequence[int], fields: Mapping[str, Any]) -> Sample:

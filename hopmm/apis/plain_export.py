@@ -11,7 +11,7 @@ from hopmm.apis.checked_writing import check_logits, written_draft
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.llms import FRAME, Prompt
-from hopmm.models.plain import chat_messages, check_plain, write_plain
+from hopmm.models.plain import chat_messages, check_plain, write_card, write_plain
 from hopmm.runtime.precision import Bf16Autocast
 from hopmm.structures import Sample
 
@@ -19,14 +19,22 @@ _TOLERANCE = {'fp32': 1e-2, 'bf16': 5e-2}  # a processor's resizing may round a 
 _REMEDY = 'export it without --format (see docs/deploy.md)'
 
 
-def write_plain_checked(held: list, out: Path, sample: Sample, device: str, dtype: str) -> float:
+def write_plain_checked(
+    held: list, out: Path, sample: Sample, device: str, dtype: str, source: str
+) -> float:
     """Writes a plain VLM, and returns the relative difference of its logits.
 
     The model is popped from the one-item list `held`, so that it is freed before its copy loads.
+    `source` is for the model card. See `write_card`.
     """
+
+    def write(folder: Path) -> None:
+        write_plain(folder, held[0])
+        write_card(folder, held.pop(), out, source)
+
     check_plain(held[0])
     messages, (prompt, expected) = chat_messages(held[0], sample), _run(held[0], sample)
-    with written_draft(out, lambda folder: write_plain(folder, held.pop())) as draft:
+    with written_draft(out, write) as draft:
         with quiet_transformers():
             inputs = _process(draft, messages)
             if not _is_the_prompt(inputs['input_ids'][0].tolist(), prompt):

@@ -24,6 +24,7 @@ from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
 from hopmm.models.sources import SceneWords
 from hopmm.models.vlm import VLMEncoder
 from hopmm.models.vlm.composing import PARTS, part_configs
+from hopmm.models.vlm.marker import Marker
 from hopmm.models.vlm.saving import save_base
 from hopmm.version import __version__
 
@@ -35,6 +36,8 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     folder.mkdir()
     cfg = {key: value for key, value in config['model'].items() if value is not None}
     cfg['type'] = _name_of(cfg['type'])
+    if not model.list_choices:  # it may follow from the LLM's source
+        cfg['list_choices'] = False
     base_parts = PARTS.keys() if 'base' in cfg else set()
     for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys() - base_parts:
         cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])
@@ -81,6 +84,7 @@ def _write_llm(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
 
 def _write_base(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
     save_base(folder / 'base', model.encoder, model.adapter, model.llm)
+    Marker.of(model).write(folder / 'base')
     parts = {
         key: {k: v for k, v in part.items() if k not in _TRAINING_KEYS}
         | {'type': _name_of(part['type'])}

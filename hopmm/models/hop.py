@@ -19,7 +19,7 @@ from hopmm.models.hints import Hint, WordHint
 from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
 from hopmm.models.llms.choices import choose, progress_of
-from hopmm.models.llms.prompt import Prompt
+from hopmm.models.llms.prompt import Prompt, TextEncoder
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import load_pretrained
@@ -33,6 +33,7 @@ from hopmm.models.token_source import (
     run_source,
 )
 from hopmm.models.vlm.composing import with_base
+from hopmm.models.vlm.marker import check_marker
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import Layout, TokenIds
@@ -86,6 +87,7 @@ class HoP(BaseModel):
         frame_label: A template for text before each frame, such as `'{camera}, {time:.1f} s:'`. Its
             fields are `camera`, `time`, `elapsed` and `number`.
         list_choices: Whether the prompt lists a question's choices, in training and in answering.
+            By default it does, unless the LLM is from a plain export of a model that did not.
 
     Examples:
         >>> from hopmm.config.loading import load_config
@@ -119,7 +121,7 @@ class HoP(BaseModel):
         base: str | Mapping | None = None,
         processor: Mapping | None = None,
         frame_label: str | None = None,
-        list_choices: bool = True,
+        list_choices: bool | None = None,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
@@ -135,6 +137,8 @@ class HoP(BaseModel):
         parts = {'encoder': encoder, 'adapter': adapter, 'llm': llm}
         parts, base_arguments = with_base(parts, base, processor, fusion, reducer)
         self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
+        marker = check_marker(self.llm, [kinds[name] for name in self.word_hints], frame_label)
+        self.list_choices = marker.list_choices if list_choices is None else list_choices
         injected: dict[str, Any] = {'text_width': self.llm.width}
         self.encoder: Encoder = build(
             MODELS, parts['encoder'], 'model.encoder', Encoder, **injected, **base_arguments
@@ -158,7 +162,7 @@ class HoP(BaseModel):
         self.reducer: Reducer | None = None
         if reducer is not None:
             self.reducer = build(REDUCERS, reducer, 'model.reducer', Reducer, **injected)
-        self.max_new_tokens, self.list_choices = max_new_tokens, list_choices
+        self.max_new_tokens = max_new_tokens
         self.feature_cache: FeatureCache | None = None
         self.autocast: Callable[[], AbstractContextManager] = nullcontext
         """Enters the run's autocast, for the methods that are also called outside `forward`."""
@@ -199,6 +203,8 @@ class HoP(BaseModel):
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
             return self._predict(batch, length, without_hints, **decoding)
+        if mode == 'loss' and torch.is_grad_enabled():
+            self.check_training()
         visual = self.embed_frames(batch, without_hints)  # (F, T, LLM width)
         if mode == 'embed':
             return self.llm.embed(batch, visual)
@@ -335,6 +341,19 @@ class HoP(BaseModel):
         return Preparer(self.encoder.view, self._clip_key(), renderings, needs, prompts)
 
     @property
+    def list_choices(self) -> bool:
+        """Whether the prompt lists a question's choices."""
+        return self._list_choices
+
+    @list_choices.setter
+    def list_choices(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise UserError(f'model.list_choices must be True or False, not {value!r}')
+        self._list_choices = value
+        if isinstance(prompts := getattr(self.llm, 'prompts', None), TextEncoder):
+            prompts.lists_choices = value
+
+    @property
     def word_hints_in_order(self) -> list[str]:
         """The names of the `WordHint`s in prompt order: per-frame ones, then per-clip ones."""
         return sorted(self.word_hints, key=self._is_per_clip)
@@ -358,6 +377,16 @@ class HoP(BaseModel):
                 hint.check_encoder(self.encoder)
             except UserError as error:
                 raise UserError(f'model.hints.{name}: {error}') from error
+
+    def check_training(self) -> None:
+        """Refuses to train a model that may still answer, such as a head on a tower that trains."""
+        for name, hint in self.hints.items():
+            for source, part in hint.cached_parts.items():
+                try:
+                    part.check_training(self.encoder)
+                except UserError as error:
+                    where = f'{name}: sources.{source}' if source else name
+                    raise UserError(f'model.hints.{where}: {error}') from error
 
     def train(self, mode: bool = True) -> 'HoP':
         super().train(mode)

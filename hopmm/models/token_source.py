@@ -97,6 +97,9 @@ class Extractor(nn.Module):
         """Restricts a context to the inputs and columns that this part declares."""
         return context.only(self.reads, type(self).__name__, self.reads_columns)
 
+    def check_training(self, encoder: Any) -> None:
+        """Raises `UserError` if `extract` cannot serve a model that trains with this encoder."""
+
     def check_declarations(self) -> None:
         """Raises `UserError` if an attribute such as `reads` is malformed."""
         name = type(self).__name__

@@ -11,25 +11,35 @@ from hopmm.readers.values import as_items, as_mapping, as_text, is_blank, spelt_
 from hopmm.rows import column_name
 
 CHOICES = 'choices'
+_FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
+
+
+def standard_form(choice: str) -> str:
+    """Spells a choice as the model reads and says it: `yes`, `YES` and `Yes!` are all `Yes.`."""
+    words = ' '.join(choice.split()).rstrip(_FINAL_PUNCTUATION)
+    return f'{words.capitalize()}.' if words else choice
 
 
 def as_choices(value: Any) -> tuple[str, ...]:
     """Parses choices from a list, a list written as text, or text split by `;`, `|` or newlines."""
-    remedy = 'each on its own'
-    if isinstance(value, str):
-        remedy = 'with ; between them'
-        value = spelt_list(value) or list(filter(str.strip, re.split(r'[;|\n]', value)))
-    choices = tuple(as_text(choice, CHOICES) for choice in as_items(value))
+    choices = _split(value)
     if len(choices) == 1:
+        remedy = 'with ; between them' if isinstance(value, str) else 'each on its own'
         raise UserError(f'"choices" has only {choices[0]!r:.70}; give two or more, {remedy}')
     if len(choices) > MAX_CHOICES:
         raise UserError(f'{len(choices)} "choices", and the limit is {MAX_CHOICES}')
-    # Each choice names a column in the output of `hopmm label`, and headers ignore case.
-    names = [column_name(probability_column(choice)) for choice in choices]
+    # Each choice also names a column in the output of `hopmm label`.
+    names = [column_name(probability_column(standard_form(choice))) for choice in choices]
     if len(set(names)) < len(names):
         twice = choices[names.index(max(names, key=names.count))]
-        raise UserError(f'"choices" has {twice!r:.70} twice')
+        raise UserError(f'"choices" has {twice!r:.70} twice, ignoring case and the final stop')
     return choices
+
+
+def _split(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = spelt_list(value) or list(filter(str.strip, re.split(r'[;|\n]', value)))
+    return tuple(as_text(choice, CHOICES) for choice in as_items(value))
 
 
 def choices_in(cells: Mapping[str, Any]) -> tuple[str, ...]:
@@ -49,7 +59,8 @@ def probabilities_in(cells: Mapping[str, Any]) -> dict[str, float] | None:
     # Parquet fills in every key that any row has.
     given = {k: v for k, v in as_mapping(cells.get('probabilities')).items() if v is not None}
     if not given and any(key.startswith('p_') for key in cells):
-        given = {c: cells.get(column_name(probability_column(c))) for c in choices_in(cells)}
+        choices = _split(cells.get(CHOICES))
+        given = {choice: cells.get(column_name(probability_column(choice))) for choice in choices}
     if all(map(is_blank, given.values())):
         return None
     found = {choice: _as_probability(choice, value) for choice, value in given.items()}

@@ -53,7 +53,7 @@ class Sample:
     origin: str = 'the sample'
     """Where the sample came from, for error messages, such as `table.jsonl, line 3`."""
     choices: Sequence[str] = ()
-    """If given, the answer is the likeliest of these texts. The prompt does not list them."""
+    """If given, the answer is the likeliest of these texts, which the prompt lists."""
     sampling: Sampling | None = None
     """How to sample the answer. None decodes greedily, or takes the likeliest choice."""
     top_logprobs: int | None = None

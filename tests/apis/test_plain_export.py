@@ -1,6 +1,7 @@
 """`--format transformers`, opened through transformers' own Auto classes."""
 
 import json
+import shutil
 import string
 import sys
 
@@ -8,13 +9,16 @@ import pytest
 import torch
 import transformers as hf
 from jinja2 import TemplateError
+from mmengine.config import Config
 from PIL import Image
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import plain_export
 from hopmm.apis.export import export
 from hopmm.config.loading import load_config
+from hopmm.models.plain import chat_messages
 from hopmm.models.tiny import shrink
+from hopmm.structures import Sample
 from tests import pretrained
 from tests.apis.test_bases_end_to_end import quick_and_slow
 from tests.apis.test_export import QWEN3_VL_PARTS, trained, with_llm
@@ -22,6 +26,7 @@ from tests.bases import KNOWN, UNKNOWN
 from tests.helpers import (
     PAPER_PARTS,
     SMALL_PARTS,
+    build,
     error_of,
     frame,
     needs_base,
@@ -80,7 +85,10 @@ def test_three_parts_become_one_model_of_transformers(parts, kind, tmp_path):
     assert hf.AutoConfig.from_pretrained(out).model_type == kind
     assert_answers_as_hopmm(source, out, **CALL)
     assert_answers_as_hopmm(source, out, images=None)
-    assert {path.suffix for path in out.iterdir()} <= {'.json', '.safetensors', '.jinja'}
+    if kind == 'llava' and parts['hints']:
+        with pytest.raises(UserError, match=r'a SceneWords in model.hints'):
+            build(shrink(parts | NO_HINTS) | dict(llm=dict(type='HFCausalLM', pretrained=str(out))))
+    assert {path.suffix for path in out.iterdir()} <= {'.json', '.safetensors', '.jinja', '.md'}
 
 
 @pytest.mark.parametrize(('legacy', 'template'), [(True, 'xtuner_vicuna'), (False, 'vicuna_v1')])
@@ -169,6 +177,66 @@ def test_the_chat_template_writes_a_conversation_as_hopmm_trains_on_it(baseline)
 def test_a_plain_baseline_is_a_base_for_hopmm_again(baseline):
     source, again = (HoPInferencer(model) for model in (baseline.with_name('run'), baseline))
     assert again(CLIP, 'Why?', 6) == source(CLIP, 'Why?', 6)
+
+
+def test_messages_list_the_choices_as_the_card_says(baseline):
+    model = HoPInferencer(baseline.with_name('run')).model
+    sample = Sample('Is there a car ahead?', choices=['no', 'YES'])
+    messages = chat_messages(model, sample)
+    assert inputs_for(baseline, messages)['input_ids'][0].tolist() == (
+        model.llm.encode(sample, False).ids
+    )
+    assert f'\n{messages[0]["content"][0]["text"]}\n' in (baseline / 'README.md').read_text()
+
+
+@pytest.fixture(scope='module')
+def with_words(base_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp('words')
+    cfg = dict(type='HoP', base=base_folder('qwen3_5'), list_choices=False, **WORDS)
+    export(trained(cfg, folder / 'run'), folder / 'out', format='transformers')
+    return folder / 'out'
+
+
+def test_the_cards_program_answers_as_the_source(baseline, with_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(CLIP[0]).save('frame.jpg')
+    for out, call in (baseline, {}), (with_words, dict(fields={'findings': []}, cameras=['front'])):
+        card, printed = (out / 'README.md').read_text(), []
+        program = card.split('```python')[1].split('```')[0].replace('=32', '=4')
+        exec(program, {'print': printed.append})
+        ask = HoPInferencer(out.with_name('run'))
+        (expected,) = ask('frame.jpg', 'Is there a car ahead?', 4, **call)
+        assert printed[0].strip() == expected['answer']
+        assert ('HoPInferencer(' in program) == ('Do not list' in card) == (out == with_words)
+
+
+def test_an_export_with_words_opens_only_with_them(with_words, tmp_path):
+    with pytest.raises(UserError, match=r'exported from, or a config with a SceneWords in model.h'):
+        HoPInferencer(with_words)
+    cfg = dict(type='HoP', base=str(with_words), **WORDS)
+    with pytest.raises(UserError, match=r"config with model.frame_label='{camera}:'$"):
+        build(cfg | dict(frame_label=None))
+    source, again = (
+        HoPInferencer(with_words.with_name('run')),
+        HoPInferencer(Config(dict(model=cfg, precision='fp32'))),
+    )
+    found, expected = (ask(CLIP, 'Go?', choices=['a', 'b'], **CALL)[0] for ask in (again, source))
+    assert found['probabilities'] == pytest.approx(expected['probabilities'], abs=1e-3)
+    assert not again.model.list_choices and build(cfg | dict(list_choices=True)).list_choices
+    export(with_words.with_name('run'), tmp_path / 'own')
+    with pytest.raises(UserError, match=r'a SceneWords in model.hints'):
+        HoPInferencer(tmp_path / 'own' / 'base')
+
+
+def test_an_export_without_a_marker_opens_and_a_later_marker_does_not(baseline, tmp_path):
+    path = shutil.copytree(baseline, tmp_path / 'out') / 'config.json'
+    config = json.loads(path.read_text())
+    marker = config.pop('hopmm')
+    path.write_text(json.dumps(config))
+    assert not HoPInferencer(path.parent).model.list_choices
+    path.write_text(json.dumps(config | {'hopmm': marker | {'version': 2}}))
+    with pytest.raises(UserError, match='upgrade hopmm'):
+        HoPInferencer(path.parent)
 
 
 def test_messages_refuse_text_that_would_become_a_control_token(baseline):

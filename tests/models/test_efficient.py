@@ -17,11 +17,22 @@ from hopmm.config.loading import load_config
 from hopmm.curation.cityscapes import convert_labels
 from hopmm.media.images import read_frame
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
+from hopmm.models.efficient.segmentation import EncoderBackbone
+from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import DATASETS, MODELS
 from hopmm.structures import Sample
-from tests.helpers import ROOT, build, frame, logged, mixed_batch, run_program
+from tests.helpers import (
+    PAPER_PARTS,
+    ROOT,
+    build,
+    frame,
+    logged,
+    mixed_batch,
+    needs_base,
+    run_program,
+)
 from tests.layouts import write_cityscapes
 
 CITYSCAPES = 'semantic_llava-1.5-7b_cityscapes'
@@ -111,6 +122,55 @@ def test_a_head_of_another_encoder_is_refused(stages, hint, change, message):
         UserError, match=f'model.hints.{hint}: .*trained on an encoder with {message}'
     ):
         build(cfg)
+
+
+HEADS = {
+    'affinity': dict(type='DistilledAffinity', pretrained=f'work_dirs/{AFFINITY}'),
+    'semantic': dict(type='HeadSemantic', pretrained=f'work_dirs/{CITYSCAPES}'),
+    'scene': dict(
+        type='SceneWords',
+        sources=dict(own=dict(type='HeadSegmenter', pretrained=f'work_dirs/{CITYSCAPES}')),
+    ),
+}
+
+
+@pytest.mark.parametrize('name', HEADS)
+def test_a_head_on_a_tower_that_trains_answers_but_does_not_train(name):
+    model = build(shrink(PAPER_PARTS | dict(hints={name: HEADS[name]})))
+    model.check_training()
+    next(model.encoder.parameters()).requires_grad_()
+    samples = mixed_batch()[:1]
+    assert model(samples, mode='predict', max_new_tokens=1)
+    with torch.no_grad():
+        assert model(samples, mode='loss')['loss'].isfinite()
+    with pytest.raises(UserError, match=f'model.hints.{name}: .*the tower trains'):
+        model(samples, mode='loss')
+
+
+@needs_base
+@pytest.mark.parametrize('options', [dict(freeze=False), dict(lora=dict(r=2))])
+def test_a_bases_tower_may_train_under_no_head(base_folder, options):
+    hints = shrink(PAPER_PARTS | dict(hints={'scene': HEADS['scene']}))['hints']
+    cfg = dict(type='HoP', base=base_folder('qwen3_5'), hints=hints)
+    with pytest.raises(UserError, match=r'model.hints.scene: sources.own: .*the tower trains'):
+        build(cfg | dict(encoder=options)).check_training()
+    tower = dict(type='VLMEncoder', pretrained=base_folder('qwen3_5'))
+    hints['scene']['sources']['own']['encoder'] = tower
+    build(cfg | dict(encoder=options)).check_training()  # the head has a frozen tower of its own
+    backbone = EncoderBackbone(tower | options)
+    load_pretrained(backbone)
+    with pytest.raises(UserError, match='must be frozen'):
+        backbone(torch.zeros(1, 3, 32, 32))
+
+
+def test_a_head_does_not_train_on_from_a_checkpoint_with_a_trained_tower(stages, tmp_path):
+    cfg = stages[1] | dict(hints={}, fusion=None)
+    tuned, model = build(cfg), build(stages[1])
+    tuned.encoder.requires_grad_()
+    save_checkpoint(tmp_path / 'run', tuned, {'config': {'model': cfg}})
+    Checkpoint.open(tmp_path / 'run').load_into(model, stages[1], allow_new_hints=True)
+    with pytest.raises(UserError, match='the checkpoint has a trained tower'):
+        model.check_training()
 
 
 def test_a_missing_or_swapped_head_is_named(stages):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hopmm.config.components import build
 from hopmm.findings.masks import MASK_SIZE
-from hopmm.models.efficient.hints import NeckAndHead, Stage
+from hopmm.models.efficient.hints import NeckAndHead, Stage, require_frozen
 from hopmm.models.efficient.segmentation import frame_maps
 from hopmm.models.encoders import Encoder
 from hopmm.models.sources.base import Segmenter, as_probabilities
@@ -48,6 +48,9 @@ class HeadSegmenter(Segmenter):
     def check_encoder(self, encoder: Encoder) -> None:
         self.stage.check_encoder(self.encoder or encoder)
         super().check_encoder(encoder)
+
+    def check_training(self, encoder: Encoder) -> None:
+        require_frozen(self.encoder or encoder)
 
     def read_classes(self) -> Sequence[str]:
         count = self.head.model.decode_head.num_classes

@@ -18,7 +18,7 @@ from hopmm.models.hints import Hint
 from hopmm.models.hints.openmmlab import QueryRecorder, blank_samples
 from hopmm.models.hints.queries import QueryHint
 from hopmm.models.pretrained.hub import Layout
-from hopmm.models.pretrained.modules import Pretrained
+from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Features, Tokens
 
@@ -78,6 +78,20 @@ class Stage:
                 )
 
 
+def require_frozen(encoder: Encoder) -> None:
+    """Refuses a tower whose features would drift from those that a head was trained on."""
+    if any(weight.requires_grad for weight in encoder.parameters()):
+        raise UserError(
+            'its head works only on the features that it was trained on, and the tower trains; '
+            'freeze the encoder and give it no `lora`, or use a hint that has its own teacher'
+        )
+    if any(part.source and part.overwritten for part in pretrained_parts(encoder).values()):
+        raise UserError(
+            'its head works only on the features that it was trained on, and the checkpoint has a '
+            'trained tower; start from another, or use a hint that has its own teacher'
+        )
+
+
 @HINTS.register_module()
 class DistilledAffinity(Hint):
     """Efficient HoP's Affinity hint, which a frozen decoder predicts from the encoder's tokens.
@@ -115,6 +129,9 @@ class DistilledAffinity(Hint):
     def check_encoder(self, encoder: Encoder) -> None:
         self.stage.check_encoder(encoder)
 
+    def check_training(self, encoder: Encoder) -> None:
+        require_frozen(encoder)
+
     def extract(self, context: Context) -> Features:
         return {'patches': self.head(context.visual.maps())}
 
@@ -151,6 +168,9 @@ class HeadSemantic(QueryHint):
 
     def check_encoder(self, encoder: Encoder) -> None:
         self.stage.check_encoder(encoder)
+
+    def check_training(self, encoder: Encoder) -> None:
+        require_frozen(encoder)
 
     def name_labels(self) -> Sequence[str]:
         return self.stage.classes

@@ -40,6 +40,8 @@ class EncoderBackbone(nn.Module):
         frames = list(map(Frame, images.byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()))
         context = Context(self.encoder.view, images.device, {'frames': frames})
         visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
+        if visual.values.requires_grad:
+            raise UserError('model.backbone.encoder must be frozen, and have no `lora`')
         return (frame_maps(visual, context),)
 
     def train(self, mode: bool = True) -> 'EncoderBackbone':

@@ -150,7 +150,8 @@ class LLM(nn.Module):
         """Builds and tokenizes a sample's prompt.
 
         Args:
-            sample: The question, with its frames and earlier turns.
+            sample: The question, with its frames and earlier turns. To list its choices in a
+                prompt of your own, pass it through `llms.choices.with_choices_listed`.
             with_answer: Whether to tokenize the first reference too, as the answer to learn.
 
         Returns:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.models.llms.choices import with_choices_listed
 from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.templates import Template
 from hopmm.structures import Sample
@@ -26,6 +27,8 @@ class TextEncoder:
     """The token that ends an answer in training."""
     stop_ids: set[int]
     """The tokens that end a generated answer."""
+    lists_choices = True
+    """Whether a prompt lists its sample's choices. `HoP` sets it."""
 
     def __init__(self, tokenizer: Any, controls: Collection[str]) -> None:
         self.tokenizer = tokenizer
@@ -39,6 +42,10 @@ class TextEncoder:
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
         raise NotImplementedError
+
+    def as_asked(self, sample: Sample) -> Sample:
+        """Returns the sample with the question and the answer that its prompt has."""
+        return with_choices_listed(sample) if self.lists_choices else sample
 
     def control_token_in(self, text: str) -> str | None:
         """Returns the first control token whose name occurs in the text, or None."""
@@ -118,7 +125,7 @@ class PromptEncoder(TextEncoder):
         self._strips_after = {token.content for token in added.values() if token.rstrip}
 
     def encode(self, sample: Sample, with_answer: bool) -> Prompt:
-        template, bos = self.template, self.tokenizer.bos_token_id
+        sample, template, bos = self.as_asked(sample), self.template, self.tokenizer.bos_token_id
         pieces: Pieces = [bos] if template.bos and bos is not None else []
         pieces.append(template.start)
         labels = self.labels(sample) if self.labels else [''] * len(sample.frames)

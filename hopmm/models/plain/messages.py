@@ -16,7 +16,7 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
 
     Args:
         model: The model that was exported. It computes the hints in words.
-        sample: The question, with its frames and earlier turns.
+        sample: The question, with its frames, choices and earlier turns.
 
     Returns:
         Messages that the export's chat template renders as the prompt that hopmm itself builds.
@@ -24,7 +24,7 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
     llm: Any = model.llm
     prompts, words = llm.prompts, _words_by_frame(model, sample)
     labels = prompts.labels(sample) if prompts.labels else [''] * len(words)
-    question, *turns = *chain(*sample.history), sample.question
+    question, *turns = *chain(*sample.history), prompts.as_asked(sample).question
     for text in (*labels, *words, question, *turns):
         if name := prompts.control_token_in(text):
             raise UserError(

@@ -17,6 +17,7 @@ from hopmm.models.plain.architectures import describer_of
 from hopmm.models.plain.template import as_chat_template
 from hopmm.models.remote.llm import RemoteLLM, why_not_remote
 from hopmm.models.vlm import VLMLanguageModel
+from hopmm.models.vlm.marker import Marker
 from hopmm.models.vlm.saving import save_base
 
 
@@ -50,6 +51,7 @@ def write_plain(folder: Path, model: HoP) -> None:
             eos_token_id=stops, pad_token_id=llm.prompts.stop_id
         )
         decoding.save_pretrained(folder)
+    Marker.of(model).write(folder)
 
 
 def _obstacle(model: HoP) -> str | None:

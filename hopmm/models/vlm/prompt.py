@@ -67,6 +67,7 @@ class ChatPromptEncoder(TextEncoder):
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
         """Builds and tokenizes a sample's prompt. `words` has the text that follows each frame."""
+        sample = self.as_asked(sample)
         layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
         labels = self.labels(sample) if self.labels else [''] * len(layouts)
         question, *turns = *chain(*sample.history), sample.question
