@@ -101,6 +101,7 @@ def _check_weights(cfg: Config) -> None:
     load_pretrained(model, as_stored=True)
     if isinstance(model, HoP):
         model.check_hints()
+        model.check_training()
         model.llm.prepare()
     if checkpoint is not None:
         checkpoint.check_fit(model, cfg.model, allow_new_hints=not cfg.get('resume'))

@@ -219,6 +219,7 @@ class HoPInferencer:
         fields: Mapping[str, Any] | None = None,
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
+        choices: Sequence[str] | None = None,
     ) -> list[dict[str, Any]]:
         """Builds the chat messages for an export made with `--format transformers`.
 
@@ -231,6 +232,7 @@ class HoPInferencer:
             fields: The values of a table's extra columns, for hints that read them.
             cameras: The camera of each image, or one camera for a video.
             times: The time of each image in seconds.
+            choices: The possible answers, to list in the question as training did.
 
         Returns:
             Messages for the processor's `apply_chat_template`. They hold the frames as PIL images,
@@ -245,7 +247,7 @@ class HoPInferencer:
         """
         check_plain(self.model)
         (sample,) = build_samples(
-            images, [question], self.model.video, history, fields, cameras, times
+            images, [question], self.model.video, history, fields, cameras, times, choices
         )
         return chat_messages(self.model, sample)
 

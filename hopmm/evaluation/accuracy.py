@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from hopmm.evaluation.tokenizing import lacks_word_spaces, split_words
 from hopmm.readers import Record
-from hopmm.readers.choices import CHOICES
+from hopmm.readers.choices import CHOICES, FINAL_PUNCTUATION
 from hopmm.rows import column_name
 
-# Only what ends a sentence: "50%" is not "50".
-_FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
 _LEADING_YES_OR_NO = re.compile(r'\W*(yes|no)\b(?![-/]\w)', re.IGNORECASE)  # not "no-entry"
 _WORDS_IN_A_SENTENCE = 3
 
@@ -60,4 +58,4 @@ def has_choices(record: Record) -> bool:
 
 
 def normalise(text: str) -> str:
-    return ' '.join(text.split()).rstrip(_FINAL_PUNCTUATION).casefold()
+    return ' '.join(text.split()).rstrip(FINAL_PUNCTUATION).casefold()

@@ -11,12 +11,13 @@ from hopmm.readers.values import as_items, as_mapping, as_text, is_blank, spelt_
 from hopmm.rows import column_name
 
 CHOICES = 'choices'
-_FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
+# Only what ends a sentence: "50%" is not "50".
+FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
 
 
 def standard_form(choice: str) -> str:
     """Spells a choice as the model reads and says it: `yes`, `YES` and `Yes!` are all `Yes.`."""
-    words = ' '.join(choice.split()).rstrip(_FINAL_PUNCTUATION)
+    words = ' '.join(choice.split()).rstrip(FINAL_PUNCTUATION)
     return f'{words.capitalize()}.' if words else choice
 
 

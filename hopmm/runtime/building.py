@@ -112,6 +112,8 @@ def build_model(
                 weight.data = weight.data if weight.requires_grad else weight.data.float()
     load_pretrained(model)  # first, since mmengine's own init_weights reads every tensor
     model.init_weights()
+    if isinstance(model, HoP) and for_training and not for_checkpoint:
+        model.check_training()
     if sharding:
         sharding.apply(model, device, precision)
     if precision == 'bf16' and isinstance(model, HoP):

@@ -119,7 +119,9 @@ def test_a_choice_is_the_likeliest_and_comes_with_the_others_probabilities(ask, 
     shares = {top.token: math.exp(top.logprob) for top in token.top_logprobs}
     assert shares == pytest.approx(expected['probabilities'])
     assert reply.choices[0].finish_reason == 'stop'
-    assert reply.usage.prompt_tokens == chat(url, user('Why?', A)).usage.prompt_tokens
+    listed = ''.join(f'- {choice.rstrip(".")}.\n' for choice in CHOICES)
+    spelt_out = chat(url, user(f'Possible answers:\n{listed}Why?', A))
+    assert reply.usage.prompt_tokens == spelt_out.usage.prompt_tokens
     first, *_ = chat(url, user('Why?', A), stream=True, **options)
     assert first.choices[0].delta.content == expected['answer']
 

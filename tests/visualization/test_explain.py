@@ -145,10 +145,12 @@ def test_the_frames_shares_sum_to_one_and_are_drawn_on_one_scale():
 
 @torch.no_grad()
 def test_choices_are_explained_by_the_first_decoding_step():
-    model, sample = tiny_model(), replace(SAMPLE, choices=('Yes.', 'No.'))
+    model = tiny_model(hints=dict(affinity=dict(type='DINOv2Affinity')))
+    sample = replace(SAMPLE, choices=('Yes.', 'No.'))
+    listed = replace(SAMPLE, question=f'Possible answers:\n- Yes.\n- No.\n{SAMPLE.question}')
     seen, (expected,) = explain(model, sample, 8), model([sample], 'predict')
     assert (seen.answer, seen.probabilities) == (expected.answer, expected.probabilities)
-    assert_close(seen.frames[1].llm, explain(model, SAMPLE, 1).frames[1].llm)
+    assert_close(seen.frames[1].llm, explain(model, listed, 1).frames[1].llm)
 
 
 def test_regions_are_named_in_a_legend_below_the_frame():

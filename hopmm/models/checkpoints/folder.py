@@ -28,7 +28,7 @@ from hopmm.version import __version__
 
 FORMAT_VERSION = 2
 LAST_CHECKPOINT, BEST = 'last_checkpoint', 'best'
-TRAINED_ON = 'trained_on.npy'
+_TRAINED_ON = 'trained_on.npy'
 _META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
 
 
@@ -161,12 +161,17 @@ def read_trained_on(model: nn.Module, checkpoint: str | PathLike | None) -> set[
     """Returns the hashes of the data that a checkpoint, and the model's heads, were trained on."""
     sources = [checkpoint, *(part.source for part in pretrained_parts(model).values())]
     hashes: set[int] = set()
-    for path in (Path(source, TRAINED_ON) for source in sources if source):
+    for path in (Path(source, _TRAINED_ON) for source in sources if source):
         try:
             hashes.update(np.load(path).tolist() if path.is_file() else ())
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f'{path} is damaged: {first_line(error)}') from error
     return hashes
+
+
+def write_trained_on(folder: Path, hashes: Collection[int]) -> None:
+    if hashes:
+        np.save(folder / _TRAINED_ON, np.array(sorted(hashes), np.int64))
 
 
 def save_checkpoint(
@@ -213,8 +218,7 @@ def write_checkpoint(
     with atomic_path(folder) as draft:
         draft.mkdir()
         (draft / _META).write_text(text, encoding='utf-8')
-        if trained_on:
-            np.save(draft / TRAINED_ON, np.array(sorted(trained_on), np.int64))
+        write_trained_on(draft, trained_on)
         try:
             save_file({n: t.detach().contiguous() for n, t in tensors.items()}, draft / _WEIGHTS)
             if training_state is not None:

@@ -52,7 +52,7 @@ class Stage:
                 f'{pretrained} has made {meta["iter"]} of its {meta["max_iters"]} steps; '
                 'finish it, or name a copy of that checkpoint, which its run would delete'
             )
-        stored = meta.get('config', {}).get('model', {})
+        stored = self.checkpoint.trusted_config().get('model', {}) if self.checkpoint else {}
         self.architecture = ConfigDict(architecture or stored)
         if holds not in self.architecture:
             raise UserError(f'{pretrained or "architecture"} has no {holds}; name the other head')

@@ -55,11 +55,17 @@ def check_marker(llm: Any, word_hints: Sequence[type], frame_label: str | None) 
 
 def _noted_beside(llm: Any) -> tuple[Any, dict]:
     if isinstance(llm, VLMLanguageModel):
-        # The first plain exports had no marker and listed no choices. Only hopmm's own chat
-        # template gives one away.
-        is_export = '{%- set has_words = ' in llm.prompts.chat_template
-        return llm.base.name, dict(getattr(llm.base.config, _KEY, {'list_choices': not is_export}))
+        default = {'list_choices': not _is_unmarked_export(Path(llm.base.name))}
+        return llm.base.name, dict(getattr(llm.base.config, _KEY, default))
     source = getattr(getattr(llm, 'lm', None), 'source', None)
     if source and (path := Path(source, 'config.json')).is_file():
         return source, json.loads(path.read_bytes()).get(_KEY, {})
     return source, {}
+
+
+def _is_unmarked_export(folder: Path) -> bool:
+    """The first plain exports listed no choices. Only their bare generation config shows them."""
+    path = folder / 'generation_config.json'
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    is_bare = settings.keys() == {'eos_token_id', 'pad_token_id', 'transformers_version'}
+    return is_bare and isinstance(settings['eos_token_id'], list)
