@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from hopmm.apis.inferencer import load_model
 from hopmm.apis.plain_export import write_plain_checked
 from hopmm.errors import UserError
 from hopmm.locks import locked_output
+from hopmm.models.checkpoints.folder import read_trained_on
 from hopmm.models.exporting import write_export
 from hopmm.models.remote.llm import why_not_remote
 from hopmm.models.remote.probe import Probe
@@ -66,7 +69,8 @@ def export(
         if format == 'transformers':
             # One frame is large, so that the check notices a limit on the resolution.
             sample, source = _synthetic_sample((20, 80), fields), _as_arguments(model, weights)
-            return write_plain_checked(held, Path(out), sample, device, dtype, source)
+            trained_on = read_trained_on(held[0], config.get('load_from'))
+            return write_plain_checked(held, Path(out), sample, device, dtype, source, trained_on)
         sample = _synthetic_sample((20, 20), fields)
         return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
@@ -108,7 +112,8 @@ def write_checked(
     """
     expected, prompt = held[0]([sample]).float(), held[0].llm.encode(sample, with_answer=True)
     with written_draft(out, lambda folder: write_export(folder, held.pop(), config)) as draft:
-        copy, _ = load_model(draft, None, device, precision)
+        with redirect_stderr(StringIO()):  # which would name the draft as a checkpoint
+            copy, _ = load_model(draft, None, device, precision)
         if copy.llm.encode(sample, with_answer=True) != prompt:
             raise UserError(f'{out} was not written: its tokenizer spells a prompt differently')
         remedy = 'if the model has a part of your own, try hopmm.testing.check_hint on it'

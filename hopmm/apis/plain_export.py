@@ -12,6 +12,7 @@ from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.llms import FRAME, Prompt
 from hopmm.models.plain import chat_messages, check_plain, write_card, write_plain
+from hopmm.readers.leakage import write_hashes
 from hopmm.runtime.precision import Bf16Autocast
 from hopmm.structures import Sample
 
@@ -20,7 +21,13 @@ _REMEDY = 'export it without --format (see docs/deploy.md)'
 
 
 def write_plain_checked(
-    held: list, out: Path, sample: Sample, device: str, dtype: str, source: str
+    held: list,
+    out: Path,
+    sample: Sample,
+    device: str,
+    dtype: str,
+    source: str,
+    trained_on: set[int],
 ) -> float:
     """Writes a plain VLM, and returns the relative difference of its logits.
 
@@ -30,6 +37,7 @@ def write_plain_checked(
 
     def write(folder: Path) -> None:
         write_plain(folder, held[0])
+        write_hashes(folder, trained_on)
         write_card(folder, held.pop(), out, source)
 
     check_plain(held[0])

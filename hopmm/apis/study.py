@@ -11,8 +11,7 @@ from mmengine.config import Config
 from hopmm.apis.stages import earlier_stages, has_finished
 from hopmm.config.loading import load_config
 from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import records_of
-from hopmm.engine.leakage import find_leak, hash_data
+from hopmm.engine.leakage import hash_data, leak_in
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer
 from hopmm.files import write_text
@@ -96,7 +95,7 @@ def _check_no_leak(runs: Sequence[Run]) -> None:
     for run in {repr(run.cfg.train_dataloader.dataset): run for run in runs}.values():
         if (allowed := run.cfg.test_cfg.get('allow_leakage')) is not True:
             training, test = (build_dataset(run.cfg, stage) for stage in ('train', 'test'))
-            if leak := find_leak(records_of(test), hash_data(training), allowed or ()):
+            if leak := leak_in(test, hash_data(training), allowed or ()):
                 raise UserError(
                     f'{run.variant.name}: {leak}; test on other drives, or set '
                     'test_cfg=dict(allow_leakage=True)'

@@ -74,6 +74,11 @@ def add_scoring_arguments(parser: ArgumentParser) -> None:
         action='store_true',
         help="score only the ids that all the files have, as LingoQA's scorer does",
     )
+    parser.add_argument(
+        '--allow-leakage',
+        action='store_true',
+        help='score labels on rows that their checkpoint was trained on',
+    )
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument(
         '--predictions-encoding',
@@ -96,6 +101,7 @@ def scoring_options(args: Namespace) -> dict[str, Any]:
         'resampling': Resampling(args.unit, args.block),
         'allow_missing': args.allow_missing,
         'shared_ids': args.shared_ids,
+        'allow_leakage': args.allow_leakage,
         'llm_judge': optional_judge(**judge_options(args)),
         **({'judge': args.judge} if args.judge else {}),
         'predictions_encoding': args.predictions_encoding,

@@ -19,6 +19,9 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
                 dataset.setdefault('share_by', 'clip')
             if dataset.get('type') in ('QADataset', 'ClipDataset'):
                 dataset.setdefault('model_labels', True)
+    hook = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
+    if hook.get('save_best') == 'auto':
+        hook['save_best'] = 'accuracy'
     for loop in (cfg.get('val_cfg'), cfg.get('test_cfg')):
         if loop is not None and loop.get('type', 'QAValLoop') in ('QAValLoop', 'QATestLoop'):
             loop.setdefault('choices', False)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hopmm.curation.inventory import Inventory
 from hopmm.readers import Problem, Record
+from hopmm.readers.groups import group_of
 
 
 class Leak(NamedTuple):
@@ -21,9 +22,10 @@ class Leak(NamedTuple):
 
 def find_leaks(here: Inventory, there: Inventory) -> Iterator[Leak]:
     """Yields each drive, clip, video and frame that both files have, with its first rows."""
-    for kind in ('drive', 'clip'):
-        for name, *pair in _shared(here, there, lambda _, r, kind=kind: [getattr(r, kind)]):
-            yield Leak(kind, name, *pair)
+    for name, *pair in _shared(here, there, lambda _, r: [group_of(r)[0] == 'drive' and r.drive]):
+        yield Leak('drive', name, *pair)
+    for name, *pair in _shared(here, there, lambda _, r: [r.clip]):
+        yield Leak('clip', name, *pair)
     real_path = cache(lambda video: video and os.path.realpath(video))
     for name, *pair in _shared(here, there, lambda _, r: [real_path(r.footage.video)]):
         yield Leak('video', name, *pair)

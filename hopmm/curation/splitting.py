@@ -22,7 +22,7 @@ def split_records(
     for record in records if by == 'drive' else ():
         if record.drive is None and record.footage.files:
             raise UserError(f'{record.origin}: no "drive"; add one, or leave out --by')
-    groups = _number_clips(records) if by == 'clip' else number_groups(records)
+    groups = _number_clips(records) if by == 'clip' else number_groups(records, with_copies=True)
     sizes = Counter(groups)
     if len(sizes) < len(shares):
         units = f'{by}s' if by else name_groups(records)

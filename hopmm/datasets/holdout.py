@@ -1,6 +1,8 @@
 """Sets part of a table aside for validation, so that training sees nothing like it."""
 
 import math
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -25,7 +27,7 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> Holdout:
 
     Nothing is held out if the block and its gap would take most of the training rows.
     """
-    groups, wanted = number_groups(records), share * len(records)
+    groups, wanted = number_groups(records, with_copies=True), share * len(records)
     sizes, order = Counter(groups), shuffled(groups, seed)
     largest = min(max(_LARGEST_GROUP, 1.5 * share) * len(records), len(records) - 1)
     small = [group for group in order if sizes[group] <= largest]
@@ -50,10 +52,10 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> Holdout:
 
 
 def _take(order: Iterable[int], units: Sequence[int], wanted: float) -> set[int]:
-    """Returns the rows of the first units, as near to `wanted` as they come, and at least one."""
+    """Returns the rows of the first units, as near to `wanted` as they come and over half."""
     sizes, taken, total = Counter(units), set[int](), 0
     for unit in order:
-        if taken and total + sizes[unit] / 2 > wanted:
+        if total > wanted / 2 and total + sizes[unit] / 2 > wanted:
             break
         taken.add(unit)
         total += sizes[unit]
@@ -77,5 +79,11 @@ def _touching(records: Sequence[Record], block: set[int], rows: Iterable[int]) -
 
 
 def _time_of(record: Record) -> tuple:
-    """Files are taken to be named in the order in which they were recorded."""
-    return natural_order(next(iter(record.footage.files), '')), record.footage.start or 0
+    """Orders clips in time. The longest number in a file's name is taken to count up with it.
+
+    The path comes last, so that several cameras' views of one moment stay together.
+    """
+    path = next(iter(record.footage.files), '')
+    stem = os.path.splitext(os.path.basename(path))[0]
+    number = max(re.findall(r'[0-9]+', stem)[::-1], key=len, default='0')
+    return int(number), record.footage.start or 0, natural_order(path)

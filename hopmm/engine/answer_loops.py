@@ -31,7 +31,6 @@ from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.evaluation.submission import team_for, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.losses import ANSWER_LOSS
 from hopmm.readers import Problem, Record
 from hopmm.readers.choices import as_choices, choices_in
@@ -327,11 +326,10 @@ class QATestLoop(AnswerLoop):
             )
         else:
             self.prepare_metrics()
-        start = runner.cfg.get('load_from')
-        if self.scores and allow_leakage is not True and start and not is_peft_folder(start):
-            dataset, checkpoint = self.dataloader.dataset, Checkpoint.open(start)
+        if self.scores and allow_leakage is not True:
+            model, start = runner.bare_model, runner.cfg.get('load_from')
             on_main_process(
-                check_unseen, dataset, runner.bare_model, checkpoint, allow_leakage or ()
+                check_unseen, self.dataloader.dataset, model, start, allow_leakage or ()
             )
 
     def answer_and_score(self) -> dict[str, float]:

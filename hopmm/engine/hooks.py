@@ -75,6 +75,10 @@ class CheckpointHook(Hook):
         if self.save_best:
             self.save_best = self._score_to_choose_by(runner, self.save_best)
         if is_main_process():
+            best = Path(runner.work_dir, BEST)
+            if not self.save_best and best.is_dir() and runner.iter < runner.max_iters:
+                # It would go on standing for the work folder, with no later step compared to it.
+                best.rename(best.with_name(f'{BEST}_until_iter_{runner.iter}'))
             # Remove the partial checkpoints of a run that was killed.
             for draft in Path(runner.work_dir).glob('.iter_*.partial'):
                 shutil.rmtree(draft)
@@ -115,7 +119,8 @@ class CheckpointHook(Hook):
             runner.logger.warning('Nothing is validated, so the last checkpoint is the result')
             return None
         datasets = runner.train_dataloader.dataset, loop.dataloader.dataset
-        on_main_process(check_held_out, *datasets, runner.trained_on, runner.cfg)
+        if runner.cfg.get('defaults_of_format') != 1:  # such a run was checked as it began
+            on_main_process(check_held_out, *datasets, runner.trained_on, runner.cfg)
         if not isinstance(loop, QAValLoop):
             return name
         if len(loop.records) < (_FEWEST_QUESTIONS if name == 'auto' else 1):

@@ -18,8 +18,7 @@ def is_correct(answer: str, references: Sequence[str]) -> bool:
 
     A reference that is just yes or no is matched by the answer's leading word.
     """
-    leading = _LEADING_YES_OR_NO.match(answer)
-    return is_exact(answer, references) or bool(leading and is_exact(leading[1], references))
+    return any(is_exact(text, references) for text in (answer, _yes_or_no(answer) or answer))
 
 
 def is_exact(answer: str, references: Sequence[str]) -> bool:
@@ -33,14 +32,17 @@ def accuracy(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
 
 
 def token_f1(answer: str, references: Sequence[str]) -> float:
-    """The F1 of the words that the answer shares with its closest reference, as in SQuAD."""
+    """The F1 of the words that the answer shares with its closest reference, as in SQuAD.
+
+    Two texts share nothing if one opens with yes and the other with no.
+    """
     if is_correct(answer, references):
         return 1.0
-    said = Counter(split_words(answer))
-    return max(
-        2 * (said & right).total() / max(said.total() + right.total(), 1)
-        for right in map(Counter, map(split_words, references))
-    )
+    said, verdict = Counter(split_words(answer)), _yes_or_no(answer)
+    agreeing = (text for text in references if {verdict, _yes_or_no(text)} != {'yes', 'no'})
+    rights = map(Counter, map(split_words, agreeing))
+    f1s = (2 * (said & own).total() / max(said.total() + own.total(), 1) for own in rights)
+    return max(f1s, default=0.0)
 
 
 def share_of_sentences(records: Sequence[Record]) -> float:
@@ -59,3 +61,8 @@ def has_choices(record: Record) -> bool:
 
 def normalise(text: str) -> str:
     return ' '.join(text.split()).rstrip(FINAL_PUNCTUATION).casefold()
+
+
+def _yes_or_no(text: str) -> str | None:
+    leading = _LEADING_YES_OR_NO.match(text)
+    return leading[1].lower() if leading else None

@@ -8,12 +8,13 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.evaluation import LLMJudge, Resampling, Scorecard, Scorer
-from hopmm.evaluation.benchmarks import only_answered
+from hopmm.evaluation.benchmarks import is_benchmark, only_answered
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
 from hopmm.readers.formats import UNCHECKED
+from hopmm.readers.leakage import find_leak, read_hashes, refusal_of
 from hopmm.rows.text import ASSUMED_ENCODING
 
 
@@ -27,6 +28,7 @@ def score_files(
     predictions_encoding: str | None = None,
     llm_judge: LLMJudge | None = None,
     shared_ids: bool = False,
+    allow_leakage: bool = False,
     **reading: Any,
 ) -> list[Scorecard]:
     """Scores saved predictions against a file of references, as `hopmm score` does.
@@ -44,6 +46,8 @@ def score_files(
         llm_judge: The LLM that marks the answers for the metrics `llm_judge` and `drivelm`.
         shared_ids: If true, only the ids that the references and all the predictions have are
             scored. It cannot be combined with `allow_missing`.
+        allow_leakage: Whether to score an output of `hopmm label` on rows that its checkpoint was
+            trained on.
         **reading: Arguments of `RecordFile` for the references, such as `format` and `split`.
 
     Returns:
@@ -74,9 +78,12 @@ def score_files(
             raise UserError(f'{path} shares no id with {references} and any other predictions')
     read = partial(read, needs_probabilities=needs_choices(metrics), allow_unknown=shared_ids)
     files = [read(Path(path), records, allow_missing) for path in predictions]
+    for labeller in () if allow_leakage else {name for each in files for name in each.labellers}:
+        if leak := find_leak(records, read_hashes(labeller), not is_benchmark(records)):
+            raise refusal_of(leak, labeller)
     scorer, cards = Scorer(records, metrics, resampling, judge, llm_judge), []
     all_have_choices = all(any(each.probabilities) for each in files)  # or their metrics differ
-    for answers, finish_reasons, notes, probabilities in files:
+    for answers, finish_reasons, notes, probabilities, _ in files:
         cards.append(scorer(answers, probabilities if all_have_choices else ()))
         cards[-1].notes += notes
         cards[-1].cut_answers = count_cut(finish_reasons)

@@ -1,5 +1,6 @@
 """Reads anyone's predictions, and lines them up with the references."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.benchmarks import is_scored
 from hopmm.evaluation.choices import Probabilities
-from hopmm.evaluation.row_identity import misplaced, says_its_row
+from hopmm.evaluation.row_identity import are_ambiguous, misplaced
 from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
-from hopmm.readers.labels import from_labels, is_labels
+from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED, from_labels, is_labels
 from hopmm.readers.lingoqa import lingoqa_id
 from hopmm.readers.values import as_text, is_blank, require_format_version
 from hopmm.rows import Row, column_name, read_rows
@@ -19,6 +20,7 @@ from hopmm.rows import Row, column_name, read_rows
 FORMAT_VERSION = 1
 
 _LISTED = 20
+_LABELLER = re.compile(rf'{MODEL_LABELLED} by (?:.* with )?(.*) \(\w+\)')
 
 
 class Predictions(NamedTuple):
@@ -28,6 +30,8 @@ class Predictions(NamedTuple):
     finish_reasons: list[str | None]
     notes: list[str]
     probabilities: Probabilities
+    labellers: set[str]
+    """The models that `hopmm label` names in the file, which may be checkpoints' folders."""
 
 
 def read_predictions(
@@ -81,16 +85,16 @@ def read_predictions(
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
         cells_of[name] = cells
-    if not has_ids and not all(map(says_its_row, cells_of.values())):
-        raise UserError(
-            f'{path}: the references have no "id", so nothing shows which row an answer is for; '
-            'add that column to them, or "question" and "file" to the predictions'
-        )
     if moved := list(misplaced(cells_of, records)):
         raise UserError(
             f'{path}: {len(moved)} answers are to another question or clip than the references '
             f'have under their ids ({some_of(moved)}); if those were sorted or edited, undo that, '
             'or answer them again'
+        )
+    if not has_ids and are_ambiguous(cells_of, records):
+        raise UserError(
+            f'{path}: the references have no "id", and nothing else shows which row an answer is '
+            'for; add that column to them, or "question", "file" and "start" to the predictions'
         )
     missing = {record.id for record in records if is_scored(record)} - answers.keys()
     faults = {
@@ -111,8 +115,10 @@ def read_predictions(
     if faults_of_probabilities:
         notes.append(f'no probabilities are scored: {faults_of_probabilities[0]}')
         chances.clear()
+    named = (_LABELLER.fullmatch(str(cells.get(LABELLED_BY))) for cells in cells_of.values())
+    labellers = {match[1] for match in named if match}
     return Predictions(
-        list(map(answers.get, ids)), finish_reasons, notes, list(map(chances.get, ids))
+        list(map(answers.get, ids)), finish_reasons, notes, list(map(chances.get, ids)), labellers
     )
 
 

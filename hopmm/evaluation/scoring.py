@@ -129,7 +129,7 @@ class Scorer:
     def _interval_notes(self) -> list[str]:
         name = self.resampling.name(self._scored)
         if (count := len(set(self._units))) < _FEW_UNITS:
-            return [f'only {count} {name} to resample; more would narrow the intervals']
+            return [f'only {count} {name} to resample; more would give a better interval']
         tagged = {(r.tag, unit) for r, unit in zip(self._scored, self._units, strict=True) if r.tag}
         few = [
             tag for tag, count in Counter(tag for tag, _ in tagged).items() if count < _FEW_UNITS

@@ -3,7 +3,11 @@
 import io
 import os
 import posixpath
-from functools import lru_cache
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, lru_cache
+from hashlib import sha256
 from typing import IO
 from zipfile import BadZipFile, ZipFile
 from zlib import crc32
@@ -18,6 +22,9 @@ def cache_key(path: str | os.PathLike) -> tuple:
     """Returns a key that changes when a file on disk does, for caches within one process."""
     status = os.stat(path)
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+_HASHED_BYTES = 2**16
 
 
 def file_exists(path: str) -> bool:
@@ -41,6 +48,29 @@ def file_version(path: str) -> tuple[int, int] | None:
         return (status := os.stat(path)).st_size, status.st_mtime_ns
     except (OSError, KeyError):
         return None
+
+
+def hash_files(paths: Iterable[str]) -> dict[str, int]:
+    """Hashes each file's size and middle, which finds copies cheaply. Skips bad and empty files."""
+
+    def hash_of(path: str) -> int | None:
+        with suppress(OSError, UserError):
+            return _hash_file(os.path.abspath(path), file_version(path))
+        return None
+
+    distinct = dict.fromkeys(paths)
+    with ThreadPoolExecutor(8) as threads:  # on a network disk, the time goes to waiting
+        hashes = zip(distinct, threads.map(hash_of, distinct), strict=True)
+        return {path: number for path, number in hashes if number}
+
+
+@cache
+def _hash_file(path: str, version: object) -> int | None:
+    with open_file(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _HASHED_BYTES, 0) // 2)
+        digest = sha256(b'%d %b' % (size, file.read(_HASHED_BYTES))).digest()
+    return int.from_bytes(digest[:8], 'big') if size else None
 
 
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:

@@ -17,7 +17,7 @@ from hopmm.config.components import arguments_of
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
-from hopmm.models.checkpoints.folder import collect, read_trained_on, write_trained_on
+from hopmm.models.checkpoints.folder import collect, read_trained_on
 from hopmm.models.efficient import HeadSegmenter
 from hopmm.models.hop import HoP
 from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
@@ -26,6 +26,7 @@ from hopmm.models.vlm import VLMEncoder
 from hopmm.models.vlm.composing import PARTS, part_configs
 from hopmm.models.vlm.marker import Marker
 from hopmm.models.vlm.saving import save_base
+from hopmm.readers.leakage import write_hashes
 from hopmm.version import __version__
 
 _TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
@@ -34,7 +35,7 @@ _TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute'
 def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     """Writes the export, and merges any LoRA in place. `config` has `model` and `precision`."""
     folder.mkdir()
-    write_trained_on(folder, read_trained_on(model, config.get('load_from')))
+    write_hashes(folder, read_trained_on(model, config.get('load_from')))
     cfg = {key: value for key, value in config['model'].items() if value is not None}
     cfg['type'] = _name_of(cfg['type'])
     if not model.list_choices:  # it may follow from the LLM's source

@@ -126,7 +126,6 @@ class HoP(BaseModel):
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
         require_positive_int('model.max_new_tokens', max_new_tokens)
-        self.video = VideoSampling.from_config(video)
         hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
         kinds = {n: resolve(HINTS, hint, f'model.hints.{n}', Hint) for n, hint in hints.items()}
         self.word_hints = [name for name in hints if issubclass(kinds[name], WordHint)]
@@ -139,6 +138,7 @@ class HoP(BaseModel):
         self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
         marker = check_marker(self.llm, [kinds[name] for name in self.word_hints], frame_label)
         self.list_choices = marker.list_choices if list_choices is None else list_choices
+        self.video = VideoSampling.from_config(video or marker.video)
         injected: dict[str, Any] = {'text_width': self.llm.width}
         self.encoder: Encoder = build(
             MODELS, parts['encoder'], 'model.encoder', Encoder, **injected, **base_arguments

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
 from hopmm.findings.cells import file_cells_in
+from hopmm.findings.reading import version_of_findings
 from hopmm.structures import Context, Features, Frame, Rendering, Sample, Tokens, View
 from hopmm.structures.context import READABLE, select_columns
 from hopmm.structures.transfer import to_device
@@ -282,7 +283,9 @@ class FeatureInputs(NamedTuple):
         if self.reads & {'questions', 'question_embeddings'}:
             key.append(context.questions[row])
         if 'fields' in self.reads:
-            key.append(fields_key(context.fields[row], self.columns))
+            read = select_columns(context.fields[row], self.columns).values()
+            versions = [version_of_findings(cell) for each in read for cell in file_cells_in(each)]
+            key += [fields_key(context.fields[row], self.columns), *map(repr, versions)]
         return tuple(key)
 
 

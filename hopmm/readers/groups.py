@@ -9,22 +9,31 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
+from hopmm.media.archives import hash_files
 from hopmm.readers.record import Record
 
 
 def group_of(record: Record) -> tuple[str, Any]:
     """Returns the kind of the record's group, `drive`, `video` or `clip`, and the group's name."""
-    if record.drive is not None:
+    # `hopmm label` gives a file's name as its drive, and cameras use such names again.
+    if record.drive is not None and not any(
+        _have_one_name(record.drive, f) for f in record.footage.files
+    ):
         return 'drive', record.drive
     if record.footage.video:
         return 'video', record.footage.video
     return 'clip', record.clip_key
 
 
-def number_groups(records: Sequence[Record]) -> list[int]:
-    """Numbers each record's group. Groups that share a file or a conversation are one."""
-    real_path = cache(os.path.realpath)
-    return link(records, lambda r: [group_of(r), *map(real_path, r.footage.files)])
+def number_groups(records: Sequence[Record], with_copies: bool = False) -> list[int]:
+    """Numbers each record's group. Groups that share a file or a conversation are one.
+
+    With `with_copies`, so are clips that have copies of one image, which takes reading the files.
+    """
+    clips = (record for record in records if with_copies and group_of(record)[0] == 'clip')
+    contents = hash_files(image for record in clips for image in record.footage.images)
+    identify = cache(lambda file: contents.get(file) or os.path.realpath(file))
+    return link(records, lambda r: [group_of(r), *map(identify, r.footage.files)])
 
 
 def link(records: Sequence[Record], keys_of: Callable[[Record], Iterable[Hashable]]) -> list[int]:
@@ -52,3 +61,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts frame9 before frame10."""
     parts = re.split(r'(\d+)', name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def _have_one_name(drive: str, file: str) -> bool:
+    return os.path.basename(drive.replace('\\', '/')) == os.path.basename(file)

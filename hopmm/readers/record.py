@@ -36,9 +36,9 @@ class Record(NamedTuple):
     follows: str | None = None
     """The id of the previous turn, which must be the previous record and the end of `history`."""
     clip: str | None = None
-    """The name of the clip. By default, confidence intervals resample whole clips."""
+    """The name of the clip."""
     drive: str | None = None
-    """The name of the drive that the clip comes from. Splits keep a drive's rows together."""
+    """The name of the drive that the clip comes from. Splits and intervals keep it whole."""
     tag: str | None = None
     """The kind of question. Scores are also reported for each tag."""
     fields: Mapping[str, Any] = {}

@@ -64,7 +64,9 @@ def collect(plan: Plan, runs: Sequence[Run], scorer: Scorer) -> tuple[list[Resul
     notes: list[str] = []
     for run in runs:
         if run.has_finished:
-            answers, _, remarks, probabilities = read_predictions(run.predictions, scorer.records)
+            answers, _, remarks, probabilities, _ = read_predictions(
+                run.predictions, scorer.records
+            )
             # Use probabilities only if a named metric needs them, since another variant may have no
             # choices.
             is_named = needs_choices(scorer.metrics)

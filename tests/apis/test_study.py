@@ -34,7 +34,7 @@ common = dict(
 """
 TWO = """
 seeds = [0, 1]
-apart = dict(drive='0006R0')
+apart = dict(drive='Seq05VD')
 variants = {
     'Base': dict(config='smolvlm-256m_camvid', curve='Base'),
     'Half | 50% & $x$': dict(
@@ -123,8 +123,8 @@ def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, c
     assert rows_of('results.csv') == [
         ('all', '37.5', '', ''),
         ('all', '75.0', '50.0', '12.5'),
-        ('drive 0006R0', '25.0', '', ''),
-        ('drive 0006R0', '50.0', '50.0', ''),
+        ('drive Seq05VD', '25.0', '', ''),
+        ('drive Seq05VD', '50.0', '50.0', ''),
     ]
     # Each scene asks about a car, a pedestrian and a light, in that order.
     assert rows_of('tags.csv') == [

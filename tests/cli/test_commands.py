@@ -108,7 +108,7 @@ def test_bad_questions_frames_and_models(toy_table, capsys):
 def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
     options = arguments(toy_table, tmp_path)
     assert main(['train', 'smolvlm-256m_camvid', '--no-validate', *options]) == 0
-    test = ['test', HOP, tmp_path, '--allow-leakage', *options]
+    test = ['test', HOP, str(tmp_path), '--allow-leakage', *options]
     assert main(test) == 0  # the config gives only the data
     named = 'model.fusion.type=Concatenation'
     assert 'iter_2 does not fit' in error_of(capsys, *test, named)

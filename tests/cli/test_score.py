@@ -156,5 +156,6 @@ def test_predictions_are_refused_once_a_table_without_ids_is_sorted(evidence, tm
     for order in ([1, 0], [2, 1, 0]):  # other windows of a video, and another video of that name
         write_rows(table, [*(rows[n] for n in order), *rows[len(order) :]])
         assert '2 answers are to another question or clip' in error_of(capsys, *command)
-    write_rows(command[1], [dict(id=row['id'], answer=row['answer']) for row in perfect])
-    assert 'nothing shows which row an answer is for' in error_of(capsys, *command)
+    kept = ['id', 'answer'] + ['question'] * (evidence != 'question')
+    write_rows(command[1], [{key: row[key] for key in kept} for row in perfect])
+    assert 'nothing else shows which row an answer is for' in error_of(capsys, *command)

@@ -61,6 +61,25 @@ def test_frames_of_one_drive_get_a_gap_in_the_order_of_their_names():
     assert {each.id for each in training} == {f'f{n}.jpg' for n in range(90)}
 
 
+def test_a_tiny_group_does_not_stand_for_the_whole_share():
+    assert all(len(parts(windows([180] * 5 + [4]), 0.05, seed)[1]) >= 180 for seed in range(12))
+
+
+def test_a_block_of_time_has_every_cameras_view():
+    names = [f'{camera}/{n:04d}.jpg' for camera in ('front', 'left') for n in range(100)]
+    _, held = parts([record(n, drive='a')._replace(footage=Footage.of([n])) for n in names], 0.05)
+    assert {each.id for each in held} == {*names[95:100], *names[195:]}
+
+
+def test_copies_of_an_image_stay_together(tmp_path):
+    records = []
+    for number in range(80):
+        (path := tmp_path / f'{number}.png').write_text(str(number % 20))
+        records.append(record(number)._replace(footage=Footage.of([str(path)])))
+    _, held = parts(records, 0.1)
+    assert len(held) == 8 and len({int(each.id) % 20 for each in held}) == 2
+
+
 @pytest.fixture
 def drives(tmp_path):
     rows = [dict(images=[], question=f'{n}?', answer='No.', drive=f'd{n % 20}') for n in range(200)]

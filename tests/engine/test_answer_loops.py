@@ -205,5 +205,5 @@ def test_choices_count_unless_the_config_turns_them_off(cfg, tmp_path, asked):
     assert 'blank_frames/ece_change' in runs.test(cfg, pretrained=True, out=out, probe=True)
     assert all(row['answer'] in ('Red.', 'Green.') for row in read_rows(out)[6:])
     cfg.merge_from_dict({'test_cfg.choices': False, 'test_evaluator.metrics': ['auroc']})
-    with pytest.raises(UserError, match=r'need choices; set test_cfg\.choices=True'):
+    with pytest.raises(UserError, match=r'need choices; add the column, or test_cfg\.choices'):
         runs.test(cfg, pretrained=True)

@@ -10,13 +10,25 @@ import torch
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
 from hopmm.apis.export import export
+from hopmm.apis.label import label
 from hopmm.config.loading import load_config
 from hopmm.datasets import QADataset
 from hopmm.datasets.toy import write_toy_table
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.readers import read_records
+from hopmm.readers.leakage import find_leak, hash_records
 from tests.cli.test_commands import arguments
-from tests.helpers import error_of, logged, output_of, read_rows, tiny_config, write_rows
+from tests.helpers import (
+    error_of,
+    logged,
+    needs_base,
+    output_of,
+    read_rows,
+    run_options,
+    tiny_config,
+    write_rows,
+)
 
 BASELINE = 'smolvlm-256m_camvid'
 
@@ -165,8 +177,53 @@ def test_trained_rows_are_refused_wherever_they_are(tables, run, tmp_path, capsy
     for checkpoint in (run, tmp_path / 'export', later):
         assert 'copy.png is in the training data' in error_of(capsys, *command(table, checkpoint))
     assert 'accuracy' in output_of(capsys, *command(table), '--allow-leakage')
+    cfg = load_config(BASELINE, {'model.video.max_frames': 8})
+    cfg.model.video.num_frames = 4  # as another config file might have it
+    video = model_as_trained(Checkpoint.open(tmp_path / 'export'), cfg)['video']
+    assert video == dict(num_frames=2, max_frames=8)
+    assert 'has its own parts' in error_of(
+        capsys, *command(table, tmp_path / 'export'), 'model.llm.freeze=True'
+    )
 
     rows = [{**row, 'drive': 'train'} for row in read_rows(tables['test'])]
     table = write_rows(tables['test'].with_name('continued.jsonl'), rows)
     assert 'the drive train is in the training data (12 of 12' in error_of(capsys, *command(table))
     assert 'accuracy' in output_of(capsys, *command(table), 'test_cfg.allow_leakage=[train]')
+
+
+def test_labels_are_not_scored_on_trained_rows_and_a_files_name_is_no_drive(
+    tables, run, tmp_path, capsys
+):
+    def score(name):
+        out = tmp_path / f'{name}.csv'
+        label(tables[name], model=run, out=out, workers=0, max_new_tokens=2)
+        return ['score', out, '--references', tables[name]]
+
+    assert 'is in the training data' in error_of(capsys, *(command := score('train')))
+    assert output_of(capsys, *command, '--allow-leakage') and output_of(capsys, *score('test'))
+
+    months = []
+    for month in ('jan', 'feb'):
+        (tmp_path / month).mkdir()
+        (tmp_path / month / '0.mp4').write_text(month)
+        row = dict(file='0.mp4', question='Go?', answer='No.')
+        months.append(read_records(write_rows(tmp_path / month / 'labels.jsonl', [row])))
+    assert find_leak(months[1], hash_records(months[0]), with_groups=True) is None
+
+
+@needs_base
+def test_a_plain_export_keeps_its_frames_and_its_training_data(tables, run, tmp_path):
+    export(run, tmp_path / 'plain', format='transformers')
+    assert HoPInferencer(tmp_path / 'plain').model.video.num_frames == 2
+    options = {**run_options(tables['train'], tmp_path), 'model.base': str(tmp_path / 'plain')}
+    with pytest.raises(UserError, match='is in the training data'):
+        runs.test(load_config('custom', {**options, 'model.llm.lora': None}), pretrained=True)
+
+
+def test_a_resumed_run_that_chooses_no_best_sets_the_earlier_one_aside(tables, tmp_path):
+    train(tables, tmp_path, {'default_hooks.checkpoint': dict(by_epoch=False, save_best='auto')})
+    train(
+        tables, tmp_path, {'resume': True, 'load_from': str(tmp_path / 'iter_2'), 'val_cfg': None}
+    )
+    assert HoPInferencer(tmp_path).checkpoint == str(tmp_path / 'iter_3')
+    assert Checkpoint.open(tmp_path / 'best_until_iter_2').meta['best']

@@ -47,6 +47,12 @@ def test_sentences_are_scored_by_their_shared_words():
     assert list(Scorer(records[2:]).metrics) == ['accuracy']
 
 
+def test_the_opposite_sentence_does_not_beat_the_right_word():
+    scorer = Scorer([record(0, 'Yes, there is a car ahead.')])
+    wrong, right = (scorer([a]).metrics['token_f1'] for a in ('No, there is no car ahead.', 'Yes.'))
+    assert right.value > wrong.value == 0
+
+
 def test_scoring_and_help_do_not_import_torch():
     code = 'import sys, hopmm.cli, hopmm.evaluation; sys.exit("torch" in sys.modules)'
     assert run_program(sys.executable, '-c', code).returncode == 0

@@ -186,7 +186,7 @@ def test_ask_the_inferencer_and_an_export_take_a_list_or_a_file(tmp_path, capsys
     command = ['a.png', '-q', 'Go?', '--model', 'out', '--max-new-tokens', 8, '--field']
     for value in (json.dumps([CAR]), 'found'):
         printed = output_of(capsys, 'ask', '--json', *command, f'findings={value}')
-        assert json.loads(printed) == [result]
+        assert json.loads(printed) == [{**result, 'checkpoint': 'out'}]
     assert 'no lost.json' in error_of(capsys, 'ask', *command, 'findings=lost.json')
     output_of(capsys, 'explain', *command, 'findings=found')
     assert (tmp_path / 'explain.png').is_file()
@@ -295,7 +295,7 @@ def test_mixed_tables_are_scored_together_and_each_alone(toy_data, tmp_path, cap
     cfg = load_config(SCENE, {'work_dir': str(tmp_path), 'model.max_new_tokens': 2})
     cfg.model, cfg.precision = shrink(cfg.model), 'fp32'
     cfg.test_cfg.out_file = str(out := tmp_path / 'answers.jsonl')
-    scores = runs.test(cfg, None)
+    scores = runs.test(cfg, pretrained=True)
     for table, size in zip(tables, (12, 6), strict=True):
         card = json.loads(output_of(capsys, 'score', out, '--references', table, '--json'))
         assert card['samples'] == size

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from hopmm.config.loading import as_written, overridden_keys
+from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.settings import changes_between
@@ -15,17 +16,32 @@ from hopmm.models.checkpoints.settings import changes_between
 _UNSET: Any = object()
 # How a model runs on this machine, which does not change its answers.
 _RUNTIME_KEYS = ('attention', 'recompute', 'max_length', 'allow_mismatch')
-_EXPORT_SETTINGS = {'video', 'processor', 'frame_label', 'list_choices', 'max_new_tokens'}
+_EXPORT_SETTINGS = (
+    'video',
+    'processor',
+    'frame_label',
+    'list_choices',
+    'max_new_tokens',
+    'reducer',
+)
 
 
 def model_as_trained(checkpoint: Checkpoint, cfg: Config) -> dict[str, Any]:
     """Returns the checkpoint's model config, with the changes made to `cfg` since it was read."""
     now = cfg.to_dict()['model']
     trained = checkpoint.trusted_config().get('model', now)
-    if is_export(checkpoint.folder):  # its parts are its own files
-        named = {key.split('.')[1] for key in overridden_keys(cfg) if key.startswith('model.')}
-        return trained | {key: now[key] for key in named & _EXPORT_SETTINGS}
-    return _merge(trained, as_written(cfg).get('model'), now, 'model', overridden_keys(cfg))
+    named = [key for key in overridden_keys(cfg) if key.startswith('model.')]
+    if not is_export(checkpoint.folder):
+        return _merge(trained, as_written(cfg).get('model'), now, 'model', named)
+    for key in named:
+        if key.split('.')[1] not in (*_EXPORT_SETTINGS, 'base'):
+            raise UserError(f'{key}: {checkpoint.folder} is an export, and has its own parts')
+    own = {
+        key: now[key]
+        for key in _EXPORT_SETTINGS
+        if any(f'{n}.'.startswith(f'model.{key}.') for n in named)
+    }
+    return _merge(trained, trained | own, trained | own, 'model', named)
 
 
 def _merge(trained: Any, written: Any, now: Any, key: str, named: Collection[str]) -> Any:

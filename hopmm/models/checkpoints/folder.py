@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -24,11 +23,11 @@ from hopmm.models.checkpoints.settings import LORAS, added_parts, check_settings
 from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
+from hopmm.readers.leakage import read_hashes, write_hashes
 from hopmm.version import __version__
 
 FORMAT_VERSION = 2
 LAST_CHECKPOINT, BEST = 'last_checkpoint', 'best'
-_TRAINED_ON = 'trained_on.npy'
 _META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
 
 
@@ -158,20 +157,9 @@ class Checkpoint:
 
 
 def read_trained_on(model: nn.Module, checkpoint: str | PathLike | None) -> set[int]:
-    """Returns the hashes of the data that a checkpoint, and the model's heads, were trained on."""
+    """Returns the hashes of the data that a checkpoint, and the model's parts, were trained on."""
     sources = [checkpoint, *(part.source for part in pretrained_parts(model).values())]
-    hashes: set[int] = set()
-    for path in (Path(source, _TRAINED_ON) for source in sources if source):
-        try:
-            hashes.update(np.load(path).tolist() if path.is_file() else ())
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(f'{path} is damaged: {first_line(error)}') from error
-    return hashes
-
-
-def write_trained_on(folder: Path, hashes: Collection[int]) -> None:
-    if hashes:
-        np.save(folder / _TRAINED_ON, np.array(sorted(hashes), np.int64))
+    return set().union(*map(read_hashes, filter(None, sources)))
 
 
 def save_checkpoint(
@@ -218,7 +206,7 @@ def write_checkpoint(
     with atomic_path(folder) as draft:
         draft.mkdir()
         (draft / _META).write_text(text, encoding='utf-8')
-        write_trained_on(draft, trained_on)
+        write_hashes(draft, trained_on)
         try:
             save_file({n: t.detach().contiguous() for n, t in tensors.items()}, draft / _WEIGHTS)
             if training_state is not None:

@@ -32,6 +32,10 @@ ids = model.generate(**inputs, max_new_tokens=32)[0, inputs['input_ids'].shape[1
 print(processor.decode(ids, skip_special_tokens=True))
 ```
 
+## Videos
+
+It was trained on a video's frames as separate images, sampled with `{video}`.
+
 ## Choices
 
 {choices}
@@ -69,7 +73,9 @@ def write_card(folder: Path, model: Any, out: Path, source: str) -> None:
     if marker.list_choices:
         asked = with_choices_listed(Sample(_QUESTION, choices=['yes', 'no']))
         choices = _LISTED.format(question=asked.question)
-    card = _CARD.format(needs=needs, messages=messages, folder=str(out), choices=choices)
+    card = _CARD.format(
+        needs=needs, messages=messages, folder=str(out), choices=choices, video=model.video
+    )
     (folder / 'README.md').write_text(card, encoding='utf-8')
 
 

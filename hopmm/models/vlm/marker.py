@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,14 @@ class Marker:
     """The types of the hints in words."""
     frame_label: str | None = None
     list_choices: bool = True
+    video: Mapping | None = None
+    """How frames were sampled from a video."""
 
     @classmethod
     def of(cls, model: Any) -> 'Marker':
         labels = model.llm.prompts.labels
         kinds = [type(model.hints[name]).__name__ for name in model.word_hints]
-        return cls(kinds, labels and labels.template, model.list_choices)
+        return cls(kinds, labels and labels.template, model.list_choices, asdict(model.video))
 
     def write(self, folder: Path) -> None:
         """Adds itself to the config, which transformers keeps through further tuning."""
