@@ -38,8 +38,10 @@ def saved(folder, name, changes):
     model = ToolboxModel(read_model_config(str(folder / 'config.py')), None).model
     for norm in filter(lambda each: hasattr(each, 'running_mean'), model.modules()):
         norm.train().momentum = 1  # so that a random model's scores differ from place to place
-    with torch.no_grad():
-        model.extract_feat(torch.randn(2, 3, 64, 64))
+    with torch.no_grad():  # on blocks like the picture's, or its features would be far out of range
+        model.extract_feat(
+            torch.randn(4, 3, 16, 16).repeat_interleave(8, 2).repeat_interleave(8, 3)
+        )
     for layer in getattr(getattr(model, 'bbox_head', None), 'rtm_reg', ()):
         layer.bias.fill_(2)  # or its boxes would have no size
     torch.save({'state_dict': model.state_dict()}, folder / 'weights.pth')
