@@ -140,6 +140,7 @@ def test_a_plugin_package_trains_exports_and_serves(sources, toy_table, tmp_path
     command = [installed.bin / 'hopmm', 'serve', '--model', 'exported', '--port', '0']
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
         try:
+            assert server.stderr.readline() == 'Checkpoint: exported\n'
             url = re.search(r'http://127\.0\.0\.1:\d+/v1', line := server.stderr.readline())
             assert url, line
             body = json.dumps({'messages': [user('Go?', read_frame(frame).pixels)]}).encode()

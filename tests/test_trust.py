@@ -104,4 +104,5 @@ def test_hopmms_own_classes_and_the_toolboxes_configs_are_no_foreign_code(tmp_pa
         dict(type='hopmm.models.hop.HoP'),
         dict(type='mmdet.DINO', architecture='mmdet::a/b.py'),
     ]
-    assert import_stored_code({'model': {'parts': parts}}, {}, tmp_path) is None
+    config = {'model': {'parts': parts}, 'custom_imports': {'imports': ['absent_metric']}}
+    assert import_stored_code(config, {}, tmp_path) is None

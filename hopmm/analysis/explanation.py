@@ -1,6 +1,6 @@
 """Records the hints' outputs and the model's attention, which `visualization.panels` draws."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -146,23 +146,26 @@ def _answer(
     model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
 ) -> tuple[Prediction, list[np.ndarray]]:
     """Returns the answer, and its attention over each frame if the LLM uses PyTorch's SDPA."""
-    recorder = LastQueryAttention()
+    recorder, given = LastQueryAttention(), list[Tokens]()
+
+    def recorded(generate: Callable, samples: Any, visual: Tokens, *rest: Any) -> Any:
+        given.append(visual)
+        recorder.is_on = True
+        return generate(samples, visual, *rest)
+
     with (
+        patch.object(model.llm, 'generate', partial(recorded, model.llm.generate)),
         # A compiled graph would hide its attention calls.
         patch.object(model.llm, 'compiled_step', None, create=True),
         torch.compiler.set_stance('force_eager'),
-        model.autocast(),
         recorder,
     ):
-        visual = model.embed_frames([sample], without_hints)
-        recorder.is_on = True
-        # Choices are scored without decoding, so show the attention of the first decoding step.
-        (prediction,) = model.llm.generate(
-            [sample], visual, 1 if sample.choices else max_new_tokens
-        )
-    if sample.choices:
+        if sample.choices:  # they are scored without decoding, so record one decoding step
+            with model.autocast():
+                model.llm.generate([sample], model.embed_frames([sample], without_hints), 1)
+            recorder.is_on = False
         (prediction,) = model([sample], 'predict', max_new_tokens, without_hints)
-    attention = recorder.over_the_prompt(_attention_layers(model.llm))
+    (visual,), attention = given, recorder.over_the_prompt(_attention_layers(model.llm))
     if attention is None or not visual.grids:
         return prediction, []
     mask = visual.mask.cpu()

@@ -70,7 +70,8 @@ def import_stored_code(config: Mapping, plugins: Mapping[str, str | None], folde
         is_kernel = (key == 'attention' or 'attn_implementation' in key) and '/' in str(value)
         require(not is_kernel and not (key == 'trust_remote_code' and value), f'{key}={value!r}')
     require_plugins(plugins, folder)
-    import_plugins(config.get('custom_imports'))
+    # The model's own are in `plugins`. One that is missing here was a metric's or a hook's.
+    import_plugins({'imports': list(filter(_locate, modules_in(config.get('custom_imports'))))})
     for name in _type_names(config):
         # A registry calls whatever a dotted path leads to, such as os.system.
         require(bool(_REGISTERED_NAME.fullmatch(name)) or _is_layer(name), f'the type {name}')

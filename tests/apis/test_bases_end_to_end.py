@@ -169,7 +169,10 @@ def test_the_dry_run_and_tiny_take_the_base_by_its_name(base_folder, kind, table
 
 
 @quick_and_slow([*MAIN, 'mistral3'], 'gemma3')
-def test_ask_serve_and_explain_take_a_plain_folder(base_folder, kind, tmp_path, capsys):
+def test_ask_serve_and_explain_take_a_plain_folder(
+    base_folder, kind, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr('torch.cpu._is_avx512_bf16_supported', lambda: False)  # as the peer runs
     sample, folder, picture = mixed_batch()[0], base_folder(kind), tmp_path / 'frame.png'
     Image.fromarray(sample.frames[0].pixels).save(picture)
     arguments = picture, '-q', sample.question, '--model', folder, '--max-new-tokens', 5

@@ -120,7 +120,7 @@ def test_a_checkpoint_of_another_model(toy_table, tmp_path, capsys):
 @pytest.mark.slow
 def test_a_model_that_cannot_be_downloaded(tmp_path):
     options = ['--work-dir', tmp_path, '--cfg-options', 'model.llm.pretrained=nobody/nothing']
-    done = run_program(sys.executable, 'tools/test.py', HOP, *options)
+    done = run_program(sys.executable, 'tools/test.py', HOP, '--pretrained', *options)
     assert (done.returncode, done.stdout) == (2, '')
     assert 'Traceback' not in done.stderr
     assert 'model.llm: cannot download nobody/nothing' in done.stderr.splitlines()[-1]

@@ -74,7 +74,7 @@ def test_three_processes_score_seven_rows_as_one_does(setup, tmp_path):
     out = tmp_path / 'three.jsonl'
     done = run_program('bash', 'tools/dist_test.sh', path, cfg.load_from, 3, '--out', out)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == scores
+    assert json.loads(done.stdout) == {**scores, 'checkpoint': str(tmp_path / 'awake')}
     assert [(r['id'], r['answer']) for r in read_rows(out)] == [
         (r['id'], r['answer']) for r in answers
     ]
