@@ -233,7 +233,7 @@ def desk(toy_root, tmp_path, monkeypatch):
     monkeypatch.setattr(stages, '_run_to_the_end', train_in_this_process)
     monkeypatch.setattr('uvicorn.Server.run', lambda *_: None)
     monkeypatch.setattr(
-        'hopmm.serving.server._bind', lambda *_: socket.create_server(('127.0.0.1', 0))
+        'hopmm.serving.server._bind', lambda *_, **__: socket.create_server(('127.0.0.1', 0))
     )
     yield
     forget_plugins(tmp_path)
