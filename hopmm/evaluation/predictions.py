@@ -91,7 +91,7 @@ def read_predictions(
             f'have under their ids ({some_of(moved)}); if those were sorted or edited, undo that, '
             'or answer them again'
         )
-    if not has_ids and are_ambiguous(cells_of, records):
+    if cells_of and not has_ids and are_ambiguous(cells_of, records):
         raise UserError(
             f'{path}: the references have no "id", and nothing else shows which row an answer is '
             'for; add that column to them, or "question", "file" and "start" to the predictions'
