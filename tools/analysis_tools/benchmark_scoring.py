@@ -41,7 +41,9 @@ def main(folder: Path) -> None:
     def python(*arguments: str | Path) -> Callable[[], object]:
         return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
-    command = python('-m', 'hopmm.cli', 'score', predictions, '--references', references)
+    command = python(
+        '-m', 'hopmm.cli', 'score', predictions, '--references', references, '--metrics', 'accuracy'
+    )
     compare('hopmm score, accuracy', command, 'import torch', python('-c', 'import torch'))
 
     metrics = ['accuracy', 'bleu_1', 'bleu_2', 'bleu_3', 'bleu_4', 'rouge_l', 'cider']
