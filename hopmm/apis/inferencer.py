@@ -374,8 +374,9 @@ def _find_model(
     if not (weights := weights or cfg.get('load_from')):
         return cfg.to_dict(), None
     checkpoint = Checkpoint.open(weights, best=True)
-    settings = checkpoint.trusted_config()
-    if cfg is not None:
+    if cfg is None:
+        settings = checkpoint.trusted_config()
+    else:
         settings = {**cfg.to_dict(), 'model': model_as_trained(checkpoint, cfg)}
     return {**settings, 'load_from': str(checkpoint.folder)}, checkpoint
 

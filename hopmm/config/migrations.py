@@ -12,7 +12,9 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     It also sets `defaults_of_format`, so that a resumed run's later checkpoints keep them too.
     """
     cfg['defaults_of_format'] = 1
-    keep_prompt_of_format_1(cfg.get('model') or {})
+    model = cfg.get('model') or {}
+    if 'llm' in model or 'base' in model:
+        model.setdefault('list_choices', False)
     for stage in ('train', 'val', 'test'):
         for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
             if 'share' in dataset or 'without_share' in dataset:
@@ -25,8 +27,3 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     for loop in (cfg.get('val_cfg'), cfg.get('test_cfg')):
         if loop is not None and loop.get('type', 'QAValLoop') in ('QAValLoop', 'QATestLoop'):
             loop.setdefault('choices', False)
-
-
-def keep_prompt_of_format_1(model: MutableMapping[str, Any]) -> None:
-    if 'llm' in model or 'base' in model:
-        model.setdefault('list_choices', False)

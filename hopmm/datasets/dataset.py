@@ -117,9 +117,12 @@ class QADataset(BaseDataset):
         if name_tables and len({Path(file).stem for file in self.files}) < len(self.files):
             raise UserError(f'name_tables needs files of different names, not {ann_file!r}')
         self.reading: dict[str, Any] = dict(
-            format=format, media_root=media_root, split=split, encoding=encoding
+            format=format,
+            media_root=media_root,
+            split=split,
+            encoding=encoding,
+            model_labels=model_labels,
         )
-        self.reading['model_labels'] = model_labels
         self.max_bad_rows = max_bad_rows
         self.skipped: list[Problem] = []
         self.video = VideoSampling()

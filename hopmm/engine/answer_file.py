@@ -16,9 +16,15 @@ from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
 from hopmm.evaluation.row_identity import place_of
 from hopmm.files import write_text
 from hopmm.media.archives import file_version
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
+from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT
 from hopmm.readers import Record
-from hopmm.readers.versions import changed_since, files_digest, first_row_digest, row_digest
+from hopmm.readers.versions import (
+    changed_since,
+    choices_as_asked,
+    files_digest,
+    first_row_digest,
+    row_digest,
+)
 from hopmm.structures import Prediction
 
 _VALUES_A_TENSOR = 4096
@@ -123,8 +129,7 @@ class AnswerFile:
         return is_same and not changed_since(record, self.path.stat().st_mtime_ns)
 
     def _choices_as_asked(self, index: int) -> list:
-        choices = list(self.choices[index])
-        return [choices, *['listed'] * self.list_choices] if choices else []
+        return choices_as_asked(self.choices[index], self.list_choices)
 
     def _lines(self, answers: Mapping[int, Prediction]) -> str:
         return ''.join(f'{row}\n' for row in self._encode(answers))
@@ -178,7 +183,7 @@ def how_to_go_on(earlier: str | None, checkpoint: str) -> str:
     A file that names none is from when a work folder meant its last checkpoint, and not its best.
     """
     last = Path(checkpoint).parent / LAST_CHECKPOINT
-    if earlier is None and Path(checkpoint).name == 'best' and last.exists():
+    if earlier is None and Path(checkpoint).name == BEST and last.exists():
         return f'if the last checkpoint began it, go on with {last} in place of {last.parent}; or '
     return f'go on with the checkpoint {earlier}; or ' if earlier and earlier != checkpoint else ''
 

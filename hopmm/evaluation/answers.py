@@ -46,15 +46,11 @@ class Answers:
     @cached_property
     def exact_matches(self) -> list[bool]:
         """Whether each answer `is_correct`. A choice, such as "No entry.", must match whole."""
-        rows = zip_longest(self.texts, self.records, self.probabilities)
-        return self.unless_missing(
-            [
-                (is_exact if chances or has_choices(record) else is_correct)(
-                    text, record.references
-                )
-                for text, record, chances in rows
-            ]
-        )
+        matches = []
+        for text, record, chances in zip_longest(self.texts, self.records, self.probabilities):
+            is_match = is_exact if chances or has_choices(record) else is_correct
+            matches.append(is_match(text, record.references))
+        return self.unless_missing(matches)
 
     @cached_property
     def notes_on_choices(self) -> list[str]:

@@ -10,7 +10,7 @@ from hopmm.evaluation.accuracy import normalise
 from hopmm.readers import Record
 from hopmm.readers.choices import choices_in
 from hopmm.readers.labels import is_labels
-from hopmm.readers.versions import row_digest
+from hopmm.readers.versions import choices_as_asked, row_digest
 
 _FOLDERS = 3  # enough to tell drive/camera/0.jpg from the others
 
@@ -61,8 +61,8 @@ def _digests_of(record: Record) -> set[str]:
     """Returns what `hopmm test` may have written as `input`. None fits once the data has moved."""
     forms: list[list] = [[]]
     with suppress(UserError):
-        if choices := list(choices_in(record.fields)):
-            forms += [[choices], [choices, 'listed']]
+        if choices := choices_in(record.fields):
+            forms += [choices_as_asked(choices, listed) for listed in (False, True)]
     return {row_digest(record, *more) for more in forms}
 
 

@@ -17,14 +17,13 @@ from hopmm.errors import UserError, first_line
 from hopmm.limits import MAX_MEMBER_BYTES
 from hopmm.media.embedded import is_embedded, read_embedded
 
+_HASHED_BYTES = 2**16
+
 
 def cache_key(path: str | os.PathLike) -> tuple:
     """Returns a key that changes when a file on disk does, for caches within one process."""
     status = os.stat(path)
     return status.st_ino, status.st_mtime_ns, status.st_size
-
-
-_HASHED_BYTES = 2**16
 
 
 def file_exists(path: str) -> bool:

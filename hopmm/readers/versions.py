@@ -25,6 +25,13 @@ def row_digest(record: Record, *more: Any) -> str:
     )
 
 
+def choices_as_asked(choices: Sequence[str], listed: bool) -> list:
+    """Returns what choices add to `row_digest`. `listed` says that the prompt showed them."""
+    if not choices:
+        return []
+    return [list(choices), 'listed'] if listed else [list(choices)]
+
+
 def files_digest(record: Record, version_of: Callable[[str], Any]) -> str:
     """Hashes the versions of a row's frames and findings. `version_of` is a memo of media's."""
     frames = list(map(version_of, record.footage.files))
