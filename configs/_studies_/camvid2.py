@@ -6,6 +6,7 @@ _BASELINE = 'smolvlm-256m_camvid2'
 _QUARTER = dict(
     train_dataloader=dict(dataset=dict(share=0.25, share_seed=0)), train_cfg=dict(max_iters=355))
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-25pct'))
+_WORDING_1 = dict(model=dict(hints=dict(scene=dict(wording=1))))
 
 seeds = [0, 1, 2, 3, 4]
 apart = dict(table=['qa_test', 'qa2_test'], drive='Seq05VD')  # training has not seen Seq05VD
@@ -15,12 +16,12 @@ common = dict(model=dict(list_choices=False), test_cfg=dict(choices=False))
 
 variants = {
     'Baseline': dict(config=_BASELINE, curve='Baseline'),
-    'SceneWords': dict(config=_SCENE, curve='SceneWords'),
+    'SceneWords': dict(_WORDING_1, config=_SCENE, curve='SceneWords'),
     'SceneWords, 25%': dict(
         _QUARTER,
         config=_SCENE,
         curve='SceneWords',
-        model=dict(hints=dict(scene=dict(sources=_ITS_TEACHER)))),
-    'SceneWords, DETR alone': 'hop-scene-detr_smolvlm-256m_camvid2',
+        model=dict(hints=dict(scene=dict(wording=1, sources=_ITS_TEACHER)))),
+    'SceneWords, DETR alone': dict(_WORDING_1, config='hop-scene-detr_smolvlm-256m_camvid2'),
     'HoP': dict(config='hop_smolvlm-256m_camvid2', seeds=[0, 1, 2]),
 }

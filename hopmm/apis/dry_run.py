@@ -13,6 +13,7 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.engine.findings import check_findings
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.leakage import check_held_out, hash_data
 from hopmm.errors import UserError, require_positive_int
@@ -63,6 +64,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         datasets = {stage: build_dataset(cfg, stage) for stage in stages}
         _check_weights(cfg)
         model = build_hollow(cfg.model, offline=False)
+    check_findings(model, datasets['train'])
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
         check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)
 

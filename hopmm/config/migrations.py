@@ -1,6 +1,6 @@
 """Keeps a stored run on the defaults that it began with."""
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from hopmm.config.components import dataset_configs
@@ -15,6 +15,9 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     model = cfg.get('model') or {}
     if 'llm' in model or 'base' in model:
         model.setdefault('list_choices', False)
+    for hint in (model.get('hints') or {}).values():
+        if _is_scene_words(hint):
+            hint.setdefault('wording', 1)
     for stage in ('train', 'val', 'test'):
         for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
             if 'share' in dataset or 'without_share' in dataset:
@@ -27,3 +30,10 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     for loop in (cfg.get('val_cfg'), cfg.get('test_cfg')):
         if loop is not None and loop.get('type', 'QAValLoop') in ('QAValLoop', 'QATestLoop'):
             loop.setdefault('choices', False)
+
+
+def _is_scene_words(hint: Mapping | None) -> bool:
+    """Judges by the config's shape, since a subclass's plugin is not imported yet."""
+    sources = (hint or {}).get('sources')
+    parts = sources.values() if isinstance(sources, Mapping) else ()
+    return any(isinstance(part, Mapping) and 'type' in part for part in parts)

@@ -92,9 +92,9 @@ def _finding_columns(model: Any) -> dict[str, Any]:
     """Returns the model's `ColumnFindings` sources, by the column that each reads."""
     if model is None:
         return {}
-    from hopmm.models import ColumnFindings
+    from hopmm.models.sources.column import column_sources
 
-    return {m.column: m for m in model.modules() if isinstance(m, ColumnFindings)}
+    return {source.column: source for source in column_sources(model)}
 
 
 def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:

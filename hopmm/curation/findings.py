@@ -1,16 +1,16 @@
 """Checks the columns of findings, as `ColumnFindings` would read them."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from hopmm.errors import UserError, some_of
-from hopmm.findings.cells import file_cells_in, holds_findings
-from hopmm.findings.folders import files_for
-from hopmm.findings.reading import read_cell, require_files
+from hopmm.findings.cells import holds_findings
+from hopmm.findings.class_names import ClassNames
+from hopmm.findings.coverage import NO_MATCH, Coverage
+from hopmm.findings.reading import read_cell
+from hopmm.media import Footage
 from hopmm.media.frame import Frame
 from hopmm.readers import Record
 from hopmm.rows import column_name
@@ -36,7 +36,9 @@ class FindingsCheck:
         """How many findings each column has of each label."""
         self.faults: dict[str, list[str]] = {}
         """The error messages for each record id."""
-        self._owners: dict[str, str] = {}  # maps each findings file in a folder to its image
+        self.unknown = Counter[str]()
+        """How many frames each column has no file or time for."""
+        self._coverage = {column: Coverage() for column in self.labels}
         self._lock = Lock()  # clips are checked in parallel threads
 
     def check(self, records: Sequence[Record], frames: Sequence[Frame] | None) -> None:
@@ -46,42 +48,34 @@ class FindingsCheck:
             for record in records:
                 cell = {column_name(str(k)): v for k, v in record.fields.items()}.get(column)
                 if repr(cell) not in known:
-                    known[repr(cell)] = self._fault_of(column, cell, frames)
+                    known[repr(cell)] = self._fault_of(column, cell, record.footage, frames)
                 if fault := known[repr(cell)]:
                     self.faults.setdefault(record.id, []).append(f'"{column}": {fault}')
 
-    def column_faults(self) -> Iterator[str]:
-        """Yields errors about whole columns. Call it after checking all clips with their frames."""
+    def column_faults(self, were_read: bool) -> Iterator[str]:
+        """Yields errors about whole columns. `were_read` says that the clips had their frames."""
         for column, labels in self.labels.items():
             source = self.sources.get(column)
             named = {*source.names, *(source.labels or ())} if source else set()
-            if not labels and not self.faults:
-                yield f'"{column}" gives no frame a finding; check its files\' names, and its times'
+            if self._coverage[column].matches_nothing:
+                yield f'"{column}" {NO_MATCH}'
+            elif were_read and not labels and not self.faults:
+                yield f'"{column}" gives no frame a finding'
             elif labels and (unknown := named - {*labels, *(source.classes if source else ())}):
                 yield f'"{column}" has no label {some_of(unknown)}, which the model\'s config names'
 
-    def _fault_of(self, column: str, cell: Any, frames: Sequence[Frame] | None) -> str | None:
+    def _fault_of(
+        self, column: str, cell: Any, footage: Footage, frames: Sequence[Frame] | None
+    ) -> str | None:
         source = self.sources.get(column)
+        # Without a model, the classes' names may be in a config that is not known here.
+        names = source.class_names if source else ClassNames(are_needed=False)
         try:
-            require_files(cell)
-            self._claim_files(cell)
-            if frames is not None:
-                # Without a model, the classes' names may be in a config that is not known here.
-                found = read_cell(cell, frames, source and source.classes, source is not None)
-                with self._lock:
-                    self.labels[column].update(each.label for own in found for each in own)
+            self._coverage[column].covers(cell, footage)
+            found = [] if frames is None else read_cell(cell, frames, names)
         except UserError as error:
             return str(error)
+        with self._lock:
+            self.labels[column].update(each.label for own in found for each in own or ())
+            self.unknown[column] += found.count(None)
         return None
-
-    def _claim_files(self, cell: Any) -> None:
-        """Refuses a findings file that matches same-named images from two different drives."""
-        for each in file_cells_in(cell):
-            for folder in filter(os.path.isdir, each.paths):
-                for image, file in zip(each.images, files_for(folder, each.images), strict=True):
-                    own = os.path.realpath(image)
-                    if file and (other := self._owners.setdefault(file, own)) != own:
-                        raise UserError(
-                            f'{file} would be of both {image} and {other}; '
-                            f'move it into a subfolder {Path(own).parent.name}'
-                        )

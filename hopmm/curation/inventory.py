@@ -62,12 +62,14 @@ class Inventory:
             problems += [
                 Problem(entry.origin, fault) for fault in findings.faults.get(entry.id, ())
             ]
-        if decode and frames:
-            problems += [Problem(str(file.path), fault) for fault in findings.column_faults()]
+        if frames:
+            problems += [Problem(str(file.path), fault) for fault in findings.column_faults(decode)]
         if file.source.lacks_frames:
             problems.append(Problem(str(file.path), NO_FRAMES))
         if not entries:
             problems.append(Problem(str(file.path), 'the file has no usable rows'))
+        for column, count in (+findings.unknown).items():
+            file.source.notes[f'frames with no file or time in "{column}", and so no text'] = count
         labels = sum(findings.labels.values(), Counter[str]())
         return cls(records, list(dict.fromkeys(problems)), frames, labels, media_notes)
 

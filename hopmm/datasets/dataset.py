@@ -258,8 +258,12 @@ def to_sample(info: dict[str, Any]) -> Sample:
 
 
 def records_of(dataset: Any) -> list[Record]:
+    return list(iter_records(dataset))
+
+
+def iter_records(dataset: Any) -> Iterator[Record]:
     rows = (dataset.get_data_info(index) for index in range(len(dataset)))
-    return [Record(*(row[key] for key in Record._fields)) for row in rows]
+    return (Record(*(row[key] for key in Record._fields)) for row in rows)
 
 
 def to_outline(info: dict[str, Any]) -> Sample:

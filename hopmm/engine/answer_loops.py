@@ -15,6 +15,7 @@ from mmengine.runner import BaseLoop
 from hopmm.datasets.dataset import qa_datasets_in, records_of, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
+from hopmm.engine.findings import check_findings
 from hopmm.engine.leakage import check_unseen
 from hopmm.engine.loading import (
     PreparingLoader,
@@ -307,6 +308,7 @@ class QATestLoop(AnswerLoop):
         allow_leakage: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
+        check_findings(runner.bare_model, self.dataloader.dataset)
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
         if log_prob and not out_file:
             raise UserError('--log-prob adds to the predictions; name their file with --out')

@@ -17,6 +17,7 @@ from hopmm.datasets.building import for_training
 from hopmm.datasets.dataset import to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
+from hopmm.engine.findings import check_findings
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.loading import (
     LoadedRows,
@@ -94,6 +95,7 @@ class QATrainLoop(EpochBasedTrainLoop):
             )
 
         dataset = build(DATASETS, for_training(loader_cfg['dataset']), 'train_dataloader.dataset')
+        check_findings(runner.bare_model, dataset)
         self.sampler: GlobalBatchSampler = build(
             DATA_SAMPLERS,
             loader_cfg.get('sampler') or {'type': GlobalBatchSampler},

@@ -1,19 +1,16 @@
 """COCO JSON: a file of annotations, or a detector's results beside one."""
 
 import os
-import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
-
-import numpy as np
+from unicodedata import normalize
 
 from hopmm.errors import UserError
-from hopmm.findings import listed
-from hopmm.findings.finding import Finding
-from hopmm.findings.masks import shrink_map
-from hopmm.media.decoding import check_size
+from hopmm.findings import values
+from hopmm.findings.coco_masks import decode_mask
+from hopmm.findings.finding import Finding, Found
 from hopmm.media.frame import Frame
 
 BESIDE_RESULTS = 'annotations.json'
@@ -25,103 +22,103 @@ class CocoIndex:
     """Finds an image's annotations by the end of its path."""
 
     def __init__(self, document: Mapping, annotations: Sequence[Mapping]) -> None:
-        self.names = {each['id']: each['name'] for each in document['categories']}
-        self.images: dict[str, list[Mapping]] = defaultdict(list)
-        self.annotations: dict[Any, list[Mapping]] = {}
+        for kind in ('images', 'categories'):
+            for number, count in Counter(str(x['id']) for x in document[kind]).most_common(1):
+                if count > 1:
+                    raise UserError(f'{count} {kind} share the id {number}')
+        self.names = {str(each['id']): each['name'] for each in document['categories']}
+        self.annotations: dict[str, list[Mapping]] = {str(x['id']): [] for x in document['images']}
+        # The images by their whole `file_name`, and by each shorter ending of it.
+        self._named: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
+        self._ending_in: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
         for image in document['images']:
-            self.images[_parts(image['file_name'])[-1]].append(image)
-            self.annotations[image['id']] = []
+            self._named[parts := _parts(image['file_name'])].append(image)
+            for start in range(1, len(parts)):
+                self._ending_in[parts[start:]].append(image)
         for each in annotations:
+            image = self._id_of(each['file_name']) if 'file_name' in each else str(each['image_id'])
             for key, known in {'image_id': self.annotations, 'category_id': self.names}.items():
-                if each[key] not in known:
-                    raise UserError(
-                        f'an annotation has the {key} {each[key]!r}, which is not listed'
-                    )
-            self.annotations[each['image_id']].append(each)
+                if (image if key == 'image_id' else str(each[key])) not in known:
+                    raise UserError(f'an annotation has the {key} {each[key]!r}, which is unlisted')
+            self.annotations[image].append(each)
 
-    def findings_of(self, paths: Sequence[str], frames: Sequence[Frame]) -> list[list[Finding]]:
-        images = list(map(self._image_at, paths))
-        if len({image['id'] for image in images}) < len(set(paths)):
+    def findings_of(self, paths: Sequence[str], frames: Sequence[Frame]) -> list[Found]:
+        images = list(map(self.image_at, paths))
+        ids = {path: image['id'] for path, image in zip(paths, images, strict=True) if image}
+        if len(set(ids.values())) < len(ids):
             raise UserError('two of the frames have one entry; put their folders in "file_name"')
         return list(map(self._findings_in, images, frames))
 
-    def entries_for(self, path: str) -> list:
+    def entries_for(self, path: str) -> list | None:
         """Returns what the file says about an image, without the ids, which exports renumber."""
-        image = self._image_at(path)
+        if (image := self.image_at(path)) is None:
+            return None
         annotations = [
-            {**each, 'id': None, 'image_id': None, 'category_id': self.names[each['category_id']]}
-            for each in self.annotations[image['id']]
+            {**each, 'id': None, 'image_id': None, 'category_id': self._name_of(each)}
+            for each in self.annotations[str(image['id'])]
         ]
         return [image.get('width'), image.get('height'), annotations]
 
-    def _findings_in(self, image: Mapping, frame: Frame) -> list[Finding]:
-        height, width = frame.pixels.shape[:2]
-        size = (
-            image.get('width') or width,
-            image.get('height') or height,
-        )  # the annotated image may be a resized copy of the frame
-        listed.check_count(len(annotations := self.annotations[image['id']]))
-        return [self._to_finding(each, *size) for each in annotations]
-
-    def _image_at(self, path: str) -> Mapping:
-        """Finds the image with this file name whose path shares the most trailing folders."""
+    def image_at(self, path: str) -> Mapping | None:
+        """Finds the image whose `file_name` has the longest ending in common with a path."""
         parts = _parts(os.path.abspath(path))
-        by_depth = defaultdict(list)
-        for image in self.images.get(parts[-1], ()):
-            pairs = zip(parts[::-1], _parts(image['file_name'])[::-1], strict=False)
-            matches = [own == other for own, other in pairs]
-            if all(matches[:2]):  # a different parent folder means another camera or drive
-                by_depth[[*matches, False].index(False)].append(image)
-        if not by_depth:
+        for ending in (parts[start:] for start in range(len(parts))):
+            if len(named := self._named.get(ending, [])) > 1:
+                raise UserError(
+                    f'{len(named)} of its images could be {path}; put folders in "file_name"'
+                )
+            # The root may be another machine's, but another parent is another camera or drive.
+            alike = self._ending_in.get(ending, []) if len(ending) > 1 else []
+            if named or len(alike) == 1:
+                return (named or alike)[0]
+        return None
+
+    def _id_of(self, file_name: str) -> str:
+        """Ultralytics' results name their image, and make up an `image_id` from that name."""
+        parts = _parts(file_name)
+        if len(images := self._named.get(parts) or self._ending_in.get(parts, [])) != 1:
             raise UserError(
-                f'no "file_name" in it is {parts[-1]} or ends in {"/".join(parts[-2:])}'
+                f'a result has the file_name {file_name!r}, as {len(images)} listed images do'
             )
-        if len(best := by_depth[max(by_depth)]) > 1:
-            raise UserError(
-                f'{len(best)} of its images could be {path}; put folders in "file_name"'
-            )
-        return best[0]
+        return str(images[0]['id'])
+
+    def _name_of(self, annotation: Mapping) -> Any:
+        return self.names[str(annotation['category_id'])]
+
+    def _findings_in(self, image: Mapping | None, frame: Frame) -> Found:
+        if image is None:
+            return None
+        height, width = frame.pixels.shape[:2]
+        # The annotated image may be a resized copy of the frame.
+        width = round(values.as_number(image.get('width') or width, 'width'))
+        height = round(values.as_number(image.get('height') or height, 'height'))
+        values.check_count(len(annotations := self.annotations[str(image['id'])]))
+        if min(width, height) < 1:
+            raise UserError(f'{image["file_name"]} has the size {width} x {height}')
+        return [self._to_finding(each, width, height) for each in annotations]
 
     def _to_finding(self, annotation: Mapping, width: int, height: int) -> Finding:
-        box, mask = None, _decode(annotation.get('segmentation'), width, height)
+        box, mask = None, decode_mask(annotation.get('segmentation'), width, height)
         if annotation.get('bbox') or mask is None:
-            left, top, across, down = listed.as_corners(annotation.get('bbox'), 'bbox')
-            box = listed.as_box((left, top, left + across, top + down), width, height)
+            left, top, across, down = values.as_corners(annotation.get('bbox'), 'bbox')
+            if 0 < max(left, top, across, down) <= 1.5:
+                raise UserError(f'"bbox" must be in pixels, not {annotation["bbox"]!r:.60}')
+            box = values.as_box((left, top, left + across, top + down), width, height)
         attributes, track = annotation.get('attributes') or (), annotation.get('instance_id')
         if isinstance(attributes, Mapping):  # where CVAT keeps its own bookkeeping
             track = attributes.get('track_id', track)
             attributes = {k: v for k, v in attributes.items() if k not in _NOT_OF_THE_OBJECT}
         return Finding(
-            listed.as_word(self.names[annotation['category_id']], 'name'),
-            listed.as_score(annotation.get('score', 1)),
+            values.as_word(self._name_of(annotation), 'name'),
+            values.as_score(annotation.get('score', 1)),
             box,
             mask,
-            listed.as_track(annotation.get('track_id', track)),
-            listed.as_distance(annotation.get('distance')),
-            listed.as_attributes(attributes),
+            values.as_track(annotation.get('track_id', track)),
+            values.as_distance(annotation.get('distance')),
+            values.as_attributes(attributes),
+            is_crowd=annotation.get('iscrowd') in (1, '1'),
         )
 
 
-def _decode(segmentation: Any, width: int, height: int) -> np.ndarray | None:
-    """Decodes a mask from polygons, or from compressed or uncompressed RLE."""
-    from pycocotools import mask as rle
-
-    if not segmentation:
-        return None
-    if isinstance(segmentation, list):
-        check_size(width, height)
-        # pycocotools would take four numbers for a box.
-        if not (polygons := [polygon for polygon in segmentation if len(polygon) >= 6]):
-            return None
-        segmentation = rle.merge(rle.frPyObjects(polygons, height, width))
-    elif isinstance(segmentation['counts'], list):
-        segmentation = rle.frPyObjects(segmentation, *segmentation['size'])
-    check_size(*segmentation['size'][::-1])
-    with warnings.catch_warnings():
-        warnings.simplefilter('ignore', DeprecationWarning)  # about pycocotools' use of NumPy
-        mask = shrink_map(rle.decode(segmentation) > 0)
-    return mask if mask.any() else None  # too small to show, so its box is used
-
-
 def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(path.replace('\\', '/')).parts
+    return PurePosixPath(normalize('NFC', path).replace('\\', '/')).parts

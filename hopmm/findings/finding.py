@@ -38,6 +38,12 @@ class Finding:
     """Words such as `red` or `braking`."""
     time: float | None = None
     """The time of the detection in seconds, if it differs from the frame's time."""
+    is_crowd: bool = False
+    """Whether it stands for many objects, which were not marked one by one."""
+    is_region: bool = False
+    """Whether it is an area of a label map, and so may be several objects, or part of one."""
+    source_label: str | None = None
+    """The source's own label, if its `names` option has replaced that."""
 
     @property
     def has_details(self) -> bool:
@@ -57,3 +63,7 @@ class Finding:
         corners = columns[0], rows[0], columns[-1] + 1, rows[-1] + 1
         left, top, right, bottom = map(int, corners)
         return left / width, top / height, right / width, bottom / height
+
+
+Found = list[Finding] | None
+"""A frame's findings. An empty list says that nothing was found, and None that nothing is known."""

@@ -1,68 +1,54 @@
 """Finds an image's file in a folder of findings."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from unicodedata import normalize
 
 from hopmm.errors import UserError
-from hopmm.findings.yolo import is_yolo
+from hopmm.findings.cells import SUFFIXES
 from hopmm.media.archives import cache_key
-
-_SAMPLED = 50  # text files of a folder, to tell whether they are YOLO's
-
-
-class Contents(NamedTuple):
-    suffixes: list[str]
-    """The extensions of the folder's findings files."""
-    yolo_lines: str
-    """The lines of a sample of its YOLO files."""
 
 
 def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
-    """Returns each image's file, or None if it has no YOLO file, which means no detections."""
-    stems = [_stem_for(folder, image) for image in images]
-    if len(set(stems)) < len(set(images)):
+    """Returns each image's file, or None if it has none."""
+    folders = [_subfolder_for(folder, image) for image in images]
+    if len(set(zip(folders, map(_stem_of, images), strict=True))) < len(set(images)):
         raise UserError(
             f"two of the frames have one name; give {folder} subfolders named as the images' are"
         )
-    return list(map(_file_at, stems))
+    return list(map(_file_for, folders, images))
 
 
-def place_for(folder: str, image: str) -> str:
-    """Returns the image's file, or where a YOLO file for it would be."""
-    stem = _stem_for(folder, image)
-    return _file_at(stem) or f'{stem}.txt'
-
-
-def contents_of(folder: str) -> Contents:
-    return _survey(folder, cache_key(folder))
-
-
-def _stem_for(folder: str, image: str) -> str:
-    """Looks in the deepest subfolder that mirrors the image's, such as `labels/front`."""
+def _subfolder_for(folder: str, image: str) -> str:
+    """Returns the deepest subfolder that mirrors the image's, such as `labels/front`."""
     parents = Path(os.path.abspath(image)).parent.parts[1:]
     nested = (os.path.join(folder, *parents[start:]) for start in range(len(parents)))
-    return os.path.join(next(filter(os.path.isdir, nested), folder), Path(image).stem)
+    return next(filter(os.path.isdir, nested), folder)
 
 
-def _file_at(stem: str) -> str | None:
-    suffixes = contents_of(os.path.dirname(stem)).suffixes
-    found = [stem + suffix for suffix in suffixes if os.path.isfile(stem + suffix)]
+def _file_for(folder: str, image: str) -> str | None:
+    names = _names_by_stem(folder, cache_key(folder)).get(_stem_of(image), ())
+    found = [os.path.join(folder, name) for name in names]
+    # Many tools keep their files beside the image or a copy of it, which is then no label map.
+    own = os.path.join(folder, os.path.basename(image))
+    if own in found and (len(found) > 1 or os.path.realpath(own) == os.path.realpath(image)):
+        found.remove(own)
     if len(found) > 1:
         raise UserError(f'{" and ".join(found)} are both there; keep one kind in a folder')
-    if not found and '.txt' not in suffixes:
-        raise UserError(f'no file {stem}{" or ".join(suffixes or [".json, .txt or .png"])}')
     return next(iter(found), None)
 
 
 @lru_cache(maxsize=256)
-def _survey(folder: str, version: tuple) -> Contents:
-    files = sorted(path for path in Path(folder).iterdir() if not path.name.startswith('.'))
-    texts = [path for path in files if path.suffix == '.txt'][:_SAMPLED]
-    yolo = list(filter(is_yolo, (path.read_text('utf-8-sig', 'replace') for path in texts)))
-    present = {path.suffix for path in files}
-    # Many tools keep YOLO's files beside the images, so PNGs there are no label maps.
-    suffixes = {'.json': '.json' in present, '.txt': yolo, '.png': '.png' in present and not yolo}
-    return Contents([suffix for suffix, holds in suffixes.items() if holds], '\n'.join(yolo))
+def _names_by_stem(folder: str, version: tuple) -> Mapping[str, list[str]]:
+    names = defaultdict(list)
+    for name in sorted(os.listdir(folder)):
+        if name.lower().endswith(SUFFIXES):
+            names[_stem_of(name)].append(name)
+    return names
+
+
+def _stem_of(path: str) -> str:
+    return normalize('NFC', os.path.splitext(os.path.basename(path))[0])  # macOS splits accents

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hopmm.findings.finding import Box, Finding
+from hopmm.media.frame import Frame
 
 SECTORS = {
     'left edge': (0.0, 0.2),
@@ -17,9 +18,12 @@ SECTORS = {
 }
 """Fifths of the frame's width. The middle one is halved, so that each sector lies on one side."""
 
-# On flat ground, distance is inversely proportional to how far below the horizon an object stands.
-# These are fractions of the way from the horizon to the frame's bottom. Each doubles the distance.
-_NEARNESS = {'very near': 1 / 2, 'near': 1 / 4, 'mid-range': 1 / 8}
+_NEARNESS = {'very near': 7.5, 'near': 15.0, 'mid-range': 30.0}  # up to so many metres
+# The focal length, as a fraction of the frame's longer side. This is a view of 70 degrees, and
+# cameras of 50 to 90 are wrong by less than one word.
+_FOCAL_LENGTH = 0.7
+_BOTTOM_METRES = 3.75  # the distance of the ground at the frame's lower edge
+_EDGE = 0.005  # a box that ends this close to the frame's edge is cut by it
 _SLIVER = 0.1  # a sector counts if it holds this share of a finding, or is this much covered by it
 _FOOTING = 0.02  # of the frame's height, above and below a thing's lowest point
 _STILL = {'metres': 0.3, 'growth': 0.05, 'sideways': 0.02}  # smaller changes are taken for jitter
@@ -53,9 +57,30 @@ def sectors_of(finding: Finding) -> set[str]:
     return sectors
 
 
-def nearness_of(finding: Finding, horizon: float) -> str:
+def nearness_of(metres: float) -> str:
+    return next((word for word, most in _NEARNESS.items() if metres <= most), 'distant')
+
+
+def distance_by_size(finding: Finding, height: float, frame: Frame) -> float | None:
+    """Estimates the distance in metres of an object that is really `height` metres high."""
+    _, top, _, bottom = box_of(finding)
+    rows, columns = frame.pixels.shape[:2]
+    metres = _FOCAL_LENGTH * max(rows, columns) * height / max((bottom - top) * rows, 1e-9)
+    # What the frame cuts off would only bring it nearer, so the nearest word still holds.
+    is_whole = top >= _EDGE and bottom <= 1 - _EDGE
+    return metres if is_whole or metres <= min(_NEARNESS.values()) else None
+
+
+def distance_by_horizon(finding: Finding, horizon: float) -> float:
+    """On flat ground, distance is inversely proportional to the depth below the horizon."""
     below = (box_of(finding)[3] - horizon) / (1 - horizon)
-    return next((word for word, least in _NEARNESS.items() if below >= least), 'distant')
+    return _BOTTOM_METRES / max(below, 1e-9)
+
+
+def is_cut(finding: Finding) -> bool:
+    """Whether the frame's edge hides part of it, so that its box is not the object's."""
+    left, top, right, bottom = box_of(finding)
+    return min(left, top, 1 - right, 1 - bottom) < _EDGE
 
 
 def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
@@ -71,21 +96,29 @@ def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
     return next((label for label, _ in (+cover).most_common(1)), None)
 
 
-def motion_between(before: Finding, now: Finding, seconds: float | None) -> list[str]:
-    """Describes a tracked object's motion relative to the camera, which may itself be moving."""
-    old, new = box_of(before), box_of(now)
+def approach_between(before: Finding, now: Finding, seconds: float | None) -> str | None:
+    """Says whether a tracked object nears the camera, by its distance or else by its height."""
     speed = ''
     if before.distance is not None and now.distance is not None:
         gain = before.distance - now.distance
         has_moved = abs(gain) > _STILL['metres']
         speed = f' at {abs(gain) / seconds:.1f} m/s' if seconds else ''
     else:
-        gain = (new[3] - new[1]) / max(old[3] - old[1], 1e-9) - 1
+        gain = growth_between(before, now)[1]
         has_moved = abs(gain) > _STILL['growth']
-    words = [('approaching' if gain > 0 else 'receding') + speed] if has_moved else []
-    if abs(shift := (new[0] + new[2] - old[0] - old[2]) / 2) > _STILL['sideways']:
-        words.append('moving right' if shift > 0 else 'moving left')
-    return words or ['keeping its place']
+    return ('approaching' if gain > 0 else 'receding') + speed if has_moved else None
+
+
+def shift_between(before: Finding, now: Finding) -> str | None:
+    old, new = box_of(before), box_of(now)
+    shift = (new[0] + new[2] - old[0] - old[2]) / 2
+    return f'moving {"right" if shift > 0 else "left"}' if abs(shift) > _STILL['sideways'] else None
+
+
+def growth_between(before: Finding, now: Finding) -> np.ndarray:
+    """Returns the relative change of a box's width and height."""
+    old, new = (np.subtract(box[2:], box[:2]) for box in (box_of(before), box_of(now)))
+    return new / old.clip(1e-9) - 1
 
 
 def _cells(start: float, end: float, count: int) -> slice:

@@ -3,35 +3,26 @@
 import ast
 import json
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from numbers import Real
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-
-from hopmm.errors import HopmmWarning, UserError
+from hopmm.errors import UserError
+from hopmm.findings import values
 from hopmm.findings.cells import SUFFIXES
-from hopmm.findings.finding import Box, Finding
+from hopmm.findings.finding import Finding, Found
 from hopmm.media.frame import Frame
 
-MAX_FINDINGS = 2_000
-"""The maximum number of findings in one frame."""
-_MAX_WORD = 100  # characters of a label, a track's name or an attribute
-_NEAREST_SECONDS = 0.5
+NEAREST_SECONDS = 0.5
+"""How far a finding's time may be from its frame's."""
 _SAME_MOMENT = 0.05  # seconds; timestamps this close count as the same moment
 _KEYS = ('label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time', 'camera')
-_NONE_IN_TIME = (
-    'a clip has findings, and none within half a second of any of its frames; '
-    '"time" is in seconds from the start of the video'
-)
 _EXAMPLE = '{"label": "car", "box": [left, top, right, bottom]}'
 
 
 def read_listed(
-    entries: Sequence, frames: Sequence[Frame], classes: Sequence[str] | None = None
-) -> list[list[Finding]]:
+    entries: Sequence, frames: Sequence[Frame], name_of: Callable[[int], str]
+) -> list[Found]:
     """Returns each frame's findings, from one list per frame or one list for the whole clip.
 
     In a list for the whole clip, each entry needs a `frame` or `time`, unless there is one frame.
@@ -40,17 +31,17 @@ def read_listed(
         if len(entries) != len(frames):
             raise UserError(f'{len(entries)} lists of findings for {len(frames)} frame(s)')
         return [
-            read_listed(own, [frame], classes)[0]
+            read_listed(own, [frame], name_of)[0]
             for own, frame in zip(entries, frames, strict=True)
         ]
     checked = list(map(_given_keys, entries))
-    by_frame = [_own_entries(checked, frames, position) for position in range(len(frames))]
-    if checked and not any(by_frame):
-        warnings.warn(_NONE_IN_TIME, HopmmWarning, stacklevel=1)
-    return [
-        [_to_finding(e, frame, classes) for e in own]
-        for own, frame in zip(by_frame, frames, strict=True)
-    ]
+    # A list of times does not say whether the frames between them were looked at.
+    is_by_time = any('time' in entry and 'frame' not in entry for entry in checked)
+    found: list[Found] = []
+    for position, frame in enumerate(frames):
+        own = [_to_finding(e, frame, name_of) for e in _own_entries(checked, frames, position)]
+        found.append(None if is_by_time and not own else own)
+    return found
 
 
 def as_entries(cell: Any) -> Sequence:
@@ -60,7 +51,7 @@ def as_entries(cell: Any) -> Sequence:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cell = parse(cell.strip())
                 break
-    if cell is None or _is_nan(cell) or (isinstance(cell, str) and not cell.strip()):
+    if _is_null(cell) or (isinstance(cell, str) and not cell.strip()):
         raise UserError('it is empty; where nothing was found, write []')
     if not isinstance(cell, list | tuple):
         raise UserError(
@@ -70,73 +61,19 @@ def as_entries(cell: Any) -> Sequence:
     return cell
 
 
-def as_number(value: Any, name: str) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not abs(cast(float, value)) < 1e300
-    ):
-        raise UserError(f'"{name}" must be a number, not {value!r:.60}')
-    return float(value)
-
-
-def as_score(value: Any) -> float:
-    if not 0 <= (score := as_number(value, 'score')) <= 1:
-        raise UserError(f'"score" must be from 0 to 1, not {score:g}')
-    return score
-
-
-def as_word(value: Any, name: str) -> str:
-    """Validates a short text and puts it on one line, because it becomes part of a sentence."""
-    word = ' '.join(str(value).split()) if isinstance(value, str | Real) else ''
-    if not 0 < len(word) <= _MAX_WORD or not word.isprintable():
-        raise UserError(
-            f'"{name}" must be printable text of up to {_MAX_WORD} characters, not {value!r:.60}'
-        )
-    return word
-
-
-def as_corners(value: Any, name: str) -> list[float]:
-    if not isinstance(value, list | tuple | np.ndarray) or len(value) != 4:
-        raise UserError(f'"{name}" must be four numbers, not {value!r:.60}')
-    return [as_number(number, name) for number in value]
-
-
-def as_box(corners: Sequence[float], width: float, height: float) -> Box:
-    """Normalises (left, top, right, bottom) by the picture's size, and clips it to the picture."""
-    left, top, right, bottom = corners
-    spelt = f'the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})'
-    if right < left or bottom < top:
-        raise UserError(f'{spelt} ends before it starts; a box is left, top, right, bottom')
-    if left > width or top > height or right < 0 or bottom < 0:
-        raise UserError(f'{spelt} lies outside the frame of {width:g} x {height:g}')
-    return (
-        max(left / width, 0),
-        max(top / height, 0),
-        min(right / width, 1),
-        min(bottom / height, 1),
-    )
-
-
-def as_attributes(value: Any) -> tuple[str, ...]:
-    """Parses attributes from words, or from a dict such as {'colour': 'red', 'braking': True}."""
-    if isinstance(value, Mapping):
-        given = {key: each for key, each in value.items() if each or type(each) in (int, float)}
-        value = [key if each is True else f'{key} {each}' for key, each in given.items()]
-    words = value if isinstance(value, list | tuple) else [value]
-    return tuple(as_word(word, 'attributes').replace('_', ' ') for word in words)
-
-
-def check_count(findings: int) -> None:
-    if findings > MAX_FINDINGS:
-        raise UserError(f'{findings} findings in one frame, and the limit is {MAX_FINDINGS}')
+def times_in(entries: Sequence) -> set[float]:
+    """Returns the times by which a clip's entries are matched to its frames."""
+    checked = (_given_keys(each) for each in entries if not isinstance(each, list | tuple))
+    return {
+        values.as_number(e['time'], 'time') for e in checked if 'time' in e and 'frame' not in e
+    }
 
 
 def _given_keys(entry: Any) -> dict[str, Any]:
     if not isinstance(entry, Mapping):
         raise UserError(f'a finding is a dict such as {_EXAMPLE}, not {entry!r:.60}')
-    # Parquet and pandas fill in the keys that only other rows have.
-    given = {k: v for k, v in entry.items() if not (v is None or _is_nan(v))}
+    # Parquet and pandas fill in the keys that only other rows have. A lost score is no certainty.
+    given = {key: value for key, value in entry.items() if key == 'score' or not _is_null(value)}
     if unknown := [key for key in given if key not in _KEYS]:
         raise UserError(
             f'a finding has no key {unknown[0]!r:.40}, only {", ".join(_KEYS)}; write {_EXAMPLE}'
@@ -174,19 +111,19 @@ def _own_entries(entries: list[dict], frames: Sequence[Frame], position: int) ->
         else:
             remedy = 'the row\'s "times"' if 'time' in entry else 'its "frame" or "time"'
             raise UserError(f'a finding could be of any of the {len(frames)} frames; give {remedy}')
-    times = [as_number(entry['time'], 'time') for entry in own if 'time' in entry]
+    times = [values.as_number(entry['time'], 'time') for entry in own if 'time' in entry]
     if times and max(times) - min(times) > _SAME_MOMENT:
         raise UserError('one frame has findings of several times; give the row\'s "times"')
     own += _nearest_in_time(timed, frame.time or 0)
-    check_count(len(own))
+    values.check_count(len(own))
     return own
 
 
 def _nearest_in_time(entries: list[dict], time: float) -> list[dict]:
     """Selects the entries of the moment nearest to `time`, with each track only once."""
-    gaps = [as_number(entry['time'], 'time') - time for entry in entries]
+    gaps = [values.as_number(entry['time'], 'time') - time for entry in entries]
     moment = min(gaps, key=abs, default=math.inf)
-    if abs(moment) > _NEAREST_SECONDS:
+    if abs(moment) > NEAREST_SECONDS:
         return []
     near = [
         (gap, e) for gap, e in zip(gaps, entries, strict=True) if abs(gap - moment) <= _SAME_MOMENT
@@ -201,39 +138,25 @@ def _identity(entry: dict) -> str:
     return repr((entry['label'], entry.get('track')))
 
 
-def _to_finding(entry: dict, frame: Frame, classes: Sequence[str] | None) -> Finding:
-    label = entry['label']
-    if classes and type(label) is int:
-        if label not in range(len(classes)):
-            raise UserError(f'"label" is {label}, and `classes` names {len(classes)}, from 0')
-        label = classes[label]
-    corners = as_corners(entry['box'], 'box')
+def _to_finding(entry: dict, frame: Frame, name_of: Callable[[int], str]) -> Finding:
+    label = values.as_word(entry['label'], 'label')
+    if not isinstance(entry['label'], str):
+        if not (number := values.as_number(entry['label'], 'label')).is_integer():
+            raise UserError(f'"label" must be a name or a class number, not {label}')
+        label = name_of(int(number))
+    corners = values.as_corners(entry['box'], 'box')
     is_in_pixels = max(corners) > 2  # fractions may exceed 1 a little; no pixel box is so small
     height, width = frame.pixels.shape[:2] if is_in_pixels else (1, 1)
     return Finding(
-        as_word(label, 'label'),
-        as_score(entry.get('score', 1)),
-        as_box(corners, width, height),
-        track=as_track(entry.get('track')),
-        distance=as_distance(entry.get('distance')),
-        attributes=as_attributes(entry.get('attributes', ())),
-        time=as_number(entry['time'], 'time') if 'time' in entry else None,
+        label,
+        values.as_score(entry.get('score', 1)),
+        values.as_box(corners, width, height),
+        track=values.as_track(entry.get('track')),
+        distance=values.as_distance(entry.get('distance')),
+        attributes=values.as_attributes(entry.get('attributes', ())),
+        time=values.as_number(entry['time'], 'time') if 'time' in entry else None,
     )
 
 
-def as_track(value: Any) -> str | None:
-    """Parses a track id. Trackers use -1 for an object that has no track yet."""
-    if value is None or value == -1:
-        return None
-    is_whole = isinstance(value, float) and value.is_integer()  # pandas casts integers with gaps
-    return as_word(int(value) if is_whole else value, 'track')
-
-
-def as_distance(value: Any) -> float | None:
-    if value is not None and as_number(value, 'distance') < 0:
-        raise UserError(f'"distance" is metres from the camera, and cannot be {value}')
-    return None if value is None else float(value)
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -43,5 +43,5 @@ def split_label_map(
             left, right = columns.start / width, columns.stop / width
             box = left, rows.start / height, right, rows.stop / height
             score = 1.0 if scores is None else float(scores[mask].mean())
-            findings.append(Finding(name, score, box, mask))
+            findings.append(Finding(name, score, box, mask, is_region=True))
     return findings

@@ -1,13 +1,22 @@
-"""Joins what two sources have found in one frame."""
+"""Keeps once each object that was found twice in one frame."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
-from hopmm.findings.finding import Finding
+from hopmm.findings.finding import Finding, Found
 from hopmm.findings.geometry import box_of
 
 _SAME_OBJECT = 0.5
+_SAME_DETECTION = 0.9  # far above what non-maximum suppression lets one run keep
+
+
+def merge_sources(by_source: Sequence[Found]) -> Found:
+    """Merges what each source found. Only all of them together can say that there is nothing."""
+    merged = reduce(merge_findings, (found or [] for found in by_source))
+    return None if not merged and None in by_source else merged
 
 
 def merge_findings(known: list[Finding], new: list[Finding]) -> list[Finding]:
@@ -32,6 +41,16 @@ def merge_findings(known: list[Finding], new: list[Finding]) -> list[Finding]:
     return [*merged.values(), *rest.values()]
 
 
+def without_repeats(findings: list[Finding]) -> list[Finding]:
+    """Keeps the most confident of each set of findings that share a label and a box."""
+    if len(findings) < 2:
+        return findings
+    ranked = sorted(findings, key=lambda finding: -finding.score)
+    ious, _ = _overlaps(ranked, ranked)
+    repeats = {ranked[row] for row, _ in np.argwhere(np.tril(ious >= _SAME_DETECTION, -1))}
+    return [finding for finding in findings if finding not in repeats]
+
+
 def _overlaps(known: list[Finding], new: list[Finding]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each pair's box IoU and intersection over the smaller box, or 0 if labels differ."""
     first, second = np.array(list(map(box_of, known)))[:, None], np.array(list(map(box_of, new)))
@@ -46,6 +65,8 @@ def _completed(finding: Finding, other: Finding) -> Finding:
         finding,
         track=other.track if finding.track is None else finding.track,
         distance=other.distance if finding.distance is None else finding.distance,
+        is_crowd=finding.is_crowd or other.is_crowd,
+        is_region=finding.is_region and other.is_region,
         attributes=tuple(dict.fromkeys((*finding.attributes, *other.attributes))),
         time=other.time if finding.track is None else finding.time,
     )

@@ -1,82 +1,197 @@
-"""YOLO's text files, as Ultralytics writes them: a line for each box or polygon."""
+"""YOLO's text files, as Ultralytics and CVAT write them: a line for each box or polygon.
 
-import re
-from collections.abc import Callable
+Coordinates come in pairs, so a line has only two readings: with a score, or without. Either way, a
+number that is left over is a track id. One reading must fit the whole file.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from hopmm.errors import UserError
-from hopmm.findings import listed
+from hopmm.findings import values
 from hopmm.findings.finding import Finding
 from hopmm.findings.masks import MASK_SIZE
+from hopmm.findings.merging import without_repeats
+from hopmm.media.archives import cache_key
+from hopmm.rows.text import read_text
 
-_FORM = 'a line is CLASS X Y WIDTH HEIGHT [SCORE] [TRACK], in shares of the frame'
+_FORM = (
+    'a YOLO line is CLASS X Y WIDTH HEIGHT [SCORE] [TRACK], in shares of the frame, with a score '
+    'on every line or on none, and each track once'
+)
+_SAMPLED = 50  # files of a folder, to learn its habits from
 
 
-def read_yolo(text: str, name_of: Callable[[int], str], neighbours: str = '') -> list[Finding]:
-    """Parses the text of a YOLO file.
+class _Line(NamedTuple):
+    label: int
+    coordinates: list[float]
+    score: float
+    track: int
 
-    `neighbours` holds lines from other files in the folder. They help to decide whether a final 0
-    or 1 is a track id or a polygon's coordinate.
-    """
-    lines = {n: line.split() for n, line in enumerate(text.splitlines(), start=1) if line.strip()}
-    listed.check_count(len(lines))
-    has_tracks = _end_in_tracks(list(lines.values()), neighbours)
+
+class Habits(NamedTuple):
+    """What some lines show about their writer. A positive count says yes, and a negative one no."""
+
+    scores: int = 0
+    poses: int = 0
+    polygons: int = 0
+    boxes: int = 0
+
+    @classmethod
+    def of(cls, lines: Iterable[Sequence[str]]) -> 'Habits':
+        scores = poses = polygons = boxes = 0
+        for words in lines:
+            scored, plain = _split(words, True), _split(words, False)
+            scores += bool(scored) - bool(plain)
+            shape = min((x.coordinates for x in (scored, plain) if x), key=len, default=[])
+            polygons += len(shape) > 4
+            boxes += len(shape) == 4 and not _is_stroke(shape)
+            if len(numbers := _numbers_in(words)) > 8:
+                poses += 1 if _is_pose(numbers[1:]) else -1
+        return cls(scores, poses, polygons, boxes)
+
+
+def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[Finding]:
+    """Parses a YOLO file. The habits of the `others` in its folder settle what it leaves open."""
+    lines: dict[tuple[str, ...], int] = {}
+    for number, written in enumerate(text.splitlines(), start=1):
+        if words := tuple(written.split()):
+            lines.setdefault(words, number)
+    values.check_count(len(lines))
+    habits = Habits(*map(sum, zip(Habits.of(lines), others, strict=True)))
+    if max(map(len, lines), default=0) > 8 and habits.poses > 0:
+        raise UserError('poses are not read; keep the first five numbers of a line, its box')
+    has_scores = _have_scores(list(lines), others)
     findings = []
-    for number, words in lines.items():
+    for words, line in _split_all(lines, has_scores).items():
         try:
-            findings.append(_to_finding(_as_numbers(words), has_tracks, name_of))
+            if line and _is_speck(line.coordinates, has_scores, habits):
+                continue
+            if line is None or len(line.coordinates) < 4:
+                raise UserError(f'cannot read {" ".join(words)!r:.70}; {_FORM}')
+            findings.append(_to_finding(line, name_of))
         except UserError as error:
-            raise UserError(f'line {number}: {error}') from error
-    return findings
+            raise UserError(f'line {lines[words]}: {error}') from error
+    return without_repeats(findings)  # a second run appends to the first one's file
 
 
-def is_yolo(text: str) -> bool:
-    return bool(re.fullmatch(r'[\d\s.eE+-]*', text))
+def habits_in(folder: str) -> Habits:
+    return _habits_in(folder, cache_key(folder))
 
 
-def _end_in_tracks(lines: list[list[str]], neighbours: str) -> bool:
-    """Whether the lines end in track ids.
-
-    Track ids are integers. A score or a coordinate may also be 0 or 1, but ids do not repeat.
-    """
-    lasts = [words[-1] for words in lines]
-    if not lines or not all(len(words) > 5 and words[-1].isdigit() for words in lines):
-        return False
-    if max(map(int, lasts)) > 1 or len(lines) > 1:
-        return max(map(int, lasts)) > 1 or len(set(lasts)) == len(lasts)
-    if len(lines[0]) % 2 == 0 or len(lines[0]) == 7:  # then the last is not a coordinate
-        return True
-    others = {line.split()[-1] for line in neighbours.splitlines() if line.strip()} - {'0', '1'}
-    if not others:
-        raise UserError(
-            f'its last {lasts[0]} may be a corner or a track; write a corner as {lasts[0]}.0'
-        )
-    return any(map(str.isdigit, others))
+@lru_cache(maxsize=256)
+def _habits_in(folder: str, version: tuple) -> Habits:
+    texts = (name for name in sorted(os.listdir(folder)) if name.lower().endswith('.txt'))
+    lines: list[str] = []
+    for name in islice(texts, _SAMPLED):
+        with suppress(UserError, OSError):  # its own frame reports it
+            lines += read_text(Path(folder, name)).splitlines()[:_SAMPLED]
+    return Habits.of(map(str.split, lines))
 
 
-def _as_numbers(words: list[str]) -> list[float]:
+def _have_scores(lines: list[tuple[str, ...]], others: Habits) -> bool:
+    def faults(has_scores: bool) -> tuple[int, int]:
+        read = list(_split_all(lines, has_scores).values())
+        return read.count(None), sum(len(x.coordinates) < 4 or not x.score for x in read if x)
+
+    if faults(True) != faults(False) or not lines or faults(True)[0]:
+        return faults(True) < faults(False)
+    # Every line ends in 0 or 1, which may be a score, a corner or a track.
+    if all(len(words) == 7 for words in lines) and not others.polygons:
+        return True  # tracked boxes are far commoner than triangles at the frame's edge
+    if not others.scores and all(len(words) % 2 and words[-1].isdigit() for words in lines):
+        last = lines[0][-1]
+        raise UserError(f'its last {last} may be a corner or a track; write a corner as {last}.0')
+    return others.scores > 0
+
+
+def _split_all(
+    lines: Iterable[tuple[str, ...]], has_scores: bool
+) -> Mapping[tuple[str, ...], _Line | None]:
+    """Reads all the lines in one way, with None for each that does not fit."""
+    read, tracks = {}, set()
+    for words in lines:
+        read[words] = line = _split(words, has_scores)
+        if line and line.track != -1:
+            read[words] = None if (line.label, line.track) in tracks else line
+            tracks.add((line.label, line.track))
+    return read
+
+
+def _split(words: Sequence[str], has_score: bool) -> _Line | None:
+    if len(numbers := _numbers_in(words)) < 1 + has_score:
+        return None
+    label, *rest = numbers
+    track = rest.pop() if len(rest) % 2 != has_score else -1.0
+    score = rest.pop() if has_score else 1.0
+    are_whole = label.is_integer() and track.is_integer() and track >= -1
+    if not (are_whole and 0 <= score <= 1 and all(-0.5 <= share <= 1.5 for share in rest)):
+        return None
+    return _Line(int(label), rest, score, int(track))
+
+
+def _numbers_in(words: Sequence[str]) -> list[float]:
     try:
         numbers = list(map(float, words))
     except ValueError:
-        numbers = []
-    if len(numbers) < 5 or not np.isfinite(numbers).all() or not numbers[0].is_integer():
-        raise UserError(f'cannot read {" ".join(words)!r:.70}; {_FORM}')
-    return numbers
+        return []
+    return numbers if all(map(math.isfinite, numbers)) else []
 
 
-def _to_finding(numbers: list[float], has_track: bool, name_of: Callable[[int], str]) -> Finding:
-    label, *values = numbers
-    track = listed.as_track(values.pop()) if has_track else None
-    score = listed.as_score(values.pop()) if len(values) % 2 else 1.0
-    if max(values) > 1.5:
-        raise UserError(f'{max(values):g} is no share of the frame; {_FORM}')
-    if len(values) > 4:
-        return Finding(name_of(int(label)), score, mask=_fill(values), track=track)
-    x, y, width, height = values
-    box = listed.as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
-    return Finding(name_of(int(label)), score, box, track=track)
+def _is_pose(numbers: Sequence[float]) -> bool:
+    """Whether the numbers are a box, and keypoints that fill it, with or without visibilities."""
+    centre, size, rest = np.array(numbers[:2]), np.array(numbers[2:4]), numbers[4:]
+    # As a polygon's first two corners, they would be close, or make a box that leaves the frame.
+    if math.dist(centre, size) < 0.05 or (abs(centre - 0.5) + size / 2 > 0.51).any():
+        return False
+    for step in (2, 3):
+        points = np.reshape(rest[: len(rest) // step * step], (-1, step))[:, :2]
+        points = points[points.any(axis=1)]  # a hidden keypoint is at (0, 0)
+        inside = points[(abs(points - centre) <= 0.6 * size).all(axis=1)]
+        if len(inside) >= max(2, 0.75 * len(points)):
+            low, high = inside.min(axis=0), inside.max(axis=0)
+            is_centred = (abs((low + high) / 2 - centre) <= 0.3 * size).all()
+            if is_centred and ((high - low) / size.clip(1e-9)).prod() >= 0.15:
+                return True
+    return False
+
+
+def _is_speck(coordinates: Sequence[float], has_score: bool, habits: Habits) -> bool:
+    """Whether this is a contour of under three points, as Ultralytics writes for a tiny mask."""
+    if len(coordinates) != 4:
+        return habits.polygons > 0 and len(coordinates) < 4
+    if habits.polygons and not habits.boxes:
+        return True
+    x, y, width, height = coordinates
+    if habits.polygons and has_score:  # a model gives one kind of shape, and a person may mix them
+        return _is_stroke(coordinates)
+    if _is_stroke(coordinates) and max(x + width / 2, y + height / 2) > 1.05:
+        raise UserError('it may be a box that leaves the frame, or a contour of two points')
+    return False
+
+
+def _is_stroke(coordinates: Sequence[float]) -> bool:
+    """Whether four numbers could be the two ends of a contour that is one pixel wide."""
+    x1, y1, x2, y2 = coordinates
+    return x1 == x2 or y1 == y2 or math.dist((x1, y1), (x2, y2)) < 0.03
+
+
+def _to_finding(line: _Line, name_of: Callable[[int], str]) -> Finding:
+    label, track = name_of(line.label), values.as_track(line.track)
+    if len(line.coordinates) > 4:
+        return Finding(label, line.score, mask=_fill(line.coordinates), track=track)
+    x, y, width, height = line.coordinates
+    box = values.as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
+    return Finding(label, line.score, box, track=track)
 
 
 def _fill(polygon: list[float]) -> np.ndarray:

@@ -3,6 +3,7 @@ _CAMVID = '{{$HOPMM_DATA:data}}/camvid'
 _TABLES = [_CAMVID + '/qa_train.jsonl', _CAMVID + '/qa2_train.jsonl']
 _ITS_TEACHER = dict(segmenter=dict(pretrained='work_dirs/segmenter_dinov2-small_camvid-held-out'))
 _BASELINE = 'smolvlm-256m_camvid2'
+_ORACLE = 'configs/oracle-scene_smolvlm-256m_camvid2.py'
 _BY_16 = dict(
     config=_BASELINE, train_cfg=dict(global_batch_size=16), train_dataloader=dict(batch_size=32)
 )
@@ -22,9 +23,12 @@ variants = {
     'Baseline, batch 16, half the rate': dict(
         _BY_16, optim_wrapper=dict(optimizer=dict(lr=2.5e-5))
     ),
-    'True labels': dict(config='configs/oracle-scene_smolvlm-256m_camvid2.py', control=True),
+    'True labels': dict(
+        config=_ORACLE, control=True, model=dict(hints=dict(scene=dict(wording=1)))
+    ),
+    'True labels, wording 2': dict(config=_ORACLE, control=True),
     'SceneWords': dict(
         config='hop-scene_smolvlm-256m_camvid2',
-        model=dict(hints=dict(scene=dict(sources=_ITS_TEACHER))),
+        model=dict(hints=dict(scene=dict(wording=1, sources=_ITS_TEACHER))),
     ),
 }

@@ -9,16 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hopmm.errors import HopmmWarning, UserError
+from hopmm.errors import UserError
+from hopmm.findings import reading
 from hopmm.findings.cells import PlainText, locate_files
-from hopmm.findings.reading import read_cell
-from hopmm.findings.yolo import read_yolo
+from hopmm.findings.class_names import ClassNames
 from hopmm.media import VideoSampling
 from hopmm.media.loading import read_footage
 from hopmm.readers import read_records
 from hopmm.readers.values import as_fields
 from hopmm.structures import Frame
 from tests.helpers import output_of, write_rows
+from tests.layouts import write_video
 
 PIXELS = np.zeros((90, 160, 3), np.uint8)
 CAR, CONE = dict(label='car', box=[40, 45, 80, 72]), dict(label='cone', box=[120, 9, 160, 18])
@@ -35,6 +36,10 @@ FORMS = {
     'a YOLO folder': 'yolo',
     'label maps': 'maps/',
 }
+
+
+def read_cell(cell, frames):
+    return reading.read_cell(cell, frames, ClassNames())
 
 
 @pytest.fixture
@@ -78,7 +83,7 @@ def found_in(table, column='findings'):
     record = read_records(table)[0]
     frames = read_footage(record.footage, VideoSampling())
     found = read_cell(record.fields[column], frames)
-    return [[(f.label, *(round(x, 6) for x in f.bounds)) for f in each] for each in found]
+    return [own and [(f.label, *(round(x, 6) for x in f.bounds)) for f in own] for own in found]
 
 
 @pytest.mark.parametrize('form', FORMS)
@@ -123,7 +128,6 @@ def test_cameras_whose_images_share_a_name_never_share_findings(folder, capsys):
 
     for cell, cause in {
         'yolo': 'two of the frames have one name',
-        'coco/annotations.json': 'no "file_name" in it is a.png or ends in front/a.png',
         json.dumps([CAR | dict(time=0)]): 'any of the cameras',
     }.items():
         with pytest.raises(UserError, match=cause):
@@ -139,17 +143,30 @@ def test_cameras_whose_images_share_a_name_never_share_findings(folder, capsys):
     assert 'would be of both' in output_of(capsys, 'data', 'check', table, status=1)
 
 
-def test_findings_that_meet_no_frame_are_reported(folder, capsys):
-    (folder / 'maps/README.txt').write_text('Made on Monday.')
-    assert found_in(table_with(folder, 'maps')) == EXPECTED
+@pytest.mark.parametrize('cell', ['yolo', 'coco/annotations.json', [CAR | dict(time=1000)]])
+def test_a_column_that_meets_no_frame_is_a_problem(cell, folder, capsys):
     for name in 'ab':
-        (folder / f'yolo/{name}.txt').rename(folder / f'yolo/frame_{name}.txt')
-    report = output_of(capsys, 'data', 'check', table_with(folder, 'yolo'), status=1)
-    assert 'gives no frame a finding' in report
-    with pytest.warns(HopmmWarning, match='in seconds'):
-        assert found_in(table_with(folder, [CAR | dict(time=1000)])) == [[], []]
+        (folder / f'yolo/{name}.txt').rename(folder / f'yolo/{name}.png.txt')
+    coco = folder / 'coco/annotations.json'
+    coco.write_bytes(coco.read_bytes().replace(b'.png', b'.jpg'))
+    assert found_in(table_with(folder, cell)) == [None, None]
+    table = table_with(folder, cell, [], [CAR | dict(time=0)])
+    for quick in ([], ['--quick']):
+        assert 'matches no frame' in output_of(capsys, 'data', 'check', table, *quick, status=1)
+
+
+def test_milliseconds_are_not_taken_for_a_videos_seconds(folder, capsys):
+    write_video(folder / 'drive.mp4')
+    row = dict(
+        video='drive.mp4', question='Go?', findings=[CAR | dict(time=t) for t in (0, 1, 900)]
+    )
+    table = write_rows(folder / 'video.jsonl', [row])
+    assert '"time" 900, and the video ends' in output_of(capsys, 'data', 'check', table, status=1)
+
+
+def test_a_frame_takes_the_findings_of_its_nearest_moment_and_each_object_once(folder):
     close = [CAR | dict(time=0), CAR | dict(time=0.04), CONE | dict(time=0.02)]
-    assert found_in(table_with(folder, close)) == [[*EXPECTED[0], *EXPECTED[1]], []]
+    assert found_in(table_with(folder, close)) == [[*EXPECTED[0], *EXPECTED[1]], None]
 
 
 def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
@@ -161,7 +178,7 @@ def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
         'results.json': 'copy the file that does to .*annotations.json',
         'cut.json': 'cut.json: Expecting value: line 1',
         'yolo/a.txt': '1 file.s. of findings for 2 frames',
-        'yolo/a.txt;pixels.txt': 'pixels.txt: line 3: 80 is no share',
+        'yolo/a.txt;pixels.txt': 'pixels.txt: line 3: cannot read .* in shares of the frame',
         'a.png;b.png': 'a.png: a label map holds one class number a pixel',
         '': 'it is empty',
         json.dumps([CAR]): 'could be of any of the 2 frames',
@@ -170,6 +187,8 @@ def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
         json.dumps([[CAR | dict(box=[40, 45, 20, 10])], []]): 'ends before it starts',
         json.dumps([[CAR | dict(box=[400, 45, 420, 50])], []]): 'outside the frame of 160 x 90',
         json.dumps([[CAR | dict(score=90)], []]): '"score" must be from 0 to 1',
+        json.dumps([[CAR | dict(score=None)], []]): '"score" must be a number, not None',
+        json.dumps([[CAR | dict(score=float('nan'))], []]): '"score" must be a number, not nan',
     }
     table = table_with(folder, *faults)
     problems = json.loads(output_of(capsys, 'data', 'check', table, '--json', status=1))['problems']
@@ -179,54 +198,49 @@ def test_data_check_names_each_bad_row_and_its_cause(folder, capsys):
     assert 'lost.json' in output_of(capsys, 'data', 'check', table, '--quick', status=1)
 
 
-def test_a_folder_needs_every_label_map_and_no_yolo_file_for_an_empty_frame(folder):
-    (folder / 'yolo/b.txt').unlink()
+def test_an_empty_file_says_nothing_was_found_and_a_missing_one_says_nothing(folder, capsys):
+    (folder / 'yolo/b.txt').write_text('')
     assert found_in(table_with(folder, 'yolo')) == [EXPECTED[0], []]
-    (folder / 'maps/b.png').unlink()
-    with pytest.raises(UserError, match=r'no file .*maps/b\.png'):
-        found_in(table_with(folder, 'maps'))
-    (folder / 'yolo/classes.txt').unlink()
-    with pytest.raises(UserError, match='class 0 has no name'):
-        found_in(table_with(folder, 'yolo'))
+    for lost in ('yolo/b.txt', 'maps/b.png'):
+        (folder / lost).unlink()
+        assert found_in(table := table_with(folder, lost[:4])) == [EXPECTED[0], None]
+        assert '1 frames with no file or time' in output_of(capsys, 'data', 'check', table)
 
 
-def test_coco_masks_tracks_and_attributes_are_kept(folder):
-    coco = json.loads((folder / 'coco/annotations.json').read_bytes())
-    extras = dict(
-        attributes=dict(track_id=3, rotation=0.0, occluded=False, braking=True, colour='red')
-    )
-    coco['annotations'][0] |= dict(extras, segmentation=[[40, 45, 80, 45, 40, 72]])
-    (folder / 'own.json').write_text(json.dumps(coco))
-    cell = locate_files({'findings': 'own.json'}, str(folder), ['data/a.png'])['findings']
-    ((car,),) = read_cell(cell, [Frame(PIXELS)])
-    assert (car.track, car.attributes) == ('3', ('braking', 'colour red'))
-    assert car.mask.mean() == pytest.approx(0.25 * 0.3 / 2, rel=0.05)
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16'])
+def test_a_file_is_found_whatever_its_suffixs_case_its_accents_and_its_neighbours(encoding, folder):
+    (folder / 'maps/notes.txt').write_text('')
+    assert found_in(table_with(folder, 'maps')) == EXPECTED
+    Image.fromarray(PIXELS).save(folder / 'yolo/caf\u00e9.png')
+    (folder / 'yolo/cafe\u0301.TXT').write_text('1 0.5 0.5 0.1 0.1\n', encoding)
+    cell = locate_files({'findings': 'yolo'}, str(folder), [str(folder / 'yolo/caf\u00e9.png')])
+    assert read_cell(cell['findings'], [Frame(PIXELS)])[0][0].label == 'cone'
 
 
 @pytest.mark.parametrize(
-    ('ending', 'score', 'track'),
+    ('labels', 'file', 'names'),
     [
-        ('', 1, None),
-        ('0.75', 0.75, None),
-        ('12', 1, '12'),
-        ('0.75 12', 0.75, '12'),
-        ('2', 1, '2'),
-        ('0.75 1', 0.75, '1'),
+        ('labels/train', 'data.yaml', 'names:\n  0: car\n  1: cone'),
+        ('valid/labels', 'data.yaml', 'nc: 2\nnames: [car, cone]'),
+        ('labels', 'classes.txt', 'car\ncone'),
+        ('obj_train_data', 'obj.names', 'car\ncone'),
     ],
 )
-@pytest.mark.parametrize('shape', ['0.5 0.5 0.5 0.5', '.25 .25 .75 .25 .75 .75 .25 .75'])
-def test_a_yolo_box_or_polygon_may_end_in_a_score_and_a_track(shape, ending, score, track):
-    (finding,) = read_yolo(f'2 {shape} {ending}\n', str, '0 .1 .1 .1 .1 .9 3')
-    assert (finding.label, finding.score, finding.track) == ('2', score, track)
-    assert finding.bounds == pytest.approx((0.25, 0.25, 0.75, 0.75), abs=0.01)
+def test_yolo_takes_its_names_from_its_own_data_set_only(labels, file, names, folder):
+    (folder / 'yolo/classes.txt').unlink()
+    shutil.copytree(folder / 'yolo', folder / labels)
+    (folder / file).write_text(names)
+    assert found_in(table_with(folder, labels)) == EXPECTED
+    for cell in ('yolo', [CAR | dict(label=0, frame=0)]):
+        with pytest.raises(UserError, match='class 0 has no name'):
+            found_in(table_with(folder, cell))
 
 
-def test_a_polygons_last_1_is_a_corner_if_its_neighbours_show_so():
-    line = '0 0 0.5 0.5 0.5 0.5 1 0 1'
-    (finding,) = read_yolo(line, str, '0 0.1 0.1 0.2 0.1 0.2 0.3')
-    assert finding.track is None and finding.mask.mean() == pytest.approx(0.25, abs=0.01)
-    with pytest.raises(UserError, match='corner or a track'):
-        read_yolo(line, str)
+def test_mmdets_inferencer_is_read(folder):
+    for number, (name, entry) in enumerate({'a': CAR, 'b': CONE}.items()):
+        output = dict(labels=[number], scores=[0.9], bboxes=[entry['box']])
+        (folder / f'coco/{name}.json').write_text(json.dumps(output))
+    assert found_in(table_with(folder, 'coco')) == EXPECTED
 
 
 def test_a_field_takes_the_same_list_and_only_a_callers_path_is_opened(folder):
@@ -250,7 +264,6 @@ ANY = st.recursive(
 KEYS = ['label', 'box', 'score', 'track', 'distance', 'attributes', 'frame', 'time', 'camera']
 
 
-@pytest.mark.filterwarnings('ignore::hopmm.errors.HopmmWarning')
 @given(st.dictionaries(st.sampled_from(KEYS), ANY, max_size=2))
 def test_any_entry_gives_a_sound_finding_or_a_message(changes):
     try:
@@ -259,4 +272,4 @@ def test_any_entry_gives_a_sound_finding_or_a_message(changes):
         assert '\n' not in str(error)
     else:
         assert found or 'time' in changes
-        assert all(0 <= x <= 1 for f in found for x in (*f.box, f.score))
+        assert all(0 <= x <= 1 for f in found or () for x in (*f.box, f.score))

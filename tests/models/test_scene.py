@@ -16,7 +16,8 @@ from hopmm.config.loading import load_config
 from hopmm.config.plugins import plugins_of
 from hopmm.datasets.building import build_dataset
 from hopmm.engine.probes import Probe
-from hopmm.errors import UserError
+from hopmm.errors import HopmmWarning, UserError
+from hopmm.findings.first_wording import FirstNarrator
 from hopmm.findings.masks import MASK_SIZE
 from hopmm.media.images import read_frame
 from hopmm.models import Detector, Hint
@@ -26,7 +27,7 @@ from hopmm.registry import SOURCES
 from hopmm.structures import Frame, Sample, Tokens
 from hopmm.testing import HintError, check_hint
 from tests import pretrained
-from tests.helpers import SMALL_PARTS, build, error_of, frame, output_of, tiny_model
+from tests.helpers import SMALL_PARTS, build, error_of, frame, output_of, tiny_model, write_rows
 
 SCENE = 'hop-scene_smolvlm-256m_camvid2'
 TEACHER = 'segmenter_dinov2-small_camvid'
@@ -74,7 +75,7 @@ def test_sources_are_combined_renamed_and_cached_whatever_the_table_says():
     ]
     assert seen(model, *samples)[1] == [
         f' Detected: car on the left edge; nearest car: {far} m away.'
-        ' traffic cone on the right edge; nearest traffic cone: distant.'
+        ' traffic cone on the right edge; nearest traffic cone: very near.'
         for far in ('6.0', '12')
     ]
     seen(model, replace(samples[0], fields={'radar': []}))
@@ -93,13 +94,43 @@ def test_each_clip_of_a_batch_keeps_its_own_tracks():
     samples = [Sample('Go?', [frame(0), frame(1)], ['No.'], fields=each) for each in fields]
     texts = seen(model, *samples)[1]
     assert [text.rpartition(' ')[2] for text in texts] == [
-        'near.',
+        'mid-range.',
         'approaching.',
         'near.',
         'receding.',
     ]
     model.check_lengths(samples, training=True)
     assert model([Sample('And without frames?', [], ['Yes.'])]).isfinite().all()
+
+
+def test_a_frame_that_no_time_covers_gets_no_words_and_no_tokens():
+    model = model_with(own=dict(type='ColumnFindings'))
+    frames = [Frame(frame(0).pixels, time) for time in (0, 5)]
+    partly, unknown = (
+        Sample('Go?', frames, ['No.'], fields={'findings': [CAR | dict(time=t)]}) for t in (5, 9)
+    )
+    assert [bool(text) for text in seen(model, partly)[1]] == [False, True]
+    with pytest.warns(HopmmWarning, match='no file or time'):
+        assert model([partly, unknown]).isfinite().all()
+        torch.testing.assert_close(model([unknown]), model([unknown], without_hints=['scene']))
+    model.hints['scene'].narrator = FirstNarrator
+    assert seen(model, partly)[1][0] == ' Detected: nothing.'
+
+
+@pytest.mark.parametrize(
+    ('file', 'cause'), [('a.png.txt', 'matches no frame'), ('a.txt', 'class 0 has no name')]
+)
+def test_findings_that_cannot_serve_are_refused_before_training(file, cause, tmp_path):
+    Image.fromarray(frame(0).pixels).save(tmp_path / 'a.png')
+    (tmp_path / 'labels').mkdir()
+    (tmp_path / 'labels' / file).write_text('0 0.5 0.5 0.1 0.2')
+    row = dict(images='a.png', question='Go?', answer='No.', findings='labels')
+    cfg = load_config('smolvlm-256m_camvid', {'work_dir': str(tmp_path / 'run')})
+    cfg.model = shrink({**cfg.model, 'hints': dict(scene=scene(own=dict(type='ColumnFindings')))})
+    cfg.train_dataloader.dataset.ann_file = str(write_rows(tmp_path / 'table.jsonl', [row]))
+    with pytest.raises(UserError, match=f'line 1: "findings".*{cause}'):
+        runs.train(cfg)
+    assert not list(tmp_path.glob('run/iter_*'))
 
 
 def test_a_probe_takes_a_tables_findings_with_the_frames():
@@ -142,6 +173,7 @@ def test_only_the_columns_that_a_hint_reads_count_for_the_cache_and_for_sharing(
         (scene(a=dict(type=TwoBoxes, min_score=90)), 'min_score must be from 0 to 1'),
         (scene(a=dict(type=TwoBoxes, classes=['truck'])), 'names for 1 classes, and found class 2'),
         (dict(scene(a=dict(type=TwoBoxes)), max_tokens=5), 'no room for a sentence'),
+        (dict(scene(a=dict(type=TwoBoxes)), wording=3), 'wording must be 1 or 2'),
         (scene(a=dict(type='ColumnFindings')), 'the sample: this model needs "findings"'),
     ],
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from hopmm.errors import UserError, some_of
-from hopmm.findings import Finding
+from hopmm.findings.finding import Finding, Found
 from hopmm.findings.geometry import area_of
 from hopmm.findings.masks import MASK_SIZE, split_label_map
 from hopmm.models.encoders import Encoder
@@ -73,7 +73,7 @@ class FindingSource(Extractor):
         self.names, self.labels, self.given_classes = dict(names), labels, classes
         self.min_score, self.min_area = min_score, min_area
 
-    def find(self, features: Features, context: Context) -> list[list[Finding]]:
+    def find(self, features: Features, context: Context) -> Sequence[Found]:
         """Turns the cached features into findings, before they are filtered and renamed.
 
         Args:
@@ -82,7 +82,7 @@ class FindingSource(Extractor):
             context: The inputs that `reads` declares. A clip's frames are consecutive rows.
 
         Returns:
-            A list of findings for each frame.
+            A list of findings for each frame, or None for a frame that nothing is known about.
         """
         raise NotImplementedError
 
@@ -117,14 +117,14 @@ class FindingSource(Extractor):
             )
         return self.classes[number]
 
-    def forward(self, features: Features, context: Context) -> list[list[Finding]]:
+    def forward(self, features: Features, context: Context) -> list[Found]:
         """Calls `find`, and filters and renames its findings as the constructor's options say."""
         found = self.find(features, context)
         if len(found) != len(context.frames):
             raise UserError(f'{type(self).__name__}.find must give one list for each frame')
         return [
-            [replace(f, label=self._word_for(f.label)) for f in findings if self._keeps(f)]
-            for findings in found
+            None if own is None else [self._renamed(f) for f in own if self._keeps(f)]
+            for own in found
         ]
 
     def _keeps(self, finding: Finding) -> bool:
@@ -135,8 +135,10 @@ class FindingSource(Extractor):
             and area_of(finding) > self.min_area
         )
 
-    def _word_for(self, label: str) -> str:
-        return ' '.join((self.names.get(label) or label.replace('_', ' ')).split())
+    def _renamed(self, finding: Finding) -> Finding:
+        word = self.names.get(finding.label)
+        label = ' '.join((word or finding.label.replace('_', ' ')).split())
+        return replace(finding, label=label, source_label=word and finding.label)
 
 
 class Detector(FindingSource):

@@ -1,12 +1,26 @@
-from collections.abc import Mapping
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import Any
 
-from hopmm.errors import UserError
-from hopmm.findings import Finding
+from torch import nn
+
+from hopmm.errors import HopmmWarning, UserError
+from hopmm.findings.class_names import ClassNames
+from hopmm.findings.coverage import NO_MATCH, Coverage
+from hopmm.findings.finding import Found
 from hopmm.findings.reading import read_cell
+from hopmm.media import Footage, VideoSampling
+from hopmm.media.loading import read_footage
 from hopmm.models.sources.base import FindingSource
+from hopmm.readers import Record
 from hopmm.registry import SOURCES
+from hopmm.rows import column_name
 from hopmm.structures import Clip, Context, Features
+
+_CLIPS_TO_TRY = 20
 
 
 @SOURCES.register_module()
@@ -28,12 +42,13 @@ class ColumnFindings(FindingSource):
         if not isinstance(column, str) or not column.strip():
             raise UserError(f"column must be a column's name, not {column!r}")
         self.column, self.reads_columns = column, (column,)
+        self.class_names = ClassNames(dict(enumerate(self.given_classes or ())), self.names)
 
     @property
     def example_fields(self) -> dict[str, Any]:
         return {self.column: []}
 
-    def find(self, features: Features, context: Context) -> list[list[Finding]]:
+    def find(self, features: Features, context: Context) -> list[Found]:
         return [
             findings
             for clip, fields in zip(context.clips, context.fields, strict=True)
@@ -41,13 +56,64 @@ class ColumnFindings(FindingSource):
             for findings in self._read(fields, clip)
         ]
 
-    def _read(self, fields: Mapping[str, Any], clip: Clip) -> list[list[Finding]]:
+    def require_match(self, records: Iterable[Record]) -> None:
+        """Refuses a column whose files or times match no frame. A bad row is left to its reader."""
+        coverage = Coverage()
+        for record, cell in self._cells_in(records):
+            with suppress(UserError):
+                if coverage.covers(cell, record.footage):
+                    return
+        if coverage.matches_nothing:
+            raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
+
+    def check_table(self, records: Iterable[Record], sampling: VideoSampling) -> None:
+        """Also reads the first findings, to refuse a wrong format or classes with no names."""
+        coverage, tried = Coverage(), Counter[bool | None]()
+        for record, cell in self._cells_in(records):
+            with self._errors_at(record.origin):
+                tried[verdict := coverage.covers(cell, record.footage)] += 1
+                if verdict is not False and tried[verdict] <= _CLIPS_TO_TRY:
+                    self._try(cell, record.footage, sampling)
+            if tried[True] == _CLIPS_TO_TRY:
+                return
+        if coverage.matches_nothing:
+            raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
+
+    def _try(self, cell: Any, footage: Footage, sampling: VideoSampling) -> None:
+        try:
+            frames = read_footage(footage, sampling)
+        except UserError:  # `max_bad_rows` decides about it
+            return
+        read_cell(cell, frames, self.class_names)
+
+    def _cells_in(self, records: Iterable[Record]) -> Iterator[tuple[Record, Any]]:
+        """Yields each clip's cell. A row may lack it, since the pipeline can add columns."""
+        for footage, clip in groupby(records, lambda record: record.footage):
+            record = next(clip)
+            for key, cell in record.fields.items():
+                if footage.files and column_name(str(key)) == column_name(self.column):
+                    yield record, cell
+
+    def _read(self, fields: Mapping[str, Any], clip: Clip) -> list[Found]:
         if self.column not in fields:
             raise UserError(
                 f'{clip.origin}: this model needs "{self.column}", as a column of the table or '
                 'a field of the call; for no findings, give []'
             )
+        with self._errors_at(clip.origin):
+            found = read_cell(fields[self.column], clip.frames, self.class_names)
+        if all(own is None for own in found):
+            text = f'"{self.column}" has no file or time for some clip, so it is not described'
+            warnings.warn(text, HopmmWarning, stacklevel=1)
+        return found
+
+    @contextmanager
+    def _errors_at(self, origin: str | None) -> Iterator[None]:
         try:
-            return read_cell(fields[self.column], clip.frames, self.given_classes)
+            yield
         except UserError as error:
-            raise UserError(f'{clip.origin}: "{self.column}": {error}') from error
+            raise UserError(f'{origin}: "{self.column}": {error}') from error
+
+
+def column_sources(model: nn.Module) -> list[ColumnFindings]:
+    return [module for module in model.modules() if isinstance(module, ColumnFindings)]

@@ -7,15 +7,18 @@ from torch import nn
 
 from hopmm.config.components import build
 from hopmm.errors import UserError, require_positive_int
-from hopmm.findings import Finding
-from hopmm.findings.merging import merge_findings
-from hopmm.findings.wording import Scene, describe_scene
+from hopmm.findings.finding import Finding, Found
+from hopmm.findings.first_wording import FirstNarrator
+from hopmm.findings.merging import merge_sources
+from hopmm.findings.wording import Narrator, Scene
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints.words import WordHint
 from hopmm.models.sources.base import FindingSource
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
+
+_NARRATORS = {1: FirstNarrator, 2: Narrator}
 
 
 @HINTS.register_module()
@@ -24,7 +27,8 @@ class SceneWords(WordHint):
 
     The text says how many objects there are, where and how near they are, what they stand on, and
     how tracked ones move. The most important come first: road users from the nearest on, then
-    obstacles, signals and the scenery. The hint has no weights to learn.
+    obstacles, signals and the scenery. A frame that no source knows about gets no text. The hint
+    has no weights to learn.
 
     ```python
     scene = dict(type='SceneWords', sources=dict(detr=dict(type='HFDetector')))
@@ -36,9 +40,10 @@ class SceneWords(WordHint):
         sources: The configs of `FindingSource`s by name. A value of None drops that source. If two
             find the same object under the same word, the first one's finding is used.
         max_tokens: The limit on one frame's text, in tokens. A truncated text says that it is.
-        horizon: The horizon's height in the frame, from 0 at the top to 1 at the bottom. An
-            object's nearness is estimated from how far below the horizon it stands, unless its
-            source gives a distance.
+        horizon: The horizon's height in the frame, from 0 at the top to 1 at the bottom, if all
+            your cameras share it. Nearness then follows from how far below it an object stands.
+            By default it follows from the object's size. A source's distance overrules both.
+        wording: The version of the text. A stored model keeps the one that it was trained on.
     """
 
     def __init__(
@@ -46,12 +51,18 @@ class SceneWords(WordHint):
         text_width: int,
         sources: Mapping[str, Mapping | None],
         max_tokens: int = 128,
-        horizon: float = 0.5,
+        horizon: float | None = None,
+        wording: int = 2,
     ) -> None:
         super().__init__()
         require_positive_int('max_tokens', max_tokens)
-        if not isinstance(horizon, int | float) or not 0 <= horizon < 1:
+        if not (horizon is None or (isinstance(horizon, int | float) and 0 <= horizon < 1)):
             raise UserError(f'horizon must be from 0 to below 1, not {horizon!r}')
+        if wording not in list(_NARRATORS):
+            raise UserError(
+                f'wording must be 1 or 2, not {wording!r}; a later one needs an upgrade'
+            )
+        self.narrator = _NARRATORS[wording]
         self.out_width, self.max_tokens, self.horizon = text_width, max_tokens, horizon
         self.sources: Any = nn.ModuleDict()
         for name, source in named_sources(sources).items():
@@ -83,26 +94,34 @@ class SceneWords(WordHint):
                 raise UserError(f'sources.{name}: {error}') from error
 
     def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
-        merged: list[list[Finding]] = [[] for _ in context.frames]
-        for name, source in self.sources.items():
-            found = source(features_of(name, features), source.declared_inputs(context))
-            merged = list(map(merge_findings, merged, found))
-        return merged
+        return [found or [] for found in self._merged(features, context)]
 
     def describe(self, features: Features, context: Context) -> list[str]:
         def fits(text: str) -> bool:
             return context.count_tokens(text) <= self.max_tokens
 
-        scenes = list(map(Scene, context.frames, self.findings_by_frame(features, context)))
-        texts = []
+        scenes = list(map(Scene, context.frames, self._merged(features, context)))
+        texts = [''] * len(scenes)
         for row, clip in enumerate(context.clips):
+            if scenes[row].findings is None:
+                continue
             own = scenes[row - clip.position :][: len(clip.frames)]
-            texts.append(describe_scene(own, clip.position, self.horizon, fits))
-        if not all(texts):
-            raise UserError(
-                f'max_tokens={self.max_tokens} leaves SceneWords no room for a sentence'
-            )
+            texts[row] = self.narrator(own, clip.position, self.horizon).describe(fits)
+            if not texts[row]:
+                raise UserError(
+                    f'max_tokens={self.max_tokens} leaves SceneWords no room for a sentence'
+                )
         return texts
+
+    def _merged(self, features: Features, context: Context) -> list[Found]:
+        by_source = [
+            map(
+                self.narrator.reword,
+                each(features_of(name, features), each.declared_inputs(context)),
+            )
+            for name, each in self.sources.items()
+        ]
+        return list(map(merge_sources, zip(*by_source, strict=True)))
 
 
 def named_sources(sources: Any) -> dict[str, Mapping]:

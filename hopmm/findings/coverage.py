@@ -1,0 +1,93 @@
+"""Whether a column's files and times belong to its table's frames. No frame is decoded."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hopmm.errors import UserError
+from hopmm.findings.cells import file_cells_in
+from hopmm.findings.coco import CocoIndex
+from hopmm.findings.folders import files_for
+from hopmm.findings.listed import NEAREST_SECONDS, as_entries, times_in
+from hopmm.findings.reading import is_json, open_json, require_files
+from hopmm.media.footage import Footage
+from hopmm.media.video import video_length
+
+NO_MATCH = (
+    'matches no frame; name its files as the images are (0.txt for 0.jpg), give a COCO file their '
+    '"file_name", and give "time" in seconds'
+)
+
+
+class Coverage:
+    """Matches the cells of one column to their frames."""
+
+    def __init__(self) -> None:
+        self._owners: dict[str, str] = {}  # the image that has claimed each file or entry
+        self._verdicts: set[bool | None] = set()
+
+    @property
+    def matches_nothing(self) -> bool:
+        """Whether some cell has missed its frames, and none has met them."""
+        return False in self._verdicts and True not in self._verdicts
+
+    def covers(self, cell: Any, footage: Footage) -> bool | None:
+        """Whether a cell meets any of its row's frames. None says that it proves nothing."""
+        self._verdicts.add(verdict := self._judge(cell, footage))
+        return verdict
+
+    def _judge(self, cell: Any, footage: Footage) -> bool | None:
+        require_files(cell)
+        paths = [path for each in file_cells_in(cell) for path in each.paths]
+        if not paths:
+            return _is_in_time(as_entries(cell), footage)
+        if len(paths) > 1 or not (os.path.isdir(paths[0]) or is_json(paths[0])):
+            return True
+        if not os.path.isdir(paths[0]) and isinstance(entries := open_json(paths[0]), list):
+            return _is_in_time(entries, footage)
+        if footage.video:
+            return True  # reading the cell says why it cannot serve a video
+        return bool([self._claim(*match) for match in _matches(paths[0], footage)])
+
+    def _claim(self, place: str, image: str) -> str:
+        if (other := self._owners.setdefault(place, own := os.path.realpath(image))) != own:
+            raise UserError(
+                f"{place} would be of both {image} and {other}; put the images' folders in its path"
+            )
+        return place
+
+
+def _matches(path: str, footage: Footage) -> Iterator[tuple[str, str]]:
+    """Yields each image that a folder or a COCO file has findings for, after their place."""
+    if os.path.isdir(path):
+        files = files_for(path, footage.images)
+        yield from ((f, image) for f, image in zip(files, footage.images, strict=True) if f)
+    elif isinstance(index := open_json(path), CocoIndex):
+        for image in footage.images:
+            if entry := index.image_at(image):
+                yield f'{entry["file_name"]} of {path}', image
+
+
+def _is_in_time(entries: Sequence, footage: Footage) -> bool | None:
+    if not any(entries) or (times := times_in(entries)) == {0}:  # 0 is 0 in any unit
+        return None
+    if not (later := times - {0}) or not (footage.video or footage.times):
+        return True
+    spans = [(time, time) for time in footage.times]
+    if footage.video:
+        if max(later) > 2 * (length := _length_of(footage.video)) + 1:
+            raise UserError(
+                f'a finding has the "time" {max(later):g}, and the video ends at {length:g} s; '
+                'give seconds from its start'
+            )
+        spans = [(footage.start or 0, footage.end or math.inf)]
+    reach = NEAREST_SECONDS
+    return any(start - reach <= time <= end + reach for start, end in spans for time in later)
+
+
+def _length_of(video: str) -> float:
+    try:
+        return video_length(video)
+    except UserError:  # no fault of the findings
+        return math.inf
