@@ -57,7 +57,7 @@ setup(
     packages=find_packages(include=['hopmm', 'hopmm.*']),
     python_requires='>=3.10',
     install_requires=[
-        'charset-normalizer>=3.3',
+        'chardet>=7.8,<8',
         'ftfy',  # with regex, imported by mmsegmentation, which declares neither
         'huggingface-hub>=0.24',
         'jinja2',

@@ -24,8 +24,7 @@ def add_reading_arguments(parser: Any, prefix: str = '') -> None:
     parser.add_argument(
         f'--{prefix}encoding',
         metavar='NAME',
-        help="a text file's encoding, such as cp1251 or gbk (default: UTF-8, UTF-16 or "
-        'Windows-1252)',
+        help="a text file's encoding, such as cp1251 or gbk (default: detected)",
     )
 
 

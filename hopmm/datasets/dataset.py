@@ -51,8 +51,7 @@ class QADataset(BaseDataset):
             split one file into training and validation sets.
         name_tables: Whether to keep mixed files apart. A row's id becomes `STEM/id`, where `STEM`
             is its file's name without the suffix, and each file gets its own scores.
-        encoding: The encoding of a text file, such as `cp1251`. Defaults to UTF-8, UTF-16 or
-            Windows-1252.
+        encoding: The encoding of a text file, such as `cp1251`. It is detected by default.
         share_by: `group` draws whole drives, or else videos, or else clips. With few of them, it
             draws a block of time, and `without_share` also leaves out a gap beside it. `clip` draws
             single clips, and is the default for the `share` of a config's training data.

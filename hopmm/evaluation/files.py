@@ -15,7 +15,7 @@ from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
 from hopmm.readers.formats import UNCHECKED
 from hopmm.readers.leakage import find_leak, read_hashes, refusal_of
-from hopmm.rows.text import ASSUMED_ENCODING
+from hopmm.rows.text import GUESSED
 
 
 def score_files(
@@ -41,8 +41,7 @@ def score_files(
         resampling: The unit that the confidence intervals resample. See `Resampling`.
         judge: The Hugging Face name or the folder of Lingo-Judge.
         allow_missing: If true, a missing answer counts as wrong. Otherwise it is an error.
-        predictions_encoding: The text encoding of the predictions. By default UTF-8, UTF-16 and
-            Windows-1252 are tried.
+        predictions_encoding: The text encoding of the predictions. By default it is detected.
         llm_judge: The LLM that marks the answers for the metrics `llm_judge` and `drivelm`.
         shared_ids: If true, only the ids that the references and all the predictions have are
             scored. It cannot be combined with `allow_missing`.
@@ -94,6 +93,6 @@ def score_files(
             )
         if unchecked := file.source.notes[UNCHECKED]:
             cards[-1].notes.append(f'{references}: {unchecked} {UNCHECKED}')
-        if file.source.notes[ASSUMED_ENCODING]:
-            cards[-1].notes.append(f'{references}: a {ASSUMED_ENCODING} with --encoding')
+        guesses = (note for note in file.source.notes if note.endswith(GUESSED))
+        cards[-1].notes += [f'{references}: a {note} with --encoding' for note in guesses]
     return cards

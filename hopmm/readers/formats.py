@@ -57,8 +57,7 @@ class RecordFile:
         media_root: The folder that relative paths start from. By default it is the file's folder.
         split: The part of the file to read: one of BDD-X's lists, `train`, `val` or `test` for
             DRAMA, or the name of a workbook's sheet.
-        encoding: The encoding of a text file, such as `cp1251`. By default UTF-8, UTF-16 and
-            Windows-1252 are tried.
+        encoding: The encoding of a text file, such as `cp1251`. By default it is detected.
         needs_questions: If false, a table may list only images or videos. The questions of its
             records are then empty.
         model_labels: If true, all rows of an output of `hopmm label` are read. By default, those

@@ -40,7 +40,7 @@ def _split(path: str, lines: Iterable[str], top: int, delimiter: str, width: int
             yield Row(origin, {}, f'{error}; {_QUOTING}')
             continue
         # Many programs write TSV without quoting, and two stray quotes then join the rows between.
-        if reader.line_num > before + 1 and any('\t' in cell and '\n' in cell for cell in cells):
+        if delimiter == '\t' and any('\t' in cell and '\n' in cell for cell in cells):
             yield Row(origin, {}, f'a cell runs on to line {top + reader.line_num}; {_QUOTING}')
         elif len(cells) > width and cells[width - 1].strip():
             fault = f'{len(cells)} cells under {width} columns; quote text that holds {delimiter!r}'

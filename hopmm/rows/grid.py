@@ -7,13 +7,9 @@ from hopmm.errors import UserError
 from hopmm.rows.row import Row, column_name
 
 HEADER_WITHIN = 50
-NO_HEADER = (
-    f'no header in the first {HEADER_WITHIN} rows; name the columns, such as id, images, '
-    'question and answer'
-)
 
-_LANDMARKS = {'id', 'question', 'answer', 'answers', 'images', 'image', 'video', 'question_id'}
-_LANDMARKS |= {'input.video', 'answer.1start'}  # BDD-X
+_LANDMARKS = {'id', 'question', 'answer', 'answers', 'images', 'image', 'video', 'file'}
+_LANDMARKS |= {'question_id', 'input.video', 'answer.1start'}  # LingoQA and BDD-X
 
 Lines = Iterator[tuple[str, list[Any]] | Row]
 """Each line's origin and cells, or a row with a fault."""
@@ -26,8 +22,8 @@ def is_header(cells: list[Any], key_columns: Collection[str] = ()) -> bool:
 
 
 def no_header(key_columns: Collection[str]) -> str:
-    named = f'no column {" or ".join(key_columns)} in the first {HEADER_WITHIN} rows'
-    return named if key_columns else NO_HEADER
+    usual = 'question (in predictions, id) beside images, video or answer'
+    return f'no column {" or ".join(key_columns) or usual} in the first {HEADER_WITHIN} rows'
 
 
 def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:
@@ -76,7 +72,7 @@ def under_header(lines: Lines, is_trimmed: bool = False) -> Iterator[Row]:
 
 
 def _keys(cells: list[Any]) -> list[str]:
-    return [column_name(str(cell).lstrip('\ufeff')) for cell in cells]
+    return [column_name(str(cell)) for cell in cells]
 
 
 def _is_filled(cell: Any) -> bool:

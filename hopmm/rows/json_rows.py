@@ -10,7 +10,7 @@ from hopmm.errors import UserError
 from hopmm.rows.row import Row
 from hopmm.rows.text import lines_of
 
-_SPACE = re.compile(r'\s*')
+_SPACE = re.compile(r'[\s\ufeff]*')
 _OPENS_LIST = re.compile(r'\s*\[')
 _LIST_A_LINE = re.compile(r'\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]')
 _OPENS_INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*[\r\n]')

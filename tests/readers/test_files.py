@@ -23,20 +23,54 @@ from tests.readers.test_conversations import llava, messages
 from tests.readers.test_spreadsheets import read, write_book, write_csv
 
 
-def test_an_assumed_encoding_is_noted_and_a_named_one_is_used(tmp_path):
-    grid = [['id', 'images', 'question', 'answer'], ['a', '', 'Go?', 'Да']]
+@pytest.mark.parametrize(
+    ('encoding', 'question'),
+    [
+        ('cp1251', 'Есть ли впереди пешеходный переход?'),
+        ('cp1252', 'Où est le piéton ?'),
+        ('gbk', '前方有行人吗'),
+        ('cp932', '左折できますか'),
+        ('ascii', 'Is +AGEAYgBj- or ~{<:Ky2;S{#,NpJ)l6HK!#~} on the sign?'),
+    ],
+)
+def test_the_encoding_is_detected(tmp_path, encoding, question):
+    path = write_csv(tmp_path / 't.csv', [['question', 'answer'], [question, '1']], encoding)
+    assert read(path)[0].question == question
+
+
+def test_a_letter_at_the_end_of_a_long_file_counts(tmp_path):
+    grid = [['question', 'answer'], *[['Go? ' * 1000, 'No.']] * 100, ['Where?', 'Straße']]
+    assert read(write_csv(tmp_path / 't.csv', grid))[-1].references == ['Straße']
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('t.jsonl', '{"question": "Go?", "answer": "No."}\r\n'),
+        ('t.json', '{\n "question": "Go?",\n "answer": "No."\n}'),
+        ('t.csv', '"question","answer"\r\nGo?,No.\r\n'),
+    ],
+)
+def test_joined_files_with_byte_order_marks(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode('utf-8-sig') * 3)
+    assert [record.references for record in read(tmp_path / name)] == [['No.']] * 3
+
+
+def test_a_guessed_encoding_is_named_and_a_given_one_is_used(tmp_path):
+    answer = 'Нельзя, впереди пешеходы'
+    grid = [['id', 'images', 'question', 'answer'], ['a', '', 'Go?', answer]]
     path = write_csv(tmp_path / 't.csv', grid, 'cp1251')
-    assert 'Windows-1252' in str(RecordFile(path).source.notes)
+    assert 'Windows-1251' in str(RecordFile(path).source.notes)
     named = RecordFile(path, encoding='cp1251')
-    assert not named.source.notes and next(named.records()).references == ['Да']
+    assert not named.source.notes and next(named.records()).references == [answer]
     for encoding, message in [('utf-8', 'not text in utf-8'), ('klingon', 'unknown encoding')]:
         with pytest.raises(UserError, match=message):
             read(path, encoding=encoding)
     assert not RecordFile(write_csv(tmp_path / 'u.csv', grid)).source.notes
     (card,) = score_files([path], path)
-    assert sum('Windows-1252' in note for note in card.notes) == 2
+    assert sum('Windows-1251' in note for note in card.notes) == 2
     (card,) = score_files([path], tmp_path / 'u.csv', predictions_encoding='cp1251')
-    assert list(card.answers) == ['Да']
+    assert list(card.answers) == [answer]
 
 
 def test_a_merged_cell_holds_for_all_its_rows(tmp_path):

@@ -139,7 +139,7 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
         ('question,answer,Answer\nGo?,a,b\n', 'line 1: the column "answer" is there twice'),
         ('question\tanswer\nGo?\t"Slow\nWidth?\t12"\n', 'line 2: a cell runs on to line 3'),
         ('video,Start (s),question,answer\nv.mp4,3,Go?,No\n', r'line 2: "Start \(s\)" is not read'),
-        ('Go?,Yes\n', 'no header'),
+        ('images,prompt,response\na.jpg,Go?,Yes\n', 'no column question'),
         ('video,start,question,answer\nv.mp4,"1,234",Go?,No\n', 'line 2: "start" must be seconds'),
     ],
 )
