@@ -9,8 +9,9 @@ from PIL import Image, UnidentifiedImageError
 
 from hopmm.errors import UserError
 from hopmm.media.archives import open_file
-from hopmm.media.decoding import check_size, decoder_errors, note_unused_bits
+from hopmm.media.decoding import check_size, decoder_errors
 from hopmm.media.frame import Frame
+from hopmm.media.notes import note
 from hopmm.media.orientation import apply_exif_orientation
 
 _RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
@@ -67,14 +68,36 @@ def _from_image(image: Image.Image, name: str) -> Frame:
     if image.mode == 'F' or (image.mode == 'I' and image.format == 'TIFF'):
         raise UserError('32-bit pixels have no fixed range; save them with 8 or 16 bits')
     # Pillow decodes 16-bit colour to 8 bits. Only `tile` shows the true depth, before loading.
-    is_16_bit = bool(_RAW_16_BIT.search(str(getattr(image, 'tile', ''))))
-    upright = apply_exif_orientation(image, name)
-    if upright.mode.startswith('I'):  # 16-bit grey, which convert() would clip to white
-        upright, is_16_bit = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8)), True
-    pixels = np.asarray(upright.convert('RGB'))
-    if is_16_bit:
-        note_unused_bits(pixels, name)
-    return Frame(pixels)
+    if image.mode.startswith('I'):
+        image = _with_8_bits(image, np.asarray(image), name)
+    elif _RAW_16_BIT.search(str(getattr(image, 'tile', ''))):
+        image = _with_8_bits(image, _read_16_bit_colour(image), name)
+    return Frame(np.asarray(apply_exif_orientation(image, name).convert('RGB')))
+
+
+def _read_16_bit_colour(image: Any) -> np.ndarray:
+    import cv2
+
+    image.fp.seek(0)
+    content = np.frombuffer(image.fp.read(), np.uint8)
+    high_bytes = np.asarray(image.convert('RGB'))
+    if high_bytes.max() >= 64:  # over 14 bits, so the low bytes do not count
+        return high_bytes.astype(np.uint16) << 8
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    values: Any = cv2.imdecode(content, flags)
+    if values is None or not np.array_equal(values[..., ::-1] >> 8, high_bytes):
+        raise UserError('its 16-bit colour cannot be decoded; save it as an RGB PNG')
+    return values[..., ::-1]
+
+
+def _with_8_bits(image: Image.Image, values: np.ndarray, name: str) -> Image.Image:
+    """Scales by the least depth that holds the values, since no file states its sensor's."""
+    depth = next((bits for bits in (8, 10, 12, 14) if values.max() < 2**bits), 16)
+    if depth < 16:
+        note(f'16-bit images whose values fit in {depth} bits, and are scaled to that range', name)
+    scaled = Image.fromarray((values >> (depth - 8)).astype(np.uint8))
+    scaled.info = image.info  # for its EXIF data
+    return scaled
 
 
 def _from_array(array: np.ndarray) -> Frame:

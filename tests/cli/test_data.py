@@ -96,7 +96,7 @@ def test_what_decoding_notes_is_counted_and_named(tmp_path, capsys):
     write_video(tmp_path / 'v.mp4', frames=50)
     rows = [ROW, {**ROW, 'images': ['a.png', 'b.png']}, {**ROW, 'images': 'v.mp4', 'end': 9}]
     dark, short = check(capsys, write_rows(tmp_path / 't.jsonl', rows), status=0)['notes']
-    assert dark.startswith('2 16-bit pictures') and dark.endswith(f'a.png, {tmp_path}/b.png')
+    assert dark.startswith('2 16-bit images') and dark.endswith(f'a.png, {tmp_path}/b.png')
     assert short.startswith('1 videos that are shorter') and short.endswith('v.mp4 (5 s long)')
 
 

@@ -1,5 +1,4 @@
 import struct
-import warnings
 import zipfile
 import zlib
 
@@ -73,18 +72,16 @@ def write_16_bit_png(path, size, rows, colour_type):
     return path
 
 
-@pytest.mark.parametrize(('channels', 'colour_type'), [(1, 0), (3, 2)])
-def test_12_bit_data_in_16_bits_is_noted(tmp_path, channels, colour_type):
-    def write(value):
-        rows = np.full((4, 4, channels), value)
-        return write_16_bit_png(tmp_path / 'a.png', (4, 4), rows, colour_type)
-
-    with pytest.warns(HopmmWarning, match='12 bits or fewer'):
-        read_frame(write(4095))
-    with warnings.catch_warnings():
-        warnings.simplefilter('error', HopmmWarning)
-        read_frame(write(4096))
-        read_frame(np.zeros((4, 4), np.uint8))
+@pytest.mark.filterwarnings('ignore::hopmm.errors.HopmmWarning')
+@pytest.mark.parametrize('depth', [8, 10, 12, 14, 16])
+@pytest.mark.parametrize(('channels', 'colour_type'), [([0], 0), ([0, 1, 2], 2)])
+def test_a_sensors_depth_inside_16_bits_fills_the_range(tmp_path, depth, channels, colour_type):
+    pixels = np.arange(256).reshape(8, 32, 1) // [1, 2, 3]
+    rows = pixels[..., channels] << (depth - 8)
+    path = write_16_bit_png(tmp_path / 'a.png', (32, 8), rows, colour_type)
+    with Image.open(path) as image:
+        for source in (path, image):
+            assert (read_frame(source).pixels == pixels[..., channels]).all()
 
 
 def test_a_clip_past_the_limit_is_refused_from_its_headers(tmp_path):
