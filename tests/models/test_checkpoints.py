@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from hopmm import UserError
 from hopmm.models.checkpoints import folder as folder_module
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
+from hopmm.models.pretrained.hub import read_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import MODELS
 from tests.helpers import PAPER_PARTS, SMALL_PARTS, build, mixed_batch, tiny_model, wake_fusion
@@ -186,3 +187,10 @@ def test_building_and_loading_are_two_steps(sources):
     trained = train_a_little(model)(mixed_batch())
     model.init_weights()
     assert torch.equal(model(mixed_batch()), trained)
+
+
+@pytest.mark.parametrize('opening', [Checkpoint.open, read_config])
+def test_a_lora_in_place_of_a_model_is_named(tmp_path, opening):
+    (tmp_path / 'adapter_config.json').write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match=r'is a LoRA.*merge_and_unload'):
+        opening(str(tmp_path))

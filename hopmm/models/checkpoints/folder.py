@@ -22,6 +22,7 @@ from hopmm.models.checkpoints.exported import is_export, read_manifest
 from hopmm.models.checkpoints.settings import LORAS, added_parts, check_settings, modules_of
 from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
+from hopmm.models.pretrained.hub import refuse_lora
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
 from hopmm.readers.leakage import read_hashes, write_hashes
 from hopmm.version import __version__
@@ -218,6 +219,7 @@ def write_checkpoint(
 
 def _read_meta(folder: Path) -> dict[str, Any]:
     if not (folder / _META).is_file():
+        refuse_lora(folder)
         raise UserError(
             f'{folder}: not a hopmm checkpoint; give a folder such as work_dirs/NAME/iter_100'
         )

@@ -14,9 +14,10 @@ from torch.distributed.tensor import DTensor
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.extras import import_extra
 from hopmm.models.checkpoints.shards import shard_like
+from hopmm.models.pretrained.hub import LORA_CONFIG
 from hopmm.models.pretrained.modules import shape_mismatches
 
-_CONFIG, _WEIGHTS = 'adapter_config.json', 'adapter_model.safetensors'
+_WEIGHTS = 'adapter_model.safetensors'
 # A LoRA may have been trained on the whole VLM, where the LLM's layers have a longer prefix.
 _LLM_PREFIX = re.compile(
     r'^(base_model\.model\.)?(model\.)?(language_model\.|text_model\.)?(model\.)?'
@@ -32,7 +33,7 @@ _SETTINGS: dict[str, object] = {
 
 
 def is_peft_folder(path: str) -> bool:
-    return Path(path, _CONFIG).is_file()
+    return Path(path, LORA_CONFIG).is_file()
 
 
 def load_peft_folder(path: str, model: nn.Module) -> None:
@@ -47,7 +48,7 @@ def load_peft_folder(path: str, model: nn.Module) -> None:
             These are checked before any weight changes.
     """
     try:
-        settings = json.loads(Path(path, _CONFIG).read_bytes())
+        settings = json.loads(Path(path, LORA_CONFIG).read_bytes())
         # peft's load_peft_weights would look for a missing file on the Hub.
         stored = load_file(Path(path, _WEIGHTS))
     except (OSError, ValueError, SafetensorError) as error:

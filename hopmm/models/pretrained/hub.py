@@ -21,6 +21,9 @@ QWEN3_VL = 'Qwen/Qwen3-VL-2B-Instruct'
 
 USE_BASE = 'give it as `model.base`, as in: hopmm train custom --cfg-options model.base=NAME'
 
+LORA_CONFIG = 'adapter_config.json'
+
+_VOCABULARIES = ('tokenizer.json', '*.model', 'vocab.*', '*.tiktoken', 'tekken.json')
 _WEIGHT_FILES = ('.pth', '.pt', '.bin', '.safetensors')
 
 
@@ -38,6 +41,7 @@ def read_config(source: str) -> Any:
         raise UserError(
             f'{source} holds weights alone; name the model that they belong to as `architecture`'
         )
+    refuse_lora(Path(source))
     with reading(source), quiet_transformers():
         settings, _ = PretrainedConfig.get_config_dict(source)
         if (readable := for_this_version(settings)) != settings:
@@ -49,9 +53,31 @@ def read_config(source: str) -> Any:
         return LlavaConfig(text_config=LlamaConfig(**settings), mm_vision_tower=tower)
 
 
-def read_tokenizer(source: str) -> Any:
-    with reading(source), quiet_transformers():
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+def refuse_lora(folder: Path) -> None:
+    """Refuses a folder that peft saved, where a whole model is needed."""
+    if (folder / LORA_CONFIG).is_file() and not (folder / 'config.json').is_file():
+        raise UserError(
+            f"{folder} is a LoRA, without its base; merge the two with peft's merge_and_unload "
+            'and give that folder, or train a config of that base with it as load_from'
+        )
+
+
+def read_tokenizer(source: str, loader: Any = AutoTokenizer) -> Any:
+    """Reads a model's tokenizer, or with `AutoProcessor` the processor that holds it."""
+    folder = Path(source)
+    if not folder.is_dir() or any(any(folder.glob(name)) for name in _VOCABULARIES):
+        with reading(source), quiet_transformers():
+            loaded = loader.from_pretrained(source, trust_remote_code=False)
+        # Without the files, transformers 5 may build a tokenizer of special tokens alone.
+        tokenizer = getattr(loaded, 'tokenizer', loaded)
+        if not hasattr(tokenizer, 'get_vocab') or tokenizer.vocab_size > len(
+            tokenizer.all_special_ids
+        ):
+            return loaded
+    raise UserError(
+        f"{source}: the tokenizer's files, such as tokenizer.json, are missing; copy them from "
+        'the original model'
+    )
 
 
 def read_architecture(

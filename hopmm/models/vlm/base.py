@@ -19,7 +19,7 @@ from hopmm.config.components import check_keys
 from hopmm.errors import UserError, first_line
 from hopmm.media.frame import Frame
 from hopmm.models.families import Family, family_of
-from hopmm.models.pretrained.hub import read_config, reading
+from hopmm.models.pretrained.hub import read_config, read_tokenizer, reading
 from hopmm.models.pretrained.modules import refuse_misfits
 from hopmm.models.pretrained.weights import stream_tensors
 from hopmm.models.vlm.frames import FrameProcessor
@@ -195,8 +195,7 @@ def _config_from(architecture: Mapping) -> Any:
 
 
 def _read_processor(source: str) -> Any:
-    with reading(source), quiet_transformers():
-        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    processor = read_tokenizer(source, transformers.AutoProcessor)
     if not all(getattr(processor, name, None) for name in ('image_processor', 'image_token')):
         raise UserError(f'{source} has no processor for images and text; save that beside it')
     return processor
