@@ -9,6 +9,7 @@ import numpy as np
 from hopmm.errors import UserError
 from hopmm.findings.cells import holds_findings
 from hopmm.readers import Record
+from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.structures import Frame, Sample
 
 
@@ -46,7 +47,10 @@ def _showing(sample: Sample, frames: Sequence[Frame], their_fields: Mapping) -> 
     """Replaces a sample's frames, and with them the findings that describe those frames."""
     own = (key for key, cell in sample.fields.items() if holds_findings(key, cell))
     findings = {key: their_fields.get(key, []) for key in own}
-    return replace(sample, frames=frames, fields={**sample.fields, **findings})
+    fields = {**sample.fields, **findings}
+    if len(frames) != len(sample.frames):
+        fields.pop(FRAME_LABELS, None)
+    return replace(sample, frames=frames, fields=fields)
 
 
 def _blank(frame: Frame) -> Frame:

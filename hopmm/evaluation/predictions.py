@@ -12,10 +12,10 @@ from hopmm.evaluation.choices import Probabilities
 from hopmm.evaluation.row_identity import are_ambiguous, misplaced
 from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
-from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED, from_labels, is_labels
+from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED, as_written, is_labels
 from hopmm.readers.lingoqa import lingoqa_id
 from hopmm.readers.values import as_text, is_blank, require_format_version
-from hopmm.rows import Row, column_name, read_rows
+from hopmm.rows import Row, column_name, is_spreadsheet, read_rows
 
 FORMAT_VERSION = 1
 
@@ -68,7 +68,8 @@ def read_predictions(
     assumed: Counter[str] = Counter()
     faults_of_probabilities: list[str] = []
     rows = [
-        _parse(row, faults_of_probabilities) for row in read_rows(path, None, encoding, assumed)
+        _parse(row, is_spreadsheet(path), faults_of_probabilities)
+        for row in read_rows(path, None, encoding, assumed)
     ]
     notes = [f'{path}: a {note} with --predictions-encoding' for note in assumed]
     own = [(row[0].partition('/')[2], *row[1:]) for row in rows if row[0].startswith(f'{table}/')]
@@ -140,7 +141,7 @@ def check_version(cells: dict[str, Any]) -> None:
 
 
 def _parse(
-    row: Row, faults: list[str]
+    row: Row, spreadsheet: bool, faults: list[str]
 ) -> tuple[str, str, Mapping[str, Any], str | None, Mapping[str, float] | None]:
     """Returns (id, answer, cells, finish reason, probabilities).
 
@@ -150,7 +151,9 @@ def _parse(
     try:
         if row.fault:
             raise UserError(row.fault)
-        cells = from_labels(cells) if is_labels(cells) else cells
+        if is_labels(cells):  # whose versions are not those of predictions
+            cells = as_written(cells, spreadsheet)
+            del cells['format_version']
         check_version(cells)
         if 'id' not in cells and 'segment_id' in cells:
             name = lingoqa_id(*(as_text(cells.get(k), k) for k in ('question_id', 'segment_id')))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.readers.checked import IS_TICK
 from hopmm.readers.values import as_list, as_mapping, is_blank
 from hopmm.rows import column_name
 
@@ -32,7 +33,8 @@ _REFUSED_IN_MESSAGE = {
         'give the files in the row, or as parts of "content"',
     ),
 }
-_VERDICTS = ('label', 'kto_tag', 'kto_label', 'loss', 'weight', 'loss_weight', 'loss_scale')
+_VERDICTS = ('label', 'kto_tag', 'kto_label', *WEIGHT_KEYS)
+_AGAINST = re.compile(r'false|(0|-1)([.,]0+)?')
 _MARKED_BAD = (
     'marks the answer as one not to learn; leave the row out, or rename the key if it means '
     'something else'
@@ -54,10 +56,7 @@ def check_row(cells: Mapping[str, Any]) -> None:
             raise UserError(f'"{key}" is not read; {_REFUSED[key]}')
     if is_given(history := cells.get('history')) and str(history).startswith('['):
         raise UserError('"history" is not read; put the earlier turns into the conversation')
-    _refuse_bad_answer(cells)
-    if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
-        raise UserError(f'"extra_info" {_MARKED_BAD}')
-    _check_weights(cells, ('loss_weight', 'loss_scale'))
+    check_verdicts(cells)
     if is_given(as_mapping(cells.get('chat_template_kwargs')).get('response_prefix')):
         raise UserError('"response_prefix" in "chat_template_kwargs" is not read')
 
@@ -71,12 +70,8 @@ def check_table_row(
         if question is None and key in fields:
             remedy = _REFUSED.get(key, 'use "question" and "answer", or "messages"')
             raise UserError(f'"question" is missing, and "{key}" is not read; {remedy}')
-    for key in filter(fields.__contains__, _VERDICTS):
-        if is_false(fields[key]):
-            if key.startswith('kto_'):
-                raise UserError(f'"{key}" {_MARKED_BAD}')
-            # In a table, a column with one of the other names may be the user's own.
-            notes[f'rows with a false "{key}", whose answers count like any other'] += 1
+    if 'label' in fields and is_false(fields['label']):
+        notes['rows whose "label" is 0, and whose answers count like any other'] += 1
     for key in filter(fields.__contains__, TURN_KEYS):
         turns = [turn for turn in as_list(fields[key]) if isinstance(turn, Mapping)]
         if any(is_false(turn.get(weight)) for turn in turns for weight in WEIGHT_KEYS):
@@ -95,9 +90,27 @@ def check_table_row(
                 raise UserError(f'"{key}" is not read, and the question has <{kind}>')
 
 
+def check_verdicts(cells: Mapping[str, Any], in_table: bool = False) -> None:
+    """Refuses a row or a message with a key that says not to learn its answer."""
+    cells = _by_column_name(cells)
+    for key in filter(cells.__contains__, _VERDICTS):
+        word = str(cells[key]).strip('[] \t').lower()
+        if key == 'train':  # which has no other use, so only a clear yes passes
+            is_bad = is_given(cells[key]) and not IS_TICK.get(word.removesuffix('.0'))
+        elif key == 'label':  # a table's may be a class, such as 0 or "no"
+            is_bad = bool(_AGAINST.fullmatch(word)) and not (in_table and word[0] == '0')
+        else:
+            is_bad = bool(_AGAINST.fullmatch(word)) or IS_TICK.get(word) is False
+        if is_bad:
+            raise UserError(f'"{key}" {_MARKED_BAD}')
+    if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):
+        raise UserError(f'"extra_info" {_MARKED_BAD}')
+    _check_weights(cells, ('loss_weight', 'loss_scale'))
+
+
 def check_message(message: Mapping[str, Any]) -> None:
     """Checks the keys of a message other than its role, content and weight."""
-    _refuse_bad_answer(message)
+    check_verdicts(message)
     for key in filter(_REFUSED_IN_MESSAGE.__contains__, message):
         if is_given(message[key]):
             raise UserError(f'"{key}" in a message is not read; {_REFUSED_IN_MESSAGE[key]}')
@@ -144,12 +157,6 @@ def _check_weights(cells: Mapping[str, Any], keys: tuple[str, ...]) -> None:
         value = cells.get(key)
         if not (is_blank(value) or is_false(value) or str(value).lower() in ('true', '1', '1.0')):
             raise UserError(f'"{key}" is {value!r:.40}; an answer is learnt (1) or not (0)')
-
-
-def _refuse_bad_answer(cells: Mapping[str, Any]) -> None:
-    for key in _VERDICTS:
-        if is_false(verdict := cells.get(key)) or verdict == [False]:
-            raise UserError(f'"{key}" {_MARKED_BAD}')
 
 
 def _refuse_grounding(text: str) -> None:

@@ -16,7 +16,7 @@ _TICKS = 'x y yes ok checked done 1 true ✓ ✔ ☑ ✅ √ ☒ 🗸 ja oui si 
 _TICKS += 'verdadero verdadeiro vero waar sant sand sann tosi prawda pravda igaz doğru истина'
 _NO_TICKS = 'n no unchecked 0 false ☐ nein non nee não нет 否 falsch faux falso onwaar falskt '
 _NO_TICKS += 'falsk usann epätosi fałsz nepravda hamis yanliş ложь'
-_IS_TICK = dict.fromkeys(_TICKS.split(), True) | dict.fromkeys(_NO_TICKS.split(), False)
+IS_TICK = dict.fromkeys(_TICKS.split(), True) | dict.fromkeys(_NO_TICKS.split(), False)
 
 
 def is_unchecked(record: Record) -> bool:
@@ -43,9 +43,9 @@ def _is_model_labelled(cells: Mapping[str, Any], headers: Iterable[str]) -> bool
 
 
 def _is_tick(cell: Any) -> bool:
-    if (word := _plain(cell).rstrip('\ufe0e\ufe0f')) not in _IS_TICK:  # these select emoji style
+    if (word := _plain(cell).rstrip('\ufe0e\ufe0f')) not in IS_TICK:  # these select emoji style
         raise UserError(f'"{CHECKED}" is {cell!r:.40}; write x if the answer is right, or nothing')
-    return _IS_TICK[word]
+    return IS_TICK[word]
 
 
 def _guesses_in(cells: Mapping[str, Any]) -> list[Any]:

@@ -48,6 +48,14 @@ def choices_in(cells: Mapping[str, Any]) -> tuple[str, ...]:
     return as_choices(next((v for k, v in cells.items() if column_name(k) == CHOICES), None))
 
 
+def require_a_choice(answer: str, choices: tuple[str, ...]) -> None:
+    if choices and standard_form(answer) not in map(standard_form, choices):
+        raise UserError(
+            f'the answer {answer!r:.70} is none of its choices ({"; ".join(choices):.200}); '
+            f'correct it, or add it to "{CHOICES}"'
+        )
+
+
 def probability_column(choice: str) -> str:
     return f'p_{choice}'
 

@@ -10,6 +10,7 @@ from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.chat_keys import TURN_KEYS, check_marks, check_row
 from hopmm.readers.drivelm import CAMERAS, keep_empty_question
+from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.messages import Attachment, Message, as_attachment, read_messages
 from hopmm.readers.placeholders import place_files
 from hopmm.readers.record import Record
@@ -60,8 +61,8 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
     start, end = _stretch_of(cells, attachments, messages)
     placed = place_files(messages, attachments, source.notes)
     if messages[0].role == 'system':  # the templates have no system slot, so it is prepended
-        (system, _), (question, files) = placed[:2]
-        messages, placed = messages[1:], [(f'{system.strip()}\n{question}', files), *placed[2:]]
+        (system, *_), (question, files, names) = placed[:2]
+        placed[:2], messages = [(f'{system.strip()}\n{question}', files, names)], messages[1:]
     labels: dict[str, Any] = {key: as_label(cells.get(key), key) for key in _LABELS}
     fields = {key: value for key, value in cells.items() if key not in _OWN_KEYS}
     if not attachments:
@@ -70,7 +71,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
     history: list[tuple[str, str]] = []
     follows, is_single = None, len(messages) <= 2
     for index in range(0, len(messages), 2):
-        number, (question, files) = index // 2 + 1, placed[index]
+        number, (question, files, names) = index // 2 + 1, placed[index]
         reply = messages[index + 1] if index + 1 < len(messages) else Message('assistant', '', [])
         cameras = _cameras_of(files)
         turn = Record(
@@ -81,7 +82,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
             references=[as_text(reply.text, 'answer')] if reply.text.strip() else [],
             history=history or (),
             follows=follows,
-            fields=fields,
+            fields=with_frame_labels(fields, names),
             **labels,
         )
         if is_single and not question.strip() and len(cameras) == len(CAMERAS):

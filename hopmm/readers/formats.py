@@ -12,13 +12,14 @@ from hopmm.findings.cells import holds_findings, is_findings_column, locate_file
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
-from hopmm.readers.chat_keys import TURN_KEYS, is_given
+from hopmm.readers.chat_keys import TURN_KEYS, check_verdicts, is_given
 from hopmm.readers.checked import is_unchecked
+from hopmm.readers.choices import choices_in, require_a_choice
 from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
 from hopmm.readers.embedded import with_embedded_paths
-from hopmm.readers.labels import FILE, FRAME_COLUMNS
+from hopmm.readers.labels import FILE, FRAME_COLUMNS, is_labels, version_in
 from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
@@ -143,6 +144,8 @@ class RecordFile:
             elif needs_files and entry.footage not in found:
                 cause = missing_file(entry.footage)
                 found.update([] if cause else [entry.footage])
+            if cause is None and entry.fields and entry.references and self.source.uses_answers:
+                cause = self._fault_of_answer(entry.references[0], dict(entry.fields))
             if cause is None and entry.follows not in (None, kept_id):
                 cause = 'the turn before it is bad'
             used_ids.add(id_hash)
@@ -172,6 +175,17 @@ class RecordFile:
                 'unchecked; correct the wrong answers and write x under "checked" beside the right '
                 "ones, or give --model-labels to use the model's answers as they are"
             )
+
+    def _fault_of_answer(self, answer: str, fields: dict[str, Any]) -> str | None:
+        try:
+            check_verdicts(fields, in_table=True)
+            require_a_choice(answer, choices_in(fields))
+        except UserError as error:
+            if not (is_labels(fields) and version_in(fields) == 1):
+                return str(error)
+            note = 'labels of format 1 that are used, though marked as bad or outside their choices'
+            self.source.notes[note] += 1
+        return None
 
     def _note_unread_findings(self, fields: Mapping[str, Any]) -> None:
         """Counts the cells that hold no findings. Each may be a mistyped folder or free text."""

@@ -25,22 +25,21 @@ def version_in(cells: Mapping[str, Any]) -> int | None:
     return None if is_blank(version) else require_format_version(version, FORMAT_VERSION)
 
 
-def from_labels(cells: dict[str, Any]) -> dict[str, Any]:
-    """Turns a row from `hopmm label` into a row of predictions, which have their own versions."""
-    return {key: value for key, value in unescaped(cells).items() if key != 'format_version'}
-
-
-def unescaped(cells: dict[str, Any]) -> dict[str, Any]:
-    """Checks the format version of a row from `hopmm label`, and undoes its CSV escaping."""
-    version_in(cells)
-    plain = {key: unescape(v) if isinstance(v, str) else v for key, v in cells.items()}
+def as_written(cells: dict[str, Any], spreadsheet: bool) -> dict[str, Any]:
+    """Checks the format version of a row from `hopmm label`, and undoes a spreadsheet's changes."""
+    is_version_1 = version_in(cells) == 1
+    if not spreadsheet:
+        return cells
+    plain = {k: unescape(v, is_version_1) if isinstance(v, str) else v for k, v in cells.items()}
     for key in ('start', 'end'):  # hopmm writes no thousands separator, so 10,043 is 10.043
         if is_labels(cells) and re.fullmatch(r'\d+,\d+', str(plain.get(key))):
             plain[key] = plain[key].replace(',', '.')
     return plain
 
 
-def with_file_as_frames(cells: dict[str, Any], any_suffix: bool) -> dict[str, Any] | None:
+def with_file_as_frames(
+    cells: dict[str, Any], any_suffix: bool, spreadsheet: bool
+) -> dict[str, Any] | None:
     """Moves a row's `file` to `images` or `video`. Returns None unless it alone names the frames.
 
     If the row has no `drive` column, each file counts as its own drive.
@@ -51,7 +50,7 @@ def with_file_as_frames(cells: dict[str, Any], any_suffix: bool) -> dict[str, An
         return None
     if not (any_suffix or is_video(name.strip()) or is_image(name.strip())):
         return None
-    row = unescaped(cells)
+    row = dict(as_written(cells, spreadsheet))
     name = row.pop(keys[FILE]).strip()
     drive = {} if 'drive' in keys else {'drive': name}
     return {**row, 'images' if is_image(name) else 'video': [name], **drive}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.readers import chat_keys
+from hopmm.readers.frame_labels import texts_around_media
 from hopmm.readers.stretches import STRETCH_KEYS, read_stretch
 from hopmm.readers.values import as_label, as_list, as_text
 
@@ -33,7 +34,7 @@ class Attachment(NamedTuple):
 class Message(NamedTuple):
     role: str
     text: str
-    """The text, with `<image>` or `<video>` in place of each image or video part."""
+    """The text, with a placeholder such as `<image>` for each image or video part."""
     media_parts: list[Attachment]
     """The image and video parts. A part without files refers to a file that the row lists."""
     is_learnt: bool = True
@@ -58,7 +59,7 @@ def as_attachment(kind: str, entry: Any) -> Attachment:
 
 
 def _read_message(message: Mapping[str, Any], notes: Counter[str]) -> Message:
-    role = str(message.get('from') or message.get('role'))
+    role = str(message.get('from') or message.get('role')).strip().lower()
     role = _ROLES.get(role, role)
     if others := {k: v for k, v in message.items() if k not in _MESSAGE_KEYS}:
         chat_keys.check_message(others)
@@ -66,21 +67,24 @@ def _read_message(message: Mapping[str, Any], notes: Counter[str]) -> Message:
             raise UserError('a message has a start or an end; give them in the row or the part')
         _note_unread(others, 'messages', notes)
     content = message.get('content') if message.get('value') is None else message['value']
-    text, media_parts = '', []
+    parts: list[str | None] = []
+    media_parts = []
     for part in content if isinstance(content, list) else [{'type': 'text', 'text': content}]:
         kind = part.get('type') if isinstance(part, Mapping) else None
         if kind in _TEXT_TYPES:
             words = part.get('value') if part.get('text') is None else part['text']
             if words is None and chat_keys.is_given(part.get('content')):
                 raise UserError('"content" in a part is not read; put its words under "text"')
-            text += words if isinstance(words, str) else as_label(words, 'content') or ''
+            parts.append(words if isinstance(words, str) else as_label(words, 'content') or '')
         elif isinstance(kind, str) and kind in _MEDIA_TYPES:
-            text += f'<{_MEDIA_TYPES[kind]}>'
+            parts.append(None)
             media_parts.append(as_attachment(_MEDIA_TYPES[kind], part))
         else:
             raise UserError(f'a message may hold text, image and video parts, not {part!r:.60}')
         if part.keys() - {'type', 'text'}:
             _check_part(part, role, notes)
+    text, *rest = texts_around_media(parts)
+    text += ''.join(f'<{m.kind}>\n{after}' for m, after in zip(media_parts, rest, strict=True))
     chat_keys.check_marks(text)
     return Message(role, text, media_parts, role != 'assistant' or chat_keys.is_learnt(message))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hopmm.errors import UserError
+from hopmm.readers.frame_labels import split_off_labels
 from hopmm.readers.messages import Attachment, Message
 
 _PLACEHOLDER = re.compile(r'<(image|video)>\n?')
@@ -18,8 +19,8 @@ _OF_OTHER_MODELS = re.compile(
 
 def place_files(
     messages: Sequence[Message], attachments: Sequence[Attachment], notes: Counter[str]
-) -> list[tuple[str, list[str]]]:
-    """Each message's text without its placeholders, and the files shown up to that message.
+) -> list[tuple[str, list[str], list[str]]]:
+    """Each message's text without its placeholders, and the files up to it, with their labels.
 
     As in ms-swift, files that outnumber their placeholders come first, in the first message.
     """
@@ -44,19 +45,21 @@ def place_files(
         while len(queue) > marks[name]:
             shown += queue.pop(0)
 
-    def take(mark: re.Match[str]) -> str:
-        if not (queue := queues.get(queue_of(mark[1]))):
-            return mark[0]
-        shown.extend(queue.pop(0))
-        return ''
-
-    placed = []
+    placed, labels = [], [''] * len(shown)
     for message in messages:
-        is_answer = message.role == 'assistant'
-        text = message.text if is_answer else _PLACEHOLDER.sub(take, message.text)
+        texts, taken, start = [], [], 0
+        for mark in _PLACEHOLDER.finditer(message.text) if message.role != 'assistant' else ():
+            if files_left := queues.get(queue_of(mark[1])):
+                texts.append(message.text[start : mark.start()])
+                taken.append(files_left.pop(0))
+                start = mark.end()
+        names, text = split_off_labels([*texts, message.text[start:]])
+        for name, files in zip(names, taken, strict=True):
+            shown += files
+            labels += [name, *[''] * (len(files) - 1)]
         if '<' in text or '[' in text:
             _check_leftovers(message, text, bool(attachments), notes)
-        placed.append((text, list(shown)))
+        placed.append((text, list(shown), list(labels)))
     return placed
 
 

@@ -31,6 +31,11 @@ class Source:
     unchecked_ids: set[str] = field(default_factory=set)
     """The ids of the model-labelled rows that were left out, since nobody has checked them."""
 
+    @property
+    def uses_answers(self) -> bool:
+        """Whether a model may be trained or tested on the rows, with their frames and answers."""
+        return self.needs_questions and not self.is_for_scoring
+
     def convert(self, to_records: Callable[[Row, int], Iterable[Record | Problem]]) -> Entries:
         """Calls `to_records(row, position)` on each row. A `UserError` becomes a `Problem`."""
         for position, row in enumerate(self.rows):

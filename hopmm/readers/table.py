@@ -2,14 +2,15 @@
 
 import re
 from functools import lru_cache
+from itertools import tee
 from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
-from hopmm.readers.chat_keys import check_table_row
+from hopmm.readers.chat_keys import check_table_row, is_given
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
-from hopmm.readers.labels import is_labels, unescaped, with_file_as_frames
+from hopmm.readers.labels import FILE, FRAME_COLUMNS, as_written, is_labels, with_file_as_frames
 from hopmm.readers.record import Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
@@ -39,6 +40,7 @@ def read_table(source: Source) -> Entries:
     spreadsheet = is_spreadsheet(source.path)
     previous: Record | None = None
     names_frames = False
+    refuses_blanks = spreadsheet and source.uses_answers and _has_any_frames(source)
 
     @lru_cache(maxsize=2**15)  # many questions share a clip
     def locate(files: tuple[str, ...], *details: Any) -> Footage:
@@ -47,7 +49,7 @@ def read_table(source: Source) -> Entries:
     def to_record(row: Row, position: int) -> list[Record]:
         nonlocal previous, names_frames
         earlier, previous = previous, None
-        cells, fields = _sort_cells(_with_frames(row.cells, source))
+        cells, fields = _sort_cells(_with_frames(row.cells, source, spreadsheet))
         names_frames |= 'images' in cells or 'video' in cells
         if spreadsheet:
             _unpack_lists(cells)
@@ -57,7 +59,12 @@ def read_table(source: Source) -> Entries:
             check_table_row(fields, cells.get('question'), cells.get('answer'), source.notes)
         is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
         may_lack_question = is_unasked or not source.needs_questions
-        if not footage.files and is_blank(cells.get('images')):
+        if not footage.files and '[]' not in _frame_cells(row):
+            if refuses_blanks:
+                raise UserError(
+                    'it names no image or video, and other rows do; repeat the name in each row, '
+                    'or write [] for a text-only question'
+                )
             source.notes['rows with nothing under "images", read as text only'] += 1
         record = Record(
             id=as_label(cells.get('id'), 'id') or str(position),
@@ -92,6 +99,17 @@ def is_own_column(header: str) -> bool:
     return column_name(header) in _NAMES
 
 
+def _has_any_frames(source: Source) -> bool:
+    """Looks ahead for a row that names frames, without consuming the rows."""
+    source.rows, ahead = tee(source.rows)
+    return any(is_given(cell) for row in ahead for cell in _frame_cells(row))
+
+
+def _frame_cells(row: Row) -> list[str]:
+    names = (*FRAME_COLUMNS, FILE)
+    return [str(cell).strip() for key, cell in row.cells.items() if column_name(key) in names]
+
+
 def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Splits a row into the known columns, under their standard names, and the other fields."""
     if row.keys() <= _COLUMNS:
@@ -109,19 +127,21 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return cells, fields
 
 
-def _with_frames(row: dict[str, Any], source: Source) -> dict[str, Any]:
+def _with_frames(row: dict[str, Any], source: Source, spreadsheet: bool) -> dict[str, Any]:
     """Returns the row, with its `file` moved to `images` or `video` if that names the frames."""
     if row.keys() <= _COLUMNS:
         return row
     is_wanted = not source.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
-    if is_wanted and (framed := with_file_as_frames(row, any_suffix=not source.needs_questions)):
+    if is_wanted and (framed := with_file_as_frames(row, not source.needs_questions, spreadsheet)):
         return framed
-    return unescaped(row) if is_labels(row) else row
+    return as_written(row, spreadsheet) if is_labels(row) else row
 
 
 def _unpack_lists(cells: dict[str, Any]) -> None:
     if isinstance(cells.get('images'), str) and cells['images'].strip():
         cells['images'] = split_paths(cells['images'])
+    if spelt_list(cells.get('video')) == []:
+        cells['video'] = []
     for name in cells.keys() & ('times', 'cameras', 'history'):
         if (spelt := spelt_list(cells[name])) is not None:
             cells[name] = spelt

@@ -12,7 +12,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
-from hopmm.rows.escaping import escape
+from hopmm.rows.escaping import escape, unescape
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_576, 32_767, 15
 _NOT_IN_XML = re.compile('[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]')
@@ -78,7 +78,9 @@ def _write_workbook(path: Path, table: Table) -> None:
         is_rounded = isinstance(value, int) and len(str(value)) > _EXCEL_DIGITS
         if not is_rounded and not isinstance(value, str):
             return value
-        cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(lambda c: f'_x{ord(c[0]):04X}_', str(value)))
+        text = _NOT_IN_XML.sub(lambda c: f'_x{ord(c[0]):04X}_', str(value))
+        # A workbook is unescaped when it is read, since it may have been saved from a CSV.
+        cell = WriteOnlyCell(sheet, text if unescape(text) == text else escape(text))
         cell.data_type, cell.number_format = 's', '@'  # text, even after the user edits it
         return cell
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationErr
 from pydantic_core import PydanticCustomError
 
 from hopmm.limits import MAX_CHARACTERS, MAX_CHOICES
+from hopmm.readers.frame_labels import split_off_labels, texts_around_media
 from hopmm.structures import Sampling, TokenLogProb
 
 MAX_JSON_VALUES = 250_000
@@ -108,9 +109,14 @@ class Message(_Form):
         BeforeValidator(lambda v: [{'type': 'text', 'text': v}] if isinstance(v, str) else v),
     ]
 
-    @property
-    def text(self) -> str:
-        return '\n'.join(part.text for part in self.content if isinstance(part, TextPart))
+    def labels_and_text(self) -> tuple[list[str], str]:
+        """Returns a label for each image or video, which may be empty, and the remaining text."""
+        texts = texts_around_media(
+            p.text if isinstance(p, TextPart) else None for p in self.content
+        )
+        if self.role == 'assistant':
+            return [''] * (len(texts) - 1), ''.join(texts)
+        return split_off_labels(texts)
 
 
 class StreamOptions(BaseModel):

@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.limits import MAX_CHARACTERS
 from hopmm.models import HoP
 from hopmm.readers.choices import as_choices
+from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, Message
@@ -61,7 +62,7 @@ class RequestReader:
             message = 'reasoning_effort: this model is set to reason in full; leave it out'
             raise ApiError(400, message, param='reasoning_effort')
         try:
-            question, history = _turns(request.messages)
+            question, history, names = _turns(request.messages)
         except UserError as error:
             raise ApiError(400, str(error), param='messages') from error
         check_fields(request.fields)
@@ -73,7 +74,7 @@ class RequestReader:
                 question,
                 clip.outline(),
                 history=history,
-                fields=request.fields or {},
+                fields=with_frame_labels(request.fields or {}, clip.on_first_frames(names)),
                 origin='the request',
                 choices=read_choices(choices),
                 sampling=request.sampling(),
@@ -111,17 +112,23 @@ def check_fields(fields: dict | str | None) -> None:
         raise ApiError(400, message, param='fields')
 
 
-def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]]]:
-    """The last question and the turns before it. A system message joins the user's next one."""
-    sides = groupby(messages, lambda message: message.role == 'assistant')
-    texts = ['\n'.join(filter(None, (message.text for message in side))) for _, side in sides]
+def _turns(messages: Sequence[Message]) -> tuple[str, list[tuple[str, str]], list[str]]:
+    """The last question, the turns before it, and each upload's label.
+
+    A system message joins the user's next one.
+    """
+    texts, labels = [], list[str]()
+    for _, side in groupby(messages, lambda message: message.role == 'assistant'):
+        names, words = zip(*(message.labels_and_text() for message in side), strict=True)
+        labels += chain(*names)
+        texts.append('\n'.join(filter(None, words)))
     if messages[0].role == 'assistant' or messages[-1].role == 'assistant':
         raise UserError('messages must start and end with a question, not with the assistant')
     if not all(text.strip() for text in texts[::2]):
         raise UserError("a user's turn is empty or has only images; add a question to it")
-    as_text('\n'.join(texts), 'messages')  # which bounds the time that tokenizing takes
+    as_text(''.join(labels) + '\n'.join(texts), 'messages')  # bounds the time to tokenize
     history = as_history(list(zip(texts[:-1:2], texts[1::2], strict=True)))
-    return as_text(texts[-1], 'the question'), history
+    return as_text(texts[-1], 'the question'), history, labels
 
 
 def read_choices(given: Any) -> tuple[str, ...]:

@@ -78,6 +78,11 @@ class UploadedClip:
             pixels += sum(frame.pixels.size // 3 for frame in parts[-1])
         return self._labelled(parts)
 
+    def on_first_frames(self, labels: Sequence[str]) -> list[str]:
+        """Turns a label for each upload into one for each frame."""
+        pairs = zip(labels, self._counts, strict=True)
+        return [text for label, count in pairs for text in (label, *[''] * (count - 1))]
+
     def _count_frames(self, upload: UploadedFile) -> int:
         if upload.kind == 'image':
             return 1

@@ -66,11 +66,12 @@ def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
     run(model, 'fleet', 'Go?', 'l.xlsx', choices=YES_NO)
     book = openpyxl.load_workbook('l.xlsx')
     assert [book.active[cell].value for cell in ('G1', 'G2')] == ['checked', None]
-    book.active['E2'], book.active['O1'], book.active['O2'] = 'Wait.', 'Remark', 'a bus'
+    other = 'no' if book.active['E2'].value == 'Yes.' else 'yes'
+    book.active['E2'], book.active['O1'], book.active['O2'] = other, 'Remark', 'a bus'
     book.active['G5'], said = True, book.active['E5'].value
     book.active.delete_rows(3)
     book.save('corrected.xlsx')
-    assert [r.references for r in read_records('corrected.xlsx')] == [['Wait.'], [said]]
+    assert [r.references for r in read_records('corrected.xlsx')] == [[other], [said]]
     cfg = tiny_config(tmp_path / 'corrected.xlsx', tmp_path / 'run', {'val_cfg': None})
     assert run(runs.train(cfg), 'fleet', 'Go?', 'better.csv', choices=YES_NO).rows == 5
 
@@ -176,11 +177,35 @@ def test_the_report_ranks_windows_and_keeps_text_as_text(model, fleet):
     assert page.count('data:image/jpeg') >= 5 * (len(surest + least_sure) - 2)
 
 
-@given(st.text("'=+-@ \t1.e0/a", max_size=6), st.booleans())
+@given(st.text("'=+-@ \t1.e0/a(?", max_size=6), st.booleans())
 def test_escaping_is_undone_and_leaves_no_formula(text, keeps_spelling):
     escaped = escape(text, keeps_spelling)
     assert unescape(escaped) == text
     assert not re.match(r'\s*[=+@-]', escaped) or float(escaped) <= 0
+
+
+VALUES = ['.5', '(1)', 'Jan 5', '5. Mai 2024', '$5', '3 PM', '1 1/2', '007', 'true']
+PROSE = ['12', 'There are 2 cars.', 'Is it 5?', "'90s", "'=", 'a\tb\nc', 'می\u200cرود']
+
+
+@pytest.mark.parametrize('suffix', SUFFIXES)
+def test_any_answer_reads_back_and_a_csv_shields_what_looks_like_a_value(tmp_path, suffix):
+    path, columns = tmp_path / f'l.{suffix}', ['file', 'question', 'answer']
+    rows = [dict(file='a.jpg', question='Go?', answer=text) for text in VALUES + PROSE]
+    writer_for(path)(path, Table(columns, lambda: rows, text_columns=['answer']))
+    assert [r.references[0] for r in read_records(path, needs_files=False)] == VALUES + PROSE
+    if suffix == 'csv':
+        with path.open(encoding='utf-8-sig', newline='') as file:
+            cells = [row['answer'] for row in csv.DictReader(file)]
+        assert cells[: len(VALUES) + 3] == [f"'{text}" for text in VALUES] + PROSE[:3]
+
+
+def test_labels_of_format_1_read_as_they_did(tmp_path):
+    rows = [f'a.jpg,Go?,{answer},Yes.; No.,m,1' for answer in ("'90s", "'1-2", 'Wait.')]
+    header = 'file,question,answer,choices,labelled_by,format_version'
+    (tmp_path / 'l.csv').write_text('\n'.join([header, *rows]))
+    records = read_records(tmp_path / 'l.csv', needs_files=False)
+    assert [record.references[0] for record in records] == ["'90s", '1-2', 'Wait.']
 
 
 def test_what_excel_cannot_hold_is_refused_or_escaped(tmp_path):

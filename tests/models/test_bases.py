@@ -218,7 +218,9 @@ def test_the_processors_options_are_passed_on(base_folder, kind, options):
 def test_users_text_stays_text(base_folder, kind):
     llm = on(base_folder(kind), frame_label='{camera}').llm
     added = llm.tokenizer.get_added_vocab()
-    bits = [*added, '<', '|>', '\U000f0000', '{{ 7 * 7 }}', '{camera}', 'a']
+    # Reasoning in an answer is refused, but the opening token alone may be mentioned.
+    names = [{'<think>': 'a<think>', '</think>': 'a'}.get(name, name) for name in added]
+    bits = [*names, '<', '|>', '\U000f0000', '{{ 7 * 7 }}', '{camera}', 'a']
     texts = st.lists(st.sampled_from(bits), min_size=1, max_size=4).map(''.join)
 
     def encoded(text):
@@ -255,6 +257,9 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(base_folder):
     assert llm.decode_prompt(llm.encode(sample, True).ids).endswith('</think>\n\n')
     assert llm.detokenize(llm.tokenizer.encode('It is red.</think>\n\nNo.')) == 'No.'
     assert llm.detokenize(llm.tokenizer.encode('It is red, and')) == ''
+    for answer in ('<think>\nRed.\n</think>\n\nNo.', 'Red.</think>No.'):
+        with pytest.raises(UserError, match='row 3: the answer has reasoning'):
+            llm.encode(Sample('Go?', [], [answer], origin='row 3'), True)
 
 
 @needs_base
@@ -362,6 +367,8 @@ def test_what_cannot_work_is_refused_with_the_reason(base_folder, tmp_path):
     assert 'no vision-language model' in refusal(changed('text', lambda c: c['text_config']))
     packed = changed('awq', lambda c: c | dict(quantization_config=dict(quant_method='awq')))
     assert 'its weights are quantized' in refusal(packed)
+    ((wordless := changed('wordless')) / 'tokenizer.json').unlink()
+    assert "the tokenizer's files, such as tokenizer.json, are missing" in refusal(wordless)
     ((bare := changed('bare')) / 'chat_template.jinja').unlink()
     assert 'has no chat template' in refusal(bare)
     tensors = load_file(bare / 'model.safetensors')

@@ -1,10 +1,14 @@
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 
+from hopmm.datasets import QADataset
 from hopmm.errors import UserError
+from hopmm.readers import read_records
+from hopmm.readers.writing import write_table
 from hopmm.structures import Sample
-from tests.helpers import frame, tiny_model
+from tests.helpers import frame, tiny_model, write_rows
 
 
 def labelled(template):
@@ -25,6 +29,21 @@ def test_each_frame_follows_its_label():
     )
     ids = llm.encode(clip(('<end_of_utterance>', 0)), False).ids
     assert ids.count(llm.prompts.stop_id) == 1
+
+
+@pytest.mark.parametrize(('template', 'added'), [(None, ''), ('#{number}', ' #{}')])
+def test_the_names_in_a_conversation_label_its_frames(tmp_path, template, added):
+    Image.new('RGB', (8, 8)).save(tmp_path / 'a.png')
+    turns = [{'role': 'user', 'content': 'Front: <image> Back: <image> Which is clear?'}]
+    path = write_rows(tmp_path / 't.jsonl', [{'images': ['a.png'] * 2, 'messages': turns}])
+    write_table(tmp_path / 'converted.jsonl', read_records(path, needs_answers=False))
+    llm, (sample,) = labelled(template), QADataset(tmp_path / 'converted.jsonl')
+    picture = '<fake_token_around_image><global-img><frame><fake_token_around_image>'
+    assert llm.decode_prompt(llm.encode(sample, False).ids).startswith(
+        f'<|im_start|>User: Front:{added.format(1)}{picture}Back:{added.format(2)}{picture}Which is'
+    )
+    with pytest.raises(UserError, match='line 1: 2 "frame_labels" for 1 frame'):
+        llm.encode(replace(sample, frames=sample.frames[:1]), False)
 
 
 def test_a_frame_that_lacks_what_its_label_needs_is_named():

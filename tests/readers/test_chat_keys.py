@@ -89,6 +89,28 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, row, named):
         read(tmp_path, row)
 
 
+@pytest.mark.parametrize('layout', [asked(), {'question': 'Go?', 'answer': 'No.'}])
+@pytest.mark.parametrize(
+    'mark',
+    [
+        *({'train': value} for value in (False, 0, 'no', 'FALSCH', 'skip')),
+        *({'label': value} for value in (False, 'FALSE', -1, '-1.0')),
+        *({'weight': 0}, {'weight': '0,00'}, {'loss': False}, {'loss_weight': 0.5}),
+    ],
+)
+def test_a_row_not_to_be_learnt_is_refused_in_either_layout(tmp_path, layout, mark):
+    with pytest.raises(UserError, match=f'line 1: "{next(iter(mark))}"'):
+        read(tmp_path, {**layout, **mark})
+
+
+def test_a_tables_classes_and_measures_are_no_verdicts(tmp_path):
+    marks = [{'label': 0}, {'label': 'no'}, {'weight': 1500}, {'train': 'TRUE'}, {'train': None}]
+    rows = [{'question': 'Go?', 'answer': 'No.', **mark} for mark in marks]
+    path = write_rows(tmp_path / 't.jsonl', [*rows, {'question': 'Go?', 'label': -1}])
+    records = read_records(path, needs_files=False, needs_answers=False)
+    assert [record.fields for record in records] == [*marks, {'label': -1}]
+
+
 def test_harmless_keys_travel_as_fields_or_are_noted(tmp_path):
     fields = {'label': True, 'rejected_response': 'Yes.', 'tools': '[]', 'objects': ['car']}
     row = asked(answer='<bbox>1, 2</bbox>', weight=1, tool_calls=None, name='a', rating=5)
@@ -100,7 +122,7 @@ def test_harmless_keys_travel_as_fields_or_are_noted(tmp_path):
 
 @pytest.mark.parametrize(
     'field',
-    [{'Label': 0}, {'loss': False}, {'videos': ['v.mp4']}, asked(), {'findings': 'lables'}],
+    [{'Label': 0}, {'videos': ['v.mp4']}, asked(), {'findings': 'lables'}],
 )
 def test_a_table_notes_a_field_that_may_have_been_meant_to_count(tmp_path, field):
     row = {'image': {'bytes': None, 'path': 'a.jpg'}, 'question': 'Go?', 'answer': 'No.', **field}

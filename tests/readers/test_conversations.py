@@ -48,6 +48,30 @@ def test_a_turn_does_not_see_a_later_turns_image(tmp_path):
     assert [len(record.footage.images) for record in records] == [1, 2]
 
 
+def test_roles_in_any_case(tmp_path):
+    turns = [{'role': role, 'content': role} for role in ('System', 'HUMAN', 'Assistant')]
+    (record,) = read(tmp_path, {'messages': turns})
+    assert (record.question, record.references) == ('System\nHUMAN', ['Assistant'])
+
+
+PARTS = [  # None is an image
+    ([None, 'Speed: 30', '5 cars. Safe?'], 'Speed: 30\n5 cars. Safe?', None),
+    (['Look', None, None, 'Go?'], 'Look\nGo?', None),
+    (['Front:', None, 'Back: ', None, 'Which?'], 'Which?', ['Front:', 'Back:']),
+    (['Which? Front:', None, 'Back:', None], 'Which?', ['Front:', 'Back:']),
+    ([None, 'and then', None, 'Why?'], 'Why?', ['', 'and then']),
+    (['Is', None, 'like', None, '?'], 'Is\nlike\n?', ['Is', 'like']),
+]
+
+
+@pytest.mark.parametrize(('parts', 'question', 'labels'), PARTS)
+def test_text_parts_are_lines_and_names_stay_with_their_images(tmp_path, parts, question, labels):
+    image = {'type': 'image', 'image': 'a.jpg'}
+    content = [image if part is None else {'type': 'text', 'text': part} for part in parts]
+    (record,) = read(tmp_path, {'messages': messages(content, 'No.')})
+    assert (record.question, record.fields.get('frame_labels')) == (question, labels)
+
+
 def test_system_text_repeated_ids_and_a_mere_mention_are_kept(tmp_path):
     turns = [{'role': 'system', 'content': 'Be brief.'}, *messages('What is <image>?', 'A tag.')]
     records = read(tmp_path, *[{'id': 1, 'messages': turns}] * 2)

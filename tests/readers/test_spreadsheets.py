@@ -100,6 +100,13 @@ def test_lists_and_times_as_people_and_pandas_write_them(tmp_path):
     assert (third.footage.start, third.footage.end, fourth.footage.files) == (1.5, 62.5, ())
 
 
+@pytest.mark.parametrize('column', ['images', 'video', 'file'])
+def test_a_text_only_row_says_so_beside_rows_with_frames(tmp_path, column):
+    for cells, counts in ((['v.mp4', '[]'], [1, 0]), (['', ''], [0, 0])):
+        grid = [[column, 'question', 'answer'], *([cell, 'Go?', 'No.'] for cell in cells)]
+        assert [len(r.footage.files) for r in read(write_csv(tmp_path / 't.csv', grid))] == counts
+
+
 def test_a_workbooks_numbers_are_read_as_shown_and_its_dates_refused(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(['question', 'answer'])
@@ -139,6 +146,9 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
         ('question,answer,Answer\nGo?,a,b\n', 'line 1: the column "answer" is there twice'),
         ('question\tanswer\nGo?\t"Slow\nWidth?\t12"\n', 'line 2: a cell runs on to line 3'),
         ('video,Start (s),question,answer\nv.mp4,3,Go?,No\n', r'line 2: "Start \(s\)" is not read'),
+        ('images,question,answer\na.jpg,Go?,No\n,Why?,Red\n', 'line 3: it names no image'),
+        ('video,question,answer\n,Why?,Red\nv.mp4,Go?,No\n', 'line 2: it names no image'),
+        ('file,question,answer\nv.mp4,Go?,No\n,Why?,Red\n', 'line 3: it names no image'),
         ('images,prompt,response\na.jpg,Go?,Yes\n', 'no column question'),
         ('video,start,question,answer\nv.mp4,"1,234",Go?,No\n', 'line 2: "start" must be seconds'),
     ],

@@ -75,6 +75,8 @@ def test_odd_utf8_is_not_taken_for_windows_1252(tmp_path):
         ({**ROW, 'images': ['a.jpg'] * 2000}, '2000 frames in one clip, and the limit'),
         ({**ROW, 'question': 'x' * 200_000}, '200000 characters, and the limit'),
         ({**ROW, 'Answer': 'No.'}, '"answer" is given twice'),
+        ({**ROW, 'choices': ['Yse.', 'No.']}, 'none of its choices'),
+        ({**ROW, 'choices': 'Yes, No'}, '"choices" has only'),
         ({**ROW, 'follows': 'other'}, 'directly above'),
         ({**ROW, 'history': ['Go?']}, 'pairs'),
         ({**ROW, 'history': 3}, 'pairs'),

@@ -13,9 +13,12 @@ import pytest
 
 from hopmm import UserError
 from hopmm.models import SigLIPEncoder
+from hopmm.serving.limits import Limits
+from hopmm.serving.reading import RequestReader
 from hopmm.serving.server import create_app, serve
 from hopmm.structures import Progress
 from tests.helpers import error_of, frame
+from tests.readers.test_conversations import PARTS
 from tests.serving.running import image_part, serving, tiny_inferencer, user, wait_until
 
 A, B = frame(0).pixels, frame(1, 64, 40).pixels
@@ -67,6 +70,14 @@ def test_images_and_history_give_the_inferencers_answer_whole_and_streamed(ask, 
     assert ''.join(chunk.choices[0].delta.content for chunk in chunks) == expected['answer']
     assert len(chunks) > 5 and end.choices[0].finish_reason == 'length'
     assert usage.usage == whole.usage
+
+
+@pytest.mark.parametrize(('parts', 'question', 'labels'), PARTS)
+def test_parts_are_read_as_in_training(ask, parts, question, labels):
+    content = [image_part(A) if part is None else {'type': 'text', 'text': part} for part in parts]
+    body = json.dumps({'messages': [{'role': 'user', 'content': content}]})
+    sample = RequestReader(ask.model, Limits()).read(body.encode())[1].sample
+    assert (sample.question, sample.fields.get('frame_labels')) == (question, labels)
 
 
 def test_a_stop_is_never_streamed_even_in_part(ask, url, monkeypatch):

@@ -8,6 +8,7 @@ from hopmm.errors import UserError
 from hopmm.models.llms.choices import with_choices_listed
 from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.templates import Template
+from hopmm.readers.frame_labels import frame_labels_in
 from hopmm.structures import Sample
 from hopmm.structures.prompt import FRAME, Prompt
 
@@ -29,6 +30,7 @@ class TextEncoder:
     """The tokens that end a generated answer."""
     lists_choices = True
     """Whether a prompt lists its sample's choices. `HoP` sets it."""
+    labels: FrameLabels | None = None
 
     def __init__(self, tokenizer: Any, controls: Collection[str]) -> None:
         self.tokenizer = tokenizer
@@ -46,6 +48,16 @@ class TextEncoder:
     def as_asked(self, sample: Sample) -> Sample:
         """Returns the sample with the question and the answer that its prompt has."""
         return with_choices_listed(sample) if self.lists_choices else sample
+
+    def labels_of(self, sample: Sample) -> list[str]:
+        """Returns the text before each frame: the sample's own label, and then the model's."""
+        try:
+            own = frame_labels_in(sample.fields, len(sample.frames))
+        except UserError as error:
+            raise UserError(f'{sample.origin}: {error}') from error
+        if self.labels is None:
+            return own
+        return [' '.join(filter(None, pair)) for pair in zip(own, self.labels(sample), strict=True)]
 
     def control_token_in(self, text: str) -> str | None:
         """Returns the first control token whose name occurs in the text, or None."""
@@ -128,7 +140,7 @@ class PromptEncoder(TextEncoder):
         sample, template, bos = self.as_asked(sample), self.template, self.tokenizer.bos_token_id
         pieces: Pieces = [bos] if template.bos and bos is not None else []
         pieces.append(template.start)
-        labels = self.labels(sample) if self.labels else [''] * len(sample.frames)
+        labels = self.labels_of(sample)
         if not labels or labels[0]:  # the turn starts with text
             pieces.append(template.without_frames)
         for label in labels:

@@ -23,7 +23,9 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
     """
     llm: Any = model.llm
     prompts, words = llm.prompts, _words_by_frame(model, sample)
-    labels = prompts.labels(sample) if prompts.labels else [''] * len(words)
+    labels = prompts.labels_of(sample)
+    if any(labels) and not getattr(prompts, 'keeps_order', True):
+        raise UserError(f"{sample.origin}: the chat template moves a frame's label away from it")
     question, *turns = *chain(*sample.history), prompts.as_asked(sample).question
     for text in (*labels, *words, question, *turns):
         if name := prompts.control_token_in(text):

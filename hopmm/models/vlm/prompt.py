@@ -24,8 +24,6 @@ _MARK = chr(_PRIVATE_USE)
 class ChatPromptEncoder(TextEncoder):
     """Builds prompts with a base's chat template. See `VLMLanguageModel` for the arguments."""
 
-    labels: FrameLabels | None = None
-
     def __init__(
         self, base: Base, chat_template: str | None, thinking: bool, labels: FrameLabels | None
     ) -> None:
@@ -67,9 +65,11 @@ class ChatPromptEncoder(TextEncoder):
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
         """Builds and tokenizes a sample's prompt. `words` has the text that follows each frame."""
+        if with_answer and sample.references and not sample.choices:
+            self._refuse_reasoning(sample.references[0], sample.origin)
         sample = self.as_asked(sample)
         layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
-        labels = self.labels(sample) if self.labels else [''] * len(layouts)
+        labels = self.labels_of(sample)
         question, *turns = *chain(*sample.history), sample.question
         # To keep users' text from becoming control tokens, put an unused character into each such
         # name before rendering, and force a token boundary there afterwards.
@@ -138,6 +138,14 @@ class ChatPromptEncoder(TextEncoder):
             elif not is_reasoning:
                 kept.append(token)
         return kept
+
+    def _refuse_reasoning(self, answer: str, origin: str) -> None:
+        """An answer follows a closed reasoning, so its own would be learnt as spelt-out text."""
+        if self.reasoning and (answer.startswith(self.reasoning[0]) or self.reasoning[1] in answer):
+            raise UserError(
+                f'{origin}: the answer has reasoning, in {" and ".join(self.reasoning)}, and hopmm '
+                'learns answers only; remove the reasoning, or only those two marks'
+            )
 
     def _check_against_processor(self, base: Base) -> None:
         """Checks that processing the frames one by one gives the ids of the whole prompt."""
