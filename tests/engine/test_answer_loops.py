@@ -187,7 +187,8 @@ def write_list(path, rows):
 def test_choices_count_unless_the_config_turns_them_off(cfg, tmp_path, asked):
     out, table = tmp_path / 'out.jsonl', tmp_path / 'data' / 'toy.jsonl'
     rows = read_rows(table)
-    write_rows(table, [row | {'choices': ['Yes.', 'No.']} for row in rows[:6]] + rows[6:])
+    listed = [row | {'choices': [row['answer'], 'Other.']} for row in rows[:6]]
+    write_rows(table, listed + rows[6:])
     cfg.test_cfg.choices = False
     assert 'auroc' not in runs.test(cfg, pretrained=True, out=out) and not any(
         s.choices for s in asked
