@@ -1,5 +1,6 @@
 """Checks the values of a finding, whichever format they come in."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -13,6 +14,7 @@ from hopmm.findings.finding import Box
 MAX_FINDINGS = 2_000
 """The maximum number of findings in one frame."""
 _MAX_WORD = 100  # characters of a label, a track's name or an attribute
+_JOINERS = re.compile('[\u200c\u200d]')  # invisible, and part of Persian and Indic spelling
 
 
 def as_number(value: Any, name: str) -> float:
@@ -32,7 +34,7 @@ def as_score(value: Any) -> float:
 def as_word(value: Any, name: str) -> str:
     """Validates a short text and puts it on one line, because it becomes part of a sentence."""
     word = ' '.join(str(value).split()) if isinstance(value, str | Real) else ''
-    if not 0 < len(word) <= _MAX_WORD or not word.isprintable():
+    if not 0 < len(word) <= _MAX_WORD or not _JOINERS.sub('', word).isprintable():
         raise UserError(
             f'"{name}" must be printable text of up to {_MAX_WORD} characters, not {value!r:.60}'
         )

@@ -256,6 +256,14 @@ def test_a_field_takes_the_same_list_and_only_a_callers_path_is_opened(folder):
             read_cell(cell, [Frame(PIXELS)])
 
 
+def test_a_label_may_have_a_joiner_and_no_other_invisible_character():
+    word = 'سه\u200cچرخه'
+    ((found,),) = read_cell([CAR | dict(label=word)], [Frame(PIXELS)])
+    assert found.label == word
+    with pytest.raises(UserError, match='printable'):
+        read_cell([CAR | dict(label='car\u202e')], [Frame(PIXELS)])
+
+
 ANY = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner),

@@ -55,15 +55,19 @@ def nuscenes():
 def ranked(objects):
     said = [(re.search(f': ({"|".join(WORDS)})', told(own)), depth) for own, depth in objects]
     pairs = np.array([(WORDS.index(word[1]), depth) for word, depth in said if word])
-    assert len(pairs) > 0.9 * len(said) and spearmanr(*pairs.T)[0] > 0.88
-    assert abs(np.digitize(pairs[:, 1], [7.5, 15, 30]) - pairs[:, 0]).max() <= 1
+    correlation = spearmanr(*pairs.T)[0]
+    errors = abs(np.digitize(pairs[:, 1], [7.5, 15, 30]) - pairs[:, 0])
+    print(f'{len(pairs)} of {len(said)}: {correlation:.2f}, {np.mean(errors == 0):.0%} right')
+    assert len(pairs) > 0.9 * len(said) and correlation > 0.88 and errors.max() <= 1
     return pairs
 
 
 def test_the_words_rank_objects_as_their_distances_do_across_cameras():
     gaps = np.sign(ranked(kitti().values())[:, None] - ranked(nuscenes()))
     words, depths = gaps.reshape(-1, 2).T
-    assert (words == depths)[words != 0].mean() > 0.9
+    in_order = (words == depths)[words != 0].mean()
+    print(f'{in_order:.0%} of the pairs are in order')
+    assert in_order > 0.9
 
 
 def test_no_object_that_nears_is_called_receding():
