@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def as_score(value: Any) -> float:
 
 def as_word(value: Any, name: str) -> str:
     """Validates a short text and puts it on one line, because it becomes part of a sentence."""
-    word = ' '.join(str(value).split()) if isinstance(value, str | Real) else ''
+    word = ' '.join(normalize('NFC', str(value)).split()) if isinstance(value, str | Real) else ''
     if not 0 < len(word) <= _MAX_WORD or not _JOINERS.sub('', word).isprintable():
         raise UserError(
             f'"{name}" must be printable text of up to {_MAX_WORD} characters, not {value!r:.60}'

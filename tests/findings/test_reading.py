@@ -257,7 +257,7 @@ def test_a_field_takes_the_same_list_and_only_a_callers_path_is_opened(folder):
 
 
 def test_a_label_may_have_a_joiner_and_no_other_invisible_character():
-    word = 'سه\u200cچرخه'
+    word = 'تاکسی\u200cرانی'  # noqa: RUF001
     ((found,),) = read_cell([CAR | dict(label=word)], [Frame(PIXELS)])
     assert found.label == word
     with pytest.raises(UserError, match='printable'):
