@@ -35,8 +35,8 @@ class ClassNames(NamedTuple):
             names = _read_names(file, cache_key(file)) if file else self.given
             if names.get(number):
                 return as_word(names[number], f'class {number}')
-            if not names and str(number) in self.renamed:
-                return str(number)
+            if str(number) in names.values() or (not names and str(number) in self.renamed):
+                return str(number)  # which is a name, such as a speed limit's
             if not names and not self.are_needed:
                 return f'class {number}'
             in_file = path and f'in {file or Path(path).with_name(_FILES[0])}, from class 0, or '

@@ -23,11 +23,13 @@ class CocoIndex:
 
     def __init__(self, document: Mapping, annotations: Sequence[Mapping]) -> None:
         for kind in ('images', 'categories'):
-            for number, count in Counter(str(x['id']) for x in document[kind]).most_common(1):
+            for number, count in Counter(_as_id(x['id']) for x in document[kind]).most_common(1):
                 if count > 1:
                     raise UserError(f'{count} {kind} share the id {number}')
-        self.names = {str(each['id']): each['name'] for each in document['categories']}
-        self.annotations: dict[str, list[Mapping]] = {str(x['id']): [] for x in document['images']}
+        self.names = {_as_id(each['id']): each['name'] for each in document['categories']}
+        self.annotations: dict[str, list[Mapping]] = {
+            _as_id(x['id']): [] for x in document['images']
+        }
         # The images by their whole `file_name`, and by each shorter ending of it.
         self._named: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
         self._ending_in: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
@@ -36,9 +38,11 @@ class CocoIndex:
             for start in range(1, len(parts)):
                 self._ending_in[parts[start:]].append(image)
         for each in annotations:
-            image = self._id_of(each['file_name']) if 'file_name' in each else str(each['image_id'])
+            image = (
+                self._id_of(each['file_name']) if 'file_name' in each else _as_id(each['image_id'])
+            )
             for key, known in {'image_id': self.annotations, 'category_id': self.names}.items():
-                if (image if key == 'image_id' else str(each[key])) not in known:
+                if (image if key == 'image_id' else _as_id(each[key])) not in known:
                     raise UserError(f'an annotation has the {key} {each[key]!r}, which is unlisted')
             self.annotations[image].append(each)
 
@@ -55,7 +59,7 @@ class CocoIndex:
             return None
         annotations = [
             {**each, 'id': None, 'image_id': None, 'category_id': self._name_of(each)}
-            for each in self.annotations[str(image['id'])]
+            for each in self.annotations[_as_id(image['id'])]
         ]
         return [image.get('width'), image.get('height'), annotations]
 
@@ -80,10 +84,10 @@ class CocoIndex:
             raise UserError(
                 f'a result has the file_name {file_name!r}, as {len(images)} listed images do'
             )
-        return str(images[0]['id'])
+        return _as_id(images[0]['id'])
 
     def _name_of(self, annotation: Mapping) -> Any:
-        return self.names[str(annotation['category_id'])]
+        return self.names[_as_id(annotation['category_id'])]
 
     def _findings_in(self, image: Mapping | None, frame: Frame) -> Found:
         if image is None:
@@ -92,7 +96,7 @@ class CocoIndex:
         # The annotated image may be a resized copy of the frame.
         width = round(values.as_number(image.get('width') or width, 'width'))
         height = round(values.as_number(image.get('height') or height, 'height'))
-        values.check_count(len(annotations := self.annotations[str(image['id'])]))
+        values.check_count(len(annotations := self.annotations[_as_id(image['id'])]))
         if min(width, height) < 1:
             raise UserError(f'{image["file_name"]} has the size {width} x {height}')
         return [self._to_finding(each, width, height) for each in annotations]
@@ -116,8 +120,13 @@ class CocoIndex:
             values.as_track(annotation.get('track_id', track)),
             values.as_distance(annotation.get('distance')),
             values.as_attributes(attributes),
-            is_crowd=annotation.get('iscrowd') in (1, '1'),
+            # CVAT, which gives every object `occluded`, sets iscrowd on each single mask too.
+            is_crowd=annotation.get('iscrowd') in (1, '1') and 'occluded' not in attributes,
         )
+
+
+def _as_id(value: Any) -> str:
+    return str(value).removesuffix('.0')  # tools also write 1 as "1" and as 1.0
 
 
 def _parts(path: str) -> tuple[str, ...]:

@@ -20,6 +20,10 @@ NO_MATCH = (
 )
 
 
+class MismatchError(UserError):
+    """Findings that can be read, and would describe a frame that they are not of."""
+
+
 class Coverage:
     """Matches the cells of one column to their frames."""
 
@@ -28,9 +32,13 @@ class Coverage:
         self._verdicts: set[bool | None] = set()
 
     @property
+    def has_match(self) -> bool:
+        return True in self._verdicts
+
+    @property
     def matches_nothing(self) -> bool:
         """Whether some cell has missed its frames, and none has met them."""
-        return False in self._verdicts and True not in self._verdicts
+        return False in self._verdicts and not self.has_match
 
     def covers(self, cell: Any, footage: Footage) -> bool | None:
         """Whether a cell meets any of its row's frames. None says that it proves nothing."""
@@ -52,7 +60,7 @@ class Coverage:
 
     def _claim(self, place: str, image: str) -> str:
         if (other := self._owners.setdefault(place, own := os.path.realpath(image))) != own:
-            raise UserError(
+            raise MismatchError(
                 f"{place} would be of both {image} and {other}; put the images' folders in its path"
             )
         return place
@@ -77,7 +85,7 @@ def _is_in_time(entries: Sequence, footage: Footage) -> bool | None:
     spans = [(time, time) for time in footage.times]
     if footage.video:
         if max(later) > 2 * (length := _length_of(footage.video)) + 1:
-            raise UserError(
+            raise MismatchError(
                 f'a finding has the "time" {max(later):g}, and the video ends at {length:g} s; '
                 'give seconds from its start'
             )

@@ -10,10 +10,11 @@ from hopmm.findings.wording import Narrator
 
 class FirstNarrator(Narrator):
     sides_may_mislead = False
+    gaps_are_empty = True
 
     @staticmethod
     def reword(found: Found) -> Found:
-        return found or []
+        return found
 
     def role_of(self, finding: Finding) -> Role:
         return role_of(finding.label, wording=1)

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from unicodedata import normalize
 
@@ -20,6 +21,13 @@ def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
             f"two of the frames have one name; give {folder} subfolders named as the images' are"
         )
     return list(map(_file_for, folders, images))
+
+
+def holds_yolo(folder: str, image: str) -> bool:
+    """Whether the folder that would have an image's file has text files for others."""
+    folder = _subfolder_for(folder, image)
+    names = chain.from_iterable(_names_by_stem(folder, cache_key(folder)).values())
+    return any(name.endswith('.txt') and name != 'classes.txt' for name in names)
 
 
 def _subfolder_for(folder: str, image: str) -> str:

@@ -21,26 +21,27 @@ _EXAMPLE = '{"label": "car", "box": [left, top, right, bottom]}'
 
 
 def read_listed(
-    entries: Sequence, frames: Sequence[Frame], name_of: Callable[[int], str]
+    entries: Sequence, frames: Sequence[Frame], name_of: Callable[[int], str], gap: Found
 ) -> list[Found]:
     """Returns each frame's findings, from one list per frame or one list for the whole clip.
 
     In a list for the whole clip, each entry needs a `frame` or `time`, unless there is one frame.
+    A frame that the entries' times and cameras pass over is `gap`.
     """
     if entries and all(isinstance(each, list | tuple) for each in entries):
         if len(entries) != len(frames):
             raise UserError(f'{len(entries)} lists of findings for {len(frames)} frame(s)')
         return [
-            read_listed(own, [frame], name_of)[0]
+            read_listed(own, [frame], name_of, gap)[0]
             for own, frame in zip(entries, frames, strict=True)
         ]
     checked = list(map(_given_keys, entries))
-    # A list of times does not say whether the frames between them were looked at.
-    is_by_time = any('time' in entry and 'frame' not in entry for entry in checked)
+    # A list by time or camera does not say whether the other frames were looked at.
+    has_gaps = any(entry.keys() & {'time', 'camera'} and 'frame' not in entry for entry in checked)
     found: list[Found] = []
     for position, frame in enumerate(frames):
         own = [_to_finding(e, frame, name_of) for e in _own_entries(checked, frames, position)]
-        found.append(None if is_by_time and not own else own)
+        found.append(gap if has_gaps and not own else own)
     return found
 
 
@@ -140,7 +141,7 @@ def _identity(entry: dict) -> str:
 
 def _to_finding(entry: dict, frame: Frame, name_of: Callable[[int], str]) -> Finding:
     label = values.as_word(entry['label'], 'label')
-    if not isinstance(entry['label'], str):
+    if label.isdecimal() or not isinstance(entry['label'], str):
         if not (number := values.as_number(entry['label'], 'label')).is_integer():
             raise UserError(f'"label" must be a name or a class number, not {label}')
         label = name_of(int(number))

@@ -10,17 +10,22 @@ from hopmm.findings.vocabulary import Role, role_of
 
 _LEVELS = re.compile(r'(?<=[^\W\d])(?:\.|--)(?=[^\W\d])')  # as nuScenes and Mapillary join them
 _BETWEEN_WORDS = re.compile(r'(?<=[a-z]{2})(?=[A-Z])|(?<=[a-zA-Z]{2})-(?=[a-zA-Z]{2})|_')
-_EMPTY_LEVELS = ('adult', 'individual', 'general', 'other', 'rigid', 'front')
-_STATES = re.compile(r'(.+?)[ -]((?:red|yellow|amber|green|off|sitting|standing|lying)(?:[ -].*)?)')
-_UNLABELLED = re.compile(r'(?i)void|ignored?( regions?)?|unlabell?ed|dont ?care')
-_CROWD = re.compile(r'(?i)\b(is ?)?crowd\b|group$')
+_EMPTY_LEVEL = re.compile(r'adult|individual|general|other|rigid|front|void|(\w+ )?object|g\d+')
+_KINDS_OF_SIGN = ('regulatory', 'warning', 'information', 'complementary')
+# What follows a name and qualifies it: anything after a signal, or else a colour or a posture.
+_NAME_AND_QUALIFIER = re.compile(
+    r'(traffic (?:light|sign)|.+?(?=[ -](?:red|yellow|amber|green|off|sitting|standing)\b))[ -](.+)'
+)
+_UNLABELLED = re.compile(
+    r'(?i)void|ignored?( regions?)?|unlabell?ed|dont ?care|out of roi|rectification border'
+)
+_CROWD_LABEL = re.compile(r'(?i)(crowd|group)s?( of .+)?$')
+_CROWD_FLAG = re.compile(r'(?i)(is ?)?crowd( 1(\.0)?)?')
 _BOOKKEEPING = re.compile(
-    r'(?i)\b((uu|gu|track)?ids?|token|index|timestamp|key ?frame|z order|source|score|annotator)\b'
-    r'|[0-9a-f]{8}'
+    r'(?i)\b((uu|gu|track)?ids?|token|index|timestamp|key ?frame|z order|score|annotator)\b'
+    r'|^(source|created|updated) |^(instance|track|frame|group|object) \d|[0-9a-f]{8}'
 )
-_DENIED = re.compile(
-    r'(?i).* (false|no|none|n/?a|unknown|undefined)|(occluded|truncated|.*crowd) 0'
-)
+_DENIED = re.compile(r'(?i).* (false|none|nan|n/?a|unknown|undefined|0(\.0)?)')
 
 
 def in_plain_words(findings: Iterable[Finding]) -> list[Finding]:
@@ -38,34 +43,40 @@ def plain_name(label: str) -> str:
         ['red traffic light', 'pedestrian', 'ego vehicle']
     """
     levels = list(map(_spaced, _LEVELS.split(label)))
-    levels = [level for level in levels if level not in _EMPTY_LEVELS] or levels
+    levels = [level for level in levels if not _EMPTY_LEVEL.fullmatch(level)] or levels[-1:]
+    if levels[0] in _KINDS_OF_SIGN and levels[1:]:
+        levels[0] = 'sign'
     roles = list(map(role_of, levels))
     known = [n for n, role in enumerate(roles) if role != Role.UNKNOWN and levels[n] != 'ego']
     # Below a signal or a marking, `pedestrians` or `bicycle` says whom it is for.
     general = [n for n in known if roles[n] in (Role.SIGNAL, Role.GROUND)]
-    head = (general or known[::-1] or [len(levels) - 1])[0]
-    name = ' '.join([*levels[head + 1 :], levels[head]])
+    head = (general or known[::-1] or [0])[0]
+    name = ' '.join([*levels[head + 1 :], levels[head]] if known else levels)
     name = name.removeprefix('type ').replace('trafficcone', 'traffic cone')  # Waymo's, nuScenes'
-    if (state := _STATES.fullmatch(name)) and role_of(state[1]) != Role.UNKNOWN:
-        return f'{state[2]} {state[1]}'
+    if (parts := _NAME_AND_QUALIFIER.fullmatch(name)) and role_of(parts[1]) != Role.UNKNOWN:
+        return f'{parts[2]} {parts[1]}'
     return name
 
 
 def _spaced(name: str) -> str:
-    """Writes `trafficLight` or `traffic-light` as `traffic light`. `SUV` and `e-bike` stay."""
+    """Writes `trafficLight` or `TRAFFIC-LIGHT` as `traffic light`. `SUV` and `e-bike` stay."""
     name = ' '.join(_BETWEEN_WORDS.sub(' ', name).split()) or name
-    return re.sub(r'\b([A-Z][a-z]+|[A-Z]{4,}|CAR|BUS|VAN)\b', lambda word: word[0].lower(), name)
+    if name.isupper() and (len(name) > 3 or name in ('CAR', 'BUS', 'VAN', 'DOG')):
+        return name.lower()
+    return re.sub(r'\b[A-Z][a-z]+\b', lambda word: word[0].lower(), name)
 
 
 def _reword(finding: Finding) -> Finding:
     source = finding.source_label and plain_name(finding.source_label)
     label = finding.label if source else plain_name(finding.label)  # the user's own word stays
     words = [re.sub(r'(?i) (true|yes)$', '', _spaced(word)) for word in finding.attributes]
+    words = [re.sub(r'^(vehicle|pedestrian|cycle)\.', '', word) for word in words]  # nuScenes'
     words = [word for word in words if not (_BOOKKEEPING.search(word) or _DENIED.fullmatch(word))]
+    is_marked = any([_CROWD_LABEL.search(source or label), *map(_CROWD_FLAG.fullmatch, words)])
     return replace(
         finding,
         label=label,
         source_label=source,
-        attributes=tuple(word for word in words if not _CROWD.search(word)),
-        is_crowd=finding.is_crowd or any(map(_CROWD.search, [source or label, *words])),
+        attributes=tuple(word for word in words if not _CROWD_FLAG.fullmatch(word)),
+        is_crowd=finding.is_crowd or is_marked,
     )

@@ -16,7 +16,7 @@ from hopmm.findings.cells import SUFFIXES, FileCell, file_cells_in
 from hopmm.findings.class_names import ClassNames, names_file_for
 from hopmm.findings.coco import BESIDE_RESULTS, CocoIndex
 from hopmm.findings.finding import Finding, Found
-from hopmm.findings.folders import files_for
+from hopmm.findings.folders import files_for, holds_yolo
 from hopmm.findings.listed import as_entries, read_listed
 from hopmm.findings.masks import shrink_map, split_label_map
 from hopmm.findings.yolo import habits_in, read_yolo
@@ -28,15 +28,18 @@ from hopmm.rows.text import read_text
 _UNLABELLED = 255
 
 
-def read_cell(cell: Any, frames: Sequence[Frame], names: ClassNames) -> list[Found]:
+def read_cell(
+    cell: Any, frames: Sequence[Frame], names: ClassNames, gap: Found = None
+) -> list[Found]:
     """Returns each frame's findings, or None for a frame that no file or time covers.
 
     Args:
         cell: A list of findings or its text; or `FileCell`s, which name files or a folder.
         names: Where the names of numbered classes come from.
+        gap: The result for a frame that a list or a folder of YOLO files passes over.
     """
     if not (files := file_cells_in(cell)):
-        return read_listed(as_entries(cell), frames, names.for_file(None))
+        return read_listed(as_entries(cell), frames, names.for_file(None), gap)
     if isinstance(cell, list) and len(files) < len(cell):
         raise UserError(f'{cell!r:.70} must name a {" or ".join(SUFFIXES)} file for each frame')
     require_files(cell)
@@ -46,11 +49,13 @@ def read_cell(cell: Any, frames: Sequence[Frame], names: ClassNames) -> list[Fou
     elif len(paths) == len(frames):
         found = list(paths)
     elif len(paths) == 1 and is_json(paths[0]):
-        return _read_file(paths[0], images, frames, names)
+        return _read_file(paths[0], images, frames, names, gap)
     else:
         raise UserError(f'{len(paths)} file(s) of findings for {len(frames)} frames; name a folder')
     return [
-        _read_file(path, images[n : n + 1], frames[n : n + 1], names)[0] if path else None
+        _read_file(path, images[n : n + 1], frames[n : n + 1], names, gap)[0]
+        if path
+        else (gap if gap is None or holds_yolo(paths[0], images[n]) else None)
         for n, path in enumerate(found)
     ]
 
@@ -131,7 +136,7 @@ def _parse_json(path: Path) -> CocoIndex | list:
 
 
 def _read_file(
-    path: str, images: Sequence[str], frames: Sequence[Frame], names: ClassNames
+    path: str, images: Sequence[str], frames: Sequence[Frame], names: ClassNames, gap: Found
 ) -> list[Found]:
     """Reads one file of findings. Only a JSON file can cover several frames."""
     name_of = names.for_file(path)
@@ -143,7 +148,7 @@ def _read_file(
             return [_read_label_map(path, name_of)]
         if isinstance(document := open_json(path), CocoIndex):
             return document.findings_of(_named(images, frames, 'it'), frames)
-        return read_listed(document, frames, name_of)
+        return read_listed(document, frames, name_of, gap)
 
 
 @contextmanager

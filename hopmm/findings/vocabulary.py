@@ -43,7 +43,7 @@ _WORDS = {
 # A word that joins the table above would change what a model of wording 1 is told.
 _WORDS_OF_WORDING_2 = {
     Role.ROAD_USER: 'human crowd persongroup cargroup biker suv pickup minivan tricycle forklift '
-    'regularvehicle',
+    'regularvehicle vehiclegroup onrails',
     Role.BACKGROUND: 'ego egocar mycar hood bonnet dashboard carmount',
 }
 _HEIGHTS = {

@@ -37,6 +37,9 @@ class Narrator:
             None, distances are estimated from the usual heights of objects.
     """
 
+    gaps_are_empty = False
+    """Whether a frame that a list of times or a YOLO folder passes over has nothing in it."""
+
     def __init__(self, clip: Sequence[Scene], position: int, horizon: float | None = None) -> None:
         self.scene, self.horizon = clip[position], horizon
         self.findings, self.camera = self.scene.findings or [], self.scene.frame.camera

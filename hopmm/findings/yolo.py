@@ -6,7 +6,8 @@ number that is left over is a track id. One reading must fit the whole file.
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -26,8 +27,9 @@ from hopmm.rows.text import read_text
 
 _FORM = (
     'a YOLO line is CLASS X Y WIDTH HEIGHT [SCORE] [TRACK], in shares of the frame, with a score '
-    'on every line or on none, and each track once'
+    'on every line or on none'
 )
+_SPECK = 0.05  # of the frame; two points this close are neighbours on a contour
 _SAMPLED = 50  # files of a folder, to learn its habits from
 
 
@@ -44,20 +46,18 @@ class Habits(NamedTuple):
     scores: int = 0
     poses: int = 0
     polygons: int = 0
-    boxes: int = 0
 
     @classmethod
     def of(cls, lines: Iterable[Sequence[str]]) -> 'Habits':
-        scores = poses = polygons = boxes = 0
+        scores = poses = polygons = 0
         for words in lines:
             scored, plain = _split(words, True), _split(words, False)
             scores += bool(scored) - bool(plain)
             shape = min((x.coordinates for x in (scored, plain) if x), key=len, default=[])
             polygons += len(shape) > 4
-            boxes += len(shape) == 4 and not _is_stroke(shape)
             if len(numbers := _numbers_in(words)) > 8:
                 poses += 1 if _is_pose(numbers[1:]) else -1
-        return cls(scores, poses, polygons, boxes)
+        return cls(scores, poses, polygons)
 
 
 def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[Finding]:
@@ -69,19 +69,24 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     values.check_count(len(lines))
     habits = Habits(*map(sum, zip(Habits.of(lines), others, strict=True)))
     if max(map(len, lines), default=0) > 8 and habits.poses > 0:
-        raise UserError('poses are not read; keep the first five numbers of a line, its box')
+        raise UserError('these look like poses, which are not read; keep only their boxes')
     has_scores = _have_scores(list(lines), others)
     findings = []
-    for words, line in _split_all(lines, has_scores).items():
+    for words, number in lines.items():
+        line = _split(words, has_scores)
         try:
-            if line and _is_speck(line.coordinates, has_scores, habits):
+            if line and _is_speck(line.coordinates, has_scores, habits.polygons > 0):
                 continue
             if line is None or len(line.coordinates) < 4:
                 raise UserError(f'cannot read {" ".join(words)!r:.70}; {_FORM}')
             findings.append(_to_finding(line, name_of))
         except UserError as error:
-            raise UserError(f'line {lines[words]}: {error}') from error
-    return without_repeats(findings)  # a second run appends to the first one's file
+            raise UserError(f'line {number}: {error}') from error
+    findings = without_repeats(findings)  # a second run appends to the first one's file
+    for (label, track), count in Counter((f.label, f.track) for f in findings).items():
+        if track and count > 1:
+            raise UserError(f'{label} {track} is in {count} places; did a second run add to it?')
+    return findings
 
 
 def habits_in(folder: str) -> Habits:
@@ -100,11 +105,15 @@ def _habits_in(folder: str, version: tuple) -> Habits:
 
 def _have_scores(lines: list[tuple[str, ...]], others: Habits) -> bool:
     def faults(has_scores: bool) -> tuple[int, int]:
-        read = list(_split_all(lines, has_scores).values())
-        return read.count(None), sum(len(x.coordinates) < 4 or not x.score for x in read if x)
+        """Counts the lines that do not fit, and then those that are unlikely."""
+        read = list(filter(None, (_split(words, has_scores) for words in lines)))
+        tracks = [(line.label, line.track) for line in read if line.track != -1]
+        odd = sum(len(line.coordinates) < 4 or not line.score for line in read)
+        return len(lines) - len(read), odd + len(tracks) - len(set(tracks))
 
-    if faults(True) != faults(False) or not lines or faults(True)[0]:
-        return faults(True) < faults(False)
+    scored, plain = faults(True), faults(False)
+    if scored != plain or scored[0] or not lines:
+        return scored < plain
     # Every line ends in 0 or 1, which may be a score, a corner or a track.
     if all(len(words) == 7 for words in lines) and not others.polygons:
         return True  # tracked boxes are far commoner than triangles at the frame's edge
@@ -112,19 +121,6 @@ def _have_scores(lines: list[tuple[str, ...]], others: Habits) -> bool:
         last = lines[0][-1]
         raise UserError(f'its last {last} may be a corner or a track; write a corner as {last}.0')
     return others.scores > 0
-
-
-def _split_all(
-    lines: Iterable[tuple[str, ...]], has_scores: bool
-) -> Mapping[tuple[str, ...], _Line | None]:
-    """Reads all the lines in one way, with None for each that does not fit."""
-    read, tracks = {}, set()
-    for words in lines:
-        read[words] = line = _split(words, has_scores)
-        if line and line.track != -1:
-            read[words] = None if (line.label, line.track) in tracks else line
-            tracks.add((line.label, line.track))
-    return read
 
 
 def _split(words: Sequence[str], has_score: bool) -> _Line | None:
@@ -148,16 +144,18 @@ def _numbers_in(words: Sequence[str]) -> list[float]:
 
 
 def _is_pose(numbers: Sequence[float]) -> bool:
-    """Whether the numbers are a box, and keypoints that fill it, with or without visibilities."""
+    """Whether the numbers are a box and its keypoints, with or without their visibilities."""
     centre, size, rest = np.array(numbers[:2]), np.array(numbers[2:4]), numbers[4:]
-    # As a polygon's first two corners, they would be close, or make a box that leaves the frame.
-    if math.dist(centre, size) < 0.05 or (abs(centre - 0.5) + size / 2 > 0.51).any():
-        return False
+    # A polygon's first two corners are often close or in line, or make a box that leaves the frame.
+    are_corners = math.dist(centre, size) < _SPECK or (centre == size).any()
+    is_box = not are_corners and (abs(centre - 0.5) + size / 2 <= 0.51).all()
     for step in (2, 3):
         points = np.reshape(rest[: len(rest) // step * step], (-1, step))[:, :2]
-        points = points[points.any(axis=1)]  # a hidden keypoint is at (0, 0)
-        inside = points[(abs(points - centre) <= 0.6 * size).all(axis=1)]
-        if len(inside) >= max(2, 0.75 * len(points)):
+        shown = points[points.any(axis=1)]
+        if len(points) - len(shown) > 2:  # a hidden keypoint is at (0, 0)
+            return True
+        inside = shown[(abs(shown - centre) <= 0.6 * size).all(axis=1)]
+        if is_box and len(inside) >= max(2, 0.75 * len(shown)):
             low, high = inside.min(axis=0), inside.max(axis=0)
             is_centred = (abs((low + high) / 2 - centre) <= 0.3 * size).all()
             if is_centred and ((high - low) / size.clip(1e-9)).prod() >= 0.15:
@@ -165,24 +163,19 @@ def _is_pose(numbers: Sequence[float]) -> bool:
     return False
 
 
-def _is_speck(coordinates: Sequence[float], has_score: bool, habits: Habits) -> bool:
+def _is_speck(coordinates: Sequence[float], has_score: bool, beside_polygons: bool) -> bool:
     """Whether this is a contour of under three points, as Ultralytics writes for a tiny mask."""
     if len(coordinates) != 4:
-        return habits.polygons > 0 and len(coordinates) < 4
-    if habits.polygons and not habits.boxes:
-        return True
+        return beside_polygons and len(coordinates) < 4
     x, y, width, height = coordinates
-    if habits.polygons and has_score:  # a model gives one kind of shape, and a person may mix them
-        return _is_stroke(coordinates)
-    if _is_stroke(coordinates) and max(x + width / 2, y + height / 2) > 1.05:
+    length = math.dist((x, y), (width, height))
+    is_short, is_straight = length < _SPECK, x == width or y == height or length < _SPECK / 10
+    # A model gives one kind of shape. A person may mix them, so then both signs are needed.
+    if beside_polygons and (is_short or is_straight if has_score else is_short and is_straight):
+        return True
+    if is_straight and max(x + width / 2, y + height / 2) > 1.05:
         raise UserError('it may be a box that leaves the frame, or a contour of two points')
     return False
-
-
-def _is_stroke(coordinates: Sequence[float]) -> bool:
-    """Whether four numbers could be the two ends of a contour that is one pixel wide."""
-    x1, y1, x2, y2 = coordinates
-    return x1 == x2 or y1 == y2 or math.dist((x1, y1), (x2, y2)) < 0.03
 
 
 def _to_finding(line: _Line, name_of: Callable[[int], str]) -> Finding:

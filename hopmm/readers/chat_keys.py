@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.checked import IS_TICK
+from hopmm.readers.checked import FALSE, IS_TICK
 from hopmm.readers.values import as_list, as_mapping, is_blank
 from hopmm.rows import column_name
 
@@ -34,7 +34,7 @@ _REFUSED_IN_MESSAGE = {
     ),
 }
 _VERDICTS = ('label', 'kto_tag', 'kto_label', *WEIGHT_KEYS)
-_AGAINST = re.compile(r'false|(0|-1)([.,]0+)?')
+_AGAINST = re.compile(r'(0|-1)([.,]0+)?')
 _MARKED_BAD = (
     'marks the answer as one not to learn; leave the row out, or rename the key if it means '
     'something else'
@@ -98,9 +98,11 @@ def check_verdicts(cells: Mapping[str, Any], in_table: bool = False) -> None:
         if key == 'train':  # which has no other use, so only a clear yes passes
             is_bad = is_given(cells[key]) and not IS_TICK.get(word.removesuffix('.0'))
         elif key == 'label':  # a table's may be a class, such as 0 or "no"
-            is_bad = bool(_AGAINST.fullmatch(word)) and not (in_table and word[0] == '0')
+            is_bad = word in FALSE or (
+                bool(_AGAINST.fullmatch(word)) and not (in_table and word[0] == '0')
+            )
         else:
-            is_bad = bool(_AGAINST.fullmatch(word)) or IS_TICK.get(word) is False
+            is_bad = bool(re.fullmatch(r'0([.,]0+)?|-[\d.,]+', word)) or IS_TICK.get(word) is False
         if is_bad:
             raise UserError(f'"{key}" {_MARKED_BAD}')
     if _BAD_IN_EXTRA_INFO.search(str(cells.get('extra_info'))):

@@ -24,16 +24,17 @@ def first_in(*annotations):
 
 
 def test_masks_tracks_crowds_and_attributes_are_kept():
+    assert first_in(CAR | dict(iscrowd=1)).is_crowd
     attributes = dict(track_id=3, rotation=0.0, occluded=False, braking=True, colour='red')
     car = first_in(
         CAR | dict(attributes=attributes, iscrowd=1, segmentation=[[40, 45, 80, 45, 40, 72]])
     )
-    assert (car.track, car.attributes, car.is_crowd) == ('3', ('braking', 'colour red'), True)
+    assert (car.track, car.attributes, car.is_crowd) == ('3', ('braking', 'colour red'), False)
     assert car.mask.mean() == pytest.approx(0.25 * 0.3 / 2, rel=0.05)
 
 
 def test_numbers_may_be_text():
-    car = first_in(dict(image_id='0', category_id='1', bbox=[40, 45, '40.0', '27'], score='0.5'))
+    car = first_in(dict(image_id='0', category_id=1.0, bbox=[40, 45, '40.0', '27'], score='0.5'))
     assert (car.box, car.score) == ((0.25, 0.5, 0.5, 0.8), 0.5)
 
 

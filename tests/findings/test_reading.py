@@ -231,9 +231,18 @@ def test_yolo_takes_its_names_from_its_own_data_set_only(labels, file, names, fo
     shutil.copytree(folder / 'yolo', folder / labels)
     (folder / file).write_text(names)
     assert found_in(table_with(folder, labels)) == EXPECTED
-    for cell in ('yolo', [CAR | dict(label=0, frame=0)]):
+    for cell in ('yolo', *([CAR | dict(label=zero, frame=0)] for zero in (0, '0'))):
         with pytest.raises(UserError, match='class 0 has no name'):
             found_in(table_with(folder, cell))
+
+
+def test_the_first_wording_takes_only_yolos_and_a_lists_gaps_for_empty_frames(folder):
+    for lost in ('yolo/b.txt', 'maps/b.png'):
+        (folder / lost).unlink()
+    frames = [Frame(PIXELS, time) for time in (0, 5)]
+    for cell, last in (('yolo', []), ([CAR | dict(time=0)], []), ('maps', None)):
+        cell = locate_files({'findings': cell}, str(folder), ['a.png', 'b.png'])['findings']
+        assert reading.read_cell(cell, frames, ClassNames(), gap=[])[1] == last
 
 
 def test_mmdets_inferencer_is_read(folder):

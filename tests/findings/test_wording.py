@@ -230,6 +230,12 @@ def test_only_a_front_cameras_sides_are_told_as_the_vehicles(camera):
         ('void--ego-vehicle', 'ego vehicle', Role.BACKGROUND),
         ('marking--symbol--bicycle', 'symbol bicycle marking', Role.GROUND),
         ('movable_object.trafficcone', 'traffic cone', Role.OBSTACLE),
+        ('regulatory--no-pedestrians--g1', 'no pedestrians sign', Role.SIGNAL),
+        ('traffic_light_pedestrian', 'pedestrian traffic light', Role.SIGNAL),
+        ('object--vehicle--on-rails', 'on rails', Role.ROAD_USER),
+        ('static_object.bicycle_rack', 'bicycle rack', Role.UNKNOWN),
+        ('tool.spade', 'tool spade', Role.UNKNOWN),
+        ('BOX_TRUCK', 'box truck', Role.ROAD_USER),
         ('TYPE_VEHICLE', 'vehicle', Role.ROAD_USER),
         ('Person_sitting', 'sitting person', Role.ROAD_USER),
         *((same, same, Role.ROAD_USER) for same in ('SUV', 'e-scooter')),
@@ -243,6 +249,7 @@ def test_a_data_sets_class_name_is_told_in_plain_words(label, words, role):
 def test_crowds_and_areas_are_not_counted_and_bookkeeping_is_not_told():
     wide = Finding('sign', box=(0.25, 0, 0.75, 0.1))
     assert told(wide).endswith('; 1 in all.')
+    assert 'many' not in told(replace(wide, label='crowd barrier', attributes=('iscrowd 0.0',)))
     for crowd in (dict(is_crowd=True), dict(attributes=('crowd',)), dict(label='sign group')):
         assert told(replace(wide, **crowd)).endswith('; many.')
     assert told(replace(wide, is_region=True)).endswith('sign on the right.')
@@ -259,7 +266,6 @@ def test_the_first_wording_stays_as_stored_models_learnt_it():
         ' Detected by CAM_BACK: trafficLight-Red on the left, trafficLight-Red in the center,'
         ' trafficLight-Red on the right; 1 in all; nearest trafficLight-Red: id 3, distant.'
     )
-    assert FirstNarrator.reword(None) == []
     boxes = (0.6, 0.5, 1, 1), (0.85, 0.6, 1, 1)
     clip = [Scene(Frame(PIXELS), [Finding('car', box=box, track=7)]) for box in boxes]
     assert last_of(clip, FirstNarrator).endswith('#7, very near, receding, moving right.')

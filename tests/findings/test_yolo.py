@@ -69,7 +69,7 @@ def test_a_contour_of_under_three_points_is_passed_over_only_beside_polygons(spe
 
 
 def test_a_person_may_mix_boxes_with_polygons_and_a_rerun_may_differ_slightly():
-    assert len(read(f'0 {SQUARE}\n1 {BOX}\n1 0.7 0.4 0.1 0.1')) == 3
+    assert len(read(f'0 {SQUARE}\n1 {BOX}\n1 0.6 0.61 0.6 0.62')) == 2
     assert [f.score for f in read(f'0 {BOX} 0.7\n0 0.501 0.4 0.5 0.3 0.8')] == [0.8]
 
 
@@ -88,10 +88,21 @@ def test_a_pose_is_refused(visibility, ending):
         f'0 {BOX} nan',
         f'car {BOX}',
         f'0 {BOX}\n1 {BOX} 0.5',
-        f'0 {BOX} 3\n0 .1 .2 .1 .1 3',
         '0 .5 .5',
     ],
 )
 def test_what_fits_neither_reading_is_refused(text):
     with pytest.raises(UserError, match=r'line \d: cannot read'):
         read(text)
+
+
+@pytest.mark.parametrize('hidden', [' 0 0', ' 0 0 0', ' 0 0 0.12'])
+def test_a_pose_with_hidden_keypoints_is_refused_and_a_closed_rectangle_is_not(hidden):
+    with pytest.raises(UserError, match='poses'):
+        read('0 0.85 0.52 0.01 0.05' + hidden * 17)
+    assert read('1 0.3 0.4 0.6 0.4 0.6 0.6 0.3 0.6 0.3 0.4')
+
+
+def test_a_track_in_two_places_is_refused():
+    with pytest.raises(UserError, match='0 3 is in 2 places'):
+        read(f'0 {BOX} 0.9 3\n0 .1 .2 .1 .1 0.9 3')

@@ -17,12 +17,13 @@ from hopmm.config.plugins import plugins_of
 from hopmm.datasets.building import build_dataset
 from hopmm.engine.probes import Probe
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.findings.first_wording import FirstNarrator
 from hopmm.findings.masks import MASK_SIZE
+from hopmm.media import VideoSampling
 from hopmm.media.images import read_frame
-from hopmm.models import Detector, Hint
+from hopmm.models import ColumnFindings, Detector, Hint
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.tiny import shrink
+from hopmm.readers import read_records
 from hopmm.registry import SOURCES
 from hopmm.structures import Frame, Sample, Tokens
 from hopmm.testing import HintError, check_hint
@@ -113,7 +114,8 @@ def test_a_frame_that_no_time_covers_gets_no_words_and_no_tokens():
     with pytest.warns(HopmmWarning, match='no file or time'):
         assert model([partly, unknown]).isfinite().all()
         torch.testing.assert_close(model([unknown]), model([unknown], without_hints=['scene']))
-    model.hints['scene'].narrator = FirstNarrator
+    hint = dict(scene(own=dict(type='ColumnFindings')), wording=1)
+    model = tiny_model(hints=dict(scene=hint), fusion=None)
     assert seen(model, partly)[1][0] == ' Detected: nothing.'
 
 
@@ -131,6 +133,18 @@ def test_findings_that_cannot_serve_are_refused_before_training(file, cause, tmp
     with pytest.raises(UserError, match=f'line 1: "findings".*{cause}'):
         runs.train(cfg)
     assert not list(tmp_path.glob('run/iter_*'))
+
+
+@pytest.mark.parametrize('sampling', [None, VideoSampling()])
+def test_two_drives_cannot_share_a_file_however_late_in_the_table(sampling, tmp_path):
+    (tmp_path / 'labels').mkdir()
+    images = [*(f'a/{number}.png' for number in range(30)), 'b/29.png']
+    for number in range(30):
+        (tmp_path / f'labels/{number}.txt').touch()
+    rows = [dict(images=name, question='Go?', answer='No.', findings='labels') for name in images]
+    records = read_records(write_rows(tmp_path / 'table.jsonl', rows), needs_files=False)
+    with pytest.raises(UserError, match=r'line 31: .* would be of both'):
+        ColumnFindings().check_table(records, sampling)
 
 
 def test_a_probe_takes_a_tables_findings_with_the_frames():

@@ -1,15 +1,15 @@
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 from torch import nn
 
 from hopmm.errors import HopmmWarning, UserError
+from hopmm.findings.cells import file_cells_in
 from hopmm.findings.class_names import ClassNames
-from hopmm.findings.coverage import NO_MATCH, Coverage
+from hopmm.findings.coverage import NO_MATCH, Coverage, MismatchError
 from hopmm.findings.finding import Found
 from hopmm.findings.reading import read_cell
 from hopmm.media import Footage, VideoSampling
@@ -36,6 +36,8 @@ class ColumnFindings(FindingSource):
     """
 
     reads = ('frames', 'clips', 'fields')
+    gap: Found = None
+    """What a frame that a list or a YOLO folder passes over has. The wording decides it."""
 
     def __init__(self, column: str = 'findings', **options: Any) -> None:
         super().__init__(**options)
@@ -56,26 +58,30 @@ class ColumnFindings(FindingSource):
             for findings in self._read(fields, clip)
         ]
 
-    def require_match(self, records: Iterable[Record]) -> None:
-        """Refuses a column whose files or times match no frame. A bad row is left to its reader."""
-        coverage = Coverage()
-        for record, cell in self._cells_in(records):
-            with suppress(UserError):
-                if coverage.covers(cell, record.footage):
-                    return
-        if coverage.matches_nothing:
-            raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
+    def check_table(self, records: Iterable[Record], sampling: VideoSampling | None) -> None:
+        """Refuses a column that matches no frame, or that gives two images one file.
 
-    def check_table(self, records: Iterable[Record], sampling: VideoSampling) -> None:
-        """Also reads the first findings, to refuse a wrong format or classes with no names."""
-        coverage, tried = Coverage(), Counter[bool | None]()
+        With `sampling`, it also reads the first cells, to refuse a wrong format or classes with no
+        names. Without, a bad cell is left to whoever reads its row.
+        """
+        coverage, tried = Coverage(), 0
         for record, cell in self._cells_in(records):
-            with self._errors_at(record.origin):
-                tried[verdict := coverage.covers(cell, record.footage)] += 1
-                if verdict is not False and tried[verdict] <= _CLIPS_TO_TRY:
-                    self._try(cell, record.footage, sampling)
-            if tried[True] == _CLIPS_TO_TRY:
-                return
+            if (
+                coverage.has_match
+                and tried >= _CLIPS_TO_TRY
+                and not (record.footage.images and file_cells_in(cell))
+            ):
+                continue
+            try:
+                with self._errors_at(record.origin):
+                    is_covered = coverage.covers(cell, record.footage)
+                    if is_covered is not False and cell not in ([], '[]'):
+                        tried += 1
+                        if sampling and tried <= _CLIPS_TO_TRY:
+                            self._try(cell, record.footage, sampling)
+            except UserError as error:
+                if sampling or isinstance(error.__cause__, MismatchError):
+                    raise
         if coverage.matches_nothing:
             raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
 
@@ -101,7 +107,7 @@ class ColumnFindings(FindingSource):
                 'a field of the call; for no findings, give []'
             )
         with self._errors_at(clip.origin):
-            found = read_cell(fields[self.column], clip.frames, self.class_names)
+            found = read_cell(fields[self.column], clip.frames, self.class_names, self.gap)
         if all(own is None for own in found):
             text = f'"{self.column}" has no file or time for some clip, so it is not described'
             warnings.warn(text, HopmmWarning, stacklevel=1)

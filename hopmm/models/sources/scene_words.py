@@ -14,6 +14,7 @@ from hopmm.findings.wording import Narrator, Scene
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints.words import WordHint
 from hopmm.models.sources.base import FindingSource
+from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
@@ -70,6 +71,8 @@ class SceneWords(WordHint):
                 self.sources[name] = build(SOURCES, source, f'sources.{name}', FindingSource)
             except KeyError as error:  # nn.ModuleDict rejects some names
                 raise UserError(f'sources: give {name!r} another name') from error
+        for column in column_sources(self):
+            column.gap = [] if self.narrator.gaps_are_empty else None
         parts: list[Any] = list(self.sources.values())
         self.reads = {'frames', 'clips'}.union(*(each.reads for each in parts))
         self.reads_columns = columns_read_by(parts)
