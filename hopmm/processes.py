@@ -1,5 +1,6 @@
 """How hopmm's processes end: on a signal, at a second Ctrl-C, and with their parent."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -14,10 +15,22 @@ PARENT_PID = 'HOPMM_PARENT_PID'
 """Names the process that a command must not outlive."""
 
 _ECHO_SECONDS = 0.02
+_beats = ctypes.c_uint32()
 
 # Otherwise a forked dataloader worker would also report each Ctrl-C, and one would count as two.
 if sys.platform != 'win32':
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def heartbeat() -> None:
+    """Shows a supervising process, if there is one, that this one is making progress."""
+    _beats.value += 1
+
+
+def share_heartbeats(counter: ctypes.c_uint32) -> None:
+    """Counts this process's heartbeats in shared memory from now on."""
+    global _beats
+    _beats = counter
 
 
 def can_handle_signals() -> bool:

@@ -42,7 +42,7 @@ class WindowCache:
         self._entries.clear()
 
     def end_batch(self, batch: Batch) -> None:
-        """Evicts features that no task still needs. Each dataloader worker has its own task."""
+        """Evicts features that no task still needs. Each worker has its own task."""
         latest = {**self._waiting, batch.task: batch.waiting}
         self._waiting = {task: frames for task, frames in latest.items() if frames}
         waiting = set[Hashable]().union(*self._waiting.values())

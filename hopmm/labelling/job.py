@@ -101,7 +101,8 @@ class Job:
         adopt_settings(self.settings.out, journal, fixed, checkpoint)
         if inputs.table:
             journal.list_only(recording.name for recording in inputs.recordings)
-        tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens)
+        workers = self.settings.workers
+        tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens, workers)
         check_row_count(self.settings.out, sum(journal.rows_by_recording()) + count_answers(tasks))
         journal.commit()
         for note in inputs.notes:

@@ -38,13 +38,14 @@ BEGIN;
 ALTER TABLE recordings ADD COLUMN lists_choices INTEGER DEFAULT 0;
 PRAGMA user_version = 2;
 """
+_OWN = 'SELECT id FROM queries WHERE recording = ?'
 
 
 class Query(NamedTuple):
     id: int
     question: Question
-    answered: int
-    """The number of windows that have been answered. Windows are answered in order."""
+    answered: frozenset[int]
+    """The numbers of the windows that have an answer. A damaged window has none."""
 
 
 class WindowAnswer(NamedTuple):
@@ -124,18 +125,26 @@ class Journal:
         name, columns = recording.name, json.dumps(recording.columns, default=str)
         known = self._run('SELECT lists_choices, seconds FROM recordings WHERE name = ?', [name])
         listed_choices, seconds = known.fetchone() or (None, None)
-        own = 'SELECT id FROM queries WHERE recording = ?'
         if not is_same:
             seconds = None
-            self._run(f'DELETE FROM answers WHERE query IN ({own})', [name])
+            self._run(f'DELETE FROM answers WHERE query IN ({_OWN})', [name])
         elif listed_choices != lists_choices:
-            self._run(f"DELETE FROM answers WHERE query IN ({own} AND choices != '[]')", [name])
+            self._run(f"DELETE FROM answers WHERE query IN ({_OWN} AND choices != '[]')", [name])
+        is_trusted = version == self.version_of(name)  # version 1 took lengths from headers
         values = [name, version, seconds, place, recording.file, columns, lists_choices]
         self._run('REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?)', values)
-        return seconds
+        return seconds if is_trusted else None
 
-    def set_length(self, name: str, seconds: float) -> None:
-        self._run('UPDATE recordings SET seconds = ? WHERE name = ?', [seconds, name])
+    def set_length(self, name: str, seconds: float, is_whole: bool) -> None:
+        """Records a video's length, and deletes the answers that were based on another.
+
+        A video that is not whole keeps no length, so that each run opens it and names its fault.
+        """
+        (known,) = self._run('SELECT seconds FROM recordings WHERE name = ?', [name]).fetchone()
+        if known not in (None, seconds):
+            self._run(f'DELETE FROM answers WHERE query IN ({_OWN})', [name])
+        kept = seconds if is_whole else None
+        self._run('UPDATE recordings SET seconds = ? WHERE name = ?', [kept, name])
 
     def ask(self, name: str, question: Question, max_new_tokens: int) -> None:
         """Lists a question for the output, replacing it if its choices or length limit changed."""
@@ -150,13 +159,14 @@ class Journal:
 
     def listed_queries(self, name: str) -> list[Query]:
         found = self._run(
-            'SELECT id, question, choices, (SELECT count(*) FROM answers WHERE query = id) '
+            'SELECT id, question, choices, '
+            '(SELECT json_group_array(number) FROM answers WHERE query = id) '
             'FROM queries WHERE recording = ? AND listed ORDER BY id',
             [name],
         )
         return [
-            Query(number, Question(text, tuple(json.loads(choices))), answered)
-            for number, text, choices, answered in found
+            Query(number, Question(text, tuple(json.loads(choices))), frozenset(json.loads(done)))
+            for number, text, choices, done in found
         ]
 
     def add(self, answers: Iterable[WindowAnswer]) -> None:

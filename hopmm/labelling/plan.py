@@ -3,8 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -13,9 +13,11 @@ from hopmm.errors import UserError
 from hopmm.labelling.journal import FIRST_VERSION_UNTIL, Journal, Query
 from hopmm.labelling.recordings import Inputs, Recording
 from hopmm.labelling.windows import Windows
+from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage
 from hopmm.media.archives import file_version
-from hopmm.media.video import video_length
+from hopmm.media.timeline import Timeline
+from hopmm.media.video import bounds_of, open_video
 from hopmm.models.token_source import columns_read_by
 from hopmm.readers import Problem, Record
 from hopmm.readers.versions import (
@@ -41,13 +43,26 @@ class Pending(NamedTuple):
     """The number of windows in the recording."""
 
     @property
-    def done(self) -> int:
-        """The number of windows in which every query is answered."""
-        return min(query.answered for query in self.queries)
+    def done(self) -> frozenset[int]:
+        """The numbers of the windows in which every query is answered."""
+        return frozenset.intersection(*(query.answered for query in self.queries))
+
+    @property
+    def left(self) -> int:
+        return self.total - len(self.done)
+
+    @property
+    def origin(self) -> str:
+        return self.recording.record.origin
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.recording.record.footage.files
 
     def windows(self, cutting: Windows) -> list[tuple[int, Footage]]:
         """Returns the windows that still lack an answer, each with its index."""
-        return list(enumerate(_windows_of(self.recording, self.seconds, cutting)))[self.done :]
+        windows, done = _windows_of(self.recording, self.seconds, cutting), self.done
+        return [(number, each) for number, each in enumerate(windows) if number not in done]
 
 
 Task = Sequence[Pending]
@@ -55,37 +70,46 @@ Task = Sequence[Pending]
 
 
 def plan_tasks(
-    inputs: Inputs, journal: Journal, cutting: Windows, model: Any, max_new_tokens: int
+    inputs: Inputs,
+    journal: Journal,
+    cutting: Windows,
+    model: Any,
+    max_new_tokens: int,
+    workers: int,
 ) -> tuple[list[Task], list[Problem]]:
     """Registers the recordings and plans the remaining work. Only new videos are opened."""
     pairs = list(zip(inputs.recordings, _enter(inputs, journal, model), strict=True))
-    lengths = _measure([each.record.footage.video for each, seconds in pairs if seconds is None])
+    new = [each.record.footage.video for each, seconds in pairs if seconds is None]
+    timelines = _measure(new, workers)
     pending, problems = [], []
     for recording, seconds in pairs:
-        found = seconds or lengths.get(recording.record.footage.video, 0.0)
+        origin, footage = recording.record.origin, recording.record.footage
         try:
-            if isinstance(found, UserError):
-                raise found
-            count = len(_windows_of(recording, found, cutting))
+            length, fault = _length_of(footage, timelines) if seconds is None else (seconds, None)
+            if fault and not recording.is_cut:
+                raise UserError(fault)
+            count = len(_windows_of(recording, length, cutting))
         except UserError as error:
-            problems.append(Problem(recording.record.origin, str(error)))
+            problems.append(Problem(origin, str(error)))
             continue
-        journal.set_length(recording.name, found)
+        if fault:
+            problems.append(Problem(origin, fault))
+        journal.set_length(recording.name, length, is_whole=not fault)
         for question in recording.questions:
             journal.ask(recording.name, question, max_new_tokens)
         queries = journal.listed_queries(recording.name)  # a changed file redoes earlier questions
-        if any(query.answered < count for query in queries):
-            pending.append(Pending(recording, found, queries, count))
+        if any(len(query.answered) < count for query in queries):
+            pending.append(Pending(recording, length, queries, count))
     return list(_as_tasks(pending)), problems
 
 
 def size_of(tasks: Sequence[Task]) -> int:
-    return sum(pending.total - pending.done for task in tasks for pending in task)
+    return sum(pending.left for task in tasks for pending in task)
 
 
 def count_answers(tasks: Sequence[Task]) -> int:
     """Counts the answers that these tasks will produce."""
-    return sum(each.total - q.answered for task in tasks for each in task for q in each.queries)
+    return sum(p.total - len(q.answered) for task in tasks for p in task for q in p.queries)
 
 
 def divide(tasks: Sequence[Task], parts: int) -> list[list[Task]]:
@@ -103,10 +127,8 @@ def _windows_of(recording: Recording, seconds: float, cutting: Windows) -> list[
     footage = recording.record.footage
     if footage.video is None:
         return [footage]
-    start, end = footage.start or 0.0, footage.end or seconds
-    if start >= seconds:
-        raise UserError(f'the clip starts at {start:g} s, and the video ends at {seconds:g} s')
-    bounds = cutting.within(start, min(end, seconds)) if recording.is_cut else [(start, end)]
+    start, end = bounds_of(footage, seconds)
+    bounds = cutting.within(start, end) if recording.is_cut else [(start, footage.end or end)]
     return [footage._replace(start=start, end=end) for start, end in bounds]
 
 
@@ -122,18 +144,33 @@ def _as_tasks(pending: Sequence[Pending]) -> Iterator[Task]:
         yield [each for clip in clips[start : start + _IMAGE_CLIPS_A_TASK] for each in clip]
 
 
-def _measure(videos: Sequence[str | None]) -> dict[str | None, float | UserError]:
-    def length_or_error(path: str) -> float | UserError:
-        try:
-            return video_length(path)
-        except UserError as error:
-            return UserError(str(error))  # without the traceback, which holds the decoder
-
+def _measure(videos: Sequence[str | None], workers: int) -> dict[str, Timeline | str]:
+    """Returns each video's timeline, or why it has none."""
     paths = list(dict.fromkeys(filter(None, videos)))
-    with ThreadPoolExecutor() as threads:
-        lengths = threads.map(length_or_error, paths)
-        shown = tqdm(lengths, 'Opening', len(paths), leave=False, unit='video', delay=2)
-        return dict(zip(paths, shown, strict=True))
+    shares = [paths[worker::workers] for worker in range(workers)]
+    results = run_in_workers(_scan, shares) if workers else chain.from_iterable(map(_scan, paths))
+    return dict(
+        (each.job, f'cannot read {each.job}: {each.cause}') if isinstance(each, Failure) else each
+        for each in tqdm(results, 'Opening', len(paths), leave=False, unit='video', delay=2)
+    )
+
+
+def _scan(path: str) -> Iterator[tuple[str, Timeline | str]]:
+    try:
+        with open_video(Footage(video=path)) as player:
+            yield path, player.timeline
+    except UserError as error:
+        yield path, str(error)
+
+
+def _length_of(footage: Footage, timelines: dict[str, Timeline | str]) -> tuple[float, str | None]:
+    """Returns the length of the footage's video, and the fault that shortens the footage."""
+    if footage.video is None:
+        return 0.0, None
+    if isinstance(timeline := timelines[footage.video], str):
+        raise UserError(timeline)
+    fault = timeline.fault_before(footage.end)
+    return timeline.length, fault and f'cannot read all of {footage.video}: {fault}'
 
 
 def _enter(inputs: Inputs, journal: Journal, model: Any) -> Iterator[float | None]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import sys
 import time
@@ -20,15 +21,17 @@ from mmengine.config import Config
 from hopmm import HoPInferencer, UserError
 from hopmm.apis.inferencer import load_model
 from hopmm.apis.label import label
+from hopmm.labelling import loading, plan
 from hopmm.labelling.answering import WindowCache
 from hopmm.labelling.windows import Windows
 from hopmm.media import Footage
-from hopmm.media.video import _Video
+from hopmm.media.player import Player
 from hopmm.models import SigLIPEncoder
 from hopmm.models.tiny import shrink
 from tests.engine.launching import kill, running
 from tests.helpers import SMALL_PARTS, error_of, free_port, output_of, read_rows
 from tests.layouts import number_of, write_picture, write_video
+from tests.media.faults import lose_frames
 
 YES_NO = ['Yes.', 'No.']
 
@@ -116,7 +119,7 @@ def test_a_video_is_decoded_once_and_a_frame_encoded_once_and_then_let_go(fleet,
     with (
         patch.object(SigLIPEncoder, 'extract', spy),
         patch.object(WindowCache, 'put', count),
-        patch.object(_Video, '_seek', autospec=True, side_effect=_Video._seek) as seek,
+        patch.object(Player, '_seek', autospec=True, side_effect=Player._seek) as seek,
     ):
         options = dict(window=5, stride=2, batch_size=2)
         run(model, ['Go?', 'Stop?', 'Why?'], footage='fleet/long.mp4', **options)
@@ -147,6 +150,54 @@ def test_bad_files_are_named_and_the_rest_is_labelled(model, fleet, capsys):
     for name in ('e.mp4', 'f.png', 'g.mov'):
         (fleet / name).unlink()
     assert output_of(capsys, *command(model)) == 'l.jsonl: 10 rows, 5 of them new\n'
+
+
+def test_windows_around_damage_and_pauses_are_labelled_and_each_run_names_them(model, fleet):
+    lose_frames(write_video(fleet / 'a.mp4', frames=200), 50, 60)
+    write_video(fleet / 'p.mkv', ticks=[*range(40), *range(4000, 4040)])
+    for new_rows in (8, 0):
+        summary = run(model)
+        assert summary.new_rows == new_rows
+        damaged, paused = sorted(problem.cause for problem in summary.problems)
+        assert damaged.startswith('fleet/a.mp4 is damaged from 4.')
+        assert paused == 'fleet/p.mkv has no frames from 3.9 s to 400 s'
+    assert [start for file, start, _ in places() if file == 'fleet/a.mp4'] == [0, 8, 12, 16]
+    assert [start for file, start, _ in places() if file == 'fleet/p.mkv'] == [0, 400]
+
+
+def test_a_file_that_crashes_or_hangs_its_decoder_is_named_and_passed_over(
+    model, fleet, monkeypatch
+):
+    def sabotage(module, name, faults):
+        def read(footage, *more):
+            faults.get(Path(footage.files[0]).name, int)()
+            return original(footage, *more)
+
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, read)
+
+    def crash():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    for name in ('d.mp4', 'e.mp4', 'f.mp4'):
+        shutil.copy(fleet / 'a.mp4', fleet / name)
+    for name in ('b.png', 'g.png'):
+        write_picture(fleet / name)
+    sabotage(plan, 'open_video', {'d.mp4': crash})
+    sabotage(loading, 'open_video', {'a.mp4': crash, 'e.mp4': signal.pause})
+    sabotage(loading, 'read_footage', {'c.JPG': crash})
+    monkeypatch.setattr('hopmm.labelling.workers._TIMEOUT', 3)
+    causes = {each.origin[6:]: each.cause for each in run(model, workers=2).problems}
+    assert causes.pop('e.mp4') == 'cannot read fleet/e.mp4: its decoder hung for 3 s'
+    assert sorted(causes) == ['a.mp4', 'c.JPG', 'd.mp4']
+    assert all(f'{name}: its decoder crashed (Killed' in causes[name] for name in causes)
+    assert [file[6:] for file, *_ in places()] == ['b.png', *['f.mp4'] * 3, 'g.png', 'van 2/B.MP4']
+
+
+def test_a_bug_in_a_worker_is_not_blamed_on_a_file(model, fleet):
+    bug = patch.object(loading, 'read_footage', side_effect=ZeroDivisionError)
+    with bug, pytest.raises(RuntimeError, match='ZeroDivisionError'):
+        run(model, workers=1)
 
 
 def test_a_clip_that_the_model_refuses_spares_its_batch_mates(model, fleet):
@@ -218,6 +269,16 @@ def test_a_first_version_journal_goes_on_and_listing_redoes_only_choices(model, 
     assert run(model, questions, choices=None)[1:3] == (10, 4)
     assert {sample.question for sample in asked} == {'Go?'}
     assert run(model, questions, choices=None).new_rows == 0
+
+
+def test_a_first_version_journal_with_a_wrong_length_is_not_trusted(model, fleet):
+    unlisted = variant(model, list_choices=False)
+    run(unlisted, footage='fleet/a.mp4')
+    version = json.dumps([[stamp('fleet/a.mp4')], True, None])
+    as_first_version('l.jsonl.progress', [(version, 'fleet/a.mp4')])
+    with closing(sqlite3.connect('l.jsonl.progress')) as journal, journal:
+        journal.execute('UPDATE recordings SET seconds = 9')
+    assert run(unlisted, footage='fleet/a.mp4')[1:3] == (3, 3)
 
 
 def test_rows_whose_findings_or_image_changed_are_answered_again(model, fleet, asked):

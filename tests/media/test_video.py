@@ -13,7 +13,7 @@ from hopmm.errors import HopmmWarning
 from hopmm.media import Footage, VideoSampling, decoding
 from hopmm.media.loading import outline_footage, read_clip
 from hopmm.media.notes import collect_notes
-from hopmm.media.video import read_stretches
+from hopmm.media.video import open_video, read_clips
 from tests.layouts import number_of, write_video
 from tests.pretrained import real_data
 
@@ -53,7 +53,8 @@ def test_a_rate_is_held_to_its_maximum_and_a_clip_to_its_video(video):
 @given(st.lists(st.tuples(st.integers(0, 95), st.integers(1, 60)), min_size=1, max_size=6))
 def test_one_pass_gives_each_stretch_the_frames_that_seeking_does(video, spans):
     clips = [Footage.of([video], start / 10, min(start + n, 105) / 10) for start, n in spans]
-    stretches = [each.frames for each in read_stretches(clips, VideoSampling(3))]
+    with open_video(clips[0]) as player:
+        stretches = [each.frames for each in read_clips(player, clips, VideoSampling(3))]
     for clip, frames in zip(clips, stretches, strict=True):
         assert [number_of(frame.pixels) for frame in frames] == numbers(clip, num_frames=3)
     frames = {frame for frames in stretches for frame in frames}
@@ -118,13 +119,13 @@ def test_an_end_past_the_video_is_noted_with_the_length(video):
     assert notes_on(Footage.of([video], 2, 15)).endswith(f'{video} (10 s long)')
 
 
-def test_a_cut_off_fragmented_mp4_is_noted(tmp_path):
+def test_a_cut_off_fragmented_mp4_is_noted_or_refused(tmp_path):
     path = write_video(tmp_path / 'a.mp4', movflags='frag_keyframe+empty_moov')
     assert not notes_on(path)
     whole = path.read_bytes()
     path.write_bytes(whole[: whole.index(b'moof', len(whole) // 2) - 6])
     assert notes_on(Footage.of([str(path)], 0, 2)).startswith('videos that are cut off')
-    with pytest.raises(UserError, match='it is cut off'):  # inside the last frame
+    with pytest.raises(UserError, match='it is cut off'):
         numbers(path, num_frames=32)
 
 
@@ -146,6 +147,24 @@ def test_a_broken_video_is_named(tmp_path):
     for name in ('cut.mp4', 'cut.mkv', 'text.mp4', 'empty.mp4', 'gone.mp4'):
         with pytest.raises(UserError, match=f'cannot read the video .*{name}'):
             numbers(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ('transfer', 'signals'),
+    [(16, [0.38, 0.58, 0.75]), (18, [0.38, 0.75, 1.0])],
+    ids=['PQ', 'HLG'],
+)
+def test_hdr_is_tone_mapped(tmp_path, transfer, signals):
+    """BT.2408's signals for an 18% grey card, for white, and for 1,000 nits."""
+
+    def tag(stream):
+        stream.codec_context.color_trc = transfer
+
+    bars = np.uint8(np.round(255 * np.array([0, *signals]))).repeat(16)
+    pixels = np.tile(bars[None, :, None], (32, 1, 3))
+    path = write_tracks(tmp_path / 'a.mp4', tag, pixels=pixels, pix_fmt='yuv420p10le')
+    (frame,) = read_clip(path, VideoSampling(1))
+    assert frame.pixels[16, 8::16, 1] == pytest.approx([0, 118, 255, 255], abs=10)
 
 
 def test_without_pyav_the_extra_is_named(monkeypatch):
