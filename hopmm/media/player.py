@@ -10,16 +10,8 @@ from typing import IO, Any, NamedTuple
 from hopmm.errors import UserError
 from hopmm.media.decoding import check_size
 from hopmm.media.mp4 import read_boxes
-from hopmm.media.timeline import (
-    KEY_FRAME_INTERVAL,
-    SLACK,
-    Clock,
-    Span,
-    Timeline,
-    packets_of,
-    scan,
-    seconds_at,
-)
+from hopmm.media.packets import Clock, packets_of, seconds_at
+from hopmm.media.timeline import KEY_FRAME_INTERVAL, SLACK, Span, Timeline, scan
 
 _MOST_HELD = 1000  # packets that wait for a later key frame to make them needless
 _PLACEHOLDER_BYTES = 19  # Xvid writes such packets, and some are flagged as key frames

@@ -2,24 +2,20 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.media.mp4 import Boxes
-from hopmm.processes import heartbeat
+from hopmm.media.packets import Clock, is_broadcast, packets_of, seconds_at
 
 SLACK = 1.0
 """Seconds by which a header or a table may misstate a video's length."""
-LONG_PAUSE = 10.0
-"""Seconds without a frame that FFmpeg takes for a jump of the clock, in MPEG-TS and its like."""
 KEY_FRAME_INTERVAL = 2.0
 """Seconds, at most, in nearly all cameras. Frames count as smeared for this long after damage."""
 
-_JUMP = 30 * 3600  # seconds; FFmpeg's threshold in the other formats
-_MOST_REORDERED = 16  # frames, in H.264 and HEVC
+_PAST_ANY_END = 10**7  # seconds
 _MATROSKA_OVERHEAD = 256  # the bytes that may lie between two packets
+_TS_SYNC_BYTE = b'G'
 _TS_UNITS = (0, 188), (4, 192), (0, 204)  # the place of the sync byte in a unit, and its size
 _MOST_PACKETS_A_FRAME = 100  # with those of the sound
 _MOST_CHECKED = 4_000_000  # bytes
@@ -50,164 +46,100 @@ class Timeline(NamedTuple):
         return self.fault if end is None or round(end, 3) > round(self.length, 3) else None
 
 
-class Clock:
-    """Follows a video's packets in order, and shifts their timestamps past each jump."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream, self.frames, self.has_jumps = stream, 0, False
-        self.dts: int | None = None
-        self._first = self.latest = self._duration = self._shift = self._earlier_shift = 0
-        self._longest_step = float(
-            (LONG_PAUSE if _is_broadcast(stream) else _JUMP) / stream.time_base
-        )
-
-    @property
-    def step(self) -> float:
-        """The mean ticks from one frame to the next, so far."""
-        return (self.latest - self._first) / max(self.frames - 1, 1) or self._duration or 1
-
-    @property
-    def end(self) -> int:
-        """The timestamp at which the latest frame ends."""
-        return self.latest + (self._duration or 1)
-
-    def advance(self, packet: Any) -> Any:
-        """Returns the next packet, with its `pts` corrected."""
-        is_shown = not packet.is_discard  # an edit list hides some frames
-        if packet.pts is not None and is_shown:
-            if not self.frames:
-                self._first = self.latest = packet.pts
-            elif self._is_jump(packet, self._shift):
-                self._close_jump(packet)
-            packet.pts += self._shift
-            if packet.pts >= self.latest:
-                self.latest, self._duration = packet.pts, packet.duration
-        self.frames, self.dts = self.frames + is_shown, packet.dts
-        return packet
-
-    def _is_jump(self, packet: Any, shift: int) -> bool:
-        ahead = packet.pts + shift - self.latest
-        if ahead >= 0:  # the long steps of a time-lapse are no jumps
-            return self.frames > 1 and ahead > max(self._longest_step, 10 * self.step)
-        is_far = -ahead > _MOST_REORDERED * self.step
-        if None in (packet.dts, self.dts) or packet.dts <= self.dts:
-            return packet.is_keyframe or is_far
-        return is_far and self.has_jumps
-
-    def _close_jump(self, packet: Any) -> None:
-        shift = self._earlier_shift  # B-frames from before a jump may be stored after it
-        if packet.is_keyframe or self._is_jump(packet, shift):
-            shift = self.latest + (self._duration or round(self.step)) - packet.pts
-        self._shift, self._earlier_shift, self.has_jumps = shift, self._shift, True
-
-
 def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timeline:
     """Reads the timeline of a newly opened video. Its header serves only as a check."""
-    container, clock = stream.container, Clock(stream)
+    container, survey = stream.container, _Survey(stream, file)
     # An index has no jumps, so its end suffices, unless the frames must be counted.
     if boxes.is_indexed and not boxes.is_cut_off and max_frames == math.inf:
-        container.seek(stream.start_time + int(_JUMP / stream.time_base), stream=stream)
-    packets = packets_of(*([stream] if stream.duration else container.streams))
-    holes, last_sound = _follow(clock, _at_most(max_frames, packets, stream), file)
-    if not clock.frames:
+        container.seek(stream.start_time + int(_PAST_ANY_END / stream.time_base), stream=stream)
+    held = 0
+    for count, packet in enumerate(packets_of(*[stream] if stream.duration else container.streams)):
+        held += packet.stream is stream
+        if held > max_frames or count > _MOST_PACKETS_A_FRAME * max_frames:
+            raise UserError(f'it holds over {max_frames} frames; send a shorter one')
+        survey.add(packet)
+    if not (clock := survey.clock).frames:
         raise UserError('it is cut off' if boxes.is_cut_off else 'it holds no frames')
 
     last, length, fault = seconds_at(clock.latest, stream), seconds_at(clock.end, stream), None
-    stated = float((stream.duration or 0) * stream.time_base)
-    if container.format.name == 'avi':  # whose duration FFmpeg scales to the file's size
-        missing = stream.frames * stream.time_base - length
-    elif stated:
-        missing = stated - clock.end * stream.time_base
-    else:  # Matroska and FLV state only the end of their longest stream
-        missing = (container.duration or 0) / 1e6 - max(clock.end * stream.time_base, last_sound)
-    if boxes.is_cut_off:
+    stated, missing = float((stream.duration or 0) * stream.time_base), survey.missing_seconds()
+    if boxes.is_joined or survey.stops_at_another_file():
+        fault = f'another file is appended at {length:g} s; join the parts with ffmpeg -f concat'
+    elif boxes.is_cut_off:
         fault = f'it is cut off at {length:g} s'
-    elif missing > SLACK and not _is_broadcast(stream):
+    elif missing > SLACK:
         fault = f'it is cut off or damaged, with {length:g} s left of {length + missing:g} s'
-    elif boxes.is_joined:
-        fault = f'another MP4 is appended at {length:g} s; join the parts with ffmpeg -f concat'
     elif stated and not clock.has_jumps and last - SLACK <= stated <= length + SLACK:
         length = stated  # the id of the last window depends on every digit
     frames = max(clock.frames, stream.frames if boxes.is_indexed else 0)
-    return Timeline(length, frames, not clock.has_jumps and missing <= SLACK, holes, fault)
+    is_seekable = not clock.has_jumps and missing <= SLACK
+    return Timeline(length, frames, is_seekable, tuple(survey.holes), fault)
 
 
-def _at_most(limit: float, packets: Iterator[Any], video: Any) -> Iterator[Any]:
-    frames = 0
-    for count, packet in enumerate(packets):
-        frames += packet.stream is video
-        if frames > limit or count > _MOST_PACKETS_A_FRAME * limit:
-            raise UserError(f'it holds over {limit} frames; send a shorter one')
-        yield packet
+class _Survey:
+    """Follows all the packets, to find what the demuxer has left out without an error."""
 
+    def __init__(self, stream: Any, file: IO[bytes]) -> None:
+        self.stream, self.file, self.kind = stream, file, stream.container.format.name
+        self.clock, self.holes = Clock(stream), list[Span]()
+        self._byte = self._skipped = 0  # the end of the latest packet, and the widest gap before it
+        self._last_sound = 0.0
+        self._recent: deque[Any] = deque(maxlen=4)  # a parser flags a loss a few packets early
 
-def _follow(
-    clock: Clock, packets: Iterator[Any], file: IO[bytes]
-) -> tuple[tuple[Span, ...], float]:
-    """Runs the clock to the file's end. Returns the holes, and the time of the last other packet.
-
-    Demuxers skip damage without an error, and a gap between frames may be just a varying rate. So
-    a hole is a gap in time where bytes are missing or belong to no packet.
-    """
-    video, kind = clock.stream, clock.stream.container.format.name
-    holes, last_other, byte, skipped = [], 0.0, 0, 0
-    recent: deque[Any] = deque(maxlen=4)  # a parser hands on the flag of a loss a little early
-    for packet in packets:
-        position = max(byte, packet.pos or 0)
-        byte, skipped = position + packet.size, max(skipped, position - byte)
-        if packet.stream is not video:
-            last_other = max(last_other, float((packet.pts or 0) * packet.time_base))
-            continue
-        end, dts, long_step = clock.end, clock.dts, 1.5 * clock.step
+    def add(self, packet: Any) -> None:
+        self._skipped = max(self._skipped, (packet.pos or 0) - self._byte)
+        self._byte = max(self._byte, packet.pos or 0) + packet.size
+        if packet.stream is not self.stream:
+            self._last_sound = max(self._last_sound, float((packet.pts or 0) * packet.time_base))
+            return
+        clock, holes = self.clock, self.holes
+        end, dts, step = clock.end, clock.dts, clock.step
         clock.advance(packet)
-        is_hole = False
-        if recent and 'matroska' in kind:
-            is_hole = clock.end - end > long_step and skipped > _MATROSKA_OVERHEAD
-        elif kind == 'mpegts' and None not in (packet.dts, dts) and packet.dts - dts > long_step:
-            # A join is flagged too, but goes on with a key frame.
-            is_flagged = not packet.is_keyframe and any(each.is_corrupt for each in recent)
-            is_hole = is_flagged or not _is_in_sync(file, recent[-1].pos, packet.pos)
-        if is_hole:
-            smeared_until = seconds_at(clock.latest, video) + KEY_FRAME_INTERVAL
-            holes.append(Span(seconds_at(end, video), smeared_until))
-        if holes and packet.is_keyframe:
-            holes[-1] = Span(holes[-1].start, min(holes[-1].end, seconds_at(clock.latest, video)))
-        recent.append(packet)
-        skipped = 0
-    return tuple(holes), last_other
+        if self._recent and self._is_after_hole(packet, end, dts, 1.5 * step):
+            smeared_until = seconds_at(clock.latest, self.stream) + KEY_FRAME_INTERVAL
+            holes.append(Span(seconds_at(end, self.stream), smeared_until))
+        if packet.is_keyframe:
+            self._recent.clear()
+            if holes and (now := seconds_at(clock.latest, self.stream)) < holes[-1].end:
+                holes[-1] = Span(holes[-1].start, now)
+        self._recent.append(packet)
+        self._skipped = 0
 
+    def missing_seconds(self) -> float:
+        """How much more the header promises than the packets hold."""
+        stream, end = self.stream, self.clock.end
+        if is_broadcast(stream):  # it has no header, and FFmpeg guesses its length
+            return 0.0
+        if self.kind == 'avi':  # FFmpeg scales its duration to the file's size
+            return float((stream.frames - end) * stream.time_base)
+        if stream.duration:
+            return float((stream.duration - end) * stream.time_base)
+        # Matroska and FLV state only the end of their longest stream.
+        stated = (stream.container.duration or 0) / 1e6
+        return float(stated - max(end * stream.time_base, self._last_sound))
 
-def _is_in_sync(file: IO[bytes], start: int | None, end: int | None) -> bool:
-    """Whether these bytes of MPEG-TS are whole units, each of which has the sync byte `G`."""
-    if start is None or end is None:
-        return True
-    demuxers_place = file.tell()
-    file.seek(start)
-    content = file.read(min(abs(end - start), _MOST_CHECKED))
-    file.seek(demuxers_place)
-    return any(not content[first::size].strip(b'G') for first, size in _TS_UNITS)
+    def stops_at_another_file(self) -> bool:
+        """Whether the file's first bytes come again after the last packet."""
+        is_signed = self.kind in ('matroska,webm', 'flv', 'gif')
+        return is_signed and self._read(0, 8) in self._read(self._byte, _MOST_CHECKED)
 
+    def _is_after_hole(self, packet: Any, end: int, dts: int | None, long_step: float) -> bool:
+        """A gap in time may be just a varying rate, so bytes must be missing or unused as well."""
+        if self.kind == 'matroska,webm':
+            return self.clock.end - end > long_step and self._skipped > _MATROSKA_OVERHEAD
+        if self.kind != 'mpegts' or None in (packet.dts, dts) or packet.dts - dts <= long_step:
+            return False
+        # A join is flagged too, but goes on with a key frame.
+        if not packet.is_keyframe and any(each.is_corrupt for each in self._recent):
+            return True
+        if None in (start := self._recent[-1].pos, packet.pos):
+            return False
+        units = self._read(start, min(abs(packet.pos - start), _MOST_CHECKED))
+        return all(units[first::size].strip(_TS_SYNC_BYTE) for first, size in _TS_UNITS)
 
-def packets_of(*streams: Any) -> Iterator[Any]:
-    """Yields the packets from where the file stands, until it ends or cannot be parsed."""
-    import av
-
-    is_broadcast = _is_broadcast(streams[0])
-    # PyAV ends with an IndexError if it has met a stream that is not in the header.
-    with suppress(av.InvalidDataError, IndexError):
-        for packet in streams[0].container.demux(*streams):
-            heartbeat()
-            # A broadcast flags whole packets at each join. Other files end within such a packet.
-            if packet.size and (is_broadcast or not packet.is_corrupt):
-                yield packet
-
-
-def seconds_at(timestamp: int, stream: Any) -> float:
-    return float((timestamp - stream.start_time) * stream.time_base)
-
-
-def _is_broadcast(stream: Any) -> bool:
-    """Whether the format lets its clock jump, as MPEG-TS does."""
-    import av
-
-    return bool(stream.container.format.flags & av.format.Flags.ts_discont.value)
+    def _read(self, start: int, size: int) -> bytes:
+        demuxers_place = self.file.tell()
+        self.file.seek(start)
+        content = self.file.read(size)
+        self.file.seek(demuxers_place)
+        return content

@@ -19,9 +19,10 @@ from hopmm.media.frame import Frame
 from hopmm.media.hdr import tone_map
 from hopmm.media.notes import note
 from hopmm.media.orientation import apply_display_matrix
+from hopmm.media.packets import LONG_PAUSE
 from hopmm.media.player import Player
 from hopmm.media.sampling import VideoSampling
-from hopmm.media.timeline import LONG_PAUSE, SLACK, Span, Timeline
+from hopmm.media.timeline import SLACK, Span, Timeline
 
 _WORTH_SEEKING = 2.0  # seconds; for a smaller gap, decoding forwards is faster than seeking
 _PAST_A_KEY_FRAME = 30.0  # seconds; a seek across a smaller gap might decode frames again

@@ -51,7 +51,7 @@ def test_every_frame_of_joined_parts_is_found_at_its_time(tmp_path, seed):
     rng, content, expected = random.Random(seed), b'', []
     kind = rng.choice(['mpegts', 'mpegts', 'matroska', 'mp4'])
     clock = rng.choice([0, 1000]) if kind != 'mp4' else 0
-    for _ in range(1 if kind == 'mp4' else rng.randint(1, 4)):
+    for _ in range(rng.randint(1, dict(mpegts=4, matroska=2, mp4=1)[kind])):
         ticks = [clock]
         for _ in range(rng.randint(20, 50)):
             ticks.append(ticks[-1] + rng.choice([1, 1, 1, 2, 5]))
@@ -134,6 +134,8 @@ def test_a_cut_off_video_is_named_and_read_as_far_as_it_goes(tmp_path, suffix):
 def test_what_cannot_be_played_to_its_end_is_refused(tmp_path):
     (tmp_path / 'two.mp4').write_bytes(2 * encode('mp4', range(20), range(20)))
     (tmp_path / 'raw.h264').write_bytes(encode('h264', range(20), range(20)))
-    for name, message in [('two.mp4', 'another MP4 is appended at 2 s'), ('raw.h264', '-r FPS')]:
+    (tmp_path / 'three.mkv').write_bytes(3 * encode('matroska', range(20), range(20)))
+    messages = {'two.mp4': 'appended at 2 s', 'three.mkv': 'appended', 'raw.h264': '-r FPS'}
+    for name, message in messages.items():
         with pytest.raises(UserError, match=f'{name}: .*{message}'):
             read_video(Footage(video=str(tmp_path / name)), VideoSampling())
