@@ -1,4 +1,4 @@
-"""How hopmm's processes end: on a signal, at a second Ctrl-C, and with their parent."""
+"""How processes end: on a signal, at a second Ctrl-C, with their parent, or when they stall."""
 
 import ctypes
 import os

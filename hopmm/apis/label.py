@@ -64,7 +64,8 @@ def label(
         report: An HTML file to write, which shows the most and the least confident windows.
         max_new_tokens: The maximum length of an answer, in tokens. Defaults to the config's.
         batch_size: How many questions run in one batch.
-        workers: How many worker processes decode footage for each rank.
+        workers: How many worker processes decode footage for each rank. With 0, this process
+            does, and a decoder's crash ends it.
         weights: A checkpoint to load, if `model` is a config.
         device: The device to run on. Defaults to a GPU, if there is one.
         processor: Options of a base's image processor. They replace `model.processor`.

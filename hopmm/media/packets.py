@@ -1,7 +1,6 @@
 """A video's packets, and the clock that gives them the times at which a player shows them."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from hopmm.processes import heartbeat
@@ -64,18 +63,22 @@ class Clock:
         self._shift, self._earlier_shift, self.has_jumps = shift, self._shift, True
 
 
-def packets_of(*streams: Any) -> Iterator[Any]:
-    """Yields the packets from where the file stands, until it ends or cannot be parsed."""
+def packets_of(*streams: Any, errors: list[Exception] | None = None) -> Iterator[Any]:
+    """Yields the packets from where the file stands. An error ends them, and joins `errors`."""
     import av
 
     flags_joins = is_broadcast(streams[0])
-    # PyAV ends with an IndexError if it has met a stream that is not in the header.
-    with suppress(av.InvalidDataError, IndexError):
+    try:
         for packet in streams[0].container.demux(*streams):
             heartbeat()
             # A broadcast flags whole packets at each join. Other files end within such a packet.
             if packet.size and (flags_joins or not packet.is_corrupt):
                 yield packet
+    except av.FFmpegError as error:
+        if errors is not None:
+            errors.append(error)
+    except IndexError:  # PyAV's way to end, if it has met a stream that is not in the header
+        return
 
 
 def seconds_at(timestamp: int, stream: Any) -> float:

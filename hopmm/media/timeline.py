@@ -52,8 +52,8 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
     # An index has no jumps, so its end suffices, unless the frames must be counted.
     if boxes.is_indexed and not boxes.is_cut_off and max_frames == math.inf:
         container.seek(stream.start_time + int(_PAST_ANY_END / stream.time_base), stream=stream)
-    held = 0
-    for count, packet in enumerate(packets_of(*[stream] if stream.duration else container.streams)):
+    streams, errors, held = [stream] if stream.duration else container.streams, list[Exception](), 0
+    for count, packet in enumerate(packets_of(*streams, errors=errors)):
         held += packet.stream is stream
         if held > max_frames or count > _MOST_PACKETS_A_FRAME * max_frames:
             raise UserError(f'it holds over {max_frames} frames; send a shorter one')
@@ -69,6 +69,8 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
         fault = f'it is cut off at {length:g} s'
     elif missing > SLACK:
         fault = f'it is cut off or damaged, with {length:g} s left of {length + missing:g} s'
+    elif errors:
+        fault = f'it is damaged from {length:g} s on'
     elif stated and not clock.has_jumps and last - SLACK <= stated <= length + SLACK:
         length = stated  # the id of the last window depends on every digit
     frames = max(clock.frames, stream.frames if boxes.is_indexed else 0)
