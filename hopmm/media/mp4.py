@@ -17,9 +17,11 @@ def read_boxes(file: IO[bytes]) -> Boxes:
     while position + 8 <= size:
         file.seek(position)
         header = file.read(16)
-        length, kind = int.from_bytes(header[:4], 'big') or size - position, header[4:8]
+        length, kind = int.from_bytes(header[:4], 'big'), header[4:8]
         if length == 1:  # the true length follows, in 64 bits
             length = int.from_bytes(header[8:], 'big')
+        if not length and kind == b'mdat':  # it runs to the file's end, wherever that is
+            return Boxes(False, False, False)
         if length < 8 or not kind.isalnum():  # it is no box
             break
         kinds.append(kind)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
@@ -51,7 +52,8 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
     container, survey = stream.container, _Survey(stream, file)
     # An index has no jumps, so its end suffices, unless the frames must be counted.
     if boxes.is_indexed and not boxes.is_cut_off and max_frames == math.inf:
-        container.seek(stream.start_time + int(_PAST_ANY_END / stream.time_base), stream=stream)
+        with suppress(OSError):  # then all of it is read
+            container.seek(stream.start_time + int(_PAST_ANY_END / stream.time_base), stream=stream)
     streams, errors, held = [stream] if stream.duration else container.streams, list[Exception](), 0
     for count, packet in enumerate(packets_of(*streams, errors=errors)):
         held += packet.stream is stream

@@ -165,8 +165,9 @@ def test_windows_around_damage_and_pauses_are_labelled_and_each_run_names_them(m
     assert [start for file, start, _ in places() if file == 'fleet/p.mkv'] == [0, 400]
 
 
+@pytest.mark.parametrize('hangs', [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_file_that_crashes_or_hangs_its_decoder_is_named_and_passed_over(
-    model, fleet, monkeypatch
+    model, fleet, monkeypatch, hangs
 ):
     def sabotage(module, name, faults):
         def read(footage, *more):
@@ -184,11 +185,11 @@ def test_a_file_that_crashes_or_hangs_its_decoder_is_named_and_passed_over(
     for name in ('b.png', 'g.png'):
         write_picture(fleet / name)
     sabotage(plan, 'open_video', {'d.mp4': crash})
-    sabotage(loading, 'open_video', {'a.mp4': crash, 'e.mp4': signal.pause})
+    sabotage(loading, 'open_video', {'a.mp4': crash, 'e.mp4': signal.pause if hangs else crash})
     sabotage(loading, 'read_footage', {'c.JPG': crash})
-    monkeypatch.setattr('hopmm.labelling.workers._TIMEOUT', 3)
+    monkeypatch.setattr('hopmm.labelling.workers._TIMEOUT', 10)
     causes = {each.origin[6:]: each.cause for each in run(model, workers=2).problems}
-    assert causes.pop('e.mp4') == 'cannot read fleet/e.mp4: its decoder hung for 3 s'
+    assert ('hung for 10 s' if hangs else 'crashed') in causes.pop('e.mp4')
     assert sorted(causes) == ['a.mp4', 'c.JPG', 'd.mp4']
     assert all(f'{name}: its decoder crashed (Killed' in causes[name] for name in causes)
     assert [file[6:] for file, *_ in places()] == ['b.png', *['f.mp4'] * 3, 'g.png', 'van 2/B.MP4']

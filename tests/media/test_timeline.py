@@ -131,6 +131,14 @@ def test_a_cut_off_video_is_named_and_read_as_far_as_it_goes(tmp_path, suffix):
     assert set(range(115)) <= set(times)
 
 
+def test_a_cut_off_mp4_whose_media_box_states_no_size_is_read_too(tmp_path):
+    path = write_video(tmp_path / 'a.mp4', frames=200, movflags='faststart')
+    head, _, media = path.read_bytes().partition(b'mdat')
+    path.write_bytes(head[:-4] + bytes(4) + b'mdat' + media[: len(media) // 2])
+    timeline, _, times = play(path)
+    assert 'cut off' in timeline.fault and set(range(50)) <= set(times)
+
+
 def test_what_cannot_be_played_to_its_end_is_refused(tmp_path):
     (tmp_path / 'two.mp4').write_bytes(2 * encode('mp4', range(20), range(20)))
     (tmp_path / 'raw.h264').write_bytes(encode('h264', range(20), range(20)))
