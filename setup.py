@@ -17,7 +17,7 @@ EXTRAS = {
     'smolvlm': ['num2words'],  # for SmolVLM 2's processor
     'tensorboard': ['tensorboard'],
     'tables': ['openpyxl>=3.1', 'pyarrow>=14'],
-    'video': ['av>=14.1'],
+    'video': ['av>=17'],
 }
 TEST = [
     *chain(*EXTRAS.values()),

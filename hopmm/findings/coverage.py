@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
@@ -12,7 +12,7 @@ from hopmm.findings.folders import files_for
 from hopmm.findings.listed import NEAREST_SECONDS, as_entries, times_in
 from hopmm.findings.reading import is_json, open_json, require_files
 from hopmm.media.footage import Footage
-from hopmm.media.video import video_length
+from hopmm.media.video import open_video
 
 NO_MATCH = (
     'matches no frame; name its files as the images are (0.txt for 0.jpg), give a COCO file their '
@@ -25,9 +25,14 @@ class MismatchError(UserError):
 
 
 class Coverage:
-    """Matches the cells of one column to their frames."""
+    """Matches the cells of one column to their frames.
 
-    def __init__(self) -> None:
+    Args:
+        lengths: The videos' lengths in seconds, if known. By default each video is opened.
+    """
+
+    def __init__(self, lengths: Mapping[str | None, float] | None = None) -> None:
+        self._lengths = lengths
         self._owners: dict[str, str] = {}  # the image that has claimed each file or entry
         self._verdicts: set[bool | None] = set()
 
@@ -49,14 +54,39 @@ class Coverage:
         require_files(cell)
         paths = [path for each in file_cells_in(cell) for path in each.paths]
         if not paths:
-            return _is_in_time(as_entries(cell), footage)
+            return self._is_in_time(as_entries(cell), footage)
         if len(paths) > 1 or not (os.path.isdir(paths[0]) or is_json(paths[0])):
             return True
         if not os.path.isdir(paths[0]) and isinstance(entries := open_json(paths[0]), list):
-            return _is_in_time(entries, footage)
+            return self._is_in_time(entries, footage)
         if footage.video:
             return True  # reading the cell says why it cannot serve a video
         return bool([self._claim(*match) for match in _matches(paths[0], footage)])
+
+    def _is_in_time(self, entries: Sequence, footage: Footage) -> bool | None:
+        if not any(entries) or (times := times_in(entries)) == {0}:  # 0 is 0 in any unit
+            return None
+        if not (later := times - {0}) or not (footage.video or footage.times):
+            return True
+        spans = [(time, time) for time in footage.times]
+        if footage.video:
+            if max(later) > 2 * (length := self._length_of(footage)) + 1:
+                raise MismatchError(
+                    f'a finding has the "time" {max(later):g}, and the video ends at {length:g} s; '
+                    'give seconds from its start'
+                )
+            spans = [(footage.start or 0, footage.end or math.inf)]
+        reach = NEAREST_SECONDS
+        return any(start - reach <= time <= end + reach for start, end in spans for time in later)
+
+    def _length_of(self, footage: Footage) -> float:
+        if self._lengths is not None:
+            return self._lengths.get(footage.video, math.inf)
+        try:
+            with open_video(footage) as player:
+                return player.timeline.length
+        except UserError:  # no fault of the findings
+            return math.inf
 
     def _claim(self, place: str, image: str) -> str:
         if (other := self._owners.setdefault(place, own := os.path.realpath(image))) != own:
@@ -75,27 +105,3 @@ def _matches(path: str, footage: Footage) -> Iterator[tuple[str, str]]:
         for image in footage.images:
             if entry := index.image_at(image):
                 yield f'{entry["file_name"]} of {path}', image
-
-
-def _is_in_time(entries: Sequence, footage: Footage) -> bool | None:
-    if not any(entries) or (times := times_in(entries)) == {0}:  # 0 is 0 in any unit
-        return None
-    if not (later := times - {0}) or not (footage.video or footage.times):
-        return True
-    spans = [(time, time) for time in footage.times]
-    if footage.video:
-        if max(later) > 2 * (length := _length_of(footage.video)) + 1:
-            raise MismatchError(
-                f'a finding has the "time" {max(later):g}, and the video ends at {length:g} s; '
-                'give seconds from its start'
-            )
-        spans = [(footage.start or 0, footage.end or math.inf)]
-    reach = NEAREST_SECONDS
-    return any(start - reach <= time <= end + reach for start, end in spans for time in later)
-
-
-def _length_of(video: str) -> float:
-    try:
-        return video_length(video)
-    except UserError:  # no fault of the findings
-        return math.inf

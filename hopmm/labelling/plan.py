@@ -18,8 +18,10 @@ from hopmm.media import Footage
 from hopmm.media.archives import file_version
 from hopmm.media.timeline import Timeline
 from hopmm.media.video import bounds_of, open_video
+from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import columns_read_by
 from hopmm.readers import Problem, Record
+from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.readers.versions import (
     changed_since,
     digest_of,
@@ -81,6 +83,11 @@ def plan_tasks(
     pairs = list(zip(inputs.recordings, _enter(inputs, journal, model), strict=True))
     new = [each.record.footage.video for each, seconds in pairs if seconds is None]
     timelines = _measure(new, workers)
+    # Only the workers open videos, since a decoder may crash.
+    lengths = {each.record.footage.video: seconds for each, seconds in pairs if seconds}
+    lengths |= {path: own.length for path, own in timelines.items() if not isinstance(own, str)}
+    for source in column_sources(model):
+        source.check_table((each.record for each in inputs.recordings), lengths=lengths)
     pending, problems = [], []
     for recording, seconds in pairs:
         origin, footage = recording.record.origin, recording.record.footage
@@ -176,6 +183,7 @@ def _length_of(footage: Footage, timelines: dict[str, Timeline | str]) -> tuple[
 def _enter(inputs: Inputs, journal: Journal, model: Any) -> Iterator[float | None]:
     """Enters each recording with a version of its files and of the columns that the model reads."""
     columns = columns_read_by([model.encoder, *model.hints.values()])
+    columns = None if columns is None else {*columns, FRAME_LABELS}
     version_of, written = cache(file_version), journal.note(FIRST_VERSION_UNTIL)
     for place, each in enumerate(inputs.recordings):
         record = each.record._replace(fields=select_columns(each.record.fields, columns))

@@ -15,6 +15,7 @@ KEY_FRAME_INTERVAL = 2.0
 """Seconds, at most, in nearly all cameras. Frames count as smeared for this long after damage."""
 
 _PAST_ANY_END = 10**7  # seconds
+_REORDERED = 3  # frames by which B-frames may carry an intact file past its header's length
 _MATROSKA_OVERHEAD = 256  # the bytes that may lie between two packets
 _TS_SYNC_BYTE = b'G'
 _TS_UNITS = (0, 188), (4, 192), (0, 204)  # the place of the sync byte in a unit, and its size
@@ -63,7 +64,8 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
     if not (clock := survey.clock).frames:
         raise UserError('it is cut off' if boxes.is_cut_off else 'it holds no frames')
 
-    last, length, fault = seconds_at(clock.latest, stream), seconds_at(clock.end, stream), None
+    last = seconds_at(round(clock.latest - _REORDERED * clock.step), stream)
+    length, fault = seconds_at(clock.end, stream), None
     stated, missing = float((stream.duration or 0) * stream.time_base), survey.missing_seconds()
     if boxes.is_joined or survey.stops_at_another_file():
         fault = f'another file is appended at {length:g} s; join the parts with ffmpeg -f concat'
@@ -73,7 +75,7 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
         fault = f'it is cut off or damaged, with {length:g} s left of {length + missing:g} s'
     elif errors:
         fault = f'it is damaged from {length:g} s on'
-    elif stated and not clock.has_jumps and last - SLACK <= stated <= length + SLACK:
+    elif stated and not clock.has_jumps and last <= stated <= length + SLACK:
         length = stated  # the id of the last window depends on every digit
     frames = max(clock.frames, stream.frames if boxes.is_indexed else 0)
     is_seekable = not clock.has_jumps and missing <= SLACK

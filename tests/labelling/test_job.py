@@ -309,6 +309,13 @@ def test_rows_whose_findings_or_image_changed_are_answered_again(model, fleet, a
     (labels / 'y.txt').unlink()
     write_picture(fleet / 'z.png', 77)
     assert lines_answered() == [3, 4]
+    labels.rename(fleet / 'away')
+    labels.mkdir()
+    with pytest.raises(UserError, match='matches no frame'):
+        lines_answered()
+    labels.rmdir()
+    (fleet / 'away').rename(labels)
+    assert lines_answered() == []
 
 
 def test_the_output_names_its_checkpoint_and_a_refusal_the_earlier_one(model, fleet):

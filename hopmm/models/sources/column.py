@@ -58,13 +58,18 @@ class ColumnFindings(FindingSource):
             for findings in self._read(fields, clip)
         ]
 
-    def check_table(self, records: Iterable[Record], sampling: VideoSampling | None) -> None:
+    def check_table(
+        self,
+        records: Iterable[Record],
+        sampling: VideoSampling | None = None,
+        lengths: Mapping[str | None, float] | None = None,
+    ) -> None:
         """Refuses a column that matches no frame, or that gives two images one file.
 
         With `sampling`, it also reads the first cells, to refuse a wrong format or classes with no
-        names. Without, a bad cell is left to whoever reads its row.
+        names. Without, a bad cell is left to whoever reads its row. `lengths` is `Coverage`'s.
         """
-        coverage, tried = Coverage(), 0
+        coverage, tried = Coverage(lengths), 0
         for record, cell in self._cells_in(records):
             if (
                 coverage.has_match
