@@ -171,7 +171,7 @@ class _Loader:
         wanted = sorted(wanted, key=attrgetter('footage.end'))
         path, count = wanted[0].footage.video, 0
         try:
-            with open_video(wanted[0].footage) as player:
+            with open_video(wanted[0].footage, wanted[0].pending.timeline) as player:
                 clips = read_clips(player, [each.footage for each in wanted], self.sampling)
                 for each, clip in zip(wanted, clips, strict=True):
                     count += 1

@@ -43,6 +43,8 @@ class Pending(NamedTuple):
     queries: Sequence[Query]
     total: int
     """The number of windows in the recording."""
+    timeline: Timeline | None
+    """That of the video, if this run has scanned it."""
 
     @property
     def done(self) -> frozenset[int]:
@@ -83,9 +85,12 @@ def plan_tasks(
     pairs = list(zip(inputs.recordings, _enter(inputs, journal, model), strict=True))
     new = [each.record.footage.video for each, seconds in pairs if seconds is None]
     timelines = _measure(new, workers)
+    scanned: dict[str | None, Timeline] = {
+        path: own for path, own in timelines.items() if not isinstance(own, str)
+    }
     # Only the workers open videos, since a decoder may crash.
     lengths = {each.record.footage.video: seconds for each, seconds in pairs if seconds}
-    lengths |= {path: own.length for path, own in timelines.items() if not isinstance(own, str)}
+    lengths |= {path: own.length for path, own in scanned.items()}
     for source in column_sources(model):
         source.check_table((each.record for each in inputs.recordings), lengths=lengths)
     pending, problems = [], []
@@ -106,7 +111,7 @@ def plan_tasks(
             journal.ask(recording.name, question, max_new_tokens)
         queries = journal.listed_queries(recording.name)  # a changed file redoes earlier questions
         if any(len(query.answered) < count for query in queries):
-            pending.append(Pending(recording, length, queries, count))
+            pending.append(Pending(recording, length, queries, count, scanned.get(footage.video)))
     return list(_as_tasks(pending)), problems
 
 

@@ -15,10 +15,12 @@ import torch
 from torch import multiprocessing
 
 from hopmm.engine.loader_workers import start_patient_worker
+from hopmm.errors import UserError
 from hopmm.processes import heartbeat, share_heartbeats
 
 _TIMEOUT = 60  # seconds without a heartbeat
 _POLL_SECONDS = 0.5
+_GUARD = "in a script, label under `if __name__ == '__main__':`, or use no workers"
 
 Work = Callable[[Any], Iterable[Any]]
 
@@ -63,7 +65,8 @@ class _Worker:
     def collect(self, waited: float) -> list[Any]:
         """Returns the next result if it is ready, or a `Failure`."""
         beats, self._seen_beats = self._seen_beats, self._beats.value
-        self._silence = self._silence + waited if beats == self._seen_beats else 0.0
+        # The first beat ends the start, whose imports may be slow and are no file's fault.
+        self._silence = self._silence + waited if 0 < beats == self._seen_beats else 0.0
         if self.connection.poll():
             try:
                 result = self.connection.recv()
@@ -72,6 +75,8 @@ class _Worker:
                 self._process.join(1)
                 code = self._process.exitcode or 0
                 how = signal.strsignal(-code) if code < 0 else f'exit status {code}'
+                if not self._beats.value:
+                    raise UserError(f'a worker did not start ({how}); {_GUARD}') from None
                 return self._replace(f'its decoder crashed ({how})')
             if isinstance(result, _Bug):
                 raise result
@@ -112,6 +117,7 @@ def _serve(work: Work, jobs: Sequence[Any], connection: Connection, done: Any, b
     start_patient_worker(None, 0)
     torch.set_num_threads(1)
     share_heartbeats(beats)
+    heartbeat()
     try:
         for job in jobs:
             for result in work(job):

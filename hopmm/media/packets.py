@@ -1,6 +1,8 @@
 """A video's packets, and the clock that gives them the times at which a player shows them."""
 
+from collections import deque
 from collections.abc import Iterator
+from statistics import median_low
 from typing import Any
 
 from hopmm.processes import heartbeat
@@ -9,6 +11,7 @@ LONG_PAUSE = 10.0
 """Seconds without a frame that FFmpeg takes for a jump of the clock, in MPEG-TS and its like."""
 
 _JUMP = 30 * 3600  # seconds; FFmpeg's threshold in the other formats
+_STEPS_KEPT = 31
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
 
 
@@ -18,7 +21,8 @@ class Clock:
     def __init__(self, stream: Any) -> None:
         self.stream, self.frames, self.has_jumps = stream, 0, False
         self.dts: int | None = None
-        self._first = self.latest = self._duration = self._shift = self._earlier_shift = 0
+        self._steps: deque[int] = deque(maxlen=_STEPS_KEPT)
+        self.first = self.latest = self._duration = self._shift = self._earlier_shift = 0
         self._longest_step = float(
             (LONG_PAUSE if is_broadcast(stream) else _JUMP) / stream.time_base
         )
@@ -26,7 +30,12 @@ class Clock:
     @property
     def step(self) -> float:
         """The mean ticks from one frame to the next, so far."""
-        return (self.latest - self._first) / max(self.frames - 1, 1) or self._duration or 1
+        return (self.latest - self.first) / max(self.frames - 1, 1) or self._duration or 1
+
+    @property
+    def usual_step(self) -> float:
+        """The median ticks by which the clock has lately advanced, which no one pause inflates."""
+        return median_low(self._steps or [self.step])
 
     @property
     def end(self) -> int:
@@ -38,10 +47,12 @@ class Clock:
         is_shown = not packet.is_discard  # an edit list hides some frames
         if packet.pts is not None and is_shown:
             if not self.frames:
-                self._first = self.latest = packet.pts
+                self.first = self.latest = packet.pts
             elif self._is_jump(packet, self._shift):
                 self._close_jump(packet)
             packet.pts += self._shift
+            if packet.pts > self.latest:
+                self._steps.append(packet.pts - self.latest)
             if packet.pts >= self.latest:
                 self.latest, self._duration = packet.pts, packet.duration
         self.frames, self.dts = self.frames + is_shown, packet.dts
@@ -79,10 +90,6 @@ def packets_of(*streams: Any, errors: list[Exception] | None = None) -> Iterator
             errors.append(error)
     except IndexError:  # PyAV's way to end, if it has met a stream that is not in the header
         return
-
-
-def seconds_at(timestamp: int, stream: Any) -> float:
-    return float((timestamp - stream.start_time) * stream.time_base)
 
 
 def is_broadcast(stream: Any) -> bool:

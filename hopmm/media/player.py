@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 from hopmm.errors import UserError
 from hopmm.media.decoding import check_size
 from hopmm.media.mp4 import read_boxes
-from hopmm.media.packets import Clock, packets_of, seconds_at
+from hopmm.media.packets import Clock, packets_of
 from hopmm.media.timeline import KEY_FRAME_INTERVAL, SLACK, Span, Timeline, scan
 
 _MOST_HELD = 1000  # packets that wait for a later key frame to make them needless
@@ -33,8 +33,8 @@ class Player:
         max_frames: float = math.inf,
     ) -> None:
         self._file, self._options, self._boxes = file, options, read_boxes(file)
-        self._open()
-        self.timeline = timeline or scan(self.stream, file, self._boxes, max_frames)
+        self._open(bool(timeline and timeline.is_by_index))
+        self.timeline = timeline or self._scan(max_frames)
         self.damage = list(self.timeline.holes)
         """The stretches without sound frames, as far as they are known."""
         self._frames: Iterator[Shown] = iter(())
@@ -59,12 +59,29 @@ class Player:
         end = self._next.start if self._next else self.timeline.length
         return self._current.frame, Span(self._current.start, end)
 
-    def _open(self) -> None:
+    def _scan(self, max_frames: float) -> Timeline:
+        timeline = scan(self.stream, self._file, self._boxes, max_frames)
+        if not timeline.lacks_chunks:
+            return timeline
+        self.container.close()
+        self._open(by_index=True)
+        indexed = scan(self.stream, self._file, self._boxes, max_frames)
+        if indexed.frames > timeline.frames:
+            return indexed._replace(is_by_index=True)
+        self.container.close()
+        self._open(by_index=False)
+        return timeline
+
+    def _open(self, by_index: bool) -> None:
         import av
 
         self._file.seek(0)
         # A part of a joined MPEG-TS file may number its streams differently.
-        options = {**self._options, 'merge_pmt_versions': '1'}
+        options = {
+            **self._options,
+            'merge_pmt_versions': '1',
+        }
+        options |= {'fflags': '+sortdts'} if by_index else {}
         try:
             self.container = av.open(
                 self._file, 'r', container_options=options, metadata_errors='ignore'
@@ -81,7 +98,7 @@ class Player:
         self.stream: Any = self.container.streams.best('video')
         if self.stream is None or self.stream.codec_context is None:
             raise UserError('its codec is unknown')
-        if self.stream.start_time is None:
+        if self.container.format.flags & av.format.Flags.no_timestamps.value:
             raise UserError(
                 'it has no timestamps, so its frame rate is unknown; give that as FPS in: '
                 'ffmpeg -r FPS -i FILE NEW.mp4'
@@ -109,13 +126,13 @@ class Player:
         """Returns the packets from the last key frame before `time`, by a seek if that works."""
         import av
 
-        timestamp = self.stream.start_time + int(time / self.stream.time_base)
+        timestamp = self.timeline.origin + int(time / self.stream.time_base)
         if time >= 0 and self.timeline.is_seekable:
             with suppress(av.FFmpegError):
                 self.container.seek(timestamp, stream=self.stream)
                 return packets_of(self.stream)
         self.container.close()
-        self._open()
+        self._open(self.timeline.is_by_index)
         packets, held = packets_of(self.stream), list[Any]()
         if not self.timeline.is_seekable:
             packets = map(Clock(self.stream).advance, packets)
@@ -164,11 +181,14 @@ class Player:
                 frames = stream.codec_context.decode(packet)
             except av.FFmpegError:
                 if has_key_frame and packet is not None and packet.pts is not None:
-                    yield Shown(seconds_at(packet.pts, stream), None)
+                    yield Shown(self._seconds(packet.pts), None)
                 continue
             for frame in frames:
                 stamp = in_order.popleft() if in_order else frame.pts
                 stamp = following if stamp is None else stamp  # MPEG-PS stamps only some frames
                 if stamp is not None:
                     following = stamp + (frame.duration or 1)
-                    yield Shown(seconds_at(stamp, stream), frame)
+                    yield Shown(self._seconds(stamp), frame)
+
+    def _seconds(self, timestamp: int) -> float:
+        return float((timestamp - self.timeline.origin) * self.stream.time_base)

@@ -1,13 +1,12 @@
 """A video's length and its times, from its packets. Nothing is decoded."""
 
 import math
-from collections import deque
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.media.mp4 import Boxes
-from hopmm.media.packets import Clock, is_broadcast, packets_of, seconds_at
+from hopmm.media.packets import Clock, is_broadcast, packets_of
 
 SLACK = 1.0
 """Seconds by which a header or a table may misstate a video's length."""
@@ -16,8 +15,12 @@ KEY_FRAME_INTERVAL = 2.0
 
 _PAST_ANY_END = 10**7  # seconds
 _REORDERED = 3  # frames by which B-frames may carry an intact file past its header's length
-_MATROSKA_OVERHEAD = 256  # the bytes that may lie between two packets
-_TS_SYNC_BYTE = b'G'
+# The bytes that may lie between two packets, in the formats whose demuxers skip damage silently.
+_OVERHEAD = {'matroska,webm': 256, 'asf': 2**14, 'ogg': 2**14, 'mpeg': 2**13}
+_SIGNED = ('matroska,webm', 'flv', 'gif', 'asf')  # their first bytes come nowhere else
+_UNKNOWN_COUNT = 2**30  # of frames, in an AVI that was written to a pipe
+_TS_SYNC_BYTE = 0x47
+_TS_PADDING = 0x1FFF  # the highest id of a stream
 _TS_UNITS = (0, 188), (4, 192), (0, 204)  # the place of the sync byte in a unit, and its size
 _MOST_PACKETS_A_FRAME = 100  # with those of the sound
 _MOST_CHECKED = 4_000_000  # bytes
@@ -34,14 +37,22 @@ class Span(NamedTuple):
 class Timeline(NamedTuple):
     """Times are seconds from the video's start, with each jump of its clock closed."""
 
+    origin: int
+    """The timestamp of the start."""
     length: float
     frames: int
+    step: float
+    """The usual seconds from one frame to the next."""
     is_seekable: bool
     """Whether a seek finds the times that playing from the start does."""
     holes: tuple[Span, ...]
     """Where packets were lost."""
     fault: str | None
     """Why the video ends too early, if it does."""
+    lacks_chunks: bool
+    """Whether it is an AVI with fewer frames than it states. An AVI's times are only counts."""
+    is_by_index: bool = False
+    """Whether such an AVI must be read by its index, which has the true times."""
 
     def fault_before(self, end: float | None) -> str | None:
         """Returns the fault if it shortens a clip. An `end` of None is the video's."""
@@ -50,12 +61,12 @@ class Timeline(NamedTuple):
 
 def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timeline:
     """Reads the timeline of a newly opened video. Its header serves only as a check."""
-    container, survey = stream.container, _Survey(stream, file)
     # An index has no jumps, so its end suffices, unless the frames must be counted.
-    if boxes.is_indexed and not boxes.is_cut_off and max_frames == math.inf:
+    if boxes.is_indexed and not boxes.is_cut_off and stream.duration and max_frames == math.inf:
         with suppress(OSError):  # then all of it is read
-            container.seek(stream.start_time + int(_PAST_ANY_END / stream.time_base), stream=stream)
-    streams, errors, held = [stream] if stream.duration else container.streams, list[Exception](), 0
+            _seek_to_last_key_frame(stream)
+    survey, errors, held = _Survey(stream, file, boxes.is_indexed), list[Exception](), 0
+    streams = [stream] if boxes.is_indexed else stream.container.streams
     for count, packet in enumerate(packets_of(*streams, errors=errors)):
         held += packet.stream is stream
         if held > max_frames or count > _MOST_PACKETS_A_FRAME * max_frames:
@@ -64,8 +75,12 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
     if not (clock := survey.clock).frames:
         raise UserError('it is cut off' if boxes.is_cut_off else 'it holds no frames')
 
-    last = seconds_at(round(clock.latest - _REORDERED * clock.step), stream)
-    length, fault = seconds_at(clock.end, stream), None
+    step, length, fault = (
+        float(clock.usual_step * stream.time_base),
+        survey.seconds(clock.end),
+        None,
+    )
+    last = survey.seconds(clock.latest) - min(_REORDERED * step, SLACK)
     stated, missing = float((stream.duration or 0) * stream.time_base), survey.missing_seconds()
     if boxes.is_joined or survey.stops_at_another_file():
         fault = f'another file is appended at {length:g} s; join the parts with ffmpeg -f concat'
@@ -73,43 +88,62 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
         fault = f'it is cut off at {length:g} s'
     elif missing > SLACK:
         fault = f'it is cut off or damaged, with {length:g} s left of {length + missing:g} s'
-    elif errors:
-        fault = f'it is damaged from {length:g} s on'
+    elif (errors or is_broadcast(stream)) and survey.stops_early():
+        fault = f'it cannot be read from {length:g} s on'
     elif stated and not clock.has_jumps and last <= stated <= length + SLACK:
         length = stated  # the id of the last window depends on every digit
     frames = max(clock.frames, stream.frames if boxes.is_indexed else 0)
     is_seekable = not clock.has_jumps and missing <= SLACK
-    return Timeline(length, frames, is_seekable, tuple(survey.holes), fault)
+    step, holes = min(step, length / frames), tuple(survey.holes)
+    lacks_chunks = survey.kind == 'avi' and missing > 0
+    return Timeline(survey.origin, length, frames, step, is_seekable, holes, fault, lacks_chunks)
+
+
+def _seek_to_last_key_frame(stream: Any) -> None:
+    end = stream.start_time + int(_PAST_ANY_END / stream.time_base)
+    stream.container.seek(end, stream=stream)
+    if all(packet.is_discard for packet in packets_of(stream)):  # an edit list has trimmed it
+        end = stream.start_time
+    stream.container.seek(end, stream=stream)
 
 
 class _Survey:
     """Follows all the packets, to find what the demuxer has left out without an error."""
 
-    def __init__(self, stream: Any, file: IO[bytes]) -> None:
+    def __init__(self, stream: Any, file: IO[bytes], is_indexed: bool) -> None:
         self.stream, self.file, self.kind = stream, file, stream.container.format.name
-        self.clock, self.holes = Clock(stream), list[Span]()
+        self.clock, self.holes, self._is_indexed = Clock(stream), list[Span](), is_indexed
         self._byte = self._skipped = 0  # the end of the latest packet, and the widest gap before it
         self._last_sound = 0.0
-        self._recent: deque[Any] = deque(maxlen=4)  # a parser flags a loss a few packets early
+        self._stated_start = stream.start_time  # if it is None, FFmpeg later guesses a wrong one
+        self._previous: Any = None
+
+    @property
+    def origin(self) -> int:
+        """FFmpeg probes only a few seconds, so it can miss the start of a slow or late video."""
+        stated, first = self._stated_start, self.clock.first
+        is_missed = stated is None or (first - stated) * self.stream.time_base > SLACK
+        return first if is_missed and not self._is_indexed else stated or 0
+
+    def seconds(self, timestamp: int) -> float:
+        return float((timestamp - self.origin) * self.stream.time_base)
 
     def add(self, packet: Any) -> None:
         self._skipped = max(self._skipped, (packet.pos or 0) - self._byte)
-        self._byte = max(self._byte, packet.pos or 0) + packet.size
+        size = packet.size + sum(each.data_size for each in packet.iter_sidedata())
+        self._byte = max(self._byte, packet.pos or 0) + size
         if packet.stream is not self.stream:
-            self._last_sound = max(self._last_sound, float((packet.pts or 0) * packet.time_base))
+            end = ((packet.pts or 0) + (packet.duration or 0)) * packet.time_base
+            self._last_sound = max(self._last_sound, float(end))
             return
         clock, holes = self.clock, self.holes
-        end, dts, step = clock.end, clock.dts, clock.step
+        end, step = clock.end, clock.step
         clock.advance(packet)
-        if self._recent and self._is_after_hole(packet, end, dts, 1.5 * step):
-            smeared_until = seconds_at(clock.latest, self.stream) + KEY_FRAME_INTERVAL
-            holes.append(Span(seconds_at(end, self.stream), smeared_until))
-        if packet.is_keyframe:
-            self._recent.clear()
-            if holes and (now := seconds_at(clock.latest, self.stream)) < holes[-1].end:
-                holes[-1] = Span(holes[-1].start, now)
-        self._recent.append(packet)
-        self._skipped = 0
+        if self._previous and self._is_after_hole(packet, end, 1.5 * step):
+            holes.append(Span(self.seconds(end), self.seconds(clock.latest) + KEY_FRAME_INTERVAL))
+        if packet.is_keyframe and holes and (now := self.seconds(clock.latest)) < holes[-1].end:
+            holes[-1] = Span(holes[-1].start, now)
+        self._previous, self._skipped = packet, 0
 
     def missing_seconds(self) -> float:
         """How much more the header promises than the packets hold."""
@@ -117,31 +151,42 @@ class _Survey:
         if is_broadcast(stream):  # it has no header, and FFmpeg guesses its length
             return 0.0
         if self.kind == 'avi':  # FFmpeg scales its duration to the file's size
-            return float((stream.frames - end) * stream.time_base)
-        if stream.duration:
+            return float((stream.frames % _UNKNOWN_COUNT - end) * stream.time_base)
+        if stream.duration and 'mp4' in self.kind:
             return float((stream.duration - end) * stream.time_base)
-        # Matroska and FLV state only the end of their longest stream.
+        # The others state only the end of their longest stream.
         stated = (stream.container.duration or 0) / 1e6
         return float(stated - max(end * stream.time_base, self._last_sound))
 
     def stops_at_another_file(self) -> bool:
         """Whether the file's first bytes come again after the last packet."""
-        is_signed = self.kind in ('matroska,webm', 'flv', 'gif')
-        return is_signed and self._read(0, 8) in self._read(self._byte, _MOST_CHECKED)
+        return self.kind in _SIGNED and self._read(0, 8) in self._read(self._byte, _MOST_CHECKED)
 
-    def _is_after_hole(self, packet: Any, end: int, dts: int | None, long_step: float) -> bool:
+    def stops_early(self) -> bool:
+        """Whether more follows the last packet than the padding of a preallocated file."""
+        rest = self._read(self._byte, _MOST_CHECKED)
+        return len(rest) - rest.count(0) - rest.count(0xFF) > min(
+            self._byte / 10, _MOST_CHECKED / 4
+        )
+
+    def _is_after_hole(self, packet: Any, end: int, long_step: float) -> bool:
         """A gap in time may be just a varying rate, so bytes must be missing or unused as well."""
-        if self.kind == 'matroska,webm':
-            return self.clock.end - end > long_step and self._skipped > _MATROSKA_OVERHEAD
-        if self.kind != 'mpegts' or None in (packet.dts, dts) or packet.dts - dts <= long_step:
+        if self.kind != 'mpegts':
+            is_skipped = self._skipped > _OVERHEAD.get(self.kind, math.inf)
+            return is_skipped and self.clock.end - end > long_step
+        before = self._previous
+        if None in (packet.dts, before.dts, packet.pos, before.pos):
             return False
-        # A join is flagged too, but goes on with a key frame.
-        if not packet.is_keyframe and any(each.is_corrupt for each in self._recent):
-            return True
-        if None in (start := self._recent[-1].pos, packet.pos):
-            return False
-        units = self._read(start, min(abs(packet.pos - start), _MOST_CHECKED))
-        return all(units[first::size].strip(_TS_SYNC_BYTE) for first, size in _TS_UNITS)
+        return packet.dts - before.dts > long_step and self._lacks_ts_units(before.pos, packet)
+
+    def _lacks_ts_units(self, start: int, packet: Any) -> bool:
+        """Each unit starts with a sync byte, and those of a stream are counted modulo 16."""
+        units = self._read(start, min(abs(packet.pos - start) + 8, _MOST_CHECKED))
+        for first, size in _TS_UNITS:
+            heads = [units[n : n + 4] for n in range(first, len(units) - 3, size)]
+            if all(head[0] == _TS_SYNC_BYTE for head in heads):
+                return _skips_a_count(heads) and not packet.is_keyframe  # as after a join
+        return True
 
     def _read(self, start: int, size: int) -> bytes:
         demuxers_place = self.file.tell()
@@ -149,3 +194,13 @@ class _Survey:
         content = self.file.read(size)
         self.file.seek(demuxers_place)
         return content
+
+
+def _skips_a_count(heads: list[bytes]) -> bool:
+    counts: dict[int, int] = {}
+    for head in heads:
+        stream = int.from_bytes(head[1:3], 'big') & _TS_PADDING
+        if stream != _TS_PADDING and (head[3] - counts.get(stream, head[3])) % 16 > 1:
+            return True
+        counts[stream] = head[3]
+    return False

@@ -89,13 +89,13 @@ def bounds_of(footage: Footage, length: float) -> Span:
 
 
 @contextmanager
-def open_video(footage: Footage) -> Iterator[Player]:
+def open_video(footage: Footage, timeline: Timeline | None = None) -> Iterator[Player]:
     """Opens the footage's video. Any error while it is open names the file."""
     import_extra('av', 'video', 'reading a video')  # a missing PyAV is not the file's fault
     (path,) = footage.files
     with decoder_errors(f'cannot read the video {path}: '), open_file(path) as file:
         key = os.path.abspath(path), file_version(path)
-        with closing(Player(file, _LOCAL, _timelines.get(key))) as player:
+        with closing(Player(file, _LOCAL, timeline or _timelines.get(key))) as player:
             _timelines[key] = player.timeline
             yield player
 
@@ -110,7 +110,7 @@ def read_clips(
     """
     timeline, (camera,) = player.timeline, clips[0].cameras or (None,)
     worth_seeking = _PAST_A_KEY_FRAME if len(clips) > 1 else _WORTH_SEEKING
-    long_pause = max(LONG_PAUSE, 10 * timeline.length / timeline.frames)
+    long_pause = max(LONG_PAUSE, 10 * timeline.step)
     times = [sampling.times(*bounds_of(footage, timeline.length)) for footage in clips]
     last_use = {time: number for number, own in enumerate(times) for time in own}
     ahead = sorted(last_use, reverse=True)

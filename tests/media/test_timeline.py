@@ -147,3 +147,49 @@ def test_what_cannot_be_played_to_its_end_is_refused(tmp_path):
     for name, message in messages.items():
         with pytest.raises(UserError, match=f'{name}: .*{message}'):
             read_video(Footage(video=str(tmp_path / name)), VideoSampling())
+
+
+def test_damage_does_not_shift_an_avis_later_frames(tmp_path):
+    content = bytearray(encode('avi', range(100), range(100), 'mpeg4', g=10))
+    with av.open(io.BytesIO(content)) as container:
+        places = [packet.pos for packet in container.demux()]
+    start, end = places[40] - 8, places[45] - 8  # with the chunks' headers
+    content[start:end] = bytes(end - start)
+    (path := tmp_path / 'a.avi').write_bytes(content)
+    _, damage, times = play(path)
+    assert damage and set(range(60, 100)) <= set(times)
+    assert times == pytest.approx({number: number / 10 for number in times})
+
+
+def test_whole_units_that_an_mpeg_ts_has_lost_are_damage_and_its_padding_is_not(tmp_path):
+    content = encode('mpegts', range(100), range(100), bf=0, g=50, sc_threshold=0)
+    with av.open(io.BytesIO(content)) as container:
+        places = [packet.pos for packet in container.demux()]
+    (path := tmp_path / 'a.ts').write_bytes(
+        content[: places[20]] + content[places[41] :] + bytes(10**5)
+    )
+    timeline, damage, _ = play(path)
+    assert not timeline.fault and min(damage).start == pytest.approx(2)
+
+
+def test_an_mp4_that_its_edit_list_trims_ends_there(tmp_path):
+    content = bytearray(encode('mp4', range(100), range(100), g=10))
+    content[(start := content.index(b'elst') + 12) : start + 4] = (4450).to_bytes(4, 'big')
+    (path := tmp_path / 'a.mp4').write_bytes(content)
+    timeline, damage, times = play(path)
+    assert not (damage or timeline.fault) and list(times) == list(range(45))
+
+
+@pytest.mark.parametrize('kind', ['matroska', 'mp4'])
+def test_sparse_frames_are_all_found(tmp_path, kind):
+    ticks = range(0, 400, 50) if kind == 'matroska' else [*range(40), *range(40, 400, 40)]
+    (path := tmp_path / 'a.mov').write_bytes(encode(kind, range(len(ticks)), ticks))
+    assert list(play(path)[2].values()) == pytest.approx([tick / 10 for tick in ticks])
+
+
+def test_a_jump_among_few_frames_is_a_pause(tmp_path):
+    ticks = [*range(5), *range(30_000, 30_004)]
+    (path := tmp_path / 'a.mp4').write_bytes(encode('mp4', range(9), ticks, bf=0))
+    with open_video(Footage(video=str(path))) as player:
+        (clip,) = read_clips(player, [Footage((), str(path), 100, 104)], VideoSampling())
+    assert clip.pause == pytest.approx((0.4, 3000))
