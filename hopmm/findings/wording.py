@@ -52,8 +52,9 @@ class Narrator:
         """Returns as many sentences as `fits` allows, and says if it omits any."""
         opening = f' Detected by {self.camera}:' if self.camera else ' Detected:'
         sentences = list(self._sentences()) or [' nothing.']
-        first_clause = f'{opening}{sentences[0].partition(";")[0].rstrip(".")}.{_CUT_SHORT}'
-        text = first_clause if fits(first_clause) else ''
+        # If no sentence fits, the first one's places do, or else its first place.
+        starts = (re.split(end, sentences[0])[0].rstrip('.') for end in (';', '[;,]'))
+        text = next(filter(fits, (f'{opening}{start}.{_CUT_SHORT}' for start in starts)), '')
         for count in range(1, len(sentences) + 1):
             longer = opening + ''.join(sentences[:count])
             if not fits(longer + _CUT_SHORT):

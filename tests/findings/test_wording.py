@@ -58,7 +58,7 @@ def test_a_street_is_told_from_the_nearest_road_user_to_the_sky():
     assert told() == ' Detected: nothing.'
 
 
-@given(st.permutations(STREET), st.integers(70, 480))
+@given(st.permutations(STREET), st.integers(46, 480))
 def test_a_budget_keeps_the_start_whatever_the_order_and_says_that_more_is_left(findings, most):
     whole, text = told(*STREET), told(*findings, fits=lambda text: len(text) <= most)
     assert len(text) <= most
