@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 from unicodedata import normalize
@@ -38,12 +38,11 @@ class CocoIndex:
             for start in range(1, len(parts)):
                 self._ending_in[parts[start:]].append(image)
         for each in annotations:
-            image = (
-                self._id_of(each['file_name']) if 'file_name' in each else _as_id(each['image_id'])
-            )
-            for key, known in {'image_id': self.annotations, 'category_id': self.names}.items():
-                if (image if key == 'image_id' else _as_id(each[key])) not in known:
-                    raise UserError(f'an annotation has the {key} {each[key]!r}, which is unlisted')
+            if 'file_name' in each:
+                image = self._id_of(each['file_name'])
+            else:
+                image = _listed_id(each, 'image_id', self.annotations)
+            _listed_id(each, 'category_id', self.names)
             self.annotations[image].append(each)
 
     def findings_of(self, paths: Sequence[str], frames: Sequence[Frame]) -> list[Found]:
@@ -123,6 +122,12 @@ class CocoIndex:
             # CVAT, which gives every object `occluded`, sets iscrowd on each single mask too.
             is_crowd=annotation.get('iscrowd') in (1, '1') and 'occluded' not in attributes,
         )
+
+
+def _listed_id(annotation: Mapping, key: str, known: Container[str]) -> str:
+    if (number := _as_id(annotation[key])) not in known:
+        raise UserError(f'an annotation has the {key} {annotation[key]!r}, which is unlisted')
+    return number
 
 
 def _as_id(value: Any) -> str:

@@ -2,12 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.findings.cells import file_cells_in
-from hopmm.findings.coco import CocoIndex
 from hopmm.findings.folders import files_for
 from hopmm.findings.listed import NEAREST_SECONDS, as_entries, times_in
 from hopmm.findings.reading import is_json, open_json, require_files
@@ -55,13 +54,22 @@ class Coverage:
         paths = [path for each in file_cells_in(cell) for path in each.paths]
         if not paths:
             return self._is_in_time(as_entries(cell), footage)
-        if len(paths) > 1 or not (os.path.isdir(paths[0]) or is_json(paths[0])):
+        if len(paths) > 1:
             return True
-        if not os.path.isdir(paths[0]) and isinstance(entries := open_json(paths[0]), list):
-            return self._is_in_time(entries, footage)
-        if footage.video:
-            return True  # reading the cell says why it cannot serve a video
-        return bool([self._claim(*match) for match in _matches(paths[0], footage)])
+        (path,) = paths
+        if os.path.isdir(path):
+            places = files_for(path, footage.images)
+        elif not is_json(path):
+            return True
+        elif isinstance(document := open_json(path), list):
+            return self._is_in_time(document, footage)
+        else:
+            entries = map(document.image_at, footage.images)
+            places = [f'{entry["file_name"]} of {path}' if entry else None for entry in entries]
+        for place, image in zip(places, footage.images, strict=True):
+            if place:
+                self._claim(place, image)
+        return bool(footage.video) or any(places)  # reading a video's cell says why it cannot serve
 
     def _is_in_time(self, entries: Sequence, footage: Footage) -> bool | None:
         if not any(entries) or (times := times_in(entries)) == {0}:  # 0 is 0 in any unit
@@ -88,20 +96,8 @@ class Coverage:
         except UserError:  # no fault of the findings
             return math.inf
 
-    def _claim(self, place: str, image: str) -> str:
+    def _claim(self, place: str, image: str) -> None:
         if (other := self._owners.setdefault(place, own := os.path.realpath(image))) != own:
             raise MismatchError(
                 f"{place} would be of both {image} and {other}; put the images' folders in its path"
             )
-        return place
-
-
-def _matches(path: str, footage: Footage) -> Iterator[tuple[str, str]]:
-    """Yields each image that a folder or a COCO file has findings for, after their place."""
-    if os.path.isdir(path):
-        files = files_for(path, footage.images)
-        yield from ((f, image) for f, image in zip(files, footage.images, strict=True) if f)
-    elif isinstance(index := open_json(path), CocoIndex):
-        for image in footage.images:
-            if entry := index.image_at(image):
-                yield f'{entry["file_name"]} of {path}', image

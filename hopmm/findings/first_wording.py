@@ -1,6 +1,7 @@
 """Wording 1, which stored models were trained on. It must not change."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from hopmm.findings import geometry
 from hopmm.findings.finding import Finding, Found
@@ -10,7 +11,7 @@ from hopmm.findings.wording import Narrator
 
 class FirstNarrator(Narrator):
     sides_may_mislead = False
-    gaps_are_empty = True
+    gap: ClassVar[Found] = []
 
     @staticmethod
     def reword(found: Found) -> Found:

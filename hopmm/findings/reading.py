@@ -78,9 +78,12 @@ def files_read_for(cell: FileCell) -> Iterator[tuple[str, Sequence[str]]]:
                 files = [(file or f'{named}/{Path(x).stem}.txt', (x,)) for file, x in found]
         for path, own in files:
             yield path, own
-            beside = [is_json(path) and Path(path).with_name(BESIDE_RESULTS), names_file_for(path)]
-            if os.path.isfile(path):
-                yield from ((str(file), own) for file in beside if file and file.is_file())
+            if not os.path.isfile(path):
+                continue
+            if is_json(path) and (listing := Path(path).with_name(BESIDE_RESULTS)).is_file():
+                yield str(listing), own
+            if names := names_file_for(path):
+                yield str(names), own
 
 
 def version_of_findings(cell: FileCell) -> list:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from hopmm.findings import geometry
 from hopmm.findings.finding import Finding, Found
@@ -37,8 +38,8 @@ class Narrator:
             None, distances are estimated from the usual heights of objects.
     """
 
-    gaps_are_empty = False
-    """Whether a frame that a list of times or a YOLO folder passes over has nothing in it."""
+    gap: ClassVar[Found] = None
+    """The findings of a frame that a list of times or a YOLO folder passes over."""
 
     def __init__(self, clip: Sequence[Scene], position: int, horizon: float | None = None) -> None:
         self.scene, self.horizon = clip[position], horizon

@@ -40,6 +40,20 @@ class _Line(NamedTuple):
     track: int
 
 
+class _Readings(NamedTuple):
+    """A line's words and numbers, and each of its two readings that fits."""
+
+    words: tuple[str, ...]
+    numbers: list[float]
+    scored: _Line | None
+    plain: _Line | None
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> '_Readings':
+        numbers = _numbers_in(words)
+        return cls(tuple(words), numbers, _split(numbers, True), _split(numbers, False))
+
+
 class Habits(NamedTuple):
     """What some lines show about their writer. A positive count says yes, and a negative one no."""
 
@@ -49,13 +63,16 @@ class Habits(NamedTuple):
 
     @classmethod
     def of(cls, lines: Iterable[Sequence[str]]) -> 'Habits':
+        return cls.of_readings(map(_Readings.of, lines))
+
+    @classmethod
+    def of_readings(cls, lines: Iterable[_Readings]) -> 'Habits':
         scores = poses = polygons = 0
-        for words in lines:
-            scored, plain = _split(words, True), _split(words, False)
+        for _, numbers, scored, plain in lines:
             scores += bool(scored) - bool(plain)
             shape = min((x.coordinates for x in (scored, plain) if x), key=len, default=[])
             polygons += len(shape) > 4
-            if len(numbers := _numbers_in(words)) > 8:
+            if len(numbers) > 8:
                 poses += 1 if _is_pose(numbers[1:]) else -1
         return cls(scores, poses, polygons)
 
@@ -67,13 +84,14 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
         if words := tuple(written.split()):
             lines.setdefault(words, number)
     values.check_count(len(lines))
-    habits = Habits(*map(sum, zip(Habits.of(lines), others, strict=True)))
+    readings = list(map(_Readings.of, lines))
+    habits = Habits(*map(sum, zip(Habits.of_readings(readings), others, strict=True)))
     if max(map(len, lines), default=0) > 8 and habits.poses > 0:
         raise UserError('these look like poses, which are not read; keep only their boxes')
-    has_scores = _have_scores(list(lines), others)
+    has_scores = _have_scores(readings, others)
     findings = []
-    for words, number in lines.items():
-        line = _split(words, has_scores)
+    for number, (words, _, scored, plain) in zip(lines.values(), readings, strict=True):
+        line = scored if has_scores else plain
         try:
             if line and _is_speck(line.coordinates, has_scores, habits.polygons > 0):
                 continue
@@ -103,15 +121,9 @@ def _habits_in(folder: str, version: tuple) -> Habits:
     return Habits.of(map(str.split, lines))
 
 
-def _have_scores(lines: list[tuple[str, ...]], others: Habits) -> bool:
-    def faults(has_scores: bool) -> tuple[int, int]:
-        """Counts the lines that do not fit, and then those that are unlikely."""
-        read = list(filter(None, (_split(words, has_scores) for words in lines)))
-        tracks = [(line.label, line.track) for line in read if line.track != -1]
-        odd = sum(len(line.coordinates) < 4 or not line.score for line in read)
-        return len(lines) - len(read), odd + len(tracks) - len(set(tracks))
-
-    scored, plain = faults(True), faults(False)
+def _have_scores(readings: Sequence[_Readings], others: Habits) -> bool:
+    lines = [each.words for each in readings]
+    scored, plain = _faults([x.scored for x in readings]), _faults([x.plain for x in readings])
     if scored != plain or scored[0] or not lines:
         return scored < plain
     # Every line ends in 0 or 1, which may be a score, a corner or a track.
@@ -123,8 +135,16 @@ def _have_scores(lines: list[tuple[str, ...]], others: Habits) -> bool:
     return others.scores > 0
 
 
-def _split(words: Sequence[str], has_score: bool) -> _Line | None:
-    if len(numbers := _numbers_in(words)) < 1 + has_score:
+def _faults(lines: Sequence[_Line | None]) -> tuple[int, int]:
+    """Counts the lines that do not fit a reading, and then those that are unlikely in it."""
+    read = list(filter(None, lines))
+    tracks = [(line.label, line.track) for line in read if line.track != -1]
+    odd = sum(len(line.coordinates) < 4 or not line.score for line in read)
+    return len(lines) - len(read), odd + len(tracks) - len(set(tracks))
+
+
+def _split(numbers: Sequence[float], has_score: bool) -> _Line | None:
+    if len(numbers) < 1 + has_score:
         return None
     label, *rest = numbers
     track = rest.pop() if len(rest) % 2 != has_score else -1.0

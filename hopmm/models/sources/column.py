@@ -1,6 +1,5 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -17,8 +16,8 @@ from hopmm.media.loading import read_footage
 from hopmm.models.sources.base import FindingSource
 from hopmm.readers import Record
 from hopmm.registry import SOURCES
-from hopmm.rows import column_name
 from hopmm.structures import Clip, Context, Features
+from hopmm.structures.context import select_columns
 
 _CLIPS_TO_TRY = 20
 
@@ -71,22 +70,18 @@ class ColumnFindings(FindingSource):
         """
         coverage, tried = Coverage(lengths), 0
         for record, cell in self._cells_in(records):
-            if (
-                coverage.has_match
-                and tried >= _CLIPS_TO_TRY
-                and not (record.footage.images and file_cells_in(cell))
-            ):
-                continue
+            is_settled = coverage.has_match and tried >= _CLIPS_TO_TRY
+            if is_settled and not (record.footage.images and file_cells_in(cell)):
+                continue  # only files and entries can be claimed twice
             try:
-                with self._errors_at(record.origin):
-                    is_covered = coverage.covers(cell, record.footage)
-                    if is_covered is not False and cell not in ([], '[]'):
-                        tried += 1
-                        if sampling and tried <= _CLIPS_TO_TRY:
-                            self._try(cell, record.footage, sampling)
+                if coverage.covers(cell, record.footage) is False or cell in ([], '[]'):
+                    continue
+                tried += 1
+                if sampling and tried <= _CLIPS_TO_TRY:
+                    self._try(cell, record.footage, sampling)
             except UserError as error:
-                if sampling or isinstance(error.__cause__, MismatchError):
-                    raise
+                if sampling or isinstance(error, MismatchError):
+                    raise self._located(error, record.origin) from error
         if coverage.matches_nothing:
             raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
 
@@ -101,9 +96,8 @@ class ColumnFindings(FindingSource):
         """Yields each clip's cell. A row may lack it, since the pipeline can add columns."""
         for footage, clip in groupby(records, lambda record: record.footage):
             record = next(clip)
-            for key, cell in record.fields.items():
-                if footage.files and column_name(str(key)) == column_name(self.column):
-                    yield record, cell
+            if footage.files and (own := select_columns(record.fields, self.reads_columns)):
+                yield record, own[self.column]
 
     def _read(self, fields: Mapping[str, Any], clip: Clip) -> list[Found]:
         if self.column not in fields:
@@ -111,19 +105,17 @@ class ColumnFindings(FindingSource):
                 f'{clip.origin}: this model needs "{self.column}", as a column of the table or '
                 'a field of the call; for no findings, give []'
             )
-        with self._errors_at(clip.origin):
+        try:
             found = read_cell(fields[self.column], clip.frames, self.class_names, self.gap)
+        except UserError as error:
+            raise self._located(error, clip.origin) from error
         if all(own is None for own in found):
             text = f'"{self.column}" has no file or time for some clip, so it is not described'
             warnings.warn(text, HopmmWarning, stacklevel=1)
         return found
 
-    @contextmanager
-    def _errors_at(self, origin: str | None) -> Iterator[None]:
-        try:
-            yield
-        except UserError as error:
-            raise UserError(f'{origin}: "{self.column}": {error}') from error
+    def _located(self, error: UserError, origin: str | None) -> UserError:
+        return UserError(f'{origin}: "{self.column}": {error}')
 
 
 def column_sources(model: nn.Module) -> list[ColumnFindings]:

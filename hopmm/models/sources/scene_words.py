@@ -72,7 +72,7 @@ class SceneWords(WordHint):
             except KeyError as error:  # nn.ModuleDict rejects some names
                 raise UserError(f'sources: give {name!r} another name') from error
         for column in column_sources(self):
-            column.gap = [] if self.narrator.gaps_are_empty else None
+            column.gap = self.narrator.gap
         parts: list[Any] = list(self.sources.values())
         self.reads = {'frames', 'clips'}.union(*(each.reads for each in parts))
         self.reads_columns = columns_read_by(parts)
