@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from hopmm.errors import UserError, first_line
 from hopmm.limits import MAX_CLIP_PIXELS, MAX_PIXELS, MAX_SIDE
-from hopmm.media.notes import note
 
 
 @contextmanager
@@ -34,9 +31,3 @@ def check_clip_size(frames: int, pixels: int, clip: str = 'the clip') -> None:
             f'{clip} has {pixels:,} pixels in {frames} frames, and the limit is '
             f'{MAX_CLIP_PIXELS:,}; scale them down, or take fewer'
         )
-
-
-def note_unused_bits(pixels: np.ndarray, file: str) -> None:
-    """Notes a 16-bit picture that would look nearly black. `pixels` are its high bytes."""
-    if pixels.max() < 16:
-        note('16-bit pictures that use 12 bits or fewer, and so are read as nearly black', file)

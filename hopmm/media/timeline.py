@@ -6,6 +6,7 @@ from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.media.mp4 import Boxes
+from hopmm.media.mpegts import lacks_units
 from hopmm.media.packets import Clock, is_broadcast, packets_of
 
 SLACK = 1.0
@@ -19,9 +20,6 @@ _REORDERED = 3  # frames by which B-frames may carry an intact file past its hea
 _OVERHEAD = {'matroska,webm': 256, 'asf': 2**14, 'ogg': 2**14, 'mpeg': 2**13}
 _SIGNED = ('matroska,webm', 'flv', 'gif', 'asf')  # their first bytes come nowhere else
 _UNKNOWN_COUNT = 2**30  # of frames, in an AVI that was written to a pipe
-_TS_SYNC_BYTE = 0x47
-_TS_PADDING = 0x1FFF  # the highest id of a stream
-_TS_UNITS = (0, 188), (4, 192), (0, 204)  # the place of the sync byte in a unit, and its size
 _MOST_PACKETS_A_FRAME = 100  # with those of the sound
 _MOST_CHECKED = 4_000_000  # bytes
 
@@ -75,11 +73,8 @@ def scan(stream: Any, file: IO[bytes], boxes: Boxes, max_frames: float) -> Timel
     if not (clock := survey.clock).frames:
         raise UserError('it is cut off' if boxes.is_cut_off else 'it holds no frames')
 
-    step, length, fault = (
-        float(clock.usual_step * stream.time_base),
-        survey.seconds(clock.end),
-        None,
-    )
+    step = float(clock.usual_step * stream.time_base)
+    length, fault = survey.seconds(clock.end), None
     last = survey.seconds(clock.latest) - min(_REORDERED * step, SLACK)
     stated, missing = float((stream.duration or 0) * stream.time_base), survey.missing_seconds()
     if boxes.is_joined or survey.stops_at_another_file():
@@ -177,16 +172,10 @@ class _Survey:
         before = self._previous
         if None in (packet.dts, before.dts, packet.pos, before.pos):
             return False
-        return packet.dts - before.dts > long_step and self._lacks_ts_units(before.pos, packet)
-
-    def _lacks_ts_units(self, start: int, packet: Any) -> bool:
-        """Each unit starts with a sync byte, and those of a stream are counted modulo 16."""
-        units = self._read(start, min(abs(packet.pos - start) + 8, _MOST_CHECKED))
-        for first, size in _TS_UNITS:
-            heads = [units[n : n + 4] for n in range(first, len(units) - 3, size)]
-            if all(head[0] == _TS_SYNC_BYTE for head in heads):
-                return _skips_a_count(heads) and not packet.is_keyframe  # as after a join
-        return True
+        if packet.dts - before.dts <= long_step:
+            return False
+        units = self._read(before.pos, min(abs(packet.pos - before.pos) + 8, _MOST_CHECKED))
+        return lacks_units(units, may_be_joined=packet.is_keyframe)
 
     def _read(self, start: int, size: int) -> bytes:
         demuxers_place = self.file.tell()
@@ -194,13 +183,3 @@ class _Survey:
         content = self.file.read(size)
         self.file.seek(demuxers_place)
         return content
-
-
-def _skips_a_count(heads: list[bytes]) -> bool:
-    counts: dict[int, int] = {}
-    for head in heads:
-        stream = int.from_bytes(head[1:3], 'big') & _TS_PADDING
-        if stream != _TS_PADDING and (head[3] - counts.get(stream, head[3])) % 16 > 1:
-            return True
-        counts[stream] = head[3]
-    return False

@@ -13,7 +13,7 @@ from hopmm.errors import UserError
 from hopmm.extras import import_extra
 from hopmm.limits import MAX_PIXELS
 from hopmm.media.archives import file_version, open_file
-from hopmm.media.decoding import check_clip_size, check_size, decoder_errors, note_unused_bits
+from hopmm.media.decoding import check_clip_size, check_size, decoder_errors
 from hopmm.media.footage import Footage
 from hopmm.media.frame import Frame
 from hopmm.media.hdr import tone_map
@@ -151,8 +151,8 @@ def note_surprises(player: Player, footage: Footage, frames: list[Frame]) -> Non
         note(kind, f'{path} ({length:g} s long)')
     if abs((aspect := stream.sample_aspect_ratio or 1) - 1) > _NEARLY_SQUARE:
         note('videos whose pixels are not square, and are read as stored', f'{path} ({aspect})')
-    if stream.format.components[0].bits == 16:
-        note_unused_bits(np.array([frame.pixels.max() for frame in frames]), path)
+    if stream.format.components[0].bits == 16 and max(f.pixels.max() for f in frames) < 16:
+        note('16-bit pictures that use 12 bits or fewer, and so are read as nearly black', path)
 
 
 def _whole_clip(
