@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 
 from hopmm.apis.checked_writing import check_logits, written_draft
-from hopmm.apis.inferencer import load_model
+from hopmm.apis.model_loading import load_model
 from hopmm.apis.plain_export import write_plain_checked
 from hopmm.errors import UserError
 from hopmm.locks import locked_output

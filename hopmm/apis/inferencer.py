@@ -1,36 +1,25 @@
 """Answers questions about images and videos from Python."""
 
 import os
-import re
-import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
 
 from hopmm.analysis.explanation import Explanation, explain
-from hopmm.config.loading import load_config
-from hopmm.config.plugins import import_plugins
+from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, require_positive_int
 from hopmm.findings.cells import locate_files
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
-from hopmm.models.checkpoints.as_trained import model_as_trained
-from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT, Checkpoint
 from hopmm.models.plain import chat_messages, check_plain
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
-from hopmm.runtime import build_model
-from hopmm.runtime.building import check_device
 from hopmm.structures import Prediction, Sample
-
-# A mistyped path in one of these folders must not be sent to the hub as a model's name.
-_OWN_FOLDERS = ('work_dirs', 'configs')
 
 
 class Answer(dict[str, Any]):
@@ -304,90 +293,6 @@ class HoPInferencer:
         limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens
         require_positive_int('max_new_tokens', limit)
         return limit
-
-
-def load_model(
-    model: str | os.PathLike | Config,
-    weights: str | os.PathLike | None = None,
-    device: str | torch.device | None = None,
-    precision: str | None = None,
-    compile: bool | Mapping | None = None,
-    processor: Mapping | None = None,
-    engine: EngineClient | None = None,
-) -> tuple[Any, Mapping]:
-    """Builds a model for inference, and loads its weights.
-
-    Args:
-        model: A config name, config, checkpoint, export or VLM, as for `HoPInferencer`.
-        weights: A checkpoint to load, if `model` is a config.
-        device: The device to run on. Defaults to a GPU, if there is one.
-        precision: `auto`, `bf16` or `fp32`. Defaults to the config's `precision`.
-        compile: Whether to use `torch.compile`, or its arguments. Defaults to the config's
-            `compile`.
-        processor: Options of a base's image processor. They replace `model.processor`.
-        engine: The client of a vLLM server that runs this export's LLM.
-
-    Returns:
-        The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
-
-    Examples:
-        >>> from hopmm.apis.inferencer import load_model
-        >>> model, config = load_model('work_dirs/hop', device='cpu')
-        >>> list(model.hints)
-        ['affinity', 'semantic', 'question']
-    """
-    check_device(device)
-    cfg, checkpoint = _find_model(model, weights)
-    if processor:
-        cfg['model'] = {**cfg['model'], 'processor': processor}
-    print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)
-    built = build_model(
-        cfg['model'],
-        device,
-        precision or cfg.get('precision', 'auto'),
-        cfg.get('feature_cache'),
-        for_training=False,
-        for_checkpoint=checkpoint is not None,
-        compile=cfg.get('compile') if compile is None else compile,
-        engine=engine,
-    )
-    if not hasattr(built, 'llm'):
-        raise UserError(f'{type(built).__name__} answers no questions; name the model that uses it')
-    if checkpoint is not None:
-        checkpoint.load_into(built, cfg['model'])
-    return built.eval(), cfg
-
-
-def _find_model(
-    model: str | os.PathLike | Config, weights: str | os.PathLike | None
-) -> tuple[dict[str, Any], Checkpoint | None]:
-    """Returns the config to build, whose `load_from` is the checkpoint's folder, and that."""
-    if isinstance(model, Config):
-        import_plugins(model.get('custom_imports'))
-        cfg = model
-    elif names_a_base(model):
-        cfg = Config({'model': {'type': 'HoP', 'base': os.fspath(model)}})
-    elif Path(model).is_dir() or Path(model).name in (LAST_CHECKPOINT, BEST):
-        cfg, weights = None, weights or model
-    else:
-        cfg = load_config(model)
-    if not (weights := weights or cfg.get('load_from')):
-        return cfg.to_dict(), None
-    checkpoint = Checkpoint.open(weights, best=True)
-    if cfg is None:
-        settings = checkpoint.trusted_config()
-    else:
-        settings = {**cfg.to_dict(), 'model': model_as_trained(checkpoint, cfg)}
-    return {**settings, 'load_from': str(checkpoint.folder)}, checkpoint
-
-
-def names_a_base(model: str | os.PathLike) -> bool:
-    """Whether `model` is a folder saved by transformers, or looks like a hub name."""
-    path = Path(model)
-    if path.exists():
-        return (path / 'config.json').is_file()
-    is_hub_name = re.fullmatch(r'\w[\w.-]*/[\w.-]+', os.fspath(model)) and path.suffix != '.py'
-    return bool(is_hub_name) and path.parts[0] not in _OWN_FOLDERS and not path.parent.is_dir()
 
 
 def build_samples(

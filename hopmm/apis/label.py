@@ -9,7 +9,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from hopmm.apis.inferencer import load_model
+from hopmm.apis.model_loading import load_model
 from hopmm.engine.answer_file import fingerprint_of
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.process_group import launched

@@ -12,7 +12,7 @@ from torch.nn.functional import kl_div
 from tqdm import tqdm
 
 from hopmm.apis.export import check_new_folder, write_checked
-from hopmm.apis.inferencer import load_model
+from hopmm.apis.model_loading import load_model
 from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
