@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from hopmm.rows import column_name
 
-SUFFIXES = ('.json', '.txt', '.png')
+SUFFIXES = ('.json', '.txt', '.png', '.pkl')
 _ENDINGS = (*SUFFIXES, '/', '\\')
-_BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png))\s*[;|,\n]\s*')
+_BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png|pkl))\s*[;|,\n]\s*')
+_WITH_NAMES = re.compile(r'(?i)(.+?);\s*([^;]+\.ya?ml)\s*')
 _OPENS_LIST = re.compile(r'\s*\[\s*[\[\]{]')  # of dicts, of lists or of nothing
 QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 
@@ -25,10 +27,14 @@ class FileCell(str):
     paths: tuple[str, ...]
     images: tuple[str, ...]
     """The row's images, by whose names a folder or a COCO file is searched."""
+    names_file: Path | None = None
+    """The file that names the classes, if it is known and need not be looked for."""
 
     @classmethod
     def of(cls, text: str, root: str, images: Sequence[str]) -> 'FileCell':
         cell = cls(text)
+        if both := _WITH_NAMES.fullmatch(text):
+            text, cell.names_file = both[1], Path(root, both[2].replace('\\', '/'))
         names = _listed_names(text) or _BETWEEN_FILES.sub('\\1\n', text.strip()).splitlines()
         cell.paths = tuple(os.path.join(root, re.sub(r'\\+', '/', name)) for name in names)
         cell.images = tuple(images)
@@ -60,7 +66,8 @@ def locate_files(fields: Mapping[str, Any], root: str, images: Sequence[str]) ->
             return value
         text = str(value).strip()
         is_folder = text and os.path.isdir(os.path.join(root, text))
-        names_files = is_folder or text.lower().endswith(_ENDINGS) or _listed_names(text)
+        is_listed = _listed_names(text) or _WITH_NAMES.fullmatch(text)
+        names_files = is_folder or text.lower().endswith(_ENDINGS) or is_listed
         return FileCell.of(str(value), root, images) if names_files and '://' not in text else value
 
     return {k: locate(value) if is_findings_column(k) else value for k, value in fields.items()}

@@ -25,13 +25,15 @@ class ClassNames(NamedTuple):
     """The labels that the config renames, which may be bare numbers, as in `{'0': 'car'}`."""
     are_needed: bool = True
     """If false, and there are no names at all, a class is `class N`."""
+    file: Path | None = None
+    """The file of names, in place of the one beside the findings."""
 
     def for_file(self, path: str | None) -> Callable[[int], str]:
         """Returns the function that names the classes in a file of findings, or in a cell."""
 
         @lru_cache
         def name_of(number: int) -> str:
-            file = names_file_for(path) if path and not self.given else None
+            file = (self.file or names_file_for(path)) if path and not self.given else None
             names = _read_names(file, cache_key(file)) if file else self.given
             if names.get(number):
                 return as_word(names[number], f'class {number}')
@@ -59,7 +61,7 @@ def names_file_for(path: str) -> Path | None:
 @lru_cache(maxsize=256)
 def _read_names(file: Path, version: tuple) -> dict[int, str]:
     text = read_text(file)
-    if file.suffix != '.yaml':
+    if file.suffix.lower() not in ('.yaml', '.yml'):
         return dict(enumerate(map(str.strip, text.splitlines())))
     try:
         names = yaml.load(text, yaml.BaseLoader)['names']  # all text, so that `no` is not False

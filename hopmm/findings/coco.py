@@ -26,6 +26,10 @@ class CocoIndex:
             for number, count in Counter(_as_id(x['id']) for x in document[kind]).most_common(1):
                 if count > 1:
                     raise UserError(f'{count} {kind} share the id {number}')
+        self.images: Sequence[Mapping] = document['images']
+        self.info = document.get('info')
+        videos = (each for each in document.get('videos') or () if isinstance(each, Mapping))
+        self.videos = {str(x.get('id')): x.get('name', x.get('file_name')) for x in videos}
         self.names = {_as_id(each['id']): each['name'] for each in document['categories']}
         self.annotations: dict[str, list[Mapping]] = {
             _as_id(x['id']): [] for x in document['images']
@@ -98,30 +102,37 @@ class CocoIndex:
         values.check_count(len(annotations := self.annotations[_as_id(image['id'])]))
         if min(width, height) < 1:
             raise UserError(f'{image["file_name"]} has the size {width} x {height}')
-        return [self._to_finding(each, width, height) for each in annotations]
+        try:
+            return [to_finding(each, self._name_of(each), width, height) for each in annotations]
+        except UserError as error:
+            raise UserError(f'image {image["file_name"]}: {error}') from error
 
-    def _to_finding(self, annotation: Mapping, width: int, height: int) -> Finding:
-        box, mask = None, decode_mask(annotation.get('segmentation'), width, height)
-        if annotation.get('bbox') or mask is None:
-            left, top, across, down = values.as_corners(annotation.get('bbox'), 'bbox')
-            if 0 < max(left, top, across, down) <= 1.5:
-                raise UserError(f'"bbox" must be in pixels, not {annotation["bbox"]!r:.60}')
-            box = values.as_box((left, top, left + across, top + down), width, height)
-        attributes, track = annotation.get('attributes') or (), annotation.get('instance_id')
-        if isinstance(attributes, Mapping):  # where CVAT keeps its own bookkeeping
-            track = attributes.get('track_id', track)
-            attributes = {k: v for k, v in attributes.items() if k not in _NOT_OF_THE_OBJECT}
-        return Finding(
-            values.as_word(self._name_of(annotation), 'name'),
-            values.as_score(annotation.get('score', 1)),
-            box,
-            mask,
-            values.as_track(annotation.get('track_id', track)),
-            values.as_distance(annotation.get('distance')),
-            values.as_attributes(attributes),
-            # CVAT, which gives every object `occluded`, sets iscrowd on each single mask too.
-            is_crowd=annotation.get('iscrowd') in (1, '1') and 'occluded' not in attributes,
-        )
+
+def to_finding(annotation: Mapping, name: Any, width: int, height: int) -> Finding:
+    box, mask = None, decode_mask(annotation.get('segmentation'), width, height)
+    if annotation.get('bbox') or mask is None:
+        left, top, across, down = values.as_corners(annotation.get('bbox'), 'bbox')
+        if 0 < max(left, top, across, down) <= 1.5:
+            raise UserError(f'"bbox" must be in pixels, not {annotation["bbox"]!r:.60}')
+        box = values.as_box((left, top, left + across, top + down), width, height)
+    attributes, track = annotation.get('attributes') or (), annotation.get('instance_id')
+    is_crowd = annotation.get('iscrowd') in (1, '1')
+    if isinstance(attributes, Mapping):  # where CVAT keeps its own bookkeeping
+        # CVAT, which gives every object `occluded`, sets iscrowd on each single mask too.
+        is_crowd = is_crowd and 'occluded' not in attributes
+        track = attributes.get('track_id', track)
+        attributes = {k: v for k, v in attributes.items() if k not in _NOT_OF_THE_OBJECT}
+    return Finding(
+        values.as_word(name, 'name'),
+        values.as_score(annotation.get('score', 1)),
+        box,
+        mask,
+        values.as_track(annotation.get('track_id', track)),
+        values.as_distance(annotation.get('distance')),
+        values.as_attributes(attributes) + ('ignore',) * (annotation.get('ignore') == 1),
+        is_crowd=is_crowd,
+        is_region=annotation.get('is_region') in (1, '1'),
+    )
 
 
 def _listed_id(annotation: Mapping, key: str, known: Container[str]) -> str:

@@ -9,7 +9,7 @@ from hopmm.errors import UserError
 from hopmm.findings.cells import file_cells_in
 from hopmm.findings.folders import files_for
 from hopmm.findings.listed import NEAREST_SECONDS, as_entries, times_in
-from hopmm.findings.reading import is_json, open_json, require_files
+from hopmm.findings.reading import is_document, may_be_shared, open_document, require_files
 from hopmm.media.footage import Footage
 from hopmm.media.video import open_video
 
@@ -59,9 +59,11 @@ class Coverage:
         (path,) = paths
         if os.path.isdir(path):
             places = files_for(path, footage.images)
-        elif not is_json(path):
+        elif path.lower().endswith('.txt') and not may_be_shared(path, footage.images):
+            return True  # without opening each image's file
+        elif not is_document(path):
             return True
-        elif isinstance(document := open_json(path), list):
+        elif isinstance(document := open_document(path), list):
             return self._is_in_time(document, footage)
         else:
             entries = map(document.image_at, footage.images)

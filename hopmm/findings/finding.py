@@ -51,6 +51,11 @@ class Finding:
         return self.track is not None or self.distance is not None or bool(self.attributes)
 
     @property
+    def is_uncertain(self) -> bool:
+        """Whether its score is low, or it has the attribute `uncertain`."""
+        return self.score < 0.5 or 'uncertain' in self.attributes
+
+    @property
     def bounds(self) -> Box | None:
         """The box, or else the bounding box of the mask. None without a box or any masked pixel."""
         if self.box is not None or self.mask is None:

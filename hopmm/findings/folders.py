@@ -12,6 +12,8 @@ from hopmm.errors import UserError
 from hopmm.findings.cells import SUFFIXES
 from hopmm.media.archives import cache_key
 
+_OF_ONE_IMAGE = tuple(suffix for suffix in SUFFIXES if suffix != '.pkl')
+
 
 def files_for(folder: str, images: Sequence[str]) -> list[str | None]:
     """Returns each image's file, or None if it has none."""
@@ -53,7 +55,7 @@ def _file_for(folder: str, image: str) -> str | None:
 def _names_by_stem(folder: str, version: tuple) -> Mapping[str, list[str]]:
     names = defaultdict(list)
     for name in sorted(os.listdir(folder)):
-        if name.lower().endswith(SUFFIXES):
+        if name.lower().endswith(_OF_ONE_IMAGE):
             names[_stem_of(name)].append(name)
     return names
 

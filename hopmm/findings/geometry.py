@@ -1,7 +1,7 @@
 """Where a finding is, how near, what it stands on and how it moves, from the picture alone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _NEARNESS = {'very near': 7.5, 'near': 15.0, 'mid-range': 30.0}  # up to so many
 # cameras of 50 to 90 are wrong by less than one word.
 _FOCAL_LENGTH = 0.7
 _BOTTOM_METRES = 3.75  # the distance of the ground at the frame's lower edge
-_EDGE = 0.005  # a box that ends this close to the frame's edge is cut by it
+EDGE = 0.005  # a box that ends this close to the frame's edge is cut by it
 _SLIVER = 0.1  # a sector counts if it holds this share of a finding, or is this much covered by it
 _FOOTING = 0.02  # of the frame's height, above and below a thing's lowest point
 _STILL = {'metres': 0.3, 'growth': 0.05, 'sideways': 0.02}  # smaller changes are taken for jitter
@@ -39,6 +39,16 @@ def area_of(finding: Finding) -> float:
         return np.count_nonzero(finding.mask > 0.5) / finding.mask.size
     left, top, right, bottom = box_of(finding)
     return (right - left) * (bottom - top)
+
+
+def area_by_column(finding: Finding) -> Callable[[float, float], float]:
+    """Returns a function that gives the finding's area between two fractions of the width."""
+    left, top, right, bottom = box_of(finding)
+    if finding.mask is None:
+        return lambda start, end: max(min(end, right) - max(start, left), 0) * (bottom - top)
+    up_to = [0, *((finding.mask > 0.5).sum(axis=0).cumsum() / finding.mask.size).tolist()]
+    width = len(up_to) - 1
+    return lambda start, end: up_to[round(end * width)] - up_to[round(start * width)]
 
 
 def sectors_of(finding: Finding) -> set[str]:
@@ -67,7 +77,7 @@ def distance_by_size(finding: Finding, height: float, frame: Frame) -> float | N
     rows, columns = frame.pixels.shape[:2]
     metres = _FOCAL_LENGTH * max(rows, columns) * height / max((bottom - top) * rows, 1e-9)
     # What the frame cuts off would only bring it nearer, so the nearest word still holds.
-    is_whole = top >= _EDGE and bottom <= 1 - _EDGE
+    is_whole = top >= EDGE and bottom <= 1 - EDGE
     return metres if is_whole or metres <= min(_NEARNESS.values()) else None
 
 
@@ -80,11 +90,15 @@ def distance_by_horizon(finding: Finding, horizon: float) -> float:
 def is_cut(finding: Finding) -> bool:
     """Whether the frame's edge hides part of it, so that its box is not the object's."""
     left, top, right, bottom = box_of(finding)
-    return min(left, top, 1 - right, 1 - bottom) < _EDGE
+    return min(left, top, 1 - right, 1 - bottom) < EDGE
 
 
 def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
-    """Returns the label of the ground that covers most of a strip along the bottom edge."""
+    return next((label for label, _ in ground_cover(finding, grounds).most_common(1)), None)
+
+
+def ground_cover(finding: Finding, grounds: Sequence[Finding]) -> Counter[str]:
+    """Returns the share that each kind of ground has of a strip along the bottom edge."""
     left, _, right, bottom = box_of(finding)
     cover: Counter[str] = Counter()
     for ground in grounds:
@@ -93,7 +107,7 @@ def ground_under(finding: Finding, grounds: Sequence[Finding]) -> str | None:
             rows = _cells(bottom - _FOOTING, bottom + _FOOTING, height)
             strip = ground.mask[rows, _cells(left, right, width)] > 0.5
             cover[ground.label] += strip.sum() / max(strip.size, 1)
-    return next((label for label, _ in (+cover).most_common(1)), None)
+    return +cover
 
 
 def approach_between(before: Finding, now: Finding, seconds: float | None) -> str | None:

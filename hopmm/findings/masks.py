@@ -1,14 +1,18 @@
-"""From a semantic segmentation to findings."""
+"""From a semantic segmentation to findings, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
 from hopmm.findings.finding import Finding
+from hopmm.findings.geometry import area_of, box_of
+from hopmm.findings.plain_words import is_unlabelled, plain_name
 
 MASK_SIZE = (180, 320)
 """(height, width). Masks are kept at this size whatever the frame's, to keep the cache small."""
+IGNORED = 255
+"""The class id of a pixel that has no label."""
 _SPECK = 0.0001  # of the frame; a smaller area is noise at a class's border
 
 
@@ -45,3 +49,20 @@ def split_label_map(
             score = 1.0 if scores is None else float(scores[mask].mean())
             findings.append(Finding(name, score, box, mask, is_region=True))
     return findings
+
+
+def paint_label_map(findings: Sequence[Finding], classes: Sequence[str]) -> np.ndarray:
+    """Draws findings as class ids. Between objects it is 0, and between regions `IGNORED`."""
+    is_map = bool(findings) and all(finding.is_region for finding in findings)
+    height, width = MASK_SIZE
+    labels = np.full(MASK_SIZE, IGNORED if is_map else 0, np.int64)
+    # What is drawn last is in front: the nearest, or else the smallest.
+    for each in sorted(findings, key=lambda f: (-(f.distance or np.inf), -area_of(f))):
+        is_ignored = is_unlabelled(each.label) or each.is_uncertain
+        number = IGNORED if is_ignored else classes.index(plain_name(each.label))
+        if each.mask is not None:
+            labels[shrink_map(each.mask > 0.5)] = number
+        else:
+            left, top, right, bottom = np.multiply(box_of(each), [width, height] * 2).round()
+            labels[int(top) : int(bottom), int(left) : int(right)] = number
+    return labels

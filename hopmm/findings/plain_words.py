@@ -8,6 +8,9 @@ from functools import lru_cache
 from hopmm.findings.finding import Finding
 from hopmm.findings.vocabulary import Role, role_of
 
+UNLABELLED = 'unlabelled'
+"""The name of a region whose objects were not labelled, such as KITTI's `DontCare`."""
+
 _LEVELS = re.compile(r'(?<=[^\W\d])(?:\.|--)(?=[^\W\d])')  # as nuScenes and Mapillary join them
 _BETWEEN_WORDS = re.compile(r'(?<=[a-z]{2})(?=[A-Z])|(?<=[a-zA-Z]{2})-(?=[a-zA-Z]{2})|_')
 _EMPTY_LEVEL = re.compile(r'adult|individual|general|other|rigid|front|void|(\w+ )?object|g\d+')
@@ -30,7 +33,11 @@ _DENIED = re.compile(r'(?i).* (false|none|nan|n/?a|unknown|undefined|0(\.0)?)')
 
 def in_plain_words(findings: Iterable[Finding]) -> list[Finding]:
     """Also leaves out the findings that only mark a part of the frame as not labelled."""
-    return [f for f in map(_reword, findings) if not _UNLABELLED.fullmatch(f.label)]
+    return [f for f in map(_reword, findings) if not is_unlabelled(f.label)]
+
+
+def is_unlabelled(label: str) -> bool:
+    return bool(_UNLABELLED.fullmatch(plain_name(label)))
 
 
 @lru_cache(maxsize=4096)

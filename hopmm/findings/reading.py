@@ -17,8 +17,12 @@ from hopmm.findings.class_names import ClassNames, names_file_for
 from hopmm.findings.coco import BESIDE_RESULTS, CocoIndex
 from hopmm.findings.finding import Finding, Found
 from hopmm.findings.folders import files_for, holds_yolo
+from hopmm.findings.info_files import read_infos
+from hopmm.findings.kitti import OPENS_OBJECTS, OPENS_SEQUENCE, KittiSequence, read_objects
 from hopmm.findings.listed import as_entries, read_listed
 from hopmm.findings.masks import shrink_map, split_label_map
+from hopmm.findings.pickles import read_pickle
+from hopmm.findings.scalabel import read_scalabel, scalabel_frames
 from hopmm.findings.yolo import habits_in, read_yolo
 from hopmm.media.archives import cache_key, file_version
 from hopmm.media.decoding import check_size, decoder_errors
@@ -44,11 +48,12 @@ def read_cell(
         raise UserError(f'{cell!r:.70} must name a {" or ".join(SUFFIXES)} file for each frame')
     require_files(cell)
     paths, images = [path for each in files for path in each.paths], files[0].images
+    names = names._replace(file=files[0].names_file)
     if len(paths) == 1 and os.path.isdir(paths[0]):
         found = files_for(paths[0], _named(images, frames, paths[0]))
     elif len(paths) == len(frames):
         found = list(paths)
-    elif len(paths) == 1 and is_json(paths[0]):
+    elif len(paths) == 1 and is_document(paths[0]):
         return _read_file(paths[0], images, frames, names, gap)
     else:
         raise UserError(f'{len(paths)} file(s) of findings for {len(frames)} frames; name a folder')
@@ -80,9 +85,9 @@ def files_read_for(cell: FileCell) -> Iterator[tuple[str, Sequence[str]]]:
             yield path, own
             if not os.path.isfile(path):
                 continue
-            if is_json(path) and (listing := Path(path).with_name(BESIDE_RESULTS)).is_file():
+            if _is_json(path) and (listing := Path(path).with_name(BESIDE_RESULTS)).is_file():
                 yield str(listing), own
-            if names := names_file_for(path):
+            if names := cell.names_file or names_file_for(path):
                 yield str(names), own
 
 
@@ -90,22 +95,39 @@ def version_of_findings(cell: FileCell) -> list:
     """Returns a key that changes with the cell's findings, and not with other rows' findings."""
 
     def version(path: str, images: Sequence[str]) -> Any:
-        # Only a file that other images may share is opened.
-        if is_json(path) and images and Path(path).stem != Path(images[0]).stem:
+        if may_be_shared(path, images):
             with suppress(UserError, OSError):
-                if isinstance(index := open_json(path), CocoIndex):
+                if isinstance(index := open_document(path), CocoIndex):
                     return list(map(index.entries_for, images))
         return file_version(path)
 
     return [version(*each) for each in files_read_for(cell)]
 
 
-def is_json(path: str) -> bool:
+def may_be_shared(path: str, images: Sequence[str]) -> bool:
+    """Whether other images may share a file. One that is named as its image is not opened."""
+    return bool(images) and Path(path).stem != Path(images[0]).stem and is_document(path)
+
+
+def is_document(path: str) -> bool:
+    """Whether a file is of a kind that can cover several frames."""
+    if path.lower().endswith('.txt'):
+        with suppress(UserError, OSError):  # reading the findings reports it
+            return _is_sequence(path, cache_key(path))
+    return path.lower().endswith(('.json', '.pkl'))
+
+
+def _is_json(path: str) -> bool:
     return path.lower().endswith('.json')
 
 
-def open_json(path: str) -> CocoIndex | list:
-    """Opens COCO JSON, a list of findings, or what mmdet's `DetInferencer` writes."""
+@lru_cache(maxsize=256)
+def _is_sequence(path: str, version: tuple) -> bool:
+    return bool(OPENS_SEQUENCE.match(read_text(Path(path))))
+
+
+def open_document(path: str) -> CocoIndex | list:
+    """Opens a file as an index of its images, or as a list of findings."""
     beside = file_version(os.path.join(os.path.dirname(path), BESIDE_RESULTS))
     if isinstance(document := _open_once(path, (cache_key(path), beside)), str):
         raise UserError(document)
@@ -117,13 +139,18 @@ def _open_once(path: str, version: tuple) -> CocoIndex | list | str:
     """Returns an error as its text, so that a broken file is not parsed again for every row."""
     try:
         with _errors_in(path):
-            return _parse_json(Path(path))
+            return _parse(Path(path))
     except UserError as error:
         return str(error)
 
 
-def _parse_json(path: Path) -> CocoIndex | list:
-    document = json.loads(read_text(path))
+def _parse(path: Path) -> CocoIndex | list:
+    if path.suffix.lower() == '.pkl':
+        return read_infos(read_pickle(path))
+    if path.suffix.lower() == '.txt':
+        return KittiSequence(read_text(path), path.stem)
+    if frames := scalabel_frames(document := json.loads(read_text(path))):
+        return read_scalabel(frames)
     if isinstance(document, dict) and 'bboxes' in document:
         rows = zip(document['labels'], document['scores'], document['bboxes'], strict=True)
         return [{'label': label, 'score': score, 'box': box} for label, score, box in rows]
@@ -141,15 +168,16 @@ def _parse_json(path: Path) -> CocoIndex | list:
 def _read_file(
     path: str, images: Sequence[str], frames: Sequence[Frame], names: ClassNames, gap: Found
 ) -> list[Found]:
-    """Reads one file of findings. Only a JSON file can cover several frames."""
+    """Reads one file of findings. Only a document can cover several frames."""
     name_of = names.for_file(path)
     with _errors_in(path):
-        if path.lower().endswith('.txt'):
-            others = habits_in(os.path.dirname(path) or '.')
-            return [read_yolo(read_text(Path(path)), name_of, others)]
+        if path.lower().endswith('.txt') and not is_document(path):
+            if OPENS_OBJECTS.match(text := read_text(Path(path))):
+                return [read_objects(text, frames[0])]
+            return [read_yolo(text, name_of, habits_in(os.path.dirname(path) or '.'))]
         if path.lower().endswith('.png'):
             return [_read_label_map(path, name_of)]
-        if isinstance(document := open_json(path), CocoIndex):
+        if isinstance(document := open_document(path), CocoIndex):
             return document.findings_of(_named(images, frames, 'it'), frames)
         return read_listed(document, frames, name_of, gap)
 

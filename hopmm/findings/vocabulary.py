@@ -72,16 +72,16 @@ _WORD = re.compile(r'[A-Z]?[a-z]+|[A-Z]+')
 def role_of(label: str, wording: int = 2) -> Role:
     """Classifies a label by its last word, so `bus lane` is ground. Dotted names go end first."""
     roles = _ROLES if wording == 1 else _ALL_ROLES
-    return roles.get(_noun_of(label, roles), Role.UNKNOWN)
+    return roles.get(noun_of(label, roles), Role.UNKNOWN)
 
 
 @lru_cache(maxsize=4096)
 def usual_height_of(label: str) -> float | None:
     """Returns metres, or None for a class whose objects differ too much, or that is not known."""
-    return _METRES.get(_noun_of(label, _ALL_ROLES))
+    return _METRES.get(noun_of(label))
 
 
-def _noun_of(label: str, known: Container[str]) -> str:
+def noun_of(label: str, known: Container[str] = _ALL_ROLES) -> str:
     for name in reversed(label.split('.')):
         words = [word.lower() for word in _WORD.findall(name)] or ['']
         for form in (''.join(words), words[-1], words[-1].removesuffix('s')):

@@ -12,7 +12,7 @@ from hopmm.media.archives import open_file
 from hopmm.media.decoding import check_size, decoder_errors
 from hopmm.media.frame import Frame
 from hopmm.media.notes import note
-from hopmm.media.orientation import apply_exif_orientation
+from hopmm.media.orientation import apply_exif_orientation, is_sideways
 
 _RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
 
@@ -45,6 +45,12 @@ def count_pixels(source: Any) -> int:
     with _open(source, streamed=True) as image:
         check_size(*image.size)
         return image.width * image.height
+
+
+def read_shape(path: str) -> tuple[int, int]:
+    """Returns an image's upright (height, width), from its header."""
+    with _open(path, streamed=True) as image:
+        return image.size if is_sideways(image) else image.size[::-1]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from hopmm.errors import UserError
 from hopmm.media.decoding import check_clip_size
 from hopmm.media.footage import Footage, check_frame_count, check_label_counts
 from hopmm.media.frame import Frame, UnreadFrame
-from hopmm.media.images import count_pixels, read_frame
+from hopmm.media.images import count_pixels, read_frame, read_shape
 from hopmm.media.sampling import VideoSampling
 from hopmm.media.video import count_frames, read_video
 
@@ -19,6 +19,14 @@ def read_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
     if footage.video is not None:
         return read_video(footage, sampling)
     return with_labels(_read_frames(footage.images), footage.times, footage.cameras)
+
+
+def read_sizes(footage: Footage, sampling: VideoSampling) -> list[Frame]:
+    """Like `read_footage`, but images are not decoded: they are black, and take no memory."""
+    if footage.video is not None:
+        return read_video(footage, sampling)
+    blanks = [np.broadcast_to(np.uint8(0), (*read_shape(path), 3)) for path in footage.images]
+    return with_labels(list(map(UnreadFrame, blanks)), footage.times, footage.cameras)
 
 
 def outline_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:

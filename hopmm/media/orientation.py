@@ -31,6 +31,16 @@ def apply_exif_orientation(image: Image.Image, name: str) -> Image.Image:
     return image if transpose is None else image.transpose(transpose)
 
 
+def is_sideways(image: Image.Image) -> bool:
+    """Whether turning it upright swaps its width and height. No pixel is decoded."""
+    try:  # without the first test, a PNG would be decoded in search of its tags
+        return 'exif' in image.info and image.getexif().get(ExifTags.Base.Orientation) in range(
+            5, 9
+        )
+    except Exception:  # as above
+        return False
+
+
 def apply_display_matrix(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Rotates and mirrors by FFmpeg's 3 x 3 matrix, which maps a stored (x, y, 1) to the screen."""
     linear = matrix[:2, :2].astype(float)

@@ -61,6 +61,8 @@ def _moved(value: Any, folder: str) -> Any:
     if not paths or (is_list and len(paths) < len(value)):
         return value
     names = [relative_path(path, folder) + '/' * path.endswith('/') for path in paths]
+    if classes := getattr(value, 'names_file', None):
+        return '; '.join([*names, relative_path(str(classes), folder)])
     return names if is_list or len(names) > 1 else names[0]
 
 
