@@ -60,6 +60,7 @@ setup(
         'chardet>=7.8,<8',
         'ftfy',  # with regex, imported by mmsegmentation, which declares neither
         'huggingface-hub>=0.24',
+        'inflection',
         'jinja2',
         'matplotlib>=3.7',
         'mmcv-lite>=2.1.0,<2.2.0',

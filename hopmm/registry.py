@@ -36,6 +36,8 @@ FAMILIES = _own('family', 'hopmm.models')
 """Subclasses of `Family`, by transformers' `model_type`."""
 QA_METRICS = _own('qa metric', 'hopmm.evaluation')
 """Functions that score answers, for `test_evaluator.metrics` and `--metrics`."""
+QUESTIONS = _own('kind of question', 'hopmm.questions')
+"""Functions that state facts about annotated frames, for `hopmm data generate`."""
 MODELS = _child(root.MODELS, 'hopmm.models')
 """Whole models, and subclasses of `Encoder` for `model.encoder`."""
 

@@ -57,7 +57,7 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
     for path in paths:
         if is_table(path):
             raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
-        for file in _files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
+        for file in files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
             if not is_video(file) and not is_image(file):
                 others[Path(file).suffix.lower() or 'no suffix'] += 1
             elif not os.path.isfile(file):
@@ -145,7 +145,7 @@ def _survives_a_table(name: str) -> bool:
     return is_utf8 and name == name.strip() and '\\' not in name
 
 
-def _files_under(top: str, problems: list[Problem]) -> Iterator[str]:
+def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
     """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
     visited = set()
 

@@ -1,10 +1,12 @@
-"""Check, split or convert a file of questions."""
+"""Check, split, convert or generate a file of questions."""
 
 from argparse import ArgumentParser
 
-from hopmm.cli.data import check, convert, split
+from hopmm.cli.data import check, convert, generate, split
 from hopmm.cli.subcommands import add_subcommands
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_subcommands(parser, {'check': check, 'split': split, 'convert': convert})
+    add_subcommands(
+        parser, {'check': check, 'split': split, 'convert': convert, 'generate': generate}
+    )
