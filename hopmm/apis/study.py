@@ -77,6 +77,8 @@ def run_study(
     scorer = prepare_scorer(plan, runs)
 
     wanted = [r for r in runs if r.variant.name in (names if only is None else only)]
+    starts = {(r.variant.after.name, r.seed) for r in wanted if r.variant.after}
+    wanted += [r for r in runs if (r.variant.name, r.seed) in starts and r not in wanted]
     # Every variant's first seed comes first, so that an unfinished study has a whole table.
     left = [run for run in wanted if not run.has_finished]
     left.sort(key=lambda run: run.variant.seeds.index(run.seed))
@@ -112,7 +114,21 @@ def _run_all(
     work_through([_train_stages([run.cfg for run in runs if not run.tiny], folder)], workers)
     everything = share_out(gpus, len(gpus) or len(workers) * processes, jobs=1)
     work_through([_fill_cache(runs)], everything)
-    work_through([_train_and_test(run, plan.keep_checkpoints) for run in runs], workers)
+    starts = {variant.after.name for variant in plan.variants if variant.after}
+    for is_continued in (False, True):
+        ready = [r for r in runs if bool(r.variant.after) == is_continued and _can_start(r)]
+        keeps = (plan.keep_checkpoints or run.variant.name in starts for run in ready)
+        work_through(list(map(_train_and_test, ready, keeps)), workers)
+
+
+def _can_start(run: Run) -> bool:
+    """Whether the run that it continues, if any, has finished and has kept its checkpoint."""
+    if run.variant.after and not has_finished(start := Path(run.cfg.load_from)):
+        print(
+            f'{run}: {start} has no final checkpoint; if that run has finished, delete its folder'
+        )
+        return False
+    return True
 
 
 def _train_stages(cfgs: Sequence[Config], folder: Path) -> Job:

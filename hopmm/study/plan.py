@@ -13,7 +13,7 @@ from hopmm.config.loading import read_python_config
 from hopmm.errors import UserError, require_positive_int
 
 _STUDY_KEYS = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
-_VARIANT_KEYS = ('config', 'seeds', 'control', 'curve', 'paper')
+_VARIANT_KEYS = ('config', 'seeds', 'control', 'curve', 'paper', 'after')
 _RUNTIME_KEYS = {
     'compile',
     'feature_cache',
@@ -36,6 +36,8 @@ class Variant:
     """The name of this variant's line in the plot of score against training data share."""
     paper: dict[str, float]
     """The paper's scores, by metric."""
+    after: 'Variant | None' = None
+    """The variant whose run of the same seed each of its runs starts from."""
 
     @property
     def slug(self) -> str:
@@ -78,7 +80,9 @@ def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
     if not entries or not isinstance(entries, Mapping):
         raise UserError("`variants` must be a dict such as {'HoP': dict(config='NAME')}")
     common = {'seeds': study.get('seeds', [0, 1, 2]), **_as_dict(study.get('common', {}), 'common')}
-    variants = [_variant(file, name, common, entry) for name, entry in entries.items()]
+    variants: list[Variant] = []
+    for name, entry in entries.items():
+        variants.append(_variant(file, name, common, entry, variants))
     folders: dict[str, str] = {}
     for variant in variants:
         if (first := folders.setdefault(variant.slug, variant.name)) != variant.name:
@@ -95,7 +99,9 @@ def _plan(file: Path, study: Mapping[str, Any]) -> Plan:
     return Plan(file, variants, reference, processes, groups, keeps)
 
 
-def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
+def _variant(
+    file: Path, name: Any, common: Mapping, entry: Any, above: Sequence[Variant]
+) -> Variant:
     where = f'variants[{name!r}]'
     if not isinstance(name, str) or not name[:1].isalnum() or not name.isprintable():
         raise UserError(f'{where}: a name is one line, and starts with a letter or a digit')
@@ -122,8 +128,11 @@ def _variant(file: Path, name: Any, common: Mapping, entry: Any) -> Variant:
     if not all(isinstance(score, int | float) for score in paper.values()):
         raise UserError(f'{where}.paper must hold numbers, as in dict(lingo_judge=67.8)')
     paper = {str(metric).lower().replace('-', '_'): score for metric, score in paper.items()}
+    after = next((each for each in above if each.name == entry.get('after')), None)
+    if 'after' in entry and (after is None or after.after or set(seeds) - set(after.seeds)):
+        raise UserError(f'{where}.after must name a variant above, with its seeds and no `after`')
     is_control = bool(entry.get('control'))
-    return Variant(name, config, changes, seeds, is_control, entry.get('curve'), paper)
+    return Variant(name, config, changes, seeds, is_control, entry.get('curve'), paper, after)
 
 
 def _as_dict(value: Any, where: str) -> Mapping:

@@ -122,6 +122,8 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     for seed in variant.seeds:
         folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
         own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}, **defaults}
+        if variant.after:
+            own['load_from'] = str(folder.parents[1] / variant.after.slug / folder.name)
         if 'folder' not in (cfg.get('feature_cache') or {}):
             own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
         if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):

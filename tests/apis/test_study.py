@@ -141,6 +141,21 @@ def test_a_study_runs_reports_and_does_nothing_twice(study, started, toy_data, c
     assert 'share was 0.5 and is now 0.75' in error_of(capsys, 'study', file, '--tiny')
 
 
+def test_a_variant_goes_on_from_the_same_seed_of_another_once_that_has_finished(study, started):
+    text = """
+seeds, keep_checkpoints = [1], False
+variants = {
+    'First': dict(config='hop_smolvlm-256m_camvid', model=dict(fusion=dict(num_heads=%d))),
+    'Then': dict(config='hop_smolvlm-256m_camvid', model=dict(fusion=dict(num_heads=2)),
+                 after='First'),
+}"""
+    assert len(run_study(study(text % 7), only=['Then'], tiny=True).failed) == 2
+    assert len(started) == 1
+    assert run_study(study(text % 2), only=['Then'], tiny=True).failed == []
+    assert load_config('work_dirs/mine_tiny/then/seed-1.py').load_from.endswith('first/seed-1')
+    assert [path.parts[2] for path in Path().rglob('*.safetensors')] == ['first']
+
+
 def test_a_failed_run_stops_no_other_and_can_be_mended(study, started, capsys):
     text = """
 seeds, keep_checkpoints = [0], False
@@ -174,6 +189,7 @@ variants = {
         (TRAINED_ON % "share='25%'", 'must be a number'),
         (TRAINED_ON % 'share=25', 'a: .*share'),
         (TRAINED_ON % "ann_file='gone.csv'", 'a: .*gone.csv'),
+        ("variants = dict(a=dict(config='%s', after='b'))", 'must name a variant above'),
         ("variants = dict(a='nothing')", 'no such config'),
         ("variants = dict(a={'config': '%s', 'model.video': None})", 'as nested dicts'),
         ("variants = dict(a=dict(config='%s', modle={}))", "nothing takes 'modle'"),
