@@ -257,6 +257,12 @@ Models:
   - Name: hop-scene_custom
     Config: hop_scene/hop-scene_custom.py
     Description: Any VLM with LoRA, told in words what DETR finds, on your own table
+  - Name: efficient-hop-scene_custom
+    Config: hop_scene/efficient-hop-scene_custom.py
+    Description: Any VLM with LoRA, told in words what a head on its own tower finds, on generated questions
+  - Name: efficient-hop-scene_smolvlm-256m_camvid2
+    Config: hop_scene/efficient-hop-scene_smolvlm-256m_camvid2.py
+    Description: The same for SmolVLM-256M, on questions generated from CamVid's label maps
   - Name: hop-scene_smolvlm-256m_camvid2
     Config: hop_scene/hop-scene_smolvlm-256m_camvid2.py
     Description: SmolVLM-256M, told in words what DETR and a small segmenter find, on both CamVid sets

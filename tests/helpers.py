@@ -109,7 +109,9 @@ def run_options(table, work_dir):
 
 
 def tiny_config(table, work_dir, options=None, config=HOP):
-    cfg = load_config(config, {**run_options(table, work_dir), **(options or {})})
+    given, options = run_options(table, work_dir), options or {}
+    given = {key: value for key, value in given.items() if key.split('.')[0] not in options}
+    cfg = load_config(config, given | options)
     cfg.model = shrink(cfg.model)
     return cfg
 

@@ -114,14 +114,30 @@ def write_drivegpt4(folder):
     return write_json(folder / 'conversations.json', rows)
 
 
-def _toy_scenes(folder, count):
+def _toy_scenes(folder, count, seed=0):
     """(picture, label map, questions) for each scene."""
-    rows = write_toy_table(folder, 'toy', count).read_text().splitlines()
+    rows = write_toy_table(folder, 'toy', count, seed).read_text().splitlines()
     for number in range(count):
         pictures = (
             Image.open(folder / k / f'toy/toy-{number:04d}.png') for k in ('images', 'labels')
         )
         yield *pictures, list(map(json.loads, rows[3 * number : 3 * number + 3]))
+
+
+def write_toy_coco(folder, name='train', scenes=16):
+    """COCO's layout, with a box for each toy scene's light, car and pedestrian."""
+    (folder / 'images').mkdir(parents=True, exist_ok=True)
+    names, images, boxes = {4: 'traffic light', 5: 'car', 6: 'pedestrian'}, [], []
+    for number, (picture, labels, _) in enumerate(_toy_scenes(folder / 'toy', scenes, len(name))):
+        picture.save(folder / 'images' / (file := f'{name}_{number}.jpg'))
+        images.append(dict(id=number, file_name=file, width=picture.width, height=picture.height))
+        for category in names:
+            if box := Image.fromarray(np.asarray(labels) == category).getbbox():
+                box = [*box[:2], box[2] - box[0], box[3] - box[1]]
+                boxes.append(dict(id=len(boxes), image_id=number, category_id=category, bbox=box))
+    categories = [dict(id=number, name=word) for number, word in names.items()]
+    document = dict(images=images, annotations=boxes, categories=categories)
+    return write_json(folder / f'{name}.json', document)
 
 
 def write_cityscapes(folder):

@@ -19,9 +19,11 @@ from hopmm.models.llms import FRAME
 from hopmm.models.llms.prompt import Prompt
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
+from hopmm.questions import generate_questions
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
 from tests.helpers import ROOT, frame, logged, needs_base, needs_lora, needs_qwen3_vl
+from tests.layouts import write_toy_coco
 
 SHIPPED = sorted(ROOT.glob('configs/[!_]*/**/*.py'))
 CONFIGS = [*SHIPPED, *sorted(ROOT.glob('projects/*/configs/*.py'))]
@@ -79,6 +81,9 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
         if 'ann_file' in loader.dataset and 'drivelm' not in path.stem:
             table = toy_data / 'camvid' / 'qa_train.jsonl'
             loader.dataset.update(ann_file=str(table), split=None, media_root=None)
+    if 'train_head' in cfg:
+        generate_questions(write_toy_coco(tmp_path), table := tmp_path / 'generated.jsonl')
+        cfg.train_dataloader.dataset.ann_file, cfg.train_head.max_iters = str(table), 1
     if answers:
         cfg.val_cfg, cfg.train_cfg.global_batch_size = None, 2
 

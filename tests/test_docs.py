@@ -31,7 +31,7 @@ from hopmm.datasets.toy import write_toy_table
 from hopmm.models.tiny import shrink
 from hopmm.study.plan import read_plan
 from tests.helpers import ROOT, mixed_batch, read_rows, tiny_model, write_rows
-from tests.layouts import TEAM, write_json, write_picture, write_video
+from tests.layouts import TEAM, write_json, write_picture, write_toy_coco, write_video
 
 PROGRAMS = ['hopmm', 'python', 'bash', 'make', 'pip', 'pytest', 'xtuner', 'unzip', 'mim']
 PROGRAMS += ['pre-commit', 'source', 'cd', 'export', 'vllm']
@@ -210,6 +210,8 @@ def desk(toy_root, tmp_path, monkeypatch):
             whole = (row | {'images': tmp_path / row['images']} for row in content)
             csv.writer(file).writerows([columns, *([r[key] for key in columns] for r in whole)])
     write_json(Path('team.json'), TEAM)
+    for split in ('train', 'val'):
+        write_toy_coco(Path('coco'), split)
     monkeypatch.syspath_prepend(tmp_path)
     with open('baseline.jsonl', 'w') as file:
         file.writelines(f'{{"id": "{row["id"]}", "answer": "No."}}\n' for row in rows)
@@ -218,6 +220,8 @@ def desk(toy_root, tmp_path, monkeypatch):
         check(cfg)
         cfg.merge_from_dict({'precision': 'fp32', 'train_cfg.max_iters': 1})
         cfg.model, cfg.default_hooks.logger.interval = shrink(cfg.model), 1
+        if 'train_head' in cfg:
+            cfg.train_head.max_iters = 1
         if cfg.model.type == 'HoP':
             cfg.train_cfg.global_batch_size, cfg.model.max_new_tokens = 2, 2
         for split in ('train', 'val', 'test'):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from mmengine.registry import DefaultScope
 
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
+from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
@@ -62,6 +64,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
             else ['train']
         )
         datasets = {stage: build_dataset(cfg, stage) for stage in stages}
+        head = head_to_train(cfg := deepcopy(cfg))
         _check_weights(cfg)
         model = build_hollow(cfg.model, offline=False)
     check_findings(model, datasets['train'])
@@ -84,6 +87,8 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         f'Steps: {steps:,} of {batch} samples, from {samples:,}. Each of {processes} process(es) '
         f'makes {math.ceil(share / size)} pass(es) of up to {min(size, share)} a step.',
     ]
+    if head:
+        lines.append('A head trains first. The estimate below counts neither it nor its words.')
     if not isinstance(model, HoP):
         datasets['train'][0]  # Loading a sample checks that its files can be read.
         return '\n'.join(lines)

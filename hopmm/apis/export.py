@@ -34,6 +34,7 @@ def export(
     device: str = 'cpu',
     fields: Mapping[str, Any] | None = None,
     format: str = 'hopmm',
+    without_hints: Sequence[str] = (),
 ) -> float:
     """Writes a model as a self-contained folder, as `hopmm export` does.
 
@@ -49,6 +50,7 @@ def export(
         fields: Extra columns for the synthetic sample, if a hint needs them.
         format: `hopmm` works for any model. `transformers` writes a plain VLM that loads without
             hopmm, and needs a model without a fusion.
+        without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
 
     Returns:
         The norm of the difference between the two models' logits, relative to the source's.
@@ -64,7 +66,7 @@ def export(
         raise UserError(f"format must be 'hopmm' or 'transformers', not {format!r}")
     with locked_output(Path(out)):
         check_new_folder(Path(out))
-        *held, config = load_model(model, weights, device, dtype)
+        *held, config = load_model(model, weights, device, dtype, without_hints=without_hints)
         fields = {**held[0].example_fields, **(fields or {})}
         if format == 'transformers':
             # One frame is large, so that the check notices a limit on the resolution.

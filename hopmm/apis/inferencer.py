@@ -70,6 +70,8 @@ class HoPInferencer:
         engine_url: The address of a vLLM server that runs this export's LLM. The LLM is then not
             loaded in this process.
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
+        without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
+            Their networks are not loaded.
 
     Examples:
         >>> from hopmm import HoPInferencer
@@ -89,10 +91,13 @@ class HoPInferencer:
         processor: Mapping | None = None,
         engine_url: str | None = None,
         engine_timeout: float | None = None,
+        without_hints: Sequence[str] = (),
     ) -> None:
         require_positive_int('batch_size', batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
-        self.model, cfg = load_model(model, weights, device, None, compile, processor, engine)
+        self.model, cfg = load_model(
+            model, weights, device, None, compile, processor, engine, without_hints
+        )
         self.checkpoint: str | None = cfg.get('load_from')
         """The folder of the checkpoint that answers, or None for the pretrained weights."""
         self.batch_size = batch_size

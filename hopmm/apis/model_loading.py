@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ def load_model(
     compile: bool | Mapping | None = None,
     processor: Mapping | None = None,
     engine: EngineClient | None = None,
+    without_hints: Collection[str] = (),
 ) -> tuple[Any, Mapping]:
     """Builds a model for inference, and loads its weights.
 
@@ -43,6 +44,7 @@ def load_model(
             `compile`.
         processor: Options of a base's image processor. They replace `model.processor`.
         engine: The client of a vLLM server that runs this export's LLM.
+        without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
 
     Returns:
         The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
@@ -57,6 +59,8 @@ def load_model(
     cfg, checkpoint = _find_model(model, weights)
     if processor:
         cfg['model'] = {**cfg['model'], 'processor': processor}
+    if without_hints:
+        cfg['model'] = _without(cfg['model'], without_hints)
     print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)
     built = build_model(
         cfg['model'],
@@ -73,6 +77,19 @@ def load_model(
     if checkpoint is not None:
         checkpoint.load_into(built, cfg['model'])
     return built.eval(), cfg
+
+
+def _without(model: Mapping, names: Collection[str]) -> dict[str, Any]:
+    hints = {name: hint for name, hint in (model.get('hints') or {}).items() if hint is not None}
+    if unknown := [name for name in names if name not in hints]:
+        raise UserError(
+            f'no hint {unknown[0]!r} to leave out; there is {", ".join(hints) or "none"}'
+        )
+    if not model.get('hint_dropout'):
+        raise UserError(
+            'this model has never answered without its hints; train it with hint_dropout'
+        )
+    return {**model, 'hints': {name: hint for name, hint in hints.items() if name not in names}}
 
 
 def _find_model(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
+from hopmm.apis.head_training import head_to_train
 from hopmm.config.loading import as_written, overridden_keys
 from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.engine import HoPRunner
@@ -64,7 +65,8 @@ def train(cfg: Config) -> Path:
             stored = Checkpoint.open(cfg.get('load_from') or cfg.work_dir).meta.get('config', {})
             if stored.get('defaults_of_format') == 1:
                 keep_defaults_of_format_1(cfg)
-        HoPRunner.from_cfg(cfg).train()
+        head = head_to_train(cfg)
+        (head.train_first(cfg) if head else HoPRunner.from_cfg(cfg)).train()
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)
 
 

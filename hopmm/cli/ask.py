@@ -9,6 +9,7 @@ from hopmm.cli.model_options import (
     add_engine_arguments,
     add_model_arguments,
     add_processor_argument,
+    add_without_hints_argument,
     engine_options,
     read_clip_arguments,
     read_processor_argument,
@@ -30,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add_engine_arguments(parser)
     add_processor_argument(parser)
+    add_without_hints_argument(parser)
     add_clip_arguments(parser)
     parser.add_argument(
         '--json',
@@ -46,6 +48,7 @@ def run(args: Namespace) -> str:
     clip, fields = read_clip_arguments(args)
     choices = as_choices(args.choices)
     options = {'processor': read_processor_argument(args), **engine_options(args)}
+    options['without_hints'] = args.without_hints
     inferencer = HoPInferencer(args.model, args.weights, args.device, **options)
     warn_of_unread_fields(inferencer.model, args)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields, choices=choices)

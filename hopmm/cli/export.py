@@ -3,7 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from hopmm.cli.model_options import add_field_argument, add_model_arguments
+from hopmm.cli.model_options import (
+    add_field_argument,
+    add_model_arguments,
+    add_without_hints_argument,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         'without a fusion (default: hopmm)',
     )
     add_field_argument(parser)
+    add_without_hints_argument(parser)
 
 
 def run(args: Namespace) -> str:
@@ -36,6 +41,6 @@ def run(args: Namespace) -> str:
     from hopmm.readers.values import as_fields
 
     options = args.weights, args.dtype, args.device or 'cpu', as_fields(args.field)
-    difference = export(args.model, args.out, *options, args.format)
+    difference = export(args.model, args.out, *options, args.format, args.without_hints)
     print(f"Checked: in {args.dtype}, its logits differ from the source's by {difference:.1e}")
     return str(args.out)

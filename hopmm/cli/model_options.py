@@ -21,6 +21,17 @@ def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there i
     add_trust_arguments(parser)
 
 
+def add_without_hints_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--without-hint',
+        action='append',
+        default=[],
+        dest='without_hints',
+        metavar='NAME',
+        help='leave out a hint, such as scene, of a model trained with hint_dropout',
+    )
+
+
 def add_processor_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--processor',

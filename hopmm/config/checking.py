@@ -26,6 +26,7 @@ _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'model_wrapper_cfg',
     'precision',
     'sync_bn',
+    'train_head',
 }
 
 # Maps a config path to its registry, and to the type that applies if the dict names none.
@@ -58,6 +59,7 @@ _PLAIN_KEYS: dict[str, set[str]] = {
     'optim_wrapper.paramwise_cfg': {'custom_keys', 'bypass_duplicate', 'bias_lr_mult'}
     | {f'{kind}_decay_mult' for kind in ('bias', 'norm', 'dwconv', 'flat')},
     'optim_wrapper.paramwise_cfg.custom_keys.*': {'lr_mult', 'decay_mult'},
+    'train_head': {'decode_head', 'optimizer', 'max_iters', 'dataset'},
     'randomness': {'seed', 'diff_rank_seed', 'deterministic'},
 }
 for _loader in ('train_dataloader', 'val_dataloader', 'test_dataloader'):

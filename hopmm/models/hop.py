@@ -88,6 +88,8 @@ class HoP(BaseModel):
             fields are `camera`, `time`, `elapsed` and `number`.
         list_choices: Whether the prompt lists a question's choices, in training and in answering.
             By default it does, unless the LLM is from a plain export of a model that did not.
+        hint_dropout: The probability that training hides a hint from a clip, for each hint apart.
+            Above 0, the trained model also answers without its hints.
 
     Examples:
         >>> from hopmm.config.loading import load_config
@@ -122,10 +124,14 @@ class HoP(BaseModel):
         processor: Mapping | None = None,
         frame_label: str | None = None,
         list_choices: bool | None = None,
+        hint_dropout: float = 0.0,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
         require_positive_int('model.max_new_tokens', max_new_tokens)
+        if not isinstance(hint_dropout, int | float) or not 0 <= hint_dropout < 1:
+            raise UserError(f'model.hint_dropout must be from 0 to below 1, not {hint_dropout!r}')
+        self.hint_dropout = hint_dropout
         hints = {name: hint for name, hint in (hints or {}).items() if hint is not None}
         kinds = {n: resolve(HINTS, hint, f'model.hints.{n}', Hint) for n, hint in hints.items()}
         self.word_hints = [name for name in hints if issubclass(kinds[name], WordHint)]
@@ -276,6 +282,8 @@ class HoP(BaseModel):
         visual = losses.take('encoder', visual)
         hints = {name: losses.take(f'hints.{name}', tokens) for name, tokens in hints.items()}
         hints.update({name: hints[name].masked_out() for name in without_hints})
+        if self.training and self.hint_dropout:
+            hints = {name: self._dropped_out(own, batch.layout) for name, own in hints.items()}
         words = [hints.pop(name) for name in self.word_hints_in_order]
         if self.fusion is not None:  # (F, patches, D), or longer if it appends tokens
             fused = losses.take('fusion', self.fusion(visual, hints))
@@ -285,6 +293,10 @@ class HoP(BaseModel):
             frames = [frame for sample in batch for frame in sample.frames]
             visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
         return replace(self.llm.add_words(visual, words) if words else visual, losses=losses.taken)
+
+    def _dropped_out(self, hint: Tokens, layout: Layout) -> Tokens:
+        is_kept = (torch.rand(max(layout.clip_of_frame) + 1) >= self.hint_dropout).tolist()
+        return hint.only_rows([row for row, n in enumerate(layout.clip_of_frame) if is_kept[n]])
 
     def compute_tokens(self, samples: Sequence[Sample]) -> tuple[Tokens, dict[str, Tokens]]:
         """Runs the encoder and the hints, without the fusion.

@@ -152,7 +152,8 @@ def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
     if issubclass(part, models.DistilledAffinity | models.HeadSemantic):
         return _shrink_head_hint(cfg)
     if issubclass(part, models.HeadSegmenter):
-        return _shrink_head_hint(cfg | _ANY_FINDINGS)
+        has_head = cfg.get('pretrained') or cfg.get('architecture')  # else training makes one
+        return _shrink_head_hint(cfg | _ANY_FINDINGS) if has_head else cfg
     if cfg.get('pool_to'):
         cfg['pool_to'] = 4
     for known in part.__mro__:

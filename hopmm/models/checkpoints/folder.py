@@ -19,7 +19,13 @@ from hopmm.config.trust import import_stored_code, remember_own_code
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exported import is_export, read_manifest
-from hopmm.models.checkpoints.settings import LORAS, added_parts, check_settings, modules_of
+from hopmm.models.checkpoints.settings import (
+    LORAS,
+    added_parts,
+    check_settings,
+    modules_of,
+    removed_hints,
+)
 from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.hub import refuse_lora
@@ -90,8 +96,8 @@ class Checkpoint:
         new = self.check_fit(model, model_cfg, allow_new_hints)
         stored, own = load_file(self.weights_file), _unique_tensors(model)
         with torch.no_grad():
-            for name, tensor in stored.items():
-                own[name].copy_(shard_like(tensor, own[name]))
+            for name in stored.keys() & own.keys():  # the others are of removed hints
+                own[name].copy_(shard_like(stored[name], own[name]))
         for prefix, part in pretrained_parts(model).items():
             part.overwritten |= {n for n in _unique_tensors(part) if f'{prefix}.{n}' in stored}
         if (cache := getattr(model, 'feature_cache', None)) is not None:
@@ -109,17 +115,20 @@ class Checkpoint:
             raise UserError(
                 f'{self.folder} is an export, and has its own config; give it as --model'
             )
-        new: list[str] = []
+        new, gone = list[str](), list[str]()
         if trained_cfg and model_cfg:
             new = added_parts(trained_cfg, model_cfg) if allow_new_hints else []
-            check_settings(trained_cfg, model_cfg, str(self.folder), new)
+            gone = removed_hints(trained_cfg, model_cfg)
+            check_settings(trained_cfg, model_cfg, str(self.folder), [*new, *gone])
         try:
             stored = load_file(self.weights_file)
         except (OSError, SafetensorError) as error:
             raise UserError(f'{self.weights_file} is damaged: {first_line(error)}') from error
         own = _unique_tensors(model)
         parts = pretrained_parts(model)
-        frozen = self.meta['frozen']
+        removed = tuple(f'{name}.' for name in modules_of(gone))
+        stored = {name: each for name, each in stored.items() if not name.startswith(removed)}
+        frozen = {n: each for n, each in self.meta['frozen'].items() if not n.startswith(removed)}
         left_out = tuple(f'{name}.' for name in [*frozen, *modules_of(new)])
         new_loras = tuple(part.removesuffix('lora') for part in new if part in LORAS)
         lacking = [name for name in own if name not in stored]

@@ -29,6 +29,12 @@ def added_parts(then: Mapping, now: Mapping) -> list[str]:
     return [name for name in parts(now) if name not in parts(then)]
 
 
+def removed_hints(then: Mapping, now: Mapping) -> list[str]:
+    """Returns the hints that only `then` has, if it has learnt to answer without them."""
+    gone = added_parts(now, then) if then.get('hint_dropout') else []
+    return [part for part in gone if part.startswith('hints.')]
+
+
 def modules_of(parts: Sequence[str]) -> Iterator[str]:
     """Yields each added part's name, and those of the fusion's and adapter's modules for it."""
     for part in parts:

@@ -1,3 +1,4 @@
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -5,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from hopmm.config.components import build
+from hopmm.errors import HopmmWarning
+from hopmm.findings.finding import Found
 from hopmm.findings.masks import MASK_SIZE
 from hopmm.models.efficient.hints import NeckAndHead, Stage, require_frozen
 from hopmm.models.efficient.segmentation import frame_maps
@@ -12,7 +15,7 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.sources.base import Segmenter, as_probabilities
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import MODELS, SOURCES
-from hopmm.structures import Context, Rendering, View
+from hopmm.structures import Context, Features, Rendering, View
 
 
 @SOURCES.register_module()
@@ -20,9 +23,10 @@ class HeadSegmenter(Segmenter):
     """Findings from a segmentation head trained on a frozen encoder, such as Efficient HoP's.
 
     Args:
-        pretrained: The segmentation stage's work folder or checkpoint. None gives random weights.
-        architecture: For random weights, the `decode_head` and any `neck`, as in the segmentation
-            stage's config.
+        pretrained: The segmentation stage's work folder or checkpoint. Without it, `hopmm train`
+            first trains the config's `train_head`, and the model's checkpoints then hold the head.
+        architecture: The `decode_head` and any `neck`, for a head without `pretrained`. Its weights
+            are random until a checkpoint is loaded. `hopmm train` fills it in.
         encoder: The config of the encoder that the head was trained on, if the model has another.
             By default the head reads the model's visual tokens, so no second tower runs.
         **options: The arguments of `FindingSource`, which filter and rename the findings.
@@ -30,14 +34,16 @@ class HeadSegmenter(Segmenter):
 
     def __init__(
         self,
-        pretrained: str | None,
+        pretrained: str | None = None,
         architecture: Mapping | None = None,
         encoder: Mapping | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.stage = Stage(pretrained, architecture, holds='decode_head')
-        self.head = NeckAndHead.of(self.stage)
+        self.is_untrained = pretrained is None and architecture is None
+        if not self.is_untrained:
+            self.stage = Stage(pretrained, architecture, holds='decode_head')
+            self.head = NeckAndHead.of(self.stage)
         self.encoder: Encoder | None = None
         if encoder:
             self.encoder = build(MODELS, encoder, 'encoder', Encoder)
@@ -45,7 +51,13 @@ class HeadSegmenter(Segmenter):
         self.feature_cache: FeatureCache | None = None
         self.requires_grad_(False)
 
+    @property
+    def has_frozen_half(self) -> bool:
+        return not self.is_untrained
+
     def check_encoder(self, encoder: Encoder) -> None:
+        if self.is_untrained:
+            return
         self.stage.check_encoder(self.encoder or encoder)
         super().check_encoder(encoder)
 
@@ -58,6 +70,13 @@ class HeadSegmenter(Segmenter):
 
     def renderings(self, view: View) -> Sequence[Rendering]:
         return self.encoder.renderings(self.encoder.view) if self.encoder else ()
+
+    def find(self, features: Features, context: Context) -> Sequence[Found]:
+        if self.is_untrained:
+            text = 'the HeadSegmenter has not been trained, so it describes nothing'
+            warnings.warn(text, HopmmWarning, stacklevel=1)
+            return [None] * len(context.frames)
+        return super().find(features, context)
 
     def segment(self, context: Context) -> Tensor:
         if self.encoder is not None:

@@ -189,7 +189,7 @@ class NeckAndHead(nn.Module):
     @classmethod
     def of(cls, stage: Stage) -> Pretrained:
         head = cls(stage.architecture)
-        if stage.checkpoint is None:
+        if stage.checkpoint is None and not next(head.parameters()).is_meta:
             head.decode_head.init_weights()
         return stage.hold(head, {'decode_head.': 'decode_head.', 'neck.': 'neck.'})
 

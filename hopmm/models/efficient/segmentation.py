@@ -12,7 +12,7 @@ from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import MODELS
-from hopmm.structures import Context, Frame, Tokens
+from hopmm.structures import Clip, Context, Frame, Tokens
 from hopmm.structures.transfer import to_device
 
 
@@ -38,7 +38,8 @@ class EncoderBackbone(nn.Module):
                 'model.data_preprocessor: leave out mean and std; the encoder normalises'
             )
         frames = list(map(Frame, images.byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()))
-        context = Context(self.encoder.view, images.device, {'frames': frames})
+        clips = [Clip([frame], 0, 'an image') for frame in frames]
+        context = Context(self.encoder.view, images.device, {'frames': frames, 'clips': clips})
         visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
         if visual.values.requires_grad:
             raise UserError('model.backbone.encoder must be frozen, and have no `lora`')

@@ -222,7 +222,7 @@ class Segmenter(FindingSource):
     def extract(self, context: Context) -> Features:
         return frame_by_frame(lambda one: pack_map(self.segment(one)), context)
 
-    def find(self, features: Features, context: Context) -> list[list[Finding]]:
+    def find(self, features: Features, context: Context) -> Sequence[Found]:
         return unpack_maps(features, self)
 
 

@@ -26,8 +26,8 @@ _CLIPS_TO_TRY = 20
 class ColumnFindings(FindingSource):
     """Findings that you computed yourself, from a column of the table or a field of the call.
 
-    A cell holds a list of findings, or the path of COCO JSON, YOLO text files, label maps or their
-    folder. `docs/hints.md` describes the formats.
+    A cell holds a list of findings, or the path of annotations such as COCO JSON, YOLO text files
+    or label maps. `docs/hints.md` describes the formats.
 
     Args:
         column: The column's name. Only `findings` and `findings_NAME` may hold paths.

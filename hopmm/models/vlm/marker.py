@@ -18,7 +18,7 @@ class Marker:
     """The parts of a prompt that a chat template does not add. By default, those of any VLM."""
 
     word_hints: Sequence[str] = ()
-    """The types of the hints in words."""
+    """The types of the hints in words that it cannot answer without."""
     frame_label: str | None = None
     list_choices: bool = True
     video: Mapping | None = None
@@ -27,7 +27,8 @@ class Marker:
     @classmethod
     def of(cls, model: Any) -> 'Marker':
         labels = model.llm.prompts.labels
-        kinds = [type(model.hints[name]).__name__ for name in model.word_hints]
+        needed = [] if model.hint_dropout else model.word_hints
+        kinds = [type(model.hints[name]).__name__ for name in needed]
         return cls(kinds, labels and labels.template, model.list_choices, asdict(model.video))
 
     def write(self, folder: Path) -> None:
