@@ -44,6 +44,7 @@ nav:
       - docs/install.md
       - docs/tour.md
       - docs/finetune.md
+      - docs/from-annotations.md
       - docs/write-a-hint.md
   - User guides:
       - docs/data.md
