@@ -147,7 +147,8 @@ def _fill_cache(runs: Sequence[Run]) -> Job:
     stored: set[str] = set()
     for run in runs:
         cfg = run.cfg
-        if run.tiny or not cfg.feature_cache.folder:
+        # A run that goes on from another has no checkpoint to load yet.
+        if run.tiny or run.variant.after or not cfg.feature_cache.folder:
             continue
         data = [cfg.train_dataloader.dataset, cfg.test_dataloader.dataset]
         parts = [None, *(cfg.model.get('hints') or {}).values()]
