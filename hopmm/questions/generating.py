@@ -188,7 +188,7 @@ class Generator:
         return summary
 
     def _ask_about(self, clips: list[Record], random: Random, summary: Summary) -> Iterator[Record]:
-        truths = {n: own for n, clip in enumerate(clips) if (own := self._read(clip, summary))}
+        truths = {n: read for n, clip in enumerate(clips) if (read := self._read(clip, summary))}
         # A class that the drive never shows may not have been labelled in it.
         names = {thing.name for own in truths.values() for frame in own for thing in frame.things}
         classes = sorted(filter(is_askable, names))
