@@ -109,9 +109,12 @@ def run_options(table, work_dir):
 
 
 def tiny_config(table, work_dir, options=None, config=HOP):
-    given, options = run_options(table, work_dir), options or {}
-    given = {key: value for key, value in given.items() if key.split('.')[0] not in options}
-    cfg = load_config(config, given | options)
+    given = run_options(table, work_dir) | (options or {})
+    if given.get('val_dataloader', {}) is None:  # a config that has none
+        given = {
+            key: value for key, value in given.items() if not key.startswith('val_dataloader.')
+        }
+    cfg = load_config(config, given)
     cfg.model = shrink(cfg.model)
     return cfg
 
