@@ -11,6 +11,8 @@ from hopmm.media.images import read_frame
 
 def main(checkpoint: str, frames: list[Path]) -> None:
     models = {'Baseline': HoPInferencer('smolvlm-256m_camvid2'), 'Head': HoPInferencer(checkpoint)}
+    for ask in models.values():
+        ask.model.feature_cache = None  # a checkpoint may name a folder with these frames' features
     seconds: dict[str, list[float]] = {name: [] for name in models}
     for frame in map(read_frame, frames):
         for name, ask in models.items():
@@ -29,6 +31,6 @@ def main(checkpoint: str, frames: list[Path]) -> None:
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('checkpoint', help='of efficient-hop-scene_smolvlm-256m_camvid2')
-    parser.add_argument('frames', type=Path, help='a folder of .jpg frames; every tenth is used')
+    parser.add_argument('frames', type=Path, help='a folder of .jpg frames; every 20th is used')
     args = parser.parse_args()
-    main(args.checkpoint, sorted(args.frames.glob('*.jpg'))[::10])
+    main(args.checkpoint, sorted(args.frames.glob('*.jpg'))[::20])
