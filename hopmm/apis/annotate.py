@@ -16,7 +16,7 @@ from tqdm import tqdm
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, some_of
 from hopmm.files import atomic_path
-from hopmm.findings.cells import FileCell
+from hopmm.findings.cells import FINDINGS, FileCell
 from hopmm.findings.data_sets import guess_drives
 from hopmm.findings.finding import Finding
 from hopmm.findings.geometry import box_of
@@ -28,7 +28,6 @@ from hopmm.media.images import read_frame
 from hopmm.media.video import open_video, read_clips
 from hopmm.models import HoP, SceneWords
 from hopmm.models.sources.column import column_sources
-from hopmm.questions.generating import FINDINGS
 from hopmm.readers import Problem, Record
 from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED
 from hopmm.structures import Sample

@@ -11,6 +11,7 @@ from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.components import build
 from hopmm.datasets.dataset import iter_records, qa_datasets_in
 from hopmm.errors import UserError
+from hopmm.findings.cells import FINDINGS
 from hopmm.findings.class_names import ClassNames
 from hopmm.findings.finding import Finding, Found
 from hopmm.findings.geometry import area_of
@@ -22,8 +23,6 @@ from hopmm.media.loading import read_footage, read_sizes
 from hopmm.readers import Record
 from hopmm.registry import DATASETS
 from hopmm.structures.context import select_columns
-
-_COLUMN = 'findings'
 
 
 @DATASETS.register_module()
@@ -55,7 +54,7 @@ class LabelMapDataset(Dataset):
                     self.frames.append((record, position))
         if not areas:
             raise UserError(
-                f'a head learns from the column "{_COLUMN}", and no training row has any; '
+                f'a head learns from the column "{FINDINGS}", and no training row has any; '
                 '`hopmm data generate` writes such a table'
             )
         self.metainfo = {'classes': [UNLABELLED, *sorted(areas)]}
@@ -81,13 +80,13 @@ class LabelMapDataset(Dataset):
         seen = set()
         for part in qa_datasets_in(self.dataset):
             for record in iter_records(part):
-                if record.footage not in seen and select_columns(record.fields, [_COLUMN]):
+                if record.footage not in seen and select_columns(record.fields, [FINDINGS]):
                     seen.add(record.footage)
                     yield record
 
     def _findings_of(self, record: Record) -> list[Found]:
-        cell = select_columns(record.fields, [_COLUMN])[_COLUMN]
+        cell = select_columns(record.fields, [FINDINGS])[FINDINGS]
         try:
             return read_cell(cell, read_sizes(record.footage, self.sampling), ClassNames())
         except UserError as error:
-            raise UserError(f'{record.origin}: "{_COLUMN}": {error}') from error
+            raise UserError(f'{record.origin}: "{FINDINGS}": {error}') from error

@@ -9,6 +9,7 @@ from typing import Any
 
 from hopmm.rows import column_name
 
+FINDINGS = 'findings'
 SUFFIXES = ('.json', '.txt', '.png', '.pkl')
 _ENDINGS = (*SUFFIXES, '/', '\\')
 _BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png|pkl))\s*[;|,\n]\s*')
@@ -48,7 +49,7 @@ class PlainText(str):
 @lru_cache(maxsize=4096)
 def is_findings_column(header: Any) -> bool:
     """`findings`, or `findings_NAME` where a table has several."""
-    return column_name(str(header)).partition('_')[0] == 'findings'
+    return column_name(str(header)).partition('_')[0] == FINDINGS
 
 
 def holds_findings(header: Any, cell: Any) -> bool:

@@ -20,7 +20,7 @@ from hopmm.findings.folders import files_for, holds_yolo
 from hopmm.findings.info_files import read_infos
 from hopmm.findings.kitti import OPENS_OBJECTS, OPENS_SEQUENCE, KittiSequence, read_objects
 from hopmm.findings.listed import as_entries, read_listed
-from hopmm.findings.masks import shrink_map, split_label_map
+from hopmm.findings.masks import IGNORED, shrink_map, split_label_map
 from hopmm.findings.pickles import read_pickle
 from hopmm.findings.scalabel import read_scalabel, scalabel_frames
 from hopmm.findings.yolo import habits_in, read_yolo
@@ -28,8 +28,6 @@ from hopmm.media.archives import cache_key, file_version
 from hopmm.media.decoding import check_size, decoder_errors
 from hopmm.media.frame import Frame
 from hopmm.rows.text import read_text
-
-_UNLABELLED = 255
 
 
 def read_cell(
@@ -199,7 +197,7 @@ def _read_label_map(path: str, name_of: Callable[[int], str]) -> list[Finding]:
         if len(image.getbands()) > 1:
             raise UserError(f'a label map holds one class number a pixel, and this is {image.mode}')
         labels = shrink_map(np.asarray(image).astype(np.int32))
-    return split_label_map(labels, lambda n: None if n == _UNLABELLED else name_of(n))
+    return split_label_map(labels, lambda n: None if n == IGNORED else name_of(n))
 
 
 def _named(images: Sequence[str], frames: Sequence[Frame], where: str) -> Sequence[str]:

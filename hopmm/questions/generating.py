@@ -12,6 +12,7 @@ from random import Random
 
 from hopmm.errors import UserError, some_of
 from hopmm.files import check_output
+from hopmm.findings.cells import FINDINGS
 from hopmm.findings.class_names import ClassNames
 from hopmm.findings.coverage import Coverage
 from hopmm.findings.data_sets import list_clips
@@ -29,7 +30,6 @@ from hopmm.readers.writing import write_table
 from hopmm.registry import QUESTIONS
 from hopmm.rows import column_name
 
-FINDINGS = 'findings'
 _LEAST_CLIPS = 8  # fewer are seldom different enough to be balanced
 _CLIPS_AT_ONCE = 500  # a longer drive is balanced in parts, which bounds the memory
 
