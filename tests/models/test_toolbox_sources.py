@@ -44,6 +44,8 @@ def saved(folder, name, changes):
         )
     for layer in getattr(getattr(model, 'bbox_head', None), 'rtm_reg', ()):
         layer.bias.fill_(2)  # or its boxes would have no size
+    if sizes := getattr(getattr(model, 'bbox_head', None), 'wh_head', None):
+        sizes[-1].bias.fill_(4)
     torch.save({'state_dict': model.state_dict()}, folder / 'weights.pth')
     model.cfg = cfg
     files = dict(architecture=str(folder / 'config.py'), pretrained=str(folder / 'weights.pth'))
@@ -55,6 +57,7 @@ def saved(folder, name, changes):
     [
         (RTMDET, {'model.test_cfg.nms_pre': 100, 'model.test_cfg.max_per_img': 20}),
         ('mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py', R18 | FEW),
+        ('mmdet::centernet/centernet_r18_8xb16-crop512-140e_coco.py', {}),  # it reads `border`
     ],
 )
 def test_a_detector_finds_what_mmdets_own_inference_does(name, changes, tmp_path):

@@ -59,12 +59,14 @@ class _ToolboxSource(base.FindingSource):
         steps = self.test_set.get('pipeline', ()) if pipeline is None else pipeline
         self.dtype = 'float32' if any(step.get('to_float32') for step in steps) else 'uint8'
         self.settings_from_files: dict[str, Any] = ConfigDict(pipeline=steps).to_dict()
-        # Skip the loading steps, as the frame is in memory and has no annotations, and replace the
-        # packing step with the toolbox's default.
+        # Skip the loading steps, as the frame is in memory and has no annotations, and pack with
+        # the toolbox's default step. A model may need the keys that its own step names.
         own = [s for s in steps if not any(word in str(s.get('type')) for word in ('Load', 'Pack'))]
+        keys = next(({'meta_keys': s['meta_keys']} for s in steps if 'meta_keys' in s), {})
+        packer = {'type': _PACKERS[self.toolbox], **keys}
         try:
             with DefaultScope.overwrite_default_scope(self.toolbox):
-                self.pipeline = Compose([*_with_tuples(own), {'type': _PACKERS[self.toolbox]}])
+                self.pipeline = Compose([*_with_tuples(own), packer])
         except (AssertionError, KeyError, TypeError) as error:
             raise UserError(f'pipeline: {first_line(error)}') from error
         self._rendering = partial(_run_pipeline, self.pipeline, self.dtype)
