@@ -6,6 +6,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
+from hopmm.media.archives import file_exists
 from hopmm.readers.record import Problem, Record
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text, spelt_list
@@ -59,7 +60,7 @@ def is_opening_question(record: Record) -> bool:
 
 def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> Entries:
     paths = _section(key_frame, 'image_paths', 'it')
-    files = [source.find(as_text(paths.get(camera), camera)) for camera in CAMERAS]
+    files = [_find_image(source, as_text(paths.get(camera), camera)) for camera in CAMERAS]
     footage = Footage.of(files, cameras=CAMERAS)
     for number, (stage, pair) in enumerate(_pairs(_section(key_frame, 'QA', 'it'))):
         origin = f'{source.path}, frame {frame}, question {number + 1}'
@@ -79,6 +80,13 @@ def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> E
             yield keep_empty_question(source, record) if is_empty else record
         except UserError as error:
             yield Problem(origin, str(error))
+
+
+def _find_image(source: Source, path: str) -> str:
+    """Also looks in `val_data/CAMERA/`, where the validation images' archive unpacks to."""
+    found = source.find(path)
+    unpacked = source.resolve(f'val_data/{path.rpartition("samples/")[2]}')
+    return unpacked if not file_exists(found) and file_exists(unpacked) else found
 
 
 def _pairs(stages: Mapping[str, Any]) -> Iterator[tuple[str, Mapping]]:

@@ -6,7 +6,14 @@ from hopmm import UserError
 from hopmm.datasets import QADataset
 from hopmm.readers import Problem, Record, RecordFile, read_records
 from hopmm.readers.writing import write_table
-from tests.layouts import number_of, write_drama, write_drivegpt4, write_lingoqa, write_video
+from tests.layouts import (
+    number_of,
+    write_drama,
+    write_drivegpt4,
+    write_drivelm,
+    write_lingoqa,
+    write_video,
+)
 from tests.pretrained import real_data
 
 
@@ -100,6 +107,16 @@ def test_the_real_bddx_conversations():
     path = real_data('bddx') / 'ragdriver_conversation_bddx_eval_v1.json'
     tags = Counter(r.tag for r in read_records(path, needs_files=False) if r.follows is None)
     assert tags == {'Easy': 1311, 'Medium': 421, 'Hard': 391}
+
+
+def test_drivelms_validation_images_are_found_where_their_archive_unpacks(tmp_path):
+    path = write_drivelm(tmp_path).with_name('v1_1_val_nus_q_only.json')
+    before = QADataset(path)[0].frames
+    (tmp_path / 'nuscenes/samples').rename(tmp_path / 'val_data')
+    assert [f.digest for f in QADataset(path)[0].frames] == [f.digest for f in before]
+    (tmp_path / 'val_data/CAM_BACK/0.jpg').unlink()
+    with pytest.raises(UserError, match='nuscenes/samples/CAM_BACK/0'):
+        QADataset(path)
 
 
 def test_the_real_drivelm_sample():
