@@ -16,7 +16,7 @@ MINUTES :=
 # Recipes read these from the environment, so that any file name stays one argument.
 export MODEL DATA
 
-.PHONY: quickstart gpu-report docs lint test test-slow test-pinned test-all
+.PHONY: quickstart gpu-report docs lint test test-slow test-pinned test-oldest test-all
 
 quickstart: $(VENV)/.installed
 	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
@@ -44,7 +44,13 @@ test-slow: $(VENV)/.installed
 test-pinned: $(PINNED_VENV)/.installed
 	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner" $(PINNED_TESTS)
 
-test-all: test docs test-slow test-pinned
+# The parity tests, on the oldest transformers that `base` supports.
+test-oldest: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.18.0
+	PYTHONPATH=$(VENV)/oldest OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow" \
+		tests/models/test_bases.py tests/models/test_parity.py tests/models/test_decoding.py
+
+test-all: test docs test-slow test-oldest test-pinned
 
 $(PINNED_VENV)/.installed: EXTRAS := test,xtuner
 

@@ -6,6 +6,10 @@ from shutil import copytree, ignore_patterns
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
+# The tested versions: 4.48, which xtuner pins, and 5.18 to 5.27. `base` needs 5.18, and uses
+# private members that any release may change.
+UNTESTED = [*(f'4.{minor}' for minor in range(49, 58)), *(f'5.{minor}' for minor in range(18))]
+TRANSFORMERS = 'transformers>=4.48.0,<5.28' + ''.join(f',!={each}.*' for each in UNTESTED)
 SERVER = ['fastapi>=0.115', 'prometheus-client>=0.20', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
@@ -69,6 +73,7 @@ setup(
         'mmpretrain>=1.2,<1.3',
         'mmsegmentation>=1.2.2,<1.3',
         'numpy',
+        'packaging',
         'pillow>=10.1',
         'platformdirs',
         'protobuf',  # with sentencepiece, for tokenizers that ship only tokenizer.model
@@ -81,7 +86,7 @@ setup(
         'torch>=2.6',
         'torchvision',
         'tqdm',
-        'transformers>=4.48.0,<6',
+        TRANSFORMERS,
     ],
     extras_require={**EXTRAS, **OTHER_EXTRAS},
     package_data={

@@ -8,6 +8,7 @@ from shutil import which
 import torch
 from torch.distributed import fsdp
 
+from hopmm.devices import default_device
 from hopmm.errors import UserError, first_line
 from hopmm.version import __version__
 
@@ -22,6 +23,11 @@ _EXTRAS = {
     'ui': ['gradio'],
     'video': ['av'],
 }
+_KERNELS = {
+    'flash-linear-attention': 'on a GPU, Qwen3.5 is much slower without it',
+    'causal-conv1d': 'on a GPU, Qwen3.5 is much slower without it',
+    'flash-attn': "attention='flash_attention_2' needs it",
+}
 
 
 def describe_environment() -> dict[str, str]:
@@ -30,6 +36,8 @@ def describe_environment() -> dict[str, str]:
     report['mmcv'] = _describe_mmcv()
     report |= {f'extra {extra}': _describe_extra(extra, names) for extra, names in _EXTRAS.items()}
     report['Java'] = which('java') or 'not found; METEOR and SPICE need it'
+    for kernel, use in _KERNELS.items():
+        report[f'kernel {kernel}'] = _version(kernel) or f'not installed; {use}'
     report |= _describe_engines()
     try:
         return report | _describe_devices() | _describe_plugins()
@@ -82,7 +90,11 @@ def _describe_devices() -> dict[str, str]:
     from hopmm.runtime.precision import choose_precision
 
     names = {'cpu': f'{os.cpu_count()} cores'}
-    for index in range(torch.cuda.device_count()):
+    try:
+        gpus = torch.cuda.device_count() if default_device().type == 'cuda' else 0
+    except UserError as error:
+        return {'device cpu': names['cpu'], 'device cuda': str(error)}
+    for index in range(gpus):
         card = torch.cuda.get_device_properties(index)
         names[f'cuda:{index}'] = f'{card.name}, {card.total_memory / 1e9:.0f} GB'
     return {

@@ -140,10 +140,11 @@ def test_by_the_dry_runs_estimate_each_recipe_fits_its_card(name, processes, car
     model = build_hollow(cfg.model)
     model.feature_cache = MemoryFeatureCache()
     sample = Sample('a' * 20, [frame(0, 1080, 1920)] * model.video.fixed_count, ['a' * 50])
-    batch = [sample] * cfg.train_dataloader.batch_size
-    parts = estimate_memory(model, batch, processes, processes > 1, 'bf16')
-    print({part: round(size / 1e9, 1) for part, size in parts.items()})
-    assert sum(parts.values()) / 1e9 < 0.8 * card_gb
+    for stage in filter(lambda stage: cfg.get(f'{stage}_dataloader'), ('train', 'val', 'test')):
+        rows = cfg[f'{stage}_dataloader'].batch_size
+        parts = estimate_memory(model, sample, rows, processes, processes > 1, 'bf16', stage=stage)
+        print(stage, {part: round(size / 1e9, 1) for part, size in parts.items()})
+        assert sum(parts.values()) / 1e9 < 0.8 * card_gb
 
 
 def visual_millions(name):

@@ -1,6 +1,6 @@
-"""Estimates the peak memory of one training process, in bytes."""
+"""Estimates the peak memory of one process, in bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,13 +18,18 @@ _NF4_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
 @torch.no_grad()
 def estimate_memory(
     model: Any,
-    batch: Sequence[Sample],
+    sample: Sample,
+    rows: int,
     processes: int,
     is_sharded: bool,
     precision: str,
     on_gpu: bool = True,
+    stage: str = 'train',
 ) -> dict[str, float]:
-    """Estimates the bytes by category, for AdamW and one micro-batch. `model` must be hollow."""
+    """Estimates the bytes by category, for a batch of `rows` samples that are as long as `sample`.
+
+    `model` must be hollow. The stages `train` and `val` hold AdamW's state, and `test` does not.
+    """
     size = 2 if precision == 'bf16' else 4
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     # A weight, its gradient and two moments, all in fp32.
@@ -39,22 +44,26 @@ def estimate_memory(
     else:
         casts = precision == 'bf16'  # autocast keeps its bf16 copies until the pass ends
         copies = 2 * trainable * casts + 4 * trainable * (processes > 1)  # and DDP has its buckets
+    if stage == 'test':
+        in_llm = sum(w.numel() for w in model.llm.parameters() if w.requires_grad)
+        states, copies = size * in_llm + 4 * (trainable - in_llm), 0
     with ProductCounter() as counter:
-        visual, hints = model.compute_tokens(batch) if batch[0].frames else (None, {})
-        prompts = [model.measure(sample, True, {}) for sample in batch]
+        visual, hints = model.compute_tokens([sample]) if sample.frames else (None, {})
+        prompt = model.measure(sample, stage == 'train', {})
     # The frozen towers' activations are freed before the LLM runs.
     teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
     fused = {name: hints[name] for name in hints if name in model.fused_hints}
-    activations = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
-    activations += _tower_bytes(model.encoder, visual, size) if visual else 0
-    length = max(len(prompt.ids) + len(prompt.answer) for prompt in prompts)
-    answers = sum(len(prompt.answer) for prompt in prompts)
-    activations += _llm_bytes(model.llm, len(batch) * length, answers, size)
+    per_row = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
+    if stage == 'train':
+        per_row += _tower_bytes(model.encoder, visual, size) if visual else 0
+        per_row += _training_bytes(model.llm, len(prompt.ids), len(prompt.answer), size)
+    else:
+        per_row += _answering_bytes(model, len(prompt.ids), size, is_padded=rows > 1)
     parts = {
         'frozen weights': _frozen_bytes(model, size),
         'trainable weights, gradients, AdamW': states,
         'working copies of those': copies,
-        'activations': max(activations, teachers),
+        'activations': max(rows * per_row, teachers),
     }
     return {**parts, 'gaps that the allocator leaves': _GAPS * sum(parts.values())}
 
@@ -96,15 +105,31 @@ def _tower_bytes(encoder: Any, visual: Any, size: int) -> float:
     return visual.mask.numel() * kept
 
 
-def _llm_bytes(llm: Any, tokens: int, answer_tokens: int, size: int) -> float:
+def _training_bytes(llm: Any, prompt_tokens: int, answer_tokens: int, size: int) -> float:
     """Estimates the activations that a Llama-like LLM saves for backward, and its logits."""
-    config = llm.lm.model.config.get_text_config()
-    width = llm.width
+    count, layer = len(llm.layers), _layer_bytes(llm, size)
+    kept = count * 4 * llm.width + 2 * layer if llm.recompute else (count + 1) * layer
+    vocabulary = llm.lm.model.config.get_text_config().vocab_size
+    return (prompt_tokens + answer_tokens) * kept + answer_tokens * vocabulary * 3 * 4
+
+
+def _answering_bytes(model: Any, length: int, size: int, is_padded: bool) -> float:
+    """Estimates one row's KV cache, a layer's activations in the prefill, and the mask."""
+    llm, config = model.llm, model.llm.lm.model.config.get_text_config()
+    heads = config.num_attention_heads
+    head_width = getattr(config, 'head_dim', None) or llm.width // heads
+    kv_width = 2 * head_width * (getattr(config, 'num_key_value_heads', None) or heads)
+    cache = (length + model.max_new_tokens) * len(llm.layers) * kv_width * size
+    mask = length**2 * (1 + size) * is_padded  # as booleans, and then as a bias
+    return cache + length * _layer_bytes(llm, size) + mask
+
+
+def _layer_bytes(llm: Any, size: int) -> float:
+    """Estimates one token's activations in one layer."""
+    config, width = llm.lm.model.config.get_text_config(), llm.width
     inner = getattr(config, 'intermediate_size', None) or 4 * width
     norms = 4 * 4 * width
     layer = norms + size * (width * (9 if size == 2 else 6) + 4 * inner)
     if llm.lora is not None:  # each of seven adapters keeps its input
         layer += size * (6 * width + inner)
-    count = len(llm.layers)
-    kept = count * 4 * width + 2 * layer if llm.recompute else (count + 1) * layer
-    return tokens * kept + answer_tokens * config.vocab_size * 3 * 4
+    return layer

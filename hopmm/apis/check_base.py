@@ -13,12 +13,12 @@ from torch import Tensor
 
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.datasets.toy import Scene, draw_scene
+from hopmm.devices import check_device, default_device
 from hopmm.errors import UserError, first_line
 from hopmm.evaluation.tables import as_columns
 from hopmm.models.vlm import Base
 from hopmm.models.vlm.prompt import ChatPromptEncoder, close_reasoning
 from hopmm.runtime import build_model
-from hopmm.runtime.building import check_device, default_device
 from hopmm.structures import Frame, Sample
 
 _TOKENS = 6

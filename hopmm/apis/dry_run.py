@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.devices import default_device
 from hopmm.engine.findings import check_findings
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.leakage import check_held_out, hash_data
@@ -25,12 +27,13 @@ from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.registry import MODELS
-from hopmm.runtime.building import build_cache, default_device, wants_sharding
+from hopmm.runtime.building import build_cache, wants_sharding
 from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
 
 _CUDA_CONTEXT = 1e9
+_ANSWERING = {'val': 'Validation', 'test': 'Testing'}
 
 
 def dry_run(cfg: Config, processes: int = 1) -> str:
@@ -44,7 +47,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
 
     Returns:
         A report with the parameter count, the number of steps and, for a `HoP`, the estimated
-            memory of each process.
+            memory of each process in training, validation and testing.
 
     Examples:
         ```python
@@ -56,6 +59,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
     """
     if cfg.get('train_dataloader') is None or cfg.get('train_cfg') is None:
         raise UserError(f'{cfg.filename}: the config has no `train_dataloader` or `train_cfg`')
+    device = default_device()
     with DefaultScope.overwrite_default_scope('hopmm'):
         program = peak_host_bytes()
         stages = (
@@ -92,8 +96,15 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
     if not isinstance(model, HoP):
         datasets['train'][0]  # Loading a sample checks that its files can be read.
         return '\n'.join(lines)
-    longest = _check_lengths(model, datasets)
-    lines += _describe_memory(cfg, model, [longest] * min(size, share), processes, program)
+    model.feature_cache = MemoryFeatureCache()
+    batches = {stage: _largest_batch(cfg, model, stage, data) for stage, data in datasets.items()}
+    batches['train'] = batches['train'][:share]
+    if cfg.get('test_dataloader'):
+        try:
+            batches['test'] = _largest_batch(cfg, model, 'test', build_dataset(cfg, 'test'))
+        except UserError as error:  # training does not need the test set
+            lines.append(f'Testing is not sized, and would fail: {error}')
+    lines += _describe_memory(cfg, model, batches, processes, device, program)
     return '\n'.join(lines)
 
 
@@ -117,35 +128,53 @@ def _check_weights(cfg: Config) -> None:
 
 
 @torch.no_grad()
-def _check_lengths(model: HoP, datasets: dict[str, Any]) -> Sample:
-    """Checks every prompt's length, and returns the longest training sample with real frames."""
-    model.feature_cache, known = MemoryFeatureCache(), dict[Any, int]()
+def _largest_batch(cfg: Config, model: HoP, stage: str, dataset: Any) -> list[Sample]:
+    """Checks every prompt's length, and returns a batch of the longest sample, with real frames."""
+    known, training = dict[Any, int](), stage == 'train'
+    use_sampling(dataset, model.video)
     with ProductCounter():
-        for stage, dataset in datasets.items():
-            use_sampling(dataset, model.video)
-            model.check_lengths(outlines_of(dataset), training=stage == 'train')
-        prompts = (model.measure(sample, True, known) for sample in outlines_of(datasets['train']))
+        model.check_lengths(outlines_of(dataset), training)
+        prompts = (model.measure(sample, training, known) for sample in outlines_of(dataset))
         lengths = [len(prompt.ids) + len(prompt.answer) for prompt in prompts]
     by_length = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    longest = next(row for i in by_length if isinstance(row := datasets['train'][i], Sample))
+    longest = list(islice((row for i in by_length if isinstance(row := dataset[i], Sample)), 1))
     with ProductCounter():  # The frames' real sizes may make the prompt longer.
-        model.check_lengths([longest], training=True)
-    return longest
+        model.check_lengths(longest, training)
+    return longest * min(cfg[f'{stage}_dataloader'].get('batch_size', 1), len(dataset))
 
 
 def _describe_memory(
-    cfg: Config, model: HoP, batch: list[Sample], processes: int, program: float
+    cfg: Config,
+    model: HoP,
+    batches: dict[str, list[Sample]],
+    processes: int,
+    device: torch.device,
+    program: float,
 ) -> Iterator[str]:
-    device = default_device()
     precision = choose_precision(cfg.get('precision', 'auto'), device)
     is_sharded = processes > 1 and wants_sharding(cfg.get('model_wrapper_cfg'))
-    parts = estimate_memory(model, batch, processes, is_sharded, precision, device.type == 'cuda')
-    parts['the program itself'] = _CUDA_CONTEXT if device.type == 'cuda' else program
+    on_gpu = device.type == 'cuda'
+
+    def estimate(stage: str) -> dict[str, float]:
+        batch = batches[stage]
+        parts = estimate_memory(
+            model, batch[0], len(batch), processes, is_sharded, precision, on_gpu, stage
+        )
+        parts['the program itself'] = _CUDA_CONTEXT if on_gpu else program
+        return {**parts, 'all': sum(parts.values())}
+
     engine = 'FSDP2' if is_sharded else 'DDP' if processes > 1 else 'one process'
     yield f'Estimated memory for each process ({device.type}, {precision}, {engine}), in GB:'
-    rows = {**parts, 'all': sum(parts.values())}
-    yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in rows.items()])
+    training = estimate('train')
+    yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in training.items()])
+    for stage in filter(batches.get, _ANSWERING):
+        peak, rows = estimate(stage)['all'], len(batches[stage])
+        line = f'{_ANSWERING[stage]} peaks at {peak / 1e9:.1f} GB, in batches of {rows}.'
+        if peak > training['all'] and rows > 1:
+            line += f' That is more than training; if it does not fit, lower {stage}_dataloader.'
+            line += 'batch_size.'
+        yield line
     cache = build_cache(model, cfg.get('feature_cache'))
-    where = 'GPU' if cache.on_device and device.type == 'cuda' else 'host'
+    where = 'GPU' if cache.on_device and on_gpu else 'host'
     size = cache.max_bytes / 1e9
     yield f'The feature cache grows by up to {size:g} GB of {where} memory beside that.'

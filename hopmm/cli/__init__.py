@@ -28,7 +28,7 @@ from hopmm.cli import (
     train,
 )
 from hopmm.cli.outcome import Outcome
-from hopmm.cli.quiet import only_own_warnings
+from hopmm.cli.quiet import without_known_noise
 from hopmm.cli.run_options import importing_named_code
 from hopmm.cli.subcommands import add_subcommands
 from hopmm.errors import Interrupted, Terminated, UserError
@@ -111,7 +111,7 @@ def _run_and_print(args: argparse.Namespace) -> int:
     with (
         reporting_a_full_disk('to the disk'),
         redirect_stdout(sys.stderr),
-        only_own_warnings(),
+        without_known_noise(),
         importing_named_code(args),
     ):
         result = args.run(args)

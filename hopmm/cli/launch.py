@@ -10,7 +10,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main
 
 from hopmm.cli import EXPLAINED_MARK
-from hopmm.cli.quiet import only_own_warnings
+from hopmm.cli.quiet import without_known_noise
 from hopmm.processes import end_with_parent, exiting_at_second_ctrl_c, tied_to_this_process
 
 if __name__ == '__main__':
@@ -18,7 +18,7 @@ if __name__ == '__main__':
     os.environ.setdefault('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', '1800')
     end_with_parent()
     os.environ.update(tied_to_this_process())
-    with TemporaryDirectory() as folder, only_own_warnings(), exiting_at_second_ctrl_c():
+    with TemporaryDirectory() as folder, without_known_noise(), exiting_at_second_ctrl_c():
         mark = Path(folder, 'explained')
         os.environ[EXPLAINED_MARK] = str(mark)
         try:

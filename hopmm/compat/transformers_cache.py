@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
+from hopmm.compat.transformers_files import UPGRADE
 from hopmm.errors import UserError
 
 
@@ -23,7 +24,7 @@ def kv_cache_name(model_class: Any, config: Any) -> str:
     """What the model calls its KV cache, both as an argument and in its output."""
     is_fixed = getattr(config, 'cache_implementation', None) == 'hybrid'
     if is_fixed and transformers.__version__.startswith('4.'):
-        raise UserError(f'{model_class.__name__} needs transformers 5: pip install -U transformers')
+        raise UserError(f'{model_class.__name__} needs transformers 5: {UPGRADE}')
     arguments = inspect.signature(model_class.forward).parameters
     for name in ('past_key_values', 'cache'):
         if name in arguments:

@@ -14,7 +14,7 @@ from hopmm.errors import UserError
 
 IS_VERSION_4 = transformers.__version__.startswith('4.')
 _TIMM_DEFAULTS = {'in_chans': 3, 'out_indices': [1, 2, 3, 4]}
-_UPGRADE = 'pip install -U transformers'
+UPGRADE = 'pip install -U "transformers<5.28"'
 
 
 def with_version_4_keys(config: Mapping) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def for_this_version(config: Mapping) -> dict[str, Any]:
         return dict(config)
     config = with_version_4_keys(config)
     if any(isinstance(each, Mapping) for each in (config.get('rope_parameters') or {}).values()):
-        raise UserError(f'its layers differ in their RoPE, as transformers 5 saves it: {_UPGRADE}')
+        raise UserError(f'its layers differ in their RoPE, as transformers 5 saves it: {UPGRADE}')
     backbone = config.get('backbone_config') or {}
     if backbone.get('model_type') == 'timm_backbone':
         config.update(backbone_config=None, backbone=backbone['backbone'], use_timm_backbone=True)
@@ -80,9 +80,9 @@ def check_export(folder: Path, manifest: Mapping) -> None:
         f'{folder} was written with transformers {version}, and this is {transformers.__version__}'
     )
     if 'transformers' not in manifest:
-        raise UserError(f'{found}; export it again with this hopmm, or run: {_UPGRADE}')
+        raise UserError(f'{found}; export it again with this hopmm, or run: {UPGRADE}')
     if llm.get('model_type') not in transformers.CONFIG_MAPPING:
-        raise UserError(f'{found}, which has no {llm.get("model_type")}; run: {_UPGRADE}')
+        raise UserError(f'{found}, which has no {llm.get("model_type")}; run: {UPGRADE}')
 
 
 def renaming_remedy(version: str | None) -> str | None:

@@ -10,10 +10,11 @@ from typing import Any
 import transformers
 from torch import nn
 
+from hopmm.compat.transformers_files import UPGRADE
 from hopmm.errors import UserError
 
 if transformers.__version__.startswith('4.'):
-    raise UserError('Qwen3-VL needs transformers 5: pip install -U transformers')
+    raise UserError(f'Qwen3-VL needs transformers 5: {UPGRADE}')
 
 
 class Qwen3VLTower(transformers.Qwen3VLVisionModel):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore
 
+from hopmm.devices import has_gpu, is_cpu_requested
 from hopmm.errors import UserError
 
 _FINISHED = 2**40  # a heartbeat count that no run reaches, which marks a finished rank
@@ -34,7 +35,7 @@ def join_process_group(backend: str | None = None, timeout: float = 7200, **_: A
 
     The timeout is long because the other ranks wait while rank 0 scores or saves.
     """
-    if torch.cuda.is_available():
+    if has_gpu():
         processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
         if processes > gpus:
             raise UserError(
@@ -43,6 +44,11 @@ def join_process_group(backend: str | None = None, timeout: float = 7200, **_: A
             )
         torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
         backend = backend or 'nccl'
+    elif backend == 'nccl' and not is_cpu_requested():
+        raise UserError(
+            "env_cfg.dist_cfg.backend is 'nccl', and this machine has no GPU; set "
+            'CUDA_VISIBLE_DEVICES= to run on CPUs'
+        )
     elif backend in (None, 'nccl'):
         backend = 'gloo'
     torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))

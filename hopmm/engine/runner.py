@@ -14,6 +14,7 @@ from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.compat.mmengine_logs import keep_console_short, raise_write_errors
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
+from hopmm.devices import default_device
 from hopmm.engine.leakage import hash_data
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.on_main import on_main_process
@@ -33,7 +34,7 @@ from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.checkpoints.shards import gather_on_main
 from hopmm.models.remote import EngineClient
 from hopmm.registry import METRICS, MODEL_WRAPPERS
-from hopmm.runtime.building import build_model, default_device, wants_sharding
+from hopmm.runtime.building import build_model, wants_sharding
 from hopmm.runtime.precision import choose_precision
 from hopmm.runtime.sharding import is_sharded, reporting_the_whole_norm
 

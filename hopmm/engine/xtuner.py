@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.devices import default_device
 from hopmm.engine.leakage import hash_data
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
@@ -35,7 +36,7 @@ from hopmm.models.checkpoints.folder import (
 )
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.registry import LOOPS, RUNNERS
-from hopmm.runtime.building import build_model, default_device
+from hopmm.runtime.building import build_model
 from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
 

@@ -54,7 +54,9 @@ class LingoJudge:
     def _classify(self, texts: list[str]) -> list[float]:
         import torch
 
-        self.model.to('cuda' if torch.cuda.is_available() else 'cpu')
+        from hopmm.devices import default_device
+
+        self.model.to(default_device())
         logits = []
         with torch.no_grad():
             for start in range(0, len(texts), _BATCH_SIZE):

@@ -10,7 +10,7 @@ from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.parts import rewrite_parts, stage_model
 from hopmm.models.pretrained.hub import read_config
 from hopmm.models.true_size import base_without_weights
-from hopmm.models.vlm.base import Base, model_class_of, require_transformers_5
+from hopmm.models.vlm.base import Base, model_class_of, require_recent_transformers
 from hopmm.models.vlm.twins import shrink_architecture
 
 _WIDTH = 64  # of every tiny encoder
@@ -164,7 +164,7 @@ def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
 
 def _shrink_base(base: str | Mapping) -> dict[str, Any]:
     """Shrinks a base. If hopmm does not ship it, this reads its config and keeps its processor."""
-    require_transformers_5()
+    require_recent_transformers()
     twin = base_without_weights(base)
     if not isinstance(twin, Mapping):
         config = read_config(str(twin))

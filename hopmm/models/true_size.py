@@ -13,7 +13,7 @@ from hopmm import models
 from hopmm.config.components import build
 from hopmm.models.parts import rewrite_parts, stage_model
 from hopmm.models.pretrained.hub import QWEN3_VL
-from hopmm.models.vlm.base import Base, require_transformers_5
+from hopmm.models.vlm.base import Base, require_recent_transformers
 from hopmm.models.vlm.twins import stand_in_architecture
 from hopmm.registry import MODELS
 
@@ -40,7 +40,7 @@ def base_without_weights(base: str | Mapping) -> str | Mapping:
     """Replaces a base's name with its architecture, if hopmm ships that architecture."""
     if base != QWEN3_VL:
         return base
-    require_transformers_5()
+    require_recent_transformers()
     vision, text = (
         shipped_architectures()[QWEN3_VL][k]['architecture'] for k in ('encoder', 'llm')
     )

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 from hopmm.config.components import build
-from hopmm.errors import UserError, first_line
+from hopmm.devices import choose_attention_backends, default_device
+from hopmm.errors import UserError
 from hopmm.models import HoP
+from hopmm.models.llms.int4 import pack_int4
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.remote import EngineClient, RemoteLLM
 from hopmm.models.token_source import FeatureCache
@@ -16,19 +18,6 @@ from hopmm.runtime.disk_cache import DiskFeatureCache
 from hopmm.runtime.feature_cache import MemoryFeatureCache
 from hopmm.runtime.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
 from hopmm.runtime.sharding import FSDP2
-
-
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device('cuda', torch.cuda.current_device())
-    return torch.device('cpu')
-
-
-def check_device(device: str | torch.device | None) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f'cannot use the device {device!r}: {first_line(error)}') from error
 
 
 def wants_sharding(model_wrapper_cfg: Mapping | None) -> bool:
@@ -93,6 +82,7 @@ def build_model(
     compiling = compile_options(compile)
     device = default_device() if device is None else torch.device(device)
     precision = choose_precision(precision, device)
+    choose_attention_backends()
     model: Any = model_cfg
     if not isinstance(model, nn.Module):
         model = build(MODELS, model_cfg, 'model', nn.Module)
@@ -119,6 +109,7 @@ def build_model(
     if precision == 'bf16' and isinstance(model, HoP):
         narrow_frozen_towers(model)
     model.to(device)
+    pack_int4(model)
     if precision == 'bf16':
         Bf16Autocast(model, device)
     attach_cache(model, build_cache(model, feature_cache))

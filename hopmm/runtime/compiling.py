@@ -12,6 +12,8 @@ from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.runtime.precision import frozen_towers
 
+_MODES_WITHOUT_GRAPHS = {'reduce-overhead': 'default', 'max-autotune': 'max-autotune-no-cudagraphs'}
+
 
 def compile_options(setting: Any) -> dict[str, Any] | None:
     """Turns a config's `compile` into arguments of `torch.compile`, or None if it is off."""
@@ -33,13 +35,23 @@ def compile_model(model: HoP, device: torch.device, options: Mapping[str, Any]) 
         if tower.model.main_input_name == 'pixel_values':
             install_output_hooks(tower)
             # A new frame size gets a graph of its own. Symbolic sizes take minutes to compile.
-            tower.model.compile(**{'dynamic': False, **options})
+            tower.model.compile(**{'dynamic': False, **without_cuda_graphs(options)})
             tower.register_forward_pre_hook(_mark_batch_dynamic, with_kwargs=True)
-    # CUDA graphs reuse their output memory. That suits the decoding step, but would overwrite the
-    # towers' cached features.
     has_choice = {'mode', 'options', 'backend'} & options.keys()
     graphs = {'mode': 'reduce-overhead'} if device.type == 'cuda' and not has_choice else {}
     model.llm.compile_step({**graphs, **options})
+
+
+def without_cuda_graphs(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A CUDA graph overwrites its last outputs, and a tower's are kept from call to call."""
+    own = dict(options)
+    if own.get('mode') in _MODES_WITHOUT_GRAPHS:
+        own['mode'] = _MODES_WITHOUT_GRAPHS[own['mode']]
+    if own.get('backend') == 'cudagraphs':
+        own['backend'] = 'aot_eager'
+    if (own.get('options') or {}).get('triton.cudagraphs'):
+        own['options'] = {**own['options'], 'triton.cudagraphs': False}
+    return own
 
 
 def _mark_batch_dynamic(tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from hopmm.devices import has_gpu
 from hopmm.errors import Terminated, UserError
 from hopmm.processes import noting_stops, tied_to_this_process
 
@@ -51,6 +52,8 @@ def is_in_use(log: Path) -> bool:
 
 
 def visible_gpus() -> list[str]:
+    if not has_gpu():
+        return []
     count, named = torch.cuda.device_count(), os.environ.get('CUDA_VISIBLE_DEVICES')
     return named.split(',')[:count] if named else list(map(str, range(count)))
 

@@ -1,6 +1,7 @@
 """The commands, on a `base` of each family."""
 
 import json
+import re
 import shutil
 from itertools import product
 from unittest.mock import patch
@@ -241,6 +242,23 @@ def test_a_frames_real_size_counts_in_the_dry_run_and_in_ask(base_folder, table,
         dry_run(configure('custom', base_folder('qwen3_vl'), table, tmp_path, options))
     arguments = read_rows(table)[0]['images'][0], '-q', 'Go?', '--model', base_folder('qwen3_vl')
     assert 'takes no such key' in error_of(capsys, 'ask', *arguments, '--processor', 'patch_size=4')
+
+
+def test_the_dry_run_sizes_validation_and_testing_by_their_own_frames(base_folder, table, tmp_path):
+    Image.new('RGB', (3840, 2160)).save(tmp_path / '4k.png')
+    rows = [dict(id=n, images=['4k.png'] * 2, question=f'{n}?', answer='No.') for n in range(4)]
+    large = str(write_rows(tmp_path / '4k.jsonl', rows))
+    options = {'model.processor': dict(size=dict(shortest_edge=1024, longest_edge=2**24))}
+    options |= {'model.llm.max_length': 10**6, 'test_dataloader.dataset.ann_file': large}
+    cfg = configure('custom', base_folder('qwen3_vl'), table, tmp_path, options)
+    cfg.val_cfg, cfg.val_dataloader = {}, dict(cfg.test_dataloader)
+    said = dry_run(cfg)
+    training, *answering = map(float, re.findall(r'(?:all +|peaks at )([\d.]+)', said))
+    padding_mask = 4 * (2 * 120 * 68) ** 2 * 4 / 1e9  # four prompts of two frames, in fp32
+    assert len(answering) == 2 and min(answering) > training + padding_mask
+    assert 'lower val_dataloader.batch_size' in said
+    cfg.val_cfg, cfg.test_dataloader.dataset.ann_file = None, 'later.csv'
+    assert re.search('Testing is not sized, and would fail: .*later.csv', dry_run(cfg))
 
 
 def test_efficient_hops_head_learns_on_a_bases_tower(base_folder, toy_data, table, tmp_path):

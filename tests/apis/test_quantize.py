@@ -14,7 +14,15 @@ from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms.awq import _config, _round, _torchao
 from hopmm.models.llms.int4 import Int4Linear
 from hopmm.models.tiny import shrink
-from tests.helpers import SMALL_PARTS, build, error_of, mixed_batch, output_of, wake_fusion
+from tests.helpers import (
+    SMALL_PARTS,
+    build,
+    error_of,
+    mixed_batch,
+    needs_base,
+    output_of,
+    wake_fusion,
+)
 
 GPU = pytest.param('cuda', marks=pytest.mark.skipif(not torch.cuda.is_available(), reason='no GPU'))
 
@@ -29,7 +37,7 @@ def test_both_products_give_torchaos_own_result(rows, device):
     _torchao().quantize_(peer, _config(64))
     tolerance = 3e-2 if rows == 1 else 1e-4  # the kernel takes bf16
     assert_close(layer(inputs.to(device)).cpu(), peer(inputs * columns), atol=tolerance, rtol=0)
-    assert layer._kernel() is not None
+    assert layer.packed is not None
 
 
 @pytest.mark.parametrize('fault', ['refused', 'wrong'])
@@ -37,7 +45,7 @@ def test_falling_back_from_the_kernel_warns_once_and_stays_right(fault, monkeypa
     monkeypatch.setattr('hopmm.models.llms.int4._warned_devices', set())
     group = 16 if fault == 'refused' else 32  # the kernel takes no group below 32
     if fault == 'wrong':
-        monkeypatch.setattr('hopmm.models.llms.int4._multiply', lambda *_: torch.zeros(1, 32))
+        monkeypatch.setattr(Int4Linear, '_multiply', lambda *_: torch.zeros(1, 32))
     inputs = torch.randn(1, 64)
     with pytest.warns(HopmmWarning, match=r'4-bit kernel .* \(32, 64\) on cpu .* slower') as caught:
         for _ in range(2):
@@ -83,6 +91,20 @@ def test_every_layer_is_quantized_and_awq_stays_closer_than_rounding(quantized):
     )
     assert (awq - full).norm() < (rounding - full).norm() < 0.5 * full.norm()
     assert results['awq']['kl'] < results['rounding']['kl']
+
+
+@needs_base
+@pytest.mark.parametrize('device', ['cpu', GPU])
+def test_the_weights_are_packed_at_load_time_and_compile_as_one_graph(quantized, device):
+    torch.compiler.reset()
+    options = dict(fullgraph=True, **({'backend': 'aot_eager'} if device == 'cpu' else {}))
+    model = HoPInferencer(quantized[0] / 'awq', device=device, compile=options).model
+    packed = {name: x for name, x in model.named_buffers() if name.endswith('.packed')}
+    assert len(packed) == 14 and not packed.keys() & model.state_dict().keys()
+    expected = HoPInferencer(quantized[0] / 'awq', device=device).model(mixed_batch(), 'predict')
+    for _ in range(3):  # a CUDA graph is warmed up, recorded and replayed
+        assert model(mixed_batch(), 'predict') == expected
+    assert all(model.get_buffer(name) is x for name, x in packed.items())
 
 
 @pytest.mark.slow

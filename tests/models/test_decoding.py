@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch._inductor import list_mode_options
 from torch.testing import assert_close
 
 from hopmm import UserError
@@ -16,6 +17,8 @@ from hopmm.errors import HopmmWarning
 from hopmm.models.llms import LLM, DecodingState, decoding
 from hopmm.models.llms.packing import find_packs
 from hopmm.models.tiny import shrink
+from hopmm.runtime import build_model
+from hopmm.runtime.compiling import without_cuda_graphs
 from hopmm.structures import Sample
 from tests.helpers import (
     HAS_QWEN3_VL,
@@ -211,6 +214,37 @@ def test_compiled_steps_are_exact_for_two_states_at_once_and_for_a_copy():
 
 
 @needs_static_cache
+def test_a_few_batch_shapes_keep_their_static_caches():
+    model, _ = compiled(BASELINE)
+
+    def cache_for(rows):
+        samples = [Sample(f'{n}?') for n in range(rows)]
+        return model.llm.prefill(samples, model.embed_frames(samples), 4)[1].cache
+
+    first = {rows: cache_for(rows) for rows in (1, 2, 3, 4)}
+    assert all(cache_for(rows) is first[rows] for rows in (3, 1, 4, 2))
+    cache_for(5)
+    assert cache_for(1) is first[1] and cache_for(3) is not first[3]
+
+
+@pytest.mark.parametrize('mode', ['default', 'reduce-overhead', 'max-autotune'])
+def test_no_mode_gives_a_tower_cuda_graphs(mode):
+    asked, given = map(list_mode_options, (mode, without_cuda_graphs({'mode': mode})['mode']))
+    assert given == {key: value for key, value in asked.items() if key != 'triton.cudagraphs'}
+    assert not without_cuda_graphs({'options': asked})['options'].get('triton.cudagraphs')
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
+def test_a_tower_compiled_for_speed_takes_more_frames_than_one_call():
+    samples, tokens = [Sample('Go?', [frame(n) for n in range(26)])], []
+    for setting in (False, dict(mode='reduce-overhead')):
+        torch.manual_seed(0)
+        model = build_model(shrink(BASELINE), 'cuda', 'fp32', compile=setting).eval()
+        tokens.append(model.compute_tokens(samples)[0].values)
+    assert_close(*tokens, atol=1e-2, rtol=1e-2)
+
+
+@needs_static_cache
 @pytest.mark.parametrize('parts', [PAPER_PARTS, SMALL_PARTS])
 def test_each_frozen_tower_is_one_graph(parts):
     parts = dict(parts, hints=dict(affinity=parts['hints']['affinity']))
@@ -263,8 +297,6 @@ def test_a_bad_compile_setting_is_named(setting, message):
     ],
 )
 def test_the_real_compiler_gives_the_eager_answers(device):
-    from hopmm.runtime import build_model
-
     answers = []
     for setting in (False, True):
         torch.manual_seed(0)

@@ -17,7 +17,7 @@ def run(args: Namespace) -> str:
     from hopmm.benchmark.setting import Setting
     from hopmm.benchmark.timing import matmul_peak, report
     from hopmm.compat.glibc_malloc import keep_freed_memory
-    from hopmm.runtime.building import default_device
+    from hopmm.devices import default_device
     from hopmm.runtime.precision import choose_precision
 
     batch = args.batch_size or args.questions

@@ -16,8 +16,8 @@ from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import peak_host_bytes
 from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.config.loading import load_config
+from hopmm.devices import default_device
 from hopmm.models.tiny import shrink
-from hopmm.runtime.building import default_device
 from hopmm.runtime.precision import choose_precision
 
 FLEETS = [(100, 4), (1000, 4), (1, 60), (1, 3600)]  # videos, and each one's seconds

@@ -7,11 +7,11 @@ train_dataloader = dict(
     num_workers=4,
     dataset=dict(type='QADataset', ann_file=_custom + '/train.csv', without_share=0.05))
 val_dataloader = dict(
-    batch_size=4,
+    batch_size=2,
     num_workers=4,
     dataset=dict(type='QADataset', ann_file=_custom + '/train.csv', share=0.05))
 test_dataloader = dict(
-    batch_size=4, num_workers=4, dataset=dict(type='QADataset', ann_file=_custom + '/test.csv'))
+    batch_size=2, num_workers=4, dataset=dict(type='QADataset', ann_file=_custom + '/test.csv'))
 
 val_evaluator = dict(type='QAMetric')
 test_evaluator = dict(type='QAMetric')

@@ -2,15 +2,18 @@
 
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.timing import matmul_peak, now
-from hopmm.runtime.building import default_device
+from hopmm.devices import choose_attention_backends, default_device
 from hopmm.runtime.precision import choose_precision
 from hopmm.version import __version__
 
@@ -32,11 +35,27 @@ def measure(note: Note, tiny: bool) -> None:
         'hopmm': __version__,
         'Precision': precision,
     }
-    note(facts=facts)
-    note(bandwidth=memory_bandwidth(device))
     dtype = torch.bfloat16 if precision == 'bf16' else torch.float32
+    note(facts=facts | attention_backends(device, dtype))
+    note(bandwidth=memory_bandwidth(device))
     # A GPU ends one trial in milliseconds, perhaps before its clock has risen.
     note(matmul_peak=max(matmul_peak(device, dtype) for _ in range(5 if on_gpu else 1)))
+
+
+def attention_backends(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """Names the kernels that PyTorch chooses for training, by their autograd nodes."""
+    choose_attention_backends()
+    query = torch.randn(1, 8, 256, 128, device=device, dtype=dtype, requires_grad=True)
+    cases: dict[str, Any] = {
+        'causal': {'is_causal': True},
+        'masked': {'attn_mask': query.new_zeros(256, 256)},
+    }
+    backends = {}
+    for case, options in cases.items():
+        node = type(scaled_dot_product_attention(query, query, query, **options).grad_fn).__name__
+        fused = re.fullmatch(r'ScaledDotProduct(\w+)Backward0', node)
+        backends[f'Attention, {case}'] = fused[1] if fused else 'unfused'
+    return backends
 
 
 def memory_bandwidth(device: torch.device) -> float:

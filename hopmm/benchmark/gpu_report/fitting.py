@@ -8,10 +8,10 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.setting import Setting
 from hopmm.config.loading import load_config
+from hopmm.devices import default_device
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.models.tiny import shrink
 from hopmm.runtime import MemoryFeatureCache
-from hopmm.runtime.building import default_device
 from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
 
@@ -24,12 +24,12 @@ def setting_for(config: str, tiny: bool, **work: int) -> Setting:
     return Setting(cfg, device, precision, random=True, **work)
 
 
-def training_bytes(setting: Setting, hollow: Any, batch: list[Sample]) -> float:
+def training_bytes(setting: Setting, hollow: Any, sample: Sample, rows: int) -> float:
     """The dry run's estimate for one process, without CUDA's context."""
     hollow.feature_cache, on_gpu = MemoryFeatureCache(), setting.device.type == 'cuda'
     program = 0 if on_gpu else peak_host_bytes()
     return program + sum(
-        estimate_memory(hollow, batch, 1, False, setting.precision, on_gpu).values()
+        estimate_memory(hollow, sample, rows, 1, False, setting.precision, on_gpu).values()
     )
 
 

@@ -40,6 +40,13 @@ DECODING = Job('speed', '7B, no hints, one question', 40, _LLAVA)
 COMPILED_DECODING = Job(
     'speed', f'{DECODING.title}, `compile=True`', 150, dict(_LLAVA, compile=True)
 )
+COMPILED_4_BIT = Job(
+    'speed',
+    '0.5B in 4 bits, one question, both with `compile=True`',
+    120,
+    dict(config='qwen2-0.5b_lingoqa', peer='unquantized', compile=True),
+    ('torchao',),
+)
 JOBS = (
     CARD,
     Job('cuda_tests', 'CUDA tests', 60, needs=('pytest', 'hypothesis')),
@@ -70,6 +77,7 @@ JOBS = (
     _recipe('hop-lora_qwen3-vl-2b_custom', 8, 50, 'peft'),
     _recipe('hop-qlora_llava-1.5-7b_lingoqa', 5, 60, 'peft', 'bitsandbytes'),
     _recipe('hop_llava-1.5-7b_lingoqa', 5, 20),
-    # Last, since compiling takes an unknown time: it gets all that the others leave.
+    # Last, since compiling takes an unknown time: these get all that the others leave.
+    COMPILED_4_BIT,
     COMPILED_DECODING,
 )

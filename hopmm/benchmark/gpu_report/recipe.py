@@ -36,8 +36,8 @@ def measure(note: Note, tiny: bool, config: str, frames: int) -> None:
     note(frames=frames, batch_size=size, samples=samples)
 
     blank = Frame(np.zeros((HEIGHT, WIDTH, 3), np.uint8))
-    batch = [Sample(QUESTION, [blank] * frames, [ANSWER])] * size
-    estimate = training_bytes(setting, build_hollow(setting.model_cfg()), batch)
+    sample = Sample(QUESTION, [blank] * frames, [ANSWER])
+    estimate = training_bytes(setting, build_hollow(setting.model_cfg()), sample, size)
     if not check_fit(note, setting.device, estimate):
         return
     table = write_hd_table(Path.cwd(), _STEPS, samples, frames)

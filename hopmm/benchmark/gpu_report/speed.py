@@ -30,12 +30,16 @@ def measure(
     answers = peer == 'generate'
     if answers:  # the peer shares the LLM, and has a tower of its own
         estimate: float = size * (_count(hollow) + _count(hollow.encoder))
+    elif peer == 'unquantized':
+        estimate = 2 * size * _count(hollow)
     else:  # the questions share their clip's prefill
-        estimate = training_bytes(setting, hollow, setting.clip(0)[:1])
+        estimate = training_bytes(setting, hollow, setting.clip(0)[0], 1)
     if not check_fit(note, setting.device, estimate):
         return
     if answers:
         results = answering.against_transformers(setting)
+    elif peer == 'unquantized':
+        results = answering.against_unquantized(setting)
     else:
         results = training.against_a_trainer(setting, peer)
     theirs, ours = results.values()

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from hopmm.errors import UserError
 from hopmm.extras import import_extra
-from hopmm.models.llms.int4 import Int4Linear
+from hopmm.models.llms.int4 import Int4Linear, pack_int4
 
 _TEXT_TOKENS = 32  # at a sequence's end, where the question and the answer are
 
@@ -73,6 +73,7 @@ def quantize_layers(llm: Any, group_size: int, inputs: Mapping[str, list[Tensor]
         bias = {} if layer.bias is None else {'bias': layer.bias.data}
         llm.layers.set_submodule(name, Int4Linear(tensors | bias))
     llm.quantize = 'int4'
+    pack_int4(llm)
 
 
 def _search(weight: Tensor, group: int, inputs: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """A decoding step that `torch.compile` takes as one graph, on transformers' static cache."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from hopmm.models.llms.kv_cache import FixedRows, Prefilled
 from hopmm.models.llms.passes import Passes
 
 _CAPACITY_STEP = 256  # Prompts of similar length then share a cache and a CUDA graph.
+_KEPT_CACHES = 4  # Each takes GPU memory, and a new one means recording the graph again.
 
 
 class CompiledStep:
-    """A compiled decoding step, with the static KV cache that it runs on.
+    """A compiled decoding step, with the static KV caches that it runs on.
 
     Args:
         config: The language model's config.
@@ -25,9 +26,8 @@ class CompiledStep:
     def __init__(self, config: Any, options: Mapping[str, Any]) -> None:
         self._config, self._options = config, options
         self._logits = torch.compile(_logits, **options)
-        self._cache: Any = None
-        self._shape: tuple = ()
-        self._active_state: Callable[[], FixedRows | None] = lambda: None
+        self._caches: dict[tuple, tuple[Any, weakref.ref]] = {}
+        """For each recent shape, oldest first, its cache and the state that last used it."""
 
     def __reduce__(self) -> tuple:
         return type(self), (self._config, self._options)
@@ -39,14 +39,17 @@ class CompiledStep:
         capacity = -(-needed // _CAPACITY_STEP) * _CAPACITY_STEP
         first = prefilled.cache.layers[0].keys
         shape = rows, capacity, first.device, first.dtype, torch.is_inference_mode_enabled()
-        # A CUDA graph is tied to the cache's addresses, so reuse the last cache if it is free.
-        if shape != self._shape or self._active_state() is not None:
-            self._cache, self._shape = transformers.StaticCache(self._config, capacity), shape
-        self._cache.reset()
+        # A CUDA graph is tied to a cache's addresses, so reuse this shape's cache if it is free.
+        cache, last_state = self._caches.pop(shape, (None, lambda: None))
+        if cache is None or last_state() is not None:
+            cache = transformers.StaticCache(self._config, capacity)
+        if len(self._caches) == _KEPT_CACHES:
+            del self._caches[next(iter(self._caches))]
+        cache.reset()
         for index, layer in enumerate(prefilled.cache.layers):
-            self._cache.update(layer.keys, layer.values, index)
-        state = FixedRows(prefilled._replace(cache=self._cache), room, capacity)
-        self._active_state = weakref.ref(state)
+            cache.update(layer.keys, layer.values, index)
+        state = FixedRows(prefilled._replace(cache=cache), room, capacity)
+        self._caches[shape] = cache, weakref.ref(state)
         return state
 
     def __call__(self, passes: Passes, state: FixedRows, tokens: Tensor) -> Tensor:

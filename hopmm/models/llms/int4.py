@@ -1,8 +1,7 @@
 """Runs the 4-bit LLMs that `hopmm quantize` writes, with PyTorch alone."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +31,25 @@ class Int4Linear(nn.Module):
     scale: Tensor
     zero: Tensor
     input_scale: Tensor
+    packed: Tensor | None
+    table: Tensor
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         for name in ('levels', 'scale', 'zero', 'input_scale'):
             self.register_buffer(name, tensors[name])
         self.bias = nn.Parameter(tensors['bias'], False) if 'bias' in tensors else None
-        self._kernels: dict[torch.device, Callable | None] = {}
+        self._packed_on: torch.device | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
         device = inputs.device
+        if self._packed_on != device:  # it has moved since it was loaded
+            self.pack()
         dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else inputs.dtype
         rows = (inputs * self.input_scale).flatten(0, -2)
         with torch.autocast(device.type, enabled=False):
-            if len(rows) <= _FEW_ROWS and (kernel := self._kernel()):
-                outputs = kernel(rows.bfloat16()).to(dtype)
+            if len(rows) <= _FEW_ROWS and self.packed is not None:
+                outputs = self._multiply(rows).to(dtype)
             else:
                 rows = rows.to(dtype)
                 outputs = torch.cat([linear(rows, part) for part in self._dequantize(dtype)], dim=1)
@@ -66,39 +69,48 @@ class Int4Linear(nn.Module):
             groups.sub_(zero[..., None].to(dtype)).mul_(scale[..., None].to(dtype))
             yield weight
 
-    def _kernel(self) -> Callable | None:
-        if self.levels.device not in self._kernels:
-            self._kernels = {self.levels.device: self._pack()}
-        return self._kernels[self.levels.device]
+    @torch.no_grad()
+    def pack(self) -> None:
+        """Packs the weights for PyTorch's 4-bit matmul kernel on their device.
 
-    def _pack(self) -> Callable | None:
-        """Packs the weights for PyTorch's 4-bit matmul kernel, and checks it on one input.
-
-        If the kernel refuses this layer or gives a wrong result, this warns and returns None.
+        The results are buffers, which a CUDA graph reads in place. If the kernel refuses this layer
+        or gives a wrong result, this warns and leaves `packed` None.
         """
         levels, aten = torch.cat([self.levels & 15, self.levels >> 4], dim=1), torch.ops.aten
-        group = levels.shape[1] // self.scale.shape[1]
         offset = (8 - self.zero.float()) * self.scale
         table = torch.stack([self.scale.T, offset.T], dim=-1).bfloat16().contiguous()
+        self._packed_on = levels.device
+        self.register_buffer('table', table, persistent=False)
         try:
             if levels.is_cpu:
                 packed = aten._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
-                multiply = aten._weight_int4pack_mm_for_cpu
             else:
                 packed = aten._convert_weight_to_int4pack(levels[:, ::2] << 4 | levels[:, 1::2], 2)
-                multiply = aten._weight_int4pack_mm
-            kernel = partial(_multiply, multiply, packed, group, table)
-            probe = torch.arange(levels.shape[1], device=levels.device).sin()[None].bfloat16()
-            given = kernel(probe).float()
+            self.register_buffer('packed', packed, persistent=False)
+            fault = None if self._is_kernel_right() else 'its result is wrong'
         except RuntimeError as refusal:
-            _warn_of_fallback(levels, first_line(refusal))
-            return None
-        expected = linear(probe.float(), next(self._dequantize(torch.float32)))
-        error = (given[:, : expected.shape[1]] - expected).norm()
-        if error <= 0.05 * expected.norm():
-            return kernel
-        _warn_of_fallback(levels, 'its result is wrong')
-        return None
+            fault = first_line(refusal)
+        if fault:
+            self.register_buffer('packed', None, persistent=False)
+            _warn_of_fallback(levels, fault)
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        aten, group = torch.ops.aten, rows.shape[1] // self.scale.shape[1]
+        multiply = aten._weight_int4pack_mm_for_cpu if rows.is_cpu else aten._weight_int4pack_mm
+        return multiply(rows.bfloat16().contiguous(), self.packed, group, self.table.bfloat16())
+
+    def _is_kernel_right(self) -> bool:
+        probe = torch.arange(len(self.input_scale), device=self.levels.device).sin()[None]
+        expected = linear(probe.bfloat16().float(), next(self._dequantize(torch.float32))).float()
+        error = (self._multiply(probe)[:, : expected.shape[1]].float() - expected).norm()
+        return bool(error <= 0.05 * expected.norm())
+
+
+def pack_int4(model: nn.Module) -> None:
+    """Packs every 4-bit layer now. In a compiled step, the results would be a graph's outputs."""
+    for layer in model.modules():
+        if isinstance(layer, Int4Linear):
+            layer.pack()
 
 
 def _warn_of_fallback(levels: Tensor, reason: str) -> None:
@@ -111,10 +123,6 @@ def _warn_of_fallback(levels: Tensor, reason: str) -> None:
             'is slower'
         )
         warnings.warn(message, HopmmWarning, stacklevel=1)
-
-
-def _multiply(op: Callable, packed: Tensor, group: int, table: Tensor, rows: Tensor) -> Tensor:
-    return op(rows.contiguous(), packed, group, table)
 
 
 class Int4Backbone(Pretrained):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from hopmm.compat.transformers_files import IS_VERSION_4
+from hopmm.compat.transformers_files import IS_VERSION_4, UPGRADE
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.hop import HoP
@@ -24,7 +24,7 @@ from hopmm.models.vlm.saving import save_base
 def check_plain(model: HoP) -> None:
     """Refuses a model that has no equivalent in transformers, and says how else to serve it."""
     if IS_VERSION_4:
-        raise UserError('a plain export needs transformers 5; run: pip install -U transformers')
+        raise UserError(f'a plain export needs transformers 5; run: {UPGRADE}')
     if isinstance(model.llm, RemoteLLM):
         raise UserError('`messages` is for a model that is loaded without an engine_url')
     if reason := _obstacle(model):

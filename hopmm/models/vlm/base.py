@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image
 
-from hopmm.compat.transformers_files import IS_VERSION_4
+from hopmm.compat.transformers_files import UPGRADE
 from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.config.components import check_keys
 from hopmm.errors import UserError, first_line
@@ -41,7 +42,7 @@ class Base:
     def __init__(
         self, base: str | Mapping, processor: Mapping | None = None, is_fused: bool = False
     ) -> None:
-        require_transformers_5()
+        require_recent_transformers()
         self.source: str | None
         if isinstance(base, Mapping):
             check_keys(base, ('architecture', 'tokenizer'), 'model.base', 'a dict as `base`')
@@ -154,11 +155,11 @@ class Base:
         return self.model_class._from_config(deepcopy(self.config), dtype=torch.float32, **options)
 
 
-def require_transformers_5() -> None:
-    if IS_VERSION_4:
+def require_recent_transformers() -> None:
+    if Version(transformers.__version__) < Version('5.18'):
         raise UserError(
-            f'model.base needs transformers 5, and this is {transformers.__version__}; run: '
-            'pip install -U transformers (xtuner pins 4, so under it name the three parts instead)'
+            f'model.base needs transformers 5.18, and this is {transformers.__version__}; run: '
+            f'{UPGRADE} (under xtuner, which pins 4.48, name the three parts instead)'
         )
 
 
@@ -178,7 +179,7 @@ def model_class_of(config: Any, name: str) -> Any:
         (
             'mm_encoder_outputs' not in arguments,
             f'in transformers {transformers.__version__}, {model_class.__name__} takes no image '
-            'features as mm_encoder_outputs; a newer version may: pip install -U transformers',
+            'features as mm_encoder_outputs',
         ),
         (getattr(config, 'image_token_id', None) is None, 'its config has no image_token_id'),
     ):
