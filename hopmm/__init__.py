@@ -3,10 +3,10 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from hopmm.compat.mmengine_bases import allow_package_bases
 from hopmm.config.catalog import list_models
 from hopmm.errors import UserError
 from hopmm.moved import OldNames
+from hopmm.utils.compat.mmengine_bases import allow_package_bases
 from hopmm.version import __version__
 
 if TYPE_CHECKING:

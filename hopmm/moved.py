@@ -10,11 +10,11 @@ from types import ModuleType
 from typing import Any
 
 MOVED_MODULES = {
-    'hopmm.engine.building': 'hopmm.runtime.building',
-    'hopmm.engine.disk_cache': 'hopmm.runtime.disk_cache',
-    'hopmm.engine.feature_cache': 'hopmm.runtime.feature_cache',
-    'hopmm.engine.precision': 'hopmm.runtime.precision',
-    'hopmm.engine.sharding': 'hopmm.runtime.sharding',
+    'hopmm.engine.building': 'hopmm.models.runtime.building',
+    'hopmm.engine.disk_cache': 'hopmm.models.runtime.disk_cache',
+    'hopmm.engine.feature_cache': 'hopmm.models.runtime.feature_cache',
+    'hopmm.engine.precision': 'hopmm.models.runtime.precision',
+    'hopmm.engine.sharding': 'hopmm.models.runtime.sharding',
     'hopmm.models.checkpoints.exporting': 'hopmm.models.exporting',
     'hopmm.models.checkpoints.hub': 'hopmm.models.pretrained.hub',
     'hopmm.models.checkpoints.openmmlab': 'hopmm.models.pretrained.openmmlab',

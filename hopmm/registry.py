@@ -6,10 +6,6 @@ A plugin adds a part with a decorator, such as `@HINTS.register_module()`. Encod
 from mmengine import registry as root
 from mmengine.registry import Registry
 
-from hopmm.compat.opencv import require_opencv
-
-require_opencv()
-
 
 def _own(name: str, location: str) -> Registry:
     # These cannot be children of mmengine's MODELS, which allows one child for each scope.
@@ -36,7 +32,7 @@ FAMILIES = _own('family', 'hopmm.models')
 """Subclasses of `Family`, by transformers' `model_type`."""
 QA_METRICS = _own('qa metric', 'hopmm.evaluation')
 """Functions that score answers, for `test_evaluator.metrics` and `--metrics`."""
-QUESTIONS = _own('kind of question', 'hopmm.questions')
+QUESTIONS = _own('kind of question', 'hopmm.apis.questions')
 """Functions that state facts about annotated frames, for `hopmm data generate`."""
 MODELS = _child(root.MODELS, 'hopmm.models')
 """Whole models, and subclasses of `Encoder` for `model.encoder`."""

@@ -17,8 +17,8 @@ from hopmm.media import VideoSampling
 from hopmm.media.loading import read_clip
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.losses import LossCollector
+from hopmm.models.runtime import MemoryFeatureCache, build_model
 from hopmm.models.tiny import shrink
-from hopmm.runtime import MemoryFeatureCache, build_model
 from hopmm.structures import Context, Frame, Sample, Tokens
 
 _NAME = 'checked'

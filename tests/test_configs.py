@@ -12,16 +12,16 @@ from hopmm.analysis.costs import count_costs
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.apis import runs
+from hopmm.apis.questions import generate_questions
 from hopmm.config.catalog import describe_models
 from hopmm.config.loading import load_config
 from hopmm.engine import MemoryFeatureCache
 from hopmm.models.llms import FRAME
-from hopmm.models.llms.prompt import Prompt
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
-from hopmm.questions import generate_questions
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
+from hopmm.structures.prompt import Prompt
 from tests.helpers import ROOT, frame, logged, needs_base, needs_lora, needs_qwen3_vl
 from tests.layouts import write_toy_coco
 

@@ -9,9 +9,9 @@ import torch
 
 from hopmm import HoPInferencer, UserError
 from hopmm.cli.quiet import without_known_noise
-from hopmm.devices import default_device
 from hopmm.engine.process_group import join_process_group
 from hopmm.models.tiny import shrink
+from hopmm.utils.devices import default_device
 from tests.helpers import HOP, SMALL_PARTS, build, error_of, output_of, tiny_config
 
 
@@ -60,7 +60,7 @@ def test_a_card_without_kernels_in_this_build_is_refused(monkeypatch):
 
 def test_nccl_becomes_gloo_only_if_the_cpu_is_asked_for(no_gpu, monkeypatch):
     joined = []
-    monkeypatch.setattr('hopmm.devices._has_nvidia_card', lambda: False)
+    monkeypatch.setattr('hopmm.utils.devices._has_nvidia_card', lambda: False)
     monkeypatch.setattr(torch.distributed, 'init_process_group', lambda b, **_: joined.append(b))
     with pytest.raises(UserError, match="backend is 'nccl'"):
         join_process_group('nccl')

@@ -24,12 +24,12 @@ from mmengine.registry import Registry
 
 from hopmm import registry
 from hopmm.apis import stages
+from hopmm.apis.study.plan import read_plan
 from hopmm.cli import main
 from hopmm.config import loading
 from hopmm.config.catalog import find_config
 from hopmm.datasets.toy import write_toy_table
 from hopmm.models.tiny import shrink
-from hopmm.study.plan import read_plan
 from tests.helpers import ROOT, mixed_batch, read_rows, tiny_model, write_rows
 from tests.layouts import TEAM, write_json, write_picture, write_toy_coco, write_video
 

@@ -12,8 +12,8 @@ from urllib.request import Request, urlopen
 import pytest
 import transformers
 
+from hopmm.apis.environment import describe_environment
 from hopmm.cli import main
-from hopmm.environment import describe_environment
 from hopmm.media.images import read_frame
 from tests.helpers import HOP, ROOT, run_program
 from tests.serving.running import user
@@ -175,7 +175,9 @@ def test_help_imports_nothing_heavy_and_a_plain_config_finds_hopmms(tmp_path):
 def test_env_names_the_engines_and_two_mmcvs_in_one_folder(monkeypatch, capsys):
     assert main(['env']) == 0
     assert re.search(r'^engine DDP +yes, over (gloo|nccl)$', capsys.readouterr().out, re.M)
-    monkeypatch.setattr('hopmm.environment._version', {'mmcv': '2.0.1', 'mmcv-lite': '2.1.0'}.get)
+    monkeypatch.setattr(
+        'hopmm.apis.environment._version', {'mmcv': '2.0.1', 'mmcv-lite': '2.1.0'}.get
+    )
     report = describe_environment()
     assert 'mmcv 2.0.1 and mmcv-lite 2.1.0 share one folder' in report['mmcv']
     assert 'pip install ".[xtuner]"' in report['engine xtuner']

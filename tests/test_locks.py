@@ -8,16 +8,16 @@ import sys
 
 import pytest
 
-from hopmm import locks
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.files import atomic_path, write_text
-from hopmm.locks import locked_folder, locked_output
+from hopmm.utils import locks
+from hopmm.utils.files import atomic_path, write_text
+from hopmm.utils.locks import locked_folder, locked_output
 from tests.cli.test_commands import arguments
 from tests.helpers import HOP, ROOT, error_of
 
 HOLD = """
 import pathlib, sys
-from hopmm.locks import locked_output
+from hopmm.utils.locks import locked_output
 with locked_output(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()

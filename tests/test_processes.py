@@ -19,12 +19,12 @@ sys.exit(run_command(argparse.Namespace(run=lambda _: print(flush=True) or time.
 """
 PARENT = f"""
 import os, subprocess, sys
-from hopmm.processes import tied_to_this_process
+from hopmm.utils.processes import tied_to_this_process
 subprocess.run([sys.executable, '-c', {COMMAND!r}], env=os.environ | tied_to_this_process())
 """
 STUCK = """
 import time
-from hopmm.processes import exiting_at_second_ctrl_c
+from hopmm.utils.processes import exiting_at_second_ctrl_c
 import signal
 signal.signal(signal.SIGINT, lambda *_: print('noted', flush=True))
 with exiting_at_second_ctrl_c():

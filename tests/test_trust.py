@@ -84,7 +84,7 @@ def test_own_plugins_need_no_flag_and_anothers_do(enter, toy_table, tmp_path, ca
         (dict(type='greeting.Greeting'), 'the module greeting'),
         (dict(type='Greeting', _scope_='greeting'), 'the module greeting'),
         (dict(type='os.system'), 'the type os.system'),
-        (dict(type='hopmm.files.write_text'), 'the type hopmm.files.write_text'),
+        (dict(type='hopmm.utils.files.write_text'), 'the type hopmm.utils.files.write_text'),
         (dict(architecture='greeting.py'), 'the config file greeting.py'),
         (dict(architecture='mmdet::../../greeting.py'), 'the config file mmdet::'),
         (dict(attention='someone/kernel'), 'attention='),

@@ -9,7 +9,7 @@ from hopmm.benchmark.gpu_report.running import write_report
 from hopmm.cli import run_command
 from hopmm.cli.outcome import Outcome
 from hopmm.errors import UserError
-from hopmm.files import check_output
+from hopmm.utils.files import check_output
 
 
 def run(args: Namespace) -> Outcome:

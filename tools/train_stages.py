@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from hopmm.cli import run_command
 from hopmm.cli.run_options import add_config_arguments
 from hopmm.errors import require_positive_int
-from hopmm.processes import exiting_at_second_ctrl_c
+from hopmm.utils.processes import exiting_at_second_ctrl_c
 
 
 def run(args: Namespace) -> str:

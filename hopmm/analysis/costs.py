@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from hopmm.analysis.hollow import ProductCounter, build_hollow
-from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.errors import UserError
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
+from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.registry import FUSIONS
-from hopmm.runtime import MemoryFeatureCache
 from hopmm.structures import Frame, Sample
+from hopmm.utils.compat.glibc_malloc import keep_freed_memory
 
 _FUSIONS: dict[str, dict[str, Any]] = {
     'Self-cross': {'type': 'SelfCrossAttention'},

@@ -15,11 +15,6 @@ from tqdm import tqdm
 
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, some_of
-from hopmm.files import atomic_path
-from hopmm.findings.cells import FINDINGS, FileCell
-from hopmm.findings.data_sets import guess_drives
-from hopmm.findings.finding import Finding
-from hopmm.findings.geometry import box_of
 from hopmm.labelling.recordings import files_under
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_image, is_video
@@ -29,8 +24,13 @@ from hopmm.media.video import open_video, read_clips
 from hopmm.models import HoP, SceneWords
 from hopmm.models.sources.column import column_sources
 from hopmm.readers import Problem, Record
+from hopmm.readers.findings.cells import FINDINGS, FileCell
+from hopmm.readers.findings.data_sets import guess_drives
+from hopmm.readers.findings.finding import Finding
+from hopmm.readers.findings.geometry import box_of
 from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED
 from hopmm.structures import Sample
+from hopmm.utils.files import atomic_path
 
 _COCO = 'annotations.json'
 _DOUBT = 0.3  # a detection above this share of its source's `min_score` may still be an object

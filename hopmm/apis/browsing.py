@@ -9,11 +9,11 @@ from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError
-from hopmm.files import atomic_path
 from hopmm.models import HoP
 from hopmm.readers import Problem
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
+from hopmm.utils.files import atomic_path
 from hopmm.visualization.frames import contact_sheet, label_of
 
 

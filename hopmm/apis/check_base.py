@@ -11,15 +11,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.datasets.toy import Scene, draw_scene
-from hopmm.devices import check_device, default_device
 from hopmm.errors import UserError, first_line
 from hopmm.evaluation.tables import as_columns
+from hopmm.models.runtime import build_model
 from hopmm.models.vlm import Base
 from hopmm.models.vlm.prompt import ChatPromptEncoder, close_reasoning
-from hopmm.runtime import build_model
 from hopmm.structures import Frame, Sample
+from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.devices import check_device, default_device
 
 _TOKENS = 6
 _TOLERANCE = {'fp32': 1e-3, 'bf16': 0.15}  # bf16's own rounding moves SmolVLM's logits by 7%

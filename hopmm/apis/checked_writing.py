@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hopmm.errors import UserError, first_line
-from hopmm.files import atomic_path
+from hopmm.utils.files import atomic_path
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.devices import default_device
 from hopmm.engine.findings import check_findings
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.leakage import check_held_out, hash_data
@@ -26,11 +25,12 @@ from hopmm.models import HoP
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.pretrained.modules import load_pretrained
+from hopmm.models.runtime.building import build_cache, wants_sharding
+from hopmm.models.runtime.feature_cache import MemoryFeatureCache
+from hopmm.models.runtime.precision import choose_precision
 from hopmm.registry import MODELS
-from hopmm.runtime.building import build_cache, wants_sharding
-from hopmm.runtime.feature_cache import MemoryFeatureCache
-from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
+from hopmm.utils.devices import default_device
 
 _CUDA_CONTEXT = 1e9
 _ANSWERING = {'val': 'Validation', 'test': 'Testing'}

@@ -15,12 +15,12 @@ from hopmm.apis.checked_writing import check_logits, written_draft
 from hopmm.apis.model_loading import load_model
 from hopmm.apis.plain_export import write_plain_checked
 from hopmm.errors import UserError
-from hopmm.locks import locked_output
 from hopmm.models.checkpoints.folder import read_trained_on
 from hopmm.models.exporting import write_export
 from hopmm.models.remote.llm import why_not_remote
 from hopmm.models.remote.probe import Probe
 from hopmm.structures import Frame, Sample
+from hopmm.utils.locks import locked_output
 
 _TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}  # merging a LoRA changes the order of the roundings
 

@@ -15,12 +15,12 @@ from hopmm.datasets import LabelMapDataset
 from hopmm.datasets.building import for_training
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
-from hopmm.findings.masks import MASK_SIZE
 from hopmm.models import HeadSegmenter
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.parts import finding_sources
 from hopmm.models.vlm.composing import part_configs
+from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.readers.leakage import read_hashes
 from hopmm.registry import MODELS, SOURCES
 

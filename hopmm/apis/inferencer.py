@@ -11,13 +11,13 @@ from mmengine.config import Config
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, require_positive_int
-from hopmm.findings.cells import locate_files
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_video
 from hopmm.media.loading import read_clip
 from hopmm.models.plain import chat_messages, check_plain
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
+from hopmm.readers.findings.cells import locate_files
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.structures import Prediction, Sample
 

@@ -14,15 +14,15 @@ from hopmm.engine.answer_file import fingerprint_of
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.process_group import launched
 from hopmm.errors import UserError, require_positive_int
-from hopmm.extras import import_extra
-from hopmm.files import check_output
 from hopmm.labelling.job import Settings, Summary, open_job
 from hopmm.labelling.questions import Question, as_questions, read_questions
 from hopmm.labelling.recordings import Inputs, find_files, find_rows, is_table
 from hopmm.labelling.windows import Windows
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
-from hopmm.rows.writing import writer_for
+from hopmm.readers.rows.writing import writer_for
+from hopmm.utils.extras import import_extra
+from hopmm.utils.files import check_output
 
 FilePath = str | os.PathLike
 

@@ -12,12 +12,12 @@ from mmengine.config import Config
 
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import import_plugins
-from hopmm.devices import check_device
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT, Checkpoint
 from hopmm.models.remote import EngineClient
-from hopmm.runtime import build_model
+from hopmm.models.runtime import build_model
+from hopmm.utils.devices import check_device
 
 # A mistyped path in one of these folders must not be sent to the hub as a model's name.
 _OWN_FOLDERS = ('work_dirs', 'configs')
@@ -50,7 +50,7 @@ def load_model(
         The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
 
     Examples:
-        >>> from hopmm.apis.inferencer import load_model
+        >>> from hopmm.apis.model_loading import load_model
         >>> model, config = load_model('work_dirs/hop', device='cpu')
         >>> list(model.hints)
         ['affinity', 'semantic', 'question']

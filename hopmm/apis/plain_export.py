@@ -8,13 +8,13 @@ import transformers
 from torch import Tensor
 
 from hopmm.apis.checked_writing import check_logits, written_draft
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.llms import FRAME, Prompt
 from hopmm.models.plain import chat_messages, check_plain, write_card, write_plain
+from hopmm.models.runtime.precision import Bf16Autocast
 from hopmm.readers.leakage import write_hashes
-from hopmm.runtime.precision import Bf16Autocast
 from hopmm.structures import Sample
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 _TOLERANCE = {'fp32': 1e-2, 'bf16': 5e-2}  # a processor's resizing may round a pixel differently
 _REMEDY = 'export it without --format (see docs/deploy.md)'

@@ -16,11 +16,11 @@ from hopmm.apis.model_loading import load_model
 from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
-from hopmm.extras import import_extra
-from hopmm.locks import locked_output
 from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.lora import make_plain
+from hopmm.utils.extras import import_extra
+from hopmm.utils.locks import locked_output
 
 _TOKENS = 512  # calibration tokens for each layer's AWQ search
 

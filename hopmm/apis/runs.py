@@ -17,12 +17,12 @@ from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.evaluation.submission import team_for
-from hopmm.files import check_output, make_folder, reporting_a_full_disk
-from hopmm.locks import locked_folder, locked_output
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.remote import EngineClient
+from hopmm.utils.files import check_output, make_folder, reporting_a_full_disk
+from hopmm.utils.locks import locked_folder, locked_output
 
 # mmengine requires all the keys of a group, or none of them.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')

@@ -14,7 +14,7 @@ from hopmm.config.loading import load_config
 from hopmm.errors import Terminated, UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.parts import finding_sources
-from hopmm.processes import noting_stops, tied_to_this_process
+from hopmm.utils.processes import noting_stops, tied_to_this_process
 
 _HOP_ONLY_KEYS = (
     *('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'model.frame_label'),

@@ -10,7 +10,6 @@ from PIL import Image
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import Timings
-from hopmm.extras import import_extra
 from hopmm.labelling.job import Settings, open_job
 from hopmm.labelling.questions import Question
 from hopmm.labelling.recordings import find_files
@@ -18,6 +17,7 @@ from hopmm.labelling.windows import Windows
 from hopmm.media import Footage
 from hopmm.media.video import read_video
 from hopmm.structures import Sample
+from hopmm.utils.extras import import_extra
 
 QUESTIONS = [
     'Is a cyclist cutting in?',

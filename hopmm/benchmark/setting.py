@@ -17,9 +17,9 @@ from hopmm.config.components import build
 from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError
 from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.runtime import build_model
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
-from hopmm.runtime import build_model
 from hopmm.structures import Frame, Sample
 
 _SCENE = Scene('red', True, 'left')

@@ -14,8 +14,8 @@ from unittest.mock import patch
 
 import torch
 
-from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.evaluation.tables import as_columns
+from hopmm.utils.compat.glibc_malloc import release_freed_memory
 
 Stages = Mapping[str, list[tuple[Any, str]]]
 """Maps each stage to the (object, method) pairs to time. `llm` becomes prefill and decoding."""

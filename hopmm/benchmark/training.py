@@ -18,16 +18,16 @@ from torch.utils.data import DataLoader
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting, fill_randomly, stages_of
 from hopmm.benchmark.timing import Stages, Timings
-from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.config.components import build
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
-from hopmm.extras import import_extra
 from hopmm.models.llms import FRAME
 from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.runtime import build_model
 from hopmm.registry import MODELS
-from hopmm.runtime import build_model
+from hopmm.utils.compat.glibc_malloc import release_freed_memory
+from hopmm.utils.extras import import_extra
 
 _SMALL = 2**18  # such weights are initialised as usual: norms, and those that mmcv sets by value
 

@@ -32,8 +32,8 @@ from hopmm.cli.quiet import without_known_noise
 from hopmm.cli.run_options import importing_named_code
 from hopmm.cli.subcommands import add_subcommands
 from hopmm.errors import Interrupted, Terminated, UserError
-from hopmm.files import reporting_a_full_disk
-from hopmm.processes import end_with_parent
+from hopmm.utils.files import reporting_a_full_disk
+from hopmm.utils.processes import end_with_parent
 from hopmm.version import __version__
 
 EXPLAINED_MARK = 'HOPMM_EXPLAINED_MARK'

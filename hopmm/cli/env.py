@@ -8,7 +8,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.environment import describe_environment
+    from hopmm.apis.environment import describe_environment
 
     report = describe_environment()
     width = max(map(len, report))

@@ -12,7 +12,7 @@ from hopmm.cli.model_options import (
     warn_if_cut,
     warn_of_unread_fields,
 )
-from hopmm.files import check_output
+from hopmm.utils.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:

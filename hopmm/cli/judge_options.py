@@ -33,7 +33,7 @@ def add_judge_arguments(parser: ArgumentParser) -> None:
 def judge_options(args: Namespace) -> dict[str, Any]:
     """Returns the judge's flags that were given, as arguments of `QAMetric`."""
     from hopmm.evaluation.llm_judge import API_KEY
-    from hopmm.urls import checked_url
+    from hopmm.utils.urls import checked_url
 
     if args.judge_url is not None:
         # Check the URL before a test run saves it with its config.

@@ -11,7 +11,7 @@ from torch.distributed.run import main
 
 from hopmm.cli import EXPLAINED_MARK
 from hopmm.cli.quiet import without_known_noise
-from hopmm.processes import end_with_parent, exiting_at_second_ctrl_c, tied_to_this_process
+from hopmm.utils.processes import end_with_parent, exiting_at_second_ctrl_c, tied_to_this_process
 
 if __name__ == '__main__':
     # After SIGTERM the processes finish their step and save, which outlasts torchrun's 30 seconds.

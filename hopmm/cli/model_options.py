@@ -6,7 +6,7 @@ from typing import Any
 
 from hopmm.cli.run_options import add_trust_arguments, parse_options
 from hopmm.errors import HopmmWarning
-from hopmm.limits import ENGINE_TIMEOUT
+from hopmm.utils.limits import ENGINE_TIMEOUT
 
 
 def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there is one') -> None:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from hopmm.cli.file_options import add_scoring_arguments, scoring_options
-from hopmm.files import check_output
+from hopmm.utils.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from hopmm.cli.model_options import (
     engine_options,
     read_processor_argument,
 )
-from hopmm.extras import import_extra
 from hopmm.serving.limits import Limits
+from hopmm.utils.extras import import_extra
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli.outcome import Outcome
-from hopmm.processes import exiting_at_second_ctrl_c
+from hopmm.utils.processes import exiting_at_second_ctrl_c
 
 
 def add_arguments(parser: ArgumentParser) -> None:

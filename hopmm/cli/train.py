@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hopmm.cli.run_options import add_run_arguments, once, read_config
 from hopmm.errors import UserError, require_positive_int
-from hopmm.processes import exiting_at_second_ctrl_c
+from hopmm.utils.processes import exiting_at_second_ctrl_c
 
 
 def add_arguments(parser: ArgumentParser) -> None:

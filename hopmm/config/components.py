@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 from mmengine.registry import Registry
 from torch import nn
 
-from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
 from hopmm.config.plugins import import_installed_plugins, remedy_for_unknown_names
 from hopmm.errors import UserError
+from hopmm.utils.compat.openmmlab import TOOLBOXES, import_toolbox
 
 _SETTINGS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 

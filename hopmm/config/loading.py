@@ -4,12 +4,12 @@ from typing import Any
 
 from mmengine.config import Config
 
-from hopmm.compat.mmengine_logs import quiet_config_parsing
 from hopmm.config.catalog import find_config
 from hopmm.config.checking import check_config, check_option
 from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError, first_line
+from hopmm.utils.compat.mmengine_logs import quiet_config_parsing
 
 
 def load_config(

@@ -20,9 +20,9 @@ from typing import Any
 from platformdirs import user_state_path
 from torch import nn
 
-from hopmm.compat.openmmlab import TOOLBOXES
 from hopmm.config.plugins import ENTRY_POINTS, import_plugins, modules_in, require_plugins
 from hopmm.errors import UserError
+from hopmm.utils.compat.openmmlab import TOOLBOXES
 
 _SCOPES = ('hopmm', 'mmengine', 'mmcv', *TOOLBOXES)
 _REGISTERED_NAME = re.compile(rf'(({"|".join(_SCOPES)})\.)?\w+')

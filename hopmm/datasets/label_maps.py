@@ -7,22 +7,22 @@ import torch
 from mmengine.structures import PixelData
 from torch.utils.data import Dataset
 
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.components import build
 from hopmm.datasets.dataset import iter_records, qa_datasets_in
 from hopmm.errors import UserError
-from hopmm.findings.cells import FINDINGS
-from hopmm.findings.class_names import ClassNames
-from hopmm.findings.finding import Finding, Found
-from hopmm.findings.geometry import area_of
-from hopmm.findings.masks import paint_label_map
-from hopmm.findings.plain_words import UNLABELLED, in_plain_words
-from hopmm.findings.reading import read_cell
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage, read_sizes
 from hopmm.readers import Record
+from hopmm.readers.findings.cells import FINDINGS
+from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.finding import Finding, Found
+from hopmm.readers.findings.geometry import area_of
+from hopmm.readers.findings.masks import paint_label_map
+from hopmm.readers.findings.plain_words import UNLABELLED, in_plain_words
+from hopmm.readers.findings.reading import read_cell
 from hopmm.registry import DATASETS
 from hopmm.structures.context import select_columns
+from hopmm.utils.compat.openmmlab import import_toolbox
 
 
 @DATASETS.register_module()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from hopmm.files import atomic_path, write_text
+from hopmm.utils.files import atomic_path, write_text
 
 CLASSES = ('sky', 'grass', 'road', 'pole', 'traffic light', 'car', 'pedestrian')
 """A label map holds an index into these for each pixel."""

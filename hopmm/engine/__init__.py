@@ -9,10 +9,10 @@ from hopmm.engine.optim import TrainableOptimWrapperConstructor, WarmupCosineLR
 from hopmm.engine.runner import HoPRunner
 from hopmm.engine.stopping import StopHook
 from hopmm.engine.testing_loop import QATestLoop
+from hopmm.models.runtime.building import build_model
+from hopmm.models.runtime.feature_cache import MemoryFeatureCache
+from hopmm.models.runtime.sharding import FSDP2
 from hopmm.moved import moved_attributes
-from hopmm.runtime.building import build_model
-from hopmm.runtime.feature_cache import MemoryFeatureCache
-from hopmm.runtime.sharding import FSDP2
 
 __all__ = [
     'FSDP2',

@@ -14,7 +14,6 @@ from torch import nn
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
 from hopmm.evaluation.row_identity import place_of
-from hopmm.files import write_text
 from hopmm.media.archives import file_version
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT
 from hopmm.readers import Record
@@ -26,6 +25,7 @@ from hopmm.readers.versions import (
     row_digest,
 )
 from hopmm.structures import Prediction
+from hopmm.utils.files import write_text
 
 _VALUES_A_TENSOR = 4096
 _DIGITS = 12

@@ -25,10 +25,10 @@ from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.evaluation.choices import needs_choices
 from hopmm.models.losses import ANSWER_LOSS
+from hopmm.models.runtime.sharding import gathered
 from hopmm.readers import Problem, Record
 from hopmm.readers.choices import as_choices, choices_in
 from hopmm.registry import LOOPS
-from hopmm.runtime.sharding import gathered
 from hopmm.structures import Prediction, Sample
 
 LOSS = 'loss'

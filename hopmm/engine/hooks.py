@@ -15,8 +15,8 @@ from hopmm.engine.on_main import on_main_process
 from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.checkpoints.folder import BEST, Checkpoint
+from hopmm.models.runtime.sharding import gathered
 from hopmm.registry import HOOKS
-from hopmm.runtime.sharding import gathered
 
 _FEWEST_QUESTIONS = 10
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import holds_findings
 from hopmm.readers import Record
+from hopmm.readers.findings.cells import holds_findings
 from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.structures import Frame, Sample
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore
 
-from hopmm.devices import has_gpu, is_cpu_requested
 from hopmm.errors import UserError
+from hopmm.utils.devices import has_gpu, is_cpu_requested
 
 _FINISHED = 2**40  # a heartbeat count that no run reaches, which marks a finished rank
 

@@ -13,8 +13,8 @@ from mmengine.hooks import Hook
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.errors import Interrupted, Terminated
-from hopmm.processes import CtrlCCounter, can_handle_signals
 from hopmm.registry import HOOKS
+from hopmm.utils.processes import CtrlCCounter, can_handle_signals
 
 __all__ = ['StopHook', 'start_patient_worker']
 

@@ -19,8 +19,8 @@ from hopmm.errors import UserError
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.evaluation.submission import team_for, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.runtime.building import build_model
 from hopmm.registry import LOOPS
-from hopmm.runtime.building import build_model
 
 
 @LOOPS.register_module()

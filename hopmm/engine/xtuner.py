@@ -14,9 +14,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import FlexibleRunner
 from torch import Tensor
 
-from hopmm.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.devices import default_device
 from hopmm.engine.leakage import hash_data
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
@@ -24,9 +22,6 @@ from hopmm.engine.on_main import held_by_main_process, on_main_process
 from hopmm.engine.process_group import join_process_group
 from hopmm.engine.runner import STORED_CONFIG, refuse_earlier_run
 from hopmm.errors import UserError
-from hopmm.extras import import_extra
-from hopmm.files import write_text
-from hopmm.locks import locked_folder
 from hopmm.models.checkpoints.folder import (
     LAST_CHECKPOINT,
     Checkpoint,
@@ -35,10 +30,15 @@ from hopmm.models.checkpoints.folder import (
     write_checkpoint,
 )
 from hopmm.models.pretrained.modules import pretrained_parts
+from hopmm.models.runtime.building import build_model
+from hopmm.models.runtime.precision import choose_precision
 from hopmm.registry import LOOPS, RUNNERS
-from hopmm.runtime.building import build_model
-from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
+from hopmm.utils.compat.xtuner_deepspeed import mend_xtuner
+from hopmm.utils.devices import default_device
+from hopmm.utils.extras import import_extra
+from hopmm.utils.files import write_text
+from hopmm.utils.locks import locked_folder
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')
 mend_xtuner()

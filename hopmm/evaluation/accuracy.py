@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hopmm.evaluation.tokenizing import lacks_word_spaces, split_words
 from hopmm.readers import Record
 from hopmm.readers.choices import CHOICES, FINAL_PUNCTUATION
-from hopmm.rows import column_name
+from hopmm.readers.rows import column_name
 
 _LEADING_YES_OR_NO = re.compile(r'\W*(yes|no)\b(?![-/]\w)', re.IGNORECASE)  # not "no-entry"
 _WORDS_IN_A_SENTENCE = 3

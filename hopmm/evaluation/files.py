@@ -15,7 +15,7 @@ from hopmm.evaluation.predictions import count_cut, read_predictions
 from hopmm.readers import RecordFile
 from hopmm.readers.formats import UNCHECKED
 from hopmm.readers.leakage import find_leak, read_hashes, refusal_of
-from hopmm.rows.text import GUESSED
+from hopmm.readers.rows.text import GUESSED
 
 
 def score_files(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.extras import import_extra
+from hopmm.utils.extras import import_extra
 
 
 def import_coco(module: str) -> Any:

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from hopmm.errors import UserError
-from hopmm.files import make_folder
+from hopmm.utils.files import make_folder
 
 FORMAT_VERSION = 2
 

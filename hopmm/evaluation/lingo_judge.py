@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from hopmm.errors import UserError, first_line, some_of
-from hopmm.files import atomic_path
 from hopmm.readers import Record
+from hopmm.utils.files import atomic_path
 
 LINGO_JUDGE = 'wayveai/Lingo-Judge'
 MAX_TOKENS = 128
@@ -54,7 +54,7 @@ class LingoJudge:
     def _classify(self, texts: list[str]) -> list[float]:
         import torch
 
-        from hopmm.devices import default_device
+        from hopmm.utils.devices import default_device
 
         self.model.to(default_device())
         logits = []

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.judge_cache import MarkCache, open_marks
 from hopmm.evaluation.judge_prompt import REMINDER, judge_prompt, parse_mark
-from hopmm.extras import import_extra
 from hopmm.readers import Record
-from hopmm.urls import checked_url, read_key
+from hopmm.utils.extras import import_extra
+from hopmm.utils.urls import checked_url, read_key
 
 API_KEY = 'HOPMM_JUDGE_API_KEY'
 PASS_MARK = 50

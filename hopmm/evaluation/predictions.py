@@ -14,8 +14,8 @@ from hopmm.readers import Record
 from hopmm.readers.choices import probabilities_in
 from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED, as_written, is_labels
 from hopmm.readers.lingoqa import lingoqa_id
+from hopmm.readers.rows import Row, column_name, is_spreadsheet, read_rows
 from hopmm.readers.values import as_text, is_blank, require_format_version
-from hopmm.rows import Row, column_name, is_spreadsheet, read_rows
 
 FORMAT_VERSION = 1
 

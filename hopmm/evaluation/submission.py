@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.files import write_text
 from hopmm.readers import Record
+from hopmm.readers.rows import column_name, read_rows
 from hopmm.readers.values import as_list, as_text
-from hopmm.rows import column_name, read_rows
+from hopmm.utils.files import write_text
 
 TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
 

@@ -11,8 +11,8 @@ from mmengine.dist import all_gather_object, is_distributed
 from hopmm.errors import EngineError, UserError
 from hopmm.labelling.journal import WindowAnswer
 from hopmm.labelling.loading import Batch, Window
+from hopmm.models.runtime.building import attach_cache
 from hopmm.readers import Problem
-from hopmm.runtime.building import attach_cache
 from hopmm.structures import Features
 
 _EXCHANGE_SECONDS = 5.0  # each exchange waits for the slowest process's batch

@@ -22,10 +22,10 @@ from hopmm.labelling.recordings import Inputs
 from hopmm.labelling.review import write_review
 from hopmm.labelling.table import as_table
 from hopmm.labelling.windows import Windows
-from hopmm.locks import locked_output
 from hopmm.readers import Problem
 from hopmm.readers.labels import MODEL_LABELLED
-from hopmm.rows.writing import check_row_count
+from hopmm.readers.rows.writing import check_row_count
+from hopmm.utils.locks import locked_output
 
 
 class Summary(NamedTuple):

@@ -19,9 +19,9 @@ from hopmm.media.timeline import Span
 from hopmm.media.video import note_surprises, open_video, read_clips
 from hopmm.models.preparing import Preparer
 from hopmm.models.token_source import frame_key
-from hopmm.processes import heartbeat
 from hopmm.readers import Problem
 from hopmm.structures import Frame, PreparedBatch, Sample
+from hopmm.utils.processes import heartbeat
 
 _BYTES_A_BATCH = 128_000_000  # of frames; 20 in 1080p
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
-from hopmm.files import atomic_path
 from hopmm.labelling.journal import Journal, journal_path
-from hopmm.rows.writing import Table, writer_for
+from hopmm.readers.rows.writing import Table, writer_for
+from hopmm.utils.files import atomic_path
 
 _DIGESTS, _SETTINGS, _CHECKPOINT = 'digests of the output', 'settings', 'checkpoint'
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.readers.choices import CHOICES, as_choices
+from hopmm.readers.rows import Row, column_name, read_rows
+from hopmm.readers.rows.text import lines_of, read_text
 from hopmm.readers.values import as_text, is_blank
-from hopmm.rows import Row, column_name, read_rows
-from hopmm.rows.text import lines_of, read_text
 
 _HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
 

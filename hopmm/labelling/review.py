@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.media import Footage, VideoSampling
-from hopmm.rows.writing import Table
+from hopmm.readers.rows.writing import Table
 from hopmm.visualization.pages import thumbnails_of, write_page
 
 _MOST_QUESTIONS, _SUREST, _LEAST_SURE = 30, 4, 8

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hopmm.labelling.journal import Journal, Label
-from hopmm.limits import MAX_CHOICES
 from hopmm.readers.choices import CHOICES, probability_column
 from hopmm.readers.labels import CHECKED, FILE, FORMAT_VERSION, LABELLED_BY, MODEL_ANSWER
+from hopmm.readers.rows import column_name
+from hopmm.readers.rows.writing import Table
 from hopmm.readers.stretches import STRETCH_KEYS
-from hopmm.rows import column_name
-from hopmm.rows.writing import Table
+from hopmm.utils.limits import MAX_CHOICES
 
 _FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence', CHECKED)
 _LAST = (MODEL_ANSWER, 'id', LABELLED_BY, 'format_version')

@@ -2,7 +2,7 @@ import math
 from dataclasses import dataclass
 
 from hopmm.errors import UserError
-from hopmm.limits import MAX_OVERLAP
+from hopmm.utils.limits import MAX_OVERLAP
 
 DEFAULT_SECONDS = 4.0
 _SHORTEST = 0.01

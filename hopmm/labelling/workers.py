@@ -16,7 +16,7 @@ from torch import multiprocessing
 
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.errors import UserError
-from hopmm.processes import heartbeat, share_heartbeats
+from hopmm.utils.processes import heartbeat, share_heartbeats
 
 _TIMEOUT = 60  # seconds without a heartbeat
 _POLL_SECONDS = 0.5

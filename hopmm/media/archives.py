@@ -14,8 +14,8 @@ from zlib import crc32
 from zlib import error as ZlibError
 
 from hopmm.errors import UserError, first_line
-from hopmm.limits import MAX_MEMBER_BYTES
 from hopmm.media.embedded import is_embedded, read_embedded
+from hopmm.utils.limits import MAX_MEMBER_BYTES
 
 _HASHED_BYTES = 2**16
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hopmm.errors import UserError, first_line
-from hopmm.limits import MAX_CLIP_PIXELS, MAX_PIXELS, MAX_SIDE
+from hopmm.utils.limits import MAX_CLIP_PIXELS, MAX_PIXELS, MAX_SIDE
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from threading import Lock
 from typing import Any
 
 from hopmm.errors import first_line
-from hopmm.extras import import_extra
-from hopmm.limits import MAX_ROW_GROUP_BYTES
+from hopmm.utils.extras import import_extra
+from hopmm.utils.limits import MAX_ROW_GROUP_BYTES
 
 _PATH = re.compile(r'(?i)(.+\.parquet)/(\d+)/([^.]+)(?:\.\w+)?')
 _LOCK = Lock()  # threads that check clips would each load the same row group

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopmm.errors import UserError
-from hopmm.limits import MAX_FRAMES
+from hopmm.utils.limits import MAX_FRAMES
 
 _VIDEO_SUFFIXES = (
     *('.3gp', '.avi', '.flv', '.gif', '.h264', '.h265', '.hevc', '.m2ts', '.m4v', '.mkv'),

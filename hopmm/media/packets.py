@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median_low
 from typing import Any
 
-from hopmm.processes import heartbeat
+from hopmm.utils.processes import heartbeat
 
 LONG_PAUSE = 10.0
 """Seconds without a frame that FFmpeg takes for a jump of the clock, in MPEG-TS and its like."""

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from hopmm.errors import UserError, require_positive_int
-from hopmm.limits import MAX_FRAMES
+from hopmm.utils.limits import MAX_FRAMES
 
 _DEFAULT_FRAMES = 5  # LingoQA's count, and the most that LLaVA-1.5 takes with room for text
 

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hopmm.errors import UserError
-from hopmm.extras import import_extra
-from hopmm.limits import MAX_PIXELS
 from hopmm.media.archives import file_version, open_file
 from hopmm.media.decoding import check_clip_size, check_size, decoder_errors
 from hopmm.media.footage import Footage
@@ -23,6 +21,8 @@ from hopmm.media.packets import LONG_PAUSE
 from hopmm.media.player import Player
 from hopmm.media.sampling import VideoSampling
 from hopmm.media.timeline import SLACK, Span, Timeline
+from hopmm.utils.extras import import_extra
+from hopmm.utils.limits import MAX_PIXELS
 
 _WORTH_SEEKING = 2.0  # seconds; for a smaller gap, decoding forwards is faster than seeking
 _PAST_A_KEY_FRAME = 30.0  # seconds; a seek across a smaller gap might decode frames again

@@ -12,7 +12,6 @@ import transformers
 from safetensors.torch import save_file
 from torch import nn
 
-from hopmm.compat.transformers_files import rewrite_for_both_versions
 from hopmm.config.components import arguments_of
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
@@ -27,6 +26,7 @@ from hopmm.models.vlm.composing import PARTS, part_configs
 from hopmm.models.vlm.marker import Marker
 from hopmm.models.vlm.saving import save_base
 from hopmm.readers.leakage import write_hashes
+from hopmm.utils.compat.transformers_files import rewrite_for_both_versions
 from hopmm.version import __version__
 
 _TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')

@@ -19,7 +19,7 @@ from hopmm.models.hints import Hint, WordHint
 from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
 from hopmm.models.llms.choices import choose, progress_of
-from hopmm.models.llms.prompt import Prompt, TextEncoder
+from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import load_pretrained
@@ -38,6 +38,7 @@ from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import Layout, TokenIds
 from hopmm.structures.context import inputs_of
+from hopmm.structures.prompt import Prompt
 
 
 @MODELS.register_module()
@@ -58,7 +59,7 @@ class HoP(BaseModel):
     Frames go through the encoder and the hints, then the fusion, the adapter, any reducer and the
     LLM. Without hints it is the baseline VLM. Give either `base`, or all of `encoder`, `adapter`
     and `llm`. The constructor reads only architectures, and `init_weights` loads the pretrained
-    weights; `hopmm.runtime.build_model` does both.
+    weights; `hopmm.models.runtime.build_model` does both.
 
     A part's constructor gets the injected arguments that it names, such as `visual_width` and
     `text_width`. They follow from the other parts, so a config leaves them out.
@@ -94,7 +95,7 @@ class HoP(BaseModel):
     Examples:
         >>> from hopmm.config.loading import load_config
         >>> from hopmm.models.tiny import shrink
-        >>> from hopmm.runtime import build_model
+        >>> from hopmm.models.runtime import build_model
         >>> from hopmm.structures import Frame, Sample
         >>> cfg = shrink(load_config('hop_smolvlm-256m_camvid').model)  # tiny, with random weights
         >>> model = build_model(cfg, 'cpu', 'fp32').eval()

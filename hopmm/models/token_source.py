@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import file_cells_in
-from hopmm.findings.reading import version_of_findings
+from hopmm.readers.findings.cells import file_cells_in
+from hopmm.readers.findings.reading import version_of_findings
 from hopmm.structures import Context, Features, Frame, Rendering, Sample, Tokens, View
 from hopmm.structures.context import READABLE, select_columns
 from hopmm.structures.transfer import to_device

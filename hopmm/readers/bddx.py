@@ -12,10 +12,10 @@ from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.conversations import RowNames, to_turns
 from hopmm.readers.record import Problem, Record, as_conversation
+from hopmm.readers.rows import Row, column_name
+from hopmm.readers.rows.text import read_text
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_seconds, as_text, is_blank
-from hopmm.rows import Row, column_name
-from hopmm.rows.text import read_text
 
 QUESTIONS = {
     'action': 'What is the ego car doing?',

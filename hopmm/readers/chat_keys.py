@@ -7,8 +7,8 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.readers.checked import FALSE, IS_TICK
+from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_list, as_mapping, is_blank
-from hopmm.rows import column_name
 
 TURN_KEYS = ('conversations', 'messages')
 WEIGHT_KEYS = ('loss', 'weight', 'loss_weight', 'loss_scale', 'train')

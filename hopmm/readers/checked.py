@@ -8,8 +8,8 @@ from hopmm.errors import UserError
 from hopmm.readers.choices import CHOICES, probabilities_in
 from hopmm.readers.labels import CHECKED, LABELLED_BY, MODEL_ANSWER, MODEL_LABELLED, version_in
 from hopmm.readers.record import Record
+from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_list, is_blank, spelt_answers
-from hopmm.rows import column_name
 
 # A spreadsheet saves TRUE and FALSE in its own language.
 _TICKS = 'x y yes ok checked done 1 true ✓ ✔ ☑ ✅ √ ☒ 🗸 ja oui si sí sì sim да 是 wahr vrai '

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.limits import MAX_CHOICES
+from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_items, as_mapping, as_text, is_blank, spelt_list
-from hopmm.rows import column_name
+from hopmm.utils.limits import MAX_CHOICES
 
 CHOICES = 'choices'
 # Only what ends a sentence: "50%" is not "50".

@@ -14,10 +14,10 @@ from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.messages import Attachment, Message, as_attachment, read_messages
 from hopmm.readers.placeholders import place_files
 from hopmm.readers.record import Record
+from hopmm.readers.rows import Row
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import STRETCH_KEYS, Stretch, read_stretch
 from hopmm.readers.values import as_label, as_list, as_text, refuse_lookalikes
-from hopmm.rows import Row
 
 _MEDIA_KEYS = ('image', 'images', 'video', 'videos')
 _LABELS = ('clip', 'drive', 'tag')

@@ -6,9 +6,9 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.readers.record import Record
+from hopmm.readers.rows import Row
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_text, is_blank
-from hopmm.rows import Row
 
 QUESTION = 'Describe the most important risk to the ego car, and how the car should react.'
 """The question that hopmm asks, because the data set holds only captions."""

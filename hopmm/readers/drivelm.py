@@ -8,9 +8,9 @@ from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.record import Problem, Record
+from hopmm.readers.rows import Row
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text, spelt_list
-from hopmm.rows import Row
 
 EMPTY_QUESTION = 'empty_question'
 """The field that marks an empty question, so that it is still accepted in a converted table."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.media.footage import is_video
-from hopmm.rows import Row, column_name
-from hopmm.rows.parquet import binary_columns
+from hopmm.readers.rows import Row, column_name
+from hopmm.readers.rows.parquet import binary_columns
 
 _COLUMNS = ('image', 'images', 'video', 'videos', 'messages', 'conversations')
 _SUFFIX = re.compile(r'\.\w+$')

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import holds_findings, is_findings_column, locate_files
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
@@ -19,12 +18,13 @@ from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
 from hopmm.readers.embedded import with_embedded_paths
+from hopmm.readers.findings.cells import holds_findings, is_findings_column, locate_files
 from hopmm.readers.labels import FILE, FRAME_COLUMNS, is_labels, version_in
 from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
 from hopmm.readers.record import Problem, Record
+from hopmm.readers.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.table import read_table
-from hopmm.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
 
 NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'
 UNCHECKED = 'model-labelled rows left out, since they are neither edited nor ticked in "checked"'

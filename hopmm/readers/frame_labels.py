@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_items, as_label, spelt_list
-from hopmm.rows import column_name
 
 FRAME_LABELS = 'frame_labels'
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.media.footage import is_image, is_video
+from hopmm.readers.rows import column_name
+from hopmm.readers.rows.escaping import unescape
 from hopmm.readers.values import is_blank, require_format_version
-from hopmm.rows import column_name
-from hopmm.rows.escaping import unescape
 
 FORMAT_VERSION = 2
 """Version 1 had neither `checked` nor `model_answer`."""

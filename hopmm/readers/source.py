@@ -7,7 +7,7 @@ from pathlib import Path
 from hopmm.errors import UserError
 from hopmm.media.archives import file_exists
 from hopmm.readers.record import Problem, Record
-from hopmm.rows import Row
+from hopmm.readers.rows import Row
 
 Entries = Iterator[Record | Problem]
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
+from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_mapping, as_seconds, is_blank
-from hopmm.rows import column_name
 
 Stretch = tuple[float | None, float | None]
 

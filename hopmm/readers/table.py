@@ -12,6 +12,7 @@ from hopmm.readers.chat_keys import check_table_row, is_given
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
 from hopmm.readers.labels import FILE, FRAME_COLUMNS, as_written, is_labels, with_file_as_frames
 from hopmm.readers.record import Record
+from hopmm.readers.rows import Row, column_name, is_spreadsheet
 from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
 from hopmm.readers.values import (
@@ -27,7 +28,6 @@ from hopmm.readers.values import (
     spelt_list,
     split_paths,
 )
-from hopmm.rows import Row, column_name, is_spreadsheet
 
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}

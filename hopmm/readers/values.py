@@ -9,11 +9,11 @@ from functools import lru_cache
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import QUOTED, is_findings_column
-from hopmm.findings.listed import as_entries
-from hopmm.limits import MAX_CHARACTERS
 from hopmm.media import Footage
-from hopmm.rows import column_name
+from hopmm.readers.findings.cells import QUOTED, is_findings_column
+from hopmm.readers.findings.listed import as_entries
+from hopmm.readers.rows import column_name
+from hopmm.utils.limits import MAX_CHARACTERS
 
 # A comma before exactly three digits may separate thousands, unless it is in 00:00:02,500.
 _SECONDS = re.compile(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hopmm.findings.cells import FileCell, file_cells_in
-from hopmm.findings.reading import files_read_for, version_of_findings
+from hopmm.readers.findings.cells import FileCell, file_cells_in
+from hopmm.readers.findings.reading import files_read_for, version_of_findings
 from hopmm.readers.record import Record
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hopmm.files import atomic_path
-from hopmm.findings.cells import file_cells_in
+from hopmm.readers.findings.cells import file_cells_in
 from hopmm.readers.record import Record
 from hopmm.readers.table import is_own_column
+from hopmm.utils.files import atomic_path
 
 
 def write_table(path: Path, records: Iterable[Record]) -> int:

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from hopmm.compat.glibc_malloc import release_freed_memory
 from hopmm.serving.jobs import Job
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
 from hopmm.serving.reading import Question
 from hopmm.structures import PreparedBatch, Sample
+from hopmm.utils.compat.glibc_malloc import release_freed_memory
 
 _LINGER = 0.01  # seconds that an idle model waits, so that requests sent together run together
 _TRIM_EVERY = 5  # batches

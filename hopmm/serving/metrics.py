@@ -7,10 +7,10 @@ from time import monotonic
 
 from starlette.requests import ClientDisconnect
 
-from hopmm.extras import import_extra
 from hopmm.serving.batching import Batcher
 from hopmm.serving.jobs import Job
 from hopmm.serving.protocol import ApiError
+from hopmm.utils.extras import import_extra
 
 prometheus = import_extra('prometheus_client', 'serve', 'hopmm serve')
 

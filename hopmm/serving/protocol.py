@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from hopmm.limits import MAX_CHARACTERS, MAX_CHOICES
 from hopmm.readers.frame_labels import split_off_labels, texts_around_media
 from hopmm.structures import Sampling, TokenLogProb
+from hopmm.utils.limits import MAX_CHARACTERS, MAX_CHOICES
 
 MAX_JSON_VALUES = 250_000
 """The limit for one body. Parsing holds the GIL, so millions of values would stall all requests."""

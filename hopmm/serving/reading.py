@@ -8,7 +8,6 @@ from itertools import accumulate, chain, groupby
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.limits import MAX_CHARACTERS
 from hopmm.models import HoP
 from hopmm.readers.choices import as_choices
 from hopmm.readers.frame_labels import with_frame_labels
@@ -18,6 +17,7 @@ from hopmm.serving.protocol import ApiError, ChatRequest, Message
 from hopmm.serving.uploads import UploadedClip, uploads_in
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.prompt import Prompt
+from hopmm.utils.limits import MAX_CHARACTERS
 
 _CHOICE_CHARACTERS = 4000  # choices run in one forward pass, whose attention mask is quadratic
 

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
 from hopmm.models.remote import RemoteLLM
-from hopmm.runtime import MemoryFeatureCache
+from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher, EngineBatcher
 from hopmm.serving.limits import Limits

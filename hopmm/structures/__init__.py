@@ -1,7 +1,7 @@
 """The data structures that hopmm's packages and plugins pass to one another."""
 
-from hopmm.findings import Finding
 from hopmm.media.frame import Frame
+from hopmm.readers.findings import Finding
 from hopmm.structures.batch import PreparedBatch
 from hopmm.structures.context import Context
 from hopmm.structures.region import Region

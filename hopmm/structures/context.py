@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
-from hopmm.rows import column_name
+from hopmm.readers.rows import column_name
 from hopmm.structures.renderings import InView, Pictures, Rendering
 from hopmm.structures.sample import Clip, Sample
 from hopmm.structures.tokens import Tokens

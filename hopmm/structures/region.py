@@ -1,4 +1,4 @@
-from hopmm.findings import Finding
+from hopmm.readers.findings import Finding
 
 Region = Finding
 """An alias of `Finding`, which `Hint.find_regions` uses."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from hopmm.errors import UserError
-from hopmm.files import atomic_path
+from hopmm.utils.files import atomic_path
 
 _FORMATS = ('png', 'jpg', 'jpeg', 'pdf', 'svg')
 

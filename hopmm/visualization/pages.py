@@ -6,9 +6,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from hopmm.errors import UserError
-from hopmm.files import atomic_path
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
+from hopmm.utils.files import atomic_path
 from hopmm.visualization.frames import base64_jpeg, captions_of
 
 _ENLARGED = (640, 480)  # each frame is embedded once, and a click shows it at this size

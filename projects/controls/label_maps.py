@@ -4,7 +4,7 @@ from typing import Any
 from mmcv.transforms import BaseTransform
 
 from hopmm.errors import UserError
-from hopmm.findings.cells import FileCell
+from hopmm.readers.findings.cells import FileCell
 from hopmm.registry import TRANSFORMS
 
 

@@ -12,17 +12,17 @@ from safetensors.torch import load_file
 from hopmm import HoPInferencer
 from hopmm.apis.dry_run import dry_run
 from hopmm.apis.export import export
+from hopmm.apis.questions import generate_questions
 from hopmm.apis.runs import train
 from hopmm.config.loading import load_config
 from hopmm.datasets import LabelMapDataset
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.findings import Finding
-from hopmm.findings.masks import IGNORED, paint_label_map
 from hopmm.media.images import read_frame
 from hopmm.models import Detector
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.tiny import shrink
-from hopmm.questions import generate_questions
+from hopmm.readers.findings import Finding
+from hopmm.readers.findings.masks import IGNORED, paint_label_map
 from hopmm.registry import SOURCES
 from hopmm.structures import Sample
 from tests.helpers import error_of, frame, needs_base, output_of, read_rows, tiny_config, tiny_model

@@ -12,15 +12,14 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from hopmm.apis.study import run_study
+from hopmm.apis.study import run_study, workers
+from hopmm.apis.study.plan import read_plan
+from hopmm.apis.study.runs import plan_runs, with_inputs
 from hopmm.cli import main
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.registry import QA_METRICS
-from hopmm.study import workers
-from hopmm.study.plan import read_plan
-from hopmm.study.runs import plan_runs, with_inputs
 from tests.helpers import ROOT, error_of, output_of, read_rows, run_program, write_rows
 
 SHORT = """

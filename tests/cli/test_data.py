@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from hopmm.apis.data.splitting import split_records
 from hopmm.cli import main
-from hopmm.curation.splitting import split_records
 from hopmm.media import Footage
 from hopmm.readers import Record, read_records
 from tests.helpers import error_of, output_of, tiny_config, write_rows

@@ -25,9 +25,9 @@ from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
 from hopmm.engine.loading import PreparingLoader, in_shared_memory
 from hopmm.models import Hint
+from hopmm.models.runtime import MemoryFeatureCache, build_model
 from hopmm.models.tiny import shrink
 from hopmm.registry import HINTS, TRANSFORMS
-from hopmm.runtime import MemoryFeatureCache, build_model
 from hopmm.structures import Frame, Sample, Tokens
 from tests.helpers import (
     PAPER_PARTS,

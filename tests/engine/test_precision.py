@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hopmm import UserError
-from hopmm.runtime.precision import choose_precision
+from hopmm.models.runtime.precision import choose_precision
 
 CPU, CPU_INFO = torch.device('cpu'), Path('/proc/cpuinfo')
 

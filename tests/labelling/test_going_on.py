@@ -15,7 +15,7 @@ import pytest
 from mmengine.config import Config
 
 from hopmm import UserError
-from hopmm.apis.inferencer import load_model
+from hopmm.apis.model_loading import load_model
 from tests.engine.launching import kill, running
 from tests.helpers import free_port, output_of, read_rows
 from tests.labelling.running import YES_NO, assert_same_rows, command, places, run

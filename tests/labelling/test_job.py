@@ -116,7 +116,7 @@ def test_nobodys_file_is_overwritten(model, fleet, capsys):
 
 
 def test_too_many_rows_for_excel_are_refused_before_any_is_answered(model, fleet, asked):
-    with patch('hopmm.rows.writing._EXCEL_ROWS', 10):
+    with patch('hopmm.readers.rows.writing._EXCEL_ROWS', 10):
         run(model, out='l.xlsx')
         with pytest.raises(UserError, match='would have 10 rows'):
             run(model, 'Stop?', out='l.xlsx')

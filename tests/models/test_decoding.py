@@ -11,15 +11,15 @@ from torch._inductor import list_mode_options
 from torch.testing import assert_close
 
 from hopmm import UserError
-from hopmm.compat.cpu_few_rows import fast_on_few_rows
 from hopmm.config.loading import load_config
 from hopmm.errors import HopmmWarning
 from hopmm.models.llms import LLM, DecodingState, decoding
 from hopmm.models.llms.packing import find_packs
+from hopmm.models.runtime import build_model
+from hopmm.models.runtime.compiling import without_cuda_graphs
 from hopmm.models.tiny import shrink
-from hopmm.runtime import build_model
-from hopmm.runtime.compiling import without_cuda_graphs
 from hopmm.structures import Sample
+from hopmm.utils.compat.cpu_few_rows import fast_on_few_rows
 from tests.helpers import (
     HAS_QWEN3_VL,
     PAPER_PARTS,
@@ -123,7 +123,7 @@ def test_a_step_beyond_the_room_is_refused(model):
 def test_the_weight_first_product_is_linears(rows, outputs, has_bias, monkeypatch):
     monkeypatch.setattr(torch, 'get_num_threads', lambda: 2)
     layer, inputs = torch.nn.Linear(5, outputs, has_bias), torch.randn(*rows, 5)
-    monkeypatch.setattr('hopmm.compat.cpu_few_rows._is_mkl_on_amd', lambda: True)
+    monkeypatch.setattr('hopmm.utils.compat.cpu_few_rows._is_mkl_on_amd', lambda: True)
     with fast_on_few_rows(layer, inputs.device):
         result = layer(inputs)
     assert_close(result, layer(inputs), check_stride=True)

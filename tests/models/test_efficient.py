@@ -12,9 +12,8 @@ from torch.testing import assert_close
 
 from hopmm import UserError
 from hopmm.apis import runs
-from hopmm.compat.openmmlab import import_toolbox
+from hopmm.apis.data.cityscapes import convert_labels
 from hopmm.config.loading import load_config
-from hopmm.curation.cityscapes import convert_labels
 from hopmm.media.images import read_frame
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.efficient.segmentation import EncoderBackbone
@@ -23,6 +22,7 @@ from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import DATASETS, MODELS
 from hopmm.structures import Sample
+from hopmm.utils.compat.openmmlab import import_toolbox
 from tests.helpers import (
     PAPER_PARTS,
     ROOT,

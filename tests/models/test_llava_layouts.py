@@ -19,7 +19,7 @@ from hopmm import HoPInferencer, UserError
 from hopmm.errors import HopmmWarning
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
-from hopmm.runtime.building import build_model
+from hopmm.models.runtime.building import build_model
 from tests.helpers import build, mixed_batch
 
 LAYERS = dict(num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)

@@ -13,8 +13,6 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from hopmm import UserError
-from hopmm.compat.mmengine_pickles import load_pickled
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.loading import load_config
 from hopmm.models import (
     CLIPQuestion,
@@ -29,6 +27,8 @@ from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink
 from hopmm.registry import MODELS
 from hopmm.structures import Context, View
+from hopmm.utils.compat.mmengine_pickles import load_pickled
+from hopmm.utils.compat.openmmlab import import_toolbox
 from tests.helpers import PAPER_PARTS, build, frame, mixed_batch, tiny_model
 from tests.models.test_hints import normalised, run_alone
 from tests.pretrained import DINOV2, downloaded

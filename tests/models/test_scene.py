@@ -17,13 +17,13 @@ from hopmm.config.plugins import plugins_of
 from hopmm.datasets.building import build_dataset
 from hopmm.engine.probes import Probe
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.findings.masks import MASK_SIZE
 from hopmm.media import VideoSampling
 from hopmm.media.images import read_frame
 from hopmm.models import ColumnFindings, Detector, Hint
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.tiny import shrink
 from hopmm.readers import read_records
+from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.registry import SOURCES
 from hopmm.structures import Frame, Sample, Tokens
 from hopmm.testing import HintError, check_hint

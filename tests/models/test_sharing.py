@@ -95,7 +95,7 @@ def test_what_a_part_reads_is_not_shared():
 def test_in_bf16_rounding_the_towers_once_changes_nothing(monkeypatch):
     cfg = shrink(PAPER_PARTS)
     narrow = wake_fusion(build(cfg, precision='bf16'))
-    monkeypatch.setattr('hopmm.runtime.building.narrow_frozen_towers', lambda *_: None)
+    monkeypatch.setattr('hopmm.models.runtime.building.narrow_frozen_towers', lambda *_: None)
     wide = wake_fusion(build(cfg, precision='bf16'))
     assert torch.bfloat16 in {weight.dtype for weight in narrow.encoder.parameters()}
     assert torch.equal(narrow(BATCH[:2]), wide(BATCH[:2]))

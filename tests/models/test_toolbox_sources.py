@@ -10,14 +10,14 @@ from mmengine.registry import DefaultScope
 
 from hopmm import HoPInferencer
 from hopmm.apis.export import export
-from hopmm.compat.mmengine_bases import find_package_config
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError
 from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config
+from hopmm.models.runtime.disk_cache import DiskFeatureCache
 from hopmm.models.tiny import shrink
-from hopmm.runtime.disk_cache import DiskFeatureCache
 from hopmm.structures import Sample
+from hopmm.utils.compat.mmengine_bases import find_package_config
+from hopmm.utils.compat.openmmlab import import_toolbox
 from tests.helpers import frame
 from tests.models.test_scene import real_sources_in_a_tiny_model, scene, seen
 

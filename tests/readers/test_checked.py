@@ -6,8 +6,8 @@ import pytest
 
 from hopmm import UserError
 from hopmm.readers import RecordFile, read_records
+from hopmm.readers.rows.writing import Table, writer_for
 from hopmm.readers.writing import write_table
-from hopmm.rows.writing import Table, writer_for
 from tests.helpers import error_of, output_of, write_rows
 
 SUFFIXES = ['csv', 'xlsx', 'parquet', 'jsonl']

@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from hopmm import UserError
-from hopmm.curation.checking import check_data
-from hopmm.curation.splitting import split_records
+from hopmm.apis.data.checking import check_data
+from hopmm.apis.data.splitting import split_records
 from hopmm.evaluation.files import score_files
 from hopmm.media import VideoSampling
 from hopmm.media.loading import read_footage
 from hopmm.readers import RecordFile, read_records
+from hopmm.readers.rows import workbook_parts
 from hopmm.readers.writing import write_table
-from hopmm.rows import workbook_parts
 from tests.helpers import write_rows
 from tests.layouts import number_of, write_json, write_picture, write_video
 from tests.readers.test_conversations import llava, messages

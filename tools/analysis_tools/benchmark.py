@@ -16,9 +16,9 @@ def run(args: Namespace) -> str:
     from hopmm.benchmark import answering, training
     from hopmm.benchmark.setting import Setting
     from hopmm.benchmark.timing import matmul_peak, report
-    from hopmm.compat.glibc_malloc import keep_freed_memory
-    from hopmm.devices import default_device
-    from hopmm.runtime.precision import choose_precision
+    from hopmm.models.runtime.precision import choose_precision
+    from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+    from hopmm.utils.devices import default_device
 
     batch = args.batch_size or args.questions
     work = dict(frames=args.frames, questions=args.questions, tokens=args.tokens)

@@ -9,7 +9,7 @@ from hopmm import HoPInferencer
 from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.datasets.toy import Scene, draw_scene
-from hopmm.devices import default_device
+from hopmm.utils.devices import default_device
 
 QUESTIONS = [
     'What colour is the traffic light ahead, and what should the driver do?',

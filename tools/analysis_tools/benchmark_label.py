@@ -14,11 +14,11 @@ from mmengine.config import Config
 from hopmm.benchmark.labelling import CHOICES, QUESTIONS, against_transformers, write_noise_video
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import peak_host_bytes
-from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.config.loading import load_config
-from hopmm.devices import default_device
+from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.tiny import shrink
-from hopmm.runtime.precision import choose_precision
+from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+from hopmm.utils.devices import default_device
 
 FLEETS = [(100, 4), (1000, 4), (1, 60), (1, 3600)]  # videos, and each one's seconds
 

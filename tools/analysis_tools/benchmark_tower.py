@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from hopmm.compat.glibc_malloc import keep_freed_memory
 from hopmm.config.loading import load_config
-from hopmm.runtime import build_model
-from hopmm.runtime.precision import has_native_bf16
+from hopmm.models.runtime import build_model
+from hopmm.models.runtime.precision import has_native_bf16
+from hopmm.utils.compat.glibc_malloc import keep_freed_memory
 
 ROUNDS = 5
 

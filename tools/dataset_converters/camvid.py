@@ -6,10 +6,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from hopmm.apis.questions import generate_questions
 from hopmm.cli import run_command
 from hopmm.datasets import CamVidDataset
-from hopmm.files import make_folder, write_text
-from hopmm.questions import generate_questions
+from hopmm.utils.files import make_folder, write_text
 
 
 def run(args: Namespace) -> str:

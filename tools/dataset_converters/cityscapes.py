@@ -4,8 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from hopmm.apis.data.cityscapes import convert_labels
 from hopmm.cli import run_command
-from hopmm.curation.cityscapes import convert_labels
 
 
 def run(args: Namespace) -> str:

@@ -13,8 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.timing import matmul_peak, now
-from hopmm.devices import choose_attention_backends, default_device
-from hopmm.runtime.precision import choose_precision
+from hopmm.models.runtime.precision import choose_precision
+from hopmm.utils.devices import choose_attention_backends, default_device
 from hopmm.version import __version__
 
 _REPEATS = 20

@@ -8,12 +8,12 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.setting import Setting
 from hopmm.config.loading import load_config
-from hopmm.devices import default_device
 from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.models.runtime import MemoryFeatureCache
+from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.tiny import shrink
-from hopmm.runtime import MemoryFeatureCache
-from hopmm.runtime.precision import choose_precision
 from hopmm.structures import Sample
+from hopmm.utils.devices import default_device
 
 
 def setting_for(config: str, tiny: bool, **work: int) -> Setting:

@@ -14,8 +14,8 @@ from time import monotonic
 from hopmm.benchmark.gpu_report.page import render
 from hopmm.benchmark.gpu_report.plan import CARD, JOBS, Figures, Job
 from hopmm.errors import UserError
-from hopmm.files import write_text
-from hopmm.processes import tied_to_this_process
+from hopmm.utils.files import write_text
+from hopmm.utils.processes import tied_to_this_process
 
 ROOT = Path(__file__).resolve().parents[3]
 _WORKER = [sys.executable, '-m', 'hopmm.benchmark.gpu_report.worker']

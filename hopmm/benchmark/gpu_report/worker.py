@@ -9,8 +9,8 @@ from typing import Any
 
 from hopmm.benchmark.gpu_report.plan import Figures
 from hopmm.errors import first_line
-from hopmm.files import write_text
-from hopmm.processes import end_with_parent
+from hopmm.utils.files import write_text
+from hopmm.utils.processes import end_with_parent
 
 
 def main(kind: str, arguments: str, file: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hopmm.cli.data.rewriting import add_rewriting_arguments, read_for_rewriting
 from hopmm.errors import UserError
-from hopmm.files import check_output
+from hopmm.utils.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -53,7 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.questions.generating import Generator, check_table_path, read_annotated
+    from hopmm.apis.questions.generating import Generator, check_table_path, read_annotated
 
     kinds = (args.kinds or '').replace(',', ' ').split()
     generator = Generator(args.per_clip, kinds, args.seed, args.avoid, args.max_bad_clips)

@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.curation.splitting import split_records
+    from hopmm.apis.data.splitting import split_records
     from hopmm.readers.groups import name_groups
     from hopmm.readers.writing import write_table
 

@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hopmm.compat.transformers_files import check_export
 from hopmm.errors import UserError, first_line
+from hopmm.utils.compat.transformers_files import check_export
 
 FORMAT_VERSION = 2
 MANIFEST = 'hopmm.json'

@@ -12,12 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from hopmm.compat.transformers_files import renaming_remedy
 from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.config.plugins import plugins_of
 from hopmm.config.trust import import_stored_code, remember_own_code
 from hopmm.errors import UserError, first_line, some_of
-from hopmm.files import atomic_path
 from hopmm.models.checkpoints.exported import is_export, read_manifest
 from hopmm.models.checkpoints.settings import (
     LORAS,
@@ -31,6 +29,8 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.hub import refuse_lora
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
 from hopmm.readers.leakage import read_hashes, write_hashes
+from hopmm.utils.compat.transformers_files import renaming_remedy
+from hopmm.utils.files import atomic_path
 from hopmm.version import __version__
 
 FORMAT_VERSION = 2

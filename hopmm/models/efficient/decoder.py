@@ -1,9 +1,9 @@
 from torch import Tensor, nn
 
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.errors import UserError
 from hopmm.registry import MODELS
 from hopmm.structures.tokens import flatten_maps
+from hopmm.utils.compat.openmmlab import import_toolbox
 
 
 @MODELS.register_module()

@@ -6,7 +6,6 @@ from mmengine.model import BaseModel
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.media import VideoSampling
@@ -18,6 +17,7 @@ from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Frame, Sample
+from hopmm.utils.compat.openmmlab import import_toolbox
 
 
 @MODELS.register_module()

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from hopmm.config.components import build
 from hopmm.errors import HopmmWarning
-from hopmm.findings.finding import Found
-from hopmm.findings.masks import MASK_SIZE
 from hopmm.models.efficient.hints import NeckAndHead, Stage, require_frozen
 from hopmm.models.efficient.segmentation import frame_maps
 from hopmm.models.encoders import Encoder
 from hopmm.models.sources.base import Segmenter, as_probabilities
 from hopmm.models.token_source import FeatureCache, run_source
+from hopmm.readers.findings.finding import Found
+from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.registry import MODELS, SOURCES
 from hopmm.structures import Context, Features, Rendering, View
 

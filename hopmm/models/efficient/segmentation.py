@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
@@ -14,6 +13,7 @@ from hopmm.models.token_source import FeatureCache, run_source
 from hopmm.registry import MODELS
 from hopmm.structures import Clip, Context, Frame, Tokens
 from hopmm.structures.transfer import to_device
+from hopmm.utils.compat.openmmlab import import_toolbox
 
 
 @MODELS.register_module()

@@ -40,7 +40,7 @@ class Qwen3VLEncoder(Encoder):
         min_pixels: int = 64 * 32 * 32,
         max_pixels: int = 512 * 32 * 32,
     ) -> None:
-        from hopmm.compat.transformers_qwen3_vl import Qwen3VLTower
+        from hopmm.utils.compat.transformers_qwen3_vl import Qwen3VLTower
 
         super().__init__()
         require_positive_int('min_pixels', min_pixels)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from hopmm.compat.cpu_attention import attend_with_mass
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.fusions.repeats import Repeats, find_repeats
 from hopmm.structures import Tokens
+from hopmm.utils.compat.cpu_attention import attend_with_mass
 
 
 class CrossAttention(nn.Module):

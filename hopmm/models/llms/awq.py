@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from hopmm.errors import UserError
-from hopmm.extras import import_extra
 from hopmm.models.llms.int4 import Int4Linear, pack_int4
+from hopmm.utils.extras import import_extra
 
 _TEXT_TOKENS = 32  # at a sequence's end, where the question and the answer are
 

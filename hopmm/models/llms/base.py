@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.generation import PartialAnswer, decode
-from hopmm.models.llms.prompt import Prompt, TextEncoder
+from hopmm.models.llms.prompt import TextEncoder
 from hopmm.moved import RENAMED_LLM_METHODS, alias_renamed_methods
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
+from hopmm.structures.prompt import Prompt
 from hopmm.structures.transfer import on_host
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.frame_labels import FrameLabels
@@ -25,6 +24,7 @@ from hopmm.models.pretrained.hub import (
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import LLMS
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM

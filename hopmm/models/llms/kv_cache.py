@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hopmm.compat.transformers_cache import can_select_rows, select_cache_rows
 from hopmm.models.llms.base import DecodingState
 from hopmm.models.llms.packing import PADDING, SHARED, as_bias, pad_rows
 from hopmm.structures.transfer import to_device
+from hopmm.utils.compat.transformers_cache import can_select_rows, select_cache_rows
 
 
 class Prefilled(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hopmm.errors import UserError, first_line
-from hopmm.extras import import_extra
+from hopmm.utils.extras import import_extra
 
 
 def lora_config(settings: Mapping) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from hopmm.extras import import_extra
+from hopmm.utils.extras import import_extra
 
 
 def quantize_nf4(lm: Any, layers: nn.Module) -> None:

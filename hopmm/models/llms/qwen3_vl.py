@@ -33,7 +33,7 @@ class Qwen3VLLM(HFCausalLM):
     def choose_model(
         self, pretrained: str | None, architecture: Mapping | str | None
     ) -> tuple[Any, Any]:
-        from hopmm.compat.transformers_qwen3_vl import Qwen3VLTextForCausalLM
+        from hopmm.utils.compat.transformers_qwen3_vl import Qwen3VLTextForCausalLM
 
         settings = read_architecture(pretrained, architecture, 'text_config', ('qwen3_vl_text',))
         if not isinstance(architecture, Mapping):  # the whole model's config decides this

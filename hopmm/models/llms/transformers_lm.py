@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from hopmm.compat.cpu_few_rows import fast_on_few_rows
-from hopmm.compat.transformers_cache import can_decode_statically, kv_cache_name
 from hopmm.errors import UserError, first_line
 from hopmm.models.families import family_of
 from hopmm.models.llms.activation_checkpointing import recompute_activations
@@ -23,9 +21,12 @@ from hopmm.models.llms.lora import add_lora, lora_config
 from hopmm.models.llms.nf4 import quantize_nf4
 from hopmm.models.llms.packing import PADDING, find_packs, pad_rows, split_off_prefixes
 from hopmm.models.llms.passes import Passes
-from hopmm.models.llms.prompt import FRAME, Prompt, TextEncoder
+from hopmm.models.llms.prompt import TextEncoder
 from hopmm.structures import PreparedBatch, Sample, Tokens
+from hopmm.structures.prompt import FRAME, Prompt
 from hopmm.structures.transfer import mirrored, to_device
+from hopmm.utils.compat.cpu_few_rows import fast_on_few_rows
+from hopmm.utils.compat.transformers_cache import can_decode_statically, kv_cache_name
 
 
 class TransformersLM(LLM):

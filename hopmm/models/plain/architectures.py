@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
-from hopmm.extras import import_extra
 from hopmm.models.adapters import MLPAdapter, PatchMergerAdapter, PixelShuffleAdapter
 from hopmm.models.encoders import CLIPEncoder, Qwen3VLEncoder, SigLIPEncoder
 from hopmm.models.llms import HFCausalLM, Qwen3VLLM
+from hopmm.utils.extras import import_extra
 
 
 class Architecture(NamedTuple):

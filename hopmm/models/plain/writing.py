@@ -7,8 +7,6 @@ from typing import Any
 import torch
 import transformers
 
-from hopmm.compat.transformers_files import IS_VERSION_4, UPGRADE
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
 from hopmm.models.hop import HoP
 from hopmm.models.llms.int4 import without_parameters
@@ -19,6 +17,8 @@ from hopmm.models.remote.llm import RemoteLLM, why_not_remote
 from hopmm.models.vlm import VLMLanguageModel
 from hopmm.models.vlm.marker import Marker
 from hopmm.models.vlm.saving import save_base
+from hopmm.utils.compat.transformers_files import IS_VERSION_4, UPGRADE
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 
 def check_plain(model: HoP) -> None:

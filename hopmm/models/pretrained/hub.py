@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, PretrainedConfig
 
-from hopmm.compat.transformers_files import for_this_version
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError, first_line
 from hopmm.models.pretrained.weights import Layout, stream_tensors
+from hopmm.utils.compat.transformers_files import for_this_version
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
 LLAVA = 'llava-hf/llava-1.5-7b-hf'

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopmm.compat.transformers_logs import quiet_transformers
-from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.models.pretrained.hub import reading
 from hopmm.models.pretrained.weights import Layout, stream_tensors
+from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.compat.transformers_meta import building_on
 
 _IDLE_NORM = 'swin.layernorm.'  # transformers 5 added it to Swin backbones, where it feeds nothing
 

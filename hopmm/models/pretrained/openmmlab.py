@@ -11,15 +11,15 @@ from mmengine.config import Config, ConfigDict
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
-from hopmm.compat.mmengine_bases import find_package_config
-from hopmm.compat.mmengine_logs import quiet_initialisation
-from hopmm.compat.mmengine_pickles import load_pickled
-from hopmm.compat.openmmlab import TOOLBOXES, import_toolbox
-from hopmm.compat.transformers_meta import building_on
 from hopmm.errors import UserError, first_line
 from hopmm.models.pretrained.hub import Layout
 from hopmm.models.pretrained.modules import Pretrained
 from hopmm.registry import MODELS
+from hopmm.utils.compat.mmengine_bases import find_package_config
+from hopmm.utils.compat.mmengine_logs import quiet_initialisation
+from hopmm.utils.compat.mmengine_pickles import load_pickled
+from hopmm.utils.compat.openmmlab import TOOLBOXES, import_toolbox
+from hopmm.utils.compat.transformers_meta import building_on
 
 _CLASSES = 'classes.json'
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'data_preprocessor.')

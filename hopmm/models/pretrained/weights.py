@@ -10,8 +10,8 @@ from huggingface_hub.utils import EntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hopmm.compat.mmengine_pickles import load_pickled_tensors
 from hopmm.errors import UserError, some_of
+from hopmm.utils.compat.mmengine_pickles import load_pickled_tensors
 
 Layout = Mapping[str, str]
 """Maps each prefix of a part's tensors in a checkpoint to the prefix in the part's own module.

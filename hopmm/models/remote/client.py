@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from hopmm.errors import EngineError, UserError, first_line
-from hopmm.extras import import_extra
-from hopmm.limits import ENGINE_TIMEOUT
 from hopmm.structures import Sampling
-from hopmm.urls import checked_url, read_key
+from hopmm.utils.extras import import_extra
+from hopmm.utils.limits import ENGINE_TIMEOUT
+from hopmm.utils.urls import checked_url, read_key
 
 API_KEY = 'HOPMM_ENGINE_API_KEY'
 # vLLM takes whatever a request leaves out from the model's generation_config.json.

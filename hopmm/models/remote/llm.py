@@ -12,13 +12,14 @@ from hopmm.models.llms.choices import answered_with, choose, progress_of
 from hopmm.models.llms.generation import PartialAnswer
 from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.llms.packing import PADDING, pad_rows
-from hopmm.models.llms.prompt import Prompt, TextEncoder
+from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.pretrained.modules import Pretrained
 from hopmm.models.pretrained.weights import find_layout
 from hopmm.models.remote.client import EngineClient
 from hopmm.models.remote.probe import Probe
 from hopmm.models.vlm import VLMLanguageModel
 from hopmm.structures import Listener, Prediction, Sample, Tokens
+from hopmm.structures.prompt import Prompt
 from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
 
 _TEXT_METHODS = (

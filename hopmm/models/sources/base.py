@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from hopmm.errors import UserError, some_of
-from hopmm.findings.finding import Finding, Found
-from hopmm.findings.geometry import area_of
-from hopmm.findings.masks import MASK_SIZE, split_label_map
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import Extractor
+from hopmm.readers.findings.finding import Finding, Found
+from hopmm.readers.findings.geometry import area_of
+from hopmm.readers.findings.masks import MASK_SIZE, split_label_map
 from hopmm.structures import Context, Features, Frame
 
 MAX_DETECTIONS = 300

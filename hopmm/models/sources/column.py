@@ -6,15 +6,15 @@ from typing import Any
 from torch import nn
 
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.findings.cells import file_cells_in
-from hopmm.findings.class_names import ClassNames
-from hopmm.findings.coverage import NO_MATCH, Coverage, MismatchError
-from hopmm.findings.finding import Found
-from hopmm.findings.reading import read_cell
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
 from hopmm.models.sources.base import FindingSource
 from hopmm.readers import Record
+from hopmm.readers.findings.cells import file_cells_in
+from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.coverage import NO_MATCH, Coverage, MismatchError
+from hopmm.readers.findings.finding import Found
+from hopmm.readers.findings.reading import read_cell
 from hopmm.registry import SOURCES
 from hopmm.structures import Clip, Context, Features
 from hopmm.structures.context import select_columns

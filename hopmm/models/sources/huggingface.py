@@ -11,15 +11,15 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.errors import UserError
-from hopmm.findings.masks import MASK_SIZE
 from hopmm.models.hints.semantic import ROAD_THINGS, GroundingDINOSemantic
 from hopmm.models.pretrained.hub import read_architecture, reading
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.sources.base import Detector, FindingSource, Segmenter
+from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.registry import SOURCES
 from hopmm.structures import Context, Frame, Rendering, View
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'criterion.')
 

@@ -11,12 +11,12 @@ from mmengine.registry import DefaultScope
 from torch import Tensor
 from torchvision.ops import masks_to_boxes
 
-from hopmm.compat.openmmlab import import_toolbox
 from hopmm.errors import UserError, first_line
 from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config, read_test_set
 from hopmm.models.sources import base
 from hopmm.registry import SOURCES
 from hopmm.structures import Context, Features, Finding, Frame, Rendering, View
+from hopmm.utils.compat.openmmlab import import_toolbox
 
 _PACKERS = {'mmdet': 'PackDetInputs', 'mmseg': 'PackSegInputs'}
 _PANOPTIC_OFFSET = 1000  # mmdet's panoptic ids are the class, plus this times the instance

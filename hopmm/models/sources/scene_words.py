@@ -7,15 +7,15 @@ from torch import nn
 
 from hopmm.config.components import build
 from hopmm.errors import UserError, require_positive_int
-from hopmm.findings.finding import Finding, Found
-from hopmm.findings.first_wording import FirstNarrator
-from hopmm.findings.merging import merge_sources
-from hopmm.findings.wording import Narrator, Scene
 from hopmm.models.encoders import Encoder
 from hopmm.models.hints.words import WordHint
 from hopmm.models.sources.base import FindingSource
 from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
+from hopmm.readers.findings.finding import Finding, Found
+from hopmm.readers.findings.first_wording import FirstNarrator
+from hopmm.readers.findings.merging import merge_sources
+from hopmm.readers.findings.wording import Narrator, Scene
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
 

@@ -14,8 +14,6 @@ import transformers
 from packaging.version import Version
 from PIL import Image
 
-from hopmm.compat.transformers_files import UPGRADE
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.config.components import check_keys
 from hopmm.errors import UserError, first_line
 from hopmm.media.frame import Frame
@@ -26,6 +24,8 @@ from hopmm.models.pretrained.weights import stream_tensors
 from hopmm.models.vlm.frames import FrameProcessor
 from hopmm.models.vlm.tower import Unreachable, check_split
 from hopmm.models.vlm.twins import shrink_architecture, stand_in_processor
+from hopmm.utils.compat.transformers_files import UPGRADE
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 
 class Base:

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from hopmm.models.llms.packing import PADDING
 from hopmm.models.llms.passes import Passes, Spliced
-from hopmm.models.llms.prompt import FRAME
 from hopmm.models.vlm.features import FrameDetails, as_encoder_output
 from hopmm.models.vlm.frames import TOKEN_TYPES
 from hopmm.models.vlm.tower import feature_method
 from hopmm.structures import Tokens
+from hopmm.structures.prompt import FRAME
 from hopmm.structures.transfer import mirrored, on_host, select_masked
 
 APPENDED = 'appended_tokens'

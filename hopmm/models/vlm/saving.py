@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from hopmm.compat.transformers_logs import quiet_transformers
 from hopmm.models.llms.lora import make_plain
 from hopmm.models.vlm.tower import Tower
+from hopmm.utils.compat.transformers_logs import quiet_transformers
 
 
 def save_base(folder: Path, encoder: Any, adapter: Any, llm: Any) -> None:

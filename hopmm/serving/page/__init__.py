@@ -1,6 +1,6 @@
 """The web page: frames or a video in, a conversation and its pictures out."""
 
-from hopmm.extras import import_extra
+from hopmm.utils.extras import import_extra
 
 gr = import_extra('gradio', 'ui', 'the web page')
 

@@ -8,8 +8,8 @@ from typing import Any
 from hopmm.analysis.explanation import Explanation
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
-from hopmm.findings.cells import PlainText
 from hopmm.media.footage import is_video
+from hopmm.readers.findings.cells import PlainText
 from hopmm.readers.values import as_cameras, as_fields, as_times
 from hopmm.serving.batching import Batcher
 from hopmm.serving.reading import RequestReader, check_fields, read_choices

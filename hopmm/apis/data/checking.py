@@ -1,0 +1,131 @@
+"""What `hopmm data check` reports."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hopmm.apis.data.inventory import Inventory
+from hopmm.apis.data.leakage import find_leaks
+from hopmm.errors import UserError, some_of
+from hopmm.evaluation.accuracy import normalise
+from hopmm.media import VideoSampling
+from hopmm.media.loading import outline_footage
+from hopmm.readers import Record, RecordFile
+
+_WORD_OR_MARK = re.compile(r'\w+|[^\w\s]')
+_COMMON_WORDING = 5  # occurrences; a rarer question would be "guessed" from its own answer
+
+
+def check_data(
+    file: RecordFile, against: RecordFile | None = None, model: Any = None, decode: bool = True
+) -> dict[str, Any]:
+    """A JSON-able report. With a `HoP` as `model`, it counts that model's tokens."""
+    sampling = VideoSampling() if model is None else model.video
+    inventory = Inventory.take(file, sampling, decode, _finding_columns(model))
+    records, problems = inventory.records, list(map(str, inventory.problems))
+    clips = {record.footage for record in records}
+    answers = Counter(record.references[0] for record in records if record.references)
+    asked = {(r.footage, r.question) for r in records if r.footage.files}
+    repeats = sum(bool(record.footage.files) for record in records) - len(asked)
+    notes = file.source.notes + Counter({'questions repeated about the same frames': repeats})
+    report: dict[str, Any] = {
+        'file': str(file.path),
+        'format': file.format,
+        'samples': len(records),
+        'conversations': sum(record.follows is None for record in records),
+        'text_only': sum(not record.footage.files for record in records),
+        'clips': len({record.clip_key for record in records if record.footage.files}),
+        'drives': len({record.drive for record in records} - {None}),
+        'images': len({image for clip in clips for image in clip.images}),
+        'videos': len({clip.video for clip in clips} - {None}),
+        'other_columns': sorted({str(key) for record in records for key in record.fields}),
+        'tags': dict(Counter(record.tag for record in records if record.tag).most_common()),
+        'findings': dict(inventory.labels.most_common()),
+        'tokens': _token_lengths(records, model),
+        'commonest_answers': dict(answers.most_common(5)),
+        'blind_accuracy': blind_accuracy(records),
+        'notes': [f'{count} {note}' for note, count in notes.items()],
+    }
+    for kind, files in inventory.media_notes.items():
+        report['notes'].append(f'{len(files)} {kind}: {some_of(files)}')
+    if model is not None:
+        readable = [record for record in records if record.footage in inventory.frames]
+        report['tokens']['sample'], too_long = _sample_lengths(readable, model)
+        problems += too_long
+        if model.encoder.view.follows_frame_size:
+            report['notes'].append(
+                'sample lengths are lower bounds, since they take each frame as a small one'
+            )
+    if against is not None:
+        other = Inventory.take(against, sampling, decode)
+        leaks = list(find_leaks(inventory, other))
+        kinds = ('frame', 'clip', 'video', 'drive')
+        report['leakage'] = {f'{k}s': [x.name for x in leaks if x.kind == k] for k in kinds}
+        problems += [str(leak.as_problem()) for leak in leaks]
+        if other.problems:
+            count, first = len(other.problems), other.problems[0]
+            problems.append(
+                f'{first} (the first of {count} problems there, which may hide leakage)'
+            )
+    return {**report, 'problems': problems}
+
+
+def blind_accuracy(records: Sequence[Record]) -> float | None:
+    """Returns the accuracy of a baseline that never sees the frames.
+
+    It gives each frequent question its commonest answer, and all rare questions their commonest.
+    """
+    choices = [(r.question, set(map(normalise, r.references))) for r in records if r.references]
+    if not choices:
+        return None
+    wordings = Counter(question for question, _ in choices)
+    right: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for question, answers in choices:
+        right[question if wordings[question] >= _COMMON_WORDING else None].update(answers)
+    return 100 * sum(max(counts.values()) for counts in right.values()) / len(choices)
+
+
+def _finding_columns(model: Any) -> dict[str, Any]:
+    """Returns the model's `ColumnFindings` sources, by the column that each reads."""
+    if model is None:
+        return {}
+    from hopmm.models.sources.column import column_sources
+
+    return {source.column: source for source in column_sources(model)}
+
+
+def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:
+    tokenize = _WORD_OR_MARK.findall if model is None else model.llm.tokenize
+    return {
+        'unit': 'words and punctuation marks' if model is None else "the model's tokens",
+        'question': _spread(len(tokenize(record.question)) for record in records),
+        'answer': _spread(len(tokenize(text)) for r in records for text in r.references),
+    }
+
+
+def _sample_lengths(records: Sequence[Record], model: Any) -> tuple[dict | None, list[str]]:
+    """Returns statistics of the samples' token counts, and a message for each that is refused."""
+    from hopmm.datasets.dataset import to_sample
+
+    lengths, too_long, frame_lengths = [], [], dict[Hashable, int]()
+    for record in records:
+        frames = outline_footage(record.footage, model.video)
+        sample = to_sample({**record._asdict(), 'frames': frames})
+        try:
+            prompt = model.measure(sample, bool(record.references), frame_lengths)
+            lengths.append(len(prompt.ids) + len(prompt.answer))
+            model.llm.check_length(sample, prompt, 0 if prompt.answer else model.max_new_tokens)
+        except UserError as error:
+            too_long.append(str(error))
+    return _spread(lengths), too_long
+
+
+def _spread(lengths: Iterable[int]) -> dict[str, int] | None:
+    values = np.fromiter(lengths, int)
+    if not values.size:
+        return None
+    marks = np.percentile(values, [0, 50, 99, 100], method='higher').tolist()
+    return dict(zip(('min', 'median', 'p99', 'max'), marks, strict=True))

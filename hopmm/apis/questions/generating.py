@@ -1,0 +1,258 @@
+"""From annotated clips to a table of questions."""
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, groupby
+from pathlib import Path
+from random import Random
+
+from hopmm.apis.questions.balancing import draw_questions
+from hopmm.apis.questions.classes import is_askable
+from hopmm.apis.questions.facts import Kind, Name
+from hopmm.apis.questions.truth import FrameTruth
+from hopmm.errors import UserError, some_of
+from hopmm.media import VideoSampling
+from hopmm.media.loading import read_sizes
+from hopmm.readers import Record, RecordFile, read_records
+from hopmm.readers.choices import CHOICES
+from hopmm.readers.findings.cells import FINDINGS
+from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.coverage import Coverage
+from hopmm.readers.findings.data_sets import list_clips
+from hopmm.readers.findings.reading import open_document, read_cell
+from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED
+from hopmm.readers.rows import column_name
+from hopmm.readers.writing import write_table
+from hopmm.registry import QUESTIONS
+from hopmm.utils.files import check_output
+
+_LEAST_CLIPS = 8  # fewer are seldom different enough to be balanced
+_CLIPS_AT_ONCE = 500  # a longer drive is balanced in parts, which bounds the memory
+
+
+@dataclass
+class Summary:
+    """What `generate_questions` wrote."""
+
+    questions: Counter[str] = field(default_factory=Counter)
+    """The number of questions of each kind."""
+    clips: int = 0
+    """How many clips the source has."""
+    unannotated: int = 0
+    """How many of them have a frame that no annotation covers."""
+    asked: int = 0
+    """How many of them got a question."""
+    drives: set[str] = field(default_factory=set)
+    """The names of the drives, as given or as guessed."""
+    classes: set[str] = field(default_factory=set)
+    """The classes that the annotations show, in plain words."""
+    skipped: list[str] = field(default_factory=list)
+    """What is wrong with each clip that could not be read."""
+
+    def __str__(self) -> str:
+        lines = [f'{self.questions.total()} questions about {self.asked} of {self.clips} clips']
+        lines += [f'{number:8} {kind}' for kind, number in self.questions.most_common()]
+        lines.append(f'{len(self.drives)} drive(s): {some_of(self.drives) or "none"}')
+        if vague := [name for name in self.classes if not is_askable(name)]:
+            lines.append(f'Not asked about, as vague, a number or background: {some_of(vague, 20)}')
+        lines += [f'Left out {problem}' for problem in self.skipped]
+        if self.unannotated:
+            lines.append(f'{self.unannotated} clips have no annotation, and were left out')
+        return '\n'.join(lines)
+
+
+def generate_questions(
+    source: str | os.PathLike,
+    out: str | os.PathLike,
+    per_clip: float = 16,
+    kinds: Sequence[str] | None = None,
+    seed: int = 0,
+    media_root: str | None = None,
+    avoid: Sequence[str | os.PathLike] = (),
+    max_bad_clips: int = 0,
+) -> Summary:
+    """Writes a table of true and balanced questions, as `hopmm data generate` does.
+
+    Args:
+        source: A table with `findings`, or a COCO, YOLO, KITTI, BDD100K or mmdetection3d data set.
+        out: The .jsonl file to write.
+        per_clip: The mean number of questions about a clip. There may be fewer to balance.
+        kinds: Names from `QUESTIONS`. By default, all.
+        seed: The seed that draws the questions and their wordings.
+        media_root: The folder of the images, if they are not in their usual place.
+        avoid: Tables of questions, such as a test set, whose wordings are never used.
+        max_bad_clips: How many clips may be skipped because they cannot be read.
+
+    Returns:
+        The counts of questions and clips.
+
+    Examples:
+        ```python
+        from hopmm.apis.questions import generate_questions
+
+        print(generate_questions('annotations/instances_train.json', 'qa.jsonl'))
+        ```
+    """
+    options = Generator(per_clip, kinds, seed, avoid, max_bad_clips)
+    check_table_path(Path(out), [source, *avoid])
+    return options.write(read_annotated(Path(source), media_root), Path(out))
+
+
+def check_table_path(out: Path, inputs: Sequence[str | os.PathLike]) -> None:
+    if out.suffix.lower() != '.jsonl':
+        raise UserError(f'{out}: the table is written as JSON Lines; end its name in .jsonl')
+    check_output(out, inputs)
+    if out.exists():  # it may hold corrections, or a model may have been trained on it
+        raise UserError(f'{out} exists; delete it, or give another name')
+
+
+def read_annotated(source: Path, media_root: str | None) -> list[Record]:
+    """Returns a record without a question for each clip, with its cell as the field `findings`."""
+    if not source.exists():
+        raise UserError(f'{source}: no such file or folder')
+    if (listed := list_clips(source, media_root)) is not None:
+        mark = {LABELLED_BY: MODEL_LABELLED} if _is_model_labelled(source) else {}
+        return [
+            Record('', x.origin, x.footage, '', [], drive=x.drive, fields={FINDINGS: x.cell} | mark)
+            for x in listed
+        ]
+    if source.is_dir():
+        raise UserError(f'{source} is no YOLO, KITTI or BDD100K folder; raw footage needs --model')
+    clips, coverage = {}, Coverage()
+    file = RecordFile(source, media_root=media_root, needs_questions=False, model_labels=True)
+    for record in file.records(needs_answers=False):
+        if record.footage.files and record.footage not in clips:
+            names = {key: column_name(key) for key in record.fields}
+            fields = {
+                FINDINGS if name == FINDINGS else key: record.fields[key]
+                for key, name in names.items()
+                if name != CHOICES
+            }
+            if FINDINGS not in fields:
+                raise UserError(
+                    f'{record.origin}: "{FINDINGS}" is missing; raw footage needs --model'
+                )
+            try:  # which refuses one file of findings for two images
+                coverage.covers(fields[FINDINGS], record.footage)
+            except UserError as error:
+                raise UserError(f'{record.origin}: {error}') from error
+            clips[record.footage] = record._replace(fields=fields, history=(), follows=None)
+    return list(clips.values())
+
+
+def _is_model_labelled(source: Path) -> bool:
+    is_json = source.suffix.lower() == '.json'
+    return is_json and MODEL_LABELLED in str(getattr(open_document(str(source)), 'info', ''))
+
+
+class Generator:
+    """The options of `generate_questions`, which are checked before any annotation is read."""
+
+    def __init__(
+        self,
+        per_clip: float,
+        kinds: Sequence[str] | None,
+        seed: int,
+        avoid: Sequence[str | os.PathLike],
+        max_bad_clips: int,
+    ) -> None:
+        if not 0 < per_clip < math.inf:
+            raise UserError(f'the questions per clip must be a number above 0, not {per_clip:g}')
+        known: Mapping[str, Kind] = QUESTIONS.module_dict  # type: ignore[assignment]
+        if unknown := [name for name in kinds or () if name not in known]:
+            raise UserError(f'no kind of question {some_of(unknown)}; there are {", ".join(known)}')
+        self.kinds = {name: kind for name, kind in known.items() if not kinds or name in kinds}
+        self.per_clip, self.seed = per_clip, seed
+        self.is_avoided = _matcher({x.question for table in avoid for x in read_records(table)})
+        self.max_bad_clips = max_bad_clips
+
+    def write(self, clips: Sequence[Record], out: Path) -> Summary:
+        summary = Summary(clips=len(clips), drives={x.drive for x in clips if x.drive})
+
+        def records() -> Iterator[Record]:
+            numbers = map(str, count())
+            for part, own in enumerate(_parts_of_drives(clips)):
+                for record in self._ask_about(own, Random(f'{self.seed} {part}'), summary):
+                    yield record._replace(id=next(numbers))
+            if not summary.questions:
+                raise UserError(
+                    f'{out} is not written: no question has different, certain answers within a '
+                    f'drive, among {summary.clips - summary.unannotated} annotated clips'
+                )
+
+        write_table(out, records())
+        return summary
+
+    def _ask_about(self, clips: list[Record], random: Random, summary: Summary) -> Iterator[Record]:
+        truths = {n: read for n, clip in enumerate(clips) if (read := self._read(clip, summary))}
+        # A class that the drive never shows may not have been labelled in it.
+        names = {thing.name for own in truths.values() for frame in own for thing in frame.things}
+        classes = sorted(filter(is_askable, names))
+        summary.classes |= names
+        facts = (
+            (number, tag, fact)
+            for number, frames in truths.items()
+            for tag, kind in self.kinds.items()
+            for fact in kind(frames, classes)
+        )
+        drawn = draw_questions(facts, self.per_clip * len(truths), random, self.is_avoided)
+        questions = sorted(drawn, key=lambda question: question.clip)
+        for number, own in groupby(questions, lambda question: question.clip):
+            summary.asked += 1
+            for _, tag, text, answer, choices in own:
+                summary.questions[tag] += 1
+                fields = {**({CHOICES: choices} if choices else {}), **clips[number].fields}
+                yield clips[number]._replace(
+                    question=text, references=[answer], tag=tag, fields=fields
+                )
+
+    def _read(self, clip: Record, summary: Summary) -> list[FrameTruth] | None:
+        try:
+            frames = read_sizes(clip.footage, VideoSampling(num_frames=8))
+            found = read_cell(clip.fields[FINDINGS], frames, ClassNames())
+        except UserError as error:
+            summary.skipped.append(problem := f'{clip.origin}: {error}')
+            if len(summary.skipped) > self.max_bad_clips:
+                raise UserError(f'{problem}; --max-bad-clips skips such clips') from error
+            return None
+        if None in found:
+            summary.unannotated += 1
+            return None
+        return [FrameTruth.of(x, own or []) for x, own in zip(frames, found, strict=True)]
+
+
+def _parts_of_drives(clips: Sequence[Record]) -> Iterator[list[Record]]:
+    """Groups the clips that a blind model cannot tell apart. Small groups are pooled."""
+    keys: list[tuple] = [
+        (len(clip.footage.files), clip.footage.cameras, clip.drive) for clip in clips
+    ]
+    for length in (2, 1):  # first without the drive, and then without the cameras too
+        sizes = Counter(keys)
+        keys = [key[:length] if sizes[key] < _LEAST_CLIPS else key for key in keys]
+    groups = defaultdict(list)
+    for key, clip in zip(keys, clips, strict=True):
+        groups[key].append(clip)
+    for own in groups.values():
+        size = math.ceil(len(own) / math.ceil(len(own) / _CLIPS_AT_ONCE))
+        yield from (own[start : start + size] for start in range(0, len(own), size))
+
+
+def _matcher(questions: Collection[str]) -> Callable[[str, Sequence[str]], bool]:
+    """Returns a test of whether a text about some classes is one of `questions`, for any class."""
+
+    def plain(text: str) -> str:
+        return ' '.join(re.findall(r'\w+', text.lower()))
+
+    lines = '\n'.join(map(plain, questions))
+
+    def is_avoided(text: str, names: Sequence[str]) -> bool:
+        pattern = plain(text)
+        for form in (plain(f'{Name(name):{form}}') for form in ('a', 's', '') for name in names):
+            pattern = re.sub(rf'\b{form}\b', '*', pattern)
+        return bool(re.search(f'(?m)^{pattern}$'.replace('*', r'\w+( \w+){0,2}'), lines))
+
+    return is_avoided if questions else lambda text, names: False

@@ -1,0 +1,176 @@
+"""A run's files: `VARIANT/seed-N.py`, an ordinary config, and its work folder `VARIANT/seed-N/`."""
+
+import ast
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from pprint import pformat
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mmengine.config import Config
+
+from hopmm.apis.study.changes import changed_inputs, describe_inputs
+from hopmm.apis.study.plan import Variant, merged
+from hopmm.config.loading import load_config
+from hopmm.config.migrations import keep_defaults_of_format_1
+from hopmm.errors import UserError
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
+from hopmm.utils.files import write_text
+
+FORMAT_VERSION = 2
+_DEFAULTS = 'defaults_of_format'
+
+
+@dataclass(frozen=True)
+class Run:
+    variant: Variant
+    seed: int
+    folder: Path
+    source: str
+    """The text of the run's config file."""
+    cfg: Config
+    tiny: bool
+    inputs: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f'{self.variant.name}, seed {self.seed}'
+
+    @property
+    def config(self) -> Path:
+        return self.folder.with_suffix('.py')
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix('.log')
+
+    @property
+    def predictions(self) -> Path:
+        return self.folder / 'predictions.jsonl'
+
+    @property
+    def has_finished(self) -> bool:
+        return self._read_state().get('status') == 'finished'
+
+    @property
+    def has_failed(self) -> bool:
+        return self._read_state().get('status') == 'failed'
+
+    def check_unchanged(self) -> None:
+        """Raises if the settings or data have changed, unless the run has saved nothing yet."""
+        state, is_tested = self._read_state(), self.has_finished
+        has_results = state and (is_tested or (self.folder / LAST_CHECKPOINT).exists())
+        if has_results and (found := list(changed_inputs(state, self.inputs, is_tested))):
+            raise UserError(
+                f'{self.folder} was run with other settings or data: {"; ".join(found)}; '
+                'rename the variant, or delete that folder'
+            )
+
+    def begin(self) -> None:
+        write_text(self.config, self.source)
+        self._write_state('begun')
+
+    def fail(self) -> None:
+        self._write_state('failed')
+
+    def finish(self, keep_checkpoints: bool) -> None:
+        self._write_state('finished')
+        if not keep_checkpoints:
+            for weights in self.folder.glob('*/model.safetensors'):
+                shutil.rmtree(weights.parent, ignore_errors=True)
+            (self.folder / LAST_CHECKPOINT).unlink(missing_ok=True)
+
+    def _write_state(self, status: str) -> None:
+        state = dict(format_version=FORMAT_VERSION, status=status, **self.inputs)
+        write_text(self.folder / 'run.json', json.dumps(state, indent=1))
+
+    def _read_state(self) -> dict[str, Any]:
+        return _read_state(self.folder / 'run.json')
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    try:
+        state = json.loads(path.read_bytes())
+        version = state['format_version']
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f'{path} is damaged; delete its folder to run it again') from error
+    if version not in (1, FORMAT_VERSION):
+        raise UserError(f'{path} has format version {version}; upgrade hopmm')
+    if version == 1:
+        keep_defaults_of_format_1(state['settings'])
+    return state
+
+
+def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
+    """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
+    # A study's later runs must be made as its first ones were.
+    stored = (_read_state(path)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
+    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
+    cfg = _load(variant, _source(variant, variant.changes))
+    _check_dropped_hints(variant)
+    evaluator = cfg.get('test_evaluator')
+    is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
+    loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
+    if not (is_scored and all(loader.get('dataset') for loader in loaders)):
+        raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
+    data = cfg.train_dataloader.dataset
+    runs = []
+    for seed in variant.seeds:
+        folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
+        own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}, **defaults}
+        if variant.after:
+            own['load_from'] = str(folder.parents[1] / variant.after.slug / folder.name)
+        if 'folder' not in (cfg.get('feature_cache') or {}):
+            own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
+        if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
+            # Each seed draws its own clips.
+            own['train_dataloader'] = {'dataset': {'share_seed': seed}}
+        source = _source(variant, merged(variant.changes, own))
+        runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
+    return runs
+
+
+def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
+    known: dict[str, list] = {}
+    for run in runs:
+        try:
+            yield replace(run, inputs=describe_inputs(run.cfg, run.tiny, known))
+        except UserError as error:
+            raise UserError(f'{run.variant.name}: {error}') from error
+
+
+def _check_dropped_hints(variant: Variant) -> None:
+    """Refuses to drop an unknown hint. After a typo, an ablation would train the whole model."""
+    hints = variant.changes.get('model', {}).get('hints') or {}
+    if dropped := [name for name, hint in hints.items() if hint is None]:
+        known = load_config(variant.config).model.get('hints') or {}
+        if unknown := [name for name in dropped if name not in known]:
+            raise UserError(
+                f'{variant.name}: no hint {unknown[0]!r} to drop; '
+                f'its config has {", ".join(known) or "none"}'
+            )
+
+
+def _source(variant: Variant, changes: dict[str, Any]) -> str:
+    lines = ['# Written by `hopmm study`, which overwrites it.']
+    for key, value in {'_base_': str(variant.config), **changes}.items():
+        text = pformat(value, sort_dicts=False, width=90)  # the order of the hints counts
+        try:
+            ast.literal_eval(text)
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f'{variant.name}: `{key}` must hold only plain values') from error
+        lines.append(f'{key} = {text}')
+    return '\n'.join([*lines, ''])
+
+
+def _load(variant: Variant, source: str) -> Config:
+    with TemporaryDirectory() as folder:
+        write_text(path := Path(folder, 'variant.py'), source)
+        try:
+            return load_config(path)
+        except UserError as error:
+            raise UserError(f'{variant.name}: {str(error).removeprefix(f"{path}: ")}') from error

@@ -1,0 +1,117 @@
+"""A study's results as Markdown, LaTeX and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import isnan, nan
+
+from hopmm.apis.study.plan import Variant
+from hopmm.apis.study.results import ALL, Result
+from hopmm.evaluation import Estimate
+from hopmm.evaluation.tables import Table
+
+_LATEX = {character: f'\\{character}' for character in '&%$#_{}'} | {
+    '\\': r'\textbackslash{}',
+    '~': r'\textasciitilde{}',
+    '^': r'\textasciicircum{}',
+    '<': r'\textless{}',
+    '>': r'\textgreater{}',
+    '|': r'\textbar{}',
+}
+
+
+def label_of(variant: Variant) -> str:
+    return variant.name + ' (control)' * variant.is_control
+
+
+def as_markdown(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r'[\\`*<|$&]|(?<!\w)_|\](?=\()', r'\\\g<0>', text)
+
+    lines = []
+    for title, (head, *rows) in _tables(results, reference):
+        body = [f'| {" | ".join(map(plain, row))} |' for row in (head, *rows)]
+        lines += [f'### {plain(title)}', '', body[0], '|---' * len(head) + '|', *body[1:], '']
+    return '\n'.join([*lines, *(f'- {plain(note)}' for note in notes), ''])
+
+
+def as_latex(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
+    def plain(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    lines = [r'% Needs \usepackage{booktabs}.', *(f'% {" ".join(note.split())}' for note in notes)]
+    for title, table in _tables(results, reference):
+        head, *rows = (' & '.join(map(plain, row)) + r' \\' for row in table)
+        lines += [r'\begin{table}', r'\centering', rf'\caption{{{plain(title)}}}']
+        lines += [rf'\begin{{tabular}}{{l{"r" * (len(table[0]) - 1)}}}', r'\toprule', head]
+        lines += [r'\midrule', *rows, r'\bottomrule', r'\end{tabular}', r'\end{table}', '']
+    return '\n'.join(lines)
+
+
+def as_csv(results: Sequence[Result]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator='\n')
+    head = ['variant', 'control', 'share', 'rows', 'metric', 'seeds', 'score', 'low', 'high']
+    writer.writerow([*head, 'difference', 'difference_low', 'difference_high', 'paper', 'left_out'])
+    for each in results:
+        variant = each.variant
+        row = [variant.name, variant.is_control, each.share, each.rows, each.metric]
+        figures = [len(each.by_seed), *_cells(each.score), *_cells(each.difference)]
+        writer.writerow([*row, *figures, _paper_of(each), each.left_out])
+    return text.getvalue()
+
+
+def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
+    untagged = (each for each in results if each.tag is None)
+    for (rows, metric), members in groupby(untagged, lambda each: (each.rows, each.metric)):
+        table = [['Variant', 'Score', f'Minus {reference}', 'Each seed', "The paper's"]]
+        for each in members:
+            seeds = (each.by_seed.get(seed, nan) for seed in each.variant.seeds)
+            table.append(
+                [
+                    label_of(each.variant),
+                    _format_score(each) or 'not finished',
+                    _format_estimate(each.difference, '+'),
+                    ', '.join('-' if isnan(score) else f'{score:.1f}' for score in seeds),
+                    str(_paper_of(each) or ''),
+                ]
+            )
+        has_paper = any(row[-1] for row in table[1:])
+        title = metric if rows == ALL else f'{metric}, {rows}'
+        yield title, [row if has_paper else row[:-1] for row in table]
+    yield from _tables_by_tag(results, reference)
+
+
+def _tables_by_tag(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
+    """Yields one table for each metric, with the tags on which it is defined."""
+    tables: dict[str, Table] = {each.metric: [] for each in results}
+    for each in results:
+        if each.tag and each.score and each.score.defined_value is not None:
+            figures = [_format_score(each), _format_estimate(each.difference, '+')]
+            tables[each.metric].append([each.tag, label_of(each.variant), *figures])
+    for metric, rows in tables.items():
+        if rows:
+            yield f'{metric}, by tag', [['Tag', 'Variant', 'Score', f'Minus {reference}'], *rows]
+
+
+def _cells(estimate: Estimate | None) -> list[float | None]:
+    return [estimate.defined_value, estimate.low, estimate.high] if estimate else [None] * 3
+
+
+def _paper_of(result: Result) -> float | None:
+    return result.variant.paper.get(result.metric) if result.rows == ALL else None
+
+
+def _format_score(result: Result) -> str:
+    left_out = f' ({result.left_out} left out)' if result.left_out else ''
+    return _format_estimate(result.score, '') + left_out
+
+
+def _format_estimate(estimate: Estimate | None, sign: str) -> str:
+    if estimate is None:
+        return ''
+    value, low, high = estimate
+    if isnan(value):
+        return '-'
+    return f'{value:{sign}.1f}' + ('' if low is None else f' [{low:.1f}, {high:.1f}]')

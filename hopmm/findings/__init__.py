@@ -1,5 +1,0 @@
-"""Detections and segmentations: the `Finding` type, file readers, and descriptions in words."""
-
-from hopmm.findings.finding import Finding
-
-__all__ = ['Finding']

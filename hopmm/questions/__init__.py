@@ -1,8 +1,0 @@
-"""`hopmm data generate`: true and balanced questions from annotations. It imports no torch."""
-
-from hopmm.questions import kinds  # noqa: F401 (it registers them)
-from hopmm.questions.facts import Fact, in_every_frame
-from hopmm.questions.generating import generate_questions
-from hopmm.questions.truth import FrameTruth, Thing
-
-__all__ = ['Fact', 'FrameTruth', 'Thing', 'generate_questions', 'in_every_frame']

@@ -1,1 +1,0 @@
-"""The parts of `hopmm study`, which runs several variants with several seeds and compares them."""
