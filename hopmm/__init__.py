@@ -1,11 +1,9 @@
 """Question answering about driving scenes with Hints of Prompt."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from hopmm.config.catalog import list_models
 from hopmm.errors import UserError
-from hopmm.moved import OldNames
 from hopmm.utils.compat.mmengine_bases import allow_package_bases
 from hopmm.version import __version__
 
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
 __all__ = ['HoPInferencer', 'UserError', '__version__', 'list_models']
 
 allow_package_bases()
-sys.meta_path.append(OldNames())
 
 
 def __getattr__(name: str) -> Any:

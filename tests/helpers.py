@@ -13,8 +13,8 @@ import transformers
 
 from hopmm.cli import main
 from hopmm.config.loading import load_config
-from hopmm.engine import build_model
 from hopmm.media import Footage
+from hopmm.models.runtime import build_model
 from hopmm.models.tiny import shrink
 from hopmm.readers import Record
 from hopmm.structures import Frame, Sample

@@ -15,8 +15,8 @@ from hopmm.apis import runs
 from hopmm.apis.questions import generate_questions
 from hopmm.config.catalog import describe_models
 from hopmm.config.loading import load_config
-from hopmm.engine import MemoryFeatureCache
 from hopmm.models.llms import FRAME
+from hopmm.models.runtime.feature_cache import MemoryFeatureCache
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hopmm.analysis.attention import VISUAL, FusionShares, LastQueryAttention, recording_fusion
 from hopmm.errors import UserError
-from hopmm.models import HoP
+from hopmm.models import HoP, SceneWords
 from hopmm.models.llms import FRAME
-from hopmm.structures import Frame, Prediction, Region, Sample, Tokens
+from hopmm.structures import Context, Features, Finding, Frame, Prediction, Sample, Tokens
 
 
 @dataclass
@@ -29,7 +29,7 @@ class FrameExplanation:
     """The encoder's tokens, or None if the positions of its patches are unknown."""
     hint_maps: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens of each hint that has a grid, with NaN where they are masked."""
-    regions: dict[str, list[Region]] = field(default_factory=dict)
+    regions: dict[str, list[Finding]] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     """The text of each hint in words."""
     token_counts: dict[str, int] = field(default_factory=dict)
@@ -71,19 +71,25 @@ class Explanation:
         return [each / (sum(sums) or 1) for each in sums]
 
 
+def _findings_of(hint: Any, features: Features, context: Context, rows: int) -> list[list[Finding]]:
+    if isinstance(hint, SceneWords):
+        return hint.findings_by_frame(features, context)
+    return [hint.find_regions(context.take([row])) for row in range(rows)]
+
+
 @torch.no_grad()
 def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     """Answers with the hints, and again with their tokens masked, as `hopmm test --probe` does."""
     if not sample.frames:
         raise UserError('there is no frame to explain')
     tokens: dict[str, Tokens] = {}
-    regions: dict[str, list[list[Region]]] = {}
+    regions: dict[str, list[list[Finding]]] = {}
     texts: dict[str, list[str]] = {}
 
     def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
         tokens[name] = output
         if name != VISUAL:
-            regions[name] = source.findings_by_frame(*inputs)
+            regions[name] = _findings_of(source, *inputs, rows=len(output.mask))
         if name in model.word_hints:
             texts[name] = source.describe(*inputs)
         # A per-clip hint has one row, which belongs to the last frame.

@@ -22,35 +22,6 @@ from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.structures import Prediction, Sample
 
 
-class Answer(dict[str, Any]):
-    """The inferencer's result for one question, as a dict.
-
-    `HoPInferencer.__call__` lists the keys. An answer also equals a plain dict that omits
-    `finish_reason`, `log_prob` or `probabilities`, so a test can compare it with just the question
-    and the answer.
-    """
-
-    @classmethod
-    def of(cls, question: str, prediction: Prediction) -> 'Answer':
-        answer = cls(question=question, answer=prediction.answer)
-        answer.update(finish_reason=prediction.finish_reason, log_prob=prediction.log_prob)
-        if prediction.probabilities:
-            answer['probabilities'] = dict(prediction.probabilities)
-        return answer
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, dict):
-            return False
-        ignored = {'finish_reason', 'log_prob', 'probabilities'} - other.keys()
-        if isinstance(other, Answer):
-            ignored.add('log_prob')  # its last digits depend on the batch
-        keys = (self.keys() | other.keys()) - ignored
-        return all(key in self and key in other and self[key] == other[key] for key in keys)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-
 class HoPInferencer:
     """Answers questions about a clip, which is an image, a list of frames or a video.
 
@@ -113,7 +84,7 @@ class HoPInferencer:
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
         choices: Sequence | None = None,
-    ) -> list[Answer]:
+    ) -> list[dict[str, Any]]:
         """Answers one or more questions about a clip, each independently of the others.
 
         Args:
@@ -160,10 +131,10 @@ class HoPInferencer:
         samples = build_samples(
             images, questions, self.model.video, history, fields, cameras, times, choices
         )
-        results: list[Answer] = []
+        results: list[dict[str, Any]] = []
         for batch in self._batches(samples, self.batch_size):
             predictions = self.model(batch, mode='predict', max_new_tokens=max_new_tokens)
-            results += map(Answer.of, (sample.question for sample in batch), predictions)
+            results += map(answer_as_dict, (sample.question for sample in batch), predictions)
         return results
 
     @torch.no_grad()
@@ -289,8 +260,6 @@ class HoPInferencer:
 
     def _batches(self, samples: Sequence[Sample], size: int) -> list[Sequence[Sample]]:
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        if not hasattr(self.model, 'preparer'):
-            return batches
         with ThreadPoolExecutor(thread_name_prefix='frames') as threads:
             return list(map(self.model.preparer()(samples, map=threads.map).select, batches))
 
@@ -298,6 +267,14 @@ class HoPInferencer:
         limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens
         require_positive_int('max_new_tokens', limit)
         return limit
+
+
+def answer_as_dict(question: str, prediction: Prediction) -> dict[str, Any]:
+    answer: dict[str, Any] = dict(question=question, answer=prediction.answer)
+    answer.update(finish_reason=prediction.finish_reason, log_prob=prediction.log_prob)
+    if prediction.probabilities:
+        answer['probabilities'] = dict(prediction.probabilities)
+    return answer
 
 
 def build_samples(

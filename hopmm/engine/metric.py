@@ -9,7 +9,6 @@ from mmengine.logging import print_log
 from hopmm.engine.on_main import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Resampling, Scorecard, Scorer
-from hopmm.evaluation.choices import Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.llm_judge import WORKERS, optional_judge
 from hopmm.evaluation.predictions import count_cut, notes_on_cuts
@@ -73,10 +72,6 @@ class QAMetric(BaseMetric):
         self.sources: dict[str, object] = {}
         """The config and files that were scored, for the report's header."""
         self._records: Sequence[Record] = ()
-        self._own_reasons: list[str | None] = []
-        self._finish_reasons: list[str | None] = []
-        self._own_probabilities: dict[tuple[str, str], Mapping[str, float] | None] = {}
-        self._probabilities: Probabilities = ()
         self._scorer: Scorer
         self._card: Scorecard
         self._probe_cards: dict[str, Scorecard] = {}
@@ -108,9 +103,7 @@ class QAMetric(BaseMetric):
             data_samples: The prediction for each sample.
         """
         for sample, prediction in zip(data_batch, data_samples, strict=True):
-            self.results.append(((sample.id, sample.origin), prediction.answer))
-            self._own_reasons.append(prediction.finish_reason)
-            self._own_probabilities[sample.id, sample.origin] = prediction.probabilities
+            self.results.append(((sample.id, sample.origin), prediction))
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Gathers the answers from all ranks, and scores them.
@@ -126,32 +119,24 @@ class QAMetric(BaseMetric):
         if not self._records:
             raise UserError('QAMetric needs val_cfg and test_cfg of type QAValLoop and QATestLoop')
         answers = dict(pair for share in all_gather_object(self.results) for pair in share)
-        self._finish_reasons = [r for share in all_gather_object(self._own_reasons) for r in share]
-        by_row = {
-            k: v for own in all_gather_object(self._own_probabilities) for k, v in own.items()
-        }
-        self._probabilities = [by_row.get((r.id, r.origin)) for r in self._records]
         self.results.clear()
-        self._own_probabilities.clear()
-        self._own_reasons.clear()
         if lacking := [r for r in self._records if (r.id, r.origin) not in answers]:
             raise UserError(f'{lacking[0].origin} and {len(lacking) - 1} more rows got no answer')
-        return on_main_process(
-            self.compute_metrics, [answers[r.id, r.origin] for r in self._records]
-        )
+        predictions = [answers[record.id, record.origin] for record in self._records]
+        return on_main_process(self.compute_metrics, predictions)
 
-    def compute_metrics(self, results: list[str]) -> dict[str, float]:
+    def compute_metrics(self, results: Sequence[Prediction]) -> dict[str, float]:
         """Scores the answers, and logs a summary.
 
         Args:
-            results: One answer for each record that was given to `prepare`, in the same order.
+            results: One prediction for each record that was given to `prepare`, in the same order.
 
         Returns:
             The scores by name.
         """
-        self._card = self._scorer(results, self._probabilities)
-        self._card.cut_answers = count_cut(self._finish_reasons)
-        self._card.notes += notes_on_cuts(self._finish_reasons)
+        self._card, reasons = self._card_for(results), [each.finish_reason for each in results]
+        self._card.cut_answers = count_cut(reasons)
+        self._card.notes += notes_on_cuts(reasons)
         print_log(f'\n{summary(self._card)}', 'current')
         scores = self._flatten('{}', self._card.metrics, self._card.left_out())
         for tag, estimates in self._card.by_tag.items():
@@ -163,20 +148,17 @@ class QAMetric(BaseMetric):
             scores[self.prefixed('drivelm_left_out')] = drivelm['left_out']
         return scores
 
-    def score_probe(
-        self, name: str, answers: Sequence[str], probabilities: Probabilities = ()
-    ) -> dict[str, float]:
+    def score_probe(self, name: str, predictions: Sequence[Prediction]) -> dict[str, float]:
         """Scores a probe's answers against the last evaluation. Call it on rank 0 only.
 
         Args:
             name: The probe's name, such as `blank_frames`.
-            answers: One answer for each record.
-            probabilities: Each answer's probabilities, if the questions have choices.
+            predictions: One prediction for each record.
 
         Returns:
             Scores such as `NAME/accuracy`, and their differences, such as `NAME/accuracy_change`.
         """
-        card = self._probe_cards[name] = self._scorer(answers, probabilities)
+        card = self._probe_cards[name] = self._card_for(predictions)
         print_log(f'\n{as_columns(probe_table(self._card, self._probe_cards))}', 'current')
         return {
             **self._flatten(name + '/{}', card.metrics, card.left_out()),
@@ -198,6 +180,9 @@ class QAMetric(BaseMetric):
 
     def prefixed(self, name: str) -> str:
         return f'{self.prefix}/{name}' if self.prefix else name
+
+    def _card_for(self, predictions: Sequence[Prediction]) -> Scorecard:
+        return self._scorer([p.answer for p in predictions], [p.probabilities for p in predictions])
 
     def _flatten(
         self, pattern: str, estimates: Mapping[str, Estimate], left_out: Mapping, suffix: str = ''

@@ -10,13 +10,10 @@ import torch
 from mmengine.dist import all_reduce, is_main_process
 from mmengine.hooks import Hook
 
-from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.resuming import resumes_in_mid_epoch
 from hopmm.errors import Interrupted, Terminated
 from hopmm.registry import HOOKS
 from hopmm.utils.processes import CtrlCCounter, can_handle_signals
-
-__all__ = ['StopHook', 'start_patient_worker']
 
 
 @HOOKS.register_module()

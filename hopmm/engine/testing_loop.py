@@ -1,7 +1,7 @@
 """The test loop, which adds predictions, probes, a report and a submission to the scores."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -112,11 +112,7 @@ class QATestLoop(AnswerLoop):
                 if isinstance(hook, IterTimerHook):
                     hook.time_sec_test_val = 0
             probed = [prediction for _, prediction in sorted(self.answer(probe).items())]
-            score = partial(self.qa_metrics[0].score_probe, name, [p.answer for p in probed])
-            # A plugin's metric may not accept probabilities, so pass them only if needed.
-            if any(self.choices):
-                score = partial(score, [p.probabilities for p in probed])
-            metrics.update(on_main_process(score))
+            metrics.update(on_main_process(self.qa_metrics[0].score_probe, name, probed))
         if self.report:
             sampling = getattr(self.runner.bare_model, 'video', None)
             self.qa_metrics[0].sources = self._sources()

@@ -4,7 +4,6 @@ from hopmm.media.frame import Frame
 from hopmm.readers.findings import Finding
 from hopmm.structures.batch import PreparedBatch
 from hopmm.structures.context import Context
-from hopmm.structures.region import Region
 from hopmm.structures.renderings import FittedInBox, InView, Rendering
 from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample, TokenLogProb
 from hopmm.structures.sampling import Sampling
@@ -24,7 +23,6 @@ __all__ = [
     'Prediction',
     'PreparedBatch',
     'Progress',
-    'Region',
     'Rendering',
     'Sample',
     'Sampling',

@@ -63,12 +63,6 @@ class PreparedBatch(Sequence[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
 
-    def __add__(self, other: Iterable[Sample]) -> list[Sample]:  # plugins may use it as a list
-        return [*self, *other]
-
-    def __radd__(self, other: Iterable[Sample]) -> list[Sample]:
-        return [*other, *self]
-
     @cached_property
     def layout(self) -> Layout:
         return Layout.of(self.samples)

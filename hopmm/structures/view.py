@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
@@ -121,9 +119,3 @@ def cells_in(content: Sequence[float], grid: Sequence[int]) -> np.ndarray:
     rows, columns = (np.linspace(0, 1, count + 1) for count in grid[:2])
     inside = (rows[1:] > top + 1e-6) & (rows[:-1] < bottom - 1e-6)
     return inside[:, None] & (columns[1:] > left + 1e-6) & (columns[:-1] < right - 1e-6)
-
-
-def stack_images(images: Sequence[Image.Image], device: torch.device) -> Tensor:
-    """Stacks images that a plugin has resized itself into `(B, 3, H, W)`, from 0 to 1."""
-    pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images]))
-    return pixels.to(device).permute(0, 3, 1, 2) / 255

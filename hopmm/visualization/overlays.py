@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from hopmm.structures import Region
+from hopmm.structures import Finding
 from hopmm.structures.view import cells_in
 
 Box = tuple[float, float, float, float]
@@ -42,7 +42,7 @@ def principal_colours(tokens: np.ndarray, content: Box) -> np.ndarray:
     return np.where(is_real[..., None], colours, _GREY)
 
 
-def owners_of_pixels(regions: Sequence[Region], size: tuple[int, int]) -> np.ndarray:
+def owners_of_pixels(regions: Sequence[Finding], size: tuple[int, int]) -> np.ndarray:
     """For each pixel, the index of the most confident mask that covers it, or -1."""
     owners, best = np.full(size[::-1], -1), np.zeros(size[::-1])
     for index, region in enumerate(regions):

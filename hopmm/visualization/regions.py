@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 from PIL import Image
 
-from hopmm.structures import Region
+from hopmm.structures import Finding
 from hopmm.visualization.figures import plain
 from hopmm.visualization.overlays import owners_of_pixels
 
@@ -17,14 +17,14 @@ _CONFIDENT = 0.3  # a less confident box is drawn thin and white, and is not nam
 _Colour = tuple[float, float, float, float]
 
 
-def label_colours(regions: Iterable[Region]) -> dict[str, _Colour]:
+def label_colours(regions: Iterable[Finding]) -> dict[str, _Colour]:
     """The most confident classes get tab20's ten strong colours, and the next its pale ones."""
     labels = dict.fromkeys(region.label for region in sorted(regions, key=lambda r: -r.score))
     return {label: colormaps['tab20'](2 * n % 20 + n // 10 % 2) for n, label in enumerate(labels)}
 
 
 def draw_regions(
-    picture: Image.Image, regions: Sequence[Region], colours: Mapping[str, _Colour], axes: Axes
+    picture: Image.Image, regions: Sequence[Finding], colours: Mapping[str, _Colour], axes: Axes
 ) -> None:
     axes.imshow(picture)
     axes.set_axis_off()

@@ -13,8 +13,7 @@ from torch.testing import assert_close
 from hopmm import UserError
 from hopmm.config.loading import load_config
 from hopmm.errors import HopmmWarning
-from hopmm.models.llms import LLM, DecodingState, decoding
-from hopmm.models.llms.packing import find_packs
+from hopmm.models.llms import LLM, DecodingState
 from hopmm.models.runtime import build_model
 from hopmm.models.runtime.compiling import without_cuda_graphs
 from hopmm.models.tiny import shrink
@@ -151,27 +150,6 @@ def test_prefill_and_step_are_all_that_generating_needs():
     answers = Countdown().generate([Sample('Go'), Sample('Is it?'), Sample('Why')], None, 5)
     expected = [('21', 'stop'), ('65432', 'length'), ('321', 'stop')]
     assert [(each.answer, each.finish_reason) for each in answers] == expected
-
-
-@torch.no_grad()
-def test_decoders_as_generators_give_the_same_answers(model):
-    samples, llm = two_clips(), model.llm
-    visual = model.embed_frames(samples)
-    counts = [[int(visual.mask[0].sum())] * len(sample.frames) for sample in samples]
-    ids = [llm.encode(s, False).with_frames(n).ids for s, n in zip(samples, counts, strict=True)]
-
-    def listener(index, progress):
-        return progress.answer_tokens <= index
-
-    expected = llm.generate(samples, visual, 6, listener)
-    packs = find_packs(samples, ids, visual)
-    for decoder in (
-        decoding.row_decoder(llm, ids, visual),
-        decoding.pack_decoder(llm, packs, visual),
-    ):
-        answers = decoding.decode_greedily(llm, decoder, list(map(len, ids)), 6, listener)
-        assert answers == expected
-        assert [a.log_prob for a in answers] == pytest.approx([e.log_prob for e in expected], 1e-4)
 
 
 def compiled(parts, **options):

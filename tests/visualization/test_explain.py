@@ -14,7 +14,7 @@ from hopmm.analysis.explanation import explain
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
-from hopmm.structures import Frame, Region, Sample, View
+from hopmm.structures import Finding, Frame, Sample, View
 from hopmm.visualization.overlays import on_frame, principal_colours
 from hopmm.visualization.panels import draw_explanation
 from hopmm.visualization.regions import draw_regions, label_colours
@@ -155,7 +155,7 @@ def test_choices_are_explained_by_the_first_decoding_step():
 
 def test_regions_are_named_in_a_legend_below_the_frame():
     found = [('car', 0.9), ('person', 0.8), ('car', 0.5), ('kite', 0.1)]
-    regions = [Region(label, score, box=(0.1, 0.1, 0.5, 0.5)) for label, score in found]
+    regions = [Finding(label, score, box=(0.1, 0.1, 0.5, 0.5)) for label, score in found]
     axes = Figure().add_subplot()
     draw_regions(Image.new('RGB', (64, 48)), regions, label_colours(regions), axes)
     axes.figure.draw_without_rendering()

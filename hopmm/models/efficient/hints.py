@@ -17,8 +17,8 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.hints import Hint
 from hopmm.models.hints.openmmlab import QueryRecorder, blank_samples
 from hopmm.models.hints.queries import QueryHint
-from hopmm.models.pretrained.hub import Layout
 from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
+from hopmm.models.pretrained.weights import Layout
 from hopmm.registry import HINTS, MODELS
 from hopmm.structures import Context, Features, Tokens
 

@@ -97,7 +97,6 @@ class DINOv2Affinity(GridAffinity):
     ) -> None:
         teacher = DINOv2Tower(pretrained, architecture, image_size)
         super().__init__(teacher, similarity, pool_to, visual_width)
-        self.side = image_size // teacher.patch_size
 
 
 @HINTS.register_module()

@@ -1,6 +1,6 @@
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
-from hopmm.structures import Context, Features, Finding, Region, Tokens
+from hopmm.structures import Context, Finding
 
 
 class Hint(TokenSource):
@@ -50,22 +50,7 @@ class Hint(TokenSource):
             encoder: The model's encoder, with its weights loaded.
         """
 
-    def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
-        """Returns what `hopmm explain` draws. The default calls `find_regions` on each frame.
-
-        Args:
-            features: What `extract` returned, with one row for each frame. Empty if there is no
-                `extract`.
-            context: The inputs that `reads` declares.
-
-        Returns:
-            A list of findings for each frame.
-        """
-        given = next(iter(context.inputs.values()), ())  # a hint need not read the frames
-        count = len(given.mask if isinstance(given, Tokens) else given)
-        return [self.find_regions(context.take([row])) for row in range(count)]
-
-    def find_regions(self, context: Context) -> list[Region]:
+    def find_regions(self, context: Context) -> list[Finding]:
         """Returns the boxes or masks that the hint's tokens stand for, for `hopmm explain`.
 
         Args:

@@ -8,7 +8,7 @@ from torchvision.ops import box_convert
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.hints.base import Hint
 from hopmm.models.pretrained.modules import pretrained_parts
-from hopmm.structures import Context, Features, FittedInBox, Region, Tokens
+from hopmm.structures import Context, Features, Finding, FittedInBox, Tokens
 
 
 class QueryHint(Hint):
@@ -81,7 +81,7 @@ class QueryHint(Hint):
         shapes = tensors[-1]
         return shapes[-1] if shapes.ndim == 5 or shapes.shape[3:] == (4,) else shapes
 
-    def find_regions(self, context: Context) -> list[Region]:
+    def find_regions(self, context: Context) -> list[Finding]:
         models, outputs = list(pretrained_parts(self).values()), list[Any]()
         if len(models) != 1:
             return []
@@ -96,7 +96,7 @@ class QueryHint(Hint):
             name = names[label] if label < len(names) else f'label {label}'
             box = tuple(box_convert(shape, 'cxcywh', 'xyxy').tolist()) if shape.ndim == 1 else None
             mask = None if box else shape.sigmoid().numpy()
-            regions.append(Region(name, float(confidence[query]), box, mask))
+            regions.append(Finding(name, float(confidence[query]), box, mask))
         return regions
 
     def extract(self, context: Context) -> Features:

@@ -7,7 +7,7 @@ from hopmm.errors import UserError
 from hopmm.models.hints.base import Hint
 from hopmm.models.hints.semantic import DETRSemantic
 from hopmm.registry import HINTS
-from hopmm.structures import Context, Features, Region, Tokens
+from hopmm.structures import Context, Features, Finding, Tokens
 
 _ROAD_WORDS = {
     **dict.fromkeys(['car', 'truck', 'bus'], 'car'),
@@ -109,7 +109,7 @@ class DETRWords(WordHint, DETRSemantic):
         rows = (x.tolist() for x in (features['labels'], confidence, boxes))
         return list(map(self._sentence, *rows))
 
-    def find_regions(self, context: Context) -> list[Region]:
+    def find_regions(self, context: Context) -> list[Finding]:
         words = {self.name_labels()[number]: word for number, word in self.words.items()}
         return [
             replace(region, label=words[region.label])

@@ -12,7 +12,6 @@ from hopmm.errors import HopmmWarning, UserError
 from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.generation import PartialAnswer, decode
 from hopmm.models.llms.prompt import TextEncoder
-from hopmm.moved import RENAMED_LLM_METHODS, alias_renamed_methods
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
 from hopmm.structures.prompt import Prompt
 from hopmm.structures.transfer import on_host
@@ -62,10 +61,6 @@ class LLM(nn.Module):
     """The hidden size, D."""
     max_length: int | None
     """The longest sequence that the model takes, in tokens, or None if there is no limit."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        alias_renamed_methods(cls, LLM, RENAMED_LLM_METHODS)
 
     def tokenize(self, text: str) -> list[int]:
         """Tokenizes a user's text.
@@ -121,9 +116,6 @@ class LLM(nn.Module):
             The text with its special tokens, and with `<frame>` for each `FRAME`.
         """
         raise NotImplementedError
-
-    spell = decode_prompt
-    """The former name of `decode_prompt`. Either name can be called or overridden."""
 
     def embed_texts(self, texts: Sequence[str]) -> Tokens:
         """Looks up the input embeddings of some texts.
@@ -351,9 +343,6 @@ class LLM(nn.Module):
         """
         for weight in self.parameters():
             weight.data = weight.data.to(dtype)
-
-    hold_in = cast_weights
-    """The former name of `cast_weights`. Either name can be called or overridden."""
 
     def check_length(self, sample: Sample, prompt: Prompt, new_tokens: int) -> None:
         """Refuses a sample whose sequence would be longer than `max_length`.

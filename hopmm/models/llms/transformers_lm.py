@@ -108,9 +108,6 @@ class TransformersLM(LLM):
         """
         return (mask.cumsum(1) - 1).clamp(min=0), {}
 
-    place = compute_position_ids
-    """The former name of `compute_position_ids`. Either name can be called or overridden."""
-
     def tokenize(self, text: str) -> list[int]:
         return self.prompts.tokenize(text)
 

@@ -1,16 +1,14 @@
 """Reads a Hugging Face model's settings, by hub name or from a local folder."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, PretrainedConfig
 
 from hopmm.errors import UserError, first_line
-from hopmm.models.pretrained.weights import Layout, stream_tensors
 from hopmm.utils.compat.transformers_files import for_this_version
 from hopmm.utils.compat.transformers_logs import quiet_transformers
 
@@ -120,12 +118,6 @@ def read_architecture(
             '(to swap a type, add _delete_=True)'
         )
     return config.to_dict()
-
-
-def read_tensors(source: str, layouts: Sequence[Layout]) -> dict[str, Tensor]:
-    """Reads all of a part's tensors at once. See `stream_tensors`."""
-    with reading(source):
-        return dict(stream_tensors(source, layouts))
 
 
 def is_weights_file(source: str) -> bool:

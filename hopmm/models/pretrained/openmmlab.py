@@ -12,8 +12,8 @@ from mmengine.registry import DefaultScope
 from torch import Tensor
 
 from hopmm.errors import UserError, first_line
-from hopmm.models.pretrained.hub import Layout
 from hopmm.models.pretrained.modules import Pretrained
+from hopmm.models.pretrained.weights import Layout
 from hopmm.registry import MODELS
 from hopmm.utils.compat.mmengine_bases import find_package_config
 from hopmm.utils.compat.mmengine_logs import quiet_initialisation

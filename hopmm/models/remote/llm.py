@@ -23,7 +23,7 @@ from hopmm.structures.prompt import Prompt
 from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
 
 _TEXT_METHODS = (
-    *('tokenize', 'detokenize', 'decode_prompt', 'spell', 'decode_token', 'is_stop_token'),
+    *('tokenize', 'detokenize', 'decode_prompt', 'decode_token', 'is_stop_token'),
     *('encode', 'add_words', 'full_prompts'),
 )
 

@@ -97,6 +97,7 @@ class SceneWords(WordHint):
                 raise UserError(f'sources.{name}: {error}') from error
 
     def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
+        """Returns each frame's findings from all sources, for the arguments of `forward`."""
         return [found or [] for found in self._merged(features, context)]
 
     def describe(self, features: Features, context: Context) -> list[str]:
