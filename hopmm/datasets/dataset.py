@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -71,8 +71,6 @@ class QADataset(BaseDataset):
         >>> len(dataset), len(training), len(validation)
         (6, 3, 3)
     """
-
-    shares_frames = False
 
     def __init__(
         self,
@@ -178,11 +176,9 @@ class QADataset(BaseDataset):
         )
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Loads a dataloader's batch. Within `sharing_frames`, each clip is read only once."""
-        steps = self.pipeline.transforms if self.shares_frames else []
-        if len(steps) != 1 or type(steps[0]) is not LoadFrames:
-            return [self[index] for index in indices]
-        with steps[0].reading_once():
+        """Loads a dataloader's batch, and reads each of its clips only once."""
+        first = next(iter(self.pipeline.transforms), None)
+        with first.reading_once() if isinstance(first, LoadFrames) else nullcontext():
             return [self[index] for index in indices]
 
     def prepare_data(self, idx: int) -> Sample | Problem:
@@ -291,20 +287,3 @@ def use_sampling(dataset: Any, video: VideoSampling) -> None:
     """Sets how the dataset samples frames from videos, to match a model."""
     for part in qa_datasets_in(dataset):
         part.video = video
-
-
-@contextmanager
-def sharing_frames(dataset: Any) -> Iterator[None]:
-    """Lets a batch's questions about one clip share the same `Frame`s, which are read once.
-
-    Subclasses, and pipelines with more than `LoadFrames`, never share frames, since they might
-    modify them in place.
-    """
-    if type(dataset) is not QADataset:
-        yield
-        return
-    dataset.shares_frames = True
-    try:
-        yield
-    finally:
-        dataset.shares_frames = False

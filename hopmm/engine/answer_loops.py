@@ -14,8 +14,6 @@ from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile
 from hopmm.engine.loading import (
     PreparingLoader,
-    forget_changed_frames,
-    has_users_hooks,
     with_prepared,
 )
 from hopmm.engine.metric import QAMetric
@@ -106,7 +104,7 @@ class AnswerLoop(BaseLoop):
         own = plans[self.runner.rank]
         self.dataloader.batch_sampler[:] = map(probe.rows_to_load, own)
 
-        batches = self._preparing(self.dataloader, has_users_hooks(self.runner, self.stage))
+        batches = self._preparing(self.dataloader)
         steps, histories = range(max(map(len, plans))), Histories()
         for step, rows, loaded in zip_longest(steps, own, batches):
             new = self._answer_batch(step, rows, loaded, histories, probe) if rows else {}
@@ -175,7 +173,6 @@ class AnswerLoop(BaseLoop):
         ]
         call_hook, model = self.runner.call_hook, self.runner.bare_model
         call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
-        forget_changed_frames(loaded)
         options = {'without_hints': probe.without_hints} if probe.without_hints else {}
         asked, outputs = [sample for sample in samples if sample.question], []
         if asked:

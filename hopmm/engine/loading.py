@@ -2,22 +2,19 @@
 
 import math
 import pickle
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hopmm.datasets.dataset import sharing_frames
 from hopmm.models.preparing import Preparer
-from hopmm.structures import Frame, PreparedBatch, Sample
+from hopmm.structures import PreparedBatch, Sample
 
 _ALIGNMENT = 64  # bytes
 
@@ -26,8 +23,6 @@ class LoadedRows(list):
     """The output of the dataloader's `collate_fn`, with bad rows, plus its `PreparedBatch`."""
 
     batch: PreparedBatch
-    checksums: dict[Frame, int]
-    """Each frame's checksum when it was prepared. Empty unless a hook might change the frames."""
 
     def pin_memory(self) -> 'LoadedRows':
         self.batch = self.batch.pin_memory()
@@ -44,54 +39,30 @@ class PreparingLoader:
         self.model, self.with_answers = model, with_answers
         self._preparer: Preparer | None = None
 
-    def __call__(self, loader: Any, is_hooked: bool = False) -> Iterator[Any]:
-        """Yields the dataloader's batches.
-
-        Args:
-            loader: The dataloader.
-            is_hooked: Whether a user's hook gets the samples, and so may keep them or draw on their
-                frames. Each sample then has its own frames, outside shared memory.
-        """
-        has_workers = isinstance(loader, DataLoader) and loader.num_workers
-        if not has_workers or not hasattr(self.model, 'preparer'):
+    def __call__(self, loader: Any) -> Iterator[Any]:
+        if not (isinstance(loader, DataLoader) and loader.num_workers):
             yield from loader
             return
         # Persistent workers keep the first preparer.
         if self._preparer is None or not loader.persistent_workers:
             self._preparer = self.model.preparer()
         preparer = self._preparer
-        for loaded in self._start(loader, preparer, is_hooked):
+        for loaded in self._start(loader, preparer):
             if isinstance(loaded, LoadedRows):
                 loaded.batch = loaded.batch.with_renderings(preparer.renderings)
             yield loaded
 
-    def _start(self, loader: DataLoader, preparer: Preparer, is_hooked: bool) -> Iterator[Any]:
+    def _start(self, loader: DataLoader, preparer: Preparer) -> Iterator[Any]:
         """Starts the workers with modified settings, then restores those of the dataloader."""
-        collate, pins, dataset = loader.collate_fn, loader.pin_memory, loader.dataset
-        if share := getattr(self.model.feature_cache, 'share_index', None):
-            share()
-        loader.collate_fn = partial(_prepare, collate, preparer, self.with_answers, is_hooked)
+        collate, pins = loader.collate_fn, loader.pin_memory
+        if self.model.feature_cache is not None:
+            self.model.feature_cache.share_index()
+        loader.collate_fn = partial(_prepare, collate, preparer, self.with_answers)
         loader.pin_memory = pins or next(self.model.parameters()).is_cuda
-        keeps_frames = getattr(collate, 'func', collate) in (list, pseudo_collate) and not is_hooked
         try:
-            with sharing_frames(dataset) if keeps_frames else nullcontext():
-                return iter(loader)
+            return iter(loader)
         finally:
             loader.collate_fn, loader.pin_memory = collate, pins
-
-
-def has_users_hooks(runner: Any, stage: str) -> bool:
-    """Whether a hook from outside hopmm and mmengine gets this stage's samples."""
-    names = f'before_{stage}_iter', f'after_{stage}_iter', '_before_iter', '_after_iter'
-    hook_modules = {getattr(hook, name).__module__ for hook in runner.hooks for name in names}
-    return any(not str(name).startswith(('hopmm.', 'mmengine.')) for name in hook_modules)
-
-
-def forget_changed_frames(loaded: Any) -> None:
-    """Drops the digest of each frame that a hook changed, so that no stale features are used."""
-    for frame, checksum in loaded.checksums.items() if isinstance(loaded, LoadedRows) else ():
-        if checksum != _checksum(frame):
-            vars(frame).pop('digest', None)
 
 
 def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
@@ -101,21 +72,14 @@ def with_prepared(inputs: dict[str, Any], loaded: Any) -> dict[str, Any]:
     return {**inputs, 'samples': loaded.batch.select(inputs['samples'])}
 
 
-def _prepare(
-    collate: Callable, preparer: Preparer, with_answers: bool, is_hooked: bool, items: list
-) -> Any:
+def _prepare(collate: Callable, preparer: Preparer, with_answers: bool, items: list) -> Any:
     collated = collate(items)
     if not isinstance(collated, list | tuple):
         return collated
     rows = LoadedRows(collated)
     batch = preparer([row for row in rows if isinstance(row, Sample)], with_answers)
     rows.batch = batch.with_renderings(())
-    rows.checksums = {f: _checksum(f) for sample in batch for f in sample.frames if is_hooked}
-    return rows if is_hooked else in_shared_memory(rows)
-
-
-def _checksum(frame: Frame) -> int:
-    return zlib.crc32(np.ascontiguousarray(frame.pixels).data)
+    return in_shared_memory(rows)
 
 
 class _Parcel:

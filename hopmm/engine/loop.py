@@ -22,8 +22,6 @@ from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.loading import (
     LoadedRows,
     PreparingLoader,
-    forget_changed_frames,
-    has_users_hooks,
     with_prepared,
 )
 from hopmm.errors import UserError, require_positive_int
@@ -144,7 +142,7 @@ class QATrainLoop(EpochBasedTrainLoop):
         self._last_end = perf_counter()
         end = (self._epoch + 1) * len(self.sampler)
         self.sampler.start_step = self._iter
-        batches = self._preparing(self.dataloader, has_users_hooks(self.runner, 'train'))
+        batches = self._preparing(self.dataloader)
         for samples in batches if self._iter < end else ():
             self.run_iter(self._iter, samples)
             if not self.by_epoch:
@@ -171,7 +169,6 @@ class QATrainLoop(EpochBasedTrainLoop):
             np.random.SeedSequence([runner.seed, idx, runner.rank]).generate_state(1)[0]
         )
         runner.call_hook('before_train_iter', batch_idx=idx, data_batch=data_batch)
-        forget_changed_frames(loaded)
         loss = self._learn_from(data_batch)
         outputs = {'loss': loss, **self._summed_named_losses(), **self._pace(idx)}
         runner.call_hook('after_train_iter', batch_idx=idx, data_batch=data_batch, outputs=outputs)

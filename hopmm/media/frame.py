@@ -20,11 +20,19 @@ class Frame:
     """
 
     pixels: np.ndarray
-    """The picture as uint8 RGB, of shape `(H, W, 3)`."""
+    """The picture as uint8 RGB, of shape `(H, W, 3)`. It is read-only, since samples share it."""
     time: float | None = None
     """The time in seconds, from the start of the video or from the table's `times` column."""
     camera: str | None = None
     """The name of the camera, such as `CAM_FRONT`."""
+
+    def __post_init__(self) -> None:
+        vars(self)['pixels'] = self.pixels.view()
+        self.pixels.flags.writeable = False
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @cached_property
     def digest(self) -> str:

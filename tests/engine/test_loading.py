@@ -101,13 +101,14 @@ class Rewrite(Hook):
         mirrored = [Frame(each.pixels[:, ::-1]) for each in second.frames]
         data_batch[:2] = replace(first, references=['Who knows?']), replace(second, frames=mirrored)
         for each in (each for sample in others for each in sample.frames):
-            each.pixels[:8] += 10
+            with pytest.raises(ValueError, match='read-only'):
+                each.pixels[:8] += 10
 
 
 @TRANSFORMS.register_module()
-class Writable:
+class Brighter:
     def __call__(self, results):
-        return {**results, 'frames': [Frame(each.pixels.copy()) for each in results['frames']]}
+        return {**results, 'frames': [Frame(each.pixels + 10) for each in results['frames']]}
 
 
 @HINTS.register_module()
@@ -140,7 +141,7 @@ def test_workers_change_no_loss_with_hooks_plugins_and_bad_rows(tmp_path, persis
         options = {
             'model.hints.own': dict(type='OwnPictures'),
             'train_dataloader.dataset.max_bad_rows': 1,
-            'train_dataloader.dataset.pipeline': [dict(type='LoadFrames'), dict(type='Writable')],
+            'train_dataloader.dataset.pipeline': [dict(type='LoadFrames'), dict(type='Brighter')],
             'train_dataloader.persistent_workers': persistent and workers > 0,
         }
         runner = train(config(table, tmp_path / str(workers), workers, **options), *hooks)
@@ -240,26 +241,12 @@ def test_the_inferencer_hashes_and_resizes_in_threads(toy_table, tmp_path, work)
         assert work == Counter({('hash', False): 2, ('resize', False): new_pictures})
 
 
-def reverse(samples):
-    return samples[::-1]
-
-
-@pytest.mark.parametrize(
-    ('pipeline', 'collate', 'is_hooked', 'frames'),
-    [
-        (None, list, False, 4),
-        ([transforms.LoadFrames(), dict], list, False, 12),
-        (None, reverse, False, 12),
-        (None, list, True, 12),
-    ],
-)
-def test_a_batch_reads_each_clip_once_unless_users_code_may_change_it(
-    toy_table, pipeline, collate, is_hooked, frames
-):
-    loader = DataLoader(QADataset(toy_table, pipeline), 12, num_workers=1, collate_fn=collate)
-    (loaded,) = PreparingLoader(tiny_model(), with_answers=True)(loader, is_hooked)
-    assert len({id(sample.frames[0]) for sample in loaded}) == frames
-    assert len({id(sample.frames[0]) for sample in next(iter(loader))}) == 12
+@pytest.mark.parametrize('pipeline', [None, [transforms.LoadFrames(), dict]])
+def test_a_batch_reads_each_clip_once_and_its_frames_stay_read_only(toy_table, pipeline):
+    loader = DataLoader(QADataset(toy_table, pipeline), 12, num_workers=1, collate_fn=list)
+    for loaded in (*PreparingLoader(tiny_model(), with_answers=True)(loader), *loader):
+        frames = {sample.frames[0] for sample in loaded}
+        assert len(frames) == 4 and not any(each.pixels.flags.writeable for each in frames)
 
 
 @pytest.mark.parametrize('has_room', [True, False])
