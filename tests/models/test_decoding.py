@@ -18,7 +18,6 @@ from hopmm.models.runtime import build_model
 from hopmm.models.runtime.compiling import without_cuda_graphs
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
-from hopmm.utils.compat.cpu_few_rows import fast_on_few_rows
 from tests.helpers import (
     HAS_QWEN3_VL,
     PAPER_PARTS,
@@ -115,18 +114,6 @@ def test_a_step_beyond_the_room_is_refused(model):
     state = check_steps(model, two_clips(), [1] * 6)
     with pytest.raises(ValueError, match='larger max_new_tokens'):
         model.llm.step(state, torch.zeros(6, dtype=torch.long))
-
-
-@pytest.mark.parametrize('rows', [(1, 1), (2, 3), (17,)])
-@pytest.mark.parametrize(('outputs', 'has_bias'), [(6, True), (7, False)])
-def test_the_weight_first_product_is_linears(rows, outputs, has_bias, monkeypatch):
-    monkeypatch.setattr(torch, 'get_num_threads', lambda: 2)
-    layer, inputs = torch.nn.Linear(5, outputs, has_bias), torch.randn(*rows, 5)
-    monkeypatch.setattr('hopmm.utils.compat.cpu_few_rows._is_mkl_on_amd', lambda: True)
-    with fast_on_few_rows(layer, inputs.device):
-        result = layer(inputs)
-    assert_close(result, layer(inputs), check_stride=True)
-    assert 'forward' not in vars(layer)
 
 
 class Countdown(LLM):

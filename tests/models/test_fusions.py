@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from hopmm.models.fusions.attention import CrossAttention
 from hopmm.registry import FUSIONS as REGISTRY
 from hopmm.structures import Tokens
 from tests.helpers import FUSIONS
@@ -111,21 +110,3 @@ def test_parameter_counts_are_the_papers(name, millions):
     with torch.device('meta'):
         fusion = REGISTRY.build(dict(type=name, visual_width=1024, hint_widths=widths))
     assert round(sum(p.numel() for p in fusion.parameters()) / 1e6, 1) == millions
-
-
-@pytest.mark.parametrize('balance', [False, True])
-@pytest.mark.parametrize('scale', [1, 30])  # at 30, the logits are in the thousands
-@pytest.mark.parametrize('asks', [False, True])
-def test_rows_that_differ_in_a_few_keys_share_the_rest_and_give_the_same(balance, scale, asks):
-    torch.manual_seed(0)
-    layer, rows = CrossAttention(16, 4, balance, zero_output=False), [0, 1, 0, 1, 2, 0]
-    visual = Tokens(scale * torch.randn(3, 9, 16), torch.arange(9) < torch.tensor([[9], [6], [9]]))
-    hint = Tokens(torch.randn(3, 4, 16), torch.arange(4) < torch.tensor([[4], [0], [2]]))
-    lengths = torch.tensor([[5], [3], [0], [1], [5], [2]])
-    question = Tokens(scale * torch.randn(6, 5, 16), torch.arange(5) < lengths)
-    queries, sources = visual.values[rows], [visual.take(rows), *[question] * asks, hint.take(rows)]
-    expected, seen = layer(queries, sources), []
-    layer.query.register_forward_hook(lambda _, __, output: seen.append(len(output)))
-    with torch.no_grad():
-        torch.testing.assert_close(layer(queries, sources), expected, atol=1e-4 * scale, rtol=1e-4)
-    assert seen == [3]

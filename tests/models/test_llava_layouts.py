@@ -1,16 +1,13 @@
 """One tiny LLaVA, saved as each of its users has it."""
 
 import json
-import os
 import shutil
-import time
 
 import huggingface_hub.utils
 import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub._local_folder import write_download_metadata
 from mmengine.logging import HistoryBuffer
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -234,19 +231,10 @@ def test_offline_what_is_recorded_still_refuses_another_tower(saved, tmp_path, h
 
 
 @never_warns
-def test_the_hubs_records_identify_a_copy_without_the_originals_weights(saved, tmp_path, hub):
+def test_a_snapshot_in_a_hub_cache_is_known_without_the_originals_weights(saved, tmp_path, hub):
     snapshot = tmp_path / 'another-cache/models--org--clip/snapshots' / COMMIT
     shutil.copytree(saved / 'clip', snapshot)
     build(llava_built_on('org/clip', saved, tmp_path, snapshot))
-
-    hub('org/clip', saved / 'clip', without=['*.safetensors'])
-    folder = shutil.copytree(saved / 'clip', tmp_path / 'mine')
-    write_download_metadata(folder, 'model.safetensors', COMMIT, 'etag')
-    cfg = llava_built_on('org/clip', saved, tmp_path, folder)
-    build(cfg)
-    os.utime(folder / 'model.safetensors', (time.time() + 60,) * 2)  # as if trained further
-    with pytest.warns(HopmmWarning, match='is assumed to be the same model'):
-        build(cfg)
 
 
 def test_a_checkpoints_adapter_has_learnt_its_neighbours(saved, tmp_path):

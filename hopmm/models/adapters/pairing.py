@@ -1,7 +1,7 @@
 """Checks that a pretrained adapter is used with the encoder and the LLM it was trained with.
 
-Equal widths do not show that. A model is identified by its Hub id, by the Hub's download records,
-or by its config and weights. The name that a user gave its folder is never used.
+Equal widths do not show that. A model is identified by its Hub id, or by its config and weights.
+Neither its folder's name nor `_name_or_path` is used: a fine-tuned model may keep its base's.
 """
 
 import warnings
@@ -21,7 +21,7 @@ from hopmm.models.pretrained.hub import (
     read_config,
     reading,
 )
-from hopmm.models.pretrained.identity import is_download_of, is_same_source
+from hopmm.models.pretrained.identity import is_same_source
 from hopmm.models.pretrained.modules import Pretrained, pretrained_parts
 from hopmm.models.pretrained.weights import find_layout, stream_tensors
 
@@ -97,7 +97,7 @@ def _is_copy(module: Pretrained, key: str, original: str) -> bool | None:
     own, source = module.architecture or {}, str(module.source)
     if original == CLIP and own and not _is_like_stock_clip(own):
         return False
-    # The config and the download records come first, since reading weights may download a shard.
+    # The config comes first, since reading weights may download a shard.
     try:
         theirs = read_architecture(original, None, _SECTIONS[key])
     except UserError as error:
@@ -106,8 +106,6 @@ def _is_copy(module: Pretrained, key: str, original: str) -> bool | None:
         theirs = {}  # a bare weights file has no config
     if any(own[size] != theirs[size] for size in _SIZES if size in own and size in theirs):
         return False
-    if is_download_of(source, original) or is_download_of(original, source):
-        return True
     try:
         with reading(original):
             if find_layout(original, module.layouts)[1] is None:

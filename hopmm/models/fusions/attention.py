@@ -5,9 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.fusions.repeats import Repeats, find_repeats
 from hopmm.structures import Tokens
-from hopmm.utils.compat.cpu_attention import attend_with_mass
 
 
 class CrossAttention(nn.Module):
@@ -40,10 +38,6 @@ class CrossAttention(nn.Module):
     def forward(self, queries: Tensor, sources: Iterable[Tokens]) -> Tensor:
         """Attends from `(B, T, D)` queries to all sources. A row with no real key gives zeros."""
         sources = list(sources)
-        if repeats := find_repeats(queries, sources):
-            if not repeats.own:
-                return self.forward(queries[repeats.firsts], repeats.shared)[repeats.kinds]
-            return self.output(self._mix_repeats(queries, repeats).transpose(1, 2).flatten(2))
         query, key, keys, bias = self._prepare(queries, sources)
         value = self._by_head(self.value(keys.values))
         mixed = scaled_dot_product_attention(query, key, value, attn_mask=bias)
@@ -62,27 +56,6 @@ class CrossAttention(nn.Module):
         weights = torch.stack(rows) * keys.mask[:, None]
         parts = weights.split([source.mask.shape[1] for source in sources], dim=-1)
         return torch.stack([part.sum(-1) for part in parts], dim=-1)
-
-    def _mix_repeats(self, queries: Tensor, repeats: Repeats) -> Tensor:
-        """Attends once to the keys that rows share, and then to each row's own keys.
-
-        In a row's softmax, the shared result acts as a single key whose logit is the log-sum-exp of
-        the shared logits.
-        """
-        query, key, keys, bias = self._prepare(queries[repeats.firsts], repeats.shared)
-        value = self._by_head(self.value(keys.values))
-        mixed, logsumexp = attend_with_mass(query, key, value, bias)
-        own = Tokens.join(repeats.own)
-        key, value = (self._by_head(layer(own.values)).float() for layer in (self.key, self.value))
-        bias = torch.cat([self._key_bias(source) for source in repeats.own], dim=1)
-        bias, scaled = bias.masked_fill(~own.mask, -torch.inf), query.float() / key.shape[-1] ** 0.5
-        rows = []
-        with torch.autocast('cpu', enabled=False):  # the merge is exact only with fp32 logits
-            for row, kind in enumerate(repeats.kinds):
-                logits = [logsumexp[kind, ..., None], scaled[kind] @ key[row].mT + bias[row]]
-                weights = torch.cat(logits, dim=-1).softmax(-1)
-                rows.append(weights[..., :1] * mixed[kind] + weights[..., 1:] @ value[row])
-            return torch.stack([row.to(query.dtype) for row in rows])
 
     def _prepare(
         self, queries: Tensor, sources: Sequence[Tokens]

@@ -25,7 +25,6 @@ from hopmm.models.llms.prompt import TextEncoder
 from hopmm.structures import PreparedBatch, Sample, Tokens
 from hopmm.structures.prompt import FRAME, Prompt
 from hopmm.structures.transfer import mirrored, to_device
-from hopmm.utils.compat.cpu_few_rows import fast_on_few_rows
 from hopmm.utils.compat.transformers_cache import can_decode_statically, kv_cache_name
 
 
@@ -187,8 +186,7 @@ class TransformersLM(LLM):
             state.keep(keep)
         if self.compiled_step and isinstance(state, FixedRows):
             return self.compiled_step(self.lm_passes, state, tokens)
-        with fast_on_few_rows(self.lm, tokens.device):
-            logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
+        logits, state.cache = self.lm_passes.decode(state.cache, *state.advance(tokens))
         return state.by_sample(logits)
 
     @torch.no_grad()
