@@ -16,9 +16,9 @@ from hopmm.apis.model_loading import load_model
 from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.lora import make_plain
+from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.utils.extras import import_extra
 from hopmm.utils.locks import locked_output
 
@@ -40,8 +40,7 @@ def quantize(
     """Writes an export whose LLM has 4-bit linear layers, as `hopmm quantize` does.
 
     Args:
-        model: A config name, config, checkpoint or export, as for `HoPInferencer`. A model with a
-            `base` is not supported.
+        model: A config name, config, checkpoint or export, as for `HoPInferencer`.
         data: A table of questions with answers, for calibration.
         out: The folder to write. It must be new or empty.
         weights: A checkpoint to load, if `model` is a config.
@@ -77,12 +76,7 @@ def quantize(
         held_out = max(min(samples, len(dataset)) // 4, 1)
         rows = random.Random(0).sample(range(len(dataset)), min(samples + held_out, len(dataset)))
         source, config = load_model(model, weights, device)
-        if isinstance(source.llm, VLMLanguageModel):
-            raise UserError(
-                'a model with a `base` has no 4-bit export; run `hopmm export`, and quantize its '
-                'base/ folder with the tool of your serving engine'
-            )
-        if not isinstance(source.llm, HFCausalLM):
+        if not isinstance(source.llm, TransformersLM):
             raise UserError(f'cannot quantize a {type(source.llm).__name__}')
         make_plain(source.llm.lm.model)
         groups = Counter(

@@ -13,7 +13,7 @@ from hopmm.benchmark.timing import Stages
 from hopmm.errors import UserError
 from hopmm.models import CLIPEncoder, SigLIPEncoder
 from hopmm.models.llms import FRAME
-from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.pretrained.modules import without_parameters
 from hopmm.structures import Sample
 
 

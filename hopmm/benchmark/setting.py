@@ -16,7 +16,7 @@ from hopmm.benchmark.timing import Stages
 from hopmm.config.components import build
 from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError
-from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.runtime import build_model
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS

@@ -23,7 +23,7 @@ from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.models.llms import FRAME
-from hopmm.models.llms.int4 import without_parameters
+from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.runtime import build_model
 from hopmm.registry import MODELS
 from hopmm.utils.compat.glibc_malloc import release_freed_memory

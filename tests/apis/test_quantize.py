@@ -1,9 +1,11 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from mmengine.config import Config
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -119,6 +121,23 @@ def test_what_is_stored_loads_on_another_kind_of_processor(quantized):
         for env in (os.environ, {**os.environ, 'ATEN_CPU_CAPABILITY': 'default'})
     )
     assert plain == pytest.approx(here, rel=0.02, abs=0.02)
+
+
+@needs_base
+@pytest.mark.parametrize(('kind', 'precision'), [('qwen3_vl', 'fp32'), ('qwen3_5', 'bf16')])
+def test_a_base_is_quantized_and_opens_without_its_source(
+    kind, precision, base_folder, toy_table, tmp_path
+):
+    source = shutil.copytree(base_folder(kind), tmp_path / 'source')
+    cfg = Config(dict(model=dict(type='HoP', base=str(source)), precision=precision))
+    result = quantize(cfg, toy_table, tmp_path / 'out', samples=2)
+    full = HoPInferencer(cfg).model(mixed_batch()).float()
+    shutil.rmtree(source)
+    small = HoPInferencer(tmp_path / 'out').model
+    layers = [each for each in small.modules() if isinstance(each, Int4Linear)]
+    assert len(layers) == sum(result['layers'].values()) > 0
+    assert 0 < (small(mixed_batch()) - full).norm() < 0.5 * full.norm()
+    assert [path.name for path in tmp_path.glob('out/base/*.safetensors')] == ['int4.safetensors']
 
 
 def test_what_cannot_be_quantized_is_named(quantized, toy_table, tmp_path, capsys):

@@ -26,6 +26,8 @@ def linear_layers(llm: Any) -> dict[str, nn.Linear]:
             layers[name] = module
         elif isinstance(module, Int4Linear):
             raise UserError('the model is quantized already; name its source')
+        elif isinstance(module, nn.Conv1d):  # linear attention's, which is tiny
+            continue
         elif any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
             raise UserError(f'cannot quantize layers.{name}, a {type(module).__name__}')
     return layers

@@ -7,12 +7,11 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, Generation
 
 from hopmm.errors import UserError
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
-from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.int4 import Int4Backbone, save_int4
 from hopmm.models.llms.lora import make_plain
 from hopmm.models.llms.prompt import PromptEncoder
 from hopmm.models.llms.templates import choose_template
-from hopmm.models.llms.transformers_lm import TransformersLM, building_an_lm
+from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.models.pretrained.hub import (
     LLAVA,
     USE_BASE,
@@ -21,7 +20,7 @@ from hopmm.models.pretrained.hub import (
     read_config,
     read_tokenizer,
 )
-from hopmm.models.pretrained.modules import Backbone
+from hopmm.models.pretrained.modules import Backbone, Pretrained
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import LLMS
 from hopmm.utils.compat.transformers_logs import quiet_transformers
@@ -53,17 +52,7 @@ class HFCausalLM(TransformersLM):
             neither, each byte is a token.
         template: A name from `TEMPLATES`, or a dict of a `Template`'s fields. The default is the
             model family's template, else the tokenizer's chat template, else `plain`.
-        freeze: Whether to freeze the whole LLM.
-        freeze_embeddings: Whether to freeze the input embeddings and the output layer.
-        max_length: The longest sequence, in tokens. The default is the model's
-            `max_position_embeddings`.
-        lora: Arguments of peft's `LoraConfig`. The LLM's own weights are then frozen.
-        quantize: `nf4` stores the layers' frozen weights in 4 bits, which with `lora` is QLoRA.
-            `int4` loads the output of `hopmm quantize`.
-        recompute: Whether to use activation checkpointing, which runs each layer again in the
-            backward pass to save memory.
-        attention: transformers' attention implementation: `sdpa`, `flash_attention_2` or `eager`.
-        frame_label: The template of the text before each frame. Injected from `model.frame_label`.
+        **options: The arguments of `TransformersLM`, such as `lora`, `quantize` and `freeze`.
 
     Examples:
         >>> from hopmm.models.llms import HFCausalLM
@@ -85,36 +74,10 @@ class HFCausalLM(TransformersLM):
         architecture: Mapping | str | None = None,
         tokenizer: str | None = None,
         template: str | Mapping | None = None,
-        freeze: bool = False,
-        freeze_embeddings: bool = False,
-        max_length: int | None = None,
-        lora: Mapping | None = None,
-        quantize: str | None = None,
-        recompute: bool = False,
-        attention: str | None = None,
-        frame_label: str | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__()
-        model_class, config = self.choose_model(pretrained, architecture)
-        freeze = freeze or lora is not None
-        if quantize not in (None, 'int4') and (quantize != 'nf4' or not freeze):
-            raise UserError(f"quantize is {quantize!r}; it takes 'nf4', beside `lora` or `freeze`")
-        if attention is not None:
-            config._attn_implementation = attention
-        with building_an_lm(attention):
-            lm = (
-                Int4Backbone(model_class, config, pretrained)
-                if quantize == 'int4'
-                else Backbone(
-                    model_class, config, pretrained, _LAYOUTS, _IGNORED, freeze, VLM_PARTS
-                )
-            )
-        lm.load_options = {'attn_implementation': attention} if attention else {}
-        if freeze_embeddings:
-            lm.model.get_input_embeddings().requires_grad_(False)
-            lm.model.get_output_embeddings().requires_grad_(False)
-        self._set_up(lm, max_length, lora, quantize, recompute)
-
+        self._origin = pretrained, architecture
+        super().__init__(**options)
         home = pretrained  # where the tokenizer and the template come from
         if pretrained is None or is_weights_file(pretrained):
             home = architecture if isinstance(architecture, str) else None
@@ -123,10 +86,20 @@ class HFCausalLM(TransformersLM):
         vocabulary = tokenizer or home
         self.tokenizer = read_tokenizer(vocabulary) if vocabulary else build_byte_tokenizer()
         base = read_config(home).model_type if home and template is None else ''
-        labels = None if frame_label is None else FrameLabels(frame_label)
         self.prompts = PromptEncoder(
-            self.tokenizer, choose_template(template, base, self.tokenizer), labels
+            self.tokenizer, choose_template(template, base, self.tokenizer), self.labels
         )
+
+    def build_lm(self, options: Mapping[str, Any]) -> Pretrained:
+        (model_class, config), source = self.choose_model(*self._origin), self._origin[0]
+        if options:
+            config._attn_implementation = options['attn_implementation']
+        if self.quantize == 'int4':
+            return Int4Backbone(model_class, config, source)
+        lm = Backbone(model_class, config, source, _LAYOUTS, _IGNORED, others=VLM_PARTS)
+        lm.load_options = options
+        self.mark_trainable(lm.model)
+        return lm
 
     def choose_model(
         self, pretrained: str | None, architecture: Mapping | str | None

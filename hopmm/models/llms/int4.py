@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from hopmm.errors import HopmmWarning, UserError, first_line
-from hopmm.models.pretrained.modules import Pretrained, shape_mismatches
+from hopmm.models.pretrained.modules import Pretrained, shape_mismatches, without_parameters
 
 WEIGHTS = 'int4.safetensors'  # not model.safetensors, which transformers would load in part
+_BUFFERS = ('levels', 'scale', 'zero', 'input_scale')
 _FEW_ROWS = 16  # with more input rows, dequantizing the weights is faster than the 4-bit kernel
 _CHUNK = 2**21  # weights dequantized at once on a CPU, so that they stay in its cache
 _warned_devices: set[torch.device] = set()
@@ -36,7 +37,7 @@ class Int4Linear(nn.Module):
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
-        for name in ('levels', 'scale', 'zero', 'input_scale'):
+        for name in _BUFFERS:
             self.register_buffer(name, tensors[name])
         self.bias = nn.Parameter(tensors['bias'], False) if 'bias' in tensors else None
         self._packed_on: torch.device | None = None
@@ -139,43 +140,25 @@ class Int4Backbone(Pretrained):
         super().load(as_stored=True)
 
     def _adopt(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
-        dtype = self.model.dtype
-        for name, layer in list(self.model.named_modules()):
-            if f'{name}.levels' in tensors and isinstance(layer, nn.Linear):
-                keys = (
-                    'levels',
-                    'scale',
-                    'zero',
-                    'input_scale',
-                    *['bias'] * (layer.bias is not None),
-                )
-                if lacking := [f'{name}.{k}' for k in keys if f'{name}.{k}' not in tensors]:
-                    return {'it lacks': lacking}
-                own = {key: tensors[f'{name}.{key}'] for key in keys}
-                self.model.set_submodule(name, Int4Linear(own))
-        weights = {
-            n: tensors[n].to(dtype) for n, _ in self.model.named_parameters() if n in tensors
-        }
-        if mismatches := shape_mismatches(tensors, self.model.state_dict()):
-            return {'another shape in': mismatches}
-        _, unused = self.model.load_state_dict({**tensors, **weights}, strict=False, assign=True)
-        self.model.tie_weights()
-        lacking = [name for name, weight in self.model.named_parameters() if weight.is_meta]
-        return {'it lacks': lacking, 'nothing takes': unused}
+        return adopt_int4(self.model, tensors)
 
 
-def without_parameters(above: int = 0) -> Any:
-    """Returns a context that puts new parameters of over `above` elements on the meta device.
-
-    Buffers are computed as usual.
-    """
-
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
-        return (
-            None if weight.is_meta or weight.numel() <= above else nn.Parameter(weight.to('meta'))
-        )
-
-    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
+def adopt_int4(model: Any, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+    """Fills a model that has no parameters yet, and returns the names that misfit, by fault."""
+    dtype = model.dtype
+    for name, layer in list(model.named_modules()):
+        if f'{name}.levels' in tensors and isinstance(layer, nn.Linear):
+            keys = [*_BUFFERS, *['bias'] * (layer.bias is not None)]
+            if lacking := [f'{name}.{key}' for key in keys if f'{name}.{key}' not in tensors]:
+                return {'it lacks': lacking}
+            model.set_submodule(name, Int4Linear({key: tensors[f'{name}.{key}'] for key in keys}))
+    weights = {n: tensors[n].to(dtype) for n, _ in model.named_parameters() if n in tensors}
+    if mismatches := shape_mismatches(tensors, model.state_dict()):
+        return {'another shape in': mismatches}
+    _, unused = model.load_state_dict({**tensors, **weights}, strict=False, assign=True)
+    model.tie_weights()
+    lacking = [name for name, weight in model.named_parameters() if weight.is_meta]
+    return {'it lacks': lacking, 'nothing takes': unused}
 
 
 def save_int4(lm: Any, folder: Path) -> None:

@@ -1,8 +1,7 @@
 """The code shared by all LLMs that wrap a transformers model."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import groupby, islice
 from typing import Any
 
@@ -16,6 +15,7 @@ from hopmm.models.llms.activation_checkpointing import recompute_activations
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.compiled_step import CompiledStep
+from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.kv_cache import CacheState, FixedRows, OwnRows, SharedRows
 from hopmm.models.llms.lora import add_lora, lora_config
 from hopmm.models.llms.nf4 import quantize_nf4
@@ -31,28 +31,69 @@ from hopmm.utils.compat.transformers_cache import can_decode_statically, kv_cach
 class TransformersLM(LLM):
     """The base class of LLMs that wrap a transformers model.
 
-    A subclass calls `_set_up` with its `Backbone`, and sets `tokenizer` and `prompts`.
+    A subclass implements `build_lm`, and sets `tokenizer` and `prompts`.
+
+    Args:
+        freeze: Whether to freeze the whole LLM.
+        freeze_embeddings: Whether to freeze the input embeddings and the output layer.
+        max_length: The longest sequence, in tokens. The default is the model's
+            `max_position_embeddings`.
+        lora: Arguments of peft's `LoraConfig`. The LLM's own weights are then frozen.
+        quantize: `nf4` stores the layers' frozen weights in 4 bits, which with `lora` is QLoRA.
+            `int4` marks the output of `hopmm quantize`.
+        recompute: Whether to use activation checkpointing, which runs each layer again in the
+            backward pass to save memory.
+        attention: transformers' attention implementation: `sdpa`, `flash_attention_2` or `eager`.
+        frame_label: The template of the text before each frame. Injected from `model.frame_label`.
     """
 
     tokenizer: Any
     prompts: TextEncoder
 
-    def _set_up(
+    def __init__(
         self,
-        lm: Any,
-        max_length: int | None,
-        lora: Mapping | None,
-        quantize: str | None,
-        recompute: bool,
+        freeze: bool = False,
+        freeze_embeddings: bool = False,
+        max_length: int | None = None,
+        lora: Mapping | None = None,
+        quantize: str | None = None,
+        recompute: bool = False,
+        attention: str | None = None,
+        frame_label: str | None = None,
     ) -> None:
-        self.lm, model_class = lm, type(lm.model)
-        self.lora = None if lora is None else lora_config(lora)
-        self.quantize, self.recompute, self._is_prepared = quantize, recompute, False
+        super().__init__()
+        self.freeze = freeze or lora is not None or quantize == 'int4'
+        if quantize not in (None, 'int4') and (quantize != 'nf4' or not self.freeze):
+            raise UserError(f"quantize is {quantize!r}; it takes 'nf4', beside `lora` or `freeze`")
+        self.freeze_embeddings, self.quantize = freeze_embeddings, quantize
+        try:
+            self.lm = lm = self.build_lm({'attn_implementation': attention} if attention else {})
+        except (ImportError, ValueError) as error:  # such as for a missing attention kernel
+            remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
+            raise UserError(f'{first_line(error)}{remedy}') from error
+        self.lora = None if lora is None else lora_config(lora, lm.model)
+        self.labels = None if frame_label is None else FrameLabels(frame_label)
+        self.recompute, self._is_prepared, model_class = recompute, False, type(lm.model)
         self.width = lm.model.get_input_embeddings().embedding_dim
         self.max_length = max_length or getattr(self._text_config, 'max_position_embeddings', None)
         self._cache_name = kv_cache_name(model_class, self._text_config)
         self._takes_positions = 'position_ids' in inspect.signature(model_class.forward).parameters
         self.compiled_step: CompiledStep | None = None
+
+    def build_lm(self, options: Mapping[str, Any]) -> Any:
+        """Builds the `Backbone`, and calls `mark_trainable` on its model.
+
+        Args:
+            options: Further arguments of `from_pretrained`.
+        """
+        raise NotImplementedError
+
+    def mark_trainable(self, model: Any) -> None:
+        """Applies `freeze` and `freeze_embeddings` to a transformers model."""
+        model.requires_grad_(not self.freeze)
+        if self.freeze_embeddings:
+            model.get_input_embeddings().requires_grad_(False)
+            model.get_output_embeddings().requires_grad_(False)
 
     @property
     def _text_config(self) -> Any:
@@ -220,7 +261,7 @@ class TransformersLM(LLM):
         return {**inputs, 'attention_mask': mask.long(), **position_ids}
 
     def _inherits(self, method: str) -> bool:
-        """Whether this class's own `method` is in use, and not an override."""
+        """Whether no plugin overrides `method`. Only then may a faster route go around it."""
         return getattr(getattr(self, method), '__func__', None) is getattr(TransformersLM, method)
 
     def _embed_ids(self, rows: Sequence[list[int]]) -> Tokens:
@@ -232,13 +273,3 @@ class TransformersLM(LLM):
         for sample, prompt in zip(samples, prompts, strict=True):
             self.check_length(sample, prompt, new_tokens)
         return prompts
-
-
-@contextmanager
-def building_an_lm(attention: str | None) -> Iterator[None]:
-    """Turns transformers' errors, such as for a missing attention kernel, into `UserError`s."""
-    try:
-        yield
-    except (ImportError, ValueError) as error:
-        remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
-        raise UserError(f'{first_line(error)}{remedy}') from error

@@ -9,10 +9,10 @@ import transformers
 
 from hopmm.errors import UserError
 from hopmm.models.hop import HoP
-from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.llms.lora import make_plain
 from hopmm.models.plain.architectures import describer_of
 from hopmm.models.plain.template import as_chat_template
+from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.remote.llm import RemoteLLM, why_not_remote
 from hopmm.models.vlm import VLMLanguageModel
 from hopmm.models.vlm.marker import Marker

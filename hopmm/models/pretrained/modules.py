@@ -181,6 +181,20 @@ class Backbone(Pretrained):
         }
 
 
+def without_parameters(above: int = 0) -> Any:
+    """Returns a context that puts new parameters of over `above` elements on the meta device.
+
+    Buffers are computed as usual.
+    """
+
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
+        return (
+            None if weight.is_meta or weight.numel() <= above else nn.Parameter(weight.to('meta'))
+        )
+
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
+
+
 def architecture_of(config: Any) -> dict:
     """Returns a transformers config as plain data, without the path that it was read from."""
     settings = json.loads(config.to_json_string(use_diff=False))

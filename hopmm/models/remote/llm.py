@@ -10,10 +10,9 @@ from hopmm.errors import EngineError, UserError
 from hopmm.models.llms import FRAME, LLM, HFCausalLM, Qwen3VLLM
 from hopmm.models.llms.choices import answered_with, choose, progress_of
 from hopmm.models.llms.generation import PartialAnswer
-from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.llms.packing import PADDING, pad_rows
 from hopmm.models.llms.prompt import TextEncoder
-from hopmm.models.pretrained.modules import Pretrained
+from hopmm.models.pretrained.modules import Pretrained, without_parameters
 from hopmm.models.pretrained.weights import find_layout
 from hopmm.models.remote.client import EngineClient
 from hopmm.models.remote.probe import Probe

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ import torch
 import transformers
 from packaging.version import Version
 from PIL import Image
+from safetensors.torch import load_file
 
 from hopmm.config.components import check_keys
 from hopmm.errors import UserError, first_line
 from hopmm.media.frame import Frame
 from hopmm.models.families import Family, family_of
+from hopmm.models.llms.int4 import WEIGHTS, adopt_int4
 from hopmm.models.pretrained.hub import read_config, read_tokenizer, reading
-from hopmm.models.pretrained.modules import refuse_misfits
+from hopmm.models.pretrained.modules import refuse_misfits, without_parameters
 from hopmm.models.pretrained.weights import stream_tensors
 from hopmm.models.vlm.frames import FrameProcessor
 from hopmm.models.vlm.tower import Unreachable, check_split
@@ -51,6 +54,7 @@ class Base:
         else:
             self.source = home = str(base)
             self.config = read_config(self.source)
+        self.is_int4 = bool(self.source) and Path(str(base), WEIGHTS).is_file()
         self.name = home or 'the random base'
         self.model_class = model_class_of(self.config, self.name)
         self.family = family_of(self.config.model_type)
@@ -109,6 +113,14 @@ class Base:
 
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """Loads the whole model strictly. In the files' own dtype, the default, it is mmapped."""
+        if self.is_int4:
+            with reading(str(self.source)), quiet_transformers(), without_parameters():
+                model = self._from_config(**options)
+                tensors = load_file(Path(str(self.source), WEIGHTS))
+            for weight in model.parameters():
+                weight.data = weight.data.to(dtype or torch.float32)
+            refuse_misfits(self.source, adopt_int4(model, tensors))
+            return model.eval()
         with reading(str(self.source)), quiet_transformers(), torch.random.fork_rng(devices=[]):
             model, report = self.model_class.from_pretrained(
                 self.source,

@@ -8,9 +8,8 @@ from torch import nn
 
 from hopmm.errors import UserError
 from hopmm.models.families import family_of
-from hopmm.models.llms.frame_labels import FrameLabels
 from hopmm.models.llms.passes import Passes
-from hopmm.models.llms.transformers_lm import TransformersLM, building_an_lm
+from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.parts import BasePart, keep_only, language_modules
 from hopmm.models.vlm.passes import VLMPasses
@@ -27,19 +26,10 @@ class VLMLanguageModel(TransformersLM):
 
     Args:
         pretrained: The base. Injected from `model.base`.
-        frame_label: The template of the text before each frame. Injected from `model.frame_label`.
         chat_template: A Jinja chat template to use instead of the base's own.
         thinking: Whether a thinking model may reason before it answers. The reasoning counts
             towards `max_new_tokens`, and is never part of the answer. Training never uses it.
-        freeze: Whether to freeze the whole language model.
-        freeze_embeddings: Whether to freeze the input embeddings and the output layer.
-        max_length: The longest sequence, in tokens. The default is the model's
-            `max_position_embeddings`.
-        lora: Arguments of peft's `LoraConfig`. The model's own weights are then frozen.
-        quantize: `nf4` stores the layers' frozen weights in 4 bits, which with `lora` is QLoRA.
-        recompute: Whether to use activation checkpointing, which runs each layer again in the
-            backward pass to save memory.
-        attention: transformers' attention implementation: `sdpa`, `flash_attention_2` or `eager`.
+        **options: The arguments of `TransformersLM`, such as `lora`, `quantize` and `freeze`.
     """
 
     prompts: ChatPromptEncoder
@@ -47,34 +37,17 @@ class VLMLanguageModel(TransformersLM):
     def __init__(
         self,
         pretrained: Base | str | Mapping,
-        frame_label: str | None = None,
         chat_template: str | None = None,
         thinking: bool = False,
-        freeze: bool = False,
-        freeze_embeddings: bool = False,
-        max_length: int | None = None,
-        lora: Mapping | None = None,
-        quantize: str | None = None,
-        recompute: bool = False,
-        attention: str | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__()
         self.base = base = Base.of(pretrained)
-        self.freeze, self.freeze_embeddings = freeze or lora is not None, freeze_embeddings
-        if quantize is not None and (quantize != 'nf4' or not self.freeze):
-            raise UserError(f"quantize is {quantize!r}; it takes 'nf4', beside `lora` or `freeze`")
-        options = {'attn_implementation': attention} if attention else {}
-        with building_an_lm(attention):
-            lm = BasePart(base, self._cut, is_most=True, **options)
-        # An MoE router may subclass Linear with another output type, which peft cannot wrap.
-        modules = lm.model.named_modules()
-        odd = [name for name, m in modules if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
-        if odd and isinstance(lora, Mapping):
-            lora = {'exclude_modules': odd, **lora}
-        self._set_up(lm, max_length, lora, quantize, recompute)
+        super().__init__(**options | ({'quantize': 'int4'} if base.is_int4 else {}))
         self.tokenizer = base.processor.tokenizer
-        labels = None if frame_label is None else FrameLabels(frame_label)
-        self.prompts = ChatPromptEncoder(base, chat_template, thinking, labels)
+        self.prompts = ChatPromptEncoder(base, chat_template, thinking, self.labels)
+
+    def build_lm(self, options: Mapping[str, Any]) -> BasePart:
+        return BasePart(self.base, self._cut, is_most=True, **options)
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -137,7 +110,5 @@ class VLMLanguageModel(TransformersLM):
         raise UserError("a base's language model is exported only with its encoder and adapter")
 
     def _cut(self, model: Any) -> None:
-        keep_only(model.requires_grad_(not self.freeze), language_modules(model))
-        if self.freeze_embeddings:
-            model.get_input_embeddings().requires_grad_(False)
-            model.get_output_embeddings().requires_grad_(False)
+        self.mark_trainable(model)
+        keep_only(model, language_modules(model))

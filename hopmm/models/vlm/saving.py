@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from hopmm.models.llms.int4 import Int4Linear, save_int4
 from hopmm.models.llms.lora import make_plain
 from hopmm.models.vlm.tower import Tower
 from hopmm.utils.compat.transformers_logs import quiet_transformers
@@ -24,5 +25,11 @@ def save_base(folder: Path, encoder: Any, adapter: Any, llm: Any) -> None:
     whole.to(lm.dtype).tie_weights()
     whole.generation_config.eos_token_id = sorted(llm.prompts.stop_ids)
     with quiet_transformers():
-        whole.save_pretrained(folder, max_shard_size='5GB')
+        if llm.quantize == 'int4':
+            for name, layer in lm.named_modules():
+                if isinstance(layer, Int4Linear):
+                    whole.set_submodule(name, layer)
+            save_int4(whole, folder)
+        else:
+            whole.save_pretrained(folder, max_shard_size='5GB')
         base.processor.save_pretrained(folder)
