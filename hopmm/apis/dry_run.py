@@ -14,6 +14,7 @@ from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
+from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
 from hopmm.engine.findings import check_findings
@@ -22,6 +23,7 @@ from hopmm.engine.leakage import check_held_out, hash_data
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
+from hopmm.models.checkpoints.as_trained import starting_model
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
 from hopmm.models.pretrained.modules import load_pretrained
@@ -68,7 +70,9 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
             else ['train']
         )
         datasets = {stage: build_dataset(cfg, stage) for stage in stages}
-        head = head_to_train(cfg := deepcopy(cfg))
+        cfg = deepcopy(cfg)
+        cfg.model.update(stored_qwen3_vl_parts(cfg.model, starting_model(cfg)))
+        head = head_to_train(cfg)
         _check_weights(cfg)
         model = build_hollow(cfg.model, offline=False)
     check_findings(model, datasets['train'])

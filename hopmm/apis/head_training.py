@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine.config import Config
@@ -16,8 +15,8 @@ from hopmm.datasets.building import for_training
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.models import HeadSegmenter
-from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.checkpoints.as_trained import starting_model
+from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.parts import finding_sources
 from hopmm.models.vlm.composing import part_configs
 from hopmm.readers.findings.masks import MASK_SIZE
@@ -65,7 +64,7 @@ def head_to_train(cfg: Config) -> OwnHead | None:
             '`train_head`, as efficient-hop-scene_custom does'
         )
     (((hint, name), source),) = heads.items()
-    sources = ((_starting_model(cfg).get('hints') or {}).get(hint) or {}).get('sources') or {}
+    sources = ((starting_model(cfg).get('hints') or {}).get(hint) or {}).get('sources') or {}
     if not _is_bare(stored := sources.get(name) or {}):
         source.update({key: stored.get(key) for key in ('architecture', 'classes')})
         return None
@@ -83,14 +82,6 @@ def _own_heads(model: Mapping) -> Iterator[tuple[tuple[str, str], Any]]:
 
 def _is_bare(source: Mapping) -> bool:
     return not source.get('architecture')
-
-
-def _starting_model(cfg: Config) -> Mapping:
-    resumes = cfg.get('resume') and Path(cfg.work_dir, LAST_CHECKPOINT).is_file()
-    start = cfg.get('load_from') or (resumes and cfg.work_dir)
-    if not start or is_peft_folder(start):
-        return {}
-    return Checkpoint.open(start).meta.get('config', {}).get('model', {})
 
 
 def _stage_config(

@@ -10,14 +10,14 @@ from mmengine.config import Config
 
 from hopmm.apis.head_training import head_to_train
 from hopmm.config.loading import as_written, overridden_keys
-from hopmm.config.migrations import keep_defaults_of_format_1
+from hopmm.config.migrations import keep_defaults_of_format_1, stored_qwen3_vl_parts
 from hopmm.engine import HoPRunner
 from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.evaluation.submission import team_for
-from hopmm.models.checkpoints.as_trained import model_as_trained
+from hopmm.models.checkpoints.as_trained import model_as_trained, starting_model
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.remote import EngineClient
@@ -219,6 +219,7 @@ def _prepare(cfg: Config, needs: tuple[str, ...]) -> Config:
     if cfg.get('load_from') and not is_peft_folder(cfg.load_from):
         cfg.load_from = str(Checkpoint.open(cfg.load_from, best=not cfg.get('resume')).folder)
     cfg.work_dir = work_dir_of(cfg)
+    cfg.model.update(stored_qwen3_vl_parts(cfg.model, starting_model(cfg)))
     make_folder(Path(cfg.work_dir))
     cfg.launcher = 'pytorch' if 'LOCAL_RANK' in os.environ else 'none'
     return cfg

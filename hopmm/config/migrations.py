@@ -1,4 +1,4 @@
-"""Keeps a stored run on the defaults that it began with."""
+"""Keeps a stored run on the defaults and the parts that it began with."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -30,6 +30,18 @@ def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     for loop in (cfg.get('val_cfg'), cfg.get('test_cfg')):
         if loop is not None and loop.get('type', 'QAValLoop') in ('QAValLoop', 'QATestLoop'):
             loop.setdefault('choices', False)
+
+
+def stored_qwen3_vl_parts(model: Mapping, stored: Mapping) -> dict[str, Any]:
+    """Returns the keys that put a config's `model` back on the parts of a stored Qwen3-VL.
+
+    The shipped configs name a `base` where they named three parts. Such a model fuses, words its
+    prompt and names its tensors differently. For any other stored model, there are no keys.
+    """
+    if not (model.get('base') and str((stored.get('llm') or {}).get('type')).endswith('Qwen3VLLM')):
+        return {}
+    parts = {k: {**stored[k], **(model.get(k) or {})} for k in ('encoder', 'adapter', 'llm')}
+    return {'base': None, 'processor': None, **parts}
 
 
 def _is_scene_words(hint: Mapping | None) -> bool:

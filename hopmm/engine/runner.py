@@ -38,7 +38,7 @@ from hopmm.utils.compat.mmengine_logs import keep_console_short, raise_write_err
 from hopmm.utils.devices import default_device
 from hopmm.utils.files import write_text
 
-STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache', 'defaults_of_format')
+_STORED_CONFIG = ('model', 'custom_imports', 'precision', 'feature_cache', 'defaults_of_format')
 _run_numbers = count()
 
 
@@ -238,22 +238,16 @@ class HoPRunner(Runner):
             meta: Extra entries for the checkpoint's metadata.
             is_last: Whether to record it as the work folder's last checkpoint.
         """
-        folder = Path(out_dir, filename).absolute()
         for module in filter(is_sharded, self.model.modules()):
             module.reshard()  # a stop may come during validation
         tensors, parts = collect(self.bare_model)
         state = self._training_state() if save_optimizer else None
         if is_sharded(self.model):
             tensors, state = gather_on_main((tensors, state))
-        config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
         progress = {'iter': self.iter, 'epoch': self.epoch, **describe_plan(self), **(meta or {})}
         if classes := getattr(self.train_dataloader.dataset, 'metainfo', {}).get('classes'):
             parts['classes'] = list(classes)
-        meta = {**progress, 'config': config, **parts}
-        on_main_process(write_checkpoint, folder, tensors, meta, state, self.trained_on)
-        if is_last:
-            on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
-        self.logger.info(f'Saved {folder}')
+        save_run(self, Path(out_dir, filename), tensors, progress | parts, state, is_last)
 
     def _checkpoint_to_load(self) -> str | None:
         resumes = self._resume and Path(self.work_dir, LAST_CHECKPOINT).is_file()
@@ -264,6 +258,23 @@ class HoPRunner(Runner):
             'optimizer': self.optim_wrapper.state_dict(),
             'schedulers': [scheduler.state_dict() for scheduler in self.param_schedulers or []],
         }
+
+
+def save_run(
+    runner: Any,
+    folder: Path,
+    tensors: Mapping,
+    meta: Mapping,
+    state: Mapping | None = None,
+    is_last: bool = True,
+) -> None:
+    """Writes a checkpoint from rank 0, with the runner's config. Every rank must call this."""
+    config = {key: value for key, value in runner.cfg.to_dict().items() if key in _STORED_CONFIG}
+    folder, meta = folder.absolute(), {**meta, 'config': config}
+    on_main_process(write_checkpoint, folder, tensors, meta, state, runner.trained_on)
+    if is_last:
+        on_main_process(write_text, Path(runner.work_dir, LAST_CHECKPOINT), str(folder))
+    runner.logger.info(f'Saved {folder}')
 
 
 def refuse_earlier_run(work_dir: str) -> None:

@@ -20,14 +20,12 @@ from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loop import QATrainLoop
 from hopmm.engine.on_main import held_by_main_process, on_main_process
 from hopmm.engine.process_group import join_process_group
-from hopmm.engine.runner import STORED_CONFIG, refuse_earlier_run
+from hopmm.engine.runner import refuse_earlier_run, save_run
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import (
-    LAST_CHECKPOINT,
     Checkpoint,
     collect,
     read_trained_on,
-    write_checkpoint,
 )
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.models.runtime.building import build_model
@@ -37,7 +35,6 @@ from hopmm.structures import Sample
 from hopmm.utils.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.utils.devices import default_device
 from hopmm.utils.extras import import_extra
-from hopmm.utils.files import write_text
 from hopmm.utils.locks import locked_folder
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')
@@ -110,6 +107,8 @@ class XtunerRunner(FlexibleRunner):
         if start is not None:
             start.load_into(model, cfg.model, allow_new_hints=True)
         cfg.load_from = None
+        # So that the checkpoints load without DeepSpeed.
+        cfg.custom_imports.imports = [m for m in cfg.custom_imports.imports if m != __name__]
         runner = super().from_cfg(cfg)
         runner.model = runner.bare_model = model
         runner.trained_on = read_trained_on(model, start.folder if start else None)
@@ -145,13 +144,7 @@ class XtunerRunner(FlexibleRunner):
         with self._showing_frozen_parts():
             tensors, parts = collect(self.bare_model)
         whole = {name: _whole(tensor) for name, tensor in tensors.items()}
-        config = {key: value for key, value in self.cfg.to_dict().items() if key in STORED_CONFIG}
-        config['custom_imports'] = _without_this_module(config['custom_imports'])
-        folder, meta = Path(out_dir, filename).absolute(), {**meta, 'max_iters': self.max_iters}
-        meta = {**meta, 'config': config, **parts}
-        on_main_process(write_checkpoint, folder, whole, meta, None, self.trained_on)
-        on_main_process(write_text, Path(self.work_dir, LAST_CHECKPOINT), str(folder))
-        self.logger.info(f'Saved {folder}')
+        save_run(self, Path(out_dir, filename), whole, meta | parts | {'max_iters': self.max_iters})
 
     def _hide_frozen_parts(self) -> None:
         """Hides the frozen parts from DeepSpeed.
@@ -167,11 +160,6 @@ class XtunerRunner(FlexibleRunner):
             owner._modules[name] = vars(owner).pop(name)
         yield
         self._hide_frozen_parts()
-
-
-def _without_this_module(custom_imports: dict) -> dict:
-    """Drops this module from the imports, so that the checkpoint loads without DeepSpeed."""
-    return {**custom_imports, 'imports': [m for m in custom_imports['imports'] if m != __name__]}
 
 
 def _whole(tensor: Tensor) -> Tensor | None:

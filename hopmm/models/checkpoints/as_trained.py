@@ -3,14 +3,17 @@
 import json
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
 from hopmm.config.loading import as_written, overridden_keys
+from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import is_export
-from hopmm.models.checkpoints.folder import Checkpoint
+from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
+from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.checkpoints.settings import changes_between
 
 _UNSET: Any = object()
@@ -32,7 +35,11 @@ def model_as_trained(checkpoint: Checkpoint, cfg: Config) -> dict[str, Any]:
     trained = checkpoint.trusted_config().get('model', now)
     named = [key for key in overridden_keys(cfg) if key.startswith('model.')]
     if not is_export(checkpoint.folder):
-        return _merge(trained, as_written(cfg).get('model'), now, 'model', named)
+        written = as_written(cfg).get('model')
+        if parts := stored_qwen3_vl_parts(now, trained):
+            written = written and {**written, **stored_qwen3_vl_parts(written, trained)}
+            now = {k: v for k, v in (now | parts).items() if k in trained or v is not None}
+        return _merge(trained, written, now, 'model', named)
     for key in named:
         if key.split('.')[1] not in (*_EXPORT_SETTINGS, 'base'):
             raise UserError(f'{key}: {checkpoint.folder} is an export, and has its own parts')
@@ -42,6 +49,15 @@ def model_as_trained(checkpoint: Checkpoint, cfg: Config) -> dict[str, Any]:
         if any(f'{n}.'.startswith(f'model.{key}.') for n in named)
     }
     return _merge(trained, trained | own, trained | own, 'model', named)
+
+
+def starting_model(cfg: Config) -> Mapping:
+    """Returns the model config of the checkpoint that a run loads or resumes, or an empty one."""
+    resumes = cfg.get('resume') and Path(cfg.get('work_dir') or '', LAST_CHECKPOINT).is_file()
+    start = cfg.get('load_from') or (resumes and cfg.work_dir)
+    if not start or is_peft_folder(start):
+        return {}
+    return Checkpoint.open(start).meta.get('config', {}).get('model', {})
 
 
 def _merge(trained: Any, written: Any, now: Any, key: str, named: Collection[str]) -> Any:
