@@ -71,7 +71,7 @@ class Explanation:
         return [each / (sum(sums) or 1) for each in sums]
 
 
-def _findings_of(hint: Any, features: Features, context: Context, rows: int) -> list[list[Finding]]:
+def _findings_of(hint: Any, rows: int, features: Features, context: Context) -> list[list[Finding]]:
     if isinstance(hint, SceneWords):
         return hint.findings_by_frame(features, context)
     return [hint.find_regions(context.take([row])) for row in range(rows)]
@@ -89,7 +89,7 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
         tokens[name] = output
         if name != VISUAL:
-            regions[name] = _findings_of(source, *inputs, rows=len(output.mask))
+            regions[name] = _findings_of(source, len(output.mask), *inputs)
         if name in model.word_hints:
             texts[name] = source.describe(*inputs)
         # A per-clip hint has one row, which belongs to the last frame.

@@ -10,15 +10,11 @@ from hopmm.errors import UserError, first_line
 from hopmm.utils.extras import import_extra
 
 
-def lora_config(settings: Mapping, model: nn.Module) -> Any:
+def lora_config(settings: Mapping) -> Any:
     """Builds peft's `LoraConfig`, which by default targets every linear layer."""
     peft = import_extra('peft', 'lora', 'lora')
-    # An MoE router may subclass Linear with another output type, which peft cannot wrap.
-    linears = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear))
-    odd = [name for name, each in linears if type(each) is not nn.Linear]
-    defaults = {'target_modules': 'all-linear', 'exclude_modules': odd or None}
     try:
-        return peft.LoraConfig(**{**defaults, **settings})
+        return peft.LoraConfig(**{'target_modules': 'all-linear', **settings})
     except (TypeError, ValueError) as error:
         raise UserError(f'lora: {first_line(error)}') from error
 

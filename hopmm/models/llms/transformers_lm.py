@@ -71,7 +71,7 @@ class TransformersLM(LLM):
         except (ImportError, ValueError) as error:  # such as for a missing attention kernel
             remedy = '; run: pip install flash-attn' if 'flash' in str(attention) else ''
             raise UserError(f'{first_line(error)}{remedy}') from error
-        self.lora = None if lora is None else lora_config(lora, lm.model)
+        self.lora = None if lora is None else lora_config(lora)
         self.labels = None if frame_label is None else FrameLabels(frame_label)
         self.recompute, self._is_prepared, model_class = recompute, False, type(lm.model)
         self.width = lm.model.get_input_embeddings().embedding_dim

@@ -139,7 +139,7 @@ class VLMEncoder(Encoder):
             weight.requires_grad_(self.trains_whole)
         if self.lora is not None:
             names = [name for name, module in layers.named_modules() if type(module) is nn.Linear]
-            add_lora(layers, lora_config({'target_modules': names, **self.lora}, layers), 'encoder')
+            add_lora(layers, lora_config({'target_modules': names, **self.lora}), 'encoder')
         if self.recompute:
             recompute_activations(layers)
 

@@ -42,7 +42,14 @@ class VLMLanguageModel(TransformersLM):
         **options: Any,
     ) -> None:
         self.base = base = Base.of(pretrained)
-        super().__init__(**options | ({'quantize': 'int4'} if base.is_int4 else {}))
+        if base.is_int4:
+            options['quantize'] = 'int4'
+        super().__init__(**options)
+        # An MoE router may subclass Linear with another output type, which peft cannot wrap.
+        modules = self.lm.model.named_modules()
+        odd = {name for name, m in modules if isinstance(m, nn.Linear) and type(m) is not nn.Linear}
+        if odd and self.lora is not None and self.lora.exclude_modules is None:
+            self.lora.exclude_modules = odd
         self.tokenizer = base.processor.tokenizer
         self.prompts = ChatPromptEncoder(base, chat_template, thinking, self.labels)
 
