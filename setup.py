@@ -91,7 +91,7 @@ setup(
     extras_require={**EXTRAS, **OTHER_EXTRAS},
     package_data={
         'hopmm.models': ['*.json'],
-        'hopmm.models.plain': ['*.jinja'],
+        'hopmm.apis.export': ['*.jinja'],
         'hopmm.serving.page': ['*.css', '*.html', '*.js'],
         'hopmm.visualization': ['*.html'],
     },

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from hopmm.config.catalog import list_models
 from hopmm.errors import UserError
-from hopmm.utils.compat.mmengine_bases import allow_package_bases
+from hopmm.utils.compat.mmengine_import import allow_package_bases
 from hopmm.version import __version__
 
 if TYPE_CHECKING:

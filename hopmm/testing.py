@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from hopmm.apis.inferencer import with_files
+from hopmm.apis.arguments import with_files
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError, first_line
 from hopmm.media import VideoSampling

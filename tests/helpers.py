@@ -87,6 +87,11 @@ def mixed_batch():
     ]
 
 
+def said(results):
+    """The inferencer's results, without the figures whose last digits depend on the batch."""
+    return [(each['question'], each['answer'], each['finish_reason']) for each in results]
+
+
 def record(number, *references, **labels):
     return Record(str(number), f'row {number}', Footage(), 'Go?', references, **labels)
 

@@ -15,13 +15,13 @@ from hopmm.apis import runs
 from hopmm.apis.questions import generate_questions
 from hopmm.config.catalog import describe_models
 from hopmm.config.loading import load_config
+from hopmm.models.feature_cache import MemoryFeatureCache
 from hopmm.models.llms import FRAME
-from hopmm.models.runtime.feature_cache import MemoryFeatureCache
 from hopmm.models.tiny import shrink
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
-from hopmm.structures.prompt import Prompt
+from hopmm.structures.sample import Prompt
 from tests.helpers import ROOT, frame, logged, needs_base, needs_lora, needs_qwen3_vl
 from tests.layouts import write_toy_coco
 

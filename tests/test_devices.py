@@ -9,7 +9,7 @@ import torch
 
 from hopmm import HoPInferencer, UserError
 from hopmm.cli.quiet import without_known_noise
-from hopmm.engine.process_group import join_process_group
+from hopmm.engine.processes import join_process_group
 from hopmm.models.tiny import shrink
 from hopmm.utils.devices import default_device
 from tests.helpers import HOP, SMALL_PARTS, build, error_of, output_of, tiny_config

@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from hopmm.models import Fusion
-from hopmm.models.fusions.attention import CrossAttention
+from hopmm.models.fusions.base import CrossAttention
 from hopmm.structures import Tokens
 
 VISUAL = 'visual tokens'

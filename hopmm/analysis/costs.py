@@ -15,7 +15,7 @@ from hopmm.models import HoP
 from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.registry import FUSIONS
 from hopmm.structures import Frame, Sample
-from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+from hopmm.utils.compat.cpu import keep_freed_memory
 
 _FUSIONS: dict[str, dict[str, Any]] = {
     'Self-cross': {'type': 'SelfCrossAttention'},

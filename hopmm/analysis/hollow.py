@@ -21,7 +21,7 @@ from hopmm.models import HoP
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
-from hopmm.utils.compat.transformers_meta import building_on
+from hopmm.utils.compat.transformers_building import building_on
 
 _WITH_WEIGHTS = (linear, conv2d, conv3d, conv_transpose2d, torch.addmm)
 _PRODUCTS = (attend, torch.matmul, torch.Tensor.matmul, torch.bmm, torch.einsum)

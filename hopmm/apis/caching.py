@@ -16,12 +16,11 @@ from tqdm import tqdm
 from hopmm.apis.runs import running_without_loops
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import use_sampling
-from hopmm.engine.loader_workers import start_patient_worker
-from hopmm.engine.loading import LoadedRows, PreparingLoader
-from hopmm.engine.on_main import on_main_process
+from hopmm.engine.batches import LoadedRows, PreparingLoader
+from hopmm.engine.processes import on_main_process, start_patient_worker
 from hopmm.errors import UserError
 from hopmm.models import HoP
-from hopmm.models.token_source import columns_read_by, fields_key
+from hopmm.models.feature_cache import columns_read_by, fields_key
 from hopmm.readers import Problem
 from hopmm.structures import Sample
 

@@ -15,10 +15,10 @@ from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError, first_line
 from hopmm.evaluation.tables import as_columns
 from hopmm.models.runtime import build_model
-from hopmm.models.vlm import Base
+from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.prompt import ChatPromptEncoder, close_reasoning
 from hopmm.structures import Frame, Sample
-from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.compat.transformers_building import quiet_transformers
 from hopmm.utils.devices import check_device, default_device
 
 _TOKENS = 6

@@ -17,18 +17,17 @@ from hopmm.config.components import build
 from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.findings import check_findings
-from hopmm.engine.host_memory import peak_host_bytes
-from hopmm.engine.leakage import check_held_out, hash_data
+from hopmm.engine.data_checks import check_findings, check_held_out, hash_data
+from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
 from hopmm.models import HoP
 from hopmm.models.checkpoints.as_trained import starting_model
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
+from hopmm.models.checkpoints.peft_folder import is_peft_folder, load_peft_folder
+from hopmm.models.feature_cache import MemoryFeatureCache
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.runtime.building import build_cache, wants_sharding
-from hopmm.models.runtime.feature_cache import MemoryFeatureCache
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.registry import MODELS
 from hopmm.structures import Sample

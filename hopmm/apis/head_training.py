@@ -17,7 +17,7 @@ from hopmm.errors import UserError
 from hopmm.models import HeadSegmenter
 from hopmm.models.checkpoints.as_trained import starting_model
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.parts import finding_sources
+from hopmm.models.sources.scene_words import finding_sources
 from hopmm.models.vlm.composing import part_configs
 from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.readers.leakage import read_hashes

@@ -15,7 +15,7 @@ from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT, Checkpoint
-from hopmm.models.remote import EngineClient
+from hopmm.models.remote.client import EngineClient
 from hopmm.models.runtime import build_model
 from hopmm.utils.devices import check_device
 

@@ -11,13 +11,14 @@ import torch
 from torch.nn.functional import kl_div
 from tqdm import tqdm
 
-from hopmm.apis.export import check_new_folder, write_checked
+from hopmm.apis.export.drafts import check_new_folder
+from hopmm.apis.export.native import write_checked
 from hopmm.apis.model_loading import load_model
 from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
-from hopmm.models.llms.lora import make_plain
+from hopmm.models.llms.memory_saving import make_plain
 from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.utils.extras import import_extra
 from hopmm.utils.locks import locked_output

@@ -12,15 +12,14 @@ from hopmm.apis.head_training import head_to_train
 from hopmm.config.loading import as_written, overridden_keys
 from hopmm.config.migrations import keep_defaults_of_format_1, stored_qwen3_vl_parts
 from hopmm.engine import HoPRunner
-from hopmm.engine.on_main import held_by_main_process
-from hopmm.engine.process_group import launched
+from hopmm.engine.processes import held_by_main_process, launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
 from hopmm.evaluation.submission import team_for
 from hopmm.models.checkpoints.as_trained import model_as_trained, starting_model
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder
-from hopmm.models.remote import EngineClient
+from hopmm.models.checkpoints.peft_folder import is_peft_folder
+from hopmm.models.remote.client import EngineClient
 from hopmm.utils.files import check_output, make_folder, reporting_a_full_disk
 from hopmm.utils.locks import locked_folder, locked_output
 

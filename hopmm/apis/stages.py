@@ -13,7 +13,7 @@ from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
 from hopmm.errors import Terminated, UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.models.parts import finding_sources
+from hopmm.models.sources.scene_words import finding_sources
 from hopmm.utils.processes import noting_stops, tied_to_this_process
 
 _HOP_ONLY_KEYS = (

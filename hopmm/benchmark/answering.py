@@ -16,7 +16,7 @@ from hopmm.config.loading import load_config
 from hopmm.models.llms.awq import quantize_layers
 from hopmm.models.runtime.compiling import compile_options
 from hopmm.structures import Sample
-from hopmm.utils.compat.transformers_hooks import install_output_hooks
+from hopmm.utils.compat.transformers_building import install_output_hooks
 
 _Contestant = tuple[Callable[[Sequence[Sample], Timings], object], Stages, torch.nn.Module]
 """(answer function, stages, model). The stage `decoding` is all after the first token's logits."""

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from hopmm.evaluation.tables import as_columns
-from hopmm.utils.compat.glibc_malloc import release_freed_memory
+from hopmm.utils.compat.cpu import release_freed_memory
 
 Stages = Mapping[str, list[tuple[Any, str]]]
 """Maps each stage to the (object, method) pairs to time. `llm` becomes prefill and decoding."""

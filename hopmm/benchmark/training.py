@@ -26,7 +26,7 @@ from hopmm.models.llms import FRAME
 from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.runtime import build_model
 from hopmm.registry import MODELS
-from hopmm.utils.compat.glibc_malloc import release_freed_memory
+from hopmm.utils.compat.cpu import release_freed_memory
 from hopmm.utils.extras import import_extra
 
 _SMALL = 2**18  # such weights are initialised as usual: norms, and those that mmcv sets by value

@@ -84,7 +84,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Outcome:
     from hopmm.apis.label import label
-    from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+    from hopmm.utils.compat.cpu import keep_freed_memory
 
     keep_freed_memory()
     names = 'model', 'out', 'choices', 'window', 'stride', 'report', 'max_new_tokens', 'batch_size'

@@ -137,7 +137,7 @@ def warn_if_cut(question: str, finish_reason: str | None) -> None:
 
 def read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:
     """Returns the footage and the fields. Checks them and the question before a model loads."""
-    from hopmm.apis.inferencer import build_samples
+    from hopmm.apis.arguments import build_samples
     from hopmm.media import Footage, VideoSampling
     from hopmm.readers.values import as_cameras, as_fields, as_times
 

@@ -1,6 +1,7 @@
 """Builds components from `dict(type=..., ...)` configs, with errors that name the key."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +23,7 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     """
     if not isinstance(cfg, Mapping) or 'type' not in cfg:
         raise UserError(f"{where} must be a dict with a 'type', not {cfg!r}")
-    name = cfg['type']
+    name = without_hopmm_path(cfg['type'])
     if (toolbox := str(name).partition('.')[0]) in TOOLBOXES:
         import_toolbox(toolbox)
     component = registry.get(name) if isinstance(name, str) else name
@@ -39,6 +40,11 @@ def resolve(registry: Registry, cfg: Any, where: str, base: type = object) -> An
     if taken is not None:
         check_keys(cfg.keys() - {'type', '_scope_'}, taken, where, component.__name__)
     return component
+
+
+def without_hopmm_path(kind: Any) -> Any:
+    """Reduces `hopmm.*.X` to `X`. A class is stored by its module's path, which may have moved."""
+    return re.sub(r'^hopmm\.[\w.]+\.(?=[A-Z]\w*$)', '', kind) if isinstance(kind, str) else kind
 
 
 def build(registry: Registry, cfg: Any, where: str, base: type = object, **injected: Any) -> Any:

@@ -20,6 +20,7 @@ from typing import Any
 from platformdirs import user_state_path
 from torch import nn
 
+from hopmm.config.components import without_hopmm_path
 from hopmm.config.plugins import ENTRY_POINTS, import_plugins, modules_in, require_plugins
 from hopmm.errors import UserError
 from hopmm.utils.compat.openmmlab import TOOLBOXES
@@ -98,7 +99,8 @@ def _modules_of(config: Mapping, plugins: Mapping[str, str | None]) -> Iterator[
 
 def _type_names(config: Mapping) -> Iterator[str]:
     settings = _settings_in(config.get('model'))
-    return (value for key, value in settings if key in ('type', '_scope_') and type(value) is str)
+    names = (value for key, value in settings if key in ('type', '_scope_') and type(value) is str)
+    return map(without_hopmm_path, names)
 
 
 def _settings_in(node: Any, key: str = '') -> Iterator[tuple[str, Any]]:

@@ -12,13 +12,13 @@ from mmengine.runner import BaseLoop
 from hopmm.datasets.dataset import qa_datasets_in, records_of, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile
-from hopmm.engine.loading import (
+from hopmm.engine.batches import (
     PreparingLoader,
     with_prepared,
 )
-from hopmm.engine.metric import QAMetric
-from hopmm.engine.on_main import on_main_process
+from hopmm.engine.metrics import QAMetric
 from hopmm.engine.probes import Probe
+from hopmm.engine.processes import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.evaluation.choices import needs_choices

@@ -12,28 +12,26 @@ from torch import nn
 
 from hopmm.config.components import build
 from hopmm.datasets.dataset import use_sampling
-from hopmm.engine.leakage import hash_data
-from hopmm.engine.loader_workers import start_patient_worker
-from hopmm.engine.on_main import on_main_process
-from hopmm.engine.process_group import join_process_group
+from hopmm.engine.data_checks import hash_data
+from hopmm.engine.hooks import StopHook
+from hopmm.engine.processes import join_process_group, on_main_process, start_patient_worker
 from hopmm.engine.resuming import check_all_see, check_same_run, describe_plan, share_out_moments
-from hopmm.engine.stopping import StopHook
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import (
     LAST_CHECKPOINT,
     Checkpoint,
     collect,
+    gather_on_main,
     read_trained_on,
     write_checkpoint,
 )
-from hopmm.models.checkpoints.lora import is_peft_folder, load_peft_folder
-from hopmm.models.checkpoints.shards import gather_on_main
-from hopmm.models.remote import EngineClient
+from hopmm.models.checkpoints.peft_folder import is_peft_folder, load_peft_folder
+from hopmm.models.remote.client import EngineClient
 from hopmm.models.runtime.building import build_model, wants_sharding
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.runtime.sharding import is_sharded, reporting_the_whole_norm
 from hopmm.registry import METRICS, MODEL_WRAPPERS
-from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+from hopmm.utils.compat.cpu import keep_freed_memory
 from hopmm.utils.compat.mmengine_logs import keep_console_short, raise_write_errors
 from hopmm.utils.devices import default_device
 from hopmm.utils.files import write_text

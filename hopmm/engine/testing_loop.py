@@ -11,10 +11,9 @@ from mmengine.hooks import IterTimerHook
 from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
 from hopmm.engine.answer_loops import AnswerLoop
-from hopmm.engine.findings import check_findings
-from hopmm.engine.leakage import check_unseen
-from hopmm.engine.on_main import on_main_process
+from hopmm.engine.data_checks import check_findings, check_unseen
 from hopmm.engine.probes import Probe, standard_probes
+from hopmm.engine.processes import on_main_process
 from hopmm.errors import UserError
 from hopmm.evaluation.predictions import notes_on_cuts
 from hopmm.evaluation.submission import team_for, write_submission

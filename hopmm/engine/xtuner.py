@@ -15,12 +15,15 @@ from mmengine.runner import FlexibleRunner
 from torch import Tensor
 
 from hopmm.datasets.dataset import outlines_of, use_sampling
-from hopmm.engine.leakage import hash_data
-from hopmm.engine.loader_workers import start_patient_worker
-from hopmm.engine.loop import QATrainLoop
-from hopmm.engine.on_main import held_by_main_process, on_main_process
-from hopmm.engine.process_group import join_process_group
+from hopmm.engine.data_checks import hash_data
+from hopmm.engine.processes import (
+    held_by_main_process,
+    join_process_group,
+    on_main_process,
+    start_patient_worker,
+)
 from hopmm.engine.runner import refuse_earlier_run, save_run
+from hopmm.engine.train_loop import QATrainLoop
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import (
     Checkpoint,

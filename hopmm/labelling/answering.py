@@ -26,7 +26,7 @@ class BatchResult(NamedTuple):
 
 
 class WindowCache:
-    """A `FeatureCache` that keeps a frame's features until its last window, and no longer."""
+    """A `MemoryFeatureCache` that keeps a frame's features until its last window, and no longer."""
 
     def __init__(self) -> None:
         self._entries: dict[Any, Features] = {}

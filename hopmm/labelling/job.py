@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mmengine.dist import get_dist_info, is_main_process
 from tqdm import tqdm
 
-from hopmm.engine.on_main import on_main_process
+from hopmm.engine.processes import on_main_process
 from hopmm.errors import Interrupted, some_of
 from hopmm.labelling.answering import BatchResult, Labeller, from_all_processes
 from hopmm.labelling.journal import Journal, open_journal

@@ -8,7 +8,7 @@ from itertools import chain, groupby, product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from hopmm.engine.loading import in_shared_memory
+from hopmm.engine.batches import in_shared_memory
 from hopmm.errors import UserError, some_of
 from hopmm.labelling.plan import Pending, Task, divide
 from hopmm.labelling.windows import Windows
@@ -17,8 +17,8 @@ from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
 from hopmm.media.timeline import Span
 from hopmm.media.video import note_surprises, open_video, read_clips
+from hopmm.models.feature_cache import frame_key
 from hopmm.models.preparing import Preparer
-from hopmm.models.token_source import frame_key
 from hopmm.readers import Problem
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.utils.processes import heartbeat

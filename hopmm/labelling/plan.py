@@ -18,8 +18,8 @@ from hopmm.media import Footage
 from hopmm.media.archives import file_version
 from hopmm.media.timeline import Timeline
 from hopmm.media.video import bounds_of, open_video
+from hopmm.models.feature_cache import columns_read_by
 from hopmm.models.sources.column import column_sources
-from hopmm.models.token_source import columns_read_by
 from hopmm.readers import Problem, Record
 from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.readers.versions import (

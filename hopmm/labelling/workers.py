@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import multiprocessing
 
-from hopmm.engine.loader_workers import start_patient_worker
+from hopmm.engine.processes import start_patient_worker
 from hopmm.errors import UserError
 from hopmm.utils.processes import heartbeat, share_heartbeats
 

@@ -1,61 +1,48 @@
-from hopmm.models.adapters import Adapter, MLPAdapter, PatchMergerAdapter, PixelShuffleAdapter
-from hopmm.models.efficient import (
-    AffinityDecoder,
-    AffinityDistiller,
-    DistilledAffinity,
-    EncoderBackbone,
-    HeadSegmenter,
-    HeadSemantic,
-    ViTDetPyramid,
-)
+"""`HoP`, its parts, and the base classes that plugins subclass."""
+
+from hopmm.models import stored_qwen3_vl  # noqa: F401 (it registers its parts)
+from hopmm.models.adapters import Adapter, MLPAdapter, PixelShuffleAdapter
+from hopmm.models.efficient.distilling import AffinityDecoder, AffinityDistiller
+from hopmm.models.efficient.heads import DistilledAffinity, HeadSegmenter, HeadSemantic
+from hopmm.models.efficient.segmentation import EncoderBackbone, ViTDetPyramid
 from hopmm.models.encoders import (
     CLIPEncoder,
     DINOv2Encoder,
     Encoder,
     MMPretrainEncoder,
-    Qwen3VLEncoder,
     SigLIPEncoder,
 )
 from hopmm.models.families import Family
-from hopmm.models.fusions import (
+from hopmm.models.fusions.base import Fusion
+from hopmm.models.fusions.paper import (
     Concatenation,
-    Fusion,
     JointCrossAttention,
     ParallelCrossAttention,
     SelfCrossAttention,
     SequentialCrossAttention,
 )
-from hopmm.models.hints import (
-    CLIPQuestion,
+from hopmm.models.hints.affinity import DINOv2Affinity, MMPretrainAffinity
+from hopmm.models.hints.base import Hint, WordHint
+from hopmm.models.hints.openmmlab import OpenMMLabSemantic
+from hopmm.models.hints.queries import QueryHint
+from hopmm.models.hints.question import CLIPQuestion, LLMQuestion
+from hopmm.models.hints.semantic import (
     DETRSemantic,
     DETRWords,
-    DINOv2Affinity,
     GroundingDINOSemantic,
-    Hint,
-    LLMQuestion,
     Mask2FormerSemantic,
-    MMPretrainAffinity,
-    OpenMMLabSemantic,
-    QueryHint,
-    WordHint,
 )
 from hopmm.models.hop import HoP, HoPDataPreprocessor
-from hopmm.models.llms import LLM, HFCausalLM, Qwen3VLLM
+from hopmm.models.llms import LLM, HFCausalLM
 from hopmm.models.pretrained.modules import Backbone, Pretrained
 from hopmm.models.reducers import AffinityMerge, DropPadding, Reducer
-from hopmm.models.sources import (
-    ColumnFindings,
-    Detector,
-    FindingSource,
-    GroundingDINODetector,
-    HFDetector,
-    HFSegmenter,
-    MMDetDetector,
-    MMSegSegmenter,
-    SceneWords,
-    Segmenter,
-)
-from hopmm.models.vlm import VLMAdapter, VLMEncoder, VLMLanguageModel
+from hopmm.models.sources.base import Detector, FindingSource, Segmenter
+from hopmm.models.sources.column import ColumnFindings
+from hopmm.models.sources.huggingface import GroundingDINODetector, HFDetector, HFSegmenter
+from hopmm.models.sources.openmmlab import MMDetDetector, MMSegSegmenter
+from hopmm.models.sources.scene_words import SceneWords
+from hopmm.models.vlm.llm import VLMLanguageModel
+from hopmm.models.vlm.vision import VLMAdapter, VLMEncoder
 
 __all__ = [
     'LLM',

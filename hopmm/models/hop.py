@@ -14,31 +14,25 @@ from hopmm.errors import UserError, require_positive_int
 from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
-from hopmm.models.fusions import Fusion
-from hopmm.models.hints import Hint, WordHint
+from hopmm.models.feature_cache import FeatureCache, clip_key, columns_read_by
+from hopmm.models.fusions.base import Fusion
+from hopmm.models.hints.base import Hint, WordHint
 from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
 from hopmm.models.llms.choices import choose, progress_of
 from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
 from hopmm.models.preparing import Preparer, picture_needs
-from hopmm.models.pretrained.modules import load_pretrained
+from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import (
-    Extractor,
-    FeatureCache,
-    TokenSource,
-    clip_key,
-    columns_read_by,
-    run_source,
-)
+from hopmm.models.token_source import Extractor, TokenSource, run_source
 from hopmm.models.vlm.composing import with_base
 from hopmm.models.vlm.marker import check_marker
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, Prediction, PreparedBatch, Sample, Tokens
-from hopmm.structures.batch import Layout, TokenIds
+from hopmm.structures.batch import BatchLayout, TokenIds
 from hopmm.structures.context import inputs_of
-from hopmm.structures.prompt import Prompt
+from hopmm.structures.sample import Prompt
 
 
 @MODELS.register_module()
@@ -295,7 +289,7 @@ class HoP(BaseModel):
             visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
         return replace(self.llm.add_words(visual, words) if words else visual, losses=losses.taken)
 
-    def _dropped_out(self, hint: Tokens, layout: Layout) -> Tokens:
+    def _dropped_out(self, hint: Tokens, layout: BatchLayout) -> Tokens:
         is_kept = (torch.rand(max(layout.clip_of_frame) + 1) >= self.hint_dropout).tolist()
         return hint.only_rows([row for row, n in enumerate(layout.clip_of_frame) if is_kept[n]])
 
@@ -318,7 +312,7 @@ class HoP(BaseModel):
                 name: self._run_hint(name, context, batch.layout) for name in self.hints
             }
 
-    def _run_hint(self, name: str, context: Context, layout: Layout) -> Tokens:
+    def _run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
         hint, cache = self.hints[name], self.feature_cache
         if not self._is_per_clip(name):
             return run_source(hint, context, self.encoder, cache)
@@ -510,12 +504,3 @@ def _build_llm(cfg: Mapping | None, frame_label: str | None, **injected: Any) ->
     if labelled.keys() - settings_of(llm).keys():
         raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')
     return llm
-
-
-def keep_frozen_in_eval(module: nn.Module) -> None:
-    """Puts frozen submodules in eval mode, so that dropout cannot randomise cached features."""
-    for child in module.children():
-        if any(parameter.requires_grad for parameter in child.parameters()):
-            keep_frozen_in_eval(child)
-        elif any(True for _ in child.parameters()):
-            child.eval()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hopmm.structures import Frame, Sample
-from hopmm.structures.prompt import FRAME, Prompt
+from hopmm.structures.sample import FRAME, Prompt
 
 
 def measure_prompt(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hopmm.errors import UserError
 from hopmm.structures import PreparedBatch, Tokens
-from hopmm.structures.transfer import to_device
+from hopmm.structures.tokens import to_device
 
 ANSWER_LOSS = 'loss_answer'
 

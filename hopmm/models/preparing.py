@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hopmm.models.feature_cache import FeatureCache, FeatureInputs, MemoryFeatureCache, cache_for
 from hopmm.models.llms.prompt import TextEncoder
-from hopmm.models.token_source import FeatureCache, FeatureInputs, TokenSource, cache_for
+from hopmm.models.token_source import TokenSource
 from hopmm.structures import Context, Frame, PreparedBatch, Rendering, Sample, View
 from hopmm.structures.batch import TokenIds
 from hopmm.structures.context import inputs_of
-from hopmm.structures.renderings import Pictures
+from hopmm.structures.view import Pictures
 
 
 class PictureNeed(NamedTuple):
@@ -36,12 +37,12 @@ def picture_needs(
         for part in source.cached_parts.values() or [source]:
             if own := part.renderings(encoder.view):
                 renderings += [each for each in own if each not in renderings]
-                held_in = cache_for(part, encoder, cache) if source.cached_parts else None
-                lookup = getattr(held_in, 'lookup', None)
+                held_in: Any = cache_for(part, encoder, cache) if source.cached_parts else None
+                is_indexed = isinstance(held_in, MemoryFeatureCache)
                 need = PictureNeed(
                     list(map(renderings.index, own)),
                     FeatureInputs.of(part, encoder),
-                    is_cached=lookup and lookup(part, is_autocast),
+                    is_cached=held_in.lookup(part, is_autocast) if is_indexed else None,
                     per_clip=getattr(source, 'per_clip', False),
                 )
                 needs.append(need)

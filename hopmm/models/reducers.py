@@ -11,8 +11,7 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 from hopmm.errors import UserError
 from hopmm.registry import REDUCERS
 from hopmm.structures import Frame, Tokens, View
-from hopmm.structures.tokens import flatten_maps
-from hopmm.structures.transfer import derive, mirrored, on_host, to_device
+from hopmm.structures.tokens import derive, flatten_maps, mirrored, on_host, to_device
 from hopmm.structures.view import cells_in
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hopmm import models
+from hopmm.models import stored_qwen3_vl
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.parts import rewrite_parts, stage_model
 from hopmm.models.pretrained.hub import read_config
-from hopmm.models.true_size import base_without_weights
+from hopmm.models.true_size import base_without_weights, rewrite_parts, stage_model
 from hopmm.models.vlm.base import Base, model_class_of, require_recent_transformers
 from hopmm.models.vlm.twins import shrink_architecture
 
@@ -109,7 +109,9 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.SigLIPEncoder: dict(architecture=_TOWER),
     models.DINOv2Encoder: dict(architecture=dict(_DINOV2, hidden_size=_WIDTH), image_size=56),
     models.MMPretrainEncoder: dict(architecture=_VIT, image_size=64),
-    models.Qwen3VLEncoder: dict(architecture=_QWEN3_VL_TOWER, min_pixels=1024, max_pixels=16384),
+    stored_qwen3_vl.Qwen3VLEncoder: dict(
+        architecture=_QWEN3_VL_TOWER, min_pixels=1024, max_pixels=16384
+    ),
     models.DINOv2Affinity: dict(architecture=_DINOV2, image_size=70),
     models.MMPretrainAffinity: dict(architecture=_VIT, image_size=64),
     models.DETRSemantic: dict(architecture=_DETR, image_size=(64, 128)),
@@ -124,11 +126,13 @@ _OVERRIDES: dict[type, dict[str, Any]] = {
     models.MMSegSegmenter: _ANY_FINDINGS,
     models.CLIPQuestion: dict(architecture=_TEXT_TOWER),
     models.MLPAdapter: dict(),
-    models.PatchMergerAdapter: dict(),
+    stored_qwen3_vl.PatchMergerAdapter: dict(),
     models.PixelShuffleAdapter: dict(scale_factor=4),
     # Random embeddings are not worth freezing, and frozen ones would limit the logits' range.
     models.HFCausalLM: dict(architecture=_LLAMA, tokenizer=None, freeze_embeddings=False),
-    models.Qwen3VLLM: dict(architecture=_QWEN3_VL, tokenizer=None, freeze_embeddings=False),
+    stored_qwen3_vl.Qwen3VLLM: dict(
+        architecture=_QWEN3_VL, tokenizer=None, freeze_embeddings=False
+    ),
 }
 
 

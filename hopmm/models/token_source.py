@@ -1,37 +1,21 @@
 """The base classes of encoders and hints: a frozen, cached `extract` and a trainable `forward`."""
 
-import json
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
-from hopmm.readers.findings.cells import file_cells_in
-from hopmm.readers.findings.reading import version_of_findings
-from hopmm.structures import Context, Features, Frame, Rendering, Sample, Tokens, View
-from hopmm.structures.context import READABLE, select_columns
-from hopmm.structures.transfer import to_device
+from hopmm.models.feature_cache import FeatureCache, FeatureInputs, cache_for
+from hopmm.structures import Context, Features, Rendering, Tokens, View
+from hopmm.structures.context import READABLE
+from hopmm.structures.tokens import to_device
 
 FRAMES_AT_ONCE = 8
 """The most frames that one call of `extract` gets, which bounds a teacher's memory."""
-
-
-class FeatureCache(Protocol):
-    """Stores one frame's frozen features under each key. It may evict any entry.
-
-    A cache may also have `lookup`, as `MemoryFeatureCache` does. Dataloader workers then skip
-    resizing the frames whose features are cached.
-    """
-
-    def get(self, key: Hashable) -> Features | None: ...
-
-    def put(self, key: Hashable, features: Features) -> None: ...
-
-    def clear(self) -> None: ...
 
 
 class Extractor(nn.Module):
@@ -181,12 +165,6 @@ def features_of(extractor: str, features: Features) -> Features:
     return {k.removeprefix(prefix): v for k, v in features.items() if k.startswith(prefix)}
 
 
-def columns_read_by(parts: Iterable[Extractor]) -> set[str] | None:
-    """Returns the columns that the parts read, or None if one of them may read any column."""
-    declared = [part.reads_columns for part in parts if 'fields' in part.reads]
-    return None if None in declared else {name for each in declared for name in each or ()}
-
-
 def run_source(
     source: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Tokens:
@@ -250,69 +228,6 @@ def _frozen_features(
         name: _stack([to_device(found[key][name], context.device) for key in keys])
         for name in found[keys[0]]
     }
-
-
-def cache_for(
-    source: Extractor, encoder: TokenSource, cache: FeatureCache | None
-) -> FeatureCache | None:
-    """Returns the cache, or None if the part reads the tokens of an encoder that is training."""
-    changes = 'visual' in source.reads and any(w.requires_grad for w in encoder.parameters())
-    return None if changes else cache
-
-
-class FeatureInputs(NamedTuple):
-    """The inputs that a part's frozen features depend on, from which their cache key is made."""
-
-    reads: frozenset[str]
-    columns: Collection[str] | None
-
-    @classmethod
-    def of(cls, source: Extractor, encoder: TokenSource) -> 'FeatureInputs':
-        reads = frozenset(source.reads) - {'question_embeddings'}
-        if 'visual' in reads:
-            return cls(reads.union(encoder.reads), columns_read_by([source, encoder]))
-        return cls(reads, source.reads_columns)
-
-    def key(self, context: Context, row: int) -> tuple[Hashable, ...]:
-        key: list[Hashable] = []
-        if 'frames' in self.reads:
-            key.append(frame_key(context.frames[row]))
-        if 'clips' in self.reads:
-            clip = context.clips[row]
-            key.append((clip.position, *map(frame_key, clip.frames)))
-        if self.reads & {'questions', 'question_embeddings'}:
-            key.append(context.questions[row])
-        if 'fields' in self.reads:
-            read = select_columns(context.fields[row], self.columns).values()
-            versions = [version_of_findings(cell) for each in read for cell in file_cells_in(each)]
-            key += [fields_key(context.fields[row], self.columns), *map(repr, versions)]
-        return tuple(key)
-
-
-def clip_key(
-    sample: Sample, reads: Collection[str], columns: Collection[str] | None = None
-) -> Hashable:
-    """Returns a key that is equal for samples that look the same to parts with these `reads`."""
-    question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
-    fields = fields_key(sample.fields, columns) if 'fields' in reads else None
-    return question, fields, *map(frame_key, sample.frames)
-
-
-def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:
-    read = dict(select_columns(fields, columns))
-    # A cell's text is not enough: its paths depend on the table, and its entries on the images.
-    files = [(cell.paths, cell.images) for value in read.values() for cell in file_cells_in(value)]
-    return json.dumps([read, files] if files else read, sort_keys=True, default=_as_plain)
-
-
-def frame_key(frame: Frame) -> Hashable:
-    """Identifies a frame in the cache key of each part that reads `frames`."""
-    return frame.digest, frame.time, frame.camera
-
-
-def _as_plain(value: object) -> object:
-    # A long array's repr is abbreviated, so different arrays could get the same key.
-    return value.tolist() if hasattr(value, 'tolist') else repr(value)
 
 
 def _stack(rows: list[Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from hopmm.models.pretrained.hub import read_architecture
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.openmmlab import ToolboxModel
 from hopmm.registry import MODELS
-from hopmm.structures.renderings import standardize
+from hopmm.structures.view import standardize
 
 _WITHOUT_POOLING = {'out_type': 'featmap', 'gap_before_final_norm': False}
 _BESIDE_A_BACKBONE = ('neck.', 'head.', 'data_preprocessor.', 'target_generator.')
@@ -78,7 +78,7 @@ class MMPretrainTower(ToolboxModel):
         return self(pixels.to(next(self.model.parameters()).dtype))[-1]
 
 
-Tower = DINOv2Tower | MMPretrainTower
+ImageTower = DINOv2Tower | MMPretrainTower
 
 
 def _check_multiple(image_size: int, step: int) -> None:

@@ -15,7 +15,7 @@ from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
 from hopmm.serving.reading import Question
 from hopmm.structures import PreparedBatch, Sample
-from hopmm.utils.compat.glibc_malloc import release_freed_memory
+from hopmm.utils.compat.cpu import release_freed_memory
 
 _LINGER = 0.01  # seconds that an idle model waits, so that requests sent together run together
 _TRIM_EVERY = 5  # batches

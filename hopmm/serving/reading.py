@@ -16,7 +16,7 @@ from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, Message
 from hopmm.serving.uploads import UploadedClip, uploads_in
 from hopmm.structures import Frame, PreparedBatch, Sample
-from hopmm.structures.prompt import Prompt
+from hopmm.structures.sample import Prompt
 from hopmm.utils.limits import MAX_CHARACTERS
 
 _CHOICE_CHARACTERS = 4000  # choices run in one forward pass, whose attention mask is quadratic

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
-from hopmm.models.remote import RemoteLLM
+from hopmm.models.remote.llm import RemoteLLM
 from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher, EngineBatcher

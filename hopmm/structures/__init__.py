@@ -4,11 +4,17 @@ from hopmm.media.frame import Frame
 from hopmm.readers.findings import Finding
 from hopmm.structures.batch import PreparedBatch
 from hopmm.structures.context import Context
-from hopmm.structures.renderings import FittedInBox, InView, Rendering
-from hopmm.structures.sample import Clip, Listener, Prediction, Progress, Sample, TokenLogProb
-from hopmm.structures.sampling import Sampling
+from hopmm.structures.sample import (
+    Clip,
+    Listener,
+    Prediction,
+    Progress,
+    Sample,
+    Sampling,
+    TokenLogProb,
+)
 from hopmm.structures.tokens import Features, Tokens
-from hopmm.structures.view import NativeView, View
+from hopmm.structures.view import FittedInBox, InView, NativeView, Rendering, View
 
 __all__ = [
     'Clip',

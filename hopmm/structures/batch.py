@@ -6,9 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from hopmm.structures.prompt import Prompt
-from hopmm.structures.renderings import Pictures, Rendering
-from hopmm.structures.sample import Sample
+from hopmm.structures.sample import Prompt, Sample
+from hopmm.structures.view import Pictures, Rendering
 
 
 class TokenIds(NamedTuple):
@@ -18,7 +17,7 @@ class TokenIds(NamedTuple):
     question: list[int] | None = None
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """Maps the rows of `Tokens` to samples. Per-frame tokens have F rows, and per-clip ones C."""
 
     sample_of_frame: list[int]
@@ -29,7 +28,7 @@ class Layout(NamedTuple):
     """`(C,)`: the row of each clip's last frame."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample]) -> 'Layout':
+    def of(cls, samples: Sequence[Sample]) -> 'BatchLayout':
         counts = [len(sample.frames) for sample in samples if sample.frames]
         return cls(
             [index for index, sample in enumerate(samples) for _ in sample.frames],
@@ -64,8 +63,8 @@ class PreparedBatch(Sequence[Sample]):
         return iter(self.samples)
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout.of(self.samples)
+    def layout(self) -> BatchLayout:
+        return BatchLayout.of(self.samples)
 
     def distinct(self) -> tuple['PreparedBatch', list[int]]:
         """Removes the samples whose frames would get the same tokens as another sample's.

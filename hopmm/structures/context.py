@@ -9,11 +9,9 @@ from torch.utils._pytree import tree_map_only
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
 from hopmm.readers.rows import column_name
-from hopmm.structures.renderings import InView, Pictures, Rendering
 from hopmm.structures.sample import Clip, Sample
-from hopmm.structures.tokens import Tokens
-from hopmm.structures.transfer import to_device
-from hopmm.structures.view import View
+from hopmm.structures.tokens import Tokens, to_device
+from hopmm.structures.view import InView, Pictures, Rendering, View
 
 READABLE = ('frames', 'clips', 'visual', 'questions', 'question_embeddings', 'fields')
 

@@ -1,9 +1,30 @@
+"""A question as the model gets it, its prompt, and its answer."""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 from hopmm.media.frame import Frame
-from hopmm.structures.sampling import Sampling
+
+FRAME = -200
+"""The placeholder id that marks where a frame's tokens go."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings for sampling an answer, named as in transformers and vLLM."""
+
+    temperature: float = 1.0
+    """The logits are divided by this."""
+    top_p: float = 1.0
+    """Keeps the fewest likeliest tokens whose probabilities add up to this."""
+    top_k: int = 0
+    """Keeps this many of the likeliest tokens. 0 keeps all."""
+    min_p: float = 0.0
+    """Drops the tokens whose probability is below this fraction of the likeliest token's."""
+    seed: int = 0
+    """Seeds the answer's own generator, so that the other samples in a batch do not affect it."""
 
 
 @dataclass(frozen=True)
@@ -98,3 +119,23 @@ class Progress:
 
 Listener = Callable[[int, Progress], bool]
 """A callback that gets a sample's index and progress after each token. False stops that answer."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The token ids of one sample's prompt and answer."""
+
+    ids: list[int]
+    answer: list[int]
+    """The answer's ids, including the stop token. Empty when the answer is to be generated."""
+    spans: Sequence[Sequence[int]] = ()
+    """For a `base`: each frame's placeholder ids, with any tokens that separate its tiles."""
+
+    def with_frames(self, lengths: Sequence[int]) -> 'Prompt':
+        """Expands each `FRAME` to one placeholder for each token, and at least to its span."""
+        frames = (
+            [*span, *[FRAME] * (length - span.count(FRAME))]
+            for length, span in zip(lengths, self.spans or repeat(()), strict=False)
+        )
+        ids = [slot for i in self.ids for slot in (next(frames) if i == FRAME else [i])]
+        return Prompt(ids, self.answer)

@@ -4,7 +4,7 @@ from random import Random
 import torch
 
 from hopmm.models import Hint, WordHint
-from hopmm.models.hints.words import as_sentence
+from hopmm.models.hints.semantic import as_sentence
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Tokens
 from projects.controls.oracle import PHRASES

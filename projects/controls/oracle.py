@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 from hopmm.models import Hint, WordHint
-from hopmm.models.hints.words import as_sentence
+from hopmm.models.hints.semantic import as_sentence
 from hopmm.registry import HINTS, TRANSFORMS
 from hopmm.structures import Context, Features, Tokens
 from projects.controls.label_maps import label_map_of

@@ -35,6 +35,7 @@ from tests.helpers import (
     read_rows,
     run_options,
     run_program,
+    said,
     write_rows,
 )
 from tests.serving.running import serving, user
@@ -158,8 +159,8 @@ def test_the_dry_run_and_tiny_take_the_base_by_its_name(base_folder, kind, table
     options += [f'model.base={base_folder(kind)}', f'model.frame_label={LABEL}', 'val_cfg=None']
     options += ['train_dataloader.dataset.without_share=0', 'train_cfg.max_iters=1']
     options += ['default_hooks.checkpoint.save_best=None']
-    said = output_of(capsys, 'train', 'custom', '--dry-run', '--cfg-options', *options)
-    assert 'in order' in said and 'activations' in said
+    report = output_of(capsys, 'train', 'custom', '--dry-run', '--cfg-options', *options)
+    assert 'in order' in report and 'activations' in report
     trained = output_of(capsys, 'train', 'hop_custom', '--tiny', '--cfg-options', *options)
     export(trained.strip(), tmp_path / 'export')
     assert HoPInferencer(tmp_path / 'export').model.llm.prompts.labels.template == LABEL
@@ -226,13 +227,13 @@ def test_cameras_and_times_reach_the_prompt_from_every_door(base_folder, tmp_pat
 
 
 def test_check_base_says_what_works_and_catches_wrong_positions(base_folder, capsys):
-    said = output_of(
+    report = output_of(
         capsys, 'check-base', base_folder('idefics3'), '--processor', 'size.longest_edge=32'
     )
-    assert 'DIFFERS' not in said and 'A new fusion' in said and 'of 1600 x 900: 4\n' in said
-    with patch('hopmm.models.vlm.passes.VLMPasses._positions', lambda _, ids, *rest: ids * 0):
-        said = output_of(capsys, 'check-base', base_folder('qwen3_5'), status=1)
-    assert 'DIFFERS' in said and 'Packing them in training: off' in said
+    assert 'DIFFERS' not in report and 'A new fusion' in report and 'of 1600 x 900: 4\n' in report
+    with patch('hopmm.models.vlm.llm.VLMPasses._positions', lambda _, ids, *rest: ids * 0):
+        report = output_of(capsys, 'check-base', base_folder('qwen3_5'), status=1)
+    assert 'DIFFERS' in report and 'Packing them in training: off' in report
 
 
 def test_a_frames_real_size_counts_in_the_dry_run_and_in_ask(base_folder, table, tmp_path, capsys):
@@ -252,11 +253,11 @@ def test_the_dry_run_sizes_validation_and_testing_by_their_own_frames(base_folde
     options |= {'model.llm.max_length': 10**6, 'test_dataloader.dataset.ann_file': large}
     cfg = configure('custom', base_folder('qwen3_vl'), table, tmp_path, options)
     cfg.val_cfg, cfg.val_dataloader = {}, dict(cfg.test_dataloader)
-    said = dry_run(cfg)
-    training, *answering = map(float, re.findall(r'(?:all +|peaks at )([\d.]+)', said))
+    report = dry_run(cfg)
+    training, *answering = map(float, re.findall(r'(?:all +|peaks at )([\d.]+)', report))
     padding_mask = 4 * (2 * 120 * 68) ** 2 * 4 / 1e9  # four prompts of two frames, in fp32
     assert len(answering) == 2 and min(answering) > training + padding_mask
-    assert 'lower val_dataloader.batch_size' in said
+    assert 'lower val_dataloader.batch_size' in report
     cfg.val_cfg, cfg.test_dataloader.dataset.ann_file = None, 'later.csv'
     assert re.search('Testing is not sized, and would fail: .*later.csv', dry_run(cfg))
 
@@ -304,4 +305,4 @@ def test_qlora_trains_and_a_compiled_step_answers_alike(base_folder, table, tmp_
     clip, questions = [frame(0).pixels], ['Go?', 'Why not?']
     compiled = HoPInferencer(folder, compile=dict(backend='eager', fullgraph=True))
     assert compiled.model.llm.compiled_step
-    assert compiled(clip, questions, 6) == HoPInferencer(folder)(clip, questions, 6)
+    assert said(compiled(clip, questions, 6)) == said(HoPInferencer(folder)(clip, questions, 6))

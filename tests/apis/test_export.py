@@ -28,6 +28,7 @@ from tests.helpers import (
     output_of,
     read_rows,
     run_options,
+    said,
     tiny_model,
     wake_fusion,
 )
@@ -101,7 +102,7 @@ def test_the_llm_folder_with_embed_gives_hopmms_answer(family, tmp_path):
     shutil.rmtree(source)
     moved = (tmp_path / 'out').rename(tmp_path / 'moved')
     ask = HoPInferencer(moved)
-    assert ask(**call, max_new_tokens=12) == [expected] and expected['answer']
+    assert said(ask(**call, max_new_tokens=12)) == said([expected]) and expected['answer']
     assert answer_by_transformers(moved / 'llm', *ask.embed(**call), 12) == expected['answer']
     assert {path.suffix for path in moved.rglob('*.*')} <= {'.json', '.safetensors', '.jinja'}
 

@@ -14,7 +14,7 @@ from hopmm.apis.export import export
 from hopmm.config.loading import load_config
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
-from hopmm.utils.compat.transformers_files import IS_VERSION_4, with_version_4_keys
+from hopmm.utils.compat.transformers_versions import IS_VERSION_4, with_version_4_keys
 from tests import pretrained
 from tests.helpers import HOP, ROOT, frame
 

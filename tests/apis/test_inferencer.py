@@ -8,9 +8,8 @@ from PIL import Image
 
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
-from hopmm.apis.inferencer import Answer
 from hopmm.cli import main
-from tests.helpers import error_of, frame, output_of, read_rows, tiny_config
+from tests.helpers import error_of, frame, output_of, read_rows, said, tiny_config
 
 
 @pytest.fixture(scope='module')
@@ -23,9 +22,7 @@ def trained(toy_table, tmp_path_factory):
 def test_asking_gives_the_test_runs_answers(trained, toy_table, tmp_path):
     cfg, checkpoint = trained
     runs.test(cfg, checkpoint, tmp_path / 'out.jsonl', allow_leakage=True)
-    expected = [
-        {k: r[k] for k in ('question', 'answer')} for r in read_rows(tmp_path / 'out.jsonl')
-    ]
+    expected = read_rows(tmp_path / 'out.jsonl')
     path = toy_table.parent / read_rows(toy_table)[0]['images'][0]
     questions = [row['question'] for row in expected[:3]]
     moved = shutil.copytree(cfg.work_dir, tmp_path / 'moved')
@@ -43,7 +40,7 @@ def test_asking_gives_the_test_runs_answers(trained, toy_table, tmp_path):
             np.asarray(picture),
             np.asarray(picture)[None],
         ):
-            assert ask(images, questions, max_new_tokens=8) == expected[:3]
+            assert said(ask(images, questions, max_new_tokens=8)) == said(expected[:3])
 
 
 def test_history_fields_and_no_frames_reach_the_model(trained):
@@ -80,7 +77,7 @@ def test_the_config_sets_the_length_and_a_cut_answer_says_so(toy_table, tmp_path
         ask(None, 'Go?', max_new_tokens=0)
 
     ask.model.llm.prompts.stop_ids = range(10**6)  # so it ends on the last token that it may make
-    assert ask(None, 'Go?', 1) == [{'question': 'Go?', 'answer': '', 'finish_reason': 'stop'}]
+    assert said(ask(None, 'Go?', 1)) == [('Go?', '', 'stop')]
 
     cfg.dump(str(tmp_path / 'tiny.py'))
     picture = next(toy_table.parent.glob('images/toy/*'))
@@ -112,11 +109,3 @@ def test_choices_in_python_and_on_the_command_line(trained, toy_table, capsys):
     assert "'Yes.' twice" in error_of(capsys, *command, 'yes.')
     with pytest.raises(UserError, match='1 lists of "choices" for 2'):
         ask(image, ['Go?', 'Why?'], choices=[['Yes.', 'No.']])
-
-
-def test_a_result_equals_its_question_and_answer():
-    pair = {'question': 'Go?', 'answer': 'No.'}
-    result = Answer(pair, finish_reason='stop')
-    assert [result] == [pair] == [result] and not result != pair  # noqa: SIM202
-    assert result != {**pair, 'answer': 'Yes.'} and result != {**pair, 'finish_reason': 'length'}
-    assert Answer(result, log_prob=-1.0) == Answer(result, log_prob=-1.1) == dict(result)

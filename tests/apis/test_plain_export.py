@@ -13,10 +13,10 @@ from mmengine.config import Config
 from PIL import Image
 
 from hopmm import HoPInferencer, UserError
-from hopmm.apis import plain_export
 from hopmm.apis.export import export
+from hopmm.apis.export import plain as plain_export
+from hopmm.apis.export.messages import chat_messages
 from hopmm.config.loading import load_config
-from hopmm.models.plain import chat_messages
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
 from tests import pretrained

@@ -1,6 +1,6 @@
 import torch
 
-from hopmm.models.runtime.feature_cache import MemoryFeatureCache
+from hopmm.models.feature_cache import MemoryFeatureCache
 
 
 def test_the_least_recently_used_go_and_the_bound_holds():

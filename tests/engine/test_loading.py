@@ -23,7 +23,7 @@ from hopmm.config.loading import load_config
 from hopmm.datasets import QADataset, transforms
 from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
-from hopmm.engine.loading import PreparingLoader, in_shared_memory
+from hopmm.engine.batches import PreparingLoader, in_shared_memory
 from hopmm.models import Hint
 from hopmm.models.runtime import MemoryFeatureCache, build_model
 from hopmm.models.tiny import shrink

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from hopmm import HoPInferencer, UserError
 from hopmm.apis import runs
 from hopmm.engine import HoPRunner
-from hopmm.models.checkpoints.lora import load_peft_folder
+from hopmm.models.checkpoints.peft_folder import load_peft_folder
 from hopmm.models.tiny import shrink
 from tests.helpers import (
     SMALL_PARTS,

@@ -129,7 +129,7 @@ def test_workers_with_batches_in_hand_end_with_their_parent():
     program = """
 import functools, time
 from torch.utils.data import DataLoader
-from hopmm.engine.loader_workers import start_patient_worker
+from hopmm.engine.processes import start_patient_worker
 start = functools.partial(start_patient_worker, None)
 batches = iter(DataLoader([bytes(2**20)] * 99, num_workers=3, worker_init_fn=start))
 print(len([next(batches) for _ in range(3)]), flush=True)

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from hopmm.apis.export.native import save_base as save_parts
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Family, WordHint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
-from hopmm.models.vlm.saving import save_base as save_parts
 from hopmm.models.vlm.tower import Tower
 from hopmm.models.vlm.twins import shrink_architecture
 from hopmm.registry import FAMILIES
@@ -384,9 +384,12 @@ def test_what_cannot_work_is_refused_with_the_reason(base_folder, tmp_path):
     with patch.object(Tower, 'of', lambda model: replace(tower_of(model), taps=[0])):
         assert 'patches of Gemma3ForConditionalGeneration cannot be reached' in refusal()
 
-    parts = {f'model.{part}.pretrained': folder for part in ('encoder', 'adapter', 'llm')}
     with pytest.raises(UserError, match=r'give it as `model\.base`'):
-        build(load_config('qwen3-vl-2b_lingoqa', parts).model)
+        build(
+            load_config(
+                'llava-1.5-7b_lingoqa', {'model.llm.pretrained': base_folder('qwen3_vl')}
+            ).model
+        )
 
 
 @pytest.mark.skipif(HAS_QWEN3_VL, reason='for transformers 4')

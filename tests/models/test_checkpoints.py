@@ -194,3 +194,11 @@ def test_a_lora_in_place_of_a_model_is_named(tmp_path, opening):
     (tmp_path / 'adapter_config.json').write_text('{"peft_type": "LORA"}')
     with pytest.raises(UserError, match=r'is a LoRA.*merge_and_unload'):
         opening(str(tmp_path))
+
+
+def test_a_class_that_was_stored_by_its_path_opens_after_its_module_has_moved(tmp_path):
+    cfg = shrink(SMALL_PARTS)
+    model = build(cfg)
+    cfg['encoder']['type'] = 'hopmm.models.encoders.siglip.SigLIPEncoder'
+    save_checkpoint(tmp_path / 'c', model, {'config': {'model': cfg, 'precision': 'fp32'}})
+    assert torch.equal(HoPInferencer(tmp_path / 'c').model(mixed_batch()), model(mixed_batch()))

@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hopmm.config.loading import load_config
 from hopmm.models import Hint
 from hopmm.structures import Sample, Tokens
-from hopmm.structures.transfer import derive, host_copy, mirrored
+from hopmm.structures.tokens import derive, host_copy, mirrored
+from tests.apis.test_export import QWEN3_VL_PARTS
 from tests.helpers import (
     PAPER_PARTS,
     SMALL_PARTS,
@@ -108,7 +108,7 @@ def test_merging_costs_one_read_for_the_whole_batch():
 
 @needs_qwen3_vl
 def test_qwen3_vls_merger_and_positions_never_read_the_device():
-    model = tiny_model(load_config('hop_qwen3-vl-2b_lingoqa').to_dict()['model'])
+    model = tiny_model(QWEN3_VL_PARTS)
     samples = mixed_batch()
     expected = model(samples, mode='embed')
     model.to(META)

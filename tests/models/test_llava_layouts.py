@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from hopmm import HoPInferencer, UserError
 from hopmm.errors import HopmmWarning
 from hopmm.models.checkpoints.folder import save_checkpoint
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.runtime.building import build_model
 from tests.helpers import build, mixed_batch
 

@@ -21,7 +21,7 @@ from hopmm.models import (
     MMPretrainAffinity,
     OpenMMLabSemantic,
 )
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.pretrained.openmmlab import read_model_config
 from hopmm.models.tiny import shrink

@@ -7,7 +7,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from hopmm import UserError
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.structures import Sample
 from tests.helpers import build, frame
 from tests.pretrained import OTHER_SMOLVLMS, SMOLLM, SMOLVLM, downloaded

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hopmm.models.llms import FRAME, TEMPLATES
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.prompt import PromptEncoder
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.hub import read_tokenizer
 from hopmm.structures import Sample
 from tests.helpers import frame, tiny_model

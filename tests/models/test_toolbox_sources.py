@@ -16,7 +16,7 @@ from hopmm.models.pretrained.openmmlab import ToolboxModel, read_model_config
 from hopmm.models.runtime.disk_cache import DiskFeatureCache
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
-from hopmm.utils.compat.mmengine_bases import find_package_config
+from hopmm.utils.compat.mmengine_import import find_package_config
 from hopmm.utils.compat.openmmlab import import_toolbox
 from tests.helpers import frame
 from tests.models.test_scene import real_sources_in_a_tiny_model, scene, seen

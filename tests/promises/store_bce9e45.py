@@ -47,6 +47,7 @@ _sources = dict(own=dict(type='ColumnFindings'))
 model = dict(frame_label='{number}:', hints=dict(scene=dict(sources=_sources, max_tokens=600)))
 """
 HEAD = "del train_cfg['global_batch_size']"  # mmengine's loop has none
+EVERY_STEP = 'default_hooks = dict(checkpoint=dict(interval=1))'
 EFFICIENT = """
 model = dict(hints=dict(affinity=dict(pretrained='affinity'), semantic=dict(pretrained='semantic')))
 """
@@ -56,12 +57,12 @@ TINY_RUNS = {
     'semantic': ('efficient_hop/semantic_smolvlm-256m_camvid', HEAD),
     'efficient': ('efficient_hop/efficient-hop_smolvlm-256m_camvid', ON_THE_TABLE + EFFICIENT),
     'llava': ('hop/hop_llava-1.5-7b_lingoqa', ON_THE_TABLE),
-    'qwen': ('hop/hop-lora_qwen3-vl-2b_custom', ON_THE_TABLE),
+    'qwen': ('hop/hop-lora_qwen3-vl-2b_custom', ON_THE_TABLE + EVERY_STEP),
     'scene': ('hop_scene/hop-scene_custom', ON_THE_TABLE + SCENE),
 }
 HEADS = ['affinity', 'semantic']
 MODELS = ['base', 'llava', 'qwen', 'scene', 'efficient', 'custom/iter_6', 'custom/best']
-MODELS += ['export', 'export_of_scene', 'plain']
+MODELS += ['export', 'export_of_scene', 'export_of_qwen', 'plain']
 
 # Not in one case, and not all with a final stop: a stored model scores them as they are written.
 CHOICES = {'light': ['Red.', 'Green.'], 'car': ['Yes.', 'No.'], 'pedestrian': ['left', 'Right.']}
@@ -79,6 +80,8 @@ APPROACH = [
 
 TEST_WITH_CHOICES = ['test', 'custom.py', 'custom/iter_6', '--log-prob']
 TEST_WITH_CHOICES += ['--cfg-options', 'test_cfg.choices=True', '--out']
+TEST_QWEN = ['test', 'qwen.py', 'qwen', '--tiny', '--out', 'qwen.jsonl', '--cfg-options']
+TEST_QWEN += ['model.max_new_tokens=4', 'test_cfg.choices=False']
 SCORE = ['score', 'chosen.jsonl', '--references', 'data/custom/test.csv', '--json']
 # Each job's model and flags. `pretrained` uses a config, and no checkpoint.
 LABEL_JOBS = {
@@ -178,6 +181,8 @@ if __name__ == '__main__':
     run('export', '--model', 'base', '--out', 'export')
     run('export', '--model', 'scene', '--out', 'export_of_scene')
     run('export', '--model', 'custom/iter_6', '--format', 'transformers', '--out', 'plain')
+    run('export', '--model', 'qwen', '--out', 'export_of_qwen')
+    run(*TEST_QWEN)
     label()
     run(*TEST_WITH_CHOICES, 'chosen.jsonl')
     expected = {model: answers_of(model) for model in MODELS}

@@ -17,6 +17,7 @@ from tests.promises.store_bce9e45 import (
     HEADS,
     MODELS,
     SCORE,
+    TEST_QWEN,
     TEST_WITH_CHOICES,
     answers_of,
     label_command,
@@ -79,6 +80,14 @@ def test_a_stopped_run_resumes_to_the_same_weights(capsys):
     output_of(capsys, 'train', 'custom.py', '--work-dir', 'stopped', '--resume')
     assert_close(*(load_file(f'{run}/iter_6/model.safetensors') for run in ('stopped', 'custom')))
     assert Path('stopped/best/model.safetensors').is_file()
+
+
+def test_a_qwen3_vl_run_stays_on_its_parts_though_its_config_now_has_a_base(answered, capsys):
+    output_of(capsys, *TEST_QWEN, '--allow-leakage')
+    assert not answered
+    resume = ['--work-dir', 'qwen_again', '--resume', 'qwen/iter_1']
+    output_of(capsys, 'train', 'qwen.py', '--tiny', '--no-validate', *resume)
+    assert_close(*(load_file(f'{run}/iter_2/model.safetensors') for run in ('qwen', 'qwen_again')))
 
 
 @pytest.mark.parametrize('kept', [6, 2])

@@ -32,6 +32,7 @@ from tests.helpers import (
     output_of,
     read_rows,
     run_options,
+    said,
 )
 from tests.serving.running import serving, user, wait_until
 from tests.serving.stand_in_engine import engine_for
@@ -84,7 +85,7 @@ def test_a_fused_model_answers_alike_and_loads_only_its_embeddings(out, engine, 
     name = 'model.embed_tokens.weight'
     save_file({name: load_file(weights)[name].clone()}, weights)
     ask = HoPInferencer(tmp_path / 'copy', engine_url=engine.url)
-    assert ask(None, 'Why?') == HoPInferencer(out)(None, 'Why?')
+    assert said(ask(None, 'Why?')) == said(HoPInferencer(out)(None, 'Why?'))
     assert len(list(ask.model.llm.parameters())) == 1
 
 

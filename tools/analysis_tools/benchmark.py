@@ -17,7 +17,7 @@ def run(args: Namespace) -> str:
     from hopmm.benchmark.setting import Setting
     from hopmm.benchmark.timing import matmul_peak, report
     from hopmm.models.runtime.precision import choose_precision
-    from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+    from hopmm.utils.compat.cpu import keep_freed_memory
     from hopmm.utils.devices import default_device
 
     batch = args.batch_size or args.questions

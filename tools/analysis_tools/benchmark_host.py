@@ -21,11 +21,11 @@ from hopmm.benchmark.hd_table import write_hd_table
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.training import build_runner
 from hopmm.config.loading import load_config
-from hopmm.engine.loading import PreparingLoader
+from hopmm.engine.batches import PreparingLoader
 from hopmm.models.llms.prompt import PromptEncoder
 from hopmm.models.tiny import shrink
 from hopmm.structures import Frame
-from hopmm.structures.renderings import Pictures
+from hopmm.structures.view import Pictures
 
 
 class HostTime(Hook):
@@ -83,7 +83,7 @@ def measure(frames: int, steps: int, prepares: bool) -> list[float]:
                 patch.object(owner, name, lambda *a, run=timed, **k: run(*a, **k))
             )
         # This benchmark's own hook leaves the samples alone.
-        patches.enter_context(patch('hopmm.engine.loop.has_users_hooks', return_value=False))
+        patches.enter_context(patch('hopmm.engine.train_loop.has_users_hooks', return_value=False))
         if not prepares:
             patches.enter_context(
                 patch.object(PreparingLoader, '__call__', lambda _, each, __: each)

@@ -17,7 +17,7 @@ from hopmm.benchmark.timing import peak_host_bytes
 from hopmm.config.loading import load_config
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.tiny import shrink
-from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+from hopmm.utils.compat.cpu import keep_freed_memory
 from hopmm.utils.devices import default_device
 
 FLEETS = [(100, 4), (1000, 4), (1, 60), (1, 3600)]  # videos, and each one's seconds

@@ -17,8 +17,8 @@ from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
 from hopmm import HoPInferencer
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
-from hopmm.engine.host_memory import peak_host_bytes
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.engine.processes import peak_host_bytes
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.hub import LLAVA
 from hopmm.models.true_size import shipped_architectures, without_weights
 

@@ -12,7 +12,7 @@ import torch
 from hopmm.config.loading import load_config
 from hopmm.models.runtime import build_model
 from hopmm.models.runtime.precision import has_native_bf16
-from hopmm.utils.compat.glibc_malloc import keep_freed_memory
+from hopmm.utils.compat.cpu import keep_freed_memory
 
 ROUNDS = 5
 

@@ -8,7 +8,7 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.benchmark.gpu_report.plan import Note
 from hopmm.benchmark.setting import Setting
 from hopmm.config.loading import load_config
-from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.engine.processes import peak_host_bytes
 from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.tiny import shrink

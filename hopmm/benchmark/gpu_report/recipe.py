@@ -17,7 +17,7 @@ from hopmm.benchmark.hd_table import ANSWER, HEIGHT, QUESTION, WIDTH, write_hd_t
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import now
 from hopmm.benchmark.training import build_runner
-from hopmm.engine.host_memory import peak_host_bytes
+from hopmm.engine.processes import peak_host_bytes
 from hopmm.structures import Frame, Sample
 
 _PASSES = 2  # micro-batches; the second, like any later one, runs with gradients already in memory

@@ -13,7 +13,7 @@ from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import is_export
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
-from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.models.checkpoints.peft_folder import is_peft_folder
 from hopmm.models.checkpoints.settings import changes_between
 
 _UNSET: Any = object()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError, first_line
-from hopmm.utils.compat.transformers_files import check_export
+from hopmm.utils.compat.transformers_versions import check_export
 
 FORMAT_VERSION = 2
 MANIFEST = 'hopmm.json'

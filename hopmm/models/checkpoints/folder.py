@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.dist import is_main_process
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
 
 from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.config.plugins import plugins_of
@@ -24,12 +27,11 @@ from hopmm.models.checkpoints.settings import (
     modules_of,
     removed_hints,
 )
-from hopmm.models.checkpoints.shards import shard_like
 from hopmm.models.encoders import Encoder
 from hopmm.models.pretrained.hub import refuse_lora
 from hopmm.models.pretrained.modules import pretrained_parts, shape_mismatches
 from hopmm.readers.leakage import read_hashes, write_hashes
-from hopmm.utils.compat.transformers_files import renaming_remedy
+from hopmm.utils.compat.transformers_versions import renaming_remedy
 from hopmm.utils.files import atomic_path
 from hopmm.version import __version__
 
@@ -224,6 +226,26 @@ def write_checkpoint(
         except (SafetensorError, RuntimeError) as error:  # a full disk raises one of these
             raise OSError(first_line(error)) from error
     remember_own_code(json.loads(text).get('config', {}), meta.get('plugins', {}))
+
+
+def gather_on_main(tree: Any) -> Any:
+    """Gathers each sharded tensor into the CPU memory of rank 0. Every rank must call this."""
+
+    def gather(tensor: DTensor) -> Tensor | None:
+        whole = tensor.full_tensor().detach()
+        return whole.cpu() if is_main_process() else None
+
+    return tree_map_only(DTensor, gather, tree)
+
+
+def shard_like(whole: Tensor, own: Tensor) -> Tensor:
+    """Returns this rank's shard of `whole` if `own` is sharded, and else `whole` itself.
+
+    Nothing is sent between ranks, since each one reads the file itself.
+    """
+    if not isinstance(own, DTensor) or whole.shape != own.shape:
+        return whole
+    return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
 
 
 def _read_meta(folder: Path) -> dict[str, Any]:

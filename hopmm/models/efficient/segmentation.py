@@ -9,10 +9,11 @@ from torchvision.ops import roi_align
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
-from hopmm.models.token_source import FeatureCache, run_source
+from hopmm.models.feature_cache import FeatureCache
+from hopmm.models.token_source import run_source
 from hopmm.registry import MODELS
 from hopmm.structures import Clip, Context, Frame, Tokens
-from hopmm.structures.transfer import to_device
+from hopmm.structures.tokens import to_device
 from hopmm.utils.compat.openmmlab import import_toolbox
 
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from hopmm.models.fusions.attention import CrossAttention
-from hopmm.models.fusions.base import Fusion
+from hopmm.models.fusions.base import CrossAttention, Fusion
 from hopmm.registry import FUSIONS
 from hopmm.structures import Tokens
 

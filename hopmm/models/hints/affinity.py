@@ -8,11 +8,11 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from hopmm.errors import require_positive_int
 from hopmm.models.hints.base import Hint
-from hopmm.models.towers import DINOv2Tower, MMPretrainTower, Tower
+from hopmm.models.towers import DINOv2Tower, ImageTower, MMPretrainTower
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Frame, Rendering, Tokens, View
-from hopmm.structures.renderings import InTeacherView
 from hopmm.structures.tokens import flatten_maps
+from hopmm.structures.view import InTeacherView
 
 # LLaVA's grid. It is fixed, so that one linear layer fits any frame and encoder.
 _SIMILARITY_GRID = (24, 24)
@@ -31,7 +31,7 @@ class GridAffinity(Hint):
     """
 
     def __init__(
-        self, teacher: Tower, similarity: bool, pool_to: int | None, visual_width: int | None
+        self, teacher: ImageTower, similarity: bool, pool_to: int | None, visual_width: int | None
     ) -> None:
         super().__init__()
         if pool_to is not None:

@@ -1,6 +1,11 @@
+"""The base classes of hints: as tokens to fuse, and in words."""
+
+from dataclasses import replace
+
+from hopmm.errors import UserError
 from hopmm.models.encoders import Encoder
 from hopmm.models.token_source import TokenSource
-from hopmm.structures import Context, Finding
+from hopmm.structures import Context, Features, Finding, Tokens
 
 
 class Hint(TokenSource):
@@ -60,3 +65,50 @@ class Hint(TokenSource):
             The frame's findings. By default, none.
         """
         return []
+
+
+class WordHint(Hint):
+    """The base class of hints in words: a text that follows each frame's tokens in the prompt.
+
+    The text bypasses the fusion. The LLM already understands words, so there is no projection to
+    learn. Set `out_width` to the injected `text_width`, implement `describe`, and register the
+    class in `HINTS`.
+
+    Examples:
+        >>> import torch
+        >>> from hopmm.models import WordHint
+        >>> from hopmm.structures import Context, View
+        >>> class SpeedWords(WordHint):
+        ...     reads, reads_columns = ('fields',), ('speed',)
+        ...     per_clip = True
+        ...
+        ...     def __init__(self, text_width):
+        ...         super().__init__()
+        ...         self.out_width = text_width
+        ...
+        ...     def describe(self, features, context):
+        ...         return [f' Speed {row.get("speed", "unknown")}.' for row in context.fields]
+        >>> rows = [dict(speed=30), {}]
+        >>> context = Context(View('pad', 64, 8), torch.device('cpu'), {'fields': rows})
+        >>> SpeedWords(text_width=48).describe({}, context)
+        [' Speed 30.', ' Speed unknown.']
+    """
+
+    def describe(self, features: Features, context: Context) -> list[str]:
+        """Writes the text for each frame.
+
+        Args:
+            features: What `extract` returned, with one row for each frame. Empty if there is no
+                `extract`.
+            context: The inputs that `reads` declares.
+
+        Returns:
+            One text for each frame, or for each clip with `per_clip`.
+        """
+        raise NotImplementedError
+
+    def forward(self, features: Features, context: Context) -> Tokens:
+        texts = self.describe(features, context)
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError(f'{type(self).__name__}.describe must give a list of one text a frame')
+        return replace(context.embed_texts(texts), details=texts)

@@ -6,13 +6,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from hopmm.models.hints.base import Hint
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.hub import CLIP, read_architecture, read_tokenizer
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import HINTS
 from hopmm.structures import Context, Features, Tokens
-from hopmm.structures.transfer import to_device
+from hopmm.structures.tokens import to_device
 
 _CLIP_LAYOUTS = ({'text_model.': 'text_model.'}, {'': 'text_model.'})
 

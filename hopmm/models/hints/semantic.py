@@ -1,6 +1,7 @@
-"""Semantic hints from transformers' detectors and segmenters."""
+"""Semantic hints from transformers' detectors and segmenters, and DETR's in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,20 +17,28 @@ from transformers import (
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from hopmm.errors import UserError
+from hopmm.models.hints.base import WordHint
 from hopmm.models.hints.queries import QueryHint, check_box, fitted_images
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.hub import read_architecture, read_tokenizer
 from hopmm.models.pretrained.modules import Backbone
 from hopmm.registry import HINTS
-from hopmm.structures import Context, FittedInBox, Rendering, View
-from hopmm.structures.renderings import standardize
-from hopmm.structures.transfer import to_device
+from hopmm.structures import Context, Features, Finding, FittedInBox, Rendering, View
+from hopmm.structures.tokens import to_device
+from hopmm.structures.view import standardize
 
 ROAD_THINGS = (
     *('car', 'truck', 'bus', 'train', 'motorcycle', 'bicycle', 'person', 'rider'),
     *('traffic light', 'traffic sign'),
 )
 _CLS, _SEP, _FULL_STOP = 101, 102, 1012  # BERT ids that delimit GroundingDINO's phrases
+_ROAD_WORDS = {
+    **dict.fromkeys(['car', 'truck', 'bus'], 'car'),
+    **dict.fromkeys(['bicycle', 'motorcycle'], 'cyclist'),
+    'person': 'pedestrian',
+    'traffic light': 'traffic light',
+    'stop sign': 'sign',
+}
 
 
 class QuerySemantic(QueryHint):
@@ -222,3 +231,82 @@ class GroundingDINOSemantic(QuerySemantic):
 
     def name_labels(self) -> Sequence[str]:
         return self.classes
+
+
+@HINTS.register_module()
+class DETRWords(WordHint, DETRSemantic):
+    """A hint in words that lists what DETR finds in the left and right halves of a frame.
+
+    A typical text is `car on the left, cyclist on the right.`
+
+    Args:
+        text_width: The width of the LLM's embeddings. Injected.
+        pretrained: A hub name or a local folder. None gives random weights, and needs
+            `architecture`.
+        architecture: A dict of the model's transformers config, or the name of a model that has
+            that config. By default, the config of `pretrained`.
+        top_k: How many of the most confident detections to consider for each frame.
+        image_size: The (height, width) that a frame is scaled to fit, with its aspect ratio kept.
+        names: Maps each label to report to the word that your questions use. Other labels are left
+            out. None reports every label under its own name.
+        min_confidence: Detections with a lower score are left out.
+    """
+
+    unused_by_extract = ('text_width', 'names', 'min_confidence')
+
+    def __init__(
+        self,
+        text_width: int,
+        pretrained: str | None = 'facebook/detr-resnet-50',
+        architecture: Mapping | str | None = None,
+        top_k: int = 16,
+        image_size: Sequence[int] = (800, 1333),
+        names: Mapping[str, str] | None = _ROAD_WORDS,
+        min_confidence: float = 0.9,
+    ) -> None:
+        super().__init__(pretrained, architecture, top_k, image_size, label_embedding=False)
+        if not isinstance(min_confidence, int | float) or not 0 <= min_confidence <= 1:
+            raise UserError(f'min_confidence must be from 0 to 1, not {min_confidence!r}')
+        self.out_width, self.min_confidence = text_width, min_confidence
+        self.words = _words_for(self.name_labels(), names)
+
+    def describe(self, features: Features, context: Context) -> list[str]:
+        detr, queries = self.teacher.model, features['queries']
+        confidence = self.probabilities(detr.class_labels_classifier(queries).float()).amax(-1)
+        boxes = detr.bbox_predictor(queries).float().sigmoid()
+        rows = (x.tolist() for x in (features['labels'], confidence, boxes))
+        return list(map(self._sentence, *rows))
+
+    def find_regions(self, context: Context) -> list[Finding]:
+        words = {self.name_labels()[number]: word for number, word in self.words.items()}
+        return [
+            replace(region, label=words[region.label])
+            for region in super().find_regions(context)
+            if region.label in words and region.score >= self.min_confidence
+        ]
+
+    def _sentence(self, labels: list[int], scores: list[float], boxes: list[list[float]]) -> str:
+        phrases = set()
+        for label, score, (centre, _, width, _) in zip(labels, scores, boxes, strict=True):
+            if label in self.words and score >= self.min_confidence:
+                reaches = {'left': centre - width / 2 < 0.5, 'right': centre + width / 2 > 0.5}
+                phrases |= {f'{self.words[label]} on the {s}' for s in reaches if reaches[s]}
+        return as_sentence(phrases)
+
+
+def as_sentence(phrases: Iterable[str]) -> str:
+    return f' {", ".join(sorted(phrases)) or "nothing"}.'
+
+
+def _words_for(labels: Sequence[str], names: Mapping[str, str] | None) -> dict[int, str]:
+    if names is None:
+        return dict(enumerate(labels))
+    words = list(names.values()) if isinstance(names, Mapping) else []
+    if not words or not all(isinstance(word, str) and word.strip() for word in words):
+        raise UserError(f"names must be a dict such as {{'person': 'pedestrian'}}, not {names!r}")
+    if unknown := [label for label in names if label not in labels]:
+        raise UserError(
+            f'the detector has no label {unknown[0]!r}; set `names` to None, or to words for some '
+            f'of {", ".join(sorted({*labels}))}'
+        )
+    return {number: names[label] for number, label in enumerate(labels) if label in names}

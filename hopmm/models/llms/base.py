@@ -13,8 +13,8 @@ from hopmm.models.llms.choices import answered_with, log_likelihoods
 from hopmm.models.llms.generation import PartialAnswer, decode
 from hopmm.models.llms.prompt import TextEncoder
 from hopmm.structures import Listener, Prediction, PreparedBatch, Sample, Tokens
-from hopmm.structures.prompt import Prompt
-from hopmm.structures.transfer import on_host
+from hopmm.structures.sample import Prompt
+from hopmm.structures.tokens import on_host
 
 
 class DecodingState:

@@ -6,11 +6,10 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
 from hopmm.errors import UserError
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.llms.int4 import Int4Backbone, save_int4
-from hopmm.models.llms.lora import make_plain
+from hopmm.models.llms.memory_saving import make_plain
 from hopmm.models.llms.prompt import PromptEncoder
-from hopmm.models.llms.templates import choose_template
+from hopmm.models.llms.templates import build_byte_tokenizer, choose_template
 from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.models.pretrained.hub import (
     LLAVA,
@@ -23,7 +22,7 @@ from hopmm.models.pretrained.hub import (
 from hopmm.models.pretrained.modules import Backbone, Pretrained
 from hopmm.models.pretrained.weights import VLM_PARTS
 from hopmm.registry import LLMS
-from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.compat.transformers_building import quiet_transformers
 
 _LAYOUTS = (
     {'model.text_model.': 'model.', 'lm_head.': 'lm_head.'},  # SmolVLM

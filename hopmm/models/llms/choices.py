@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from hopmm.models.llms.sampler import TokenSampler
+from hopmm.models.llms.generation import TokenSampler
 from hopmm.readers.choices import standard_form
 from hopmm.structures import Prediction, Progress, Sample, TokenLogProb
-from hopmm.structures.transfer import to_device
+from hopmm.structures.tokens import to_device
 
 
 class PrefixTree:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
-from hopmm.models.llms.sampler import TokenSampler
-from hopmm.structures import Listener, Prediction, Progress, Sample, TokenLogProb
-from hopmm.structures.transfer import select_rows
+from hopmm.structures import Listener, Prediction, Progress, Sample, Sampling, TokenLogProb
+from hopmm.structures.tokens import select_rows
 
 Step = Callable[[Tensor, list[int] | None], Tensor]
 """`LLM.step`, with its state already bound."""
@@ -80,6 +80,28 @@ def decode(logits: Tensor, step: Step, answers: Sequence[PartialAnswer]) -> list
         keep = None if len(unfinished) == len(present) else unfinished
         present = [present[row] for row in unfinished]
         logits = step(tokens if keep is None else select_rows(tokens, keep), keep)
+
+
+class TokenSampler:
+    """Samples the tokens of one answer, with its own seeded random generator."""
+
+    def __init__(self, sampling: Sampling, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(sampling.seed)
+        # In the order of transformers' `generate`.
+        self._warpers = [transformers.TemperatureLogitsWarper(float(sampling.temperature))]
+        if sampling.top_k:
+            self._warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+        if sampling.top_p < 1:
+            self._warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
+        if sampling.min_p:
+            self._warpers.append(transformers.MinPLogitsWarper(sampling.min_p))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Draws one token from `(V,)` logits, on their device."""
+        scores = logits[None]
+        for warper in self._warpers:
+            scores = warper(None, scores)  # none of them reads the earlier tokens
+        return scores.softmax(-1).multinomial(1, generator=self._generator)[0, 0]
 
 
 def _add_tokens(answers: Sequence[PartialAnswer], tokens: Tensor, logits: Tensor) -> list[int]:

@@ -4,17 +4,22 @@ B is the number of unfinished samples, R the number of rows in the cache, and S 
 samples that share a row. The mask is built once for the longest answer, and each step slices it.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hopmm.models.llms.base import DecodingState
 from hopmm.models.llms.packing import PADDING, SHARED, as_bias, pad_rows
-from hopmm.structures.transfer import to_device
-from hopmm.utils.compat.transformers_cache import can_select_rows, select_cache_rows
+from hopmm.structures.tokens import to_device
+from hopmm.utils.compat.transformers_versions import can_select_rows, select_cache_rows
+
+_CAPACITY_STEP = 256  # Prompts of similar length then share a cache and a CUDA graph.
+_KEPT_CACHES = 4  # Each takes GPU memory, and a new one means recording the graph again.
 
 
 class Prefilled(NamedTuple):
@@ -163,3 +168,49 @@ class FixedRows(SharedRows):
 
     def _free_slots(self) -> None:
         self._index_slots()
+
+
+class CompiledStep:
+    """A compiled decoding step, with the static KV caches that it runs on.
+
+    Args:
+        config: The language model's config.
+        options: Arguments of `torch.compile`.
+    """
+
+    def __init__(self, config: Any, options: Mapping[str, Any]) -> None:
+        self._config, self._options = config, options
+        self._logits = torch.compile(_logits, **options)
+        self._caches: dict[tuple, tuple[Any, weakref.ref]] = {}
+        """For each recent shape, oldest first, its cache and the state that last used it."""
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self._config, self._options)
+
+    def start(self, prefilled: Prefilled, room: int) -> FixedRows:
+        """Moves a prefill's keys and values into a static cache."""
+        rows, length = prefilled.owners.shape
+        needed = length + room * max(map(len, prefilled.members))
+        capacity = -(-needed // _CAPACITY_STEP) * _CAPACITY_STEP
+        first = prefilled.cache.layers[0].keys
+        shape = rows, capacity, first.device, first.dtype, torch.is_inference_mode_enabled()
+        # A CUDA graph is tied to a cache's addresses, so reuse this shape's cache if it is free.
+        cache, last_state = self._caches.pop(shape, (None, lambda: None))
+        if cache is None or last_state() is not None:
+            cache = transformers.StaticCache(self._config, capacity)
+        if len(self._caches) == _KEPT_CACHES:
+            del self._caches[next(iter(self._caches))]
+        cache.reset()
+        for index, layer in enumerate(prefilled.cache.layers):
+            cache.update(layer.keys, layer.values, index)
+        state = FixedRows(prefilled._replace(cache=cache), room, capacity)
+        self._caches[shape] = cache, weakref.ref(state)
+        return state
+
+    def __call__(self, passes: Any, state: FixedRows, tokens: Tensor) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return state.by_sample(self._logits(passes, state.cache, *state.advance(tokens)))
+
+
+def _logits(passes: Any, cache: Any, *inputs: Any) -> Tensor:
+    return passes.decode(cache, *inputs)[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.structures import Sample, Tokens
-from hopmm.structures.prompt import FRAME
+from hopmm.structures.sample import FRAME
 
 SHARED = -2
 """Replaces a sample's index for a prefix token, which all samples of the pack attend to."""

@@ -15,9 +15,9 @@ from hopmm.models.llms.choices import PrefixTree
 from hopmm.models.llms.kv_cache import Prefilled
 from hopmm.models.llms.packing import PADDING, SHARED, Pack, as_bias, block_mask, pad_rows
 from hopmm.structures import Tokens
-from hopmm.structures.prompt import FRAME, Prompt
-from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
-from hopmm.utils.compat.transformers_cache import stack_caches
+from hopmm.structures.sample import FRAME, Prompt
+from hopmm.structures.tokens import mirrored, on_host, select_masked, to_device
+from hopmm.utils.compat.transformers_versions import stack_caches
 
 Answers = Sequence[Sequence[list[int]]]
 """For each sample, the ids of each of its choices."""

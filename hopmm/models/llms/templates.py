@@ -1,8 +1,12 @@
-"""The fixed text around a conversation."""
+"""The fixed text around a conversation, and a tokenizer for it that needs no files."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hopmm.errors import UserError
 from hopmm.models.families import family_of
@@ -112,3 +116,15 @@ def _from_chat_template(tokenizer: Any) -> Template:
             next_turn = to_question.partition(stop)[2]
             return Template(start, ask, next_turn, stop, before_answer=to_answer.removeprefix(ask))
     raise UserError(f"cannot follow {tokenizer.name_or_path}'s chat template; set `template`")
+
+
+def build_byte_tokenizer() -> Any:
+    """Builds a tokenizer that needs no files: a token per byte, plus the templates' own."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    # In the templates' order, so that a new template leaves the existing ids alone.
+    texts = [text for t in TEMPLATES.values() for text in astuple(t) if isinstance(text, str)]
+    core.add_special_tokens(['<s>', '</s>', *re.findall(r'<[^<>]+>', ''.join(texts))])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token='<s>', eos_token='</s>')

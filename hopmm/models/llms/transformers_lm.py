@@ -11,21 +11,22 @@ from torch.distributed.fsdp import FSDPModule
 
 from hopmm.errors import UserError, first_line
 from hopmm.models.families import family_of
-from hopmm.models.llms.activation_checkpointing import recompute_activations
 from hopmm.models.llms.base import LLM
 from hopmm.models.llms.choices import answered_with, log_likelihoods
-from hopmm.models.llms.compiled_step import CompiledStep
-from hopmm.models.llms.frame_labels import FrameLabels
-from hopmm.models.llms.kv_cache import CacheState, FixedRows, OwnRows, SharedRows
-from hopmm.models.llms.lora import add_lora, lora_config
-from hopmm.models.llms.nf4 import quantize_nf4
+from hopmm.models.llms.kv_cache import CacheState, CompiledStep, FixedRows, OwnRows, SharedRows
+from hopmm.models.llms.memory_saving import (
+    add_lora,
+    lora_config,
+    quantize_nf4,
+    recompute_activations,
+)
 from hopmm.models.llms.packing import PADDING, find_packs, pad_rows, split_off_prefixes
 from hopmm.models.llms.passes import Passes
-from hopmm.models.llms.prompt import TextEncoder
+from hopmm.models.llms.prompt import FrameLabels, TextEncoder
 from hopmm.structures import PreparedBatch, Sample, Tokens
-from hopmm.structures.prompt import FRAME, Prompt
-from hopmm.structures.transfer import mirrored, to_device
-from hopmm.utils.compat.transformers_cache import can_decode_statically, kv_cache_name
+from hopmm.structures.sample import FRAME, Prompt
+from hopmm.structures.tokens import mirrored, to_device
+from hopmm.utils.compat.transformers_versions import can_decode_statically, kv_cache_name
 
 
 class TransformersLM(LLM):

@@ -9,8 +9,8 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlavaConfig, PretrainedConfig
 
 from hopmm.errors import UserError, first_line
-from hopmm.utils.compat.transformers_files import for_this_version
-from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.compat.transformers_building import quiet_transformers
+from hopmm.utils.compat.transformers_versions import for_this_version
 
 SMOLVLM = 'HuggingFaceTB/SmolVLM-256M-Instruct'
 LLAVA = 'llava-hf/llava-1.5-7b-hf'

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from hopmm.errors import UserError, first_line, some_of
 from hopmm.models.pretrained.hub import reading
-from hopmm.models.pretrained.weights import Layout, stream_tensors
-from hopmm.utils.compat.transformers_logs import quiet_transformers
-from hopmm.utils.compat.transformers_meta import building_on
+from hopmm.models.pretrained.weights import Prefixes, stream_tensors
+from hopmm.utils.compat.transformers_building import building_on, quiet_transformers
 
 _IDLE_NORM = 'swin.layernorm.'  # transformers 5 added it to Swin backbones, where it feeds nothing
 
@@ -24,7 +23,7 @@ class Pretrained(nn.Module):
     Args:
         model: The module, which gets its weights when `load` is called.
         source: A Hub id, a local folder or a weights file. With None, the weights stay random.
-        layouts: The prefixes that a checkpoint may store this module's tensors under. See `Layout`.
+        layouts: The `Prefixes` that a checkpoint may store this module's tensors under.
         ignored: Tensors whose names contain one of these may go unused.
         others: The prefixes of the checkpoint's other parts. With them, any further tensor is an
             error; with None, only this module's own tensors are checked.
@@ -34,7 +33,7 @@ class Pretrained(nn.Module):
         self,
         model: nn.Module,
         source: str | None,
-        layouts: Sequence[Layout] = ({'': ''},),
+        layouts: Sequence[Prefixes] = ({'': ''},),
         ignored: Sequence[str] = (),
         others: Sequence[str] | None = None,
     ) -> None:
@@ -115,7 +114,7 @@ class Backbone(Pretrained):
         model_class: The model's class in transformers.
         config: The transformers config to build it from.
         source: A Hub id, a local folder or a weights file. With None, the weights stay random.
-        layouts: The prefixes that a checkpoint may store this model's tensors under. See `Layout`.
+        layouts: The `Prefixes` that a checkpoint may store this model's tensors under.
         ignored: Tensors whose names contain one of these may go unused.
         frozen: Whether the weights are left out of training.
         others: The prefixes of the checkpoint's other parts. See `Pretrained`.
@@ -129,7 +128,7 @@ class Backbone(Pretrained):
         model_class: Any,
         config: Any,
         source: str | None,
-        layouts: Sequence[Layout] = ({'': ''},),
+        layouts: Sequence[Prefixes] = ({'': ''},),
         ignored: Sequence[str] = (),
         frozen: bool = True,
         others: Sequence[str] | None = None,
@@ -216,6 +215,15 @@ def load_pretrained(model: nn.Module, as_stored: bool = False, where: str = 'mod
         except UserError as error:
             owner = f'{where}.{name}'.rpartition('.')[0]
             raise type(error)(f'{owner}: {error}') from error
+
+
+def keep_frozen_in_eval(module: nn.Module) -> None:
+    """Puts frozen submodules in eval mode, so that dropout cannot randomise cached features."""
+    for child in module.children():
+        if any(parameter.requires_grad for parameter in child.parameters()):
+            keep_frozen_in_eval(child)
+        elif any(True for _ in child.parameters()):
+            child.eval()
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, Pretrained]:

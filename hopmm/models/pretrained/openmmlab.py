@@ -13,13 +13,13 @@ from torch import Tensor
 
 from hopmm.errors import UserError, first_line
 from hopmm.models.pretrained.modules import Pretrained
-from hopmm.models.pretrained.weights import Layout
+from hopmm.models.pretrained.weights import Prefixes
 from hopmm.registry import MODELS
-from hopmm.utils.compat.mmengine_bases import find_package_config
+from hopmm.utils.compat.mmengine_import import find_package_config
 from hopmm.utils.compat.mmengine_logs import quiet_initialisation
 from hopmm.utils.compat.mmengine_pickles import load_pickled
 from hopmm.utils.compat.openmmlab import TOOLBOXES, import_toolbox
-from hopmm.utils.compat.transformers_meta import building_on
+from hopmm.utils.compat.transformers_building import building_on
 
 _CLASSES = 'classes.json'
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'data_preprocessor.')
@@ -32,7 +32,7 @@ class ToolboxModel(Pretrained):
         cfg: The model's config. Its `type` starts with the toolbox, as in `mmdet.DINO`. The types
             inside it need no such prefix.
         source: A `.pth` file or an export's folder. With None, the weights stay random.
-        layouts: The prefixes that a checkpoint may store this model's tensors under. See `Layout`.
+        layouts: The `Prefixes` that a checkpoint may store this model's tensors under.
         others: The prefixes of the checkpoint's other parts. See `Pretrained`.
     """
 
@@ -40,7 +40,7 @@ class ToolboxModel(Pretrained):
         self,
         cfg: Mapping,
         source: str | None,
-        layouts: Sequence[Layout] = ({'': ''},),
+        layouts: Sequence[Prefixes] = ({'': ''},),
         others: Sequence[str] = (),
     ) -> None:
         toolbox = str(cfg.get('type')).partition('.')[0]

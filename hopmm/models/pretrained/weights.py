@@ -13,7 +13,7 @@ from torch import Tensor
 from hopmm.errors import UserError, some_of
 from hopmm.utils.compat.mmengine_pickles import load_pickled_tensors
 
-Layout = Mapping[str, str]
+Prefixes = Mapping[str, str]
 """Maps each prefix of a part's tensors in a checkpoint to the prefix in the part's own module.
 
 A prefix such as `projector/model.` looks in that subfolder.
@@ -36,7 +36,7 @@ _MAPPED_BYTES = 2**28  # a mapped file's pages count as the process's memory unt
 
 
 def stream_tensors(
-    source: str, layouts: Sequence[Layout], others: Sequence[str] | None = None
+    source: str, layouts: Sequence[Prefixes], others: Sequence[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields a part's tensors, sorted by its own names, using the first layout that matches.
 
@@ -68,7 +68,7 @@ def stream_tensors(
         yield name, tensor
 
 
-def find_layout(source: str, layouts: Sequence[Layout]) -> tuple[dict[str, str], Layout | None]:
+def find_layout(source: str, layouts: Sequence[Prefixes]) -> tuple[dict[str, str], Prefixes | None]:
     """Returns the file that holds each tensor, and the first layout whose first prefix occurs."""
     listed: dict[str, dict[str, str]] = {}
     for layout in layouts:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import EngineError, UserError
-from hopmm.models.llms import FRAME, LLM, HFCausalLM, Qwen3VLLM
+from hopmm.models.llms import FRAME, LLM, HFCausalLM
 from hopmm.models.llms.choices import answered_with, choose, progress_of
 from hopmm.models.llms.generation import PartialAnswer
 from hopmm.models.llms.packing import PADDING, pad_rows
@@ -15,11 +15,12 @@ from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.pretrained.modules import Pretrained, without_parameters
 from hopmm.models.pretrained.weights import find_layout
 from hopmm.models.remote.client import EngineClient
-from hopmm.models.remote.probe import Probe
-from hopmm.models.vlm import VLMLanguageModel
+from hopmm.models.remote.signature import Signature
+from hopmm.models.stored_qwen3_vl import Qwen3VLLM
+from hopmm.models.vlm.llm import VLMLanguageModel
 from hopmm.structures import Listener, Prediction, Sample, Tokens
-from hopmm.structures.prompt import Prompt
-from hopmm.structures.transfer import mirrored, on_host, select_masked, to_device
+from hopmm.structures.sample import Prompt
+from hopmm.structures.tokens import mirrored, on_host, select_masked, to_device
 
 _TEXT_METHODS = (
     *('tokenize', 'detokenize', 'decode_prompt', 'decode_token', 'is_stop_token'),
@@ -62,13 +63,13 @@ class RemoteLLM(LLM):
         for name in _TEXT_METHODS:
             setattr(self, name, getattr(local, name))
         self.engine, self.prompts, self.width = engine, local.prompts, local.width
-        probe = Probe.read(local.lm.source)
-        self.lm = _load_embeddings(local.lm, getattr(torch, probe.dtype))
-        # The probe identifies the absent weights in the fingerprints of stored answers.
-        self.lm.register_buffer('probe', torch.tensor(probe.log_probs))
+        signature = Signature.read(local.lm.source)
+        self.lm = _load_embeddings(local.lm, getattr(torch, signature.dtype))
+        # The signature identifies the absent weights in the fingerprints of stored answers.
+        self.lm.register_buffer('probe', torch.tensor(signature.log_probs))
         (positions,) = engine.run(engine.connect())
         self.max_length = min(filter(None, (local.max_length, positions)), default=None)
-        self._check_engine(probe)
+        self._check_engine(signature)
 
     @property
     def prompt_encoder(self) -> TextEncoder:
@@ -171,15 +172,16 @@ class RemoteLLM(LLM):
         """Embeds ids that are on the host. `PADDING` and `FRAME` get token 0's embedding."""
         return self.lm(to_device(ids.clamp(min=0), self.lm.model.weight.device))
 
-    def _check_engine(self, probe: Probe) -> None:
-        prompts = (self._embed_ids(torch.tensor(ids)) for ids in probe.prefixes)
-        found = self.engine.run(*map(self.engine.next_log_probs, prompts, probe.tokens))
-        if not (distance := probe.distance(found)) <= probe.tolerance:
+    def _check_engine(self, signature: Signature) -> None:
+        prompts = (self._embed_ids(torch.tensor(ids)) for ids in signature.prefixes)
+        found = self.engine.run(*map(self.engine.next_log_probs, prompts, signature.tokens))
+        if not (distance := signature.distance(found)) <= signature.tolerance:
             raise EngineError(
                 self.engine.url,
                 f'does not hold this model (its log-probabilities are {distance:.1%} off, and may '
-                f'be {probe.tolerance:.1%})',
-                f'run: vllm serve {self.lm.source} --enable-prompt-embeds --dtype {probe.dtype}',
+                f'be {signature.tolerance:.1%})',
+                f'run: vllm serve {self.lm.source} --enable-prompt-embeds '
+                f'--dtype {signature.dtype}',
             )
 
 

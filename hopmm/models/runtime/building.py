@@ -7,15 +7,15 @@ from torch import nn
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.models import HoP
+from hopmm.models.feature_cache import FeatureCache, MemoryFeatureCache
 from hopmm.models.llms.int4 import pack_int4
 from hopmm.models.pretrained.modules import load_pretrained
-from hopmm.models.remote import EngineClient, RemoteLLM
+from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.llm import RemoteLLM
 from hopmm.models.runtime.compiling import compile_model, compile_options
 from hopmm.models.runtime.disk_cache import DiskFeatureCache
-from hopmm.models.runtime.feature_cache import MemoryFeatureCache
 from hopmm.models.runtime.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
 from hopmm.models.runtime.sharding import FSDP2
-from hopmm.models.token_source import FeatureCache
 from hopmm.registry import MODELS
 from hopmm.utils.devices import choose_attention_backends, default_device
 

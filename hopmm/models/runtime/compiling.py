@@ -10,7 +10,7 @@ from hopmm.config.components import arguments_of, check_keys
 from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.models.runtime.precision import frozen_towers
-from hopmm.utils.compat.transformers_hooks import install_output_hooks
+from hopmm.utils.compat.transformers_building import install_output_hooks
 
 _MODES_WITHOUT_GRAPHS = {'reduce-overhead': 'default', 'max-autotune': 'max-autotune-no-cudagraphs'}
 

@@ -22,8 +22,8 @@ from torch.nn.utils.rnn import pad_sequence
 from hopmm.config.components import settings_of
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.models import Encoder
+from hopmm.models.feature_cache import MemoryFeatureCache
 from hopmm.models.pretrained.modules import pretrained_parts
-from hopmm.models.runtime.feature_cache import MemoryFeatureCache
 from hopmm.structures import Context, Features, InView, View
 
 FORMAT_VERSION = 1

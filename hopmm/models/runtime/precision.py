@@ -9,7 +9,7 @@ from torch import nn
 
 from hopmm.errors import UserError
 from hopmm.models import Backbone, HoP
-from hopmm.utils.compat.cpu_bf16 import WidenedProducts
+from hopmm.utils.compat.cpu import WidenedProducts
 
 
 def choose_precision(precision: str, device: torch.device) -> str:

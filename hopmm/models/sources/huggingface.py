@@ -19,7 +19,7 @@ from hopmm.models.sources.base import Detector, FindingSource, Segmenter
 from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.registry import SOURCES
 from hopmm.structures import Context, Frame, Rendering, View
-from hopmm.utils.compat.transformers_logs import quiet_transformers
+from hopmm.utils.compat.transformers_building import quiet_transformers
 
 _NOT_WEIGHTS = ('num_batches_tracked', 'relative_position_index', 'criterion.')
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from hopmm.config.components import build
+from hopmm.config.components import build, resolve
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.encoders import Encoder
-from hopmm.models.hints.words import WordHint
+from hopmm.models.feature_cache import columns_read_by
+from hopmm.models.hints.base import WordHint
 from hopmm.models.sources.base import FindingSource
 from hopmm.models.sources.column import column_sources
-from hopmm.models.token_source import Extractor, columns_read_by, features_of
+from hopmm.models.token_source import Extractor, features_of
 from hopmm.readers.findings.finding import Finding, Found
 from hopmm.readers.findings.first_wording import FirstNarrator
 from hopmm.readers.findings.merging import merge_sources
@@ -126,6 +127,12 @@ class SceneWords(WordHint):
             for name, each in self.sources.items()
         ]
         return list(map(merge_sources, zip(*by_source, strict=True)))
+
+
+def finding_sources(hint: Mapping) -> dict[str, Mapping]:
+    """Returns the source configs of a `SceneWords` config by name, or `{}` for another hint."""
+    is_scene = 'sources' in hint and issubclass(resolve(HINTS, hint, 'model.hints'), SceneWords)
+    return named_sources(hint['sources']) if is_scene else {}
 
 
 def named_sources(sources: Any) -> dict[str, Mapping]:

@@ -5,10 +5,9 @@ from typing import Any
 
 from hopmm.config.components import resolve
 from hopmm.errors import UserError
-from hopmm.models.vlm.adapter import VLMAdapter
 from hopmm.models.vlm.base import Base
-from hopmm.models.vlm.encoder import VLMEncoder
 from hopmm.models.vlm.llm import VLMLanguageModel
+from hopmm.models.vlm.vision import VLMAdapter, VLMEncoder
 from hopmm.registry import ADAPTERS, LLMS, MODELS
 
 PARTS = {

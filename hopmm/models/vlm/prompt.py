@@ -11,12 +11,11 @@ import numpy as np
 from jinja2 import TemplateError
 
 from hopmm.errors import UserError, first_line
-from hopmm.models.llms.frame_labels import FrameLabels
-from hopmm.models.llms.prompt import Pieces, TextEncoder
+from hopmm.models.llms.prompt import FrameLabels, Pieces, TextEncoder
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.frames import TOKEN_TYPES
 from hopmm.structures import Frame, Sample
-from hopmm.structures.prompt import FRAME, Prompt
+from hopmm.structures.sample import FRAME, Prompt
 
 _PRIVATE_USE = 0xF0000
 _MARK = chr(_PRIVATE_USE)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
-from hopmm.models.vlm.features import flatten_features
+from hopmm.models.vlm.frames import flatten_features
 
 _MERGER = 'merger'  # Part of the names of projector modules that lie inside the tower.
 READS_MORE = "its projector reads more than the tower's last blocks"

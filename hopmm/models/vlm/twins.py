@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from hopmm.models.families import family_of
-from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
+from hopmm.models.llms.templates import build_byte_tokenizer
 
 _WIDTH, _LAYERS = 64, 3
 _AT_MOST = dict(

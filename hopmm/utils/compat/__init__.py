@@ -1,1 +1,1 @@
-"""Workarounds for other packages, one per file. Each says when it can be removed."""
+"""Workarounds for other packages. Each says what it works around."""

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from hopmm.errors import UserError
-from hopmm.utils.compat.transformers_files import UPGRADE
+from hopmm.utils.compat.transformers_versions import UPGRADE
 
 if transformers.__version__.startswith('4.'):
     raise UserError(f'Qwen3-VL needs transformers 5: {UPGRADE}')
