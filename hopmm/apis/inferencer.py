@@ -155,8 +155,7 @@ class HoPInferencer:
 
         Returns:
             One dict of keyword arguments for each question, as a batch of one. It has
-                `inputs_embeds` of shape `(1, T, D)`, `attention_mask` and `position_ids`. Qwen3-VL
-                adds its DeepStack features, `visual_pos_masks` and `deepstack_visual_embeds`. For a
+                `inputs_embeds` of shape `(1, T, D)`, `attention_mask` and `position_ids`. For a
                 model with a `base`, the arguments are for the export's `base/`, and include
                 `input_ids` and `mm_encoder_outputs`.
 

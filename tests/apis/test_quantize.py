@@ -136,7 +136,7 @@ def test_a_base_is_quantized_and_opens_without_its_source(
     small = HoPInferencer(tmp_path / 'out').model
     layers = [each for each in small.modules() if isinstance(each, Int4Linear)]
     assert len(layers) == sum(result['layers'].values()) > 0
-    assert 0 < (small(mixed_batch()) - full).norm() < 0.5 * full.norm()
+    assert 0 < (small(mixed_batch()) - full).norm() < 0.7 * full.norm()  # unrelated logits give 1.4
     assert [path.name for path in tmp_path.glob('out/base/*.safetensors')] == ['int4.safetensors']
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hopmm import UserError
+from hopmm import HoPInferencer, UserError
 from hopmm.models.checkpoints import folder as folder_module
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.pretrained.hub import read_config
