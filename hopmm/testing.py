@@ -14,7 +14,7 @@ from hopmm.apis.inferencer import with_files
 from hopmm.config.loading import load_config
 from hopmm.errors import UserError, first_line
 from hopmm.media import VideoSampling
-from hopmm.media.loading import read_clip
+from hopmm.media.decoding import read_clip
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
 from hopmm.models.losses import LossCollector
 from hopmm.models.runtime import MemoryFeatureCache, build_model

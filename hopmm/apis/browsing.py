@@ -6,8 +6,7 @@ import torch
 from mmengine.config import Config
 
 from hopmm.config.components import build
-from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import use_sampling
+from hopmm.datasets.dataset import build_dataset, use_sampling
 from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.readers import Problem

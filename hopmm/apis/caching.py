@@ -14,8 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 from tqdm import tqdm
 
 from hopmm.apis.runs import running_without_loops
-from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import use_sampling
+from hopmm.datasets.dataset import build_dataset, use_sampling
 from hopmm.engine.loader_workers import start_patient_worker
 from hopmm.engine.loading import LoadedRows, PreparingLoader
 from hopmm.engine.on_main import on_main_process

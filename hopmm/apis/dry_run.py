@@ -14,8 +14,7 @@ from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
-from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import outlines_of, use_sampling
+from hopmm.datasets.dataset import build_dataset, outlines_of, use_sampling
 from hopmm.engine.findings import check_findings
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.leakage import check_held_out, hash_data

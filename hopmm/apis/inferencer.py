@@ -12,8 +12,8 @@ from hopmm.analysis.explanation import Explanation, explain
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import Footage, VideoSampling
+from hopmm.media.decoding import read_clip
 from hopmm.media.footage import is_video
-from hopmm.media.loading import read_clip
 from hopmm.models.plain import chat_messages, check_plain
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices

@@ -9,14 +9,13 @@ from mmengine.config import Config
 
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.config.loading import load_config
-from hopmm.datasets.holdout import hold_out
-from hopmm.datasets.selection import shuffled
+from hopmm.datasets.selection import hold_out, shuffled
 from hopmm.datasets.toy import write_toy_table
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.media import Footage, VideoSampling
-from hopmm.media.loading import outline_footage
+from hopmm.media.decoding import outline_footage
 from hopmm.models.pretrained.hub import DownloadError
 from hopmm.models.tiny import shrink
 from hopmm.readers import Record, read_records

@@ -1,20 +1,27 @@
+"""The datasets of questions, and the functions that build them and go through their rows."""
+
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import pickle
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
+from mmengine.registry import DefaultScope
 
-from hopmm.datasets.holdout import hold_out
-from hopmm.datasets.packing import Packer, unpack
-from hopmm.datasets.selection import DriveFilter, draw_share
+from hopmm.config.components import build, dataset_configs
+from hopmm.datasets.selection import DriveFilter, draw_share, hold_out
 from hopmm.datasets.transforms import LoadFrames
 from hopmm.errors import UserError, require_positive_int
 from hopmm.media import Footage, VideoSampling
-from hopmm.media.loading import outline_footage
+from hopmm.media.decoding import outline_footage
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import choices_in
 from hopmm.registry import DATASETS
@@ -247,6 +254,27 @@ class QADataset(BaseDataset):
         raise UserError(f'{self.ann_file}: `indices` do not fit its {len(rows)} rows')
 
 
+@DATASETS.register_module()
+class ClipDataset(QADataset):
+    """A `QADataset` that has each clip once, for training on frames alone.
+
+    It takes the same arguments. Each clip keeps its first question, and rows without frames are
+    dropped.
+
+    Examples:
+        >>> from hopmm.datasets import ClipDataset, QADataset
+        >>> len(QADataset('train.jsonl')), len(ClipDataset('train.jsonl'))
+        (6, 2)
+    """
+
+    def _read(self) -> Iterator[Record]:
+        seen = set()
+        for record in super()._read():
+            if record.footage.files and record.footage not in seen:
+                seen.add(record.footage)
+                yield record
+
+
 def to_sample(info: dict[str, Any]) -> Sample:
     """Builds a sample from the dict of `get_data_info`, after `frames` has been added."""
     try:
@@ -308,3 +336,43 @@ def sharing_frames(dataset: Any) -> Iterator[None]:
         yield
     finally:
         dataset.shares_frames = False
+
+
+def build_dataset(cfg: Config, stage: str) -> Any:
+    """Builds a stage's dataset in hopmm's scope, which its transforms and wrappers need."""
+    dataset = cfg[f'{stage}_dataloader']['dataset']
+    dataset = for_training(dataset) if stage == 'train' else dataset
+    with DefaultScope.overwrite_default_scope('hopmm'):
+        return build(DATASETS, dataset, f'{stage}_dataloader.dataset')
+
+
+def for_training(dataset: Mapping) -> Mapping:
+    """Makes a `share` draw single clips, so that less training data is still as varied."""
+    dataset = deepcopy(dataset)
+    for each in dataset_configs(dataset):
+        if 'share' in each and not each.get('without_share'):
+            each.setdefault('share_by', 'clip')
+    return dataset
+
+
+class Packer:
+    """Pickles objects end to end, in the layout of mmengine's `data_bytes` and `data_address`.
+
+    mmengine's own way first holds every object, and then every pickle twice.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+        self._ends = array('q')
+
+    def add(self, value: Any) -> int:
+        self._bytes += pickle.dumps(value)
+        self._ends.append(len(self._bytes))
+        return len(self._ends) - 1
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.frombuffer(self._bytes, np.uint8), np.frombuffer(self._ends, np.int64)
+
+
+def unpack(data: np.ndarray, ends: np.ndarray, index: int) -> Any:
+    return pickle.loads(data[ends[index - 1] if index else 0 : ends[index]].data)

@@ -4,8 +4,8 @@ from typing import Any
 
 from mmcv.transforms import BaseTransform
 
+from hopmm.media.decoding import read_footage
 from hopmm.media.frame import Frame
-from hopmm.media.loading import read_footage
 from hopmm.registry import TRANSFORMS
 
 

@@ -17,7 +17,7 @@ from hopmm.evaluation.row_identity import place_of
 from hopmm.media.archives import file_version
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT
 from hopmm.readers import Record
-from hopmm.readers.versions import (
+from hopmm.readers.digests import (
     changed_since,
     choices_as_asked,
     files_digest,

@@ -9,12 +9,12 @@ from typing import Any
 from mmengine.dataset import BaseDataset
 
 from hopmm.datasets.dataset import QADataset, qa_datasets_in, records_of
-from hopmm.datasets.digests import describe_data
 from hopmm.errors import UserError
 from hopmm.evaluation.benchmarks import is_benchmark
 from hopmm.media.archives import hash_files
 from hopmm.models.checkpoints.folder import Checkpoint, read_trained_on
 from hopmm.models.checkpoints.lora import is_peft_folder
+from hopmm.readers.digests import describe_data
 from hopmm.readers.leakage import find_leak, hash_records, refusal_of
 
 _REMEDY = (

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
-from hopmm.datasets.building import for_training
-from hopmm.datasets.dataset import to_outline
+from hopmm.datasets.dataset import for_training, to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.bad_rows import BadRowCount
 from hopmm.engine.findings import check_findings

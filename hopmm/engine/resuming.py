@@ -10,12 +10,12 @@ from mmengine.dist import all_gather_object
 from mmengine.runner import EpochBasedTrainLoop
 
 from hopmm.datasets.dataset import qa_datasets_in
-from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.engine.loop import QATrainLoop
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.checkpoints.settings import changes_between
 from hopmm.models.checkpoints.shards import shard_like
+from hopmm.readers.digests import changed_data, describe_data
 
 _REMEDY = 'resume with the same settings, or start a new run from it with load_from'
 _describe_data = lru_cache(maxsize=8)(describe_data)  # cached, because every checkpoint records it

@@ -9,8 +9,8 @@ from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import normalise
 from hopmm.readers import Record
 from hopmm.readers.choices import choices_in
+from hopmm.readers.digests import choices_as_asked, row_digest
 from hopmm.readers.labels import is_labels
-from hopmm.readers.versions import choices_as_asked, row_digest
 
 _FOLDERS = 3  # enough to tell drive/camera/0.jpg from the others
 

@@ -14,7 +14,7 @@ from hopmm.labelling.plan import Pending, Task, divide
 from hopmm.labelling.windows import Windows
 from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage, VideoSampling
-from hopmm.media.loading import read_footage
+from hopmm.media.decoding import read_footage
 from hopmm.media.timeline import Span
 from hopmm.media.video import note_surprises, open_video, read_clips
 from hopmm.models.preparing import Preparer

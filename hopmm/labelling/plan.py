@@ -21,14 +21,14 @@ from hopmm.media.video import bounds_of, open_video
 from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import columns_read_by
 from hopmm.readers import Problem, Record
-from hopmm.readers.frame_labels import FRAME_LABELS
-from hopmm.readers.versions import (
+from hopmm.readers.digests import (
     changed_since,
     digest_of,
     files_digest,
     first_row_digest,
     stamp_of,
 )
+from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.structures.context import select_columns
 
 _IMAGE_CLIPS_A_TASK = 32

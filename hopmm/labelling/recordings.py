@@ -16,7 +16,7 @@ from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import CHOICES, choices_in
 from hopmm.readers.rows import column_name
-from hopmm.readers.writing import relative_path, to_row
+from hopmm.readers.table import relative_path, to_row
 
 _REPLACED = {'question', 'start', 'end', CHOICES}
 

@@ -1,6 +1,5 @@
 """From image and video files to frames. Nothing here imports torch."""
 
-from hopmm.media.footage import Footage
-from hopmm.media.sampling import VideoSampling
+from hopmm.media.footage import Footage, VideoSampling
 
 __all__ = ['Footage', 'VideoSampling']

@@ -1,23 +1,33 @@
-"""Files by path, where a path may lead into a zip archive: `images.zip/images/0.jpg`."""
+"""Files by path, where a path may lead into a zip archive or into a parquet file's cells.
+
+`images.zip/images/0.jpg` is a member of the archive. `rows.parquet/7/images/0.png` is item 0 of the
+column `images` in row 7, counted from 0, as Hugging Face's datasets keeps images and videos.
+"""
 
 import io
 import os
 import posixpath
+import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
 from hashlib import sha256
-from typing import IO
+from itertools import accumulate
+from threading import Lock
+from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 from zlib import crc32
 from zlib import error as ZlibError
 
 from hopmm.errors import UserError, first_line
-from hopmm.media.embedded import is_embedded, read_embedded
-from hopmm.utils.limits import MAX_MEMBER_BYTES
+from hopmm.utils.extras import import_extra
+from hopmm.utils.limits import MAX_MEMBER_BYTES, MAX_ROW_GROUP_BYTES
 
 _HASHED_BYTES = 2**16
+_PATH = re.compile(r'(?i)(.+\.parquet)/(\d+)/([^.]+)(?:\.\w+)?')
+_LOCK = Lock()  # threads that check clips would each load the same row group
 
 
 def cache_key(path: str | os.PathLike) -> tuple:
@@ -63,15 +73,6 @@ def hash_files(paths: Iterable[str]) -> dict[str, int]:
         return {path: number for path, number in hashes if number}
 
 
-@cache
-def _hash_file(path: str, version: object) -> int | None:
-    with open_file(path) as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(size - _HASHED_BYTES, 0) // 2)
-        digest = sha256(b'%d %b' % (size, file.read(_HASHED_BYTES))).digest()
-    return int.from_bytes(digest[:8], 'big') if size else None
-
-
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:
     """Opens a file for reading, also inside a zip or parquet file.
 
@@ -96,6 +97,43 @@ def open_file(path: str, streamed: bool = False) -> IO[bytes]:
         raise OSError(first_line(error)) from error
 
 
+def is_embedded(path: str) -> bool:
+    match = _match(path)
+    return match is not None and os.path.isfile(match[1])
+
+
+def read_embedded(path: str) -> bytes:
+    """Reads an embedded file. A failure raises `OSError`, as it would for an ordinary file."""
+    match = _match(path)
+    assert match is not None
+    file, row, (column, *keys) = match[1], int(match[2]), match[3].split('/')
+    arrow = import_extra('pyarrow', 'tables', f'{file}: parquet')
+    try:
+        with _LOCK:
+            version = os.stat(file).st_mtime_ns
+            metadata, starts = _layout(file, version)
+            group = bisect_right(starts, row) - 1
+            if group == metadata.num_row_groups:
+                raise IndexError(row)
+            value = _column(file, version, group, column)[row - starts[group]].as_py()
+        for key in keys:
+            value = value[int(key) if isinstance(value, list) else key]
+        return memoryview(value['bytes'] if isinstance(value, dict) else value).tobytes()
+    except arrow.ArrowException as error:
+        raise OSError(first_line(error)) from error
+    except (LookupError, TypeError, ValueError) as error:
+        raise OSError('the parquet file holds no bytes there') from error
+
+
+@cache
+def _hash_file(path: str, version: object) -> int | None:
+    with open_file(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _HASHED_BYTES, 0) // 2)
+        digest = sha256(b'%d %b' % (size, file.read(_HASHED_BYTES))).digest()
+    return int.from_bytes(digest[:8], 'big') if size else None
+
+
 def _split(path: str) -> tuple[ZipFile | None, str]:
     stem, found, member = path.replace(os.sep, '/').partition('.zip/')
     if not found or not os.path.isfile(f'{stem}.zip'):
@@ -111,3 +149,31 @@ def _open_archive(path: str, version: tuple, process: int) -> ZipFile:
         return ZipFile(path)
     except (OSError, BadZipFile, ValueError, NotImplementedError) as error:
         raise UserError(f'cannot open {path}: {first_line(error)}; download it again') from error
+
+
+def _match(path: str) -> re.Match[str] | None:
+    if '.parquet' not in path.lower():
+        return None
+    return _PATH.fullmatch(path.replace(os.sep, '/'))
+
+
+@lru_cache(maxsize=256)
+def _layout(file: str, version: int) -> tuple[Any, list[int]]:
+    """Returns the file's metadata, and the index of the first row of each row group."""
+    metadata = import_extra('pyarrow.parquet', 'tables', f'{file}: parquet').read_metadata(file)
+    sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+    return metadata, list(accumulate(sizes, initial=0))
+
+
+@lru_cache(maxsize=2)
+def _column(file: str, version: int, group: int, column: str) -> Any:
+    """Loads one column of a row group, which is the smallest unit that parquet reads."""
+    metadata, _ = _layout(file, version)
+    if (size := metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
+        raise OSError(
+            f'its row group has {size // 10**6:,} MB, and the limit is '
+            f'{MAX_ROW_GROUP_BYTES // 10**6:,} MB; write the file with row_group_size=100'
+        )
+    parquet = import_extra('pyarrow.parquet', 'tables', f'{file}: parquet')
+    with parquet.ParquetFile(file, metadata=metadata, pre_buffer=False) as reader:
+        return reader.read_row_group(group, [column], use_threads=False)[column]

@@ -1,33 +1,78 @@
-"""What reading images and reading videos share: the limits, and decoders' errors."""
+"""Decodes any footage into frames, or outlines them without decoding."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
 
-from hopmm.errors import UserError, first_line
-from hopmm.utils.limits import MAX_CLIP_PIXELS, MAX_PIXELS, MAX_SIDE
+import numpy as np
 
-
-@contextmanager
-def decoder_errors(prefix: str = '') -> Iterator[None]:
-    """Turns any exception into a `UserError`: on a damaged file, decoders raise all kinds."""
-    try:
-        yield
-    except Exception as error:
-        cause = getattr(error, 'strerror', None) or first_line(error)
-        raise UserError(f'{prefix}{cause}') from error
-
-
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise UserError(
-            f'{width} x {height} pixels, and the limit is {MAX_PIXELS:,} with {MAX_SIDE:,} a side; '
-            'scale it down'
-        )
+from hopmm.errors import UserError
+from hopmm.media.checks import check_clip_size
+from hopmm.media.footage import Footage, VideoSampling, check_frame_count, check_label_counts
+from hopmm.media.frame import Frame, UnreadFrame
+from hopmm.media.images import count_pixels, read_frame, read_shape
+from hopmm.media.video import count_frames, read_video
 
 
-def check_clip_size(frames: int, pixels: int, clip: str = 'the clip') -> None:
-    if pixels > MAX_CLIP_PIXELS:
-        raise UserError(
-            f'{clip} has {pixels:,} pixels in {frames} frames, and the limit is '
-            f'{MAX_CLIP_PIXELS:,}; scale them down, or take fewer'
-        )
+def read_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
+    if footage.video is not None:
+        return read_video(footage, sampling)
+    return with_labels(_read_frames(footage.images), footage.times, footage.cameras)
+
+
+def read_sizes(footage: Footage, sampling: VideoSampling) -> list[Frame]:
+    """Like `read_footage`, but images are not decoded: they are black, and take no memory."""
+    if footage.video is not None:
+        return read_video(footage, sampling)
+    blanks = [np.broadcast_to(np.uint8(0), (*read_shape(path), 3)) for path in footage.images]
+    return with_labels(list(map(UnreadFrame, blanks)), footage.times, footage.cameras)
+
+
+def outline_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
+    """Returns blank placeholder frames, so that a sample can be measured without decoding."""
+    if footage.video is None:
+        blanks = [UnreadFrame.blank()] * len(footage.images)
+        return with_labels(blanks, footage.times, footage.cameras)
+    (camera,) = footage.cameras or (None,)
+    blank = replace(UnreadFrame.blank(), time=footage.start or 0.0, camera=camera)
+    return [blank] * count_frames(footage, sampling)
+
+
+def with_labels(
+    frames: Sequence[Frame], times: Sequence[float] = (), cameras: Sequence[str] = ()
+) -> list[Frame]:
+    """Gives each frame its time and its camera, where there are any."""
+    check_label_counts(len(frames), 'frame(s)', times, cameras)
+    if not times and not cameras:
+        return list(frames)
+    return [
+        replace(frame, time=time, camera=camera)
+        for frame, time, camera in zip_longest(frames, times, cameras)
+    ]
+
+
+def read_clip(
+    clip: Any, sampling: VideoSampling, times: Sequence[float] = (), cameras: Sequence[str] = ()
+) -> list[Frame]:
+    """Reads frames from `Footage`, a video's path, one or more inputs of `read_frame`, or None."""
+    if isinstance(clip, Footage):
+        if times or cameras:
+            raise UserError('`Footage` has its own "times" and "cameras"; give them there')
+        return read_footage(clip, sampling)
+    is_list = isinstance(clip, list | tuple) or (isinstance(clip, np.ndarray) and clip.ndim == 4)
+    sources = clip if is_list else [] if clip is None else [clip]
+    check_frame_count(len(sources))
+    if all(isinstance(source, str | os.PathLike) for source in sources):
+        paths = [os.fspath(path) for path in sources]
+        return read_footage(Footage.of(paths, times=times, cameras=cameras), sampling)
+    return with_labels(_read_frames(sources), times, cameras)
+
+
+def _read_frames(sources: Sequence[Any]) -> list[Frame]:
+    """Reads all the headers first, so that a clip past the limit is never decoded."""
+    first = next((source for source in sources if isinstance(source, str | os.PathLike)), None)
+    name = 'the clip' if first is None else f'the clip with {first}'
+    check_clip_size(len(sources), sum(map(count_pixels, sources)), name)
+    return [read_frame(source) for source in sources]

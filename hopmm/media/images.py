@@ -9,10 +9,9 @@ from PIL import Image, UnidentifiedImageError
 
 from hopmm.errors import UserError
 from hopmm.media.archives import open_file
-from hopmm.media.decoding import check_size, decoder_errors
+from hopmm.media.checks import check_size, decoder_errors, note
+from hopmm.media.display import apply_exif_orientation, is_sideways
 from hopmm.media.frame import Frame
-from hopmm.media.notes import note
-from hopmm.media.orientation import apply_exif_orientation, is_sideways
 
 _RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
 

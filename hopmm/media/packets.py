@@ -1,9 +1,10 @@
-"""A video's packets, and the clock that gives them the times at which a player shows them."""
+"""A video's packets, their clock, and the damage that the file's bytes show and FFmpeg does not."""
 
+import os
 from collections import deque
 from collections.abc import Iterator
 from statistics import median_low
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from hopmm.utils.processes import heartbeat
 
@@ -13,6 +14,9 @@ LONG_PAUSE = 10.0
 _JUMP = 30 * 3600  # seconds; FFmpeg's threshold in the other formats
 _STEPS_KEPT = 31
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
+_SYNC_BYTE = 0x47
+_PADDING = 0x1FFF  # the highest id of a stream
+_UNITS = (0, 188), (4, 192), (0, 204)  # the place of the sync byte in a unit, and its size
 
 
 class Clock:
@@ -97,3 +101,55 @@ def is_broadcast(stream: Any) -> bool:
     import av
 
     return bool(stream.container.format.flags & av.format.Flags.ts_discont.value)
+
+
+class Boxes(NamedTuple):
+    is_indexed: bool
+    """Whether the file is an MP4 with one index of all its frames, and no fragments."""
+    is_cut_off: bool
+    is_joined: bool
+    """Whether a second MP4 follows, of which FFmpeg reads nothing."""
+
+
+def read_boxes(file: IO[bytes]) -> Boxes:
+    size, position, kinds = file.seek(0, os.SEEK_END), 0, [b'']
+    while position + 8 <= size:
+        file.seek(position)
+        header = file.read(16)
+        length, kind = int.from_bytes(header[:4], 'big'), header[4:8]
+        if length == 1:  # the true length follows, in 64 bits
+            length = int.from_bytes(header[8:], 'big')
+        if not length and kind == b'mdat':  # it runs to the file's end, wherever that is
+            return Boxes(False, False, False)
+        if length < 8 or not kind.isalnum():  # it is no box
+            break
+        kinds.append(kind)
+        position += length
+    is_fragmented = b'moof' in kinds
+    is_indexed = b'moov' in kinds and not is_fragmented
+    # Cameras append their own data to an indexed file, but no fragment is found past such bytes.
+    ends_wrongly = position != size if is_fragmented else position > size
+    is_cut_off = ends_wrongly and kinds[-1] in (b'moof', b'mdat')
+    return Boxes(is_indexed, is_cut_off, kinds.count(b'moov') > 1)
+
+
+def lacks_units(units: bytes, may_be_joined: bool) -> bool:
+    """Each unit starts with a sync byte, and those of a stream are counted modulo 16.
+
+    A join breaks the count too. It goes on with a key frame, which `may_be_joined` stands for.
+    """
+    for first, size in _UNITS:
+        heads = [units[n : n + 4] for n in range(first, len(units) - 3, size)]
+        if all(head[0] == _SYNC_BYTE for head in heads):
+            return _skips_a_count(heads) and not may_be_joined
+    return True
+
+
+def _skips_a_count(heads: list[bytes]) -> bool:
+    counts: dict[int, int] = {}
+    for head in heads:
+        stream = int.from_bytes(head[1:3], 'big') & _PADDING
+        if stream != _PADDING and (head[3] - counts.get(stream, head[3])) % 16 > 1:
+            return True
+        counts[stream] = head[3]
+    return False

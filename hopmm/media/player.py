@@ -8,9 +8,8 @@ from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
-from hopmm.media.decoding import check_size
-from hopmm.media.mp4 import read_boxes
-from hopmm.media.packets import Clock, packets_of
+from hopmm.media.checks import check_size
+from hopmm.media.packets import Clock, packets_of, read_boxes
 from hopmm.media.timeline import KEY_FRAME_INTERVAL, SLACK, Span, Timeline, scan
 
 _MOST_HELD = 1000  # packets that wait for a later key frame to make them needless

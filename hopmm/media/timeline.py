@@ -5,9 +5,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from hopmm.errors import UserError
-from hopmm.media.mp4 import Boxes
-from hopmm.media.mpegts import lacks_units
-from hopmm.media.packets import Clock, is_broadcast, packets_of
+from hopmm.media.packets import Boxes, Clock, is_broadcast, lacks_units, packets_of
 
 SLACK = 1.0
 """Seconds by which a header or a table may misstate a video's length."""

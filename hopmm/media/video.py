@@ -11,15 +11,12 @@ import numpy as np
 
 from hopmm.errors import UserError
 from hopmm.media.archives import file_version, open_file
-from hopmm.media.decoding import check_clip_size, check_size, decoder_errors
-from hopmm.media.footage import Footage
+from hopmm.media.checks import check_clip_size, check_size, decoder_errors, note
+from hopmm.media.display import apply_display_matrix, tone_map
+from hopmm.media.footage import Footage, VideoSampling
 from hopmm.media.frame import Frame
-from hopmm.media.hdr import tone_map
-from hopmm.media.notes import note
-from hopmm.media.orientation import apply_display_matrix
 from hopmm.media.packets import LONG_PAUSE
 from hopmm.media.player import Player
-from hopmm.media.sampling import VideoSampling
 from hopmm.media.timeline import SLACK, Span, Timeline
 from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import MAX_PIXELS

@@ -11,10 +11,9 @@ from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.conversations import RowNames, to_turns
-from hopmm.readers.record import Problem, Record, as_conversation
+from hopmm.readers.record import Entries, Problem, Record, Source, as_conversation
 from hopmm.readers.rows import Row, column_name
 from hopmm.readers.rows.text import read_text
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_seconds, as_text, is_blank
 
 QUESTIONS = {

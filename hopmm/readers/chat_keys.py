@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.checked import FALSE, IS_TICK
+from hopmm.readers.labels import FALSE, IS_TICK
 from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_list, as_mapping, is_blank
 

@@ -11,11 +11,9 @@ from hopmm.media.footage import is_video
 from hopmm.readers.chat_keys import TURN_KEYS, check_marks, check_row
 from hopmm.readers.drivelm import CAMERAS, keep_empty_question
 from hopmm.readers.frame_labels import with_frame_labels
-from hopmm.readers.messages import Attachment, Message, as_attachment, read_messages
-from hopmm.readers.placeholders import place_files
-from hopmm.readers.record import Record
+from hopmm.readers.messages import Attachment, Message, as_attachment, place_files, read_messages
+from hopmm.readers.record import Entries, Record, Source
 from hopmm.readers.rows import Row
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import STRETCH_KEYS, Stretch, read_stretch
 from hopmm.readers.values import as_label, as_list, as_text, refuse_lookalikes
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.record import Record
+from hopmm.readers.record import Entries, Record, Source
 from hopmm.readers.rows import Row
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_text, is_blank
 
 QUESTION = 'Describe the most important risk to the ego car, and how the car should react.'

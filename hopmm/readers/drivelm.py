@@ -7,9 +7,8 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
-from hopmm.readers.record import Problem, Record
+from hopmm.readers.record import Entries, Problem, Record, Source
 from hopmm.readers.rows import Row
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text, spelt_list
 
 EMPTY_QUESTION = 'empty_question'

@@ -12,18 +12,16 @@ from hopmm.media import Footage
 from hopmm.media.archives import file_exists
 from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
 from hopmm.readers.chat_keys import TURN_KEYS, check_verdicts, is_given
-from hopmm.readers.checked import is_unchecked
 from hopmm.readers.choices import choices_in, require_a_choice
 from hopmm.readers.conversations import read_conversations
 from hopmm.readers.drama import read_drama
 from hopmm.readers.drivelm import read_drivelm
-from hopmm.readers.embedded import with_embedded_paths
 from hopmm.readers.findings.cells import holds_findings, is_findings_column, locate_files
-from hopmm.readers.labels import FILE, FRAME_COLUMNS, is_labels, version_in
+from hopmm.readers.labels import FILE, FRAME_COLUMNS, is_labels, is_unchecked, version_in
 from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
-from hopmm.readers.record import Problem, Record
+from hopmm.readers.record import Entries, Problem, Record, Source
 from hopmm.readers.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
-from hopmm.readers.source import Entries, Source
+from hopmm.readers.rows.parquet import with_embedded_paths
 from hopmm.readers.table import read_table
 
 NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'

@@ -6,9 +6,8 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.record import Problem, Record
+from hopmm.readers.record import Entries, Problem, Record, Source
 from hopmm.readers.rows import Row, column_name, is_spreadsheet
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.values import as_list, as_text, spelt_answers, split_paths
 
 _COLUMNS = ('question_id', 'segment_id', 'images', 'question', 'answer')

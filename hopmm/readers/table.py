@@ -1,8 +1,12 @@
-"""hopmm's own table."""
+"""Reads hopmm's own table, and writes the records of any format as one."""
 
+import json
+import os
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import tee
+from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
@@ -10,10 +14,10 @@ from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.chat_keys import check_table_row, is_given
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
+from hopmm.readers.findings.cells import file_cells_in
 from hopmm.readers.labels import FILE, FRAME_COLUMNS, as_written, is_labels, with_file_as_frames
-from hopmm.readers.record import Record
+from hopmm.readers.record import Entries, Record, Source
 from hopmm.readers.rows import Row, column_name, is_spreadsheet
-from hopmm.readers.source import Entries, Source
 from hopmm.readers.stretches import read_stretch
 from hopmm.readers.values import (
     as_cameras,
@@ -28,6 +32,7 @@ from hopmm.readers.values import (
     spelt_list,
     split_paths,
 )
+from hopmm.utils.files import atomic_path
 
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
@@ -97,6 +102,54 @@ def read_table(source: Source) -> Entries:
 
 def is_own_column(header: str) -> bool:
     return column_name(header) in _NAMES
+
+
+def write_table(path: Path, records: Iterable[Record]) -> int:
+    """Writes JSON Lines that read back as the same records, and returns their number."""
+    count = 0
+    with (
+        atomic_path(path) as draft,
+        draft.open('w', encoding='utf-8', errors='backslashreplace') as file,
+    ):
+        folder = os.path.realpath(path.parent)
+        for record in records:
+            print(json.dumps(to_row(record, folder), ensure_ascii=False, default=str), file=file)
+            count += 1
+    return count
+
+
+def to_row(record: Record, folder: str) -> dict[str, Any]:
+    """Converts a record to a row with paths relative to `folder`, which must have no symlinks."""
+    footage, references = record.footage, record.references
+    files = [relative_path(file, folder) for file in footage.files]
+    optional = {
+        'answer': references[0] if len(references) == 1 else references or None,
+        'start': footage.start,
+        'end': footage.end,
+        'times': footage.times or None,
+        'cameras': footage.cameras or None,
+        'history': None if record.follows else record.history or None,
+        'follows': record.follows,
+        'clip': record.clip,
+        'drive': record.drive,
+        'tag': record.tag,
+    }
+    return {
+        'id': record.id,
+        **({'images': files} if footage.video is None else {'video': files[0]}),
+        'question': record.question,
+        **{key: value for key, value in optional.items() if value is not None},
+        **{
+            f'source_{key}' if is_own_column(key) else key: _moved(value, folder)
+            for key, value in record.fields.items()
+        },
+    }
+
+
+def relative_path(file: str, folder: str) -> str:
+    # Symlinks are resolved first, because `..` from a linked folder leads to the target's parent.
+    parent, name = os.path.split(file)
+    return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()
 
 
 def _has_any_frames(source: Source) -> bool:
@@ -172,3 +225,15 @@ def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
     start, end = read_stretch(bounds, fields if has_video else {})
     times, cameras = as_times(cells.get('times')), as_cameras(cells.get('cameras'))
     return files, start, end, times, cameras, bool(video)
+
+
+def _moved(value: Any, folder: str) -> Any:
+    """Rewrites the paths of findings files so that they are relative to the new table's folder."""
+    paths = [path for cell in file_cells_in(value) for path in cell.paths]
+    is_list = isinstance(value, list)
+    if not paths or (is_list and len(paths) < len(value)):
+        return value
+    names = [relative_path(path, folder) + '/' * path.endswith('/') for path in paths]
+    if classes := getattr(value, 'names_file', None):
+        return '; '.join([*names, relative_path(str(classes), folder)])
+    return names if is_list or len(names) > 1 else names[0]

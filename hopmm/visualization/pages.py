@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader
 
 from hopmm.errors import UserError
 from hopmm.media import Footage, VideoSampling
-from hopmm.media.loading import read_footage
+from hopmm.media.decoding import read_footage
 from hopmm.utils.files import atomic_path
 from hopmm.visualization.frames import base64_jpeg, captions_of
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hopmm.apis.data.splitting import split_records
+from hopmm.apis.data.rewriting import split_records
 from hopmm.cli import main
 from hopmm.media import Footage
 from hopmm.readers import Record, read_records

@@ -6,7 +6,7 @@ import pytest
 
 from hopmm.evaluation.row_identity import place_of
 from hopmm.readers import read_records
-from hopmm.readers.versions import first_row_digest
+from hopmm.readers.digests import first_row_digest
 from tests.helpers import error_of, output_of, read_rows, run_program, write_rows
 from tests.layouts import write_drivegpt4, write_lingoqa
 from tests.pretrained import real_data

@@ -14,7 +14,7 @@ from hopmm.engine import HoPRunner
 from hopmm.media import Footage
 from hopmm.models import HoP
 from hopmm.readers import read_records
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from hopmm.registry import DATASETS
 from tests.helpers import HOP, ROOT, logged, output_of, run_program, tiny_config, write_rows
 from tests.layouts import (

@@ -16,8 +16,7 @@ from hopmm.evaluation.files import score_files
 from hopmm.labelling.questions import read_questions
 from hopmm.readers import read_records
 from hopmm.readers.choices import choices_in
-from hopmm.readers.rows.escaping import escape, unescape
-from hopmm.readers.rows.writing import Table, writer_for
+from hopmm.readers.rows.writing import Table, escape, unescape, writer_for
 from tests.helpers import read_rows, tiny_config, write_rows
 
 YES_NO = ['Yes.', 'No.']

@@ -9,8 +9,8 @@ from PIL import Image, ImageFile, ImageOps
 from hopmm import UserError
 from hopmm.errors import HopmmWarning
 from hopmm.media import VideoSampling, archives
+from hopmm.media.decoding import read_clip
 from hopmm.media.images import read_frame
-from hopmm.media.loading import read_clip
 from tests.helpers import frame
 
 GREY = frame(0).pixels[..., 0]

@@ -10,9 +10,9 @@ from PIL import Image
 
 from hopmm import UserError
 from hopmm.errors import HopmmWarning
-from hopmm.media import Footage, VideoSampling, decoding
-from hopmm.media.loading import outline_footage, read_clip
-from hopmm.media.notes import collect_notes
+from hopmm.media import Footage, VideoSampling, checks
+from hopmm.media.checks import collect_notes
+from hopmm.media.decoding import outline_footage, read_clip
 from hopmm.media.video import open_video, read_clips
 from tests.layouts import number_of, write_video
 from tests.pretrained import real_data
@@ -130,7 +130,7 @@ def test_a_cut_off_fragmented_mp4_is_noted_or_refused(tmp_path):
 
 
 def test_a_clip_past_the_limit_is_refused(video, monkeypatch):
-    monkeypatch.setattr(decoding, 'MAX_CLIP_PIXELS', 4 * 64 * 32)
+    monkeypatch.setattr(checks, 'MAX_CLIP_PIXELS', 4 * 64 * 32)
     assert len(numbers(video, num_frames=4)) == 4
     with pytest.raises(
         UserError, match=r'a b\..*10,240 pixels in 5 frames, and the limit is 8,192'

@@ -6,7 +6,7 @@ from PIL import Image
 from hopmm.datasets import QADataset
 from hopmm.errors import UserError
 from hopmm.readers import read_records
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from hopmm.structures import Sample
 from tests.helpers import frame, tiny_model, write_rows
 

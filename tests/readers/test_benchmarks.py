@@ -5,7 +5,7 @@ import pytest
 from hopmm import UserError
 from hopmm.datasets import QADataset
 from hopmm.readers import Problem, Record, RecordFile, read_records
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from tests.layouts import (
     number_of,
     write_drama,

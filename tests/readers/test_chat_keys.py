@@ -4,7 +4,7 @@ import pytest
 
 from hopmm import UserError
 from hopmm.readers import RecordFile, read_records
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from tests.helpers import write_rows
 from tests.readers.test_conversations import messages, read
 

@@ -7,7 +7,7 @@ import pytest
 from hopmm import UserError
 from hopmm.readers import RecordFile, read_records
 from hopmm.readers.rows.writing import Table, writer_for
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from tests.helpers import error_of, output_of, write_rows
 
 SUFFIXES = ['csv', 'xlsx', 'parquet', 'jsonl']

@@ -10,13 +10,13 @@ import pytest
 
 from hopmm import UserError
 from hopmm.apis.data.checking import check_data
-from hopmm.apis.data.splitting import split_records
+from hopmm.apis.data.rewriting import split_records
 from hopmm.evaluation.files import score_files
 from hopmm.media import VideoSampling
-from hopmm.media.loading import read_footage
+from hopmm.media.decoding import read_footage
 from hopmm.readers import RecordFile, read_records
-from hopmm.readers.rows import workbook_parts
-from hopmm.readers.writing import write_table
+from hopmm.readers.rows import workbook
+from hopmm.readers.table import write_table
 from tests.helpers import write_rows
 from tests.layouts import number_of, write_json, write_picture, write_video
 from tests.readers.test_conversations import llava, messages
@@ -105,7 +105,7 @@ def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch, run):
             target.writestr(name, source.read(name).replace(b'HUGE', run * 100_000))
     with pytest.raises(UserError, match=r't\.xlsx: a cell .* limit of 1 MB'):
         read(tmp_path / 't.xlsx')
-    monkeypatch.setattr(workbook_parts, 'MAX_WORKBOOK_BYTES', 1_000_000)
+    monkeypatch.setattr(workbook, 'MAX_WORKBOOK_BYTES', 1_000_000)
     with pytest.raises(UserError, match='2 MB once unpacked, and the limit is 1 MB'):
         read(tmp_path / 't.xlsx')
 

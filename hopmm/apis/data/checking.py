@@ -1,22 +1,25 @@
 """What `hopmm data check` reports."""
 
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hopmm.apis.data.inventory import Inventory
-from hopmm.apis.data.leakage import find_leaks
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.accuracy import normalise
 from hopmm.media import VideoSampling
-from hopmm.media.loading import outline_footage
-from hopmm.readers import Record, RecordFile
+from hopmm.media.decoding import outline_footage
+from hopmm.readers import Problem, Record, RecordFile
+from hopmm.readers.groups import group_of
 
 _WORD_OR_MARK = re.compile(r'\w+|[^\w\s]')
 _COMMON_WORDING = 5  # occurrences; a rarer question would be "guessed" from its own answer
+_COUNTS = ('samples', 'conversations', 'text_only', 'clips', 'drives', 'images', 'videos')
 
 
 def check_data(
@@ -88,6 +91,64 @@ def blind_accuracy(records: Sequence[Record]) -> float | None:
     return 100 * sum(max(counts.values()) for counts in right.values()) / len(choices)
 
 
+def describe(report: Mapping[str, Any]) -> str:
+    """The problems come first, so that the summary stays on the screen after many of them."""
+    counts = {name: report[name] for name in _COUNTS if report[name] or name == 'samples'}
+    if counts.get('conversations') == report['samples']:
+        del counts['conversations']
+    tokens, blind = dict(report['tokens']), report['blind_accuracy']
+    unit = tokens.pop('unit')
+    facts = {
+        'File': f'{report["file"]} ({report["format"]})',
+        'Counts': ', '.join(f'{count} {name.replace("_", " ")}' for name, count in counts.items()),
+        'Other columns': ', '.join(report['other_columns']),
+        'Tags': _listed(report['tags']),
+        'Findings': _listed(report['findings']),
+        'Token lengths': f'in {unit}',
+        **{f'  {name}': _listed(spread or {}) for name, spread in tokens.items()},
+        'Commonest answers': _listed(
+            {_quoted(answer): count for answer, count in report['commonest_answers'].items()}
+        ),
+        'Blind accuracy': '' if blind is None else f'{blind:.1f}% without looking at the frames',
+        **{
+            f'Shared {kind}': some_of(names) or 'none'
+            for kind, names in report.get('leakage', {}).items()
+        },
+        'Notes': '; '.join(report['notes']),
+        'Problems': f'{len(report["problems"])}, listed above' if report['problems'] else 'none',
+    }
+    summary = [f'{name:<19}{fact}' for name, fact in facts.items() if fact]
+    return '\n'.join([*report['problems'], *[''] * bool(report['problems']), *summary])
+
+
+class Leak(NamedTuple):
+    kind: str
+    """`frame`, `clip`, `video` or `drive`."""
+    name: str
+    here: Record
+    there: Record
+
+    def as_problem(self) -> Problem:
+        cause = f'leakage: the {self.kind} {self.name} is also in {self.there.origin}'
+        return Problem(self.here.origin, cause)
+
+
+def find_leaks(here: Inventory, there: Inventory) -> Iterator[Leak]:
+    """Yields each drive, clip, video and frame that both files have, with its first rows."""
+    for name, *pair in _shared(here, there, lambda _, r: [group_of(r)[0] == 'drive' and r.drive]):
+        yield Leak('drive', name, *pair)
+    for name, *pair in _shared(here, there, lambda _, r: [r.clip]):
+        yield Leak('clip', name, *pair)
+    real_path = cache(lambda video: video and os.path.realpath(video))
+    for name, *pair in _shared(here, there, lambda _, r: [real_path(r.footage.video)]):
+        yield Leak('video', name, *pair)
+    for digest, *pair in _shared(here, there, lambda side, r: side.frames.get(r.footage, ())):
+        footage = pair[0].footage
+        position = here.frames[footage].index(digest)
+        name = f'{position + 1} of {footage.video}' if footage.video else footage.images[position]
+        yield Leak('frame', name, *pair)
+
+
 def _finding_columns(model: Any) -> dict[str, Any]:
     """Returns the model's `ColumnFindings` sources, by the column that each reads."""
     if model is None:
@@ -129,3 +190,23 @@ def _spread(lengths: Iterable[int]) -> dict[str, int] | None:
         return None
     marks = np.percentile(values, [0, 50, 99, 100], method='higher').tolist()
     return dict(zip(('min', 'median', 'p99', 'max'), marks, strict=True))
+
+
+def _listed(numbers: Mapping[str, int]) -> str:
+    return ', '.join(f'{name} {number}' for name, number in numbers.items())
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= 40 else f'{text[:37]}...')
+
+
+def _shared(
+    here: Inventory, there: Inventory, keys_of: Callable[..., Iterable[Hashable]]
+) -> Iterator[tuple]:
+    first_here, first_there = (
+        {key: record for record in reversed(side.records) for key in keys_of(side, record) if key}
+        for side in (here, there)
+    )
+    for key in reversed(first_here):
+        if key in first_there:
+            yield key, first_here[key], first_there[key]

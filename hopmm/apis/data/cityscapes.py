@@ -6,7 +6,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from hopmm.errors import UserError
-from hopmm.media.decoding import decoder_errors
+from hopmm.media.checks import decoder_errors
 from hopmm.utils.files import atomic_path
 
 _SCORED_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)

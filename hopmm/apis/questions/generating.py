@@ -10,23 +10,20 @@ from itertools import count, groupby
 from pathlib import Path
 from random import Random
 
-from hopmm.apis.questions.balancing import draw_questions
-from hopmm.apis.questions.classes import is_askable
-from hopmm.apis.questions.facts import Kind, Name
-from hopmm.apis.questions.truth import FrameTruth
+from hopmm.apis.questions.facts import Kind, Name, draw_questions
+from hopmm.apis.questions.truth import FrameTruth, is_askable
 from hopmm.errors import UserError, some_of
 from hopmm.media import VideoSampling
-from hopmm.media.loading import read_sizes
+from hopmm.media.decoding import read_sizes
 from hopmm.readers import Record, RecordFile, read_records
 from hopmm.readers.choices import CHOICES
-from hopmm.readers.findings.cells import FINDINGS
-from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.cells import FINDINGS, ClassNames
 from hopmm.readers.findings.coverage import Coverage
 from hopmm.readers.findings.data_sets import list_clips
 from hopmm.readers.findings.reading import open_document, read_cell
 from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED
 from hopmm.readers.rows import column_name
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from hopmm.registry import QUESTIONS
 from hopmm.utils.files import check_output
 

@@ -16,7 +16,7 @@ from hopmm.apis.study.results import collect, prepare_scorer
 from hopmm.apis.study.runs import Run, plan_runs, with_inputs
 from hopmm.apis.study.workers import Job, is_in_use, share_out, visible_gpus, work_through
 from hopmm.config.loading import load_config
-from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import build_dataset
 from hopmm.engine.leakage import hash_data, leak_in
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer

@@ -6,10 +6,9 @@ from typing import Any
 
 from mmengine.config import Config
 
-from hopmm.datasets.building import build_dataset
-from hopmm.datasets.dataset import qa_datasets_in
-from hopmm.datasets.digests import changed_data, describe_data
+from hopmm.datasets.dataset import build_dataset, qa_datasets_in
 from hopmm.models.checkpoints.settings import added_parts, changes_between
+from hopmm.readers.digests import changed_data, describe_data
 
 _IGNORED_KEYS = (
     *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),

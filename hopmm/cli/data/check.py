@@ -33,8 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from hopmm.apis.data.checking import check_data
-    from hopmm.apis.data.describing import describe
+    from hopmm.apis.data.checking import check_data, describe
     from hopmm.readers import RecordFile
 
     file = RecordFile(args.file, **reading_options(args))

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.readers.writing import write_table
+    from hopmm.readers.table import write_table
 
     if args.out.suffix.lower() != '.jsonl':
         raise UserError(f'{args.out}: the table is written as JSON Lines; end its name in .jsonl')

@@ -62,7 +62,7 @@ def run(args: Namespace) -> str:
         clips = read_annotated(args.source, args.media_root)
         return f'{args.out}: {generator.write(clips, args.out)}'
 
-    from hopmm.apis.annotate import annotate
+    from hopmm.apis.questions.annotating import annotate
 
     clips = annotate(args.source, args.model, args.out.with_suffix(''))
     return (

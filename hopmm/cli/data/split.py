@@ -27,9 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
-    from hopmm.apis.data.splitting import split_records
+    from hopmm.apis.data.rewriting import split_records
     from hopmm.readers.groups import name_groups
-    from hopmm.readers.writing import write_table
+    from hopmm.readers.table import write_table
 
     shares = dict(zip(('train', 'val', 'test'), args.shares, strict=True))
     paths = {name: args.out / f'{name}.jsonl' for name in shares}

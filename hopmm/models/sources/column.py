@@ -7,11 +7,10 @@ from torch import nn
 
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.media import Footage, VideoSampling
-from hopmm.media.loading import read_footage
+from hopmm.media.decoding import read_footage
 from hopmm.models.sources.base import FindingSource
 from hopmm.readers import Record
-from hopmm.readers.findings.cells import file_cells_in
-from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.cells import ClassNames, file_cells_in
 from hopmm.readers.findings.coverage import NO_MATCH, Coverage, MismatchError
 from hopmm.readers.findings.finding import Found
 from hopmm.readers.findings.reading import read_cell

@@ -13,9 +13,8 @@ from hopmm.models.sources.base import FindingSource
 from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.readers.findings.finding import Finding, Found
-from hopmm.readers.findings.first_wording import FirstNarrator
-from hopmm.readers.findings.merging import merge_sources
-from hopmm.readers.findings.wording import Narrator, Scene
+from hopmm.readers.findings.geometry import merge_sources
+from hopmm.readers.findings.wording import FirstNarrator, Narrator, Scene
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
 

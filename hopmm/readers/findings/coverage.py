@@ -8,8 +8,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media.footage import Footage
 from hopmm.media.video import open_video
-from hopmm.readers.findings.cells import file_cells_in
-from hopmm.readers.findings.folders import files_for
+from hopmm.readers.findings.cells import file_cells_in, files_for
 from hopmm.readers.findings.listed import NEAREST_SECONDS, as_entries, times_in
 from hopmm.readers.findings.reading import is_document, may_be_shared, open_document, require_files
 

@@ -2,12 +2,17 @@
 
 import math
 import os
+import pickle
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from hopmm.errors import UserError
-from hopmm.readers.findings import values
-from hopmm.readers.findings.converted import Converted, Picture, as_bbox, errors_at
+import numpy as np
+
+from hopmm.errors import UserError, first_line
+from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at
+from hopmm.readers.findings.finding import as_number
 
 _ATTRIBUTES = dict(
     enumerate(
@@ -45,12 +50,22 @@ def folder_of(camera: str) -> str:
     return f'image_{_WAYMO.index(camera) if camera in _WAYMO else camera.removeprefix("CAM")}'
 
 
+def read_pickle(path: Path) -> Any:
+    with path.open('rb') as file:
+        try:
+            return _Unpickler(file).load()
+        except UserError:
+            raise
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise UserError(f'not a pickle, or a damaged one ({first_line(error)})') from error
+
+
 def _pictures(row: Mapping, number: int, names: Mapping[int, str]) -> Iterator[Picture]:
     # KITTI also keeps a matrix here, and cameras that have no image.
     listed = row.get('images', {}).items()
     images = {camera: x for camera, x in listed if isinstance(x, dict) and x.get('img_path')}
     share_names = len({image['img_path'] for image in images.values()}) < len(images)  # Waymo's
-    moment = values.as_number(row.get('timestamp') or 0, 'timestamp'), number
+    moment = as_number(row.get('timestamp') or 0, 'timestamp'), number
     # Only the lidar's list counts an object's points. Its size identifies it in a camera's list.
     lidar = row.get('instances') or ()
     hidden = {_size_of(x) for x in lidar if _is_hidden(x)}
@@ -99,9 +114,9 @@ def _annotation(instance: Mapping, names: Mapping[int, str], is_hidden: bool) ->
         raise UserError(f'the "bbox_label" {label!r:.20} is none of the "categories"')
     distance = instance.get('depth')
     if box := instance.get('bbox_3d'):
-        x, z = (values.as_number(box[axis], 'bbox_3d') for axis in (0, 2))
+        x, z = (as_number(box[axis], 'bbox_3d') for axis in (0, 2))
         distance = None if z == -1000 else math.hypot(x, z)  # KITTI's mark for DontCare
-    elif distance is not None and values.as_number(distance, 'depth') < 0:
+    elif distance is not None and as_number(distance, 'depth') < 0:
         distance = None
     words = [
         _ATTRIBUTES.get(instance.get('attr_label', -1)),
@@ -124,3 +139,51 @@ def _is_hidden(instance: Mapping) -> bool:
 
 def _size_of(instance: Mapping) -> tuple[float, ...]:
     return tuple(sorted(round(side, 3) for side in (instance.get('bbox_3d') or ())[3:6]))
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: bool) -> None:
+        if not re.fullmatch(r'[biufSU]\d+', code):
+            raise UserError(
+                f'it holds the numpy dtype {code!r:.20}; only numbers and text are read'
+            )
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array(list):
+    def __setstate__(self, state: tuple) -> None:
+        _, shape, dtype, is_fortran, data = state
+        self.extend(_from_buffer(data, dtype, shape or -1, 'F' if is_fortran else 'C'))
+
+
+def _from_buffer(data: bytes, dtype: _Dtype, shape: Any = -1, order: Any = 'C') -> Any:
+    return np.frombuffer(data, dtype.dtype).reshape(shape, order=order).tolist() if data else []
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        named = f'{module}.{name}'
+        if (key := named.replace('numpy._core.', 'numpy.core.')) not in _STAND_INS:
+            raise UserError(
+                f'it names {named!r:.100}, which could run code; only plain values and numpy '
+                'arrays are read'
+            )
+        return _STAND_INS[key]
+
+
+_STAND_INS = {
+    'numpy.dtype': _Dtype,
+    'numpy.ndarray': None,  # only ever an argument of `_reconstruct`
+    'numpy.core.multiarray._reconstruct': lambda *_: _Array(),
+    'numpy.core.multiarray.scalar': lambda dtype, data: (
+        _from_buffer(data, dtype, ()) if data else ''
+    ),
+    'numpy.core.numeric._frombuffer': _from_buffer,
+    # How protocol 2, which mmengine writes, spells bytes and sets.
+    '_codecs.encode': lambda text, _: text.encode('latin1'),
+    '__builtin__.bytes': lambda: b'',
+    '__builtin__.set': set,
+}

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
-from hopmm.readers.findings import values
-from hopmm.readers.findings.coco import to_finding
-from hopmm.readers.findings.converted import Converted, Picture, as_bbox, errors_at
-from hopmm.readers.findings.finding import Finding
+from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at, to_finding
+from hopmm.readers.findings.finding import Finding, as_number, as_score, as_word, check_count
 
 # A name where YOLO has a number, and more values than a YOLO box with a name would have.
 _FROM_TYPE = r'[^\W\d]\S*([^\S\r\n]+\S+){8}'
@@ -35,8 +33,8 @@ class KittiSequence(Converted):
             with errors_at(place):
                 annotation = _annotation(words, is_tracked=True)
                 frame, track = (
-                    values.as_number(words[0], 'frame'),
-                    values.as_number(words[1], 'track'),
+                    as_number(words[0], 'frame'),
+                    as_number(words[1], 'track'),
                 )
                 if not (frame.is_integer() and 0 <= frame < 10**6):
                     raise UserError(
@@ -61,7 +59,7 @@ def read_objects(text: str, frame: Frame) -> list[Finding]:
         with errors_at(place):
             annotation = _annotation(words, is_tracked=False)
             findings.append(to_finding(annotation, annotation['label'], width, height))
-    values.check_count(len(findings))
+    check_count(len(findings))
     return findings
 
 
@@ -76,13 +74,13 @@ def _annotation(words: Sequence[str], is_tracked: bool) -> dict:
         raise UserError(
             f'{len(words)} values, and a KITTI line has {start + 15}, or {start + 16} with a score'
         )
-    numbers = list(map(values.as_number, words[start + 1 :], _NUMBERS))
+    numbers = list(map(as_number, words[start + 1 :], _NUMBERS))
     truncation, occlusion, x, z = numbers[0], numbers[1], numbers[10], numbers[12]
     is_truncated = truncation >= 2 if is_tracked else truncation > 0.5
     return {
-        'label': values.as_word(words[start], 'type'),
+        'label': as_word(words[start], 'type'),
         'bbox': as_bbox(numbers[3:7], 'box'),
-        'score': values.as_score(numbers[14]) if numbers[14:] else 1,
+        'score': as_score(numbers[14]) if numbers[14:] else 1,
         # The tracking files write a DontCare's -1000 as its size, and -10 -1 -1 as its place.
         'distance': None if _UNKNOWN in numbers[7:13] else math.hypot(x, z),
         'attributes': _OCCLUSIONS.get(occlusion, []) + ['truncated'] * is_truncated,

@@ -9,9 +9,20 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
-from hopmm.readers.findings import values
 from hopmm.readers.findings.cells import SUFFIXES
-from hopmm.readers.findings.finding import Finding, Found
+from hopmm.readers.findings.finding import (
+    Finding,
+    Found,
+    as_attributes,
+    as_box,
+    as_corners,
+    as_distance,
+    as_number,
+    as_score,
+    as_track,
+    as_word,
+    check_count,
+)
 
 NEAREST_SECONDS = 0.5
 """How far a finding's time may be from its frame's."""
@@ -65,9 +76,7 @@ def as_entries(cell: Any) -> Sequence:
 def times_in(entries: Sequence) -> set[float]:
     """Returns the times by which a clip's entries are matched to its frames."""
     checked = (_given_keys(each) for each in entries if not isinstance(each, list | tuple))
-    return {
-        values.as_number(e['time'], 'time') for e in checked if 'time' in e and 'frame' not in e
-    }
+    return {as_number(e['time'], 'time') for e in checked if 'time' in e and 'frame' not in e}
 
 
 def _given_keys(entry: Any) -> dict[str, Any]:
@@ -112,17 +121,17 @@ def _own_entries(entries: list[dict], frames: Sequence[Frame], position: int) ->
         else:
             remedy = 'the row\'s "times"' if 'time' in entry else 'its "frame" or "time"'
             raise UserError(f'a finding could be of any of the {len(frames)} frames; give {remedy}')
-    times = [values.as_number(entry['time'], 'time') for entry in own if 'time' in entry]
+    times = [as_number(entry['time'], 'time') for entry in own if 'time' in entry]
     if times and max(times) - min(times) > _SAME_MOMENT:
         raise UserError('one frame has findings of several times; give the row\'s "times"')
     own += _nearest_in_time(timed, frame.time or 0)
-    values.check_count(len(own))
+    check_count(len(own))
     return own
 
 
 def _nearest_in_time(entries: list[dict], time: float) -> list[dict]:
     """Selects the entries of the moment nearest to `time`, with each track only once."""
-    gaps = [values.as_number(entry['time'], 'time') - time for entry in entries]
+    gaps = [as_number(entry['time'], 'time') - time for entry in entries]
     moment = min(gaps, key=abs, default=math.inf)
     if abs(moment) > NEAREST_SECONDS:
         return []
@@ -140,22 +149,22 @@ def _identity(entry: dict) -> str:
 
 
 def _to_finding(entry: dict, frame: Frame, name_of: Callable[[int], str]) -> Finding:
-    label = values.as_word(entry['label'], 'label')
+    label = as_word(entry['label'], 'label')
     if label.isdecimal() or not isinstance(entry['label'], str):
-        if not (number := values.as_number(entry['label'], 'label')).is_integer():
+        if not (number := as_number(entry['label'], 'label')).is_integer():
             raise UserError(f'"label" must be a name or a class number, not {label}')
         label = name_of(int(number))
-    corners = values.as_corners(entry['box'], 'box')
+    corners = as_corners(entry['box'], 'box')
     is_in_pixels = max(corners) > 2  # fractions may exceed 1 a little; no pixel box is so small
     height, width = frame.pixels.shape[:2] if is_in_pixels else (1, 1)
     return Finding(
         label,
-        values.as_score(entry.get('score', 1)),
-        values.as_box(corners, width, height),
-        track=values.as_track(entry.get('track')),
-        distance=values.as_distance(entry.get('distance')),
-        attributes=values.as_attributes(entry.get('attributes', ())),
-        time=values.as_number(entry['time'], 'time') if 'time' in entry else None,
+        as_score(entry.get('score', 1)),
+        as_box(corners, width, height),
+        track=as_track(entry.get('track')),
+        distance=as_distance(entry.get('distance')),
+        attributes=as_attributes(entry.get('attributes', ())),
+        time=as_number(entry['time'], 'time') if 'time' in entry else None,
     )
 
 

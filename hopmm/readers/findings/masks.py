@@ -7,7 +7,7 @@ from PIL import Image
 
 from hopmm.readers.findings.finding import Finding
 from hopmm.readers.findings.geometry import area_of, box_of
-from hopmm.readers.findings.plain_words import is_unlabelled, plain_name
+from hopmm.readers.findings.vocabulary import is_unlabelled, plain_name
 
 MASK_SIZE = (180, 320)
 """(height, width). Masks are kept at this size whatever the frame's, to keep the cache small."""

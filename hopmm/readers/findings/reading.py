@@ -13,18 +13,23 @@ from PIL import Image
 
 from hopmm.errors import UserError, first_line
 from hopmm.media.archives import cache_key, file_version
-from hopmm.media.decoding import check_size, decoder_errors
+from hopmm.media.checks import check_size, decoder_errors
 from hopmm.media.frame import Frame
-from hopmm.readers.findings.cells import SUFFIXES, FileCell, file_cells_in
-from hopmm.readers.findings.class_names import ClassNames, names_file_for
+from hopmm.readers.findings.cells import (
+    SUFFIXES,
+    ClassNames,
+    FileCell,
+    file_cells_in,
+    files_for,
+    holds_yolo,
+    names_file_for,
+)
 from hopmm.readers.findings.coco import BESIDE_RESULTS, CocoIndex
 from hopmm.readers.findings.finding import Finding, Found
-from hopmm.readers.findings.folders import files_for, holds_yolo
-from hopmm.readers.findings.info_files import read_infos
+from hopmm.readers.findings.info_files import read_infos, read_pickle
 from hopmm.readers.findings.kitti import OPENS_OBJECTS, OPENS_SEQUENCE, KittiSequence, read_objects
 from hopmm.readers.findings.listed import as_entries, read_listed
 from hopmm.readers.findings.masks import IGNORED, shrink_map, split_label_map
-from hopmm.readers.findings.pickles import read_pickle
 from hopmm.readers.findings.scalabel import read_scalabel, scalabel_frames
 from hopmm.readers.findings.yolo import habits_in, read_yolo
 from hopmm.readers.rows.text import read_text

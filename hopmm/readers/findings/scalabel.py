@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.findings import values
-from hopmm.readers.findings.converted import Converted, Picture, as_bbox, errors_at
+from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at
+from hopmm.readers.findings.finding import as_attributes, as_number, as_score, as_word
 
 _OF_A_FRAME = {
     'name',
@@ -52,7 +52,7 @@ def _picture(frame: Mapping, place: str) -> Picture:
         raise UserError(f'"name" must be the name of an image, not {name!r:.60}')
     video, index = frame.get('videoName'), frame.get('frameIndex')
     drive = None if video in (None, '') else str(video)
-    moment = () if index is None else (values.as_number(index, 'frameIndex'),)
+    moment = () if index is None else (as_number(index, 'frameIndex'),)
     annotations = (_annotation(label, bool(drive)) for label in frame.get('labels') or ())
     objects, size = list(filter(None, annotations)), frame.get('size') or {}
     fps = _FPS if drive and moment else 0
@@ -77,11 +77,11 @@ def _annotation(label: Mapping, is_tracked: bool) -> dict | None:
     is_crowd, colour = attributes.pop('crowd', False), attributes.pop('trafficLightColor', None)
     colour = _COLOURS.get(colour, colour)
     return {
-        'label': values.as_word(label['category'], 'category'),
+        'label': as_word(label['category'], 'category'),
         'bbox': box and as_bbox([box['x1'], box['y1'], box['x2'], box['y2']], 'box2d'),
         'segmentation': polygons or label.get('rle'),
-        'score': 1 if label.get('score') is None else values.as_score(label['score']),
+        'score': 1 if label.get('score') is None else as_score(label['score']),
         'track_id': label.get('id') if is_tracked else None,
         'iscrowd': is_crowd,
-        'attributes': (*filter(None, [colour]), *values.as_attributes(attributes)),
+        'attributes': (*filter(None, [colour]), *as_attributes(attributes)),
     }

@@ -14,8 +14,7 @@ from typing import ClassVar
 from hopmm.media.frame import Frame
 from hopmm.readers.findings import geometry
 from hopmm.readers.findings.finding import Finding, Found
-from hopmm.readers.findings.plain_words import in_plain_words
-from hopmm.readers.findings.vocabulary import Role, role_of, usual_height_of
+from hopmm.readers.findings.vocabulary import Role, in_plain_words, role_of, usual_height_of
 
 _CUT_SHORT = ' And more.'
 _TO_SEE_MOTION = 0.5  # seconds; in less, ordinary motion is no larger than a box's jitter
@@ -208,6 +207,35 @@ class Narrator:
                 if then != now:  # else one finding serves both frames, and shows no motion
                     return self.motion(before, finding, abs(now - then))
         return []
+
+
+class FirstNarrator(Narrator):
+    sides_may_mislead = False
+    gap: ClassVar[Found] = []
+
+    @staticmethod
+    def reword(found: Found) -> Found:
+        return found
+
+    def role_of(self, finding: Finding) -> Role:
+        return role_of(finding.label, wording=1)
+
+    def estimate_distance(self, finding: Finding) -> float | None:
+        horizon = 0.5 if self.horizon is None else self.horizon
+        return geometry.distance_by_horizon(finding, horizon) if self._stands(finding) else None
+
+    def rank_distance(self, finding: Finding) -> float | None:
+        return finding.distance
+
+    def count(self, group: Sequence[Finding], places: int) -> str | None:
+        return f'{len(group)} in all' if max(len(group), places) > 1 else None
+
+    def motion(self, before: Finding, now: Finding, seconds: float | None) -> list[str | None]:
+        words = [
+            geometry.approach_between(before, now, seconds),
+            geometry.shift_between(before, now),
+        ]
+        return words if any(words) else ['keeping its place']
 
 
 def _time_of(finding: Finding, scene: Scene) -> float | None:

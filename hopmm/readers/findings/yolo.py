@@ -19,10 +19,9 @@ from PIL import Image, ImageDraw
 
 from hopmm.errors import UserError
 from hopmm.media.archives import cache_key
-from hopmm.readers.findings import values
-from hopmm.readers.findings.finding import Finding
+from hopmm.readers.findings.finding import Finding, as_box, as_track, check_count
+from hopmm.readers.findings.geometry import without_repeats
 from hopmm.readers.findings.masks import MASK_SIZE
-from hopmm.readers.findings.merging import without_repeats
 from hopmm.readers.rows.text import read_text
 
 _FORM = (
@@ -83,7 +82,7 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     for number, written in enumerate(text.splitlines(), start=1):
         if words := tuple(written.split()):
             lines.setdefault(words, number)
-    values.check_count(len(lines))
+    check_count(len(lines))
     readings = list(map(_Readings.of, lines))
     habits = Habits(*map(sum, zip(Habits.of_readings(readings), others, strict=True)))
     if max(map(len, lines), default=0) > 8 and habits.poses > 0:
@@ -199,11 +198,11 @@ def _is_speck(coordinates: Sequence[float], has_score: bool, beside_polygons: bo
 
 
 def _to_finding(line: _Line, name_of: Callable[[int], str]) -> Finding:
-    label, track = name_of(line.label), values.as_track(line.track)
+    label, track = name_of(line.label), as_track(line.track)
     if len(line.coordinates) > 4:
         return Finding(label, line.score, mask=_fill(line.coordinates), track=track)
     x, y, width, height = line.coordinates
-    box = values.as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
+    box = as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
     return Finding(label, line.score, box, track=track)
 
 

@@ -5,11 +5,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hopmm.errors import UserError
-from hopmm.readers.rows.delimited import read_delimited
-from hopmm.readers.rows.json_rows import read_json
 from hopmm.readers.rows.parquet import read_parquet
 from hopmm.readers.rows.row import Row, column_name
-from hopmm.readers.rows.text import read_text
+from hopmm.readers.rows.text import read_delimited, read_json, read_text
 from hopmm.readers.rows.workbook import read_workbook
 
 __all__ = ['Row', 'column_name', 'is_parquet', 'is_spreadsheet', 'is_workbook', 'read_rows']

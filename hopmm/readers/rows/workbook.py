@@ -7,24 +7,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from hopmm.errors import UserError, first_line
-from hopmm.readers.rows.grid import HEADER_WITHIN, is_header, no_header, under_header
-from hopmm.readers.rows.row import Row
-from hopmm.readers.rows.workbook_parts import scan_parts
+from hopmm.readers.rows.row import HEADER_WITHIN, Row, is_header, no_header, under_header
 from hopmm.utils.extras import import_extra
+from hopmm.utils.limits import MAX_CELL_BYTES, MAX_WORKBOOK_BYTES
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')
-
-
-@dataclass(frozen=True)
-class _NotText:
-    """A cell with no unambiguous text, such as a date. Error messages quote its description."""
-
-    description: str
-
-    def __repr__(self) -> str:
-        return self.description
+_MERGED = re.compile(rb'mergeCell\s+ref=["\']([A-Z]+\d+:[A-Z]+\d+)')
+_LAST_EDGE_OF_TEXT = re.compile(rb'(?s).*<(/?)(?:\w+:)?(?:si|is)>')  # shared or inline
 
 
 def read_workbook(
@@ -50,6 +42,30 @@ def read_workbook(
         raise
     except Exception as error:  # whatever its zip and XML parsers meet
         raise UserError(f'{path}: cannot be read as a workbook: {first_line(error)}') from error
+
+
+def scan_parts(path: Path) -> dict[str, list[str]]:
+    """Refuses a workbook past the limits. Returns each part's merged ranges, such as `B2:B3`."""
+    with ZipFile(path) as archive:
+        # Pictures and macros are never unpacked.
+        parts = [p for p in archive.infolist() if not re.search(r'/media/|\.bin$', p.filename)]
+        if (size := sum(part.file_size for part in parts)) > MAX_WORKBOOK_BYTES:
+            raise UserError(
+                f'{path}: {size // 10**6:,} MB once unpacked, and the limit is '
+                f'{MAX_WORKBOOK_BYTES // 10**6:,} MB; save it as CSV or parquet'
+            )
+        names = [part.filename for part in parts if part.filename.endswith('.xml')]
+        return {name: _scan(path, archive, name) for name in names}
+
+
+@dataclass(frozen=True)
+class _NotText:
+    """A cell with no unambiguous text, such as a date. Error messages quote its description."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return self.description
 
 
 def _fill_merged(
@@ -115,3 +131,23 @@ def _as_shown(cell: Any, formula: Any) -> str | _NotText:
         text = f'{value:0{digits + (decimals and decimals + 1)}.{decimals}f}'
         return (text if abs(float(text) - value) < 1e-9 else f'{value:.15g}') + percent
     return str(value) if isinstance(value, int) else f'{value:.15g}'
+
+
+def _scan(path: Path, archive: ZipFile, name: str) -> list[str]:
+    ranges, unfinished = [], b''
+    open_text = 0  # the bytes so far of a cell's text, which may be many runs of rich text
+    with archive.open(name) as part:
+        while block := part.read(2**16):
+            whole, bracket, rest = (unfinished + block).rpartition(b'<')
+            unfinished = bracket + rest
+            if edge := _LAST_EDGE_OF_TEXT.match(whole):
+                open_text = 0 if edge[1] else 1 + len(whole) - edge.end()
+            elif open_text:
+                open_text += len(whole)
+            if open_text + len(unfinished) > MAX_CELL_BYTES:
+                raise UserError(
+                    f'{path}: a cell in {name} is past the limit of '
+                    f'{MAX_CELL_BYTES // 10**6} MB; shorten it'
+                )
+            ranges += _MERGED.findall(whole)
+    return [cells.decode() for cells in ranges]

@@ -11,12 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.rows.escaping import escape, unescape
 from hopmm.utils.extras import import_extra
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_576, 32_767, 15
 _NOT_IN_XML = re.compile('[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]')
 _ROW_GROUP = 4096
+_FORMULA = re.compile(r'\s*[=+@-]')
+_NUMBER = re.compile(r'-?\d+(\.\d+)?([eE][+-]?\d+)?')
+_PLAIN_INTEGER = re.compile(r'0|[1-9]\d{0,10}')  # which a spreadsheet saves unchanged
+_WORD = re.compile(r'[^\W\d_]{3,}')
+_VALUE_IN_VERSION_1 = re.compile(r'\d[\d.,:/%\seE-]*|(?i:true|false)')
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,22 @@ def check_row_count(path: Path, rows: int) -> None:
             f"{path} would have {rows:,} rows, and Excel's limit is {_EXCEL_ROWS - 1:,}; "
             'write .csv or .parquet'
         )
+
+
+def escape(text: str, keeps_spelling: bool = False) -> str:
+    """Escapes formulas. With `keeps_spelling`, it also escapes numbers, dates and booleans."""
+    is_formula = _FORMULA.match(text) and (keeps_spelling or not _NUMBER.fullmatch(text))
+    is_changed = is_formula or (keeps_spelling and _may_be_a_value(text))
+    return f"'{text}" if is_changed or unescape(text) != text else text
+
+
+def unescape(text: str, is_version_1: bool = False) -> str:
+    """Undoes `escape`. Version 1 escaped less, so its other apostrophes belong to the text."""
+    bare = text.lstrip("'")
+    if bare == text:
+        return text
+    is_value = _may_be_a_value(bare) and (not is_version_1 or _VALUE_IN_VERSION_1.fullmatch(bare))
+    return text[1:] if is_value or _FORMULA.match(bare) else text
 
 
 def _write_csv(path: Path, table: Table) -> None:
@@ -149,6 +169,14 @@ def _as_cell(value: Any) -> Any:
 
 def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _may_be_a_value(text: str) -> bool:
+    """Numbers and dates are spelt in many ways, all with a digit and at most one word."""
+    if not re.search(r'\d', text):
+        return text.strip().lower() in ('true', 'false')
+    is_prose = len(_WORD.findall(text)) > 1 or re.search('[\'"?!]', text)
+    return not is_prose and not _PLAIN_INTEGER.fullmatch(text)
 
 
 _WRITERS: dict[str, Writer] = {

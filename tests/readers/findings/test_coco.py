@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as rle
 
 from hopmm.errors import UserError
-from hopmm.readers.findings.coco import CocoIndex
-from hopmm.readers.findings.coco_masks import decode_mask
+from hopmm.readers.findings.coco import CocoIndex, decode_mask
 from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.structures import Frame
 

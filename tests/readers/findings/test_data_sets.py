@@ -8,8 +8,8 @@ import pytest
 
 from hopmm.errors import UserError
 from hopmm.media import VideoSampling
-from hopmm.media.loading import read_footage
-from hopmm.readers.findings.class_names import ClassNames
+from hopmm.media.decoding import read_footage
+from hopmm.readers.findings.cells import ClassNames
 from hopmm.readers.findings.data_sets import guess_drives, list_clips
 from hopmm.readers.findings.reading import read_cell
 from hopmm.structures import Frame

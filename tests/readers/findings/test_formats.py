@@ -10,9 +10,8 @@ from PIL import Image
 
 from hopmm.errors import UserError
 from hopmm.readers.findings import reading
-from hopmm.readers.findings.cells import FileCell
-from hopmm.readers.findings.class_names import ClassNames
-from hopmm.readers.findings.pickles import read_pickle
+from hopmm.readers.findings.cells import ClassNames, FileCell
+from hopmm.readers.findings.info_files import read_pickle
 from hopmm.structures import Frame
 from tests.helpers import output_of, write_rows
 from tests.pretrained import real_data

@@ -11,11 +11,10 @@ from PIL import Image
 
 from hopmm.errors import UserError
 from hopmm.media import VideoSampling
-from hopmm.media.loading import read_footage
+from hopmm.media.decoding import read_footage
 from hopmm.readers import read_records
 from hopmm.readers.findings import reading
-from hopmm.readers.findings.cells import PlainText, locate_files
-from hopmm.readers.findings.class_names import ClassNames
+from hopmm.readers.findings.cells import ClassNames, PlainText, locate_files
 from hopmm.readers.values import as_fields
 from hopmm.structures import Frame
 from tests.helpers import output_of, write_rows

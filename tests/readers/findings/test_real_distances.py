@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from hopmm.readers.findings import Finding
-from hopmm.readers.findings.values import as_box
+from hopmm.readers.findings.finding import as_box
 from hopmm.readers.findings.wording import Narrator, Scene
 from hopmm.structures import Frame
 from tests.pretrained import real_data

@@ -7,13 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hopmm.readers.findings import Finding
-from hopmm.readers.findings.first_wording import FirstNarrator
-from hopmm.readers.findings.geometry import SECTORS, sectors_of
+from hopmm.readers.findings.geometry import SECTORS, merge_findings, merge_sources, sectors_of
 from hopmm.readers.findings.masks import split_label_map
-from hopmm.readers.findings.merging import merge_findings, merge_sources
-from hopmm.readers.findings.plain_words import plain_name
-from hopmm.readers.findings.vocabulary import Role, role_of
-from hopmm.readers.findings.wording import Narrator, Scene
+from hopmm.readers.findings.vocabulary import Role, plain_name, role_of
+from hopmm.readers.findings.wording import FirstNarrator, Narrator, Scene
 from hopmm.structures import Frame
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)

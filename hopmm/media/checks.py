@@ -1,4 +1,4 @@
-"""Notes on files that can be read, but perhaps not as their owner expects."""
+"""How decoding refuses a file, or notes one that may not be read as its owner expects."""
 
 import warnings
 from collections import defaultdict
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from hopmm.errors import HopmmWarning
+from hopmm.errors import HopmmWarning, UserError, first_line
+from hopmm.utils.limits import MAX_CLIP_PIXELS, MAX_PIXELS, MAX_SIDE
 
 Notes = list[tuple[str, str]]
 """Pairs of a description, in the plural, and a file that it applies to."""
@@ -14,6 +15,32 @@ Notes = list[tuple[str, str]]
 _MOST_NAMED = 10  # files named per kind of note; a note may apply to a whole data set
 _named: dict[str, set[str]] = defaultdict(set)
 _collected: ContextVar[Notes | None] = ContextVar('media_notes', default=None)
+
+
+@contextmanager
+def decoder_errors(prefix: str = '') -> Iterator[None]:
+    """Turns any exception into a `UserError`: on a damaged file, decoders raise all kinds."""
+    try:
+        yield
+    except Exception as error:
+        cause = getattr(error, 'strerror', None) or first_line(error)
+        raise UserError(f'{prefix}{cause}') from error
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise UserError(
+            f'{width} x {height} pixels, and the limit is {MAX_PIXELS:,} with {MAX_SIDE:,} a side; '
+            'scale it down'
+        )
+
+
+def check_clip_size(frames: int, pixels: int, clip: str = 'the clip') -> None:
+    if pixels > MAX_CLIP_PIXELS:
+        raise UserError(
+            f'{clip} has {pixels:,} pixels in {frames} frames, and the limit is '
+            f'{MAX_CLIP_PIXELS:,}; scale them down, or take fewer'
+        )
 
 
 def note(kind: str, file: str) -> None:

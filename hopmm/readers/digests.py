@@ -1,9 +1,10 @@
-"""Digests of a record's inputs, which show whether a saved answer still holds."""
+"""Digests of rows and their files, which show whether a saved answer or a run still holds."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,41 @@ def stamp_of(path: str) -> Sequence[int]:
     """Returns the size and modification time of a file, or of the archive or folder around it."""
     status = os.stat(next(filter(os.path.exists, [Path(path), *Path(path).parents])))
     return status.st_size, status.st_mtime_ns
+
+
+def describe_data(dataset: Any) -> dict[str, Any]:
+    """Hashes a dataset's questions, answers, frames and fields.
+
+    Frames count by their paths relative to the table's folder, so the data can be moved.
+    """
+    digests = {what: hashlib.sha256() for what in ('questions', 'answers', 'frames', 'fields')}
+    roots = [dataset.reading['media_root'], *map(os.path.dirname, dataset.files)]
+    root_forms = {
+        as_form(root) for root in roots if root is not None for as_form in (str, os.path.abspath)
+    }
+    folders = re.compile(
+        '|'.join(f'^{re.escape(root)}/*' for root in sorted(root_forms, key=len)[::-1])
+    )
+    for index in range(len(dataset)):
+        row = dataset.get_data_info(index)
+        names = [folders.sub('', file) for file in row['footage'].files]
+        values = (row['question'], row['history']), row['references'], (names, row['footage'][2:])
+        for digest, value in zip(digests.values(), (*values, row['fields']), strict=True):
+            digest.update(repr(value).encode('utf-8', 'backslashreplace'))
+    return {
+        'files': ', '.join(Path(file).name for file in dataset.files),
+        'digests': {what: digest.hexdigest()[:16] for what, digest in digests.items()},
+    }
+
+
+def changed_data(
+    then: Sequence[Mapping], now: Sequence[Mapping], ignored: str | None = None
+) -> Iterator[tuple[str, str]]:
+    """Compares two lists from `describe_data`. Yields the old files and a message per change."""
+    for before, after in zip(then, now, strict=False):
+        for what, digest in after['digests'].items():
+            if what != ignored and before['digests'][what] != digest:
+                yield before['files'], f'{after["files"]} now has other {what}'
 
 
 def _file_cells(record: Record) -> Iterator[FileCell]:
