@@ -1,4 +1,5 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -27,6 +28,15 @@ class Terminated(Exception):
 
 class Interrupted(Terminated, KeyboardInterrupt):
     """A `Terminated` that was caused by Ctrl-C."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts the file, row or key in front of a `UserError`'s message."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f'{place}: {error}') from error
 
 
 def first_line(error: BaseException) -> str:

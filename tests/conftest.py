@@ -2,10 +2,10 @@ from functools import cache
 
 import pytest
 
-from hopmm.apis.data.cityscapes import convert_labels
 from hopmm.datasets.toy import write_toy_table
 from tests.evaluation.stand_in import judge_endpoint
 from tests.layouts import write_camvid, write_cityscapes, write_drivelm
+from tools.dataset_converters.cityscapes import convert_labels
 
 
 @pytest.fixture(scope='session')

@@ -19,7 +19,7 @@ from mmengine.registry import DefaultScope
 from hopmm.config.components import build, dataset_configs
 from hopmm.datasets.selection import DriveFilter, draw_share, hold_out
 from hopmm.datasets.transforms import LoadFrames
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, located, require_positive_int
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import outline_footage
 from hopmm.readers import Problem, Record, RecordFile
@@ -146,7 +146,7 @@ class QADataset(BaseDataset):
         """Reads the files into packed arrays, which store each clip's paths only once."""
         if self._fully_initialized:
             return
-        records, clips = Packer(), Packer()
+        records, clips = _Packer(), _Packer()
         clip_indices: dict[Footage, int] = {}
         for record in self._read():
             if (clip_index := clip_indices.get(record.footage)) is None:
@@ -170,8 +170,8 @@ class QADataset(BaseDataset):
             The fields of its `Record`, plus `sample_idx` and `video`, which is the `VideoSampling`.
         """
         idx = range(len(self))[idx]
-        info = Record(*unpack(self.data_bytes, self.data_address, idx))._asdict()
-        footage = Footage(*unpack(*self._clips, info['footage']))
+        info = Record(*_unpack(self.data_bytes, self.data_address, idx))._asdict()
+        footage = Footage(*_unpack(*self._clips, info['footage']))
         return {**info, 'footage': footage, 'video': self.video, 'sample_idx': idx}
 
     def is_held_out_of(self, training: 'QADataset') -> bool:
@@ -223,7 +223,7 @@ class QADataset(BaseDataset):
             if self.name_tables:
                 records = (record.in_table(file.path.stem) for record in records)
             yield from (record for record in records if self.drives.keeps(record.drive))
-            for note, count in file.source.notes.items():
+            for note, count in file.notes.items():
                 print_log(f'{path}: {count} {note}', 'current')
         self.drives.check_names(', '.join(self.files))
 
@@ -277,10 +277,8 @@ class ClipDataset(QADataset):
 
 def to_sample(info: dict[str, Any]) -> Sample:
     """Builds a sample from the dict of `get_data_info`, after `frames` has been added."""
-    try:
+    with located(info.get('origin')):
         choices = choices_in(info.get('fields', {}))
-    except UserError as error:
-        raise UserError(f'{info["origin"]}: {error}') from error
     return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info}, choices=choices)
 
 
@@ -295,10 +293,8 @@ def iter_records(dataset: Any) -> Iterator[Record]:
 
 def to_outline(info: dict[str, Any]) -> Sample:
     """Builds a sample with blank frames, to measure its length without decoding any."""
-    try:
+    with located(info['origin']):
         frames = outline_footage(info['footage'], info['video'])
-    except UserError as error:
-        raise UserError(f'{info["origin"]}: {error}') from error
     return to_sample({**info, 'frames': frames})
 
 
@@ -355,8 +351,8 @@ def for_training(dataset: Mapping) -> Mapping:
     return dataset
 
 
-class Packer:
-    """Pickles objects end to end, in the layout of mmengine's `data_bytes` and `data_address`.
+class _Packer:
+    """Pickles objects end to end, in the form of mmengine's `data_bytes` and `data_address`.
 
     mmengine's own way first holds every object, and then every pickle twice.
     """
@@ -374,5 +370,5 @@ class Packer:
         return np.frombuffer(self._bytes, np.uint8), np.frombuffer(self._ends, np.int64)
 
 
-def unpack(data: np.ndarray, ends: np.ndarray, index: int) -> Any:
+def _unpack(data: np.ndarray, ends: np.ndarray, index: int) -> Any:
     return pickle.loads(data[ends[index - 1] if index else 0 : ends[index]].data)

@@ -14,25 +14,27 @@ from torch.utils.data import Dataset
 from hopmm.config.components import build
 from hopmm.datasets.dataset import QADataset, for_training, iter_records, qa_datasets_in
 from hopmm.datasets.selection import DriveFilter
-from hopmm.errors import UserError
-from hopmm.media import Footage, VideoSampling
-from hopmm.media.decoding import read_footage, read_sizes
+from hopmm.errors import UserError, located
+from hopmm.media import VideoSampling
+from hopmm.media.decoding import read_sizes
+from hopmm.media.frame import Frame
+from hopmm.media.images import read_frame
 from hopmm.readers import Record
 from hopmm.readers.findings.cells import FINDINGS, ClassNames
-from hopmm.readers.findings.finding import Finding, Found
+from hopmm.readers.findings.finding import Found
 from hopmm.readers.findings.geometry import area_of
-from hopmm.readers.findings.masks import paint_label_map
+from hopmm.readers.findings.masks import IGNORED, paint_label_map
 from hopmm.readers.findings.reading import read_cell
 from hopmm.readers.findings.vocabulary import UNLABELLED, in_plain_words
 from hopmm.registry import DATASETS
 from hopmm.structures.context import select_columns
 from hopmm.utils.compat.openmmlab import import_toolbox
 
-_CLASSES = (
+_CAMVID_CLASSES = (
     *('sky', 'building', 'pole', 'road', 'pavement', 'tree'),
     *('sign', 'fence', 'car', 'pedestrian', 'cyclist'),
 )
-_UNLABELLED, _IGNORED = 11, 255
+_CAMVID_VOID = 11
 
 
 @DATASETS.register_module()
@@ -54,7 +56,7 @@ class LabelMapDataset(Dataset):
         """Each frame, as a row about its clip and its position in that clip."""
         areas, seen = defaultdict[str, float](float), set[str | tuple]()
         for record in self._annotated_clips():
-            for position, found in enumerate(self._findings_of(record)):
+            for position, found in enumerate(self._read(record)[1]):
                 images = record.footage.images
                 key = images[position] if images else (record.footage, position)
                 if found is not None and key not in seen:
@@ -76,12 +78,10 @@ class LabelMapDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         record, position = self.frames[index]
-        if images := record.footage.images:
-            (frame,) = read_footage(Footage((images[position],)), self.sampling)
-        else:
-            frame = read_footage(record.footage, self.sampling)[position]
-        findings: Sequence[Finding] = self._findings_of(record)[position] or ()
-        labels = paint_label_map(findings, self.metainfo['classes'])
+        frames, found = self._read(record)
+        images = record.footage.images
+        frame = read_frame(images[position]) if images else frames[position]
+        labels = paint_label_map(found[position] or (), self.metainfo['classes'])
         sample = import_toolbox('mmseg', 'structures').SegDataSample()
         sample.gt_sem_seg = PixelData(data=torch.from_numpy(labels)[None])
         return {'inputs': torch.tensor(np.moveaxis(frame.pixels, 2, 0)), 'data_samples': sample}
@@ -94,12 +94,12 @@ class LabelMapDataset(Dataset):
                     seen.add(record.footage)
                     yield record
 
-    def _findings_of(self, record: Record) -> list[Found]:
+    def _read(self, record: Record) -> tuple[list[Frame], list[Found]]:
+        """Returns a clip's frames, of which only a video's are decoded, and their findings."""
         cell = select_columns(record.fields, [FINDINGS])[FINDINGS]
-        try:
-            return read_cell(cell, read_sizes(record.footage, self.sampling), ClassNames())
-        except UserError as error:
-            raise UserError(f'{record.origin}: "{FINDINGS}": {error}') from error
+        with located(f'{record.origin}: "{FINDINGS}"'):
+            frames = read_sizes(record.footage, self.sampling)
+            return frames, read_cell(cell, frames, ClassNames())
 
 
 @DATASETS.register_module()
@@ -118,7 +118,7 @@ class CamVidDataset(BaseDataset):
         frames_of: The arguments of a `QADataset`. Only the frames that it uses are kept.
     """
 
-    METAINFO: ClassVar[dict] = {'classes': _CLASSES}
+    METAINFO: ClassVar[dict] = {'classes': _CAMVID_CLASSES}
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class CamVidDataset(BaseDataset):
         return {
             'img_path': str(image),
             'seg_map_path': str(labels),
-            'label_map': {_UNLABELLED: _IGNORED},
+            'label_map': {_CAMVID_VOID: IGNORED},
             'reduce_zero_label': False,
             'seg_fields': [],
         }

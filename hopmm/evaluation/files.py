@@ -65,10 +65,10 @@ def score_files(
     if allow_missing and shared_ids:
         raise UserError('--allow-missing counts missing ids and --shared-ids drops them; give one')
     file = RecordFile(references, **reading)
-    file.source.is_for_scoring = True
+    file.is_for_scoring = True
     records = list(file.records(needs_files=False))
     read = partial(read_predictions, table=Path(references).stem, encoding=predictions_encoding)
-    read = partial(read, ignored_ids=file.source.unchecked_ids, has_ids=file.has_ids)
+    read = partial(read, ignored_ids=file.unchecked_ids, has_ids=file.has_ids)
     total = len(records)
     for path in predictions if shared_ids else ():
         given = read(Path(path), records, allow_missing=True, allow_unknown=True).answers
@@ -91,8 +91,8 @@ def score_files(
             cards[-1].notes.append(
                 f"only the {len(records)} shared ids are scored, of the references' {total}"
             )
-        if unchecked := file.source.notes[UNCHECKED]:
+        if unchecked := file.notes[UNCHECKED]:
             cards[-1].notes.append(f'{references}: {unchecked} {UNCHECKED}')
-        guesses = (note for note in file.source.notes if note.endswith(GUESSED))
+        guesses = (note for note in file.notes if note.endswith(GUESSED))
         cards[-1].notes += [f'{references}: a {note} with --encoding' for note in guesses]
     return cards

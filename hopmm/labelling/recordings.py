@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hopmm.errors import UserError, some_of
 from hopmm.labelling.questions import Question
 from hopmm.media import Footage
+from hopmm.media.archives import files_under
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import CHOICES, choices_in
@@ -54,10 +55,14 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
     if not questions:
         raise UserError('give the questions with -q or --questions')
     inputs, found, others = Inputs(), dict[str, str](), Counter[str]()
+
+    def note(error: OSError) -> None:
+        inputs.problems.append(Problem(error.filename, str(error.strerror)))
+
     for path in paths:
         if is_table(path):
             raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
-        for file in files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
+        for file in files_under(path, note) if os.path.isdir(path) else [path]:
             if not is_video(file) and not is_image(file):
                 others[Path(file).suffix.lower() or 'no suffix'] += 1
             elif not os.path.isfile(file):
@@ -119,7 +124,7 @@ def find_rows(
     if inputs.problems and not inputs.recordings:
         remedy = '' if has_questions else '; questions may also come from -q or --questions'
         raise UserError(f'no row can be labelled. {inputs.problems[0]}{remedy}')
-    inputs.notes += [f'{path}: {count} {note}' for note, count in file.source.notes.items()]
+    inputs.notes += [f'{path}: {count} {note}' for note, count in file.notes.items()]
     return inputs
 
 
@@ -143,17 +148,3 @@ def _survives_a_table(name: str) -> bool:
     """
     is_utf8 = name.encode(errors='replace').decode() == name
     return is_utf8 and name == name.strip() and '\\' not in name
-
-
-def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
-    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
-    visited = set()
-
-    def note(error: OSError) -> None:
-        problems.append(Problem(error.filename, str(error.strerror)))
-
-    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in visited
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
-        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))

@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -26,7 +26,7 @@ from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import MAX_MEMBER_BYTES, MAX_ROW_GROUP_BYTES
 
 _HASHED_BYTES = 2**16
-_PATH = re.compile(r'(?i)(.+\.parquet)/(\d+)/([^.]+)(?:\.\w+)?')
+_IN_PARQUET = re.compile(r'(?i)(.+\.parquet)/(\d+)/([^.]+)(?:\.\w+)?')
 _LOCK = Lock()  # threads that check clips would each load the same row group
 
 
@@ -37,7 +37,7 @@ def cache_key(path: str | os.PathLike) -> tuple:
 
 
 def file_exists(path: str) -> bool:
-    if os.path.isfile(path) or is_embedded(path):
+    if os.path.isfile(path) or _embedded_at(path):
         return True
     archive, member = _split(path)
     return archive is not None and member in archive.NameToInfo
@@ -49,8 +49,8 @@ def file_version(path: str) -> tuple[int, int] | None:
     A member of a zip or parquet file counts by its checksum, so that it outlasts its neighbours.
     """
     try:
-        if is_embedded(path):
-            return len(content := read_embedded(path)), crc32(content)
+        if cell := _embedded_at(path):
+            return len(content := _read_embedded(cell)), crc32(content)
         archive, member = _split(path)
         if archive is not None:
             return (entry := archive.getinfo(member)).file_size, entry.CRC
@@ -78,8 +78,8 @@ def open_file(path: str, streamed: bool = False) -> IO[bytes]:
 
     With `streamed`, a zip member is unpacked lazily, which suits a header but makes seeking slow.
     """
-    if is_embedded(path):
-        return io.BytesIO(read_embedded(path))
+    if cell := _embedded_at(path):
+        return io.BytesIO(_read_embedded(cell))
     archive, member = _split(path)
     if archive is None:
         return open(path, 'rb')
@@ -97,21 +97,24 @@ def open_file(path: str, streamed: bool = False) -> IO[bytes]:
         raise OSError(first_line(error)) from error
 
 
-def is_embedded(path: str) -> bool:
-    match = _match(path)
-    return match is not None and os.path.isfile(match[1])
+def files_under(top: str, on_error: Callable[[OSError], None] | None = None) -> Iterator[str]:
+    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
+    visited = set()
+    for parent, folders, names in os.walk(top, onerror=on_error, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
+        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))
 
 
-def read_embedded(path: str) -> bytes:
+def _read_embedded(match: re.Match[str]) -> bytes:
     """Reads an embedded file. A failure raises `OSError`, as it would for an ordinary file."""
-    match = _match(path)
-    assert match is not None
     file, row, (column, *keys) = match[1], int(match[2]), match[3].split('/')
     arrow = import_extra('pyarrow', 'tables', f'{file}: parquet')
     try:
         with _LOCK:
             version = os.stat(file).st_mtime_ns
-            metadata, starts = _layout(file, version)
+            metadata, starts = _row_groups(file, version)
             group = bisect_right(starts, row) - 1
             if group == metadata.num_row_groups:
                 raise IndexError(row)
@@ -151,14 +154,14 @@ def _open_archive(path: str, version: tuple, process: int) -> ZipFile:
         raise UserError(f'cannot open {path}: {first_line(error)}; download it again') from error
 
 
-def _match(path: str) -> re.Match[str] | None:
-    if '.parquet' not in path.lower():
-        return None
-    return _PATH.fullmatch(path.replace(os.sep, '/'))
+def _embedded_at(path: str) -> re.Match[str] | None:
+    """Matches a path that leads into an existing parquet file."""
+    match = '.parquet' in path.lower() and _IN_PARQUET.fullmatch(path.replace(os.sep, '/'))
+    return match if match and os.path.isfile(match[1]) else None
 
 
 @lru_cache(maxsize=256)
-def _layout(file: str, version: int) -> tuple[Any, list[int]]:
+def _row_groups(file: str, version: int) -> tuple[Any, list[int]]:
     """Returns the file's metadata, and the index of the first row of each row group."""
     metadata = import_extra('pyarrow.parquet', 'tables', f'{file}: parquet').read_metadata(file)
     sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
@@ -168,7 +171,7 @@ def _layout(file: str, version: int) -> tuple[Any, list[int]]:
 @lru_cache(maxsize=2)
 def _column(file: str, version: int, group: int, column: str) -> Any:
     """Loads one column of a row group, which is the smallest unit that parquet reads."""
-    metadata, _ = _layout(file, version)
+    metadata, _ = _row_groups(file, version)
     if (size := metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
         raise OSError(
             f'its row group has {size // 10**6:,} MB, and the limit is '

@@ -62,17 +62,17 @@ def read_clip(
             raise UserError('`Footage` has its own "times" and "cameras"; give them there')
         return read_footage(clip, sampling)
     is_list = isinstance(clip, list | tuple) or (isinstance(clip, np.ndarray) and clip.ndim == 4)
-    sources = clip if is_list else [] if clip is None else [clip]
-    check_frame_count(len(sources))
-    if all(isinstance(source, str | os.PathLike) for source in sources):
-        paths = [os.fspath(path) for path in sources]
+    pictures = clip if is_list else [] if clip is None else [clip]
+    check_frame_count(len(pictures))
+    if all(isinstance(picture, str | os.PathLike) for picture in pictures):
+        paths = [os.fspath(path) for path in pictures]
         return read_footage(Footage.of(paths, times=times, cameras=cameras), sampling)
-    return with_labels(_read_frames(sources), times, cameras)
+    return with_labels(_read_frames(pictures), times, cameras)
 
 
-def _read_frames(sources: Sequence[Any]) -> list[Frame]:
+def _read_frames(pictures: Sequence[Any]) -> list[Frame]:
     """Reads all the headers first, so that a clip past the limit is never decoded."""
-    first = next((source for source in sources if isinstance(source, str | os.PathLike)), None)
+    first = next((picture for picture in pictures if isinstance(picture, str | os.PathLike)), None)
     name = 'the clip' if first is None else f'the clip with {first}'
-    check_clip_size(len(sources), sum(map(count_pixels, sources)), name)
-    return [read_frame(source) for source in sources]
+    check_clip_size(len(pictures), sum(map(count_pixels, pictures)), name)
+    return [read_frame(picture) for picture in pictures]

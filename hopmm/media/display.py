@@ -7,6 +7,7 @@ from PIL import ExifTags, Image, ImageFilter
 
 from hopmm.media.checks import note
 
+_ORIENTATION = ExifTags.Base.Orientation
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,7 +35,7 @@ def apply_exif_orientation(image: Image.Image, name: str) -> Image.Image:
     """
     image.load()  # which already turns a TIFF, and removes its tag
     try:
-        transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        transpose = _EXIF_TRANSPOSES.get(image.getexif().get(_ORIENTATION, 1))
     except Exception:  # Pillow raises all kinds on damaged metadata
         note('images whose EXIF data is damaged, and which are not turned upright', name)
         return image
@@ -44,9 +45,7 @@ def apply_exif_orientation(image: Image.Image, name: str) -> Image.Image:
 def is_sideways(image: Image.Image) -> bool:
     """Whether turning it upright swaps its width and height. No pixel is decoded."""
     try:  # without the first test, a PNG would be decoded in search of its tags
-        return 'exif' in image.info and image.getexif().get(ExifTags.Base.Orientation) in range(
-            5, 9
-        )
+        return 'exif' in image.info and image.getexif().get(_ORIENTATION) in range(5, 9)
     except Exception:  # as above
         return False
 
@@ -72,7 +71,7 @@ def apply_display_matrix(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def tone_map(pixels: np.ndarray, transfer: int) -> np.ndarray:
-    """Returns uint8 RGB in standard range. Pixels that are not PQ or HLG stay as they are."""
+    """Maps HDR (BT.2100's PQ or HLG) to the BT.709 that models know. Others stay as they are."""
     if transfer not in (_PQ, _HLG):
         return pixels
     return np.asarray(Image.fromarray(pixels).filter(_lookup_table(transfer)))

@@ -16,32 +16,32 @@ from hopmm.media.frame import Frame
 _RAW_16_BIT = re.compile(';16[BLN]')  # as in Pillow's raw mode `RGB;16B`
 
 
-def read_frame(source: Any) -> Frame:
+def read_frame(picture: Any) -> Frame:
     """Makes a `Frame` from an image file, a PIL image, or a uint8 array in RGB or grey."""
-    if isinstance(source, Frame):
-        return source
-    if isinstance(source, np.ndarray):
-        return _from_array(source)
-    if isinstance(source, Image.Image):
-        file = getattr(source, 'filename', '')
+    if isinstance(picture, Frame):
+        return picture
+    if isinstance(picture, np.ndarray):
+        return _from_array(picture)
+    if isinstance(picture, Image.Image):
+        file = getattr(picture, 'filename', '')
         with decoder_errors(f'cannot read the image {file}: ' if file else ''):
-            return _from_image(source, file or 'an image')
-    with _open(source) as image:
+            return _from_image(picture, file or 'an image')
+    with _open(picture) as image:
         # Cameras' MPO files are photos with a preview as their second picture.
         if getattr(image, 'is_animated', False) and image.format != 'MPO':
             raise UserError('it holds several frames; save it as a GIF or an MP4')
-        return _from_image(image, os.fspath(source))
+        return _from_image(image, os.fspath(picture))
 
 
-def count_pixels(source: Any) -> int:
+def count_pixels(picture: Any) -> int:
     """Counts the pixels of any input of `read_frame`, without decoding it."""
-    if isinstance(source, Frame):
-        source = source.pixels
-    if isinstance(source, np.ndarray):
-        return int(np.prod(source.shape[:2]))
-    if isinstance(source, Image.Image):
-        return source.width * source.height
-    with _open(source, streamed=True) as image:
+    if isinstance(picture, Frame):
+        picture = picture.pixels
+    if isinstance(picture, np.ndarray):
+        return int(np.prod(picture.shape[:2]))
+    if isinstance(picture, Image.Image):
+        return picture.width * picture.height
+    with _open(picture, streamed=True) as image:
         check_size(*image.size)
         return image.width * image.height
 

@@ -112,6 +112,7 @@ class Boxes(NamedTuple):
 
 
 def read_boxes(file: IO[bytes]) -> Boxes:
+    """Walks an MP4 file's boxes, since FFmpeg reads some broken files as short ones."""
     size, position, kinds = file.seek(0, os.SEEK_END), 0, [b'']
     while position + 8 <= size:
         file.seek(position)
@@ -134,9 +135,10 @@ def read_boxes(file: IO[bytes]) -> Boxes:
 
 
 def lacks_units(units: bytes, may_be_joined: bool) -> bool:
-    """Each unit starts with a sync byte, and those of a stream are counted modulo 16.
+    """Whether a stretch of an MPEG-TS file has lost units, past which FFmpeg reads on.
 
-    A join breaks the count too. It goes on with a key frame, which `may_be_joined` stands for.
+    Each unit starts with a sync byte, and those of a stream are counted modulo 16. A join breaks
+    the count too. It goes on with a key frame, which `may_be_joined` stands for.
     """
     for first, size in _UNITS:
         heads = [units[n : n + 4] for n in range(first, len(units) - 3, size)]

@@ -76,10 +76,7 @@ class Player:
 
         self._file.seek(0)
         # A part of a joined MPEG-TS file may number its streams differently.
-        options = {
-            **self._options,
-            'merge_pmt_versions': '1',
-        }
+        options = {**self._options, 'merge_pmt_versions': '1'}
         options |= {'fflags': '+sortdts'} if by_index else {}
         try:
             self.container = av.open(

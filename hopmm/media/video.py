@@ -34,7 +34,9 @@ _UPLOADED = {
 _timelines: dict[tuple, Timeline] = {}  # a scan may read the whole file
 
 
-class Clip(NamedTuple):
+class Excerpt(NamedTuple):
+    """What a video holds for one clip."""
+
     frames: list[Frame]
     """The frame on screen at each sampling time. A frame that is hit twice is kept once."""
     waiting: list[Frame]
@@ -99,7 +101,7 @@ def open_video(footage: Footage, timeline: Timeline | None = None) -> Iterator[P
 
 def read_clips(
     player: Player, clips: Sequence[Footage], sampling: VideoSampling, max_pixels: int = MAX_PIXELS
-) -> Iterator[Clip]:
+) -> Iterator[Excerpt]:
     """Yields each clip of one video, which is decoded only once.
 
     Clips that show the same frame share one `Frame`. It stays in memory until its last clip, so
@@ -128,7 +130,7 @@ def read_clips(
         pause = first if is_paused and first.end - first.start > long_pause else None
         shown = {time: each for time, each in shown.items() if last_use[time] > number}
         waiting = [latest, *(frame for frame, _ in shown.values())]
-        yield Clip(list(filter(None, spans)), list(filter(None, waiting)), lost, pause)
+        yield Excerpt(list(filter(None, spans)), list(filter(None, waiting)), lost, pause)
 
 
 def note_surprises(player: Player, footage: Footage, frames: list[Frame]) -> None:

@@ -11,8 +11,8 @@ from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.footage import is_video
 from hopmm.readers.conversations import RowNames, to_turns
-from hopmm.readers.record import Entries, Problem, Record, Source, as_conversation
-from hopmm.readers.rows import Row, column_name
+from hopmm.readers.record import Entries, Problem, Record, RowFile
+from hopmm.readers.rows import Row, column_name, is_spreadsheet
 from hopmm.readers.rows.text import read_text
 from hopmm.readers.values import as_seconds, as_text, is_blank
 
@@ -36,10 +36,14 @@ def difficulty(action: str, justification: str) -> str:
     return 'Medium' if any(word in text for word in ('lane', 'change', 'accelerate')) else 'Easy'
 
 
-def read_bddx_csv(source: Source) -> Entries:
+def read_bddx(file: RowFile) -> Entries:
+    return (_read_csv if is_spreadsheet(file.path) else _read_conversations)(file)
+
+
+def _read_csv(file: RowFile) -> Entries:
     """Reads the CSV. Each annotated segment gives two turns: the action and its justification."""
-    listed = None if source.split is None else _read_list(source.path.parent, source.split)
-    videos = _index_videos(source.media_root)
+    listed = None if file.split is None else _read_list(file.path.parent, file.split)
+    videos = _index_videos(file.media_root)
     annotations: Counter[str] = Counter()
 
     def to_records(row: Row, position: int) -> Iterator[Record | Problem]:
@@ -48,7 +52,7 @@ def read_bddx_csv(source: Source) -> Entries:
         if listed is not None and name not in listed:
             return
         annotations[name] += 1  # a thousand videos were described twice
-        video = videos.get(name) or source.resolve(f'videos/{name}.mov')
+        video = videos.get(name) or file.resolve(f'videos/{name}.mov')
         for slot in _SLOTS:
             parts = {part: cells.get(f'answer.{slot}{part}') for part in _SLOT_PARTS}
             if all(map(is_blank, parts.values())):
@@ -66,14 +70,15 @@ def read_bddx_csv(source: Source) -> Entries:
                 Record(f'{clip}:{n}', origin, footage, question, [texts[part]], clip=clip)
                 for n, (part, question) in enumerate(QUESTIONS.items(), start=1)
             ]
-            yield from as_conversation(_label(turns, name))
+            action, justification = _label(turns, name)
+            yield from (action, justification.after(action))
 
-    return source.convert(to_records)
+    return file.convert(to_records)
 
 
-def read_bddx_conversations(source: Source) -> Entries:
+def _read_conversations(file: RowFile) -> Entries:
     """Reads conversations whose turns are the action, its justification and any control signals."""
-    names = RowNames(source)
+    names = RowNames(file)
 
     def to_records(row: Row, position: int) -> Iterator[Record]:
         name, video = names.of(row, position), row.cells.get('video')
@@ -82,14 +87,14 @@ def read_bddx_conversations(source: Source) -> Entries:
             frames = _selected_frames(row.cells)
             drive = match[0] if (match := _VIDEO_NAME.search(frames[0])) else None
             row = row._replace(cells={**row.cells, 'image': None, 'video': [frames]})
-        turns = [turn._replace(clip=name) for turn in to_turns(source, row, name)]
+        turns = [turn._replace(clip=name) for turn in to_turns(file, row, name)]
         if len(turns) < 2:
             raise UserError('a BDD-X conversation has an action and a justification')
         if any(len(turn.history) != number for number, turn in enumerate(turns)):
             raise UserError("BDD-X's turns go by position, so none can be history only")
         return _label(turns, drive)
 
-    return source.convert(to_records)
+    return file.convert(to_records)
 
 
 def _selected_frames(cells: dict[str, Any]) -> list[str]:

@@ -40,7 +40,7 @@ _MARKED_BAD = (
     'something else'
 )
 _BAD_IN_EXTRA_INFO = re.compile(r'(?i)kto_\w+["\']\s*:[^:]*?\b(false|0)\b')
-_OTHER_LAYOUTS = ('instruction', 'query', 'prompt', 'problem', 'conversation')
+_OTHER_QUESTION_KEYS = ('instruction', 'query', 'prompt', 'problem', 'conversation')
 _GROUNDING = re.compile(r'<ref-object>|<bbox>(?![^<]*</bbox>)')
 _UNREAD_MARK = re.compile(
     r'<(?:audio|\|(?i:audio)\w*\||start-image|cot-process)>|<(img|image|video)>[^<\n]+</\1>'
@@ -66,7 +66,7 @@ def check_table_row(
 ) -> None:
     """Makes similar checks on a table's row, as ms-swift also reads `question` and `answer`."""
     fields = _by_column_name(fields)
-    for key in ('chosen_messages', 'preferred_output', *_OTHER_LAYOUTS):
+    for key in ('chosen_messages', 'preferred_output', *_OTHER_QUESTION_KEYS):
         if question is None and key in fields:
             remedy = _REFUSED.get(key, 'use "question" and "answer", or "messages"')
             raise UserError(f'"question" is missing, and "{key}" is not read; {remedy}')

@@ -12,7 +12,7 @@ from hopmm.readers.chat_keys import TURN_KEYS, check_marks, check_row
 from hopmm.readers.drivelm import CAMERAS, keep_empty_question
 from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.messages import Attachment, Message, as_attachment, place_files, read_messages
-from hopmm.readers.record import Entries, Record, Source
+from hopmm.readers.record import Entries, Record, RowFile
 from hopmm.readers.rows import Row
 from hopmm.readers.stretches import STRETCH_KEYS, Stretch, read_stretch
 from hopmm.readers.values import as_label, as_list, as_text, refuse_lookalikes
@@ -23,16 +23,16 @@ _OWN_KEYS = {'id', 'system', 'start', 'end', *TURN_KEYS, *_MEDIA_KEYS, *_LABELS}
 _NUSCENES_CAMERA = re.compile(r'/(CAM_(?:FRONT|BACK)(?:_LEFT|_RIGHT)?)/')
 
 
-def read_conversations(source: Source) -> Entries:
-    names = RowNames(source)
-    return source.convert(lambda row, position: to_turns(source, row, names.of(row, position)))
+def read_conversations(file: RowFile) -> Entries:
+    names = RowNames(file)
+    return file.convert(lambda row, position: to_turns(file, row, names.of(row, position)))
 
 
 class RowNames:
     """Makes row ids unique. LLaVA's files use an image's name as the id of all its rows."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, file: RowFile) -> None:
+        self.notes = file.notes
         self.seen: Counter[str] = Counter()
 
     def of(self, row: Row, position: int) -> str:
@@ -40,24 +40,24 @@ class RowNames:
         self.seen[name] += 1
         if self.seen[name] == 1:
             return name
-        self.source.notes['repeated ids, numbered as ID#2'] += 1
+        self.notes['repeated ids, numbered as ID#2'] += 1
         return f'{name}#{self.seen[name]}'
 
 
-def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
+def to_turns(file: RowFile, row: Row, name: str) -> Iterator[Record]:
     """Yields a record for each question, except those whose answer is excluded from the loss.
 
     With several questions, the ids are `NAME:1`, `NAME:2` and so on.
     """
     cells = row.cells
     check_row(cells)
-    messages = _messages_of(cells, source.notes)
+    messages = _messages_of(cells, file.notes)
     attachments = [
-        each._replace(files=list(map(source.find, each.files)))
+        each._replace(files=list(map(file.find, each.files)))
         for each in _attachments_of(cells, messages)
     ]
     start, end = _stretch_of(cells, attachments, messages)
-    placed = place_files(messages, attachments, source.notes)
+    placed = place_files(messages, attachments, file.notes)
     if messages[0].role == 'system':  # the templates have no system slot, so it is prepended
         (system, *_), (question, files, names) = placed[:2]
         placed[:2], messages = [(f'{system.strip()}\n{question}', files, names)], messages[1:]
@@ -84,7 +84,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
             **labels,
         )
         if is_single and not question.strip() and len(cameras) == len(CAMERAS):
-            turn = keep_empty_question(source, turn)
+            turn = keep_empty_question(file, turn)
         else:
             turn = turn._replace(question=as_text(question, 'question'))
         history = [*history, (turn.question, turn.references[0] if turn.references else '')]
@@ -92,7 +92,7 @@ def to_turns(source: Source, row: Row, name: str) -> Iterator[Record]:
         if reply.is_learnt:
             yield turn
         else:
-            source.notes['answers marked as not to be learnt, which are history only'] += 1
+            file.notes['answers marked as not to be learnt, which are history only'] += 1
 
 
 def _messages_of(cells: Mapping[str, Any], notes: Counter[str]) -> list[Message]:
@@ -146,7 +146,7 @@ def _stretch_of(
 ) -> Stretch:
     parts = [part for message in messages for part in message.media_parts]
     options = [each.options for each in (*attachments, *parts) if each.options]
-    if any(is_video(file) for attachment in attachments for file in attachment.files):
+    if any(is_video(path) for attachment in attachments for path in attachment.files):
         return read_stretch(cells, *options)
     # With images, other time columns may only record where the frames were taken from.
     own = [{key: each.get(key) for key in STRETCH_KEYS} for each in options]

@@ -5,7 +5,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.record import Entries, Record, Source
+from hopmm.readers.record import Entries, Record, RowFile
 from hopmm.readers.rows import Row
 from hopmm.readers.values import as_text, is_blank
 
@@ -16,17 +16,17 @@ _OWN_KEYS = ('s3_fileUrl', 's3_instructionReference', 'Caption')
 _PERCENTS = {None: (0, 100), 'train': (0, 70), 'val': (70, 85), 'test': (85, 100)}
 
 
-def read_drama(source: Source) -> Entries:
-    if source.split not in _PERCENTS:
-        raise UserError(f"{source.path}: split must be 'train', 'val' or 'test'")
+def read_drama(file: RowFile) -> Entries:
+    if file.split not in _PERCENTS:
+        raise UserError(f"{file.path}: split must be 'train', 'val' or 'test'")
 
     def to_record(row: Row, position: int) -> Iterator[Record]:
         if _is_absent(row.cells.get('Caption')):
-            source.notes['rows without a caption, left out'] += 1
+            file.notes['rows without a caption, left out'] += 1
             return
         frame = _inside_combined(row.cells, 's3_fileUrl')
         if _is_absent(row.cells.get('s3_instructionReference')):
-            source.notes['rows without a clip, given their key frame'] += 1
+            file.notes['rows without a clip, given their key frame'] += 1
             shown = frame
         else:
             shown = _inside_combined(row.cells, 's3_instructionReference')
@@ -34,7 +34,7 @@ def read_drama(source: Source) -> Entries:
         yield Record(
             id=frame,
             origin=row.origin,
-            footage=Footage.of([source.resolve(f'combined/{shown}')]),
+            footage=Footage.of([file.resolve(f'combined/{shown}')]),
             question=QUESTION,
             references=[as_text(row.cells['Caption'], 'Caption')],
             clip=frame.rpartition('/')[0],
@@ -43,8 +43,8 @@ def read_drama(source: Source) -> Entries:
         )
 
     # No official split is known. Public loaders cut the captioned rows in the file's order.
-    entries = list(source.convert(to_record))
-    first, last = (len(entries) * percent // 100 for percent in _PERCENTS[source.split])
+    entries = list(file.convert(to_record))
+    first, last = (len(entries) * percent // 100 for percent in _PERCENTS[file.split])
     return iter(entries[first:last])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
-from hopmm.readers.record import Entries, Problem, Record, Source
+from hopmm.readers.record import Entries, Problem, Record, RowFile
 from hopmm.readers.rows import Row
 from hopmm.readers.values import as_list, as_text, spelt_list
 
@@ -27,21 +27,21 @@ class ScoreTag(IntEnum):
     MATCH = 3
 
 
-def read_drivelm(source: Source) -> Entries:
+def read_drivelm(file: RowFile) -> Entries:
     def to_records(row: Row, position: int) -> Entries:
         for scene, content in row.cells.items():
             for frame, key_frame in _section(content, 'key_frames', f'scene {scene}').items():
                 try:
-                    yield from _read_key_frame(source, scene, frame, key_frame)
+                    yield from _read_key_frame(file, scene, frame, key_frame)
                 except UserError as error:
-                    yield Problem(f'{source.path}, frame {frame}', str(error))
+                    yield Problem(f'{file.path}, frame {frame}', str(error))
 
-    return source.convert(to_records)
+    return file.convert(to_records)
 
 
-def keep_empty_question(source: Source, record: Record) -> Record:
+def keep_empty_question(file: RowFile, record: Record) -> Record:
     """Keeps an empty question. The validation file has one, and a submission needs every id."""
-    source.notes['empty questions, which keep their ids and get an empty answer'] += 1
+    file.notes['empty questions, which keep their ids and get an empty answer'] += 1
     return record._replace(question='', fields={**record.fields, EMPTY_QUESTION: True})
 
 
@@ -57,12 +57,12 @@ def is_opening_question(record: Record) -> bool:
     return record.id.endswith('_0')
 
 
-def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> Entries:
+def _read_key_frame(file: RowFile, scene: str, frame: str, key_frame: Any) -> Entries:
     paths = _section(key_frame, 'image_paths', 'it')
-    files = [_find_image(source, as_text(paths.get(camera), camera)) for camera in CAMERAS]
+    files = [_find_image(file, as_text(paths.get(camera), camera)) for camera in CAMERAS]
     footage = Footage.of(files, cameras=CAMERAS)
     for number, (stage, pair) in enumerate(_pairs(_section(key_frame, 'QA', 'it'))):
-        origin = f'{source.path}, frame {frame}, question {number + 1}'
+        origin = f'{file.path}, frame {frame}, question {number + 1}'
         is_empty = isinstance(pair.get('Q'), str) and not pair['Q'].strip()
         try:
             record = Record(
@@ -76,15 +76,15 @@ def _read_key_frame(source: Source, scene: str, frame: str, key_frame: Any) -> E
                 tag=stage,
                 fields={k: v for k, v in pair.items() if k not in ('Q', 'A') and v is not None},
             )
-            yield keep_empty_question(source, record) if is_empty else record
+            yield keep_empty_question(file, record) if is_empty else record
         except UserError as error:
             yield Problem(origin, str(error))
 
 
-def _find_image(source: Source, path: str) -> str:
+def _find_image(file: RowFile, path: str) -> str:
     """Also looks in `val_data/CAMERA/`, where the validation images' archive unpacks to."""
-    found = source.find(path)
-    unpacked = source.resolve(f'val_data/{path.rpartition("samples/")[2]}')
+    found = file.find(path)
+    unpacked = file.resolve(f'val_data/{path.rpartition("samples/")[2]}')
     return unpacked if not file_exists(found) and file_exists(unpacked) else found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media import Footage
 from hopmm.media.archives import file_exists
-from hopmm.readers.bddx import read_bddx_conversations, read_bddx_csv
+from hopmm.readers.bddx import read_bddx
 from hopmm.readers.chat_keys import TURN_KEYS, check_verdicts, is_given
 from hopmm.readers.choices import choices_in, require_a_choice
 from hopmm.readers.conversations import read_conversations
@@ -19,32 +19,27 @@ from hopmm.readers.drivelm import read_drivelm
 from hopmm.readers.findings.cells import holds_findings, is_findings_column, locate_files
 from hopmm.readers.labels import FILE, FRAME_COLUMNS, is_labels, is_unchecked, version_in
 from hopmm.readers.lingoqa import from_spreadsheet, read_lingoqa
-from hopmm.readers.record import Entries, Problem, Record, Source
-from hopmm.readers.rows import column_name, is_parquet, is_spreadsheet, is_workbook, read_rows
-from hopmm.readers.rows.parquet import with_embedded_paths
+from hopmm.readers.record import Entries, Problem, Record, RowFile
+from hopmm.readers.rows import column_name, is_spreadsheet, is_workbook, read_rows
 from hopmm.readers.table import read_table
 
 NO_FRAMES = 'no row has "images" or "video"; for text only, add an empty "images"'
 UNCHECKED = 'model-labelled rows left out, since they are neither edited nor ticked in "checked"'
 
 
-def _read_bddx(source: Source) -> Entries:
-    return (read_bddx_csv if is_spreadsheet(source.path) else read_bddx_conversations)(source)
-
-
-FORMATS: dict[str, Callable[[Source], Entries]] = {
+FORMATS: dict[str, Callable[[RowFile], Entries]] = {
     'table': read_table,
     'llava': read_conversations,
     'messages': read_conversations,
     'lingoqa': read_lingoqa,
     'drama': read_drama,
-    'bddx': _read_bddx,
+    'bddx': read_bddx,
     'drivelm': read_drivelm,
 }
 """The reader of each format. A plugin may add its own, which users then select with `format`."""
 
 
-class RecordFile:
+class RecordFile(RowFile):
     """Reads a file of questions in any supported format, as a stream of `Record`s.
 
     The rows are consumed as they are read, so call `records` or `entries` only once.
@@ -89,8 +84,6 @@ class RecordFile:
         notes: Counter[str] = Counter()
         key_columns = () if needs_questions else (*FRAME_COLUMNS, FILE)
         rows = read_rows(self.path, split, encoding, notes, key_columns)
-        if is_parquet(self.path):
-            rows = with_embedded_paths(self.path, rows)
         head = list(islice(rows, 20))
         if not head:
             raise UserError(f'{self.path}: the file has no rows')
@@ -102,8 +95,9 @@ class RecordFile:
         if split and not (is_bddx_csv or self.format == 'drama' or is_workbook(self.path)):
             raise UserError(f'{self.path} has no parts for `split`; see `hopmm data split`')
         root = os.fspath(self.path.parent if media_root is None else media_root)
-        self.source = Source(self.path, chain(head, rows), root, split, notes)
-        self.source.needs_questions = needs_questions
+        super().__init__(
+            self.path, chain(head, rows), root, split, notes, needs_questions=needs_questions
+        )
         is_numbered = self.format in ('table', 'llava', 'messages')
         self.has_ids = not is_numbered or 'id' in map(column_name, first)
         """False if the records' ids are only the rows' positions."""
@@ -126,13 +120,13 @@ class RecordFile:
         used_ids: set[int] = set()  # hashes take half the memory
         found: set[Footage] = set()
         kept_id = None
-        for entry in self._without_unchecked(FORMATS[self.format](self.source)):
+        for entry in self._without_unchecked(FORMATS[self.format](self)):
             if isinstance(entry, Problem):
                 yield entry
                 continue
             if entry.fields:
-                root, images = self.source.media_root, entry.footage.images
-                entry = entry._replace(fields=locate_files(entry.fields, root, images))
+                fields = locate_files(entry.fields, self.media_root, entry.footage.images)
+                entry = entry._replace(fields=fields)
                 self._note_unread_findings(entry.fields)
             cause = None
             if (id_hash := hash(entry.id)) in used_ids:
@@ -142,7 +136,7 @@ class RecordFile:
             elif needs_files and entry.footage not in found:
                 cause = missing_file(entry.footage)
                 found.update([] if cause else [entry.footage])
-            if cause is None and entry.fields and entry.references and self.source.uses_answers:
+            if cause is None and entry.fields and entry.references and self.uses_answers:
                 cause = self._fault_of_answer(entry.references[0], dict(entry.fields))
             if cause is None and entry.follows not in (None, kept_id):
                 cause = 'the turn before it is bad'
@@ -150,26 +144,26 @@ class RecordFile:
             kept_id = None if cause else entry.id
             yield Problem(entry.origin, cause) if cause else entry
         # A corrected copy of a row may stand beside its unchecked original.
-        self.source.unchecked_ids -= {i for i in self.source.unchecked_ids if hash(i) in used_ids}
+        self.unchecked_ids -= {i for i in self.unchecked_ids if hash(i) in used_ids}
         if needs_files:
             self.require_frames()
 
     def _without_unchecked(self, entries: Entries) -> Entries:
-        source, has_others = self.source, False
+        has_others = False
         for entry in entries:
             if isinstance(entry, Record) and entry.fields and not self.model_labels:
                 try:
                     if is_unchecked(entry):
-                        source.unchecked_ids.add(entry.id)
-                        source.notes[UNCHECKED] += 1
+                        self.unchecked_ids.add(entry.id)
+                        self.notes[UNCHECKED] += 1
                         continue
                 except UserError as error:
                     entry = Problem(entry.origin, str(error))
             has_others = True
             yield entry
-        if source.unchecked_ids and not has_others:
+        if self.unchecked_ids and not has_others:
             raise UserError(
-                f'{self.path}: all {source.notes[UNCHECKED]} rows are model-labelled and '
+                f'{self.path}: all {self.notes[UNCHECKED]} rows are model-labelled and '
                 'unchecked; correct the wrong answers and write x under "checked" beside the right '
                 "ones, or give --model-labels to use the model's answers as they are"
             )
@@ -182,7 +176,7 @@ class RecordFile:
             if not (is_labels(fields) and version_in(fields) == 1):
                 return str(error)
             note = 'labels of format 1 that are used, though marked as bad or outside their choices'
-            self.source.notes[note] += 1
+            self.notes[note] += 1
         return None
 
     def _note_unread_findings(self, fields: Mapping[str, Any]) -> None:
@@ -190,14 +184,14 @@ class RecordFile:
         for key in filter(is_findings_column, fields):
             if is_given(fields[key]) and not holds_findings(key, fields[key]):
                 note = f'rows whose "{key}" is no list, folder or .json, .txt or .png file'
-                self.source.notes[note] += 1
+                self.notes[note] += 1
 
     def require_frames(self) -> None:
         """Refuses a table that has no column for frames. Call it after the file has been read.
 
         Without this check, a misnamed column would turn every row into a text-only question.
         """
-        if self.source.lacks_frames:
+        if self.lacks_frames:
             raise UserError(f'{self.path}: {NO_FRAMES}')
 
     def records(

@@ -19,18 +19,14 @@ FILE, CHECKED, MODEL_ANSWER, LABELLED_BY = 'file', 'checked', 'model_answer', 'l
 MODEL_LABELLED = 'model-labelled'
 FRAME_COLUMNS = ('video', 'images', 'image')
 
+# A spreadsheet saves TRUE and FALSE in its own language.
 _FALSE = (
     'false falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis yanliş ложь'
 )
-
-FALSE = frozenset(_FALSE.split())
-"""How spreadsheets write false, in their languages."""
-
-# A spreadsheet saves TRUE and FALSE in its own language.
 _TICKS = 'x y yes ok checked done 1 true ✓ ✔ ☑ ✅ √ ☒ 🗸 ja oui si sí sì sim да 是 wahr vrai '
 _TICKS += 'verdadero verdadeiro vero waar sant sand sann tosi prawda pravda igaz doğru истина'
 _NO_TICKS = f'n no unchecked 0 ☐ nein non nee não нет 否 {_FALSE}'
-
+FALSE = frozenset(_FALSE.split())
 IS_TICK = dict.fromkeys(_TICKS.split(), True) | dict.fromkeys(_NO_TICKS.split(), False)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.record import Entries, Problem, Record, Source
+from hopmm.readers.record import Entries, Problem, Record, RowFile
 from hopmm.readers.rows import Row, column_name, is_spreadsheet
 from hopmm.readers.values import as_list, as_text, spelt_answers, split_paths
 
@@ -17,8 +17,8 @@ def lingoqa_id(question_id: str, segment_id: str) -> str:
     return f'{question_id}_{segment_id}'
 
 
-def read_lingoqa(source: Source) -> Entries:
-    images, spreadsheet = _image_folder(source.media_root), is_spreadsheet(source.path)
+def read_lingoqa(file: RowFile) -> Entries:
+    images, spreadsheet = _image_folder(file.media_root), is_spreadsheet(file.path)
 
     @lru_cache(maxsize=2**15)
     def locate(paths: tuple[str, ...]) -> Footage:
@@ -39,9 +39,9 @@ def read_lingoqa(source: Source) -> Entries:
             Record(name, row.origin, footage, question, references, clip=segment_id, fields=fields)
         ]
 
-    entries = source.convert(to_record)
-    is_training = 'train' in source.path.stem.lower()
-    return _number_repeats(source, entries) if is_training else _merge_references(source, entries)
+    entries = file.convert(to_record)
+    is_training = 'train' in file.path.stem.lower()
+    return _number_repeats(file, entries) if is_training else _merge_references(file, entries)
 
 
 def from_spreadsheet(row: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def from_spreadsheet(row: dict[str, Any]) -> dict[str, Any]:
     return {**cells, 'answer': spelt_answers(cells.get('answer'))}
 
 
-def _merge_references(source: Source, entries: Entries) -> Entries:
+def _merge_references(file: RowFile, entries: Entries) -> Entries:
     """Merges the rows of each question, because the evaluation set has a row per reference."""
     merged: dict[str, Record] = {}
     for entry in entries:
@@ -61,20 +61,20 @@ def _merge_references(source: Source, entries: Entries) -> Entries:
         elif (first := merged.setdefault(entry.id, entry)) is entry:
             continue
         elif (first.question, first.footage) == (entry.question, entry.footage):
-            source.notes['rows joined to an earlier one as a further reference'] += 1
+            file.notes['rows joined to an earlier one as a further reference'] += 1
             merged[entry.id] = first._replace(references=[*first.references, *entry.references])
         else:
             yield Problem(entry.origin, f'its ids are those of another question, at {first.origin}')
     yield from merged.values()
 
 
-def _number_repeats(source: Source, entries: Entries) -> Entries:
+def _number_repeats(file: RowFile, entries: Entries) -> Entries:
     """Makes repeated ids unique. Training uses only the first reference, so rows are not merged."""
     seen: set[int] = set()
     for position, entry in enumerate(entries):
         if isinstance(entry, Record):
             if hash(entry.id) in seen:
-                source.notes['repeated ids, numbered by their row'] += 1
+                file.notes['repeated ids, numbered by their row'] += 1
                 entry = entry._replace(id=f'{entry.id}#{position + 1}')
             seen.add(hash(entry.id))
         yield entry

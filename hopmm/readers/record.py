@@ -102,18 +102,11 @@ class Problem:
         return f'{self.origin}: {self.cause}'
 
 
-def as_conversation(turns: Iterable[Record]) -> Iterator[Record]:
-    earlier = None
-    for turn in turns:
-        earlier = turn if earlier is None else turn.after(earlier)
-        yield earlier
-
-
 Entries = Iterator[Record | Problem]
 
 
-@dataclass
-class Source:
+@dataclass(eq=False)
+class RowFile:
     """The input of a reader: a file's rows, and the folder that holds its images and videos."""
 
     path: Path

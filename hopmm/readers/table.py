@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import tee
 from pathlib import Path
@@ -16,7 +16,7 @@ from hopmm.readers.chat_keys import check_table_row, is_given
 from hopmm.readers.drivelm import EMPTY_QUESTION, keep_empty_question
 from hopmm.readers.findings.cells import file_cells_in
 from hopmm.readers.labels import FILE, FRAME_COLUMNS, as_written, is_labels, with_file_as_frames
-from hopmm.readers.record import Entries, Record, Source
+from hopmm.readers.record import Entries, Record, RowFile
 from hopmm.readers.rows import Row, column_name, is_spreadsheet
 from hopmm.readers.stretches import read_stretch
 from hopmm.readers.values import (
@@ -32,7 +32,7 @@ from hopmm.readers.values import (
     spelt_list,
     split_paths,
 )
-from hopmm.utils.files import atomic_path
+from hopmm.utils.files import atomic_path, check_output
 
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
@@ -41,36 +41,36 @@ _NAMES = {name: name for name in _COLUMNS}
 _NAMES |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
 
 
-def read_table(source: Source) -> Entries:
-    spreadsheet = is_spreadsheet(source.path)
+def read_table(file: RowFile) -> Entries:
+    spreadsheet = is_spreadsheet(file.path)
     previous: Record | None = None
     names_frames = False
-    refuses_blanks = spreadsheet and source.uses_answers and _has_any_frames(source)
+    refuses_blanks = spreadsheet and file.uses_answers and _has_any_frames(file)
 
     @lru_cache(maxsize=2**15)  # many questions share a clip
     def locate(files: tuple[str, ...], *details: Any) -> Footage:
-        return Footage.of([source.resolve(as_text(file, 'images')) for file in files], *details)
+        return Footage.of([file.resolve(as_text(path, 'images')) for path in files], *details)
 
     def to_record(row: Row, position: int) -> list[Record]:
         nonlocal previous, names_frames
         earlier, previous = previous, None
-        cells, fields = _sort_cells(_with_frames(row.cells, source, spreadsheet))
+        cells, fields = _sort_cells(_with_frames(row.cells, file, spreadsheet))
         names_frames |= 'images' in cells or 'video' in cells
         if spreadsheet:
             _unpack_lists(cells)
         footage = locate(*_footage_arguments(cells, fields))
         if fields:
             refuse_lookalikes(fields, footage)
-            check_table_row(fields, cells.get('question'), cells.get('answer'), source.notes)
+            check_table_row(fields, cells.get('question'), cells.get('answer'), file.notes)
         is_unasked = fields.get(EMPTY_QUESTION) is True and is_blank(cells.get('question'))
-        may_lack_question = is_unasked or not source.needs_questions
+        may_lack_question = is_unasked or not file.needs_questions
         if not footage.files and '[]' not in _frame_cells(row):
             if refuses_blanks:
                 raise UserError(
                     'it names no image or video, and other rows do; repeat the name in each row, '
                     'or write [] for a text-only question'
                 )
-            source.notes['rows with nothing under "images", read as text only'] += 1
+            file.notes['rows with nothing under "images", read as text only'] += 1
         record = Record(
             id=as_label(cells.get('id'), 'id') or str(position),
             origin=row.origin,
@@ -85,7 +85,7 @@ def read_table(source: Source) -> Entries:
             fields=fields,
         )
         if is_unasked:
-            record = keep_empty_question(source, record)
+            record = keep_empty_question(file, record)
         if follows := as_label(cells.get('follows'), 'follows'):
             if earlier is None or earlier.id != follows or record.history:
                 raise UserError(
@@ -96,12 +96,14 @@ def read_table(source: Source) -> Entries:
         previous = record
         return [record]
 
-    yield from source.convert(to_record)
-    source.lacks_frames = previous is not None and not names_frames
+    yield from file.convert(to_record)
+    file.lacks_frames = previous is not None and not names_frames
 
 
-def is_own_column(header: str) -> bool:
-    return column_name(header) in _NAMES
+def check_table_path(out: Path, inputs: Sequence[str | os.PathLike]) -> None:
+    if out.suffix.lower() != '.jsonl':
+        raise UserError(f'{out}: the table is written as JSON Lines; end its name in .jsonl')
+    check_output(out, inputs)
 
 
 def write_table(path: Path, records: Iterable[Record]) -> int:
@@ -140,7 +142,7 @@ def to_row(record: Record, folder: str) -> dict[str, Any]:
         'question': record.question,
         **{key: value for key, value in optional.items() if value is not None},
         **{
-            f'source_{key}' if is_own_column(key) else key: _moved(value, folder)
+            f'source_{key}' if _is_own_column(key) else key: _moved(value, folder)
             for key, value in record.fields.items()
         },
     }
@@ -152,9 +154,13 @@ def relative_path(file: str, folder: str) -> str:
     return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()
 
 
-def _has_any_frames(source: Source) -> bool:
+def _is_own_column(header: str) -> bool:
+    return column_name(header) in _NAMES
+
+
+def _has_any_frames(file: RowFile) -> bool:
     """Looks ahead for a row that names frames, without consuming the rows."""
-    source.rows, ahead = tee(source.rows)
+    file.rows, ahead = tee(file.rows)
     return any(is_given(cell) for row in ahead for cell in _frame_cells(row))
 
 
@@ -180,12 +186,12 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return cells, fields
 
 
-def _with_frames(row: dict[str, Any], source: Source, spreadsheet: bool) -> dict[str, Any]:
+def _with_frames(row: dict[str, Any], file: RowFile, spreadsheet: bool) -> dict[str, Any]:
     """Returns the row, with its `file` moved to `images` or `video` if that names the frames."""
     if row.keys() <= _COLUMNS:
         return row
-    is_wanted = not source.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
-    if is_wanted and (framed := with_file_as_frames(row, not source.needs_questions, spreadsheet)):
+    is_wanted = not file.is_for_scoring or is_labels(row) or not is_blank(row.get('end'))
+    if is_wanted and (framed := with_file_as_frames(row, not file.needs_questions, spreadsheet)):
         return framed
     return as_written(row, spreadsheet) if is_labels(row) else row
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers.findings.cells import QUOTED, is_findings_column
+from hopmm.readers.findings.cells import is_findings_column, quoted_names
 from hopmm.readers.findings.listed import as_entries
 from hopmm.readers.rows import column_name
 from hopmm.utils.limits import MAX_CHARACTERS
@@ -160,11 +160,8 @@ def spelt_answers(cell: Any) -> Any:
 @lru_cache(maxsize=2**10)
 def split_paths(cell: str) -> list[str]:
     """The images that a spreadsheet's cell lists."""
-    if cell.lstrip().startswith('['):
-        # Not parsed as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
-        names = QUOTED.findall(cell)
-        if names or not cell.strip('[] '):
-            return [(double or single).replace('\\\\', '\\') for double, single in names]
+    if cell.lstrip().startswith('[') and ((names := quoted_names(cell)) or not cell.strip('[] ')):
+        return names
     return [name for name in _BETWEEN_IMAGES.sub('\\1\n', cell).split('\n') if name.strip()]
 
 

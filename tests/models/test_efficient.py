@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from hopmm import UserError
 from hopmm.apis import runs
-from hopmm.apis.data.cityscapes import convert_labels
 from hopmm.config.loading import load_config
 from hopmm.media.images import read_frame
 from hopmm.models.checkpoints.folder import Checkpoint, save_checkpoint
@@ -34,6 +33,7 @@ from tests.helpers import (
     run_program,
 )
 from tests.layouts import write_cityscapes
+from tools.dataset_converters.cityscapes import convert_labels
 
 CITYSCAPES = 'semantic_llava-1.5-7b_cityscapes'
 AFFINITY = 'affinity_llava-1.5-7b_lingoqa'

@@ -33,7 +33,7 @@ def test_lingoqas_training_rows_all_stay_samples(tmp_path):
 def test_drama_is_cut_in_file_order_after_counting_rows_without_a_caption(tmp_path):
     file = RecordFile(write_drama(tmp_path))
     records = list(file.records())
-    assert dict(file.source.notes) == {'rows without a caption, left out': 4}
+    assert dict(file.notes) == {'rows without a caption, left out': 4}
     parts = [read_records(file.path, split=split) for split in ('train', 'val', 'test')]
     assert list(map(len, parts)) == [14, 3, 3] and [r for part in parts for r in part] == records
     sample = QADataset(file.path)[0]

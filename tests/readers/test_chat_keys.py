@@ -34,7 +34,7 @@ def test_an_answer_not_to_be_learnt_is_history_only(tmp_path, mark):
         ('x:4', ['d'], 'x:3'),
     ]
     assert records[2].history == [('A?', 'a'), ('B?', 'bad'), ('C?', 'c')]
-    assert list(file.source.notes.values()) == [2]
+    assert list(file.notes.values()) == [2]
     write_table(tmp_path / 'table.jsonl', records)
     assert read_records(tmp_path / 'table.jsonl')[2].history == records[2].history
 
@@ -117,7 +117,7 @@ def test_harmless_keys_travel_as_fields_or_are_noted(tmp_path):
     file = RecordFile(write_rows(tmp_path / 't.jsonl', [{**row, **fields}]))
     (record,) = file.records()
     assert (record.references, record.fields) == (['<bbox>1, 2</bbox>'], fields)
-    assert dict(file.source.notes) == {'messages with "rating", which is not read': 1}
+    assert dict(file.notes) == {'messages with "rating", which is not read': 1}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_table_notes_a_field_that_may_have_been_meant_to_count(tmp_path, field
     row = {'image': {'bytes': None, 'path': 'a.jpg'}, 'question': 'Go?', 'answer': 'No.', **field}
     file = RecordFile(write_rows(tmp_path / 't.jsonl', [row]))
     (record,) = file.records(needs_files=False)
-    (note,) = file.source.notes
+    (note,) = file.notes
     assert (names(record), record.fields) == (['a.jpg'], field)
     assert f'"{next(iter(field)).lower()}"' in note
 

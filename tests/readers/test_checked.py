@@ -55,7 +55,7 @@ def test_only_edited_and_ticked_rows_are_read(tmp_path, suffix, capsys):
     expected = {each['id'] for each in checked}
     file = RecordFile(path)
     assert {record.id for record in file.records(needs_files=False)} == expected
-    assert file.source.unchecked_ids == {each['id'] for each in untouched}
+    assert file.unchecked_ids == {each['id'] for each in untouched}
     report = json.loads(output_of(capsys, 'data', 'check', path, '--quick', '--json', status=1))
     assert any(note.startswith('14 model-labelled rows left out') for note in report['notes'])
 

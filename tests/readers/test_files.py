@@ -60,13 +60,13 @@ def test_a_guessed_encoding_is_named_and_a_given_one_is_used(tmp_path):
     answer = 'Нельзя, впереди пешеходы'
     grid = [['id', 'images', 'question', 'answer'], ['a', '', 'Go?', answer]]
     path = write_csv(tmp_path / 't.csv', grid, 'cp1251')
-    assert 'Windows-1251' in str(RecordFile(path).source.notes)
+    assert 'Windows-1251' in str(RecordFile(path).notes)
     named = RecordFile(path, encoding='cp1251')
-    assert not named.source.notes and next(named.records()).references == [answer]
+    assert not named.notes and next(named.records()).references == [answer]
     for encoding, message in [('utf-8', 'not text in utf-8'), ('klingon', 'unknown encoding')]:
         with pytest.raises(UserError, match=message):
             read(path, encoding=encoding)
-    assert not RecordFile(write_csv(tmp_path / 'u.csv', grid)).source.notes
+    assert not RecordFile(write_csv(tmp_path / 'u.csv', grid)).notes
     (card,) = score_files([path], path)
     assert sum('Windows-1251' in note for note in card.notes) == 2
     (card,) = score_files([path], tmp_path / 'u.csv', predictions_encoding='cp1251')
@@ -187,4 +187,4 @@ def test_drivelms_empty_question_keeps_its_id_in_every_layout(tmp_path):
         file = RecordFile(tmp_path / name)
         records = file.records(needs_files=False, needs_answers=False)
         assert [(r.id, r.question) for r in records] == [('s_f_0', ''), ('s_f_1', 'Go?')]
-        assert ['empty questions' in note for note in file.source.notes] == [True]
+        assert ['empty questions' in note for note in file.notes] == [True]

@@ -11,6 +11,8 @@ from hopmm.cli import run_command
 from hopmm.datasets import CamVidDataset
 from hopmm.utils.files import make_folder, write_text
 
+FIELD_OF_VIEW = 71  # degrees; assumed, as the label maps come with no calibration
+
 
 def run(args: Namespace) -> str:
     frames = CamVidDataset(str(args.camvid.absolute()), 'train', pipeline=[]).load_data_list()
@@ -26,7 +28,8 @@ def run(args: Namespace) -> str:
         rows.append(json.dumps({**row, 'findings': f'labels/{name.name}'}))
     write_text(table := args.out / 'frames.jsonl', '\n'.join(rows))
     written = sorted(args.camvid.glob('qa*.jsonl'))
-    return str(generate_questions(table, args.out / 'qa_generated.jsonl', avoid=written))
+    out = args.out / 'qa_generated.jsonl'
+    return str(generate_questions(table, out, avoid=written, field_of_view=FIELD_OF_VIEW))
 
 
 if __name__ == '__main__':

@@ -7,14 +7,51 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import torch
+
 from hopmm.cli import run_command
 from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.config.components import build
+from hopmm.datasets.dataset import build_dataset, use_sampling
+from hopmm.errors import UserError
+from hopmm.models import HoP
+from hopmm.readers import Problem
+from hopmm.registry import MODELS
+from hopmm.structures import Sample
+from hopmm.utils.files import atomic_path
+from hopmm.visualization.frames import contact_sheet, label_of
 
 
 def run(args: Namespace) -> str:
-    from hopmm.apis.browsing import browse
+    cfg, phase, start = read_config(args), args.phase, args.start
+    if cfg.get(f'{phase}_dataloader') is None:
+        raise UserError(f'{cfg.filename}: the config has no `{phase}_dataloader`')
+    dataset = build_dataset(cfg, phase)
+    if not 0 <= start < len(dataset):
+        raise UserError(f'--start {start}: the data set has {len(dataset)} samples')
+    with torch.device('meta'):
+        model = build(MODELS, cfg.model, 'model', HoP)
+    use_sampling(dataset, model.video)
+    indices = range(len(dataset))[start : start + args.number]
+    shown = (show(dataset[i], model, args.output_dir / f'{phase}_{i}.png') for i in indices)
+    return '\n\n'.join(shown)
 
-    return browse(read_config(args), args.phase, args.output_dir, args.start, args.number)
+
+def show(sample: Sample | Problem, model: HoP, path: Path) -> str:
+    if isinstance(sample, Problem):
+        return f'Skipped {sample}'
+    lines = [f'# {sample.origin}']
+    if sample.frames:
+        pictures = [model.encoder.view.render(frame) for frame in sample.frames]
+        labels = [f'{n}  {label_of(frame)}' for n, frame in enumerate(sample.frames, start=1)]
+        with atomic_path(path) as draft:
+            contact_sheet(pictures, labels).save(draft, format='PNG')
+        lines.append(f'Frames: {path}')
+    prompt = model.llm.encode(sample, with_answer=bool(sample.references))
+    lines.append(f'Prompt: {model.llm.decode_prompt(prompt.ids)!r}')
+    if prompt.answer:
+        lines.append(f'Answer: {model.llm.decode_prompt(prompt.answer)!r}')
+    return '\n'.join(lines)
 
 
 if __name__ == '__main__':

@@ -1,1 +1,1 @@
-"""Checking and splitting data before it is trained on. Importing this does not import torch."""
+"""Checking, converting and splitting files of questions. Importing this does not import torch."""

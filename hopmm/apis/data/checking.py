@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hopmm.errors import UserError, some_of
 from hopmm.evaluation.accuracy import normalise
 from hopmm.media import VideoSampling
 from hopmm.media.decoding import outline_footage
-from hopmm.readers import Problem, Record, RecordFile
+from hopmm.readers import Record, RecordFile
 from hopmm.readers.groups import group_of
 
 _WORD_OR_MARK = re.compile(r'\w+|[^\w\s]')
@@ -27,13 +27,13 @@ def check_data(
 ) -> dict[str, Any]:
     """A JSON-able report. With a `HoP` as `model`, it counts that model's tokens."""
     sampling = VideoSampling() if model is None else model.video
-    inventory = Inventory.take(file, sampling, decode, _finding_columns(model))
+    inventory = Inventory(file, sampling, decode, model)
     records, problems = inventory.records, list(map(str, inventory.problems))
     clips = {record.footage for record in records}
     answers = Counter(record.references[0] for record in records if record.references)
     asked = {(r.footage, r.question) for r in records if r.footage.files}
     repeats = sum(bool(record.footage.files) for record in records) - len(asked)
-    notes = file.source.notes + Counter({'questions repeated about the same frames': repeats})
+    notes = file.notes + Counter({'questions repeated about the same frames': repeats})
     report: dict[str, Any] = {
         'file': str(file.path),
         'format': file.format,
@@ -49,7 +49,7 @@ def check_data(
         'findings': dict(inventory.labels.most_common()),
         'tokens': _token_lengths(records, model),
         'commonest_answers': dict(answers.most_common(5)),
-        'blind_accuracy': blind_accuracy(records),
+        'blind_accuracy': _blind_accuracy(records),
         'notes': [f'{count} {note}' for note, count in notes.items()],
     }
     for kind, files in inventory.media_notes.items():
@@ -63,11 +63,11 @@ def check_data(
                 'sample lengths are lower bounds, since they take each frame as a small one'
             )
     if against is not None:
-        other = Inventory.take(against, sampling, decode)
-        leaks = list(find_leaks(inventory, other))
+        other = Inventory(against, sampling, decode)
+        leaks = list(_find_leaks(inventory, other))
         kinds = ('frame', 'clip', 'video', 'drive')
-        report['leakage'] = {f'{k}s': [x.name for x in leaks if x.kind == k] for k in kinds}
-        problems += [str(leak.as_problem()) for leak in leaks]
+        report['leakage'] = {f'{k}s': [name for kind, name, _ in leaks if kind == k] for k in kinds}
+        problems += [message for _, _, message in leaks]
         if other.problems:
             count, first = len(other.problems), other.problems[0]
             problems.append(
@@ -76,23 +76,8 @@ def check_data(
     return {**report, 'problems': problems}
 
 
-def blind_accuracy(records: Sequence[Record]) -> float | None:
-    """Returns the accuracy of a baseline that never sees the frames.
-
-    It gives each frequent question its commonest answer, and all rare questions their commonest.
-    """
-    choices = [(r.question, set(map(normalise, r.references))) for r in records if r.references]
-    if not choices:
-        return None
-    wordings = Counter(question for question, _ in choices)
-    right: dict[str | None, Counter[str]] = defaultdict(Counter)
-    for question, answers in choices:
-        right[question if wordings[question] >= _COMMON_WORDING else None].update(answers)
-    return 100 * sum(max(counts.values()) for counts in right.values()) / len(choices)
-
-
 def describe(report: Mapping[str, Any]) -> str:
-    """The problems come first, so that the summary stays on the screen after many of them."""
+    """Words a report. Its problems come first, so that the summary stays on the screen."""
     counts = {name: report[name] for name in _COUNTS if report[name] or name == 'samples'}
     if counts.get('conversations') == report['samples']:
         del counts['conversations']
@@ -121,41 +106,42 @@ def describe(report: Mapping[str, Any]) -> str:
     return '\n'.join([*report['problems'], *[''] * bool(report['problems']), *summary])
 
 
-class Leak(NamedTuple):
-    kind: str
-    """`frame`, `clip`, `video` or `drive`."""
-    name: str
-    here: Record
-    there: Record
+def _blind_accuracy(records: Sequence[Record]) -> float | None:
+    """Returns the accuracy of a baseline that never sees the frames.
 
-    def as_problem(self) -> Problem:
-        cause = f'leakage: the {self.kind} {self.name} is also in {self.there.origin}'
-        return Problem(self.here.origin, cause)
+    It gives each frequent question its commonest answer, and all rare questions their commonest.
+    """
+    choices = [(r.question, set(map(normalise, r.references))) for r in records if r.references]
+    if not choices:
+        return None
+    wordings = Counter(question for question, _ in choices)
+    right: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for question, answers in choices:
+        right[question if wordings[question] >= _COMMON_WORDING else None].update(answers)
+    return 100 * sum(max(counts.values()) for counts in right.values()) / len(choices)
 
 
-def find_leaks(here: Inventory, there: Inventory) -> Iterator[Leak]:
-    """Yields each drive, clip, video and frame that both files have, with its first rows."""
-    for name, *pair in _shared(here, there, lambda _, r: [group_of(r)[0] == 'drive' and r.drive]):
-        yield Leak('drive', name, *pair)
-    for name, *pair in _shared(here, there, lambda _, r: [r.clip]):
-        yield Leak('clip', name, *pair)
+def _find_leaks(here: Inventory, there: Inventory) -> Iterator[tuple[str, str, str]]:
+    """Yields the kind and the name of each thing that both files have, and a message about it."""
     real_path = cache(lambda video: video and os.path.realpath(video))
-    for name, *pair in _shared(here, there, lambda _, r: [real_path(r.footage.video)]):
-        yield Leak('video', name, *pair)
-    for digest, *pair in _shared(here, there, lambda side, r: side.frames.get(r.footage, ())):
-        footage = pair[0].footage
-        position = here.frames[footage].index(digest)
-        name = f'{position + 1} of {footage.video}' if footage.video else footage.images[position]
-        yield Leak('frame', name, *pair)
-
-
-def _finding_columns(model: Any) -> dict[str, Any]:
-    """Returns the model's `ColumnFindings` sources, by the column that each reads."""
-    if model is None:
-        return {}
-    from hopmm.models.sources.column import column_sources
-
-    return {source.column: source for source in column_sources(model)}
+    keys: dict[str, Callable[[Inventory, Record], Iterable[Any]]] = {
+        'drive': lambda _, record: [group_of(record)[0] == 'drive' and record.drive],
+        'clip': lambda _, record: [record.clip],
+        'video': lambda _, record: [real_path(record.footage.video)],
+        'frame': lambda side, record: side.frames.get(record.footage, ()),
+    }
+    for kind, keys_of in keys.items():
+        first_here, first_there = (
+            {key: row for row in reversed(side.records) for key in keys_of(side, row) if key}
+            for side in (here, there)
+        )
+        for key in filter(first_there.__contains__, reversed(first_here)):
+            name, clip = key, first_here[key].footage
+            if kind == 'frame':
+                position = here.frames[clip].index(key)
+                name = f'{position + 1} of {clip.video}' if clip.video else clip.images[position]
+            cause = f'leakage: the {kind} {name} is also in {first_there[key].origin}'
+            yield kind, name, f'{first_here[key].origin}: {cause}'
 
 
 def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:
@@ -198,15 +184,3 @@ def _listed(numbers: Mapping[str, int]) -> str:
 
 def _quoted(text: str) -> str:
     return repr(text if len(text) <= 40 else f'{text[:37]}...')
-
-
-def _shared(
-    here: Inventory, there: Inventory, keys_of: Callable[..., Iterable[Hashable]]
-) -> Iterator[tuple]:
-    first_here, first_there = (
-        {key: record for record in reversed(side.records) for key in keys_of(side, record) if key}
-        for side in (here, there)
-    )
-    for key in reversed(first_here):
-        if key in first_there:
-            yield key, first_here[key], first_there[key]

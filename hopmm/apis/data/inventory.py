@@ -2,9 +2,8 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any
 
@@ -25,72 +24,15 @@ from hopmm.readers.rows import column_name
 from hopmm.utils.extras import import_extra
 
 
-@dataclass
-class Inventory:
-    """The contents of a data file. A row with bad frames is both a record and a problem."""
+class _FindingsCheck:
+    """Checks the `findings` and `findings_NAME` columns in use, and any that the model reads."""
 
-    records: list[Record]
-    problems: list[Problem]
-    frames: dict[Footage, list[str]]
-    """Identifiers for each clip's frames: their pixel hashes, or their paths if not decoded."""
-    labels: Counter[str] = field(default_factory=Counter)
-    """How many findings the rows give of each label."""
-    media_notes: Mapping[str, set[str]] = field(default_factory=dict)
-    """For each kind of note from decoding, the images and videos that it applies to."""
+    def __init__(self, records: Sequence[Record], model: Any) -> None:
+        self.sources: dict[str, Any] = {}
+        if model is not None:
+            from hopmm.models.sources.column import column_sources
 
-    @classmethod
-    def take(
-        cls,
-        file: RecordFile,
-        sampling: VideoSampling,
-        decode: bool,
-        finding_columns: Mapping[str, Any] | None = None,
-    ) -> 'Inventory':
-        """Reads and checks a file. `finding_columns` is passed to `FindingsCheck` as `sources`."""
-        entries = list(file.entries(needs_files=False, needs_answers=False))
-        records = [entry for entry in entries if isinstance(entry, Record)]
-        findings = FindingsCheck(records, finding_columns or {})
-        frames, faults, media_notes = _inspect(records, sampling, decode, findings)
-        is_labelled = any(record.references for record in records)
-        if records and not is_labelled:
-            file.source.notes['questions without answers, which can only be answered'] = len(
-                records
-            )
-
-        problems = []
-        for entry in entries:
-            if isinstance(entry, Problem):
-                problems.append(entry)
-                continue
-            if is_labelled and not entry.references:
-                problems.append(Problem(entry.origin, '"answer" is missing'))
-            if entry.footage in faults:
-                problems.append(Problem(entry.origin, faults[entry.footage]))
-            problems += [
-                Problem(entry.origin, fault) for fault in findings.faults.get(entry.id, ())
-            ]
-        if frames:
-            problems += [Problem(str(file.path), fault) for fault in findings.column_faults(decode)]
-        if file.source.lacks_frames:
-            problems.append(Problem(str(file.path), NO_FRAMES))
-        if not entries:
-            problems.append(Problem(str(file.path), 'the file has no usable rows'))
-        for column, count in (+findings.unknown).items():
-            file.source.notes[f'frames with no file or time in "{column}", and so no text'] = count
-        labels = sum(findings.labels.values(), Counter[str]())
-        return cls(records, list(dict.fromkeys(problems)), frames, labels, media_notes)
-
-
-class FindingsCheck:
-    """Checks the `findings` and `findings_NAME` columns in use, and any that the model reads.
-
-    Args:
-        records: The records of the table.
-        sources: The model's `ColumnFindings`, by the column that each reads.
-    """
-
-    def __init__(self, records: Sequence[Record], sources: Mapping[str, Any]) -> None:
-        self.sources = {column_name(key): source for key, source in sources.items()}
+            self.sources = {column_name(source.column): source for source in column_sources(model)}
         held = (
             column_name(key)
             for record in records
@@ -146,44 +88,74 @@ class FindingsCheck:
         return None
 
 
-def _inspect(
-    records: Sequence[Record], sampling: VideoSampling, decode: bool, findings: FindingsCheck
-) -> tuple[dict[Footage, list[str]], dict[Footage, str], dict[str, set[str]]]:
-    """Returns the good clips' frame identifiers, the bad clips' errors, and the media notes."""
-    clips: dict[Footage, list[Record]] = {}
-    for record in records:
-        clips.setdefault(record.footage, []).append(record)
-    noted: list[tuple[str, str]] = []
+class Inventory:
+    """The contents of a data file. A row with bad frames is both a record and a problem."""
 
-    def inspect(clip: Footage) -> list[str] | str:
+    def __init__(
+        self, file: RecordFile, sampling: VideoSampling, decode: bool, model: Any = None
+    ) -> None:
+        entries = list(file.entries(needs_files=False, needs_answers=False))
+        self.records = [entry for entry in entries if isinstance(entry, Record)]
+        self.frames: dict[Footage, list[str]] = {}
+        """Identifiers for each good clip's frames: their pixel hashes, or else their paths."""
+        self.media_notes: dict[str, set[str]] = defaultdict(set)
+        """For each kind of note from decoding, the images and videos that it applies to."""
+        findings = _FindingsCheck(self.records, model)
+        faults = self._inspect_clips(sampling, decode, findings)
+        self.labels = sum(findings.labels.values(), Counter[str]())
+        """How many findings the rows give of each label."""
+        is_labelled = any(record.references for record in self.records)
+        if self.records and not is_labelled:
+            file.notes['questions without answers, which can only be answered'] = len(self.records)
+        for column, count in (+findings.unknown).items():
+            file.notes[f'frames with no file or time in "{column}", and so no text'] = count
+
+        def causes_of(entry: Record | Problem) -> list[str | None]:
+            if isinstance(entry, Problem):
+                return [entry.cause]
+            unanswered = '"answer" is missing' if is_labelled and not entry.references else None
+            return [unanswered, faults.get(entry.footage), *findings.faults.get(entry.id, ())]
+
+        of_file = list(findings.column_faults(decode)) if self.frames else []
+        of_file += [NO_FRAMES] * file.lacks_frames + ['the file has no usable rows'] * (not entries)
+        problems = [Problem(x.origin, cause) for x in entries for cause in causes_of(x) if cause]
+        problems += [Problem(str(file.path), cause) for cause in of_file]
+        self.problems = list(dict.fromkeys(problems))
+
+    def _inspect_clips(
+        self, sampling: VideoSampling, decode: bool, findings: _FindingsCheck
+    ) -> dict[Footage, str]:
+        """Fills in `frames` and `media_notes`, and returns the bad clips' errors."""
+        clips: dict[Footage, list[Record]] = defaultdict(list)
+        for record in self.records:
+            clips[record.footage].append(record)
+        noted: list[tuple[str, str]] = []
+
+        def inspect(clip: Footage) -> list[str] | str:
+            try:
+                if fault := missing_file(clip):
+                    return fault
+                with collect_notes() as notes:
+                    frames = read_footage(clip, sampling) if decode else None
+                noted.extend(notes)
+                if clip.files:
+                    findings.check(clips[clip], frames)
+                if frames is None:
+                    return [os.path.realpath(path) for path in clip.images]
+                return [frame.digest for frame in frames]
+            except UserError as error:
+                return str(error)
+
+        if decode and any(clip.video and file_exists(clip.video) for clip in clips):
+            import_extra('av', 'video', 'reading a video')  # once, not as every row's problem
+        pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
         try:
-            if fault := missing_file(clip):
-                return fault
-            with collect_notes() as notes:
-                frames = read_footage(clip, sampling) if decode else None
-            noted.extend(notes)
-            if clip.files:
-                findings.check(clips[clip], frames)
-            if frames is None:
-                return [os.path.realpath(path) for path in clip.images]
-            return [frame.digest for frame in frames]
-        except UserError as error:
-            return str(error)
-
-    if decode and any(clip.video and file_exists(clip.video) for clip in clips):
-        import_extra('av', 'video', 'reading a video')  # once, not as every row's problem
-    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
-    try:
-        results = (pool.map if decode else map)(inspect, clips)
-        progress = tqdm(results, 'Reading clips', len(clips), leave=False, delay=2)
-        found = dict(zip(clips, progress, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
-    media_notes = defaultdict(set)
-    for kind, name in sorted(noted):
-        media_notes[kind].add(name)
-    return (
-        {clip: names for clip, names in found.items() if isinstance(names, list)},
-        {clip: fault for clip, fault in found.items() if isinstance(fault, str)},
-        dict(media_notes),
-    )
+            results = (pool.map if decode else map)(inspect, clips)
+            progress = tqdm(results, 'Reading clips', len(clips), leave=False, delay=2)
+            found = dict(zip(clips, progress, strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+        for kind, name in sorted(noted):
+            self.media_notes[kind].add(name)
+        self.frames = {clip: names for clip, names in found.items() if isinstance(names, list)}
+        return {clip: fault for clip, fault in found.items() if isinstance(fault, str)}

@@ -1,12 +1,43 @@
+"""Rewrites a file of questions as one table, or as three that share no group of rows."""
+
 import math
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.readers import Record
+from hopmm.media.archives import file_exists
+from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.groups import link, name_groups, number_groups
+from hopmm.readers.table import check_table_path, write_table
+
+
+def convert_file(file: RecordFile, out: Path, max_bad_rows: int) -> str:
+    """Writes the file's records as a table, and says how many."""
+    check_table_path(out, [file.path])
+    return f'{out}: {write_table(out, _read(file, max_bad_rows))} samples'
+
+
+def split_file(
+    file: RecordFile,
+    folder: Path,
+    shares: Sequence[float],
+    by: str | None,
+    seed: int,
+    max_bad_rows: int,
+) -> str:
+    """Writes the file's records as three tables, and says how many each has."""
+    paths = {name: folder / f'{name}.jsonl' for name in ('train', 'val', 'test')}
+    for path in paths.values():
+        if path.exists():  # models may have been scored on it
+            raise UserError(f'{path} exists; delete it, or name another folder')
+    records = list(_read(file, max_bad_rows))
+    parts = split_records(records, dict(zip(paths, shares, strict=True)), by, seed)
+    lines = [f'{paths[n]}: {write_table(paths[n], part)} samples' for n, part in parts.items()]
+    by = by or name_groups(records).replace('s or', ' or').removesuffix('s')
+    return '\n'.join([f'Split by {by} with seed {seed}', *lines])
 
 
 def split_records(
@@ -67,3 +98,18 @@ def _join_stretches(stretches: Iterable[Footage]) -> dict[Footage, Footage]:
             first, end = each, 0.0
         firsts[each], end = first, max(end, each.end or math.inf)
     return firsts
+
+
+def _read(file: RecordFile, max_bad_rows: int) -> Iterator[Record]:
+    """Yields the file's records, even without frames or answers, and prints the skipped rows."""
+    files, skipped = set[str](), list[Problem]()
+    for record in file.records(max_bad_rows, skipped, needs_files=False, needs_answers=False):
+        files.update(record.footage.files)
+        yield record
+    file.require_frames()
+    for problem in skipped:
+        print(f'Left out {problem}')
+    file.notes['bad rows, left out'] += len(skipped)
+    file.notes['images or videos not found'] += sum(not file_exists(f) for f in files)
+    for note, count in (+file.notes).items():
+        print(f'{count} {note}')

@@ -15,15 +15,15 @@ from tqdm import tqdm
 
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, some_of
-from hopmm.labelling.recordings import files_under
 from hopmm.media import Footage, VideoSampling
+from hopmm.media.archives import files_under
 from hopmm.media.footage import is_image, is_video
 from hopmm.media.frame import Frame
 from hopmm.media.images import read_frame
 from hopmm.media.video import open_video, read_clips
 from hopmm.models import HoP, SceneWords
 from hopmm.models.sources.column import column_sources
-from hopmm.readers import Problem, Record
+from hopmm.readers import Record
 from hopmm.readers.findings.cells import FINDINGS, FileCell
 from hopmm.readers.findings.data_sets import guess_drives
 from hopmm.readers.findings.finding import Finding
@@ -77,10 +77,10 @@ def annotate(source: Path, model: str, folder: Path) -> list[Record]:
 
 
 def _footage_in(source: Path) -> list[str]:
-    problems: list[Problem] = []
-    files = sorted(files_under(str(source), problems)) if source.is_dir() else [str(source)]
-    if problems or not source.exists():
-        raise UserError(str(problems[0]) if problems else f'{source}: no such file or folder')
+    errors: list[OSError] = []
+    files = sorted(files_under(str(source), errors.append)) if source.is_dir() else [str(source)]
+    if errors:
+        raise UserError(f'{errors[0].filename}: {errors[0].strerror}')
     if not (footage := [file for file in files if is_image(file) or is_video(file)]):
         raise UserError(f'with --model, {source} must be a video or a folder of videos and images')
     if others := {Path(file).suffix or file for file in set(files) - set(footage)}:

@@ -96,7 +96,7 @@ def in_every_frame(facts_of: Callable[[FrameTruth, Sequence[str]], Iterable[Fact
     return kind
 
 
-class Question(NamedTuple):
+class Drawn(NamedTuple):
     clip: int
     tag: str
     text: str
@@ -109,8 +109,8 @@ def draw_questions(
     wanted: float,
     random: Random,
     is_avoided: Callable[[str, Sequence[str]], bool],
-) -> Iterator[Question]:
-    """Yields about `wanted` questions, or as many as can be balanced.
+) -> Iterator[Drawn]:
+    """Yields about `wanted` questions, in sets with one wording and each of its answers once.
 
     Args:
         facts: Each fact, after the number of its clip and the name of its kind.
@@ -134,7 +134,7 @@ def draw_questions(
         choices = () if topic.fact.is_open else tuple(chosen)
         drawn = (topic.fact.worded(random, list(chosen)) for _ in range(_TRIES))
         if text := next((each for each in drawn if not is_avoided(each, topic.fact.names)), None):
-            yield from (Question(n, tag, text, answer, choices) for answer, n in chosen.items())
+            yield from (Drawn(n, tag, text, answer, choices) for answer, n in chosen.items())
             asked.update(chosen.values())
             wanted -= len(chosen)
         if not topic.has_a_set:

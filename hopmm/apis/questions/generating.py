@@ -6,13 +6,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
 from pathlib import Path
 from random import Random
 
-from hopmm.apis.questions.facts import Kind, Name, draw_questions
+from hopmm.apis.questions.facts import Fact, Kind, Name, draw_questions
 from hopmm.apis.questions.truth import FrameTruth, is_askable
-from hopmm.errors import UserError, some_of
+from hopmm.errors import UserError, located, some_of
 from hopmm.media import VideoSampling
 from hopmm.media.decoding import read_sizes
 from hopmm.readers import Record, RecordFile, read_records
@@ -23,9 +22,8 @@ from hopmm.readers.findings.data_sets import list_clips
 from hopmm.readers.findings.reading import open_document, read_cell
 from hopmm.readers.labels import LABELLED_BY, MODEL_LABELLED
 from hopmm.readers.rows import column_name
-from hopmm.readers.table import write_table
+from hopmm.readers.table import check_table_path, write_table
 from hopmm.registry import QUESTIONS
-from hopmm.utils.files import check_output
 
 _LEAST_CLIPS = 8  # fewer are seldom different enough to be balanced
 _CLIPS_AT_ONCE = 500  # a longer drive is balanced in parts, which bounds the memory
@@ -71,6 +69,8 @@ def generate_questions(
     media_root: str | None = None,
     avoid: Sequence[str | os.PathLike] = (),
     max_bad_clips: int = 0,
+    field_of_view: float | None = None,
+    model: str | None = None,
 ) -> Summary:
     """Writes a table of true and balanced questions, as `hopmm data generate` does.
 
@@ -83,6 +83,10 @@ def generate_questions(
         media_root: The folder of the images, if they are not in their usual place.
         avoid: Tables of questions, such as a test set, whose wordings are never used.
         max_bad_clips: How many clips may be skipped because they cannot be read.
+        field_of_view: The camera's view along the frame's longer side, in degrees. It serves where
+            no distance is annotated. By default, answers hold for any view from 50 to 120.
+        model: A config, checkpoint or export whose `SceneWords` sources annotate raw footage. The
+            source is then a video, or a folder of videos and images.
 
     Returns:
         The counts of questions and clips.
@@ -94,29 +98,61 @@ def generate_questions(
         print(generate_questions('annotations/instances_train.json', 'qa.jsonl'))
         ```
     """
-    options = Generator(per_clip, kinds, seed, avoid, max_bad_clips)
-    check_table_path(Path(out), [source, *avoid])
-    return options.write(read_annotated(Path(source), media_root), Path(out))
-
-
-def check_table_path(out: Path, inputs: Sequence[str | os.PathLike]) -> None:
-    if out.suffix.lower() != '.jsonl':
-        raise UserError(f'{out}: the table is written as JSON Lines; end its name in .jsonl')
-    check_output(out, inputs)
+    source, out = Path(source), Path(out)
+    if not 0 < per_clip < math.inf:
+        raise UserError(f'the questions per clip must be a number above 0, not {per_clip:g}')
+    if field_of_view is not None and not 1 <= field_of_view < 180:
+        raise UserError(f'the field of view must be from 1 to under 180, not {field_of_view:g}')
+    chosen = _kinds_named(kinds)
+    is_avoided = _matcher({x.question for table in avoid for x in read_records(table)})
+    check_table_path(out, [source, *avoid])
     if out.exists():  # it may hold corrections, or a model may have been trained on it
         raise UserError(f'{out} exists; delete it, or give another name')
-
-
-def read_annotated(source: Path, media_root: str | None) -> list[Record]:
-    """Returns a record without a question for each clip, with its cell as the field `findings`."""
     if not source.exists():
         raise UserError(f'{source}: no such file or folder')
+    if model is None:
+        clips = _read_annotated(source, media_root)
+    else:
+        from hopmm.apis.questions.annotating import annotate  # which imports torch
+
+        clips = annotate(source, model, out.with_suffix(''))
+    summary = Summary(clips=len(clips), drives={x.drive for x in clips if x.drive})
+
+    def records() -> Iterator[Record]:
+        for part, own in enumerate(_parts_of_drives(clips)):
+            truths = dict(_truths_of(own, field_of_view, max_bad_clips, summary))
+            facts, random = _facts_of(truths, chosen, summary), Random(f'{seed} {part}')
+            drawn = list(draw_questions(facts, per_clip * len(truths), random, is_avoided))
+            summary.asked += len({each.clip for each in drawn})
+            for number, tag, text, answer, choices in sorted(drawn, key=lambda each: each.clip):
+                name = str(summary.questions.total())
+                summary.questions[tag] += 1
+                fields = {**({CHOICES: choices} if choices else {}), **own[number].fields}
+                yield own[number]._replace(
+                    id=name, question=text, references=[answer], tag=tag, fields=fields
+                )
+        if not summary.questions:
+            raise UserError(
+                f'{out} is not written: no question has different, certain answers within a '
+                f'drive, among {summary.clips - summary.unannotated} annotated clips'
+            )
+
+    write_table(out, records())
+    return summary
+
+
+def _kinds_named(names: Sequence[str] | None) -> dict[str, Kind]:
+    known: Mapping[str, Kind] = QUESTIONS.module_dict  # type: ignore[assignment]
+    if unknown := [name for name in names or () if name not in known]:
+        raise UserError(f'no kind of question {some_of(unknown)}; there are {", ".join(known)}')
+    return {name: kind for name, kind in known.items() if not names or name in names}
+
+
+def _read_annotated(source: Path, media_root: str | None) -> list[Record]:
+    """Returns a record without a question for each clip, with its cell as the field `findings`."""
     if (listed := list_clips(source, media_root)) is not None:
         mark = {LABELLED_BY: MODEL_LABELLED} if _is_model_labelled(source) else {}
-        return [
-            Record('', x.origin, x.footage, '', [], drive=x.drive, fields={FINDINGS: x.cell} | mark)
-            for x in listed
-        ]
+        return [clip._replace(fields={**clip.fields, **mark}) for clip in listed]
     if source.is_dir():
         raise UserError(f'{source} is no YOLO, KITTI or BDD100K folder; raw footage needs --model')
     clips, coverage = {}, Coverage()
@@ -133,10 +169,8 @@ def read_annotated(source: Path, media_root: str | None) -> list[Record]:
                 raise UserError(
                     f'{record.origin}: "{FINDINGS}" is missing; raw footage needs --model'
                 )
-            try:  # which refuses one file of findings for two images
+            with located(record.origin):  # it refuses one file of findings for two images
                 coverage.covers(fields[FINDINGS], record.footage)
-            except UserError as error:
-                raise UserError(f'{record.origin}: {error}') from error
             clips[record.footage] = record._replace(fields=fields, history=(), follows=None)
     return list(clips.values())
 
@@ -146,80 +180,36 @@ def _is_model_labelled(source: Path) -> bool:
     return is_json and MODEL_LABELLED in str(getattr(open_document(str(source)), 'info', ''))
 
 
-class Generator:
-    """The options of `generate_questions`, which are checked before any annotation is read."""
-
-    def __init__(
-        self,
-        per_clip: float,
-        kinds: Sequence[str] | None,
-        seed: int,
-        avoid: Sequence[str | os.PathLike],
-        max_bad_clips: int,
-    ) -> None:
-        if not 0 < per_clip < math.inf:
-            raise UserError(f'the questions per clip must be a number above 0, not {per_clip:g}')
-        known: Mapping[str, Kind] = QUESTIONS.module_dict  # type: ignore[assignment]
-        if unknown := [name for name in kinds or () if name not in known]:
-            raise UserError(f'no kind of question {some_of(unknown)}; there are {", ".join(known)}')
-        self.kinds = {name: kind for name, kind in known.items() if not kinds or name in kinds}
-        self.per_clip, self.seed = per_clip, seed
-        self.is_avoided = _matcher({x.question for table in avoid for x in read_records(table)})
-        self.max_bad_clips = max_bad_clips
-
-    def write(self, clips: Sequence[Record], out: Path) -> Summary:
-        summary = Summary(clips=len(clips), drives={x.drive for x in clips if x.drive})
-
-        def records() -> Iterator[Record]:
-            numbers = map(str, count())
-            for part, own in enumerate(_parts_of_drives(clips)):
-                for record in self._ask_about(own, Random(f'{self.seed} {part}'), summary):
-                    yield record._replace(id=next(numbers))
-            if not summary.questions:
-                raise UserError(
-                    f'{out} is not written: no question has different, certain answers within a '
-                    f'drive, among {summary.clips - summary.unannotated} annotated clips'
-                )
-
-        write_table(out, records())
-        return summary
-
-    def _ask_about(self, clips: list[Record], random: Random, summary: Summary) -> Iterator[Record]:
-        truths = {n: read for n, clip in enumerate(clips) if (read := self._read(clip, summary))}
-        # A class that the drive never shows may not have been labelled in it.
-        names = {thing.name for own in truths.values() for frame in own for thing in frame.things}
-        classes = sorted(filter(is_askable, names))
-        summary.classes |= names
-        facts = (
-            (number, tag, fact)
-            for number, frames in truths.items()
-            for tag, kind in self.kinds.items()
-            for fact in kind(frames, classes)
-        )
-        drawn = draw_questions(facts, self.per_clip * len(truths), random, self.is_avoided)
-        questions = sorted(drawn, key=lambda question: question.clip)
-        for number, own in groupby(questions, lambda question: question.clip):
-            summary.asked += 1
-            for _, tag, text, answer, choices in own:
-                summary.questions[tag] += 1
-                fields = {**({CHOICES: choices} if choices else {}), **clips[number].fields}
-                yield clips[number]._replace(
-                    question=text, references=[answer], tag=tag, fields=fields
-                )
-
-    def _read(self, clip: Record, summary: Summary) -> list[FrameTruth] | None:
+def _truths_of(
+    clips: Sequence[Record], field_of_view: float | None, max_bad_clips: int, summary: Summary
+) -> Iterator[tuple[int, list[FrameTruth]]]:
+    """Yields the number and the frames of each clip that can be read and is annotated."""
+    for number, clip in enumerate(clips):
         try:
             frames = read_sizes(clip.footage, VideoSampling(num_frames=8))
             found = read_cell(clip.fields[FINDINGS], frames, ClassNames())
         except UserError as error:
             summary.skipped.append(problem := f'{clip.origin}: {error}')
-            if len(summary.skipped) > self.max_bad_clips:
+            if len(summary.skipped) > max_bad_clips:
                 raise UserError(f'{problem}; --max-bad-clips skips such clips') from error
-            return None
+            continue
         if None in found:
             summary.unannotated += 1
-            return None
-        return [FrameTruth.of(x, own or []) for x, own in zip(frames, found, strict=True)]
+        else:
+            pairs = zip(frames, found, strict=True)
+            yield number, [FrameTruth.of(frame, own or [], field_of_view) for frame, own in pairs]
+
+
+def _facts_of(
+    truths: Mapping[int, Sequence[FrameTruth]], kinds: Mapping[str, Kind], summary: Summary
+) -> Iterator[tuple[int, str, Fact]]:
+    # A class that the drive never shows may not have been labelled in it.
+    names = {thing.name for own in truths.values() for frame in own for thing in frame.things}
+    classes = sorted(filter(is_askable, names))
+    summary.classes |= names
+    for number, frames in truths.items():
+        for tag, kind in kinds.items():
+            yield from ((number, tag, fact) for fact in kind(frames, classes))
 
 
 def _parts_of_drives(clips: Sequence[Record]) -> Iterator[list[Record]]:

@@ -7,7 +7,7 @@ from itertools import permutations
 from hopmm.apis.questions import wordings
 from hopmm.apis.questions.facts import Fact, Name, in_every_frame
 from hopmm.apis.questions.truth import FrameTruth, Thing
-from hopmm.readers.findings.geometry import EDGE
+from hopmm.readers.findings.geometry import is_cut
 from hopmm.readers.findings.vocabulary import Role, noun_of, role_of
 from hopmm.registry import QUESTIONS
 
@@ -113,7 +113,7 @@ def motion(frames: Sequence[FrameTruth], classes: Sequence[str]) -> Iterator[Fac
         before, now = frames[0].nearest(name), frames[-1].nearest(name)
         if not (before and now and now.track is not None and before.track == now.track):
             continue
-        is_whole = all(min(*x.box[:2], 1 - x.box[2], 1 - x.box[3]) > EDGE for x in (before, now))
+        is_whole = not (is_cut(before.box) or is_cut(now.box))
         if before.distance is not None and now.distance is not None:
             if abs(gain := before.distance - now.distance) > max(1.5, 0.1 * now.distance):
                 yield Fact(wordings.APPROACH, _yes_or_no(gain > 0), (name,))
@@ -168,17 +168,17 @@ def _is_there(frame: FrameTruth, classes: Sequence[str], *places: str) -> Iterat
 
 
 def _is_close(frame: FrameTruth, name: str) -> bool | None:
-    metres = {x: x.estimate if x.distance is None else x.distance for x in frame.candidates(name)}
-    known = {x: far for x in frame.clear(name) if (far := metres[x]) is not None}
-    if not known or min(known.values()) <= _CLOSE:
+    known = {thing: thing.metres for thing in frame.clear(name) if thing.metres}
+    if not known or min(most for _, most in known.values()) <= _CLOSE:
         return True if known else None
     if any(thing.is_region and not thing.ground for thing in known):
         return None  # it may only look small, as behind a fence
     foot = max(thing.box[3] for thing in known)
     # A hidden thing looks smaller than it is, so it must also stand no lower in the frame.
     are_far = (
-        (far or _FAR) >= _FAR and (x in known or x.distance is not None or x.box[3] <= foot)
-        for x, far in metres.items()
+        (x.metres is None or x.metres[0] >= _FAR)
+        and (x in known or x.distance is not None or x.box[3] <= foot)
+        for x in frame.candidates(name)
     )
     return False if all(are_far) else None
 

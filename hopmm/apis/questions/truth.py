@@ -19,7 +19,7 @@ from hopmm.readers.findings.vocabulary import (
     noun_of,
     role_of,
 )
-from hopmm.readers.findings.wording import Narrator, Scene
+from hopmm.readers.findings.wording import Narrator, Observation
 
 PLACES = {
     'anywhere': ((0, 1), (0, 1)),
@@ -31,6 +31,7 @@ PLACES = {
 }
 """The stretch of the frame's width that everyone would call so, and the one that someone might."""
 
+_VIEWS = (50, 120)  # degrees; an unknown lens is taken to lie between these
 _TINY = 0.001  # of the frame's area
 _LARGE = 0.02  # so much of a thing is in a place, wherever the rest of it is
 _SLIVER = 0.04  # of the frame's width, for a thing that the frame's side cuts
@@ -89,7 +90,9 @@ class Thing:
     distance: float | None
     """Its annotated distance in metres."""
     estimate: float | None
-    """Its distance as estimated from its size."""
+    """Its distance as estimated from its size. A wrong lens scales all of a frame's alike."""
+    metres: tuple[float, float] | None
+    """The least and the most that its distance may be, whichever lens the camera may have."""
     ground: str | None
     """The class that it stands on, if that is certain."""
     attributes: tuple[str, ...]
@@ -130,15 +133,17 @@ class FrameTruth:
     _candidates: dict[str, list[Thing]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, frame: Frame, findings: Sequence[Finding]) -> 'FrameTruth':
+    def of(
+        cls, frame: Frame, findings: Sequence[Finding], field_of_view: float | None = None
+    ) -> 'FrameTruth':
         """Measures a frame's findings. The result keeps no pixels and no masks."""
         named = in_plain_words(findings)
-        narrator = Narrator([Scene(frame, named)], 0)
+        narrator = Narrator([Observation(frame, named)], 0)
         # A label map's void is between all its objects, and hides none, unlike a DontCare box.
         ignored = [f for f in findings if is_unlabelled(f.label) and not f.is_region]
-        hidden = _hidden_among(named)
-        things = [_measure(f, singular(f.label), narrator, f in hidden) for f in named]
-        things += [_measure(f, UNLABELLED, narrator, True) for f in ignored]
+        hidden, views = _hidden_among(named), [field_of_view] if field_of_view else _VIEWS
+        things = [_measure(f, singular(f.label), narrator, views, f in hidden) for f in named]
+        things += [_measure(f, UNLABELLED, narrator, views, True) for f in ignored]
         faces_ahead = not narrator.sides_may_mislead
         return cls(things, frame.camera, frame.time, faces_ahead, _unlabelled_places(findings))
 
@@ -197,7 +202,9 @@ def may_be_called(label: str, name: str) -> bool:
     )
 
 
-def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -> Thing:
+def _measure(
+    finding: Finding, name: str, narrator: Narrator, views: Sequence[float], is_hidden: bool
+) -> Thing:
     left, _, right, _ = box = geometry.box_of(finding)
     area_in = geometry.area_by_column(finding)
     area = area_in(0, 1)
@@ -206,7 +213,7 @@ def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -
     is_hidden |= is_sliver or any(map(_HIDDEN.match, finding.attributes))
     is_hidden |= (finding.distance or 0) > _IN_PLAIN_SIGHT
     is_clear = area >= _TINY and not (is_hidden or finding.is_crowd or finding.is_uncertain)
-    role = narrator.role_of(finding)
+    role, estimate = narrator.role_of(finding), narrator.estimate_distance(finding)
     cover = geometry.ground_cover(finding, narrator.grounds if role <= Role.OBSTACLE else ())
     grounds = (
         x for x, share in cover.items() if share > max(_CLEAR_GROUND * cover.total(), _FOOTING)
@@ -221,11 +228,25 @@ def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -
         frozenset(inside),
         frozenset(place for place, (_, maybe) in PLACES.items() if area_in(*maybe) > 0 or not area),
         finding.distance,
-        narrator.estimate_distance(finding),
+        estimate,
+        _range_of(finding, estimate, views),
         next(map(singular, grounds), None),
         finding.attributes,
         finding.track,
     )
+
+
+def _range_of(
+    finding: Finding, estimate: float | None, views: Sequence[float]
+) -> tuple[float, float] | None:
+    if finding.distance is not None:
+        return finding.distance, finding.distance
+    if estimate is None:
+        return None
+    metres = [estimate * geometry.lens_factor(view) for view in views]
+    _, top, _, bottom = geometry.box_of(finding)
+    is_whole = min(top, 1 - bottom) >= geometry.EDGE  # what is cut off would bring it nearer
+    return min(metres) if is_whole else 0, max(metres)
 
 
 def _hidden_among(findings: Sequence[Finding]) -> set[Finding]:
@@ -234,8 +255,7 @@ def _hidden_among(findings: Sequence[Finding]) -> set[Finding]:
         return set()
     boxes = np.array(list(map(geometry.box_of, known)))
     metres = np.array([finding.distance for finding in known])
-    sides = np.minimum(boxes[:, None], boxes)[..., 2:] - np.maximum(boxes[:, None], boxes)[..., :2]
-    shared = sides.clip(0).prod(-1)
+    shared = geometry.shared_areas(boxes[:, None], boxes)
     covered = (shared * (metres[:, None] > metres)).sum(1)
     return {known[index] for index in np.flatnonzero(covered > shared.diagonal() / 2)}
 

@@ -14,7 +14,7 @@ from hopmm.models.sources.column import column_sources
 from hopmm.models.token_source import Extractor, columns_read_by, features_of
 from hopmm.readers.findings.finding import Finding, Found
 from hopmm.readers.findings.geometry import merge_sources
-from hopmm.readers.findings.wording import FirstNarrator, Narrator, Scene
+from hopmm.readers.findings.wording import FirstNarrator, Narrator, Observation
 from hopmm.registry import HINTS, SOURCES
 from hopmm.structures import Context, Features
 
@@ -102,7 +102,7 @@ class SceneWords(WordHint):
         def fits(text: str) -> bool:
             return context.count_tokens(text) <= self.max_tokens
 
-        scenes = list(map(Scene, context.frames, self._merged(features, context)))
+        scenes = list(map(Observation, context.frames, self._merged(features, context)))
         texts = [''] * len(scenes)
         for row, clip in enumerate(context.clips):
             if scenes[row].findings is None:

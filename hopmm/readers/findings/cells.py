@@ -20,8 +20,8 @@ from hopmm.readers.rows.text import read_text
 
 FINDINGS = 'findings'
 SUFFIXES = ('.json', '.txt', '.png', '.pkl')
-QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 
+_QUOTED = re.compile(r'"([^"]*)"|' r"'([^']*)'")
 _ENDINGS = (*SUFFIXES, '/', '\\')
 _BETWEEN_FILES = re.compile(r'(?i)(\.(?:json|txt|png|pkl))\s*[;|,\n]\s*')
 _WITH_NAMES = re.compile(r'(?i)(.+?);\s*([^;]+\.ya?ml)\s*')
@@ -144,16 +144,21 @@ class ClassNames(NamedTuple):
 def names_file_for(path: str) -> Path | None:
     """Finds the names beside a file or, for YOLO's, up to the root of its data set."""
     file = Path(path).absolute()
-    layout = file.suffix.lower() == '.txt' and _BELOW_THE_ROOT.search(file.parent.as_posix())
-    folders = file.parents[: 1 + (layout[0].count('/') if layout else 0)]
+    below = file.suffix.lower() == '.txt' and _BELOW_THE_ROOT.search(file.parent.as_posix())
+    folders = file.parents[: 1 + (below[0].count('/') if below else 0)]
     return next((f / name for f in folders for name in _FILES if (f / name).is_file()), None)
 
 
+def quoted_names(text: str) -> list[str]:
+    """Parses a list of files that a spreadsheet holds as text, such as `['a.txt', 'b.txt']`.
+
+    It is not read as code: Windows' backslashes are rarely doubled, and numpy writes no commas.
+    """
+    return [(double or single).replace('\\\\', '\\') for double, single in _QUOTED.findall(text)]
+
+
 def _listed_names(text: str) -> list[str]:
-    """Parses a list of files that a spreadsheet holds as text, such as `['a.txt', 'b.txt']`."""
-    if not re.match(r'\s*\[\s*[\'"]', text):
-        return []
-    names = [double or single for double, single in QUOTED.findall(text)]
+    names = quoted_names(text) if re.match(r'\s*\[\s*[\'"]', text) else []
     return names if all(name.lower().endswith(SUFFIXES) for name in names) else []
 
 

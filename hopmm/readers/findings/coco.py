@@ -1,17 +1,17 @@
-"""COCO JSON: a file of annotations, or a detector's results beside one."""
+"""COCO's annotations and results, and the index of images that other data sets are read into."""
 
 import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError, first_line, located
 from hopmm.media.checks import check_size
 from hopmm.media.frame import Frame
 from hopmm.readers.findings.finding import (
@@ -35,56 +35,60 @@ BESIDE_RESULTS = 'annotations.json'
 _NOT_OF_THE_OBJECT = ('track_id', 'keyframe', 'rotation')
 
 
-class CocoIndex:
+class Picture(NamedTuple):
+    """What a data set says about one image."""
+
+    name: str
+    """The image's path, or as much of its end as is known."""
+    place: str = ''
+    """Where its file lists it, such as `frame 3`."""
+    objects: list | None = None
+    """COCO annotations, with a `label` unless the file is COCO's. None if it is not annotated."""
+    size: tuple[Any, Any] = (None, None)
+    """Width and height. Without them, the frame's own are used."""
+    drive: str | None = None
+    moment: tuple[float, ...] = ()
+    """Orders a drive's images. The cameras of one row share it."""
+    camera: str = ''
+    fps: int = 0
+    """Frames a second, if objects have tracks. The moment is then the frame's number."""
+    labels: str = ''
+    """The file or folder that has its annotations, once the data set's images are found."""
+    names_file: Path | None = None
+
+
+class ImageIndex:
     """Finds an image's annotations by the end of its path."""
 
-    def __init__(self, document: Mapping, annotations: Sequence[Mapping]) -> None:
-        for kind in ('images', 'categories'):
-            for number, count in Counter(_as_id(x['id']) for x in document[kind]).most_common(1):
-                if count > 1:
-                    raise UserError(f'{count} {kind} share the id {number}')
-        self.images: Sequence[Mapping] = document['images']
-        self.info = document.get('info')
-        videos = (each for each in document.get('videos') or () if isinstance(each, Mapping))
-        self.videos = {str(x.get('id')): x.get('name', x.get('file_name')) for x in videos}
-        self.names = {_as_id(each['id']): each['name'] for each in document['categories']}
-        self.annotations: dict[str, list[Mapping]] = {
-            _as_id(x['id']): [] for x in document['images']
-        }
-        # The images by their whole `file_name`, and by each shorter ending of it.
-        self._named: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
-        self._ending_in: dict[tuple[str, ...], list[Mapping]] = defaultdict(list)
-        for image in document['images']:
-            self._named[parts := _parts(image['file_name'])].append(image)
+    def __init__(self, pictures: Sequence[Picture]) -> None:
+        self.pictures = pictures
+        # The pictures by their whole name, and by each shorter ending of it.
+        self._named: dict[tuple[str, ...], list[Picture]] = defaultdict(list)
+        self._ending_in: dict[tuple[str, ...], list[Picture]] = defaultdict(list)
+        for picture in pictures:
+            self._named[parts := _parts(picture.name)].append(picture)
             for start in range(1, len(parts)):
-                self._ending_in[parts[start:]].append(image)
-        for each in annotations:
-            if 'file_name' in each:
-                image = self._id_of(each['file_name'])
-            else:
-                image = _listed_id(each, 'image_id', self.annotations)
-            _listed_id(each, 'category_id', self.names)
-            self.annotations[image].append(each)
+                self._ending_in[parts[start:]].append(picture)
 
     def findings_of(self, paths: Sequence[str], frames: Sequence[Frame]) -> list[Found]:
-        images = list(map(self.image_at, paths))
-        ids = {path: image['id'] for path, image in zip(paths, images, strict=True) if image}
-        if len(set(ids.values())) < len(ids):
+        pictures = list(map(self.picture_at, paths))
+        names = {path: each.name for path, each in zip(paths, pictures, strict=True) if each}
+        if len(set(names.values())) < len(names):
             raise UserError('two of the frames have one entry; put their folders in "file_name"')
-        return list(map(self._findings_in, images, frames))
+        return list(map(self._findings_in, pictures, frames))
 
     def entries_for(self, path: str) -> list | None:
         """Returns what the file says about an image, without the ids, which exports renumber."""
-        if (image := self.image_at(path)) is None:
+        if (picture := self.picture_at(path)) is None or picture.objects is None:
             return None
         annotations = [
             {**each, 'id': None, 'image_id': None, 'category_id': self._name_of(each)}
-            for each in self.annotations[_as_id(image['id'])]
+            for each in picture.objects
         ]
-        return [image.get('width'), image.get('height'), annotations]
+        return [*picture.size, annotations]
 
-    def image_at(self, path: str) -> Mapping | None:
-        """Finds the image whose `file_name` has the longest ending in common with a path."""
+    def picture_at(self, path: str) -> Picture | None:
+        """Finds the picture whose name has the longest ending in common with a path."""
         parts = _parts(os.path.abspath(path))
         for ending in (parts[start:] for start in range(len(parts))):
             if len(named := self._named.get(ending, [])) > 1:
@@ -97,32 +101,61 @@ class CocoIndex:
                 return (named or alike)[0]
         return None
 
-    def _id_of(self, file_name: str) -> str:
+    def _name_of(self, annotation: Mapping) -> Any:
+        return annotation['label']
+
+    def _findings_in(self, picture: Picture | None, frame: Frame) -> Found:
+        if picture is None or picture.objects is None:
+            return None
+        # The annotated image may be a resized copy of the frame.
+        width = round(as_number(picture.size[0] or frame.pixels.shape[1], 'width'))
+        height = round(as_number(picture.size[1] or frame.pixels.shape[0], 'height'))
+        check_count(len(picture.objects))
+        if min(width, height) < 1:
+            raise UserError(f'{picture.name} has the size {width} x {height}')
+        with located(f'image {picture.name}'):
+            return [to_finding(x, self._name_of(x), width, height) for x in picture.objects]
+
+
+class CocoIndex(ImageIndex):
+    """A COCO document's images, with its own annotations or a detector's results."""
+
+    def __init__(self, document: Mapping, annotations: Sequence[Mapping], stem: str = '') -> None:
+        for kind in ('images', 'categories'):
+            for number, count in Counter(_as_id(x['id']) for x in document[kind]).most_common(1):
+                if count > 1:
+                    raise UserError(f'{count} {kind} share the id {number}')
+        self.info = document.get('info')
+        self._names = {_as_id(each['id']): each['name'] for each in document['categories']}
+        listed = (each for each in document.get('videos') or () if isinstance(each, Mapping))
+        videos = {str(x.get('id')): x.get('name', x.get('file_name')) for x in listed}
+        by_id: dict[str, Any] = {
+            _as_id(image['id']): _picture(image, videos, stem) for image in document['images']
+        }
+        super().__init__(list(by_id.values()))
+        for each in annotations:
+            if 'segments_info' in each:
+                raise UserError(
+                    "COCO's panoptic format is not read; give its instances file, or label maps"
+                )
+            if 'file_name' in each:
+                picture = self._picture_named(each['file_name'])
+            else:
+                picture = by_id[_listed_id(each, 'image_id', by_id)]
+            _listed_id(each, 'category_id', self._names)
+            picture.objects.append(each)
+
+    def _picture_named(self, file_name: str) -> Any:
         """Ultralytics' results name their image, and make up an `image_id` from that name."""
         parts = _parts(file_name)
-        if len(images := self._named.get(parts) or self._ending_in.get(parts, [])) != 1:
+        if len(pictures := self._named.get(parts) or self._ending_in.get(parts, [])) != 1:
             raise UserError(
-                f'a result has the file_name {file_name!r}, as {len(images)} listed images do'
+                f'a result has the file_name {file_name!r}, as {len(pictures)} listed images do'
             )
-        return _as_id(images[0]['id'])
+        return pictures[0]
 
     def _name_of(self, annotation: Mapping) -> Any:
-        return self.names[_as_id(annotation['category_id'])]
-
-    def _findings_in(self, image: Mapping | None, frame: Frame) -> Found:
-        if image is None:
-            return None
-        height, width = frame.pixels.shape[:2]
-        # The annotated image may be a resized copy of the frame.
-        width = round(as_number(image.get('width') or width, 'width'))
-        height = round(as_number(image.get('height') or height, 'height'))
-        check_count(len(annotations := self.annotations[_as_id(image['id'])]))
-        if min(width, height) < 1:
-            raise UserError(f'{image["file_name"]} has the size {width} x {height}')
-        try:
-            return [to_finding(each, self._name_of(each), width, height) for each in annotations]
-        except UserError as error:
-            raise UserError(f'image {image["file_name"]}: {error}') from error
+        return self._names[_as_id(annotation['category_id'])]
 
 
 def to_finding(annotation: Mapping, name: Any, width: int, height: int) -> Finding:
@@ -152,42 +185,6 @@ def to_finding(annotation: Mapping, name: Any, width: int, height: int) -> Findi
     )
 
 
-class Picture(NamedTuple):
-    """What a data set says about one image."""
-
-    name: str
-    """The image's path, or as much of its end as is known."""
-    place: str = ''
-    """Where its file lists it, such as `frame 3`."""
-    objects: Sequence[dict] = ()
-    """COCO annotations, with a `label` in place of the ids."""
-    size: tuple[Any, Any] = (None, None)
-    """Width and height. Without them, the frame's own are used."""
-    drive: str | None = None
-    moment: tuple[float, ...] = ()
-    """Orders a drive's images. The cameras of one row share it."""
-    camera: str = ''
-    fps: int = 0
-    """Frames a second, if objects have tracks. The moment is then the frame's number."""
-
-
-class Converted(CocoIndex):
-    def __init__(self, pictures: Sequence[Picture]) -> None:
-        self.pictures = pictures
-        images, annotations = [], []
-        for number, picture in enumerate(pictures):
-            width, height = picture.size
-            images.append(
-                {'id': number, 'file_name': picture.name, 'width': width, 'height': height}
-            )
-            for each in picture.objects:
-                each.update(image_id=number, category_id=each['label'])
-                annotations.append(each)
-        labels = {each['label'] for each in annotations}
-        categories = [{'id': label, 'name': label} for label in labels]
-        super().__init__({'images': images, 'categories': categories}, annotations)
-
-
 def as_bbox(corners: Any, name: str) -> list[float]:
     """Turns left, top, right and bottom into COCO's left, top, width and height."""
     left, top, right, bottom = box = as_corners(corners, name)
@@ -208,7 +205,10 @@ def errors_at(place: str) -> Iterator[None]:
 
 
 def decode_mask(segmentation: Any, width: int, height: int) -> np.ndarray | None:
-    """Decodes polygons, or compressed or uncompressed RLE. None says to use the box instead."""
+    """Decodes polygons, or compressed or uncompressed RLE. None says to use the box instead.
+
+    pycocotools checks no input: it crashes on NaN, and reads past a short RLE.
+    """
     if segmentation and isinstance(segmentation, list):
         segmentation = _polygons_as_rle(segmentation, width, height)
     if not segmentation:
@@ -223,6 +223,15 @@ def decode_mask(segmentation: Any, width: int, height: int) -> np.ndarray | None
         raise UserError(f'a mask\'s "size" must be [height, width], not {[rows, columns]}')
     mask = shrink_map(np.repeat(np.arange(len(runs)) % 2 > 0, runs).reshape(columns, rows).T)
     return mask if mask.any() else None  # too small to show
+
+
+def _picture(image: Mapping, videos: Mapping[str, Any], stem: str) -> Picture:
+    video, frame = image.get('video_id'), image.get('frame_id', image.get('frame_index'))
+    # Each split's file may number its videos from the start.
+    drive = None if video in (None, '', -1) else str(videos.get(str(video)) or f'{stem}/{video}')
+    moment = (frame,) if isinstance(frame, int | float) else ()
+    size = image.get('width'), image.get('height')
+    return Picture(image['file_name'], f'image {image["id"]}', [], size, drive, moment)
 
 
 def _listed_id(annotation: Mapping, key: str, known: Container[str]) -> str:

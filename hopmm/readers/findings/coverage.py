@@ -65,8 +65,8 @@ class Coverage:
         elif isinstance(document := open_document(path), list):
             return self._is_in_time(document, footage)
         else:
-            entries = map(document.image_at, footage.images)
-            places = [f'{entry["file_name"]} of {path}' if entry else None for entry in entries]
+            pictures = map(document.picture_at, footage.images)
+            places = [f'{each.name} of {path}' if each else None for each in pictures]
         for place, image in zip(places, footage.images, strict=True):
             if place:
                 self._claim(place, image)

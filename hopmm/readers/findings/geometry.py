@@ -85,15 +85,20 @@ def distance_by_size(finding: Finding, height: float, frame: Frame) -> float | N
     return metres if is_whole or metres <= min(_NEARNESS.values()) else None
 
 
+def lens_factor(field_of_view: float) -> float:
+    """Returns the factor that corrects `distance_by_size` for a view of so many degrees."""
+    return 0.5 / np.tan(np.radians(field_of_view / 2)) / _FOCAL_LENGTH
+
+
 def distance_by_horizon(finding: Finding, horizon: float) -> float:
     """On flat ground, distance is inversely proportional to the depth below the horizon."""
     below = (box_of(finding)[3] - horizon) / (1 - horizon)
     return _BOTTOM_METRES / max(below, 1e-9)
 
 
-def is_cut(finding: Finding) -> bool:
-    """Whether the frame's edge hides part of it, so that its box is not the object's."""
-    left, top, right, bottom = box_of(finding)
+def is_cut(box: Box) -> bool:
+    """Whether the frame's edge hides part of an object, so that this is not its whole box."""
+    left, top, right, bottom = box
     return min(left, top, 1 - right, 1 - bottom) < EDGE
 
 
@@ -137,6 +142,12 @@ def growth_between(before: Finding, now: Finding) -> np.ndarray:
     """Returns the relative change of a box's width and height."""
     old, new = (np.subtract(box[2:], box[:2]) for box in (box_of(before), box_of(now)))
     return new / old.clip(1e-9) - 1
+
+
+def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Intersects two arrays of boxes, `(..., 4)`, which are broadcast against each other."""
+    sides = np.minimum(first, second)[..., 2:] - np.maximum(first, second)[..., :2]
+    return sides.clip(0).prod(-1)
 
 
 def merge_sources(by_source: Sequence[Found]) -> Found:
@@ -184,8 +195,7 @@ def _cells(start: float, end: float, count: int) -> slice:
 def _overlaps(known: list[Finding], new: list[Finding]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each pair's box IoU and intersection over the smaller box, or 0 if labels differ."""
     first, second = np.array(list(map(box_of, known)))[:, None], np.array(list(map(box_of, new)))
-    sides = np.minimum(first, second)[..., 2:] - np.maximum(first, second)[..., :2]
-    common = sides.clip(0).prod(-1) * [[a.label == b.label for b in new] for a in known]
+    common = shared_areas(first, second) * [[a.label == b.label for b in new] for a in known]
     areas = [(boxes[..., 2:] - boxes[..., :2]).prod(-1).clip(1e-9) for boxes in (first, second)]
     return common / (sum(areas) - common), common / np.minimum(*areas)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hopmm.errors import UserError, first_line
-from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at
+from hopmm.readers.findings.coco import ImageIndex, Picture, as_bbox, errors_at
 from hopmm.readers.findings.finding import as_number
 
 _ATTRIBUTES = dict(
@@ -27,7 +27,7 @@ _WAYMO = ('CAM_FRONT', 'CAM_FRONT_LEFT', 'CAM_FRONT_RIGHT', 'CAM_SIDE_LEFT', 'CA
 _NO_BOXES = 'no 2D boxes; they go in "cam_instances", or in "instances" as "bbox"'
 
 
-def read_infos(document: Any) -> Converted:
+def read_infos(document: Any) -> ImageIndex:
     if isinstance(document, list) or (isinstance(document, dict) and 'infos' in document):
         raise UserError(
             'no "data_list"; if this is the old layout ("infos", or a list), convert it with '
@@ -42,7 +42,7 @@ def read_infos(document: Any) -> Converted:
             pictures += _pictures(row, number, names)
     if not any(each.objects for each in pictures):
         raise UserError(_NO_BOXES)
-    return Converted(pictures)
+    return ImageIndex(pictures)
 
 
 def folder_of(camera: str) -> str:
@@ -51,6 +51,11 @@ def folder_of(camera: str) -> str:
 
 
 def read_pickle(path: Path) -> Any:
+    """Reads a pickle as plain values, and runs none of the code that it may name.
+
+    numpy's own loaders trust the state that a pickle gives them, so stand-ins take their place: a
+    scalar becomes a number, and an array a list.
+    """
     with path.open('rb') as file:
         try:
             return _Unpickler(file).load()

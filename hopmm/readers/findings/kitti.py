@@ -3,12 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
-from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at, to_finding
+from hopmm.readers.findings.coco import ImageIndex, Picture, as_bbox, errors_at, to_finding
 from hopmm.readers.findings.finding import Finding, as_number, as_score, as_word, check_count
 
 # A name where YOLO has a number, and more values than a YOLO box with a name would have.
@@ -24,7 +24,7 @@ _UNKNOWN = -1000
 _FPS = 10
 
 
-class KittiSequence(Converted):
+class KittiSequence(ImageIndex):
     """A tracking file, whose frames run from 0 to the last one that has a line."""
 
     def __init__(self, text: str, name: str) -> None:
@@ -32,10 +32,7 @@ class KittiSequence(Converted):
         for place, words in _lines(text):
             with errors_at(place):
                 annotation = _annotation(words, is_tracked=True)
-                frame, track = (
-                    as_number(words[0], 'frame'),
-                    as_number(words[1], 'track'),
-                )
+                frame, track = as_number(words[0], 'frame'), as_number(words[1], 'track')
                 if not (frame.is_integer() and 0 <= frame < 10**6):
                     raise UserError(
                         f'"frame" must be a whole number of six digits or fewer, not {words[0]}'
@@ -48,9 +45,9 @@ class KittiSequence(Converted):
             ]
         )
 
-    def image_at(self, path: str) -> Mapping | None:
-        stem = Path(path).stem
-        return self.images[int(stem)] if stem.isdecimal() and int(stem) < len(self.images) else None
+    def picture_at(self, path: str) -> Picture | None:
+        stem, pictures = Path(path).stem, self.pictures
+        return pictures[int(stem)] if stem.isdecimal() and int(stem) < len(pictures) else None
 
 
 def read_objects(text: str, frame: Frame) -> list[Finding]:

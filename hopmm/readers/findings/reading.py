@@ -24,7 +24,7 @@ from hopmm.readers.findings.cells import (
     holds_yolo,
     names_file_for,
 )
-from hopmm.readers.findings.coco import BESIDE_RESULTS, CocoIndex
+from hopmm.readers.findings.coco import BESIDE_RESULTS, CocoIndex, ImageIndex
 from hopmm.readers.findings.finding import Finding, Found
 from hopmm.readers.findings.info_files import read_infos, read_pickle
 from hopmm.readers.findings.kitti import OPENS_OBJECTS, OPENS_SEQUENCE, KittiSequence, read_objects
@@ -100,7 +100,7 @@ def version_of_findings(cell: FileCell) -> list:
     def version(path: str, images: Sequence[str]) -> Any:
         if may_be_shared(path, images):
             with suppress(UserError, OSError):
-                if isinstance(index := open_document(path), CocoIndex):
+                if isinstance(index := open_document(path), ImageIndex):
                     return list(map(index.entries_for, images))
         return file_version(path)
 
@@ -129,7 +129,7 @@ def _is_sequence(path: str, version: tuple) -> bool:
     return bool(OPENS_SEQUENCE.match(read_text(Path(path))))
 
 
-def open_document(path: str) -> CocoIndex | list:
+def open_document(path: str) -> ImageIndex | list:
     """Opens a file as an index of its images, or as a list of findings."""
     beside = file_version(os.path.join(os.path.dirname(path), BESIDE_RESULTS))
     if isinstance(document := _open_once(path, (cache_key(path), beside)), str):
@@ -138,7 +138,7 @@ def open_document(path: str) -> CocoIndex | list:
 
 
 @lru_cache(maxsize=8)  # one COCO file serves a whole table
-def _open_once(path: str, version: tuple) -> CocoIndex | list | str:
+def _open_once(path: str, version: tuple) -> ImageIndex | list | str:
     """Returns an error as its text, so that a broken file is not parsed again for every row."""
     try:
         with _errors_in(path):
@@ -147,7 +147,7 @@ def _open_once(path: str, version: tuple) -> CocoIndex | list | str:
         return str(error)
 
 
-def _parse(path: Path) -> CocoIndex | list:
+def _parse(path: Path) -> ImageIndex | list:
     if path.suffix.lower() == '.pkl':
         return read_infos(read_pickle(path))
     if path.suffix.lower() == '.txt':
@@ -158,14 +158,14 @@ def _parse(path: Path) -> CocoIndex | list:
         rows = zip(document['labels'], document['scores'], document['bboxes'], strict=True)
         return [{'label': label, 'score': score, 'box': box} for label, score, box in rows]
     if not isinstance(document, list):
-        return CocoIndex(document, document['annotations'])
+        return CocoIndex(document, document['annotations'], path.stem)
     if not (document and isinstance(document[0], dict) and 'image_id' in document[0]):
         return document
     if not (beside := path.with_name(BESIDE_RESULTS)).is_file():
         raise UserError(
             f'COCO results name no image or category; copy the file that does to {beside}'
         )
-    return CocoIndex(json.loads(read_text(beside)), document)
+    return CocoIndex(json.loads(read_text(beside)), document, path.stem)
 
 
 def _read_file(
@@ -180,7 +180,7 @@ def _read_file(
             return [read_yolo(text, name_of, habits_in(os.path.dirname(path) or '.'))]
         if path.lower().endswith('.png'):
             return [_read_label_map(path, name_of)]
-        if isinstance(document := open_document(path), CocoIndex):
+        if isinstance(document := open_document(path), ImageIndex):
             return document.findings_of(_named(images, frames, 'it'), frames)
         return read_listed(document, frames, name_of, gap)
 

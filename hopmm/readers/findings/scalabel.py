@@ -4,19 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.readers.findings.coco import Converted, Picture, as_bbox, errors_at
+from hopmm.readers.findings.coco import ImageIndex, Picture, as_bbox, errors_at
 from hopmm.readers.findings.finding import as_attributes, as_number, as_score, as_word
 
-_OF_A_FRAME = {
-    'name',
-    'url',
-    'videoName',
-    'frameIndex',
-    'timestamp',
-    'size',
-    'attributes',
-    'labels',
-}
+_OF_A_FRAME = {'name', 'url', 'size', 'attributes', 'labels'}
+_OF_A_FRAME |= {'videoName', 'frameIndex', 'timestamp'}
 _COLOURS = {'R': 'red', 'Y': 'yellow', 'G': 'green', 'NA': None, 'none': None}
 _FPS = 5  # of BDD100K's tracking sets
 
@@ -30,14 +22,14 @@ def scalabel_frames(document: Any) -> list | None:
     return frames if is_bare or any(map(_has_labels, frames)) else None
 
 
-def read_scalabel(frames: list) -> Converted:
+def read_scalabel(frames: list) -> ImageIndex:
     pictures = []
     for number, frame in enumerate(frames, start=1):
         with errors_at(place := f'frame {number}'):
             pictures.append(_picture(frame, place))
     if len({each.name for each in pictures}) < len(pictures):  # each video counts from the start
         pictures = [x._replace(name=f'{x.drive}/{x.name}') if x.drive else x for x in pictures]
-    return Converted(pictures)
+    return ImageIndex(pictures)
 
 
 def _has_labels(frame: Any) -> bool:
@@ -54,7 +46,9 @@ def _picture(frame: Mapping, place: str) -> Picture:
     drive = None if video in (None, '') else str(video)
     moment = () if index is None else (as_number(index, 'frameIndex'),)
     annotations = (_annotation(label, bool(drive)) for label in frame.get('labels') or ())
-    objects, size = list(filter(None, annotations)), frame.get('size') or {}
+    # BDD100K leaves the key out for the frames that nobody has labelled.
+    objects = list(filter(None, annotations)) if 'labels' in frame else None
+    size = frame.get('size') or {}
     fps = _FPS if drive and moment else 0
     return Picture(
         name, place, objects, (size.get('width'), size.get('height')), drive, moment, fps=fps

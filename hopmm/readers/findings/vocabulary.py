@@ -11,6 +11,24 @@ from hopmm.readers.findings.finding import Finding
 UNLABELLED = 'unlabelled'
 """The name of a region whose objects were not labelled, such as KITTI's `DontCare`."""
 
+
+class Role(IntEnum):
+    """In order of importance."""
+
+    ROAD_USER = 0
+    OBSTACLE = 1
+    SIGNAL = 2
+    UNKNOWN = 3
+    ROADSIDE = 4
+    STRUCTURE = 5
+    GROUND = 6
+    BACKGROUND = 7
+
+    @property
+    def is_countable(self) -> bool:
+        return self <= Role.UNKNOWN
+
+
 _HEIGHTS = {
     0.7: 'cone trafficcone',
     1.0: 'barrier barricade bollard barrel stroller',
@@ -25,6 +43,7 @@ _HEIGHTS = {
 }
 """The usual height of an object's box, in metres. That of a vehicle includes some of its roof."""
 _METRES = {word: metres for metres, words in _HEIGHTS.items() for word in words.split()}
+
 _WORD = re.compile(r'[A-Z]?[a-z]+|[A-Z]+')
 _LEVELS = re.compile(r'(?<=[^\W\d])(?:\.|--)(?=[^\W\d])')  # as nuScenes and Mapillary join them
 _BETWEEN_WORDS = re.compile(r'(?<=[a-z]{2})(?=[A-Z])|(?<=[a-zA-Z]{2})-(?=[a-zA-Z]{2})|_')
@@ -44,23 +63,6 @@ _BOOKKEEPING = re.compile(
     r'|^(source|created|updated) |^(instance|track|frame|group|object) \d|[0-9a-f]{8}'
 )
 _DENIED = re.compile(r'(?i).* (false|none|nan|n/?a|unknown|undefined|0(\.0)?)')
-
-
-class Role(IntEnum):
-    """In order of importance."""
-
-    ROAD_USER = 0
-    OBSTACLE = 1
-    SIGNAL = 2
-    UNKNOWN = 3
-    ROADSIDE = 4
-    STRUCTURE = 5
-    GROUND = 6
-    BACKGROUND = 7
-
-    @property
-    def is_countable(self) -> bool:
-        return self <= Role.UNKNOWN
 
 
 @lru_cache(maxsize=4096)

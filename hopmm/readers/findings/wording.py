@@ -22,7 +22,7 @@ _FACES_AHEAD = re.compile(r'(?i)(cam(era)?|ring|front|forward|cent(er|re)|wide|n
 
 
 @dataclass(frozen=True)
-class Scene:
+class Observation:
     """A frame and what was found in it."""
 
     frame: Frame
@@ -40,11 +40,13 @@ class Narrator:
     gap: ClassVar[Found] = None
     """The findings of a frame that a list of times or a YOLO folder passes over."""
 
-    def __init__(self, clip: Sequence[Scene], position: int, horizon: float | None = None) -> None:
-        self.scene, self.horizon = clip[position], horizon
-        self.findings, self.camera = self.scene.findings or [], self.scene.frame.camera
+    def __init__(
+        self, clip: Sequence[Observation], position: int, horizon: float | None = None
+    ) -> None:
+        self.seen, self.horizon = clip[position], horizon
+        self.findings, self.camera = self.seen.findings or [], self.seen.frame.camera
         # Another camera's boxes cannot be compared with this one's.
-        self.earlier = [scene for scene in clip[:position] if scene.frame.camera == self.camera]
+        self.earlier = [seen for seen in clip[:position] if seen.frame.camera == self.camera]
         self.names_tracks = len(clip) > 1
         self.grounds = [f for f in self.findings if self.role_of(f) == Role.GROUND]
 
@@ -82,7 +84,7 @@ class Narrator:
         if finding.is_region and self.grounds and not self._ground(finding):
             return None  # something hides its lower part
         height = usual_height_of(finding.source_label or '') or usual_height_of(finding.label)
-        return height and geometry.distance_by_size(finding, height, self.scene.frame)
+        return height and geometry.distance_by_size(finding, height, self.seen.frame)
 
     def rank_distance(self, finding: Finding) -> float | None:
         """Returns the metres by which findings are put in order."""
@@ -105,7 +107,7 @@ class Narrator:
         """Describes motion relative to the camera, which may itself be moving."""
         is_measured = before.distance is not None and now.distance is not None
         approach = geometry.approach_between(before, now, seconds)
-        if geometry.is_cut(before) or geometry.is_cut(now):
+        if any(geometry.is_cut(geometry.box_of(each)) for each in (before, now)):
             return [approach] if is_measured else []
         shift = geometry.shift_between(before, now)
         shift = shift and shift + ' in the image' * self.sides_may_mislead
@@ -197,11 +199,11 @@ class Narrator:
         return geometry.ground_under(finding, self.grounds) if self._stands(finding) else None
 
     def _motion_since_last_seen(self, finding: Finding) -> list[str | None]:
-        for scene in reversed(self.earlier if finding.track is not None else ()):
-            for before in scene.findings or ():
+        for seen in reversed(self.earlier if finding.track is not None else ()):
+            for before in seen.findings or ():
                 if (before.track, before.label) != (finding.track, finding.label):
                     continue
-                then, now = _time_of(before, scene), _time_of(finding, self.scene)
+                then, now = _time_of(before, seen), _time_of(finding, self.seen)
                 if then is None or now is None:
                     return self.motion(before, finding, None)
                 if then != now:  # else one finding serves both frames, and shows no motion
@@ -210,6 +212,8 @@ class Narrator:
 
 
 class FirstNarrator(Narrator):
+    """Wording 1, which stored models were trained on. It must not change."""
+
     sides_may_mislead = False
     gap: ClassVar[Found] = []
 
@@ -238,5 +242,5 @@ class FirstNarrator(Narrator):
         return words if any(words) else ['keeping its place']
 
 
-def _time_of(finding: Finding, scene: Scene) -> float | None:
-    return scene.frame.time if finding.time is None else finding.time
+def _time_of(finding: Finding, seen: Observation) -> float | None:
+    return seen.frame.time if finding.time is None else finding.time

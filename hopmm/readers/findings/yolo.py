@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, located
 from hopmm.media.archives import cache_key
 from hopmm.readers.findings.finding import Finding, as_box, as_track, check_count
 from hopmm.readers.findings.geometry import without_repeats
@@ -91,14 +91,12 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     findings = []
     for number, (words, _, scored, plain) in zip(lines.values(), readings, strict=True):
         line = scored if has_scores else plain
-        try:
+        with located(f'line {number}'):
             if line and _is_speck(line.coordinates, has_scores, habits.polygons > 0):
                 continue
             if line is None or len(line.coordinates) < 4:
                 raise UserError(f'cannot read {" ".join(words)!r:.70}; {_FORM}')
             findings.append(_to_finding(line, name_of))
-        except UserError as error:
-            raise UserError(f'line {number}: {error}') from error
     findings = without_repeats(findings)  # a second run appends to the first one's file
     for (label, track), count in Counter((f.label, f.track) for f in findings).items():
         if track and count > 1:

@@ -10,7 +10,7 @@ from hopmm.readers.rows.row import Row, column_name
 from hopmm.readers.rows.text import read_delimited, read_json, read_text
 from hopmm.readers.rows.workbook import read_workbook
 
-__all__ = ['Row', 'column_name', 'is_parquet', 'is_spreadsheet', 'is_workbook', 'read_rows']
+__all__ = ['Row', 'column_name', 'is_spreadsheet', 'is_workbook', 'read_rows']
 
 _WORKBOOKS = ('.xlsx', '.xlsm')
 _DELIMITED = ('.csv', '.tsv', '.tab', '.txt')  # Excel saves TSV as .txt
@@ -42,13 +42,9 @@ def read_rows(
         return read_delimited(path, read_text(path, encoding, notes), key_columns)
     if suffix in _WORKBOOKS:
         return read_workbook(path, sheet, key_columns)
-    if is_parquet(path):
+    if suffix == '.parquet':
         return read_parquet(path)
     raise UserError(f'{path}: save the table as .jsonl, .json, .csv, .tsv, .xlsx or .parquet')
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == '.parquet'
 
 
 def is_workbook(path: Path) -> bool:

@@ -21,6 +21,7 @@ GUESSED = 'by a guess; if its letters come out wrong, name its encoding'
 _BLOCK = 2**18
 _NAME_IT = 'save it as UTF-8, or name its encoding, such as cp1251 or gbk'
 _QUOTING = 'a cell that starts with a quote must end with one, and a quote inside is written twice'
+
 _SPACE = re.compile(r'[\s\ufeff]*')
 _OPENS_LIST = re.compile(r'\s*\[')
 _LIST_A_LINE = re.compile(r'\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]')
@@ -73,6 +74,7 @@ def read_delimited(path: Path, text: str, key_columns: Collection[str]) -> Itera
 
 
 def read_json(path: Path, text: str) -> Iterator[Row]:
+    """Reads JSON Lines, a list, or one object. The content decides, not the suffix."""
     is_list = _OPENS_LIST.match(text) and not _LIST_A_LINE.match(text)
     if is_list or _OPENS_INDENTED_OBJECT.match(text):
         return _read_document(path, text)

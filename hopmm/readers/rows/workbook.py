@@ -24,7 +24,7 @@ def read_workbook(
 ) -> Iterator[Row]:
     load = import_extra('openpyxl', 'tables', f'{path}: Excel').load_workbook
     try:
-        merged = scan_parts(path)
+        merged = _scan_parts(path)
         # The second copy, with formulas, tells an empty cell from a formula without a result.
         with (
             closing(load(path, read_only=True, data_only=True)) as values,
@@ -44,8 +44,11 @@ def read_workbook(
         raise UserError(f'{path}: cannot be read as a workbook: {first_line(error)}') from error
 
 
-def scan_parts(path: Path) -> dict[str, list[str]]:
-    """Refuses a workbook past the limits. Returns each part's merged ranges, such as `B2:B3`."""
+def _scan_parts(path: Path) -> dict[str, list[str]]:
+    """Refuses a workbook past the limits. Returns each part's merged ranges, such as `B2:B3`.
+
+    openpyxl's streaming mode can do neither.
+    """
     with ZipFile(path) as archive:
         # Pictures and macros are never unpacked.
         parts = [p for p in archive.infolist() if not re.search(r'/media/|\.bin$', p.filename)]

@@ -58,7 +58,10 @@ def check_row_count(path: Path, rows: int) -> None:
 
 
 def escape(text: str, keeps_spelling: bool = False) -> str:
-    """Escapes formulas. With `keeps_spelling`, it also escapes numbers, dates and booleans."""
+    """Puts an apostrophe before a formula, such as `=A1`, so that a spreadsheet keeps it as text.
+
+    With `keeps_spelling`, it also escapes numbers, dates and booleans.
+    """
     is_formula = _FORMULA.match(text) and (keeps_spelling or not _NUMBER.fullmatch(text))
     is_changed = is_formula or (keeps_spelling and _may_be_a_value(text))
     return f"'{text}" if is_changed or unescape(text) != text else text

@@ -185,6 +185,7 @@ def test_bad_input_is_named_and_nothing_is_overwritten(coco, capsys):
 
     assert 'there are presence, place' in error(coco, '--kinds', 'colour')
     assert 'above 0' in error(coco, '--per-clip', '0')
+    assert 'under 180' in error(coco, '--field-of-view', '190')
     assert 'end its name in .jsonl' in error(coco, out='qa.csv')
     assert 'raw footage needs --model' in error(coco.with_name('images'))
     assert 'no question has different, certain answers' in error(coco, '--kinds', 'motion')
@@ -195,6 +196,24 @@ def test_bad_input_is_named_and_nothing_is_overwritten(coco, capsys):
     assert len(generate_questions(coco, coco.with_name('a.jsonl'), max_bad_clips=1).skipped) == 1
     coco.with_name('qa.jsonl').write_text('corrections')
     with pytest.raises(UserError, match='exists'):
+        generate(coco)
+
+
+def test_a_bdd100k_frame_without_labels_is_not_taken_for_empty(coco):
+    car = dict(category='car', box2d=dict(x1=10, y1=40, x2=60, y2=80))
+    kinds = [dict(labels=[car]), dict(labels=[]), {}]
+    frames = [dict(name=f'a_{2 * n:04}.png', **kinds[n % 3]) for n in range(30)]
+    (source := coco.with_name('det.json')).write_text(json.dumps(frames))
+    out = coco.with_name('qa.jsonl')
+    assert generate_questions(source, out).unannotated == 10
+    asked = {Path(row['images'][0]).name for row in read_rows(out)}
+    assert asked and asked <= {frame['name'] for frame in frames if 'labels' in frame}
+
+
+def test_a_panoptic_file_is_named_as_one(coco):
+    segments = dict(image_id=0, file_name='a_0000.png', segments_info=[dict(id=1, category_id=0)])
+    coco.write_text(json.dumps(json.loads(coco.read_text()) | dict(annotations=[segments])))
+    with pytest.raises(UserError, match=r'coco\.json: .* panoptic format is not read'):
         generate(coco)
 
 

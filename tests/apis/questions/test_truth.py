@@ -78,6 +78,19 @@ def test_nearer_needs_a_clear_gap():
     assert list(map(nearer, (4, 12, 30))) == [['The bus.'], [], ['The car.']]
 
 
+@pytest.mark.parametrize('degrees', [50, 70, 95, 120])
+def test_close_and_far_are_true_through_any_usual_lens(degrees):
+    def said(metres, **lens):
+        height = 1.65 / metres * 80 / np.tan(np.radians(degrees / 2)) / 90  # a pinhole camera's
+        frame = Frame(np.zeros((90, 160, 3), np.uint8))
+        cars = [car((0.4, 0.5 - height / 2, 0.6, 0.5 + height / 2))]
+        return ''.join(answers('distance', FrameTruth.of(frame, cars, **lens))[:1])
+
+    assert {said(metres) for metres in range(4, 18)} <= {'Close.', ''}
+    assert {said(metres) for metres in range(13, 90)} == {'Far.', ''}
+    assert [said(x, field_of_view=degrees) for x in (11, 15, 19)] == ['Close.', '', 'Far.']
+
+
 def test_only_an_exclusive_attribute_of_the_one_nearest_object_is_asked():
     parked = car(distance=8, attributes=('parked', 'dirty', 'has roof', 'body colour teal'))
     assert answers('attribute', truth(parked, car(RIGHT, distance=25))) == ['Parked.', 'Teal.']

@@ -83,4 +83,5 @@ def test_an_id_names_one_image_and_a_results_file_name_overrules_it():
 )
 def test_an_image_is_found_by_the_end_of_its_path(path, number):
     names = ['clips/1/front/0.jpg', r'clips\2\front\0.jpg', '/there/rear/0.jpg', '1.jpg']
-    assert (index_of(names=names).image_at(path) or {}).get('id') == number
+    picture = index_of(names=names).picture_at(path)
+    assert (picture and names.index(picture.name)) == number

@@ -37,7 +37,9 @@ def images_of(clips):
 
 
 def labels_of(clip):
-    found = read_cell(clip.cell, [FRAME] * len(clip.footage.images), ClassNames(), gap=[])
+    found = read_cell(
+        clip.fields['findings'], [FRAME] * len(clip.footage.images), ClassNames(), gap=[]
+    )
     return [f.label for own in found for f in own]
 
 
@@ -62,7 +64,7 @@ def test_cocos_images_are_found(folder):
     assert images_of(clips) == [f'{folder}/{x}.jpg' for x in ('a_9', 'a_10', 'missing')]
     assert [clip.drive for clip in clips] == ['a', 'a', None]
     assert clips[1].origin.endswith('instances_train2017.json, image 0')
-    assert read_cell(clips[1].cell, [FRAME], ClassNames())[0][0].is_region
+    assert read_cell(clips[1].fields['findings'], [FRAME], ClassNames())[0][0].is_region
 
 
 def test_cocos_videos_are_drives():
@@ -228,7 +230,8 @@ def test_the_real_data_sets(source, counts, monkeypatch):
     monkeypatch.undo()  # HOPMM_DATA may be relative
     clips = list_clips(real_data('annotations') / source)
     found = [
-        read_cell(x.cell, read_footage(x.footage, VideoSampling()), ClassNames()) for x in clips
+        read_cell(x.fields['findings'], read_footage(x.footage, VideoSampling()), ClassNames())
+        for x in clips
     ]
     assert [sum(map(len, own)) for own in found] == counts
 

@@ -95,7 +95,7 @@ def test_scalabel(tmp_path, wrap):
     ]
     file = write(tmp_path / 'x.json', wrap(frames))
     a, b, (*lights, area), (crowd,), e = read(file, *(f'{name}.jpg' for name in 'abcde'))
-    assert (a, b, e) == ([], [], None)
+    assert (a, b, e) == (None, [], None)
     assert [f.attributes for f in lights] == [('red',), ('red',), (), ()]
     assert {(f.box, f.track) for f in lights} == {(BOX, None)}
     assert area.mask is not None and area.bounds == pytest.approx(BOX, abs=0.01)

@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 from hopmm.readers.findings import Finding
 from hopmm.readers.findings.finding import as_box
-from hopmm.readers.findings.wording import Narrator, Scene
+from hopmm.readers.findings.wording import Narrator, Observation
 from hopmm.structures import Frame
 from tests.pretrained import real_data
 
@@ -18,7 +18,7 @@ WORDS = ['very near', 'near', 'mid-range', 'distant']
 def scene(label, box, width, height, time=None, track=None):
     frame = Frame(np.broadcast_to(np.uint8(0), (height, width, 3)), time)
     finding = Finding(label, box=as_box(box, width, height), track=track)
-    return Scene(frame, Narrator.reword([finding]))
+    return Observation(frame, Narrator.reword([finding]))
 
 
 def told(*clip):

@@ -10,14 +10,14 @@ from hopmm.readers.findings import Finding
 from hopmm.readers.findings.geometry import SECTORS, merge_findings, merge_sources, sectors_of
 from hopmm.readers.findings.masks import split_label_map
 from hopmm.readers.findings.vocabulary import Role, plain_name, role_of
-from hopmm.readers.findings.wording import FirstNarrator, Narrator, Scene
+from hopmm.readers.findings.wording import FirstNarrator, Narrator, Observation
 from hopmm.structures import Frame
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)
 
 
 def told(*findings, horizon=0.5, fits=lambda _: True, camera=None, narrator=Narrator):
-    scene = Scene(Frame(PIXELS, camera=camera), narrator.reword(list(findings)))
+    scene = Observation(Frame(PIXELS, camera=camera), narrator.reword(list(findings)))
     return narrator([scene], 0, horizon).describe(fits)
 
 
@@ -103,9 +103,11 @@ def test_measured_distances_order_the_objects_and_each_is_told():
 def test_a_track_moves_from_the_last_frame_of_its_own_camera(box, distances, motion):
     before = Finding('car', box=(0.25, 0.5, 0.35, 0.6), track=7, distance=distances[0])
     clip = [
-        Scene(Frame(PIXELS, 1.0, 'front'), [before, Finding('car', box=(0, 0, 1, 0.5), track=8)]),
-        Scene(Frame(PIXELS, 1.2, 'back'), [Finding('car', box=(0.9, 0.1, 1, 1), track=7)]),
-        Scene(
+        Observation(
+            Frame(PIXELS, 1.0, 'front'), [before, Finding('car', box=(0, 0, 1, 0.5), track=8)]
+        ),
+        Observation(Frame(PIXELS, 1.2, 'back'), [Finding('car', box=(0.9, 0.1, 1, 1), track=7)]),
+        Observation(
             Frame(PIXELS, 1.5, 'front'), [Finding('car', box=box, track=7, distance=distances[1])]
         ),
     ]
@@ -157,7 +159,7 @@ def test_a_label_is_known_by_its_last_word(label, role):
 
 def test_one_finding_that_serves_two_frames_shows_no_motion():
     car = Finding('car', box=(0.25, 0.5, 0.35, 0.9), track=7, time=1.0)
-    clip = [Scene(Frame(PIXELS, time), [car]) for time in (0.9, 1.3)]
+    clip = [Observation(Frame(PIXELS, time), [car]) for time in (0.9, 1.3)]
     assert last_of(clip[:2]).endswith('#7, very near.')
 
 
@@ -204,7 +206,9 @@ def test_no_distance_is_told_without_grounds(finding):
 )
 def test_no_motion_is_told_without_grounds(box, seconds):
     boxes = {0: (0.6, 0.5, 0.9, 0.9), seconds: box}
-    clip = [Scene(Frame(PIXELS, t), [Finding('car', box=b, track=7)]) for t, b in boxes.items()]
+    clip = [
+        Observation(Frame(PIXELS, t), [Finding('car', box=b, track=7)]) for t, b in boxes.items()
+    ]
     assert last_of(clip).endswith('#7, very near.')
 
 
@@ -264,5 +268,5 @@ def test_the_first_wording_stays_as_stored_models_learnt_it():
         ' trafficLight-Red on the right; 1 in all; nearest trafficLight-Red: id 3, distant.'
     )
     boxes = (0.6, 0.5, 1, 1), (0.85, 0.6, 1, 1)
-    clip = [Scene(Frame(PIXELS), [Finding('car', box=box, track=7)]) for box in boxes]
+    clip = [Observation(Frame(PIXELS), [Finding('car', box=box, track=7)]) for box in boxes]
     assert last_of(clip, FirstNarrator).endswith('#7, very near, receding, moving right.')
