@@ -29,6 +29,29 @@ class Role(IntEnum):
         return self <= Role.UNKNOWN
 
 
+_WORDS = {
+    Role.ROAD_USER: (
+        'person people pedestrian child adult worker officer rider cyclist bicyclist motorcyclist '
+        'bicycle bike motorcycle motorbike motor moped scooter stroller wheelchair vehicle car van '
+        'taxi truck lorry bus trailer caravan tractor ambulance train tram '
+        'animal dog cat horse cow sheep deer'
+    ),
+    Role.OBSTACLE: 'obstacle cone trafficcone barrier barricade bollard barrel debris pothole',
+    Role.SIGNAL: 'sign signal light trafficlight trafficsign',
+    Role.ROADSIDE: 'fence rail guardrail railing wall curb kerb tree vegetation bush hedge plant',
+    Role.STRUCTURE: 'pole streetlight building house bridge tunnel',
+    Role.GROUND: (
+        'road street lane drivable driveable crosswalk crossing pavement sidewalk footpath '
+        'shoulder parking lot area surface marking terrain grass ground'
+    ),
+    Role.BACKGROUND: 'sky background egovehicle',
+}
+# A word that joins the table above would change what a model of wording 1 is told.
+_WORDS_OF_WORDING_2 = {
+    Role.ROAD_USER: 'human crowd persongroup cargroup biker suv pickup minivan tricycle forklift '
+    'regularvehicle vehiclegroup onrails',
+    Role.BACKGROUND: 'ego egocar mycar hood bonnet dashboard carmount',
+}
 _HEIGHTS = {
     0.7: 'cone trafficcone',
     1.0: 'barrier barricade bollard barrel stroller',
@@ -42,6 +65,10 @@ _HEIGHTS = {
     3.4: 'bus tram train',
 }
 """The usual height of an object's box, in metres. That of a vehicle includes some of its roof."""
+_ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
+_ALL_ROLES = _ROLES | {
+    w: role for role, words in _WORDS_OF_WORDING_2.items() for w in words.split()
+}
 _METRES = {word: metres for metres, words in _HEIGHTS.items() for word in words.split()}
 
 _WORD = re.compile(r'[A-Z]?[a-z]+|[A-Z]+')
@@ -76,35 +103,6 @@ def role_of(label: str, wording: int = 2) -> Role:
 def usual_height_of(label: str) -> float | None:
     """Returns metres, or None for a class whose objects differ too much, or that is not known."""
     return _METRES.get(noun_of(label))
-
-
-# A word that joins the table above would change what a model of wording 1 is told.
-_WORDS_OF_WORDING_2 = {
-    Role.ROAD_USER: 'human crowd persongroup cargroup biker suv pickup minivan tricycle forklift '
-    'regularvehicle vehiclegroup onrails',
-    Role.BACKGROUND: 'ego egocar mycar hood bonnet dashboard carmount',
-}
-_WORDS = {
-    Role.ROAD_USER: (
-        'person people pedestrian child adult worker officer rider cyclist bicyclist motorcyclist '
-        'bicycle bike motorcycle motorbike motor moped scooter stroller wheelchair vehicle car van '
-        'taxi truck lorry bus trailer caravan tractor ambulance train tram '
-        'animal dog cat horse cow sheep deer'
-    ),
-    Role.OBSTACLE: 'obstacle cone trafficcone barrier barricade bollard barrel debris pothole',
-    Role.SIGNAL: 'sign signal light trafficlight trafficsign',
-    Role.ROADSIDE: 'fence rail guardrail railing wall curb kerb tree vegetation bush hedge plant',
-    Role.STRUCTURE: 'pole streetlight building house bridge tunnel',
-    Role.GROUND: (
-        'road street lane drivable driveable crosswalk crossing pavement sidewalk footpath '
-        'shoulder parking lot area surface marking terrain grass ground'
-    ),
-    Role.BACKGROUND: 'sky background egovehicle',
-}
-_ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
-_ALL_ROLES = _ROLES | {
-    w: role for role, words in _WORDS_OF_WORDING_2.items() for w in words.split()
-}
 
 
 def noun_of(label: str, known: Container[str] = _ALL_ROLES) -> str:
