@@ -6,8 +6,8 @@ from typing import Any
 
 from hopmm.errors import UserError
 from hopmm.media import Footage, VideoSampling
+from hopmm.media.decoding import read_clip
 from hopmm.media.footage import is_video
-from hopmm.media.loading import read_clip
 from hopmm.readers.choices import as_choices
 from hopmm.readers.findings.cells import locate_files
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times

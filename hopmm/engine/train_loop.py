@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
-from hopmm.datasets.building import for_training
-from hopmm.datasets.dataset import qa_datasets_in, to_outline
+from hopmm.datasets.dataset import for_training, qa_datasets_in, to_outline
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.batches import (
     LoadedRows,

@@ -11,15 +11,12 @@ import numpy as np
 
 from hopmm.errors import UserError
 from hopmm.media.archives import file_version, open_file
-from hopmm.media.decoding import check_clip_size, check_size, decoder_errors
-from hopmm.media.footage import Footage
+from hopmm.media.checks import check_clip_size, check_size, decoder_errors, note
+from hopmm.media.display import apply_display_matrix, tone_map
+from hopmm.media.footage import Footage, VideoSampling
 from hopmm.media.frame import Frame
-from hopmm.media.hdr import tone_map
-from hopmm.media.notes import note
-from hopmm.media.orientation import apply_display_matrix
 from hopmm.media.packets import LONG_PAUSE
 from hopmm.media.player import Player
-from hopmm.media.sampling import VideoSampling
 from hopmm.media.timeline import SLACK, Span, Timeline
 from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import MAX_PIXELS
@@ -37,7 +34,9 @@ _UPLOADED = {
 _timelines: dict[tuple, Timeline] = {}  # a scan may read the whole file
 
 
-class Clip(NamedTuple):
+class Excerpt(NamedTuple):
+    """What a video holds for one clip."""
+
     frames: list[Frame]
     """The frame on screen at each sampling time. A frame that is hit twice is kept once."""
     waiting: list[Frame]
@@ -102,7 +101,7 @@ def open_video(footage: Footage, timeline: Timeline | None = None) -> Iterator[P
 
 def read_clips(
     player: Player, clips: Sequence[Footage], sampling: VideoSampling, max_pixels: int = MAX_PIXELS
-) -> Iterator[Clip]:
+) -> Iterator[Excerpt]:
     """Yields each clip of one video, which is decoded only once.
 
     Clips that show the same frame share one `Frame`. It stays in memory until its last clip, so
@@ -131,7 +130,7 @@ def read_clips(
         pause = first if is_paused and first.end - first.start > long_pause else None
         shown = {time: each for time, each in shown.items() if last_use[time] > number}
         waiting = [latest, *(frame for frame, _ in shown.values())]
-        yield Clip(list(filter(None, spans)), list(filter(None, waiting)), lost, pause)
+        yield Excerpt(list(filter(None, spans)), list(filter(None, waiting)), lost, pause)
 
 
 def note_surprises(player: Player, footage: Footage, frames: list[Frame]) -> None:

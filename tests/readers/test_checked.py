@@ -7,7 +7,7 @@ import pytest
 from hopmm import UserError
 from hopmm.readers import RecordFile, read_records
 from hopmm.readers.rows.writing import Table, writer_for
-from hopmm.readers.writing import write_table
+from hopmm.readers.table import write_table
 from tests.helpers import error_of, output_of, write_rows
 
 SUFFIXES = ['csv', 'xlsx', 'parquet', 'jsonl']
@@ -55,7 +55,7 @@ def test_only_edited_and_ticked_rows_are_read(tmp_path, suffix, capsys):
     expected = {each['id'] for each in checked}
     file = RecordFile(path)
     assert {record.id for record in file.records(needs_files=False)} == expected
-    assert file.source.unchecked_ids == {each['id'] for each in untouched}
+    assert file.unchecked_ids == {each['id'] for each in untouched}
     report = json.loads(output_of(capsys, 'data', 'check', path, '--quick', '--json', status=1))
     assert any(note.startswith('14 model-labelled rows left out') for note in report['notes'])
 

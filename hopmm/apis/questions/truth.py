@@ -3,16 +3,23 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
+from inflection import singularize
 
-from hopmm.apis.questions.classes import may_be_called, singular
 from hopmm.media.frame import Frame
 from hopmm.readers.findings import geometry
 from hopmm.readers.findings.finding import Box, Finding
-from hopmm.readers.findings.plain_words import UNLABELLED, in_plain_words, is_unlabelled
-from hopmm.readers.findings.vocabulary import Role
-from hopmm.readers.findings.wording import Narrator, Scene
+from hopmm.readers.findings.vocabulary import (
+    UNLABELLED,
+    Role,
+    in_plain_words,
+    is_unlabelled,
+    noun_of,
+    role_of,
+)
+from hopmm.readers.findings.wording import Narrator, Observation
 
 PLACES = {
     'anywhere': ((0, 1), (0, 1)),
@@ -24,6 +31,7 @@ PLACES = {
 }
 """The stretch of the frame's width that everyone would call so, and the one that someone might."""
 
+_VIEWS = (50, 120)  # degrees; an unknown lens is taken to lie between these
 _TINY = 0.001  # of the frame's area
 _LARGE = 0.02  # so much of a thing is in a place, wherever the rest of it is
 _SLIVER = 0.04  # of the frame's width, for a thing that the frame's side cuts
@@ -34,6 +42,29 @@ _FOOTING = 0.4  # of a strip around its foot; with less ground there, the foot m
 _HIDDEN = re.compile(
     r'(?i)(is )?(occluded|hidden|difficult|ignore|occlusion (full|heav|larg|most))'
 )
+_ON_FOOT = 'pedestrian person human child adult worker officer'
+_BICYCLES = 'cyclist bicyclist rider biker bicycle bike'
+_MOTORCYCLES = 'motorcyclist rider biker motorcycle motorbike motor moped scooter bike'
+_CARS = 'car van suv pickup minivan taxi regularvehicle cargroup'
+_TRUCKS = 'truck lorry van pickup trailer tractor caravan ambulance'
+_MOTORISED = {*_CARS.split(), *_TRUCKS.split(), 'bus'}
+_ALIKE = [
+    set(words.split())
+    for words in (
+        *(f'{_ON_FOOT} people crowd persongroup', _BICYCLES, _MOTORCYCLES, _CARS, _TRUCKS),
+        *('tram train onrails', 'tree vegetation bush hedge plant', 'pavement sidewalk footpath'),
+        'fence rail guardrail railing barrier barricade',
+    )
+]
+_VEHICLES = ('vehicle', 'sedan', 'saloon', 'hatchback', 'jeep', 'coupe', 'minibus', 'coach')
+_GENERAL = {
+    'animal': {'dog', 'cat', 'horse', 'cow', 'sheep', 'deer'},
+    'obstacle': {'cone', 'trafficcone', 'barrier', 'barricade', 'bollard', 'barrel', 'debris'},
+    'traffic sign': {'sign'},
+    'person': {*_ON_FOOT.split(), 'cyclist', 'bicyclist', 'motorcyclist', 'rider', 'biker'},
+    'vehicle': {*f'{_BICYCLES} {_MOTORCYCLES} {_CARS} {_TRUCKS} bus tram train vehicle'.split()},
+}
+_ANYTHING = re.compile(rf'{UNLABELLED}|misc|others?|unknown|objects?|dynamic|static|class \d+|\d+')
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +90,9 @@ class Thing:
     distance: float | None
     """Its annotated distance in metres."""
     estimate: float | None
-    """Its distance as estimated from its size."""
+    """Its distance as estimated from its size. A wrong lens scales all of a frame's alike."""
+    metres: tuple[float, float] | None
+    """The least and the most that its distance may be, whichever lens the camera may have."""
     ground: str | None
     """The class that it stands on, if that is certain."""
     attributes: tuple[str, ...]
@@ -100,15 +133,17 @@ class FrameTruth:
     _candidates: dict[str, list[Thing]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, frame: Frame, findings: Sequence[Finding]) -> 'FrameTruth':
+    def of(
+        cls, frame: Frame, findings: Sequence[Finding], field_of_view: float | None = None
+    ) -> 'FrameTruth':
         """Measures a frame's findings. The result keeps no pixels and no masks."""
         named = in_plain_words(findings)
-        narrator = Narrator([Scene(frame, named)], 0)
+        narrator = Narrator([Observation(frame, named)], 0)
         # A label map's void is between all its objects, and hides none, unlike a DontCare box.
         ignored = [f for f in findings if is_unlabelled(f.label) and not f.is_region]
-        hidden = _hidden_among(named)
-        things = [_measure(f, singular(f.label), narrator, f in hidden) for f in named]
-        things += [_measure(f, UNLABELLED, narrator, True) for f in ignored]
+        hidden, views = _hidden_among(named), [field_of_view] if field_of_view else _VIEWS
+        things = [_measure(f, singular(f.label), narrator, views, f in hidden) for f in named]
+        things += [_measure(f, UNLABELLED, narrator, views, True) for f in ignored]
         faces_ahead = not narrator.sides_may_mislead
         return cls(things, frame.camera, frame.time, faces_ahead, _unlabelled_places(findings))
 
@@ -136,7 +171,40 @@ class FrameTruth:
         return next(wins, None)
 
 
-def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -> Thing:
+@lru_cache(maxsize=4096)
+def singular(name: str) -> str:
+    """Turns `cars` into `car`. Only known nouns change, so that `Autobus` or `lens` stays."""
+    return singularize(name) if role_of(singularize(name)) != Role.UNKNOWN else name
+
+
+def is_askable(name: str) -> bool:
+    is_vague = _ANYTHING.fullmatch(name) or name.startswith('other ')
+    return not is_vague and role_of(name) != Role.BACKGROUND
+
+
+@lru_cache(maxsize=2**16)
+def may_be_called(label: str, name: str) -> bool:
+    """Whether someone could give `name` to a thing that is annotated as `label`."""
+    if _ANYTHING.fullmatch(label):
+        return role_of(name).is_countable
+    words, asked = set(label.split()), set(name.split())
+    noun, asked_noun = noun_of(label), noun_of(name)
+    if words <= asked or asked <= words:  # a red light is a light
+        return True
+    if label.endswith(_VEHICLES) and (name == 'vehicle' or asked_noun in _MOTORISED):
+        return True  # a construction vehicle may be a truck, and a sedan is a car
+    if noun == asked_noun:  # but it is no green light
+        return 'other' in words
+    return (
+        noun in _GENERAL.get(name, ())
+        or asked_noun in _GENERAL.get(label.removeprefix('other '), ())
+        or any({noun, asked_noun} <= group for group in _ALIKE)
+    )
+
+
+def _measure(
+    finding: Finding, name: str, narrator: Narrator, views: Sequence[float], is_hidden: bool
+) -> Thing:
     left, _, right, _ = box = geometry.box_of(finding)
     area_in = geometry.area_by_column(finding)
     area = area_in(0, 1)
@@ -145,7 +213,7 @@ def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -
     is_hidden |= is_sliver or any(map(_HIDDEN.match, finding.attributes))
     is_hidden |= (finding.distance or 0) > _IN_PLAIN_SIGHT
     is_clear = area >= _TINY and not (is_hidden or finding.is_crowd or finding.is_uncertain)
-    role = narrator.role_of(finding)
+    role, estimate = narrator.role_of(finding), narrator.estimate_distance(finding)
     cover = geometry.ground_cover(finding, narrator.grounds if role <= Role.OBSTACLE else ())
     grounds = (
         x for x, share in cover.items() if share > max(_CLEAR_GROUND * cover.total(), _FOOTING)
@@ -160,11 +228,25 @@ def _measure(finding: Finding, name: str, narrator: Narrator, is_hidden: bool) -
         frozenset(inside),
         frozenset(place for place, (_, maybe) in PLACES.items() if area_in(*maybe) > 0 or not area),
         finding.distance,
-        narrator.estimate_distance(finding),
+        estimate,
+        _range_of(finding, estimate, views),
         next(map(singular, grounds), None),
         finding.attributes,
         finding.track,
     )
+
+
+def _range_of(
+    finding: Finding, estimate: float | None, views: Sequence[float]
+) -> tuple[float, float] | None:
+    if finding.distance is not None:
+        return finding.distance, finding.distance
+    if estimate is None:
+        return None
+    metres = [estimate * geometry.lens_factor(view) for view in views]
+    _, top, _, bottom = geometry.box_of(finding)
+    is_whole = min(top, 1 - bottom) >= geometry.EDGE  # what is cut off would bring it nearer
+    return min(metres) if is_whole else 0, max(metres)
 
 
 def _hidden_among(findings: Sequence[Finding]) -> set[Finding]:
@@ -173,8 +255,7 @@ def _hidden_among(findings: Sequence[Finding]) -> set[Finding]:
         return set()
     boxes = np.array(list(map(geometry.box_of, known)))
     metres = np.array([finding.distance for finding in known])
-    sides = np.minimum(boxes[:, None], boxes)[..., 2:] - np.maximum(boxes[:, None], boxes)[..., :2]
-    shared = sides.clip(0).prod(-1)
+    shared = geometry.shared_areas(boxes[:, None], boxes)
     covered = (shared * (metres[:, None] > metres)).sum(1)
     return {known[index] for index in np.flatnonzero(covered > shared.diagonal() / 2)}
 

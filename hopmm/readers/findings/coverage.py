@@ -8,8 +8,7 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.media.footage import Footage
 from hopmm.media.video import open_video
-from hopmm.readers.findings.cells import file_cells_in
-from hopmm.readers.findings.folders import files_for
+from hopmm.readers.findings.cells import file_cells_in, files_for
 from hopmm.readers.findings.listed import NEAREST_SECONDS, as_entries, times_in
 from hopmm.readers.findings.reading import is_document, may_be_shared, open_document, require_files
 
@@ -66,8 +65,8 @@ class Coverage:
         elif isinstance(document := open_document(path), list):
             return self._is_in_time(document, footage)
         else:
-            entries = map(document.image_at, footage.images)
-            places = [f'{entry["file_name"]} of {path}' if entry else None for entry in entries]
+            pictures = map(document.picture_at, footage.images)
+            places = [f'{each.name} of {path}' if each else None for each in pictures]
         for place, image in zip(places, footage.images, strict=True):
             if place:
                 self._claim(place, image)

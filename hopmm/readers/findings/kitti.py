@@ -3,15 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
-from hopmm.readers.findings import values
-from hopmm.readers.findings.coco import to_finding
-from hopmm.readers.findings.converted import Converted, Picture, as_bbox, errors_at
-from hopmm.readers.findings.finding import Finding
+from hopmm.readers.findings.coco import ImageIndex, Picture, as_bbox, errors_at, to_finding
+from hopmm.readers.findings.finding import Finding, as_number, as_score, as_word, check_count
 
 # A name where YOLO has a number, and more values than a YOLO box with a name would have.
 _FROM_TYPE = r'[^\W\d]\S*([^\S\r\n]+\S+){8}'
@@ -26,7 +24,7 @@ _UNKNOWN = -1000
 _FPS = 10
 
 
-class KittiSequence(Converted):
+class KittiSequence(ImageIndex):
     """A tracking file, whose frames run from 0 to the last one that has a line."""
 
     def __init__(self, text: str, name: str) -> None:
@@ -34,10 +32,7 @@ class KittiSequence(Converted):
         for place, words in _lines(text):
             with errors_at(place):
                 annotation = _annotation(words, is_tracked=True)
-                frame, track = (
-                    values.as_number(words[0], 'frame'),
-                    values.as_number(words[1], 'track'),
-                )
+                frame, track = as_number(words[0], 'frame'), as_number(words[1], 'track')
                 if not (frame.is_integer() and 0 <= frame < 10**6):
                     raise UserError(
                         f'"frame" must be a whole number of six digits or fewer, not {words[0]}'
@@ -50,9 +45,9 @@ class KittiSequence(Converted):
             ]
         )
 
-    def image_at(self, path: str) -> Mapping | None:
-        stem = Path(path).stem
-        return self.images[int(stem)] if stem.isdecimal() and int(stem) < len(self.images) else None
+    def picture_at(self, path: str) -> Picture | None:
+        stem, pictures = Path(path).stem, self.pictures
+        return pictures[int(stem)] if stem.isdecimal() and int(stem) < len(pictures) else None
 
 
 def read_objects(text: str, frame: Frame) -> list[Finding]:
@@ -61,7 +56,7 @@ def read_objects(text: str, frame: Frame) -> list[Finding]:
         with errors_at(place):
             annotation = _annotation(words, is_tracked=False)
             findings.append(to_finding(annotation, annotation['label'], width, height))
-    values.check_count(len(findings))
+    check_count(len(findings))
     return findings
 
 
@@ -76,13 +71,13 @@ def _annotation(words: Sequence[str], is_tracked: bool) -> dict:
         raise UserError(
             f'{len(words)} values, and a KITTI line has {start + 15}, or {start + 16} with a score'
         )
-    numbers = list(map(values.as_number, words[start + 1 :], _NUMBERS))
+    numbers = list(map(as_number, words[start + 1 :], _NUMBERS))
     truncation, occlusion, x, z = numbers[0], numbers[1], numbers[10], numbers[12]
     is_truncated = truncation >= 2 if is_tracked else truncation > 0.5
     return {
-        'label': values.as_word(words[start], 'type'),
+        'label': as_word(words[start], 'type'),
         'bbox': as_bbox(numbers[3:7], 'box'),
-        'score': values.as_score(numbers[14]) if numbers[14:] else 1,
+        'score': as_score(numbers[14]) if numbers[14:] else 1,
         # The tracking files write a DontCare's -1000 as its size, and -10 -1 -1 as its place.
         'distance': None if _UNKNOWN in numbers[7:13] else math.hypot(x, z),
         'attributes': _OCCLUSIONS.get(occlusion, []) + ['truncated'] * is_truncated,

@@ -14,8 +14,7 @@ from typing import ClassVar
 from hopmm.media.frame import Frame
 from hopmm.readers.findings import geometry
 from hopmm.readers.findings.finding import Finding, Found
-from hopmm.readers.findings.plain_words import in_plain_words
-from hopmm.readers.findings.vocabulary import Role, role_of, usual_height_of
+from hopmm.readers.findings.vocabulary import Role, in_plain_words, role_of, usual_height_of
 
 _CUT_SHORT = ' And more.'
 _TO_SEE_MOTION = 0.5  # seconds; in less, ordinary motion is no larger than a box's jitter
@@ -23,7 +22,7 @@ _FACES_AHEAD = re.compile(r'(?i)(cam(era)?|ring|front|forward|cent(er|re)|wide|n
 
 
 @dataclass(frozen=True)
-class Scene:
+class Observation:
     """A frame and what was found in it."""
 
     frame: Frame
@@ -41,11 +40,13 @@ class Narrator:
     gap: ClassVar[Found] = None
     """The findings of a frame that a list of times or a YOLO folder passes over."""
 
-    def __init__(self, clip: Sequence[Scene], position: int, horizon: float | None = None) -> None:
-        self.scene, self.horizon = clip[position], horizon
-        self.findings, self.camera = self.scene.findings or [], self.scene.frame.camera
+    def __init__(
+        self, clip: Sequence[Observation], position: int, horizon: float | None = None
+    ) -> None:
+        self.seen, self.horizon = clip[position], horizon
+        self.findings, self.camera = self.seen.findings or [], self.seen.frame.camera
         # Another camera's boxes cannot be compared with this one's.
-        self.earlier = [scene for scene in clip[:position] if scene.frame.camera == self.camera]
+        self.earlier = [seen for seen in clip[:position] if seen.frame.camera == self.camera]
         self.names_tracks = len(clip) > 1
         self.grounds = [f for f in self.findings if self.role_of(f) == Role.GROUND]
 
@@ -83,7 +84,7 @@ class Narrator:
         if finding.is_region and self.grounds and not self._ground(finding):
             return None  # something hides its lower part
         height = usual_height_of(finding.source_label or '') or usual_height_of(finding.label)
-        return height and geometry.distance_by_size(finding, height, self.scene.frame)
+        return height and geometry.distance_by_size(finding, height, self.seen.frame)
 
     def rank_distance(self, finding: Finding) -> float | None:
         """Returns the metres by which findings are put in order."""
@@ -106,7 +107,7 @@ class Narrator:
         """Describes motion relative to the camera, which may itself be moving."""
         is_measured = before.distance is not None and now.distance is not None
         approach = geometry.approach_between(before, now, seconds)
-        if geometry.is_cut(before) or geometry.is_cut(now):
+        if any(geometry.is_cut(geometry.box_of(each)) for each in (before, now)):
             return [approach] if is_measured else []
         shift = geometry.shift_between(before, now)
         shift = shift and shift + ' in the image' * self.sides_may_mislead
@@ -198,11 +199,11 @@ class Narrator:
         return geometry.ground_under(finding, self.grounds) if self._stands(finding) else None
 
     def _motion_since_last_seen(self, finding: Finding) -> list[str | None]:
-        for scene in reversed(self.earlier if finding.track is not None else ()):
-            for before in scene.findings or ():
+        for seen in reversed(self.earlier if finding.track is not None else ()):
+            for before in seen.findings or ():
                 if (before.track, before.label) != (finding.track, finding.label):
                     continue
-                then, now = _time_of(before, scene), _time_of(finding, self.scene)
+                then, now = _time_of(before, seen), _time_of(finding, self.seen)
                 if then is None or now is None:
                     return self.motion(before, finding, None)
                 if then != now:  # else one finding serves both frames, and shows no motion
@@ -210,5 +211,36 @@ class Narrator:
         return []
 
 
-def _time_of(finding: Finding, scene: Scene) -> float | None:
-    return scene.frame.time if finding.time is None else finding.time
+class FirstNarrator(Narrator):
+    """Wording 1, which stored models were trained on. It must not change."""
+
+    sides_may_mislead = False
+    gap: ClassVar[Found] = []
+
+    @staticmethod
+    def reword(found: Found) -> Found:
+        return found
+
+    def role_of(self, finding: Finding) -> Role:
+        return role_of(finding.label, wording=1)
+
+    def estimate_distance(self, finding: Finding) -> float | None:
+        horizon = 0.5 if self.horizon is None else self.horizon
+        return geometry.distance_by_horizon(finding, horizon) if self._stands(finding) else None
+
+    def rank_distance(self, finding: Finding) -> float | None:
+        return finding.distance
+
+    def count(self, group: Sequence[Finding], places: int) -> str | None:
+        return f'{len(group)} in all' if max(len(group), places) > 1 else None
+
+    def motion(self, before: Finding, now: Finding, seconds: float | None) -> list[str | None]:
+        words = [
+            geometry.approach_between(before, now, seconds),
+            geometry.shift_between(before, now),
+        ]
+        return words if any(words) else ['keeping its place']
+
+
+def _time_of(finding: Finding, seen: Observation) -> float | None:
+    return seen.frame.time if finding.time is None else finding.time

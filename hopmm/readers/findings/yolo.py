@@ -17,12 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, located
 from hopmm.media.archives import cache_key
-from hopmm.readers.findings import values
-from hopmm.readers.findings.finding import Finding
+from hopmm.readers.findings.finding import Finding, as_box, as_track, check_count
+from hopmm.readers.findings.geometry import without_repeats
 from hopmm.readers.findings.masks import MASK_SIZE
-from hopmm.readers.findings.merging import without_repeats
 from hopmm.readers.rows.text import read_text
 
 _FORM = (
@@ -83,7 +82,7 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     for number, written in enumerate(text.splitlines(), start=1):
         if words := tuple(written.split()):
             lines.setdefault(words, number)
-    values.check_count(len(lines))
+    check_count(len(lines))
     readings = list(map(_Readings.of, lines))
     habits = Habits(*map(sum, zip(Habits.of_readings(readings), others, strict=True)))
     if max(map(len, lines), default=0) > 8 and habits.poses > 0:
@@ -92,14 +91,12 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     findings = []
     for number, (words, _, scored, plain) in zip(lines.values(), readings, strict=True):
         line = scored if has_scores else plain
-        try:
+        with located(f'line {number}'):
             if line and _is_speck(line.coordinates, has_scores, habits.polygons > 0):
                 continue
             if line is None or len(line.coordinates) < 4:
                 raise UserError(f'cannot read {" ".join(words)!r:.70}; {_FORM}')
             findings.append(_to_finding(line, name_of))
-        except UserError as error:
-            raise UserError(f'line {number}: {error}') from error
     findings = without_repeats(findings)  # a second run appends to the first one's file
     for (label, track), count in Counter((f.label, f.track) for f in findings).items():
         if track and count > 1:
@@ -199,11 +196,11 @@ def _is_speck(coordinates: Sequence[float], has_score: bool, beside_polygons: bo
 
 
 def _to_finding(line: _Line, name_of: Callable[[int], str]) -> Finding:
-    label, track = name_of(line.label), values.as_track(line.track)
+    label, track = name_of(line.label), as_track(line.track)
     if len(line.coordinates) > 4:
         return Finding(label, line.score, mask=_fill(line.coordinates), track=track)
     x, y, width, height = line.coordinates
-    box = values.as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
+    box = as_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), 1, 1)
     return Finding(label, line.score, box, track=track)
 
 

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as rle
 
 from hopmm.errors import UserError
-from hopmm.readers.findings.coco import CocoIndex
-from hopmm.readers.findings.coco_masks import decode_mask
+from hopmm.readers.findings.coco import CocoIndex, decode_mask
 from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.structures import Frame
 
@@ -84,4 +83,5 @@ def test_an_id_names_one_image_and_a_results_file_name_overrules_it():
 )
 def test_an_image_is_found_by_the_end_of_its_path(path, number):
     names = ['clips/1/front/0.jpg', r'clips\2\front\0.jpg', '/there/rear/0.jpg', '1.jpg']
-    assert (index_of(names=names).image_at(path) or {}).get('id') == number
+    picture = index_of(names=names).picture_at(path)
+    assert (picture and names.index(picture.name)) == number

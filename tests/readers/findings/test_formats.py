@@ -10,9 +10,8 @@ from PIL import Image
 
 from hopmm.errors import UserError
 from hopmm.readers.findings import reading
-from hopmm.readers.findings.cells import FileCell
-from hopmm.readers.findings.class_names import ClassNames
-from hopmm.readers.findings.pickles import read_pickle
+from hopmm.readers.findings.cells import ClassNames, FileCell
+from hopmm.readers.findings.info_files import read_pickle
 from hopmm.structures import Frame
 from tests.helpers import output_of, write_rows
 from tests.pretrained import real_data
@@ -96,7 +95,7 @@ def test_scalabel(tmp_path, wrap):
     ]
     file = write(tmp_path / 'x.json', wrap(frames))
     a, b, (*lights, area), (crowd,), e = read(file, *(f'{name}.jpg' for name in 'abcde'))
-    assert (a, b, e) == ([], [], None)
+    assert (a, b, e) == (None, [], None)
     assert [f.attributes for f in lights] == [('red',), ('red',), (), ()]
     assert {(f.box, f.track) for f in lights} == {(BOX, None)}
     assert area.mask is not None and area.bounds == pytest.approx(BOX, abs=0.01)
