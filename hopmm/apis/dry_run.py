@@ -17,7 +17,6 @@ from hopmm.config.components import build
 from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.datasets.dataset import build_dataset, outlines_of, use_sampling
 from hopmm.engine.data_checks import check_findings, check_held_out, hash_data
-from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
