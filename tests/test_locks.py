@@ -9,15 +9,14 @@ import sys
 import pytest
 
 from hopmm.errors import HopmmWarning, UserError
-from hopmm.utils import locks
-from hopmm.utils.files import atomic_path, write_text
-from hopmm.utils.locks import locked_folder, locked_output
+from hopmm.utils import files
+from hopmm.utils.files import atomic_path, locked_folder, locked_output, write_text
 from tests.cli.test_commands import arguments
 from tests.helpers import HOP, ROOT, error_of
 
 HOLD = """
 import pathlib, sys
-from hopmm.utils.locks import locked_output
+from hopmm.utils.files import locked_output
 with locked_output(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
@@ -26,7 +25,7 @@ with locked_output(pathlib.Path(sys.argv[1])):
 
 @pytest.fixture(autouse=True)
 def no_grace(monkeypatch):
-    monkeypatch.setattr(locks, '_GRACE_SECONDS', 0)
+    monkeypatch.setattr(files, '_GRACE_SECONDS', 0)
 
 
 def test_the_holder_is_named_under_any_path_and_a_killed_one_blocks_nothing(tmp_path):

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError, some_of
-from hopmm.labelling.recordings import files_under
+from hopmm.labelling.inputs import files_under
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.footage import is_image, is_video
 from hopmm.media.frame import Frame

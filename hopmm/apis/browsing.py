@@ -14,7 +14,7 @@ from hopmm.readers import Problem
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
 from hopmm.utils.files import atomic_path
-from hopmm.visualization.frames import contact_sheet, label_of
+from hopmm.visualization.pictures import contact_sheet, label_of
 
 
 def browse(cfg: Config, phase: str, folder: Path, start: int, number: int) -> str:

@@ -20,7 +20,7 @@ from hopmm.models.exporting import write_export
 from hopmm.models.remote.llm import why_not_remote
 from hopmm.models.remote.probe import Probe
 from hopmm.structures import Frame, Sample
-from hopmm.utils.locks import locked_output
+from hopmm.utils.files import locked_output
 
 _TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}  # merging a LoRA changes the order of the roundings
 

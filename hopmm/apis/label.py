@@ -14,10 +14,17 @@ from hopmm.engine.answer_file import fingerprint_of
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.process_group import launched
 from hopmm.errors import UserError, require_positive_int
+from hopmm.labelling.inputs import (
+    Inputs,
+    Question,
+    as_questions,
+    find_files,
+    find_rows,
+    is_table,
+    read_questions,
+)
 from hopmm.labelling.job import Settings, Summary, open_job
-from hopmm.labelling.questions import Question, as_questions, read_questions
-from hopmm.labelling.recordings import Inputs, find_files, find_rows, is_table
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.plan import Windows
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
 from hopmm.readers.rows.writing import writer_for

@@ -20,7 +20,7 @@ from hopmm.models import HFCausalLM, VLMLanguageModel
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.lora import make_plain
 from hopmm.utils.extras import import_extra
-from hopmm.utils.locks import locked_output
+from hopmm.utils.files import locked_output
 
 _TOKENS = 512  # calibration tokens for each layer's AWQ search
 

@@ -16,13 +16,18 @@ from hopmm.engine.on_main import held_by_main_process
 from hopmm.engine.process_group import launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
-from hopmm.evaluation.submission import team_for
+from hopmm.evaluation.benchmarks import team_for
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.lora import is_peft_folder
 from hopmm.models.remote import EngineClient
-from hopmm.utils.files import check_output, make_folder, reporting_a_full_disk
-from hopmm.utils.locks import locked_folder, locked_output
+from hopmm.utils.files import (
+    check_output,
+    locked_folder,
+    locked_output,
+    make_folder,
+    reporting_a_full_disk,
+)
 
 # mmengine requires all the keys of a group, or none of them.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')

@@ -10,10 +10,9 @@ from PIL import Image
 from hopmm.benchmark.peers import Peer
 from hopmm.benchmark.setting import Setting
 from hopmm.benchmark.timing import Timings
+from hopmm.labelling.inputs import Question, find_files
 from hopmm.labelling.job import Settings, open_job
-from hopmm.labelling.questions import Question
-from hopmm.labelling.recordings import find_files
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.plan import Windows
 from hopmm.media import Footage
 from hopmm.media.video import read_video
 from hopmm.structures import Sample

@@ -32,8 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> str:
     from hopmm.apis.inferencer import HoPInferencer
-    from hopmm.visualization.figures import check_format, save_figure
     from hopmm.visualization.panels import draw_explanation
+    from hopmm.visualization.pictures import check_format, save_figure
 
     clip, fields = read_clip_arguments(args)
     check_format(args.out)

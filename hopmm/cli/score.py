@@ -18,15 +18,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> str:
+    from hopmm.evaluation.benchmarks import write_lingoqa_csv
     from hopmm.evaluation.files import score_files
-    from hopmm.evaluation.lingo_judge import write_lingoqa_csv
     from hopmm.evaluation.tables import summary
 
     for output in filter(None, (args.report, args.lingoqa_csv)):
         check_output(Path(output), inputs=[args.predictions, args.references])
     (card,) = score_files([args.predictions], **scoring_options(args))
     if args.report:
-        from hopmm.visualization.report import write_report
+        from hopmm.visualization.reports import write_report
 
         sources = {'Predictions': args.predictions, 'References': args.references}
         write_report(Path(args.report), card, sources=sources)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.utils.locations import CONFIG_ROOT
+from hopmm.utils.files import CONFIG_ROOT
 
 
 def list_models(pattern: str = '*') -> list[str]:

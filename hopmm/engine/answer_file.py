@@ -12,8 +12,7 @@ from mmengine.logging import print_log
 from torch import nn
 
 from hopmm.errors import UserError, some_of
-from hopmm.evaluation.predictions import FORMAT_VERSION, check_version
-from hopmm.evaluation.row_identity import place_of
+from hopmm.evaluation.predictions import FORMAT_VERSION, check_version, place_of
 from hopmm.media.archives import file_version
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT
 from hopmm.readers import Record

@@ -18,7 +18,7 @@ from hopmm.media import VideoSampling
 from hopmm.readers import Record
 from hopmm.registry import METRICS
 from hopmm.structures import Prediction, Sample
-from hopmm.visualization.report import write_report
+from hopmm.visualization.reports import write_report
 
 _ENDINGS = ('', '_low', '_high', '_left_out')
 

@@ -16,8 +16,8 @@ from hopmm.engine.leakage import check_unseen
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.errors import UserError
+from hopmm.evaluation.benchmarks import team_for, write_submission
 from hopmm.evaluation.predictions import notes_on_cuts
-from hopmm.evaluation.submission import team_for, write_submission
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.runtime.building import build_model
 from hopmm.registry import LOOPS

@@ -37,8 +37,7 @@ from hopmm.structures import Sample
 from hopmm.utils.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.utils.devices import default_device
 from hopmm.utils.extras import import_extra
-from hopmm.utils.files import write_text
-from hopmm.utils.locks import locked_folder
+from hopmm.utils.files import locked_folder, write_text
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')
 mend_xtuner()

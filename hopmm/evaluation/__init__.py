@@ -5,8 +5,7 @@ from hopmm.evaluation.bootstrap import Estimate, Resampling
 from hopmm.evaluation.llm_judge import LLMJudge
 from hopmm.evaluation.measure import Measure
 from hopmm.evaluation.metrics import METRIC_NAMES
-from hopmm.evaluation.scorecard import Scorecard
-from hopmm.evaluation.scoring import Scorer
+from hopmm.evaluation.scoring import Scorecard, Scorer
 
 __all__ = [
     'METRIC_NAMES',

@@ -1,16 +1,22 @@
 """Compares an answer's words with a reference's."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 
-from hopmm.evaluation.tokenizing import lacks_word_spaces, split_words
 from hopmm.readers import Record
 from hopmm.readers.choices import CHOICES, FINAL_PUNCTUATION
 from hopmm.readers.rows import column_name
 
 _LEADING_YES_OR_NO = re.compile(r'\W*(yes|no)\b(?![-/]\w)', re.IGNORECASE)  # not "no-entry"
 _WORDS_IN_A_SENTENCE = 3
+_PUNCTUATION = string.punctuation + '\u2026\u201c\u201d\u3001\u3002\uff01\uff0c\uff1f'
+# Scripts that are written without spaces, and a length that few single words reach in each.
+_UNSPACED_SCRIPTS = {
+    '[\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f\U00020000-\U0003ffff]': 4,  # Chinese, Japanese
+    '[\u0e00-\u109f\u1780-\u17ff]': 10,  # Thai, Lao, Tibetan, Burmese, Khmer
+}
 
 
 def is_correct(answer: str, references: Sequence[str]) -> bool:
@@ -61,6 +67,21 @@ def has_choices(record: Record) -> bool:
 
 def normalise(text: str) -> str:
     return ' '.join(text.split()).rstrip(FINAL_PUNCTUATION).casefold()
+
+
+def lacks_word_spaces(text: str) -> bool:
+    """Whether the text is in a script without spaces and has not been segmented into words."""
+    for letter, length in _UNSPACED_SCRIPTS.items():
+        has_spaces = re.search(rf'{letter}\s+{letter}', text)  # perhaps only between clauses
+        if re.search(f'{letter}{{{2 * length if has_spaces else length}}}', text):
+            return True
+    return False
+
+
+def split_words(text: str) -> list[str]:
+    """Splits text into lower-case words. In a script without spaces, each letter counts as one."""
+    spaced = re.sub('|'.join(_UNSPACED_SCRIPTS), r' \g<0> ', text.casefold())
+    return [word for each in spaced.split() if (word := each.strip(_PUNCTUATION))]
 
 
 def _yes_or_no(text: str) -> str | None:

@@ -3,11 +3,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
-from hopmm.evaluation.accuracy import has_choices, is_correct, is_exact
-from hopmm.evaluation.captions import Captions
+from hopmm.evaluation.accuracy import has_choices, is_correct, is_exact, lacks_word_spaces
+from hopmm.evaluation.captions import (
+    Captions,
+    java_version,
+    tokenize_with_java,
+    tokenize_with_python,
+)
 from hopmm.evaluation.choices import Probabilities, notes_on_choices
-from hopmm.evaluation.java import java_version
-from hopmm.evaluation.tokenizing import lacks_word_spaces, tokenize_with_java, tokenize_with_python
 from hopmm.readers import Record
 
 

@@ -1,12 +1,26 @@
-"""Each benchmark's scoring conventions. A reader names its benchmark in `fields`."""
+"""Each benchmark's scoring conventions, and the files that its official scorer takes.
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+A reader names its benchmark in `fields`.
+"""
+
+import csv
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.readers import Record
 from hopmm.readers.drivelm import STAGES, score_tags
+from hopmm.readers.rows import column_name, read_rows
+from hopmm.readers.values import as_list, as_text
+from hopmm.utils.files import atomic_path, write_text
+
+TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
+
+# What pandas, and so the official scorer, reads as a missing value.
+_MISSING = {'', 'NA', 'N/A', 'n/a', 'NULL', 'null', 'None', 'NaN', 'nan', '<NA>', '#N/A', '#NA'}
 
 
 class Protocol(NamedTuple):
@@ -37,14 +51,6 @@ def protocol_of(records: Sequence[Record]) -> Protocol:
 
 def is_benchmark(records: Sequence[Record]) -> bool:
     return _benchmark_protocol(records) is not None
-
-
-def _benchmark_protocol(records: Sequence[Record]) -> Protocol | None:
-    # DriveLM's training file has no score tags. If only some rows lack them, the metric says so.
-    if all(record.tag in STAGES for record in records) and any(map(score_tags, records)):
-        return _PROTOCOLS['drivelm']
-    names = {_benchmark_of(record) for record in records}
-    return _PROTOCOLS.get(names.pop()) if len(names) == 1 else None
 
 
 def is_scored(record: Record) -> bool:
@@ -81,9 +87,71 @@ def scored_pairs(
     return pairs
 
 
+def team_for(submission: str | None, team: str | None, out: str | None) -> dict[str, Any]:
+    """Reads the team's details, or returns an empty dict if no submission was requested."""
+    if (submission or team) and not (submission and team and out):
+        raise UserError('a submission needs all of --submission, --team and --out')
+    return read_team(Path(team)) if team else {}
+
+
+def read_team(path: Path) -> dict[str, Any]:
+    """One JSON object with `TEAM_KEYS`. `authors` is a list of names, or one name."""
+    rows = list(read_rows(path))
+    for row in rows:
+        if row.fault:
+            raise UserError(f'{row.origin}: {row.fault}')
+    wanted = f'it must be one JSON object with {", ".join(TEAM_KEYS)}'
+    if len(rows) != 1:
+        raise UserError(f'{path} has {len(rows)} rows; {wanted}')
+    cells = {column_name(key): value for key, value in rows[0].cells.items()}
+    if unknown := cells.keys() - TEAM_KEYS:
+        raise UserError(f'{path}: unknown key {min(unknown)!r}; {wanted}')
+    try:
+        authors = [as_text(name, 'authors') for name in as_list(cells.get('authors')) or [None]]
+        return {k: authors if k == 'authors' else as_text(cells.get(k), k) for k in TEAM_KEYS}
+    except UserError as error:
+        raise UserError(f'{path}: {error}') from error
+
+
+def write_submission(
+    path: Path, team: Mapping[str, Any], records: Sequence[Record], answers: Sequence[str]
+) -> None:
+    """Writes the submission in ASCII, so that `json.load` reads it in any locale."""
+    results = [
+        {'id': record.id, 'question': record.question, 'answer': answer}
+        for record, answer in zip(records, answers, strict=True)
+    ]
+    write_text(path, json.dumps({**team, 'results': results}, indent=2) + '\n')
+
+
+def write_lingoqa_csv(path: Path, records: Sequence[Record], answers: Sequence[str]) -> None:
+    """Writes the official scorer's CSV. The scorer needs `question`, though its README omits it."""
+    with atomic_path(path) as draft, draft.open('w', encoding='utf-8', newline='') as file:
+        writer = csv.writer(file)
+        writer.writerow(['question_id', 'segment_id', 'question', 'answer'])
+        for record, answer in zip(records, answers, strict=True):
+            if 'question_id' not in record.fields or record.clip is None:
+                raise UserError(f'{record.origin}: not LingoQA, so it has no ids for {path}')
+            cells = (str(record.fields['question_id']), record.clip, record.question, answer)
+            writer.writerow(map(_as_text_cell, cells))
+
+
+def _benchmark_protocol(records: Sequence[Record]) -> Protocol | None:
+    # DriveLM's training file has no score tags. If only some rows lack them, the metric says so.
+    if all(record.tag in STAGES for record in records) and any(map(score_tags, records)):
+        return _PROTOCOLS['drivelm']
+    names = {_benchmark_of(record) for record in records}
+    return _PROTOCOLS.get(names.pop()) if len(names) == 1 else None
+
+
 def _benchmark_of(record: Record) -> str:
     return str(record.fields.get('benchmark'))
 
 
 def _bddx_turn(record: Record) -> str | None:
     return record.fields.get('turn') if _benchmark_of(record) == 'bddx' else None
+
+
+def _as_text_cell(text: str) -> str:
+    """Prefixes a space to a cell that would read as a formula or as NaN. The judge strips it."""
+    return f' {text}' if text in _MISSING or text.startswith(tuple('=+-@\t\r\n')) else text

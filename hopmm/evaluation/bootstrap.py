@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from statistics import NormalDist
+from dataclasses import dataclass, replace
+from math import hypot
+from statistics import NormalDist, stdev
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from hopmm.readers import Record
 from hopmm.readers.groups import link, name_groups, natural_order, number_groups
 
 RESAMPLES = 2000
+
 _FEW_UNITS = 15
 _DRAWS_AT_ONCE = 4_000_000
 
@@ -131,6 +133,38 @@ def estimate(
     return Estimate(*(float(scale * number) for number in (value, low, high)))
 
 
+def estimate_over_seeds(
+    measures: Sequence[Measure],
+    rows: Sequence[int],
+    units: Sequence[Hashable],
+    scale: float = 100,
+    minus: Sequence[Measure] | None = None,
+) -> Estimate:
+    """Estimates the mean score over seeds, or its difference from `minus` with the same seeds.
+
+    Bootstrapping three seeds would give far too narrow an interval, so seeds use Student's t. That
+    interval's half-width and the bootstrap's over the units are added in quadrature.
+    """
+    from scipy.special import stdtrit
+
+    other = _mean(minus) if minus else None
+    value, low, high = estimate(_mean(measures), rows, units, scale, other)
+    if low is None or high is None or len(measures) == 1:
+        return Estimate(value, low, high)
+    scores = scores_by_seed(measures, rows, scale)
+    if minus:
+        scores = scores - scores_by_seed(minus, rows, scale)
+    reach = stdtrit(len(scores) - 1, 0.975) * stdev(scores) / len(scores) ** 0.5
+    low, high = value - hypot(value - low, reach), value + hypot(high - value, reach)
+    if measures[0].is_share:
+        low, high = max(low, -scale if minus else 0), min(high, scale)
+    return Estimate(value, low, high)
+
+
+def scores_by_seed(measures: Sequence[Measure], rows: Sequence[int], scale: float) -> np.ndarray:
+    return scale * np.array([each.raw_score(rows) for each in measures])
+
+
 def _scores(measure: Measure, rows: Sequence[int], unit_of_row: list[int]) -> np.ndarray:
     """Returns the score of the original data, followed by the score of each resample."""
     from scipy.sparse import csr_array
@@ -155,3 +189,8 @@ def _wilson_interval(share: float, size: float, z: float) -> tuple[float, float]
     reach = (weight * share * (1 - share) + weight**2 / 4) ** 0.5
     low, high = ((share + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
     return max(low, 0.0), min(high, 1.0)
+
+
+def _mean(measures: Sequence[Measure]) -> Measure:
+    mean = Measure.combined(lambda *scores: np.mean(scores, axis=0), *measures)
+    return replace(mean, is_share=measures[0].is_share, is_fraction=measures[0].is_fraction)

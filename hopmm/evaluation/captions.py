@@ -1,19 +1,30 @@
-"""BLEU, METEOR, ROUGE-L, CIDEr and SPICE. pycocoevalcap does all matching and counting."""
+"""BLEU, METEOR, ROUGE-L, CIDEr and SPICE. pycocoevalcap does all matching and counting.
+
+Its Java programs are run from here, since its own wrappers write into the package's folder, and
+wait for ever when Java fails.
+"""
 
 import os
+import re
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hopmm.errors import UserError
-from hopmm.evaluation.java import import_coco, java_version, pipe_through_java
 from hopmm.evaluation.measure import Measure
+from hopmm.utils.extras import import_extra
 
 _GET_JAVA = 'install one, as with: conda install -c conda-forge openjdk=11'
+# An unclosed SGML tag would swallow the following texts. This line ends any such tag.
+_ENDS_ANY_TAG = """"<"<'<'<"""
+_WORD = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|\S")
+_BRACKETS = dict(zip('()[]{}', ('-lrb-', '-rrb-', '-lsb-', '-rsb-', '-lcb-', '-rcb-'), strict=True))
 
 
 class Captions:
@@ -92,23 +103,6 @@ class Captions:
         return {r: [self.answers[r]] for r in rows}, {r: self.references[r] for r in rows}
 
 
-def _meteor_score(sums: np.ndarray) -> np.ndarray:
-    """METEOR 1.5 for English, from its own counts. Pairs are (answer, reference).
-
-    0-1 words; 2-3 function words; 4-19 for each kind of match, content and function words;
-    20 chunks; 21-22 matched words.
-    """
-    alpha, beta, gamma, delta, kinds = 0.85, 0.2, 0.6, 0.75, [1.0, 0.6, 0.8, 0.6]
-    matches = sums[..., 4:20].reshape(*sums.shape[:-1], 4, 2, 2)
-    matched = np.einsum('...kws,k,w->...s', matches, kinds, [delta, 1 - delta])
-    lengths = delta * (sums[..., :2] - sums[..., 2:4]) + (1 - delta) * sums[..., 2:4]
-    with np.errstate(invalid='ignore', divide='ignore'):
-        precision, recall = np.moveaxis(matched / lengths, -1, 0)
-        mean = precision * recall / (alpha * precision + (1 - alpha) * recall)
-        fragmentation = sums[..., 20] / sums[..., 21:23].mean(axis=-1)
-    return np.nan_to_num(mean * (1 - gamma * fragmentation**beta))
-
-
 def require_meteor() -> None:
     if java_version() is None:
         raise UserError(f'meteor needs Java on the PATH; {_GET_JAVA}')
@@ -127,3 +121,86 @@ def require_spice() -> None:
         lacks.append(f'the right to write in {folder}')
     if lacks:
         raise UserError(f'spice lacks {" and ".join(lacks)}')
+
+
+def tokenize_with_java(texts: Sequence[str]) -> list[str]:
+    """Stanford's PTB tokenizer, with pycocoevalcap's options and list of punctuation."""
+    ptb = import_coco('tokenizer.ptbtokenizer')
+    program = ['-cp', ptb.STANFORD_CORENLP_3_4_1_JAR, 'edu.stanford.nlp.process.PTBTokenizer']
+    lines: list[str] = []
+    places = []
+    for text in texts:
+        places.append(len(lines))
+        lines.append(' '.join(text.split()))  # it takes \r and other separators as line ends
+        if '<' in text:
+            lines.append(_ENDS_ANY_TAG)
+    tokenized = pipe_through_java(ptb, [*program, '-preserveLines', '-lowerCase'], lines)
+    return [_without_punctuation(tokenized[place].rstrip().split(' ')) for place in places]
+
+
+def tokenize_with_python(texts: Sequence[str]) -> list[str]:
+    """Agrees with the PTB tokenizer on plain sentences, and not on markup or abbreviations."""
+    plain = (text.lower().replace('\u2019', "'").replace('"', ' ') for text in texts)
+    return [_without_punctuation([_BRACKETS.get(w, w) for w in _WORD.findall(t)]) for t in plain]
+
+
+def import_coco(module: str) -> Any:
+    return import_extra(
+        f'pycocoevalcap.{module}', 'captions', 'BLEU, METEOR, ROUGE, CIDEr or SPICE'
+    )
+
+
+def java_version() -> int | None:
+    """None without a Java that runs; macOS has a `java` that only says how to get one."""
+    program = shutil.which('java')
+    return None if program is None else _version_of(program)
+
+
+def pipe_through_java(module: Any, arguments: Sequence[str], lines: Sequence[str]) -> list[str]:
+    """Runs in the folder of pycocoevalcap's `module`, and gives a line for each line."""
+    if not lines:
+        return []
+    done = subprocess.run(
+        ['java', '-Xmx2G', '-Dfile.encoding=UTF-8', '-Duser.language=en', *arguments],
+        cwd=Path(module.__file__).parent,
+        input=''.join(f'{line}\n' for line in lines),
+        capture_output=True,
+        encoding='utf-8',
+        errors='replace',
+    )
+    if done.returncode:
+        cause = ' '.join((done.stderr or done.stdout).split())
+        raise UserError(f'Java failed in {module.__name__}: {cause:.300}')
+    replies = done.stdout.removesuffix('\n').split('\n')
+    if len(replies) != len(lines):
+        raise UserError(f'{module.__name__} gave {len(replies)} lines for {len(lines)}')
+    return replies
+
+
+def _meteor_score(sums: np.ndarray) -> np.ndarray:
+    """METEOR 1.5 for English, from its own counts. Pairs are (answer, reference).
+
+    0-1 words; 2-3 function words; 4-19 for each kind of match, content and function words;
+    20 chunks; 21-22 matched words.
+    """
+    alpha, beta, gamma, delta, kinds = 0.85, 0.2, 0.6, 0.75, [1.0, 0.6, 0.8, 0.6]
+    matches = sums[..., 4:20].reshape(*sums.shape[:-1], 4, 2, 2)
+    matched = np.einsum('...kws,k,w->...s', matches, kinds, [delta, 1 - delta])
+    lengths = delta * (sums[..., :2] - sums[..., 2:4]) + (1 - delta) * sums[..., 2:4]
+    with np.errstate(invalid='ignore', divide='ignore'):
+        precision, recall = np.moveaxis(matched / lengths, -1, 0)
+        mean = precision * recall / (alpha * precision + (1 - alpha) * recall)
+        fragmentation = sums[..., 20] / sums[..., 21:23].mean(axis=-1)
+    return np.nan_to_num(mean * (1 - gamma * fragmentation**beta))
+
+
+def _without_punctuation(words: list[str]) -> str:
+    punctuation = import_coco('tokenizer.ptbtokenizer').PUNCTUATIONS
+    return ' '.join(word for word in words if word not in punctuation)
+
+
+@cache
+def _version_of(program: str) -> int | None:
+    report = subprocess.run([program, '-version'], capture_output=True, text=True, errors='replace')
+    match = re.search(r'version "(?:1\.)?(\d+)', report.stderr)
+    return int(match[1]) if match else None

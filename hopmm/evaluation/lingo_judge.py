@@ -1,20 +1,14 @@
-"""Lingo-Judge, LingoQA's classifier of answers, and the CSV that the official scorer reads."""
+"""Lingo-Judge, LingoQA's classifier of answers."""
 
-import csv
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 
 from hopmm.errors import UserError, first_line, some_of
-from hopmm.readers import Record
-from hopmm.utils.files import atomic_path
 
 LINGO_JUDGE = 'wayveai/Lingo-Judge'
 MAX_TOKENS = 128
 
 _BATCH_SIZE = 16
-# What pandas, and so the official scorer, reads as a missing value.
-_MISSING = {'', 'NA', 'N/A', 'n/a', 'NULL', 'null', 'None', 'NaN', 'nan', '<NA>', '#N/A', '#NA'}
 
 
 class LingoJudge:
@@ -70,20 +64,3 @@ class LingoJudge:
                 logits += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
         self.model.cpu()  # between validations, training needs the memory
         return logits
-
-
-def write_lingoqa_csv(path: Path, records: Sequence[Record], answers: Sequence[str]) -> None:
-    """Writes the official scorer's CSV. The scorer needs `question`, though its README omits it."""
-    with atomic_path(path) as draft, draft.open('w', encoding='utf-8', newline='') as file:
-        writer = csv.writer(file)
-        writer.writerow(['question_id', 'segment_id', 'question', 'answer'])
-        for record, answer in zip(records, answers, strict=True):
-            if 'question_id' not in record.fields or record.clip is None:
-                raise UserError(f'{record.origin}: not LingoQA, so it has no ids for {path}')
-            cells = (str(record.fields['question_id']), record.clip, record.question, answer)
-            writer.writerow(map(_as_text_cell, cells))
-
-
-def _as_text_cell(text: str) -> str:
-    """Prefixes a space to a cell that would read as a formula or as NaN. The judge strips it."""
-    return f' {text}' if text in _MISSING or text.startswith(tuple('=+-@\t\r\n')) else text

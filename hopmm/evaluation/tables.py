@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from hopmm.evaluation.bootstrap import Estimate
-from hopmm.evaluation.scorecard import Scorecard
+from hopmm.evaluation.scoring import Scorecard
 
 Table = list[list[str]]
 

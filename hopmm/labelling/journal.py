@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hopmm.errors import UserError
-from hopmm.labelling.questions import Question
-from hopmm.labelling.recordings import Recording
+from hopmm.labelling.inputs import Question, Recording
 from hopmm.structures import Prediction
 
 FORMAT_VERSION = 2

@@ -1,18 +1,28 @@
-"""The output file, which is replaced only while it is as hopmm wrote it."""
+"""The output: the journal's answers as a table, which is replaced only while it is unedited."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
-from hopmm.labelling.journal import Journal, journal_path
+from hopmm.labelling.journal import Journal, Label, journal_path
+from hopmm.readers.choices import CHOICES, probability_column
+from hopmm.readers.labels import CHECKED, FILE, FORMAT_VERSION, LABELLED_BY, MODEL_ANSWER
+from hopmm.readers.rows import column_name
 from hopmm.readers.rows.writing import Table, writer_for
+from hopmm.readers.stretches import STRETCH_KEYS
 from hopmm.utils.files import atomic_path
+from hopmm.utils.limits import MAX_CHOICES
 
 _DIGESTS, _SETTINGS, _CHECKPOINT = 'digests of the output', 'settings', 'checkpoint'
+_FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence', CHECKED)
+_LAST = (MODEL_ANSWER, 'id', LABELLED_BY, 'format_version')
+_DECIMALS = 6
 
 
 def refuse_if_edited(out: Path, journal: Journal) -> None:
@@ -59,9 +69,76 @@ def write_output(out: Path, table: Table, journal: Journal) -> None:
         journal.commit()
 
 
+def as_table(journal: Journal, labelled_by: str) -> Table:
+    lists = journal.listed_choices()
+    headers = _probability_headers(lists)
+    made = [*_FIRST, *headers.values()]
+    made += [CHOICES] if headers else []
+    made += [] if all(lists) else ['finish_reason']
+    own = dict.fromkeys(name for columns in journal.listed_columns() for name in columns)
+    keeps_ids = 'id' in own and all(count == 1 for count in journal.rows_by_recording())
+    renamed = _kept_apart(
+        [n for n in own if n != 'id' or not keeps_ids], [*made, *_LAST, *STRETCH_KEYS]
+    )
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for label in journal.labels():
+            row = _answer_cells(label, headers)
+            row.update({renamed[k]: v for k, v in label.columns.items() if k in renamed})
+            row['id'] = label.columns['id'] if keeps_ids else _id_of(label)
+            yield {**row, LABELLED_BY: labelled_by, 'format_version': FORMAT_VERSION}
+
+    texts = 'question', 'answer', MODEL_ANSWER
+    return Table([*made, *renamed.values(), *_LAST], rows, text_columns=texts)
+
+
 def _digest_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open('rb') as file:
         for block in iter(partial(file.read, 2**20), b''):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _probability_headers(lists: Sequence[Sequence[str]]) -> dict[str, str]:
+    """Maps each probability column's `column_name` to its header.
+
+    If there are too many distinct choices, they share the single column `probabilities`.
+    """
+    headers: dict[str, str] = {}
+    for header in (probability_column(choice) for choices in lists for choice in choices):
+        headers.setdefault(column_name(header), header)
+    return headers if len(headers) <= MAX_CHOICES else {'probabilities': 'probabilities'}
+
+
+def _kept_apart(own: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+    """Renames input columns that clash with the output's, so `answer` becomes `source_answer`."""
+    used, renamed = set(map(column_name, taken)), {}
+    for name in own:
+        new = name
+        while column_name(new) in used or (new != name and new in own):
+            new = f'source_{new}'
+        used.add(column_name(new))
+        renamed[name] = new
+    return renamed
+
+
+def _answer_cells(label: Label, headers: dict[str, str]) -> dict[str, Any]:
+    prediction = label.prediction
+    shares = {c: round(p, _DECIMALS) for c, p in (prediction.probabilities or {}).items()}
+    confidence = shares.get(prediction.answer)
+    if not shares and prediction.log_prob is not None:
+        confidence = float(f'{math.exp(prediction.log_prob):.{_DECIMALS}g}')  # may be tiny
+    cells = label.file, label.start, label.end, label.question, prediction.answer, confidence, ''
+    row: dict[str, Any] = dict(zip(_FIRST, cells, strict=True))
+    row[MODEL_ANSWER] = prediction.answer.strip() or '(empty)'  # a blank cell would mean unknown
+    row.update({CHOICES: list(shares) or None, 'finish_reason': prediction.finish_reason})
+    if 'probabilities' in headers:
+        return {**row, 'probabilities': json.dumps(shares, ensure_ascii=False) if shares else None}
+    return row | {headers[column_name(probability_column(c))]: p for c, p in shares.items()}
+
+
+def _id_of(label: Label) -> str:
+    """Returns an id that is the same for any model, so that `hopmm score` can match two outputs."""
+    key = json.dumps([label.recording, label.start, label.end, label.question])
+    return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # the letter keeps it text in Excel

@@ -1,8 +1,10 @@
-"""What is left to answer, as tasks for the processes and their workers."""
+"""The windows that are left to answer, as tasks for the processes and their workers."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,9 +12,8 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from hopmm.errors import UserError
+from hopmm.labelling.inputs import Inputs, Recording
 from hopmm.labelling.journal import FIRST_VERSION_UNTIL, Journal, Query
-from hopmm.labelling.recordings import Inputs, Recording
-from hopmm.labelling.windows import Windows
 from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage
 from hopmm.media.archives import file_version
@@ -30,8 +31,40 @@ from hopmm.readers.versions import (
     stamp_of,
 )
 from hopmm.structures.context import select_columns
+from hopmm.utils.limits import MAX_OVERLAP
 
+DEFAULT_SECONDS = 4.0
+
+_SHORTEST = 0.01
 _IMAGE_CLIPS_A_TASK = 32
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How a video is cut into windows. Both values are seconds, rounded to the millisecond."""
+
+    length: float
+    stride: float
+
+    @classmethod
+    def of(cls, length: float | None, stride: float | None) -> 'Windows':
+        """Validates the values and fills in the defaults, with which windows do not overlap."""
+        length = DEFAULT_SECONDS if length is None else length
+        stride = length if stride is None else stride
+        for name, seconds in (('--window', length), ('--stride', stride)):
+            if not isinstance(seconds, int | float) or not _SHORTEST <= seconds < math.inf:
+                raise UserError(f'{name} must be seconds from {_SHORTEST} up, not {seconds!r}')
+        if length > MAX_OVERLAP * stride:
+            raise UserError(f'--window may be up to {MAX_OVERLAP} times --stride; raise the stride')
+        return cls(float(length), float(stride))
+
+    def within(self, start: float, end: float) -> list[tuple[float, float]]:
+        """Returns each window's (start, end), until one reaches `end`. That may be shorter."""
+        first, last, length, stride = (
+            round(1000 * seconds) for seconds in (start, end, self.length, self.stride)
+        )
+        starts = range(first, min(last, last - length + stride), stride) or [first]
+        return [(each / 1000, min(each + length, max(last, each + 1)) / 1000) for each in starts]
 
 
 class Pending(NamedTuple):

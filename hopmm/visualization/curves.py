@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hopmm.errors import UserError
-from hopmm.visualization.figures import plain
+from hopmm.visualization.pictures import plain
 
 Curves = dict[str, dict[int, float]]
 """For each logged key, its value at each step."""

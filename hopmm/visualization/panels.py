@@ -11,13 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
-from hopmm.analysis.attention import VISUAL
-from hopmm.analysis.explanation import Explanation, FrameExplanation
+from hopmm.analysis.explanation import VISUAL, Explanation, FrameExplanation
 from hopmm.structures.view import cells_in
-from hopmm.visualization.figures import plain
-from hopmm.visualization.frames import label_of
-from hopmm.visualization.overlays import on_frame, principal_colours
-from hopmm.visualization.regions import draw_regions, label_colours
+from hopmm.visualization.overlays import draw_regions, label_colours, on_frame, principal_colours
+from hopmm.visualization.pictures import label_of, plain
 
 _COLUMNS, _INCHES, _SIDE = 3, 4.2, 640
 

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from hopmm.apis.study import run_study, workers
+from hopmm.apis.commands import Worker, is_in_use, share_out
+from hopmm.apis.study import run_study
 from hopmm.apis.study.plan import read_plan
 from hopmm.apis.study.runs import plan_runs, with_inputs
 from hopmm.cli import main
@@ -70,7 +71,7 @@ def started(monkeypatch):
         status = main(commands[-1])
         return SimpleNamespace(poll=lambda: status)
 
-    monkeypatch.setattr(workers.Worker, 'start', start)
+    monkeypatch.setattr(Worker, 'start', start)
     return commands
 
 
@@ -235,14 +236,14 @@ def test_a_data_set_may_have_a_pipeline_and_a_wrapper(study, toy_data):
 def test_a_killed_studys_run_is_not_started_twice(study):
     log = Path('work_dirs/mine_tiny/a/seed-0.log')
     log.parent.mkdir(parents=True)
-    with workers.Worker(1, {}).start(['--help'], log) as left_behind:
+    with Worker(1, {}).start(['--help'], log) as left_behind:
         left_behind.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(UserError, match='still writes'):
                 run_study(study(TRAINED_ON % ''), tiny=True)
         finally:
             left_behind.kill()
-    assert not workers.is_in_use(log)
+    assert not is_in_use(log)
 
 
 def test_runs_share_one_cache_and_each_part_is_stored_once(study, monkeypatch):
@@ -253,7 +254,7 @@ def test_runs_share_one_cache_and_each_part_is_stored_once(study, monkeypatch):
         log.touch()
         return SimpleNamespace(poll=lambda: 1)
 
-    monkeypatch.setattr(workers.Worker, 'start', start)
+    monkeypatch.setattr(Worker, 'start', start)
     names = dict(a='hop-as_smolvlm-256m_camvid', b='smolvlm-256m_camvid')
     assert len(run_study(study(f'variants = {names}')).failed) == 6
     assert commands == [('cache', 'a'), *[('train', 'a'), ('train', 'b')] * 3]
@@ -269,7 +270,7 @@ def test_earlier_stages_come_first_and_a_thread_may_run_the_study(study, monkeyp
         log.touch()
         return SimpleNamespace(poll=lambda: 1)
 
-    monkeypatch.setattr(workers.Worker, 'start', start)
+    monkeypatch.setattr(Worker, 'start', start)
     file = study("seeds = [0]\nvariants = dict(a='efficient-hop_smolvlm-256m_camvid')")
     with ThreadPoolExecutor() as pool:
         assert pool.submit(run_study, file).result().failed == ['a, seed 0']
@@ -290,7 +291,7 @@ def test_the_report_names_the_earlier_stages_of_finished_runs_only(study, toy_da
 
 def test_gpus_are_shared_out_without_overlap():
     def devices(*arguments):
-        return [w.environment.get('CUDA_VISIBLE_DEVICES') for w in workers.share_out(*arguments)]
+        return [w.environment.get('CUDA_VISIBLE_DEVICES') for w in share_out(*arguments)]
 
     assert devices(list('4567'), 1, None) == list('4567')
     assert devices(list('01234'), 2, None) == ['0,1', '2,3']

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hopmm.evaluation.row_identity import place_of
+from hopmm.evaluation.predictions import place_of
 from hopmm.readers import read_records
 from hopmm.readers.versions import first_row_digest
 from tests.helpers import error_of, output_of, read_rows, run_program, write_rows

@@ -9,8 +9,7 @@ from pycocoevalcap.spice import spice
 
 from hopmm import UserError
 from hopmm.evaluation import Scorer, captions
-from hopmm.evaluation.java import java_version
-from hopmm.evaluation.tokenizing import tokenize_with_java, tokenize_with_python
+from hopmm.evaluation.captions import java_version, tokenize_with_java, tokenize_with_python
 from hopmm.readers import read_records
 from tests.helpers import record
 from tests.layouts import BDDX_ANSWERS, write_drama, write_drivegpt4

@@ -7,8 +7,8 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from hopmm.evaluation import Scorer
+from hopmm.evaluation.captions import tokenize_with_python
 from hopmm.evaluation.drivelm import match_points
-from hopmm.evaluation.tokenizing import tokenize_with_python
 from hopmm.readers import read_records
 from tests.evaluation.test_captions import needs_java
 from tests.helpers import error_of, output_of, write_rows

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hopmm import UserError
 from hopmm.apis import runs
 from hopmm.evaluation import LLMJudge, Scorer, llm_judge
-from hopmm.evaluation.judge_prompt import judge_prompt, parse_mark
+from hopmm.evaluation.llm_judge import judge_prompt, parse_mark
 from tests.evaluation.stand_in import completion, judge_endpoint
 from tests.helpers import error_of, output_of, record, run_options, tiny_config, write_rows
 from tests.serving.running import serving, tiny_inferencer, wait_until

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from hopmm.evaluation.bootstrap import estimate
+from hopmm.evaluation.bootstrap import estimate, estimate_over_seeds
 from hopmm.evaluation.measure import Measure
-from hopmm.evaluation.seeds import estimate_over_seeds
 
 ROWS = range(120)
 UNITS = [row // 4 for row in ROWS]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hopmm import UserError
-from hopmm.evaluation.submission import read_team
+from hopmm.evaluation.benchmarks import read_team
 from tests.helpers import error_of, output_of
 from tests.layouts import TEAM, write_json
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 from mmengine.config import Config
 
-from hopmm.labelling import loading, plan
+from hopmm.labelling import batches, plan
 from tests.helpers import output_of
 from tests.labelling.running import command, places, run
 from tests.layouts import write_picture, write_video
@@ -67,8 +67,8 @@ def test_a_file_that_crashes_or_hangs_its_decoder_is_named_and_passed_over(
     for name in ('b.png', 'g.png'):
         write_picture(fleet / name)
     sabotage(plan, 'open_video', {'d.mp4': crash})
-    sabotage(loading, 'open_video', {'a.mp4': crash, 'e.mp4': signal.pause if hangs else crash})
-    sabotage(loading, 'read_footage', {'c.JPG': crash})
+    sabotage(batches, 'open_video', {'a.mp4': crash, 'e.mp4': signal.pause if hangs else crash})
+    sabotage(batches, 'read_footage', {'c.JPG': crash})
     monkeypatch.setattr('hopmm.labelling.workers._TIMEOUT', 10)
     causes = {each.origin[6:]: each.cause for each in run(model, workers=2).problems}
     assert ('hung for 10 s' if hangs else 'crashed') in causes.pop('e.mp4')
@@ -78,7 +78,7 @@ def test_a_file_that_crashes_or_hangs_its_decoder_is_named_and_passed_over(
 
 
 def test_a_bug_in_a_worker_is_not_blamed_on_a_file(model, fleet):
-    bug = patch.object(loading, 'read_footage', side_effect=ZeroDivisionError)
+    bug = patch.object(batches, 'read_footage', side_effect=ZeroDivisionError)
     with bug, pytest.raises(RuntimeError, match='ZeroDivisionError'):
         run(model, workers=1)
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from mmengine.config import Config
 
 from hopmm import HoPInferencer, UserError
-from hopmm.labelling.answering import WindowCache
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.job import WindowCache
+from hopmm.labelling.plan import Windows
 from hopmm.media import Footage
 from hopmm.media.player import Player
 from hopmm.models import SigLIPEncoder

@@ -13,7 +13,7 @@ from hopmm import UserError
 from hopmm.apis import runs
 from hopmm.apis.label import label
 from hopmm.evaluation.files import score_files
-from hopmm.labelling.questions import read_questions
+from hopmm.labelling.inputs import read_questions
 from hopmm.readers import read_records
 from hopmm.readers.choices import choices_in
 from hopmm.readers.rows.escaping import escape, unescape

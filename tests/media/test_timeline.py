@@ -9,7 +9,7 @@ import av
 import pytest
 
 from hopmm import UserError
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.plan import Windows
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.video import open_video, read_clips, read_uploaded_video, read_video
 from tests.layouts import number_of, numbered, write_video

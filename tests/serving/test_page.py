@@ -194,7 +194,7 @@ def test_drops_replace_an_example_add_up_and_can_be_removed(browser, ask, files)
 
 
 def test_an_expired_upload_is_asked_for_again(browser, ask, files, kept_files, monkeypatch, capfd):
-    monkeypatch.setattr('hopmm.serving.page.store.SWEEP_SECONDS', 0.1)
+    monkeypatch.setattr('hopmm.serving.page.state.SWEEP_SECONDS', 0.1)
     expected = answer_of(ask, files[:2], 'Go?')
     with serving(ask, ui=True) as url, opened(browser, url) as page:
         upload(page, files[:2])

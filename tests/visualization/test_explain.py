@@ -9,15 +9,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch.testing import assert_close
 
-from hopmm.analysis.attention import VISUAL
-from hopmm.analysis.explanation import explain
+from hopmm.analysis.explanation import VISUAL, explain
 from hopmm.models.checkpoints.folder import save_checkpoint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
 from hopmm.structures import Frame, Region, Sample, View
-from hopmm.visualization.overlays import on_frame, principal_colours
+from hopmm.visualization.overlays import draw_regions, label_colours, on_frame, principal_colours
 from hopmm.visualization.panels import draw_explanation
-from hopmm.visualization.regions import draw_regions, label_colours
 from projects.example_hint import ColourHint
 from projects.motion_hint import MotionHint
 from tests import pretrained

@@ -10,7 +10,7 @@ from hopmm.errors import require_positive_int
 
 def run(args: Namespace) -> str:
     from hopmm.visualization.curves import draw_curves, read_curves
-    from hopmm.visualization.figures import save_figure
+    from hopmm.visualization.pictures import save_figure
 
     require_positive_int('--window', args.window)
     runs = {str(path): read_curves(path) for path in args.runs}

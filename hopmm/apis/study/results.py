@@ -12,9 +12,9 @@ from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import records_of
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
+from hopmm.evaluation.bootstrap import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import read_predictions
-from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.tables import footnotes
 from hopmm.models.checkpoints.settings import changes_between
 from hopmm.readers import Record

@@ -3,7 +3,7 @@
 import ast
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pprint import pformat
@@ -12,16 +12,26 @@ from typing import Any
 
 from mmengine.config import Config
 
-from hopmm.apis.study.changes import changed_inputs, describe_inputs
 from hopmm.apis.study.plan import Variant, merged
 from hopmm.config.loading import load_config
 from hopmm.config.migrations import keep_defaults_of_format_1
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import qa_datasets_in
+from hopmm.datasets.digests import changed_data, describe_data
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
+from hopmm.models.checkpoints.settings import added_parts, changes_between
 from hopmm.utils.files import write_text
 
 FORMAT_VERSION = 2
+
 _DEFAULTS = 'defaults_of_format'
+_IGNORED_KEYS = (
+    *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
+    *('test_evaluator', 'test_dataloader.batch_size', 'compile', 'custom_imports'),
+    *('train_dataloader.num_workers', 'test_dataloader.num_workers', 'test_cfg.allow_leakage'),
+)
+_TEST_KEYS = ('test_', 'model.max_new_tokens')
 
 
 @dataclass(frozen=True)
@@ -90,21 +100,6 @@ class Run:
         return _read_state(self.folder / 'run.json')
 
 
-def _read_state(path: Path) -> dict[str, Any]:
-    try:
-        state = json.loads(path.read_bytes())
-        version = state['format_version']
-    except FileNotFoundError:
-        return {}
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f'{path} is damaged; delete its folder to run it again') from error
-    if version not in (1, FORMAT_VERSION):
-        raise UserError(f'{path} has format version {version}; upgrade hopmm')
-    if version == 1:
-        keep_defaults_of_format_1(state['settings'])
-    return state
-
-
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
     # A study's later runs must be made as its first ones were.
@@ -141,6 +136,51 @@ def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
             yield replace(run, inputs=describe_inputs(run.cfg, run.tiny, known))
         except UserError as error:
             raise UserError(f'{run.variant.name}: {error}') from error
+
+
+def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
+    """Describes a run's settings and data. `known` caches the datasets' hashes between runs."""
+    data = {}
+    for stage in ('train', 'test'):
+        dataset = cfg[f'{stage}_dataloader'].dataset
+        if repr(dataset) not in known:
+            parts = qa_datasets_in(build_dataset(cfg, stage))
+            known[repr(dataset)] = list(map(describe_data, parts))
+        data[stage] = known[repr(dataset)]
+    settings = json.dumps({**cfg.to_dict(), 'tiny': tiny}, default=lambda value: value.__name__)
+    return {'settings': json.loads(settings), 'data': data}
+
+
+def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
+    before, after = then['settings'], now['settings']
+    counted = ('pretrained', 'base', 'freeze', 'freeze_embeddings', 'max_new_tokens')
+    skipped = _IGNORED_KEYS + _TEST_KEYS * (not is_tested)
+    changes = changes_between(before, after, '', also=counted)
+    if found := [text for key, text in changes.items() if not key.startswith(skipped)]:
+        yield from found
+        return
+    # An empty part, such as `lora=dict()`, has no key that could differ.
+    yield from (f'model.{part} is new' for part in added_parts(before['model'], after['model']))
+    yield from (f'model.{part} is gone' for part in added_parts(after['model'], before['model']))
+    for stage in ('train', 'test') if is_tested else ('train',):
+        scored_anew = 'answers' if stage == 'test' else None
+        for _, change in changed_data(then['data'][stage], now['data'][stage], scored_anew):
+            yield change
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    try:
+        state = json.loads(path.read_bytes())
+        version = state['format_version']
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f'{path} is damaged; delete its folder to run it again') from error
+    if version not in (1, FORMAT_VERSION):
+        raise UserError(f'{path} has format version {version}; upgrade hopmm')
+    if version == 1:
+        keep_defaults_of_format_1(state['settings'])
+    return state
 
 
 def _check_dropped_hints(variant: Variant) -> None:

@@ -14,9 +14,9 @@ from starlette.datastructures import MutableHeaders
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.serving.api import is_the_key
 from hopmm.serving.batching import Batcher
+from hopmm.serving.page.components import build_page
 from hopmm.serving.page.explainer import Explainer
-from hopmm.serving.page.layout import build_page
-from hopmm.serving.page.store import UploadStore
+from hopmm.serving.page.state import UploadStore
 from hopmm.serving.reading import RequestReader
 
 _PATH = '/ui'

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.utils.compat.opencv import require_opencv
-from hopmm.utils.locations import CONFIG_ROOT
+from hopmm.utils.files import CONFIG_ROOT
 
 _MODULE = 'mmengine.config.config'
 

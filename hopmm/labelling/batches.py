@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from hopmm.engine.loading import in_shared_memory
 from hopmm.errors import UserError, some_of
-from hopmm.labelling.plan import Pending, Task, divide
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.plan import Pending, Task, Windows, divide
 from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.loading import read_footage
@@ -70,30 +69,6 @@ def load_batches(
         yield batch
 
 
-def _from_workers(loader: '_Loader', tasks: Sequence[Task], workers: int) -> Iterator[Batch]:
-    """Passes over the rest of a task whose worker fails. Several clips are tried again singly."""
-    loaded, suspects = Counter[str](), list[Task]()
-    for result in run_in_workers(loader.load_into_shared_memory, divide(tasks, workers)):
-        if not isinstance(result, Failure):
-            loaded.update(window.origin for window in result.windows)
-            yield result
-            continue
-        left = {each.origin: each.left - loaded[each.origin] for each in result.job}
-        rest = [each for each in result.job if left[each.origin]]
-        clips = [list(group) for _, group in groupby(rest, attrgetter('files'))]
-        if len(clips) > 1:
-            suspects += clips
-            rest = []
-        problems = [
-            Problem(each.origin, f'cannot read {some_of(each.files)}: {result.cause}')
-            for each in rest
-        ]
-        lost = sum(left[each.origin] for each in rest)
-        yield Batch(result.job[0].recording.name, problems=problems, passed_over=lost)
-    if suspects:
-        yield from _from_workers(loader, suspects, workers)
-
-
 class _Wanted(NamedTuple):
     """A window whose frames are yet to be read."""
 
@@ -113,17 +88,6 @@ class _Wanted(NamedTuple):
             replace(clip, question=q.question.text, choices=q.question.choices) for q in queries
         ]
         return Window(self.origin, self.number, self.footage, [q.id for q in queries], samples)
-
-
-def _name_damage(damage: Sequence[Span], wanted: Sequence[_Wanted]) -> Iterator[Problem]:
-    """Yields one problem for each recording with a window that the damage touches."""
-    touched: dict[str, set[Span]] = defaultdict(set)
-    for each, span in product(wanted, damage):
-        if span.start <= (each.footage.end or 0) and (each.footage.start or 0) < span.end:
-            touched[each.origin].add(span)
-    for origin, spans in touched.items():
-        more = f', and in {len(spans) - 1} more places' if len(spans) > 1 else ''
-        yield Problem(origin, f'{wanted[0].footage.video} is damaged {min(spans)}{more}')
 
 
 _Read = Iterator[tuple[Window, list[Frame]]]
@@ -196,3 +160,38 @@ class _Loader:
             with suppress(UserError):  # the model will raise it again, for the window at fault
                 batch.prepared = self.preparer(batch.samples).with_renderings(())
         return batch
+
+
+def _from_workers(loader: '_Loader', tasks: Sequence[Task], workers: int) -> Iterator[Batch]:
+    """Passes over the rest of a task whose worker fails. Several clips are tried again singly."""
+    loaded, suspects = Counter[str](), list[Task]()
+    for result in run_in_workers(loader.load_into_shared_memory, divide(tasks, workers)):
+        if not isinstance(result, Failure):
+            loaded.update(window.origin for window in result.windows)
+            yield result
+            continue
+        left = {each.origin: each.left - loaded[each.origin] for each in result.job}
+        rest = [each for each in result.job if left[each.origin]]
+        clips = [list(group) for _, group in groupby(rest, attrgetter('files'))]
+        if len(clips) > 1:
+            suspects += clips
+            rest = []
+        problems = [
+            Problem(each.origin, f'cannot read {some_of(each.files)}: {result.cause}')
+            for each in rest
+        ]
+        lost = sum(left[each.origin] for each in rest)
+        yield Batch(result.job[0].recording.name, problems=problems, passed_over=lost)
+    if suspects:
+        yield from _from_workers(loader, suspects, workers)
+
+
+def _name_damage(damage: Sequence[Span], wanted: Sequence[_Wanted]) -> Iterator[Problem]:
+    """Yields one problem for each recording with a window that the damage touches."""
+    touched: dict[str, set[Span]] = defaultdict(set)
+    for each, span in product(wanted, damage):
+        if span.start <= (each.footage.end or 0) and (each.footage.start or 0) < span.end:
+            touched[each.origin].add(span)
+    for origin, spans in touched.items():
+        more = f', and in {len(spans) - 1} more places' if len(spans) > 1 else ''
+        yield Problem(origin, f'{wanted[0].footage.video} is damaged {min(spans)}{more}')

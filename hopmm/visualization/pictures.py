@@ -1,12 +1,22 @@
+"""Frames as labelled thumbnails, and figures as files.
+
+No figure uses pyplot, which has global state and wants a screen.
+"""
+
 import base64
 import io
 from collections.abc import Sequence
+from pathlib import Path
 
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from hopmm.errors import UserError
 from hopmm.media.frame import Frame
+from hopmm.utils.files import atomic_path
 
 _GAP, _LABEL_HEIGHT = 6, 22
+_FORMATS = ('png', 'jpg', 'jpeg', 'pdf', 'svg')
 
 
 def label_of(frame: Frame) -> str:
@@ -42,3 +52,19 @@ def contact_sheet(
         sheet.paste(picture, (x, y))
         draw.text((x + 2, y + picture.height + 3), label, fill='black', font=font)
     return sheet
+
+
+def check_format(path: Path) -> str:
+    if (kind := path.suffix.lower().lstrip('.')) not in _FORMATS:
+        raise UserError(f'{path}: end the name in .png, .jpg, .pdf or .svg')
+    return kind
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic_path(path) as draft:
+        figure.savefig(draft, format=check_format(path))
+
+
+def plain(text: str) -> str:
+    """matplotlib would read what stands between dollar signs as a formula."""
+    return text.replace('$', r'\$')

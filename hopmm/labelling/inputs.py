@@ -1,24 +1,61 @@
-"""What is to be labelled: the files under some folders, or the rows of a table."""
+"""What is to be labelled: the questions, and the files under some folders or a table's rows."""
 
 import hashlib
 import json
 import os
+import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hopmm.errors import UserError, some_of
-from hopmm.labelling.questions import Question
+from hopmm.errors import HopmmWarning, UserError, some_of
 from hopmm.media import Footage
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
-from hopmm.readers.choices import CHOICES, choices_in
-from hopmm.readers.rows import column_name
+from hopmm.readers.choices import CHOICES, as_choices, choices_in
+from hopmm.readers.rows import Row, column_name, read_rows
+from hopmm.readers.rows.text import lines_of, read_text
+from hopmm.readers.values import as_text, is_blank
 from hopmm.readers.writing import relative_path, to_row
 
+_HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
 _REPLACED = {'question', 'start', 'end', CHOICES}
+
+
+class Question(NamedTuple):
+    text: str
+    choices: tuple[str, ...] = ()
+    """Empty for a free answer."""
+
+    def or_with(self, choices: tuple[str, ...]) -> 'Question':
+        """Returns the question with these choices, unless it already has its own."""
+        return self if self.choices else Question(self.text, choices)
+
+
+def as_questions(texts: Iterable[Any]) -> list[Question]:
+    """Validates the questions. Each is a text, or a pair of a text and its choices."""
+    pairs = [each if isinstance(each, list | tuple) else (each, ()) for each in texts]
+    questions = [Question(as_text(t, 'question'), as_choices(own)) for t, own in pairs]
+    for text, count in Counter(question.text for question in questions).items():
+        if os.path.isfile(text):
+            raise UserError(f'{text} is a file; give it as --questions, or in Python as a Path')
+        if count > 1:
+            raise UserError(f'the question {text!r:.70} is given twice')
+    return questions
+
+
+def read_questions(path: Path, encoding: str | None = None) -> list[Question]:
+    """A table with `question` and perhaps `choices`, or a .txt file with a question a line."""
+    notes: Counter[str] = Counter()
+    questions = list(map(_question_in, _rows_of(path, encoding, notes)))
+    for note in notes:
+        warnings.warn(f'{path}: a {note} with --encoding', HopmmWarning, stacklevel=1)
+    if not questions:
+        raise UserError(f'{path}: the file has no questions')
+    return questions
 
 
 class Recording(NamedTuple):
@@ -123,6 +160,43 @@ def find_rows(
     return inputs
 
 
+def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
+    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
+    visited = set()
+
+    def note(error: OSError) -> None:
+        problems.append(Problem(error.filename, str(error.strerror)))
+
+    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
+        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))
+
+
+def _rows_of(path: Path, encoding: str | None, notes: Counter[str]) -> Iterator[Row]:
+    if path.suffix.lower() == '.txt' and path.is_file():
+        lines = list(lines_of(read_text(path, encoding, notes)))
+        # Excel saves a table as .txt too, with tabs, or with a header alone.
+        if not any('\t' in line.strip() or _HEADER.match(line) for line in lines):
+            numbered = ((n, line) for n, line in enumerate(lines, start=1) if line.strip())
+            return (Row(f'{path}, line {n}', {'question': line}) for n, line in numbered)
+    return read_rows(path, None, encoding, notes, key_columns=['question'])
+
+
+def _question_in(row: Row) -> Question:
+    cells = {column_name(key): value for key, value in row.cells.items()}
+    try:
+        if row.fault:
+            raise UserError(row.fault)
+        for name in cells.keys() & {'choice', 'options', 'answers'}:
+            if not is_blank(cells[name]) and CHOICES not in cells:
+                raise UserError(f'"{name}" is not read; name the column "{CHOICES}"')
+        return Question(as_text(cells.get('question'), 'question'), as_choices(cells.get(CHOICES)))
+    except UserError as error:
+        raise UserError(f'{row.origin}: {error}') from error
+
+
 def _questions_about(
     record: Record, questions: Sequence[Question], choices: tuple[str, ...]
 ) -> Sequence[Question]:
@@ -143,17 +217,3 @@ def _survives_a_table(name: str) -> bool:
     """
     is_utf8 = name.encode(errors='replace').decode() == name
     return is_utf8 and name == name.strip() and '\\' not in name
-
-
-def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
-    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
-    visited = set()
-
-    def note(error: OSError) -> None:
-        problems.append(Problem(error.filename, str(error.strerror)))
-
-    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in visited
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
-        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))

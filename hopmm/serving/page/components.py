@@ -1,24 +1,38 @@
 """The page's components, and what happens when a visitor uses them."""
 
+import base64
+import io
+import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
+import numpy as np
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+from PIL import Image
 
+from hopmm.analysis.explanation import Explanation
+from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.serving.jobs import as_api_error
-from hopmm.serving.page.endpoint import add_answer_endpoint
-from hopmm.serving.page.examples import toy_examples
+from hopmm.serving.batching import as_api_error
 from hopmm.serving.page.explainer import Explainer
-from hopmm.serving.page.state import Clip, Conversation, Thumbnail, Upload
-from hopmm.serving.page.store import KEEP_SECONDS, SWEEP_SECONDS, UploadStore
-from hopmm.serving.page.views import drawn_panels, render
+from hopmm.serving.page.state import (
+    KEEP_SECONDS,
+    SWEEP_SECONDS,
+    Clip,
+    Conversation,
+    Thumbnail,
+    Upload,
+    UploadStore,
+)
+from hopmm.structures import Frame
+from hopmm.visualization.panels import draw_explanation, draw_panel, panels_of
 
 _Updates = dict[Any, Any]
 """New values, by component."""
-
 _ON_BUTTON_CLICK = """element.addEventListener('click', ({target}) => {
     const button = target.closest('button');
     if (button && !document.getElementById('ask').disabled) trigger('click', {value: button.value});
@@ -31,6 +45,22 @@ _SCROLL_TO_LATEST = """watch('value', () => {
 _SAVE = '(...visit) => sessionStorage.setItem("hopmm", JSON.stringify(visit))'
 _ON_LOAD = Path(__file__).with_name('page.js').read_text('utf-8')
 _CLEAR_IF_ANSWERED = '(typed, chat) => typed.trim() == chat.turns.at(-1)?.question ? "" : typed'
+_environment = Environment(loader=PackageLoader('hopmm.serving.page', '.'), autoescape=True)
+
+
+class Example(NamedTuple):
+    png: bytes
+    thumbnail: Thumbnail
+    question: str
+    choices: str
+
+
+def toy_examples() -> list[Example]:
+    return [
+        _example(Scene('red', True, 'left'), 'What colour is the traffic light?', 'Red.; Green.'),
+        _example(Scene('green', False, 'right'), 'Is there a car ahead?', 'Yes.; No.'),
+        _example(Scene('green', True, 'left'), 'On which side is the pedestrian?', ''),
+    ]
 
 
 def build_page(explainer: Explainer, store: UploadStore, name: str) -> gr.Blocks:
@@ -194,9 +224,56 @@ class _Page:
         }
 
 
+def add_answer_endpoint(explainer: Explainer) -> None:
+    """Call it inside `gr.Blocks` before any other event, since clients may give its index, 0."""
+
+    def answer(files: list[str] | None, question: str, fields: str | None) -> tuple[str, list]:
+        try:
+            seen = explainer.explain(list(map(Path, files or [])), question, fields or '')
+        except Exception as error:
+            return f'No answer: {as_api_error(error)}', []
+        return seen.answer, [_rendered(draw_explanation(seen, n)) for n in range(len(seen.frames))]
+
+    with gr.Group(visible=False):
+        inputs = [gr.File(file_count='multiple'), gr.Textbox(), gr.Textbox()]
+        pictures = gr.Gallery(label='Hints and attention', format='png')
+        gr.Button().click(answer, inputs, [gr.Textbox(label='Answer'), pictures])
+
+
+def render(macro: str, *arguments: Any) -> str:
+    return str(getattr(_environment.get_template('views.html').module, macro)(*arguments))
+
+
+def drawn_panels(seen: Explanation, frame: int) -> list[dict[str, str]]:
+    """Each has a `title`, a `meaning`, and either its `text` or a base64 `jpeg`."""
+    panels = []
+    for title, meaning, content in panels_of(seen, frame):
+        if isinstance(content, str):
+            panels.append(dict(title=title, meaning=meaning, text=content))
+            continue
+        jpeg, figure = io.BytesIO(), draw_panel(content, seen.frames[frame])
+        figure.savefig(jpeg, format='jpeg', dpi=140, bbox_inches='tight', pad_inches=0.02)
+        encoded = base64.b64encode(jpeg.getvalue()).decode()
+        panels.append(dict(title=title, meaning=meaning, jpeg=encoded))
+    return panels
+
+
+def _example(scene: Scene, question: str, choices: str) -> Example:
+    picture, png = draw_scene(scene, random.Random(0))[0], io.BytesIO()
+    picture.save(png, 'PNG')
+    thumbnail = Thumbnail.of(Frame(np.asarray(picture)), 'toy-scene.png')
+    return Example(png.getvalue(), thumbnail, question, choices)
+
+
 def _view(html: str, script: str | None = None) -> gr.HTML:
     return gr.HTML(html, js_on_load=script, apply_default_css=False, elem_classes='view')
 
 
 def _box(label: str, example: str | None = None, visible: bool = True) -> gr.Textbox:
     return gr.Textbox('', label=label, placeholder=example, max_lines=1, visible=visible)
+
+
+def _rendered(figure: Figure) -> Image.Image:
+    png = io.BytesIO()
+    figure.savefig(png, format='png')
+    return Image.open(png)
