@@ -1,4 +1,7 @@
-from collections.abc import Iterable
+"""The exceptions that hopmm raises on purpose, and what words their messages."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -27,6 +30,15 @@ class Terminated(Exception):
 
 class Interrupted(Terminated, KeyboardInterrupt):
     """A `Terminated` that was caused by Ctrl-C."""
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Puts a file, a row or a key in front of the message of a `UserError` from inside."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f'{where}: {error}') from error
 
 
 def first_line(error: BaseException) -> str:

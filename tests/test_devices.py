@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hopmm import HoPInferencer, UserError
-from hopmm.cli.quiet import without_known_noise
+from hopmm.cli.running import without_known_noise
 from hopmm.engine.process_group import join_process_group
 from hopmm.models.tiny import shrink
 from hopmm.utils.devices import default_device

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hopmm.benchmark.gpu_report.running import write_report
 from hopmm.cli import run_command
-from hopmm.cli.outcome import Outcome
+from hopmm.cli.running import Outcome
 from hopmm.errors import UserError
 from hopmm.utils.files import check_output
 

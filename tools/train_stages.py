@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli import run_command
-from hopmm.cli.run_options import add_config_arguments
+from hopmm.cli.options import add_config_arguments
 from hopmm.errors import require_positive_int
 from hopmm.utils.processes import exiting_at_second_ctrl_c
 

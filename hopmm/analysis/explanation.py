@@ -20,7 +20,8 @@ from hopmm.models.llms import FRAME
 from hopmm.structures import Frame, Prediction, Region, Sample, Tokens
 
 VISUAL = 'visual tokens'
-FusionShares = dict[str, dict[str, Tensor]]
+
+_FusionShares = dict[str, dict[str, Tensor]]
 """Maps a layer and a source to that source's share of the attention, as `(frames, queries)`."""
 
 
@@ -104,7 +105,7 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     with ExitStack() as hooks:
         for name, source in {VISUAL: model.encoder, **model.hints}.items():
             hooks.enter_context(source.register_forward_hook(partial(keep, name)))
-        shares = hooks.enter_context(recording_fusion(model.fusion)) if model.fusion else {}
+        shares = hooks.enter_context(_recording_fusion(model.fusion)) if model.fusion else {}
         first = _answer(model, sample, max_new_tokens)
     runs = {'with hints' if model.hints else 'without hints': first}
     if model.hints:
@@ -126,30 +127,7 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     return Explanation(sample.question, answers, frames, ending, probabilities)
 
 
-@contextmanager
-def recording_fusion(fusion: Fusion) -> Iterator[FusionShares]:
-    shares: FusionShares = {}
-    names: dict[int, str] = {}
-
-    def name_sources(fuse: Callable, visual: Tokens, hints: Mapping[str, Tokens]) -> Tokens:
-        names.update({id(tokens): name for name, tokens in {VISUAL: visual, **hints}.items()})
-        return fuse(visual, hints)
-
-    def record(name: str, layer: Any, inputs: tuple, _: Any) -> None:
-        queries, sources = inputs[0], list(inputs[1])
-        parts = zip(sources, layer.shares(queries, sources).cpu().unbind(-1), strict=True)
-        shares[name] = {names.get(id(s), f'source {n}'): x for n, (s, x) in enumerate(parts, 1)}
-
-    with ExitStack() as hooks:
-        hooks.enter_context(patch.object(fusion, 'fuse', partial(name_sources, fusion.fuse)))
-        for name, layer in fusion.named_modules():
-            if isinstance(layer, CrossAttention):
-                hook = partial(record, name.removeprefix('layers.'))
-                hooks.enter_context(layer.register_forward_hook(hook))
-        yield shares
-
-
-class LastQueryAttention(TorchFunctionMode):
+class _LastQueryAttention(TorchFunctionMode):
     """Records the last query's weights in each `scaled_dot_product_attention`, while `is_on`.
 
     In generation, that is the attention behind each new token. transformers' `output_attentions`
@@ -200,8 +178,31 @@ class LastQueryAttention(TorchFunctionMode):
         self._rows.append((query.shape[2], logits.softmax(-1).mean(0).cpu()))
 
 
+@contextmanager
+def _recording_fusion(fusion: Fusion) -> Iterator[_FusionShares]:
+    shares: _FusionShares = {}
+    names: dict[int, str] = {}
+
+    def name_sources(fuse: Callable, visual: Tokens, hints: Mapping[str, Tokens]) -> Tokens:
+        names.update({id(tokens): name for name, tokens in {VISUAL: visual, **hints}.items()})
+        return fuse(visual, hints)
+
+    def record(name: str, layer: Any, inputs: tuple, _: Any) -> None:
+        queries, sources = inputs[0], list(inputs[1])
+        parts = zip(sources, layer.shares(queries, sources).cpu().unbind(-1), strict=True)
+        shares[name] = {names.get(id(s), f'source {n}'): x for n, (s, x) in enumerate(parts, 1)}
+
+    with ExitStack() as hooks:
+        hooks.enter_context(patch.object(fusion, 'fuse', partial(name_sources, fusion.fuse)))
+        for name, layer in fusion.named_modules():
+            if isinstance(layer, CrossAttention):
+                hook = partial(record, name.removeprefix('layers.'))
+                hooks.enter_context(layer.register_forward_hook(hook))
+        yield shares
+
+
 def _describe(
-    model: HoP, frame: Frame, row: int, tokens: dict[str, Tokens], shares: FusionShares
+    model: HoP, frame: Frame, row: int, tokens: dict[str, Tokens], shares: _FusionShares
 ) -> FrameExplanation:
     grid = rows, columns = model.encoder.view.grid(frame)
     counts = {name: int(each.mask[row].sum()) for name, each in tokens.items()}
@@ -226,7 +227,7 @@ def _answer(
     model: HoP, sample: Sample, max_new_tokens: int, without_hints: Collection[str] = ()
 ) -> tuple[Prediction, list[np.ndarray]]:
     """Returns the answer, and its attention over each frame if the LLM uses PyTorch's SDPA."""
-    recorder, given = LastQueryAttention(), list[Tokens]()
+    recorder, given = _LastQueryAttention(), list[Tokens]()
 
     def recorded(generate: Callable, samples: Any, visual: Tokens, *rest: Any) -> Any:
         given.append(visual)

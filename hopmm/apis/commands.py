@@ -1,12 +1,13 @@
 """Runs hopmm commands in parallel, each on its own GPUs or CPU threads."""
 
-import fcntl
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ import torch
 
 from hopmm.errors import Terminated, UserError
 from hopmm.utils.devices import has_gpu
-from hopmm.utils.processes import noting_stops, tied_to_this_process
+from hopmm.utils.processes import can_handle_signals, tied_to_this_process
 
-Job = Generator[tuple[Sequence[str], Path], int, None]
-"""Yields each command's arguments and its log file, and is sent its exit status."""
+if sys.platform != 'win32':
+    import fcntl
+
+Job = Generator[tuple[Sequence[str], Path | None], int, None]
+"""Yields each command's arguments and its log file, if any, and is sent its exit status."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,18 @@ class Worker:
     processes: int
     environment: dict[str, str]
 
-    def start(self, arguments: Sequence[str], log: Path) -> subprocess.Popen:
+    def start(self, arguments: Sequence[str], log: Path | None) -> subprocess.Popen:
+        """Starts a command. Without a `log`, only its stderr is shown."""
         launcher = ['-m', 'hopmm.cli.launch', '--standalone', '--local-addr=127.0.0.1']
         launcher += [f'--nproc-per-node={self.processes}']
-        with log.open('ab') as output:
-            fcntl.flock(output, fcntl.LOCK_SH)  # the command holds it for as long as it runs
+        with log.open('ab') if log else nullcontext() as output:
+            if output:
+                fcntl.flock(output, fcntl.LOCK_SH)  # the command holds it for as long as it runs
             return subprocess.Popen(
                 [sys.executable, *launcher * (self.processes > 1), '-m', 'hopmm.cli', *arguments],
                 env={**os.environ, **self.environment, **tied_to_this_process()},
                 stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdout=output or subprocess.DEVNULL,
                 stderr=output,
                 start_new_session=True,  # so that Ctrl-C reaches it as SIGTERM, on which it saves
             )
@@ -74,8 +80,11 @@ def share_out(gpus: Sequence[str], processes: int, jobs: int | None) -> list[Wor
     return [Worker(processes, threads | devices[n % len(devices)]) for n in range(jobs)]
 
 
-def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
-    """Runs the jobs in order on the workers. On a signal, waits for the running ones to save."""
+def work_through(jobs: Iterable[Job], workers: Sequence[Worker], stopped: str) -> None:
+    """Runs the jobs in order on the workers.
+
+    On a signal, it waits for the running ones to save, and then ends with the message `stopped`.
+    """
     waiting = deque(jobs)
     busy: dict[int, tuple[Job, subprocess.Popen]] = {}
 
@@ -85,7 +94,7 @@ def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
         except StopIteration:
             busy.pop(number, None)
 
-    with noting_stops() as stops:
+    with _noting_stops() as stops:
         try:
             while (waiting or busy) and not stops:
                 for number in range(len(workers)):
@@ -100,4 +109,23 @@ def work_through(jobs: Iterable[Job], workers: Sequence[Worker]) -> None:
             for _, process in busy.values():
                 process.wait()
     if stops:
-        raise Terminated('the study was stopped; the same command goes on with it')
+        raise Terminated(stopped)
+
+
+@contextmanager
+def _noting_stops() -> Iterator[list[int]]:
+    """Collects stop signals in a list instead of exiting, so that child processes can save."""
+    stops: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        stops.append(number)
+
+    names = ('SIGINT', 'SIGTERM', 'SIGHUP') if can_handle_signals() else ()
+    kinds = [kind for kind in signal.Signals if kind.name in names]
+    heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
+    previous = {kind: signal.signal(kind, note) for kind in heeded}
+    try:
+        yield stops
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)

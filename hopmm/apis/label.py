@@ -14,21 +14,12 @@ from hopmm.engine.answer_file import fingerprint_of
 from hopmm.engine.on_main import on_main_process
 from hopmm.engine.process_group import launched
 from hopmm.errors import UserError, require_positive_int
-from hopmm.labelling.inputs import (
-    Inputs,
-    Question,
-    as_questions,
-    find_files,
-    find_rows,
-    is_table,
-    read_questions,
-)
+from hopmm.labelling.inputs import as_questions, find_inputs, read_questions
 from hopmm.labelling.job import Settings, Summary, open_job
 from hopmm.labelling.plan import Windows
 from hopmm.models.remote import EngineClient
 from hopmm.readers.choices import as_choices
 from hopmm.readers.rows.writing import writer_for
-from hopmm.utils.extras import import_extra
 from hopmm.utils.files import check_output
 
 FilePath = str | os.PathLike
@@ -94,29 +85,27 @@ def label(
     """
     paths = [os.fspath(p) for p in ([footage] if isinstance(footage, FilePath) else footage)]
     out, report, reading = Path(out), Path(report) if report else None, dict(reading or {})
-    windowing, default_choices = Windows.of(window, stride), as_choices(choices)
+    cutting, default_choices = Windows.of(window, stride), as_choices(choices)
     require_positive_int('--batch-size', batch_size)
     if not isinstance(workers, int) or workers < 0:
         raise UserError(f'--workers must be a whole number from 0 up, not {workers!r}')
     require_positive_int('--max-new-tokens', 1 if max_new_tokens is None else max_new_tokens)
     engine = EngineClient.at(engine_url, engine_timeout)
     writer_for(out)
-    sources = [*paths, str(questions)] if isinstance(questions, Path) else paths
-    check_output(out, sources)
+    given = [*paths, str(questions)] if isinstance(questions, Path) else paths
+    check_output(out, given)
     if report:
         if report.suffix.lower() not in ('.html', '.htm'):
             raise UserError(f'--report {report}: name a file that ends in .html')
-        check_output(report, sources)
+        check_output(report, given)
     texts: Any = [questions] if isinstance(questions, str) else questions
     if isinstance(questions, Path):
         texts = read_questions(questions, reading.get('encoding'))
     asked, cuts_all = as_questions(texts), (window, stride) != (None, None)
 
     with launched():
-        inputs = on_main_process(
-            _find_inputs, paths, asked, default_choices, out, cuts_all, reading
-        )
-        with open_job(inputs, Settings(out, report, windowing, batch_size, workers)) as job:
+        inputs = on_main_process(find_inputs, paths, asked, default_choices, out, cuts_all, reading)
+        with open_job(inputs, Settings(out, report, cutting, batch_size, workers)) as job:
             with torch.random.fork_rng(devices=[]):
                 # A fixed seed gives untrained parts the same weights in every run.
                 torch.default_generator.manual_seed(0)
@@ -127,25 +116,3 @@ def label(
             fingerprint = fingerprint_of(built, cfg['model']) if is_main_process() else ''
             length = max_new_tokens or built.max_new_tokens
             return job.run(built, name, fingerprint, length, checkpoint)
-
-
-def _find_inputs(
-    paths: Sequence[str],
-    questions: Sequence[Question],
-    choices: tuple[str, ...],
-    out: Path,
-    cuts_all: bool,
-    reading: Mapping[str, Any],
-) -> Inputs:
-    for path in paths:
-        if not os.path.exists(path):
-            raise UserError(f'{path}: no such file or folder')
-    folder = os.path.realpath(out.parent)
-    if len(paths) == 1 and is_table(paths[0]):
-        inputs = find_rows(paths[0], questions, choices, folder, cuts_all, reading)
-    else:
-        inputs = find_files(paths, [each.or_with(choices) for each in questions], folder)
-    if any(recording.record.footage.video for recording in inputs.recordings):
-        # Fail now, or every video would be reported as a bad file.
-        import_extra('av', 'video', 'reading a video')
-    return inputs

@@ -1,25 +1,29 @@
 """Trains a config after the earlier stages that it depends on."""
 
-import os
-import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mmengine.config import Config
 
+from hopmm.apis.commands import Job, Worker, work_through
 from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
-from hopmm.errors import Terminated, UserError
+from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.parts import finding_sources
-from hopmm.utils.processes import noting_stops, tied_to_this_process
 
 _HOP_ONLY_KEYS = (
     *('model.adapter', 'model.fusion', 'model.hints', 'model.llm', 'model.frame_label'),
     *('model.base', 'model.processor', 'train_cfg.global_'),
 )
+
+
+class Stage(NamedTuple):
+    work_dir: Path
+    command: list[str]
+    """The arguments of `hopmm` that train it."""
 
 
 def train_stages(
@@ -47,47 +51,23 @@ def train_stages(
         work_dir = train_stages('efficient-hop_llava-1.5-7b_lingoqa', processes=8)
         ```
     """
-    cfg = load_config(config)
-    needs = earlier_stages(cfg)
-    results = [f'{key}={train_stages(name, processes, tiny, options)}' for key, name in needs]
-    options = list(_options_for(cfg.model, options))
-    work_dir = Path('work_dirs', Path(cfg.filename).stem + ('_tiny' if tiny else ''))
-    if has_finished(work_dir):
-        print(f'{work_dir} has finished; skipped', file=sys.stderr)
-        return work_dir
-    command = ['-m', 'hopmm.cli', 'train', config, '--resume', '--work-dir', str(work_dir)]
-    command += ['--tiny'] * tiny + (
-        ['--cfg-options', *results, *options] if results or options else []
-    )
-    if processes > 1:
-        port = os.environ.get('PORT', '29500')
-        launcher = ['-m', 'hopmm.cli.launch', f'--nproc-per-node={processes}']
-        command = [*launcher, f'--master-port={port}', *command]
-    print(f'Training {work_dir}', file=sys.stderr)
-    _run_to_the_end([sys.executable, *command])
-    if not has_finished(work_dir):
-        raise UserError(f'{work_dir} did not finish; once that is mended, run this again')
-    return work_dir
+    stages = plan_stages(config, tiny, options)
+    stopped = 'the stages were stopped; the same command goes on with them'
+    work_through([_train_in_turn(stages)], [Worker(processes, {})], stopped)
+    return stages[-1].work_dir
 
 
-def _run_to_the_end(command: Sequence[str]) -> None:
-    """Runs a stage, and waits for it to exit.
-
-    The stage gets its own process session, so Ctrl-C reaches it only once, as the SIGTERM that is
-    sent here. It then saves a checkpoint.
-    """
-    env = {**os.environ, **tied_to_this_process()}
-    with (
-        noting_stops() as stops,
-        subprocess.Popen(
-            command, env=env, stdout=subprocess.DEVNULL, start_new_session=True
-        ) as stage,
-    ):
-        while stage.poll() is None and not stops:
-            time.sleep(0.2)
-        stage.terminate()
-    if stops:
-        raise Terminated('the stages were stopped; the same command goes on with them')
+def plan_stages(config: str, tiny: bool = False, options: Sequence[str] = ()) -> list[Stage]:
+    """Lists a config's earlier stages in the order of training, and then its own."""
+    cfg, stages, overrides = load_config(config), list[Stage](), []
+    for key, name in earlier_stages(cfg):
+        stages += plan_stages(name, tiny, options)
+        overrides.append(f'{key}={stages[-1].work_dir}')
+    overrides += _options_for(cfg.model, options)
+    work_dir = Path('work_dirs', Path(cfg.filename).stem + '_tiny' * tiny)
+    command = ['train', config, '--resume', '--work-dir', str(work_dir), *['--tiny'] * tiny]
+    command += ['--cfg-options', *overrides] if overrides else []
+    return [*stages, Stage(work_dir, command)]
 
 
 def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
@@ -98,14 +78,28 @@ def earlier_stages(cfg: Config) -> Iterator[tuple[str, str]]:
         for key, hint in hints.items()
         for name, source in finding_sources(hint).items()
     }
-    sources = {f'{key}.pretrained': part.get('pretrained') for key, part in (hints | inner).items()}
-    for key, source in {**sources, 'load_from': cfg.get('load_from')}.items():
-        if (
-            source
-            and Path(source).parent == Path('work_dirs')
-            and Path(source).name in list_models()
-        ):
-            yield key, Path(source).name
+    paths = {f'{key}.pretrained': part.get('pretrained') for key, part in (hints | inner).items()}
+    for key, path in {**paths, 'load_from': cfg.get('load_from')}.items():
+        if path and Path(path).parent == Path('work_dirs') and Path(path).name in list_models():
+            yield key, Path(path).name
+
+
+def has_finished(work_dir: Path) -> bool:
+    if not (work_dir / LAST_CHECKPOINT).is_file():
+        return False
+    meta = Checkpoint.open(work_dir).meta
+    return meta['iter'] >= meta['max_iters']
+
+
+def _train_in_turn(stages: Sequence[Stage]) -> Job:
+    for work_dir, command in stages:
+        if has_finished(work_dir):
+            print(f'{work_dir} has finished; skipped', file=sys.stderr)
+            continue
+        print(f'Training {work_dir}', file=sys.stderr)
+        yield command, None
+        if not has_finished(work_dir):
+            raise UserError(f'{work_dir} did not finish; once that is mended, run this again')
 
 
 def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
@@ -119,10 +113,3 @@ def _options_for(model: Config, options: Sequence[str]) -> Iterator[str]:
             yield option.replace('model.', 'model.backbone.', 1)
         elif 'llm' in model or 'base' in model or not option.startswith(_HOP_ONLY_KEYS):
             yield option
-
-
-def has_finished(work_dir: Path) -> bool:
-    if not (work_dir / LAST_CHECKPOINT).is_file():
-        return False
-    meta = Checkpoint.open(work_dir).meta
-    return meta['iter'] >= meta['max_iters']

@@ -9,8 +9,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main
 
-from hopmm.cli import EXPLAINED_MARK
-from hopmm.cli.quiet import without_known_noise
+from hopmm.cli.running import EXPLAINED_MARK, without_known_noise
 from hopmm.utils.processes import end_with_parent, exiting_at_second_ctrl_c, tied_to_this_process
 
 if __name__ == '__main__':

@@ -44,9 +44,9 @@ def token_f1(answer: str, references: Sequence[str]) -> float:
     """
     if is_correct(answer, references):
         return 1.0
-    said, verdict = Counter(split_words(answer)), _yes_or_no(answer)
+    said, verdict = Counter(_split_words(answer)), _yes_or_no(answer)
     agreeing = (text for text in references if {verdict, _yes_or_no(text)} != {'yes', 'no'})
-    rights = map(Counter, map(split_words, agreeing))
+    rights = map(Counter, map(_split_words, agreeing))
     f1s = (2 * (said & own).total() / max(said.total() + own.total(), 1) for own in rights)
     return max(f1s, default=0.0)
 
@@ -78,7 +78,7 @@ def lacks_word_spaces(text: str) -> bool:
     return False
 
 
-def split_words(text: str) -> list[str]:
+def _split_words(text: str) -> list[str]:
     """Splits text into lower-case words. In a script without spaces, each letter counts as one."""
     spaced = re.sub('|'.join(_UNSPACED_SCRIPTS), r' \g<0> ', text.casefold())
     return [word for each in spaced.split() if (word := each.strip(_PUNCTUATION))]

@@ -1,3 +1,5 @@
+"""One model's answers, with what several metrics derive from them."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

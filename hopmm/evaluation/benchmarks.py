@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, naming
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.readers import Record
 from hopmm.readers.drivelm import STAGES, score_tags
@@ -17,8 +17,7 @@ from hopmm.readers.rows import column_name, read_rows
 from hopmm.readers.values import as_list, as_text
 from hopmm.utils.files import atomic_path, write_text
 
-TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
-
+_TEAM_KEYS = ('method', 'team', 'authors', 'email', 'institution', 'country')
 # What pandas, and so the official scorer, reads as a missing value.
 _MISSING = {'', 'NA', 'N/A', 'n/a', 'NULL', 'null', 'None', 'NaN', 'nan', '<NA>', '#N/A', '#NA'}
 
@@ -95,22 +94,20 @@ def team_for(submission: str | None, team: str | None, out: str | None) -> dict[
 
 
 def read_team(path: Path) -> dict[str, Any]:
-    """One JSON object with `TEAM_KEYS`. `authors` is a list of names, or one name."""
+    """One JSON object with `_TEAM_KEYS`. `authors` is a list of names, or one name."""
     rows = list(read_rows(path))
     for row in rows:
         if row.fault:
             raise UserError(f'{row.origin}: {row.fault}')
-    wanted = f'it must be one JSON object with {", ".join(TEAM_KEYS)}'
+    wanted = f'it must be one JSON object with {", ".join(_TEAM_KEYS)}'
     if len(rows) != 1:
         raise UserError(f'{path} has {len(rows)} rows; {wanted}')
     cells = {column_name(key): value for key, value in rows[0].cells.items()}
-    if unknown := cells.keys() - TEAM_KEYS:
+    if unknown := cells.keys() - _TEAM_KEYS:
         raise UserError(f'{path}: unknown key {min(unknown)!r}; {wanted}')
-    try:
+    with naming(path):
         authors = [as_text(name, 'authors') for name in as_list(cells.get('authors')) or [None]]
-        return {k: authors if k == 'authors' else as_text(cells.get(k), k) for k in TEAM_KEYS}
-    except UserError as error:
-        raise UserError(f'{path}: {error}') from error
+        return {k: authors if k == 'authors' else as_text(cells.get(k), k) for k in _TEAM_KEYS}
 
 
 def write_submission(

@@ -1,4 +1,7 @@
-"""95% bootstrap intervals over whole drives, videos or clips, since their errors are correlated."""
+"""95% bootstrap intervals over whole drives, videos or clips, since their errors are correlated.
+
+Over several training seeds, an interval also covers their spread.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -37,11 +40,7 @@ class Estimate(NamedTuple):
         return None if np.isnan(self.value) else self.value
 
     def __str__(self) -> str:
-        if self.defined_value is None:
-            return '-'
-        return f'{self.value:.2f}' + (
-            '' if self.low is None else f' [{self.low:.2f}, {self.high:.2f}]'
-        )
+        return format_estimate(self)
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,15 @@ class Resampling:
 
     def _takes_clips(self, records: Sequence[Record]) -> bool:
         return self.unit == 'clip' or self.block > 1 or (not self.unit and is_benchmark(records))
+
+
+def format_estimate(score: Estimate, decimals: int = 2, sign: str = '') -> str:
+    """As in `1.50 [0.25, 2.75]`. With the `sign` `+`, a positive value shows it."""
+    value, low, high = score
+    if np.isnan(value):
+        return '-'
+    interval = '' if low is None else f' [{low:.{decimals}f}, {high:.{decimals}f}]'
+    return f'{value:{sign}.{decimals}f}{interval}'
 
 
 def estimate(

@@ -51,7 +51,7 @@ class Captions:
         return Measure(lambda rows: self._bleu_counts[list(rows)], score)
 
     def rouge_l(self) -> Measure:
-        rouge = import_coco('rouge.rouge').Rouge()
+        rouge = _import_coco('rouge.rouge').Rouge()
         return Measure.mean([rouge.calc_score([answer], texts) for answer, texts in self._pairs()])
 
     def cider(self) -> Measure:
@@ -60,12 +60,12 @@ class Captions:
             answers, references = self._by_row(rows)
             if not any(map(any, references.values())):  # no word to weigh
                 return [0.0] * len(rows)
-            return import_coco('cider.cider').Cider().compute_score(references, answers)[1]
+            return _import_coco('cider.cider').Cider().compute_score(references, answers)[1]
 
         return Measure.mean(lambda rows: values(tuple(rows)))
 
     def meteor(self) -> Measure:
-        meteor = import_coco('meteor.meteor')
+        meteor = _import_coco('meteor.meteor')
         # METEOR splits its input at every bar, not only at three in a row.
         lines = [
             ' ||| '.join(text.replace('|', ' ') for text in ('SCORE', *texts, answer))
@@ -73,7 +73,7 @@ class Captions:
         ]
         options = ['-jar', meteor.METEOR_JAR, '-', '-', '-stdio', '-l', 'en', '-norm']
         counts = np.array(
-            [line.split() for line in pipe_through_java(meteor, options, lines)], float
+            [line.split() for line in _pipe_through_java(meteor, options, lines)], float
         )
         # As in METEOR's own corpus score, a complete match in one chunk adds no fragmentation.
         is_whole = (counts[:, 21:23] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
@@ -83,7 +83,7 @@ class Captions:
     def spice(self) -> Measure:
         answers, references = self._by_row(range(len(self.answers)))
         try:
-            _, scores = import_coco('spice.spice').Spice().compute_score(references, answers)
+            _, scores = _import_coco('spice.spice').Spice().compute_score(references, answers)
         except subprocess.CalledProcessError as error:
             raise UserError("SPICE failed; Java's message is above") from error
         return Measure.mean([float(np.nan_to_num(score['All']['f'])) for score in scores])
@@ -91,7 +91,7 @@ class Captions:
     @cached_property
     def _bleu_counts(self) -> np.ndarray:
         """Each row's answer and reference lengths, then its matched and total n-gram counts."""
-        bleu = import_coco('bleu.bleu_scorer')
+        bleu = _import_coco('bleu.bleu_scorer')
         cooked = (bleu.cook_test(a, bleu.cook_refs(texts), 'closest') for a, texts in self._pairs())
         counts = [[c['testlen'], c['reflen'], *c['correct'], *c['guess']] for c in cooked]
         return np.reshape(counts, (-1, 10))
@@ -103,13 +103,44 @@ class Captions:
         return {r: [self.answers[r]] for r in rows}, {r: self.references[r] for r in rows}
 
 
-def require_meteor() -> None:
-    if java_version() is None:
+def require_tools(metric: str) -> None:
+    """Refuses a metric whose package, Java or models are missing."""
+    _import_coco('bleu.bleu_scorer')
+    if metric == 'meteor' and java_version() is None:
         raise UserError(f'meteor needs Java on the PATH; {_GET_JAVA}')
+    if metric == 'spice':
+        _require_spice()
 
 
-def require_spice() -> None:
-    folder = Path(import_coco('spice.spice').__file__).parent
+def tokenize_with_java(texts: Sequence[str]) -> list[str]:
+    """Stanford's PTB tokenizer, with pycocoevalcap's options and list of punctuation."""
+    ptb = _import_coco('tokenizer.ptbtokenizer')
+    program = ['-cp', ptb.STANFORD_CORENLP_3_4_1_JAR, 'edu.stanford.nlp.process.PTBTokenizer']
+    lines: list[str] = []
+    places = []
+    for text in texts:
+        places.append(len(lines))
+        lines.append(' '.join(text.split()))  # it takes \r and other separators as line ends
+        if '<' in text:
+            lines.append(_ENDS_ANY_TAG)
+    tokenized = _pipe_through_java(ptb, [*program, '-preserveLines', '-lowerCase'], lines)
+    return [_without_punctuation(tokenized[place].rstrip().split(' ')) for place in places]
+
+
+def tokenize_with_python(texts: Sequence[str]) -> list[str]:
+    """Agrees with the PTB tokenizer on plain sentences, and not on markup or abbreviations."""
+    plain = (text.lower().replace('\u2019', "'").replace('"', ' ') for text in texts)
+    return [_without_punctuation([_BRACKETS.get(w, w) for w in _WORD.findall(t)]) for t in plain]
+
+
+def java_version() -> int | None:
+    """None without a Java that runs; macOS has a `java` that only says how to get one."""
+    program = shutil.which('java')
+    return None if program is None else _version_of(program)
+
+
+def _require_spice() -> None:
+    folder = Path(_import_coco('spice.spice').__file__).parent
     version, lacks = java_version(), []
     if version is None or not 8 <= version <= 14:
         found = 'none' if version is None else f'Java {version}'
@@ -123,40 +154,13 @@ def require_spice() -> None:
         raise UserError(f'spice lacks {" and ".join(lacks)}')
 
 
-def tokenize_with_java(texts: Sequence[str]) -> list[str]:
-    """Stanford's PTB tokenizer, with pycocoevalcap's options and list of punctuation."""
-    ptb = import_coco('tokenizer.ptbtokenizer')
-    program = ['-cp', ptb.STANFORD_CORENLP_3_4_1_JAR, 'edu.stanford.nlp.process.PTBTokenizer']
-    lines: list[str] = []
-    places = []
-    for text in texts:
-        places.append(len(lines))
-        lines.append(' '.join(text.split()))  # it takes \r and other separators as line ends
-        if '<' in text:
-            lines.append(_ENDS_ANY_TAG)
-    tokenized = pipe_through_java(ptb, [*program, '-preserveLines', '-lowerCase'], lines)
-    return [_without_punctuation(tokenized[place].rstrip().split(' ')) for place in places]
-
-
-def tokenize_with_python(texts: Sequence[str]) -> list[str]:
-    """Agrees with the PTB tokenizer on plain sentences, and not on markup or abbreviations."""
-    plain = (text.lower().replace('\u2019', "'").replace('"', ' ') for text in texts)
-    return [_without_punctuation([_BRACKETS.get(w, w) for w in _WORD.findall(t)]) for t in plain]
-
-
-def import_coco(module: str) -> Any:
+def _import_coco(module: str) -> Any:
     return import_extra(
         f'pycocoevalcap.{module}', 'captions', 'BLEU, METEOR, ROUGE, CIDEr or SPICE'
     )
 
 
-def java_version() -> int | None:
-    """None without a Java that runs; macOS has a `java` that only says how to get one."""
-    program = shutil.which('java')
-    return None if program is None else _version_of(program)
-
-
-def pipe_through_java(module: Any, arguments: Sequence[str], lines: Sequence[str]) -> list[str]:
+def _pipe_through_java(module: Any, arguments: Sequence[str], lines: Sequence[str]) -> list[str]:
     """Runs in the folder of pycocoevalcap's `module`, and gives a line for each line."""
     if not lines:
         return []
@@ -195,7 +199,7 @@ def _meteor_score(sums: np.ndarray) -> np.ndarray:
 
 
 def _without_punctuation(words: list[str]) -> str:
-    punctuation = import_coco('tokenizer.ptbtokenizer').PUNCTUATIONS
+    punctuation = _import_coco('tokenizer.ptbtokenizer').PUNCTUATIONS
     return ' '.join(word for word in words if word not in punctuation)
 
 

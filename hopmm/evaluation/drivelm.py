@@ -36,15 +36,9 @@ def require_drivelm_tags(records: Sequence[Record]) -> None:
             )
 
 
-def points_in(text: str) -> list[Point]:
-    """Pairs up the decimal numbers in a text as points. An unpaired last number is dropped."""
-    numbers = [float(number) for number in re.findall(r'(?<!\d)\d+\.\d+', text)]
-    return list(zip(numbers[::2], numbers[1::2], strict=False))
-
-
 def match_points(answer: str, reference: str) -> PointMatch:
     """Greedily matches each predicted point to the nearest unused reference point within range."""
-    predicted, unused, matched = points_in(answer), points_in(reference), []
+    predicted, unused, matched = _points_in(answer), _points_in(reference), []
     for x, y in predicted:
         distances = [abs(x - true_x) + abs(y - true_y) for true_x, true_y in unused]
         if distances and min(distances) < _MATCH_DISTANCE:
@@ -54,23 +48,9 @@ def match_points(answer: str, reference: str) -> PointMatch:
     return PointMatch(matched, 2 * precision * recall / (precision + recall + _EPSILON))
 
 
-def passes_gate(answers: Answers) -> list[bool]:
-    """Whether each question counts: the frame's first answer must locate all objects it names."""
-    known = {
-        _frame_of(record): match_points(text, record.references[0]).matched
-        for record, text in zip(answers.records, answers.texts, strict=True)
-        if is_opening_question(record)
-    }
-    return [
-        is_opening_question(record)
-        or all(point in known.get(_frame_of(record), ()) for point in points_in(record.question))
-        for record in answers.records
-    ]
-
-
 def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
     """The final score and its four parts. Without a judge, only the parts that need none."""
-    counted = passes_gate(answers)
+    counted = _passes_gate(answers)
     tags = [
         score_tags(r) if passes else () for r, passes in zip(answers.records, counted, strict=True)
     ]
@@ -115,6 +95,26 @@ def measure_drivelm(answers: Answers, judge: LLMJudge | None) -> Measurement:
     # The challenge compares models whatever its gate leaves out, and that is counted above.
     result.measures = {n: replace(m, left_out=lambda rows: []) for n, m in result.measures.items()}
     return result
+
+
+def _points_in(text: str) -> list[Point]:
+    """Pairs up the decimal numbers in a text as points. An unpaired last number is dropped."""
+    numbers = [float(number) for number in re.findall(r'(?<!\d)\d+\.\d+', text)]
+    return list(zip(numbers[::2], numbers[1::2], strict=False))
+
+
+def _passes_gate(answers: Answers) -> list[bool]:
+    """Whether each question counts: the frame's first answer must locate all objects it names."""
+    known = {
+        _frame_of(record): match_points(text, record.references[0]).matched
+        for record, text in zip(answers.records, answers.texts, strict=True)
+        if is_opening_question(record)
+    }
+    return [
+        is_opening_question(record)
+        or all(point in known.get(_frame_of(record), ()) for point in _points_in(record.question))
+        for record in answers.records
+    ]
 
 
 def _with_final_score(

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.evaluation import LLMJudge, Resampling, Scorecard, Scorer
 from hopmm.evaluation.benchmarks import is_benchmark, only_answered
+from hopmm.evaluation.bootstrap import Resampling
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
+from hopmm.evaluation.llm_judge import LLMJudge
 from hopmm.evaluation.predictions import count_cut, read_predictions
+from hopmm.evaluation.scoring import Scorecard, Scorer
 from hopmm.readers import RecordFile
 from hopmm.readers.formats import UNCHECKED
 from hopmm.readers.leakage import find_leak, read_hashes, refusal_of

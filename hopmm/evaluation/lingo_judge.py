@@ -12,22 +12,22 @@ _BATCH_SIZE = 16
 
 
 class LingoJudge:
-    def __init__(self, source: str = LINGO_JUDGE) -> None:
+    def __init__(self, pretrained: str = LINGO_JUDGE) -> None:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         try:
             self.model, loading = AutoModelForSequenceClassification.from_pretrained(
-                source, trust_remote_code=False, output_loading_info=True
+                pretrained, trust_remote_code=False, output_loading_info=True
             )
-            self.tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(pretrained, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(
-                f'lingo_judge cannot load {source} ({first_line(error)}); '
+                f'lingo_judge cannot load {pretrained} ({first_line(error)}); '
                 'set `judge` to a local copy'
             ) from error
         if loading['missing_keys'] or self.model.config.num_labels != 1:
             fault = some_of(loading['missing_keys']) or 'a head with one logit'
-            raise UserError(f'{source} is no Lingo-Judge: it lacks {fault}')
+            raise UserError(f'{pretrained} is no Lingo-Judge: it lacks {fault}')
         self.model.float().eval()
 
     def logits(

@@ -29,8 +29,8 @@ API_KEY = 'HOPMM_JUDGE_API_KEY'
 PASS_MARK = 50
 """The lowest mark that the report shows as correct. No score depends on it."""
 WORKERS = 8
-REMINDER = '\nWrite only the digits of the mark, with no other word.'
 
+_REMINDER = '\nWrite only the digits of the mark, with no other word.'
 _SECONDS_TO_WAIT_FOR_A_WRITER = 60
 _REMEDY = 'name another folder with --judge-cache or judge_cache'
 _SCHEMA = """
@@ -65,7 +65,7 @@ _MARK = re.compile(
 )
 
 
-class MarkCache:
+class _MarkCache:
     """The marks of one model at one URL, by prompt. Each is committed as it is put."""
 
     def __init__(self, database: sqlite3.Connection, url: str, model: str) -> None:
@@ -82,21 +82,6 @@ class MarkCache:
 
     def _key(self, prompt: str) -> tuple[str, str, str]:
         return *self._judge, hashlib.sha256(prompt.encode()).hexdigest()
-
-
-@contextmanager
-def open_marks(folder: Path, url: str, model: str) -> Iterator[MarkCache]:
-    make_folder(folder, _REMEDY)
-    with _connect(folder / f'judge-marks-v{FORMAT_VERSION}.sqlite') as database:
-        # Version 1 has the same columns, but room for only one URL's mark of a prompt.
-        if (path := folder / 'judge-marks-v1.sqlite').exists():
-            query = 'SELECT url, model, prompt_sha256, mark FROM marks WHERE url = ? AND model = ?'
-            with _connect(path) as earlier:
-                marks = earlier.execute(query, (url, model)).fetchall()
-            database.execute('BEGIN IMMEDIATE')
-            database.executemany(_INSERT, marks)
-            database.commit()
-        yield MarkCache(database, url, model)
 
 
 class Marks(NamedTuple):
@@ -162,7 +147,7 @@ class LLMJudge:
             raise UserError(self._describe(error)) from None
         except self._openai.APIStatusError:
             pass  # not every endpoint lists its models
-        with open_marks(self.cache, self.url, self.model) as cache:
+        with _open_marks(self.cache, self.url, self.model) as cache:
             if cache.get(key := f'A trial at {self.url}') is None:
                 cache.put(key, self._ask(judge_prompt('Is the light red?', ['Yes.'], 'It is red.')))
 
@@ -175,7 +160,7 @@ class LLMJudge:
             for row, (record, answer) in enumerate(zip(records, answers, strict=True))
             if answer is not None
         }
-        with open_marks(self.cache, self.url, self.model) as cache:
+        with _open_marks(self.cache, self.url, self.model) as cache:
             lacking: dict[str, Record] = {}
             for row, prompt in prompts.items():
                 if cache.get(prompt) is None:
@@ -192,7 +177,7 @@ class LLMJudge:
         if self._key:
             request.headers['Authorization'] = f'Bearer {self._key}'
 
-    def _ask_all(self, prompts: Mapping[str, Record], cache: MarkCache) -> None:
+    def _ask_all(self, prompts: Mapping[str, Record], cache: _MarkCache) -> None:
         """Requests marks in parallel. A failure stops new requests; running ones are saved."""
         failures: list[str] = []
         stopped = Event()
@@ -220,7 +205,7 @@ class LLMJudge:
     def _ask(self, prompt: str) -> float:
         for attempt in range(_ASKS):
             # At temperature 0, the same prompt would get the same reply.
-            reply, is_whole = self._complete(prompt + REMINDER * attempt)
+            reply, is_whole = self._complete(prompt + _REMINDER * attempt)
             if is_whole and (value := parse_mark(reply)) is not None:
                 return value
         last = 'reply was' if is_whole else 'reply was cut short or no chat completion:'
@@ -298,6 +283,21 @@ def parse_mark(reply: str) -> float | None:
         return None
     may_be_out_of_1_or_10 = '.' in match[1] and 0 < mark <= 10
     return None if may_be_out_of_1_or_10 else mark
+
+
+@contextmanager
+def _open_marks(folder: Path, url: str, model: str) -> Iterator[_MarkCache]:
+    make_folder(folder, _REMEDY)
+    with _connect(folder / f'judge-marks-v{FORMAT_VERSION}.sqlite') as database:
+        # Version 1 has the same columns, but room for only one URL's mark of a prompt.
+        if (path := folder / 'judge-marks-v1.sqlite').exists():
+            query = 'SELECT url, model, prompt_sha256, mark FROM marks WHERE url = ? AND model = ?'
+            with _connect(path) as earlier:
+                marks = earlier.execute(query, (url, model)).fetchall()
+            database.execute('BEGIN IMMEDIATE')
+            database.executemany(_INSERT, marks)
+            database.commit()
+        yield _MarkCache(database, url, model)
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+"""A metric's results for each row, from which its scores and intervals are computed."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple

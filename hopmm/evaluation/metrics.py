@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hopmm.errors import UserError
 from hopmm.evaluation.accuracy import token_f1
 from hopmm.evaluation.answers import Answers
-from hopmm.evaluation.captions import Captions, import_coco, require_meteor, require_spice
+from hopmm.evaluation.captions import Captions, require_tools
 from hopmm.evaluation.choices import CHOICE_METRICS
 from hopmm.evaluation.drivelm import measure_drivelm, require_drivelm_tags
 from hopmm.evaluation.lingo_judge import MAX_TOKENS, LingoJudge
@@ -28,40 +28,20 @@ _CAPTION_METRICS: dict[str, Callable[[Captions], Measure]] = {
     'cider': Captions.cider,
     'spice': Captions.spice,
 }
-METRIC_NAMES = (
-    *('accuracy', 'token_f1', 'lingo_judge', *_CAPTION_METRICS, *CHOICE_METRICS),
-    *('llm_judge', 'drivelm'),
-)
 
 
-def prepare_metric(
-    name: str, records: Sequence[Record], lingo_judge: str, llm_judge: LLMJudge | None
-) -> Metric:
-    """Loads what the metric needs, and refuses one that cannot run."""
-    if name == 'accuracy':
-        return _measure_accuracy
-    if name == 'token_f1':
-        return _measure_token_f1
-    if name == 'lingo_judge':
-        return partial(_measure_with_lingo_judge, LingoJudge(lingo_judge))
-    if name == 'llm_judge':
-        if llm_judge is None:
-            raise UserError(
-                'llm_judge has no default endpoint; give --judge-url and --judge-model, '
-                "or a QAMetric's judge_url and judge_model"
-            )
-        return partial(_measure_with_llm_judge, llm_judge)
-    if name in CHOICE_METRICS:
-        return partial(measure_choices, name)
-    import_coco('bleu.bleu_scorer')
-    if name == 'drivelm':
-        require_drivelm_tags(records)
-        return partial(measure_drivelm, judge=llm_judge)
-    if name == 'meteor':
-        require_meteor()
-    if name == 'spice':
-        require_spice()
-    return partial(_measure_captions, name)
+class MetricInputs(NamedTuple):
+    """What a metric may need before there are any answers."""
+
+    records: Sequence[Record]
+    lingo_judge: str
+    llm_judge: LLMJudge | None
+
+
+def prepare_metrics(names: Sequence[str], inputs: MetricInputs) -> dict[str, Metric]:
+    """Loads what each metric needs, and refuses one that is unknown or cannot run."""
+    known = _BUILT_IN | _registered(names)
+    return {name: known[name](name, inputs) for name in names}
 
 
 def measure_choices(name: str, answers: Answers) -> Measurement:
@@ -71,11 +51,87 @@ def measure_choices(name: str, answers: Answers) -> Measurement:
     return Measurement({name: measure}, answers.notes_on_choices)
 
 
-def plugin_metrics(names: Sequence[str]) -> dict[str, Metric]:
+def _accuracy(name: str, _: MetricInputs) -> Metric:
+    return lambda answers: Measurement({name: Measure.share(answers.exact_matches)})
+
+
+def _token_f1(name: str, _: MetricInputs) -> Metric:
+    def measure(answers: Answers) -> Measurement:
+        values = list(map(token_f1, answers.texts, answers.references))
+        note = 'token_f1 counts shared words; an LLM can mark their meaning, with --judge-url'
+        return Measurement({name: Measure.mean(values)}, [note])
+
+    return measure
+
+
+def _lingo_judge(name: str, inputs: MetricInputs) -> Metric:
+    judge = LingoJudge(inputs.lingo_judge)
+
+    def measure(answers: Answers) -> Measurement:
+        questions = [record.question for record in answers.records]
+        logits, cut = judge.logits(questions, answers.references, answers.texts)
+        correct = answers.unless_missing([logit > 0 for logit in logits])
+        total = sum(map(len, answers.references))
+        note = f'lingo_judge: {cut} of {total} inputs were cut at {MAX_TOKENS} tokens'
+        return Measurement({name: Measure.share(correct)}, [note], Verdicts('Lingo-Judge', correct))
+
+    return measure
+
+
+def _caption_metric(name: str, _: MetricInputs) -> Metric:
+    require_tools(name)
+    measure = _CAPTION_METRICS[name]
+    return lambda answers: Measurement({name: measure(answers.captions)}, answers.notes_on_captions)
+
+
+def _choice_metric(name: str, _: MetricInputs) -> Metric:
+    return partial(measure_choices, name)
+
+
+def _llm_judge(name: str, inputs: MetricInputs) -> Metric:
+    if (judge := inputs.llm_judge) is None:
+        raise UserError(
+            'llm_judge has no default endpoint; give --judge-url and --judge-model, '
+            "or a QAMetric's judge_url and judge_model"
+        )
+
+    def measure(answers: Answers) -> Measurement:
+        marks = judge.mark(answers.records, answers.given)
+        verdicts = Verdicts(
+            f"the judge's mark, which passes at {PASS_MARK}",
+            [mark >= PASS_MARK for mark in marks.values],
+            [f'mark {mark:g}' for mark in marks.values],
+        )
+        mean = Measure.mean([mark / 100 for mark in marks.values])
+        return Measurement({name: mean}, [marks.note], verdicts, marks.details)
+
+    return measure
+
+
+def _drivelm(name: str, inputs: MetricInputs) -> Metric:
+    require_tools(name)
+    require_drivelm_tags(inputs.records)
+    return partial(measure_drivelm, judge=inputs.llm_judge)
+
+
+# They are not in `QA_METRICS`, since importing a registry imports mmengine and OpenCV.
+_BUILT_IN: dict[str, Callable[[str, MetricInputs], Metric]] = {
+    'accuracy': _accuracy,
+    'token_f1': _token_f1,
+    'lingo_judge': _lingo_judge,
+    **dict.fromkeys(_CAPTION_METRICS, _caption_metric),
+    **dict.fromkeys(CHOICE_METRICS, _choice_metric),
+    'llm_judge': _llm_judge,
+    'drivelm': _drivelm,
+}
+METRIC_NAMES = tuple(_BUILT_IN)
+
+
+def _registered(names: Sequence[str]) -> dict[str, Callable[[str, MetricInputs], Metric]]:
     """Looks up the names that are not built in, and refuses any that no plugin has registered."""
     wanted = [name for name in names if name not in METRIC_NAMES]
     if not wanted and 'hopmm.registry' not in sys.modules:
-        return {}  # nothing is registered, so scoring need not import mmengine and OpenCV
+        return {}  # nothing is registered
     from hopmm.config.plugins import import_installed_plugins, remedy_for_unknown_names
     from hopmm.registry import QA_METRICS
 
@@ -88,47 +144,10 @@ def plugin_metrics(names: Sequence[str]) -> dict[str, Metric]:
             known = ', '.join([*METRIC_NAMES, *registered])
             remedy = remedy_for_unknown_names(faults, '--custom-imports or custom_imports')
             raise UserError(f'unknown metric {name!r}; the metrics are {known} ({remedy})')
-    return {name: partial(_measure, name, registered[name]) for name in wanted}
+    return dict.fromkeys(wanted, lambda name, _: partial(_run_plugin, name, registered[name]))
 
 
-def _measure_accuracy(answers: Answers) -> Measurement:
-    return Measurement({'accuracy': Measure.share(answers.exact_matches)})
-
-
-def _measure_token_f1(answers: Answers) -> Measurement:
-    values = list(map(token_f1, answers.texts, answers.references))
-    note = 'token_f1 counts shared words; an LLM can mark their meaning, with --judge-url'
-    return Measurement({'token_f1': Measure.mean(values)}, [note])
-
-
-def _measure_with_lingo_judge(judge: LingoJudge, answers: Answers) -> Measurement:
-    questions = [record.question for record in answers.records]
-    logits, cut = judge.logits(questions, answers.references, answers.texts)
-    correct = answers.unless_missing([logit > 0 for logit in logits])
-    inputs = sum(map(len, answers.references))
-    return Measurement(
-        {'lingo_judge': Measure.share(correct)},
-        [f'lingo_judge: {cut} of {inputs} inputs were cut at {MAX_TOKENS} tokens'],
-        Verdicts('Lingo-Judge', correct),
-    )
-
-
-def _measure_with_llm_judge(judge: LLMJudge, answers: Answers) -> Measurement:
-    marks = judge.mark(answers.records, answers.given)
-    verdicts = Verdicts(
-        f"the judge's mark, which passes at {PASS_MARK}",
-        [mark >= PASS_MARK for mark in marks.values],
-        [f'mark {mark:g}' for mark in marks.values],
-    )
-    measure = Measure.mean([mark / 100 for mark in marks.values])
-    return Measurement({'llm_judge': measure}, [marks.note], verdicts, marks.details)
-
-
-def _measure_captions(name: str, answers: Answers) -> Measurement:
-    return Measurement({name: _CAPTION_METRICS[name](answers.captions)}, answers.notes_on_captions)
-
-
-def _measure(name: str, function: Callable, answers: Answers) -> Measurement:
+def _run_plugin(name: str, function: Callable, answers: Answers) -> Measurement:
     result = function(list(answers.texts), list(answers.records))
     is_named = isinstance(result, Mapping) and result and all(isinstance(k, str) for k in result)
     results = (

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from hopmm.errors import UserError, some_of
+from hopmm.errors import UserError, naming, some_of
 from hopmm.evaluation.accuracy import normalise
 from hopmm.evaluation.benchmarks import is_scored
 from hopmm.evaluation.choices import Probabilities
@@ -92,13 +92,13 @@ def read_predictions(
         if answers.setdefault(name, answer) != answer:
             conflicting.add(name)
         cells_of[name] = cells
-    if moved := list(misplaced(cells_of, records)):
+    if moved := list(_misplaced(cells_of, records)):
         raise UserError(
             f'{path}: {len(moved)} answers are to another question or clip than the references '
             f'have under their ids ({some_of(moved)}); if those were sorted or edited, undo that, '
             'or answer them again'
         )
-    if cells_of and not has_ids and are_ambiguous(cells_of, records):
+    if cells_of and not has_ids and _are_ambiguous(cells_of, records):
         raise UserError(
             f'{path}: the references have no "id", and nothing else shows which row an answer is '
             'for; add that column to them, or "question", "file" and "start" to the predictions'
@@ -154,7 +154,7 @@ def place_of(record: Record) -> dict[str, Any]:
     return {key: value for key, value in place.items() if value}
 
 
-def are_ambiguous(predictions: Mapping[str, Mapping], records: Sequence[Record]) -> bool:
+def _are_ambiguous(predictions: Mapping[str, Mapping], records: Sequence[Record]) -> bool:
     """Whether the predictions' columns fit two rows that have different references."""
     given = {key for cells in predictions.values() for key, cell in cells.items() if cell}
     if 'input' in given:  # a digest of the whole row
@@ -168,7 +168,7 @@ def are_ambiguous(predictions: Mapping[str, Mapping], records: Sequence[Record])
     return False
 
 
-def misplaced(predictions: Mapping[str, Mapping], records: Sequence[Record]) -> Iterator[str]:
+def _misplaced(predictions: Mapping[str, Mapping], records: Sequence[Record]) -> Iterator[str]:
     """Yields the ids whose prediction, given as its cells, is about another question or clip."""
     files = {_parts(record.footage.files[0]) for record in records if record.footage.files}
     # Compare no more of a path than tells the references' files apart.
@@ -196,7 +196,7 @@ def _parse(
     An error in the probabilities is appended to `faults`, and not raised.
     """
     cells = {column_name(key): value for key, value in row.cells.items()}
-    try:
+    with naming(row.origin):
         if row.fault:
             raise UserError(row.fault)
         if is_labels(cells):  # whose versions are not those of predictions
@@ -211,8 +211,6 @@ def _parse(
         is_empty = 'answer' in cells and is_blank(answer)
         reason = str(cells.get('finish_reason') or '')
         answer = '' if is_empty else as_text(answer, 'answer')
-    except UserError as error:
-        raise UserError(f'{row.origin}: {error}') from error
     try:
         probabilities = probabilities_in(cells)
     except UserError as error:

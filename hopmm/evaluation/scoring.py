@@ -15,7 +15,7 @@ from hopmm.evaluation.choices import CHOICE_METRICS, Probabilities
 from hopmm.evaluation.lingo_judge import LINGO_JUDGE
 from hopmm.evaluation.llm_judge import LLMJudge
 from hopmm.evaluation.measure import Measure, Verdicts
-from hopmm.evaluation.metrics import measure_choices, plugin_metrics, prepare_metric
+from hopmm.evaluation.metrics import MetricInputs, measure_choices, prepare_metrics
 from hopmm.readers import Record
 
 _ASK_THE_LLM_JUDGE = {'llm_judge', 'drivelm'}
@@ -237,11 +237,8 @@ class Scorer:
         self.resampling = resampling or Resampling()
         self._scored = [record for record, _ in scored_pairs(records, [''] * len(records))]
         self._units = self.resampling.units(self._scored)
-        plugins = plugin_metrics(self.metrics)
-        self._functions = {
-            name: plugins.get(name) or prepare_metric(name, self._scored, judge, llm_judge)
-            for name in self.metrics
-        }
+        inputs = MetricInputs(self._scored, judge, llm_judge)
+        self._functions = prepare_metrics(self.metrics, inputs)
         self.llm_judge = llm_judge
 
     def __call__(

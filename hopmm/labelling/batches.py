@@ -58,12 +58,12 @@ def load_batches(
     tasks: Sequence[Task], cutting: Windows, model: Any, batch_size: int, workers: int
 ) -> Iterator[Batch]:
     """Yields the batches, in order within each task. With 0 workers, this process loads them."""
-    preparer = model.preparer() if hasattr(model, 'preparer') else None
+    preparer = model.preparer()
     loader = _Loader(cutting, model.video, preparer, batch_size)
     is_on_gpu = next(model.parameters()).is_cuda
     in_this_process = chain.from_iterable(map(loader.load, tasks))
     for batch in _from_workers(loader, tasks, workers) if workers else in_this_process:
-        if preparer and batch.prepared:
+        if batch.prepared:
             prepared = batch.prepared.pin_memory() if is_on_gpu else batch.prepared
             batch.prepared = prepared.with_renderings(preparer.renderings)
         yield batch
@@ -98,7 +98,7 @@ _Read = Iterator[tuple[Window, list[Frame]]]
 class _Loader:
     cutting: Windows
     sampling: VideoSampling
-    preparer: Preparer | None
+    preparer: Preparer
     batch_size: int
 
     def load(self, task: Task) -> Iterator[Batch]:
@@ -156,9 +156,8 @@ class _Loader:
         return len(samples) <= self.batch_size and size <= _BYTES_A_BATCH
 
     def _prepare(self, batch: Batch) -> Batch:
-        if self.preparer is not None:
-            with suppress(UserError):  # the model will raise it again, for the window at fault
-                batch.prepared = self.preparer(batch.samples).with_renderings(())
+        with suppress(UserError):  # the model will raise it again, for the window at fault
+            batch.prepared = self.preparer(batch.samples).with_renderings(())
         return batch
 
 

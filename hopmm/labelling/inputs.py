@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hopmm.errors import HopmmWarning, UserError, some_of
+from hopmm.errors import HopmmWarning, UserError, naming, some_of
 from hopmm.media import Footage
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
@@ -20,6 +20,7 @@ from hopmm.readers.rows import Row, column_name, read_rows
 from hopmm.readers.rows.text import lines_of, read_text
 from hopmm.readers.values import as_text, is_blank
 from hopmm.readers.writing import relative_path, to_row
+from hopmm.utils.extras import import_extra
 
 _HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
 _REPLACED = {'question', 'start', 'end', CHOICES}
@@ -82,8 +83,27 @@ class Inputs:
     """The path of the input table, relative to the output's folder."""
 
 
-def is_table(path: str) -> bool:
-    return not (os.path.isdir(path) or is_video(path) or is_image(path))
+def find_inputs(
+    paths: Sequence[str],
+    questions: Sequence[Question],
+    choices: tuple[str, ...],
+    out: Path,
+    cuts_all: bool,
+    reading: Mapping[str, Any],
+) -> Inputs:
+    """Lists the recordings in `paths`, which are folders and files of footage, or one table."""
+    for path in paths:
+        if not os.path.exists(path):
+            raise UserError(f'{path}: no such file or folder')
+    folder = os.path.realpath(out.parent)
+    if len(paths) == 1 and _is_table(paths[0]):
+        inputs = _find_rows(paths[0], questions, choices, folder, cuts_all, reading)
+    else:
+        inputs = find_files(paths, [each.or_with(choices) for each in questions], folder)
+    if any(recording.record.footage.video for recording in inputs.recordings):
+        # Fail now, or every video would be reported as a bad file.
+        import_extra('av', 'video', 'reading a video')
+    return inputs
 
 
 def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str) -> Inputs:
@@ -92,7 +112,7 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
         raise UserError('give the questions with -q or --questions')
     inputs, found, others = Inputs(), dict[str, str](), Counter[str]()
     for path in paths:
-        if is_table(path):
+        if _is_table(path):
             raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
         for file in files_under(path, inputs.problems) if os.path.isdir(path) else [path]:
             if not is_video(file) and not is_image(file):
@@ -113,7 +133,25 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
     return inputs
 
 
-def find_rows(
+def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
+    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
+    visited = set()
+
+    def note(error: OSError) -> None:
+        problems.append(Problem(error.filename, str(error.strerror)))
+
+    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
+        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))
+
+
+def _is_table(path: str) -> bool:
+    return not (os.path.isdir(path) or is_video(path) or is_image(path))
+
+
+def _find_rows(
     path: str,
     questions: Sequence[Question],
     choices: tuple[str, ...],
@@ -160,20 +198,6 @@ def find_rows(
     return inputs
 
 
-def files_under(top: str, problems: list[Problem]) -> Iterator[str]:
-    """Walks a folder, following each symlink once. Hidden files, as macOS's `._*`, are skipped."""
-    visited = set()
-
-    def note(error: OSError) -> None:
-        problems.append(Problem(error.filename, str(error.strerror)))
-
-    for parent, folders, names in os.walk(top, onerror=note, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in visited
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith('.'))
-        yield from (os.path.join(parent, n) for n in names if is_new and not n.startswith('.'))
-
-
 def _rows_of(path: Path, encoding: str | None, notes: Counter[str]) -> Iterator[Row]:
     if path.suffix.lower() == '.txt' and path.is_file():
         lines = list(lines_of(read_text(path, encoding, notes)))
@@ -186,15 +210,13 @@ def _rows_of(path: Path, encoding: str | None, notes: Counter[str]) -> Iterator[
 
 def _question_in(row: Row) -> Question:
     cells = {column_name(key): value for key, value in row.cells.items()}
-    try:
+    with naming(row.origin):
         if row.fault:
             raise UserError(row.fault)
         for name in cells.keys() & {'choice', 'options', 'answers'}:
             if not is_blank(cells[name]) and CHOICES not in cells:
                 raise UserError(f'"{name}" is not read; name the column "{CHOICES}"')
         return Question(as_text(cells.get('question'), 'question'), as_choices(cells.get(CHOICES)))
-    except UserError as error:
-        raise UserError(f'{row.origin}: {error}') from error
 
 
 def _questions_about(

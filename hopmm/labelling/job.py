@@ -32,7 +32,7 @@ from hopmm.visualization.reports import write_review
 _EXCHANGE_SECONDS = 5.0  # each exchange waits for the slowest process's batch
 
 
-class BatchResult(NamedTuple):
+class _BatchResult(NamedTuple):
     answers: list[WindowAnswer]
     problems: list[Problem]
     windows: int
@@ -63,7 +63,7 @@ class WindowCache:
         self._entries = {k: v for k, v in self._entries.items() if not waiting.isdisjoint(k)}
 
 
-class Labeller:
+class _Labeller:
     """Answers batches. It takes over the model's feature cache."""
 
     def __init__(self, model: Any, batch_size: int, max_new_tokens: int) -> None:
@@ -72,12 +72,12 @@ class Labeller:
         self._given_up: set[str] = set()
         attach_cache(model.requires_grad_(False), self._cache)  # only frozen features are kept
 
-    def __call__(self, batch: Batch) -> BatchResult:
+    def __call__(self, batch: Batch) -> _BatchResult:
         """Answers a batch. If the model refuses a recording, its remaining windows are skipped."""
         problems = list(batch.problems)
         answers = self._answer_or_give_up(batch.windows, batch, problems)
         self._cache.end_batch(batch)
-        return BatchResult(answers, problems, len(batch.windows) + batch.passed_over)
+        return _BatchResult(answers, problems, len(batch.windows) + batch.passed_over)
 
     def _answer_or_give_up(
         self, windows: Sequence[Window], batch: Batch, problems: list[Problem]
@@ -108,20 +108,6 @@ class Labeller:
                     raise UserError("the model's logits are not finite; its weights may be damaged")
                 footage = window.footage
                 yield WindowAnswer(query, window.number, footage.start, footage.end, prediction)
-
-
-def from_all_processes(results: Iterable[BatchResult]) -> Iterator[list[BatchResult]]:
-    """Gathers all ranks' new results every few seconds, so that they need no shared disk."""
-    results = iter(results)
-    while True:
-        own, deadline = [], monotonic() + _EXCHANGE_SECONDS * is_distributed()
-        for result in results:
-            own.append(result)
-            if monotonic() >= deadline:
-                break
-        if not (new := [result for share in all_gather_object(own) for result in share]):
-            return
-        yield new
 
 
 class Summary(NamedTuple):
@@ -170,12 +156,12 @@ class Job:
         """Answers the rest and writes the output. `name` and `fingerprint` identify the model."""
         settings, (rank, processes) = self.settings, get_dist_info()
         tasks = on_main_process(self._plan, model, fingerprint, checkpoint, max_new_tokens)
-        labeller = Labeller(model, settings.batch_size, max_new_tokens)
+        labeller = _Labeller(model, settings.batch_size, max_new_tokens)
         own = divide(tasks, processes)[rank]
         batches = load_batches(own, settings.cutting, model, settings.batch_size, settings.workers)
         try:
             with _progress_bar(size_of(tasks)) as bar:
-                for results in from_all_processes(map(labeller, batches)):
+                for results in _from_all_processes(map(labeller, batches)):
                     on_main_process(self._save, results)
                     bar.update(sum(result.windows for result in results))
         except KeyboardInterrupt:
@@ -206,7 +192,7 @@ class Job:
         self._name([*inputs.problems, *problems])
         return tasks
 
-    def _save(self, results: Sequence[BatchResult]) -> None:
+    def _save(self, results: Sequence[_BatchResult]) -> None:
         for result in results:
             self._journal.add(result.answers)
             self._new_rows += len(result.answers)
@@ -236,6 +222,20 @@ def open_job(inputs: Inputs, settings: Settings) -> Iterator[Job]:
     with ExitStack() as held:
         on_main_process(job._open, held)
         yield job
+
+
+def _from_all_processes(results: Iterable[_BatchResult]) -> Iterator[list[_BatchResult]]:
+    """Gathers all ranks' new results every few seconds, so that they need no shared disk."""
+    results = iter(results)
+    while True:
+        own, deadline = [], monotonic() + _EXCHANGE_SECONDS * is_distributed()
+        for result in results:
+            own.append(result)
+            if monotonic() >= deadline:
+                break
+        if not (new := [result for share in all_gather_object(own) for result in share]):
+            return
+        yield new
 
 
 def _progress_bar(windows: int) -> tqdm:

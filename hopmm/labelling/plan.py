@@ -33,8 +33,7 @@ from hopmm.readers.versions import (
 from hopmm.structures.context import select_columns
 from hopmm.utils.limits import MAX_OVERLAP
 
-DEFAULT_SECONDS = 4.0
-
+_DEFAULT_SECONDS = 4.0
 _SHORTEST = 0.01
 _IMAGE_CLIPS_A_TASK = 32
 
@@ -49,7 +48,7 @@ class Windows:
     @classmethod
     def of(cls, length: float | None, stride: float | None) -> 'Windows':
         """Validates the values and fills in the defaults, with which windows do not overlap."""
-        length = DEFAULT_SECONDS if length is None else length
+        length = _DEFAULT_SECONDS if length is None else length
         stride = length if stride is None else stride
         for name, seconds in (('--window', length), ('--stride', stride)):
             if not isinstance(seconds, int | float) or not _SHORTEST <= seconds < math.inf:

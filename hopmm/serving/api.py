@@ -22,8 +22,8 @@ from hopmm.serving.reading import RequestReader
 from hopmm.utils.extras import import_extra
 
 prometheus = import_extra('prometheus_client', 'serve', 'hopmm serve')
-CLIENT_LEFT = 499  # as nginx counts it
 
+_CLIENT_LEFT = 499  # as nginx counts it
 _UPLOAD_SECONDS = 60
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 
@@ -34,7 +34,7 @@ def create_api(
     app = FastAPI(title='hopmm', openapi_url=None)  # its pages would load scripts from the internet
     card = {'id': name, 'object': 'model', 'created': int(time.time()), 'owned_by': 'hopmm'}
     card['checkpoint'] = checkpoint
-    metrics = Metrics(batcher)
+    metrics = _Metrics(batcher)
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get('authorization', '').partition(' ')
@@ -67,9 +67,9 @@ def create_api(
             await check_key(request)
             held.enter_context(batcher.slot())
             body = await _read_body(request, batcher.limits.max_body_mb)
-            chat, question = await run_in_threadpool(reader.read, body)
+            chat, parsed = await run_in_threadpool(reader.read, body)
             del body
-            job = visit.job = held.enter_context(batcher.submitted(question))
+            job = visit.job = held.enter_context(batcher.submitted(parsed))
             pieces, completion = job.pieces(), Completion(name, checkpoint)
             if not chat.stream:
                 await _unless_the_client_leaves(request, _joined(pieces))
@@ -90,7 +90,7 @@ def create_api(
 
     @app.exception_handler(ClientDisconnect)
     async def forget(*_: Any) -> Response:
-        return Response(status_code=CLIENT_LEFT)
+        return Response(status_code=_CLIENT_LEFT)
 
     return app
 
@@ -121,12 +121,12 @@ class _EventStream(StreamingResponse):
 
 
 @dataclass
-class Visit:
+class _Visit:
     job: Job | None = None
     """Set once the request has been parsed."""
 
 
-class Metrics:
+class _Metrics:
     def __init__(self, batcher: Batcher) -> None:
         self._registry = prometheus.CollectorRegistry()  # the global one would mix two apps
         prometheus.ProcessCollector(registry=self._registry)
@@ -149,9 +149,9 @@ class Metrics:
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
 
     @contextmanager
-    def counting(self) -> Iterator[Visit]:
+    def counting(self) -> Iterator[_Visit]:
         """Records one request. A failure in mid-stream counts under its error, not as 200."""
-        visit, start, status = Visit(), monotonic(), 500
+        visit, start, status = _Visit(), monotonic(), 500
         try:
             yield visit
             status = self._count_answer(visit.job, start) if visit.job else status
@@ -159,14 +159,14 @@ class Metrics:
             status = error.status
             raise
         except ClientDisconnect:
-            status = CLIENT_LEFT
+            status = _CLIENT_LEFT
             raise
         finally:
             self._requests.labels(status).inc()
 
     def _count_answer(self, job: Job, start: float) -> int:
         if not job.finish_reason:
-            return job.error.status if job.error else CLIENT_LEFT
+            return job.error.status if job.error else _CLIENT_LEFT
         self._prompt_tokens.inc(job.usage['prompt_tokens'])
         self._completion_tokens.inc(job.usage['completion_tokens'])
         self._first_token.observe(job.first_token_time - start)

@@ -16,7 +16,7 @@ import torch
 from hopmm.errors import EngineError, UserError
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
-from hopmm.serving.reading import Question
+from hopmm.serving.reading import ParsedRequest
 from hopmm.structures import PreparedBatch, Progress, Sample, TokenLogProb
 from hopmm.utils.compat.glibc_malloc import release_freed_memory
 
@@ -33,8 +33,8 @@ _Result = TypeVar('_Result')
 class Job:
     """One request's state. The model's thread writes the answer, and the handler reads it."""
 
-    def __init__(self, question: Question) -> None:
-        self.question = question
+    def __init__(self, request: ParsedRequest) -> None:
+        self.request = request
         self.is_wanted = True
         self.text = self.sent = ''
         self.finish_reason: str | None = None
@@ -58,22 +58,22 @@ class Job:
     def take_log_probs(self) -> list[TokenLogProb] | None:
         """Returns the log probabilities of the pieces read since the last call, if requested."""
         new, self._taken = self._log_probs[self._taken : self._read], self._read
-        return None if self.question.sample.top_logprobs is None else new
+        return None if self.request.sample.top_logprobs is None else new
 
     def hear(self, progress: Progress) -> bool:
         """Sends on the text that can no longer change, and returns whether to keep decoding."""
         self.first_token_time = self.first_token_time or monotonic()
-        wants_log_probs = self.question.sample.top_logprobs is not None
+        wants_log_probs = self.request.sample.top_logprobs is not None
         if wants_log_probs and not (progress.latest or progress.has_ended):
             raise UserError("logprobs: this model's own `generate` tells none; leave it out")
         # A failed batch is retried, so tokens that are already recorded may arrive again.
         if progress.latest and progress.answer_tokens > len(self._log_probs):
             self._log_probs.append(progress.latest)
-        text, stops = progress.text, () if self.question.sample.choices else self.question.stop
+        text, stops = progress.text, () if self.request.sample.choices else self.request.stop
         used = progress.prompt_tokens, progress.answer_tokens
         self.usage = dict(prompt_tokens=used[0], completion_tokens=used[1], total_tokens=sum(used))
-        is_last = progress.has_ended or progress.answer_tokens >= self.question.max_tokens
-        if self.question.may_reason and not is_last:
+        is_last = progress.has_ended or progress.answer_tokens >= self.request.max_tokens
+        if self.request.may_reason and not is_last:
             return self.is_wanted
         ends = [text.index(stop) for stop in stops if stop in text]
         if ends or is_last:
@@ -158,9 +158,9 @@ class Batcher:
                 self.taken_slots -= 1
 
     @contextmanager
-    def submitted(self, question: Question) -> Iterator[Job]:
-        """Queues a question. Leaving the context withdraws it, or stops its decoding."""
-        job = Job(question)
+    def submitted(self, request: ParsedRequest) -> Iterator[Job]:
+        """Queues a request. Leaving the context withdraws it, or stops its decoding."""
+        job = Job(request)
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
@@ -212,9 +212,9 @@ class Batcher:
 
     def _run_model(self, jobs: Sequence[Job]) -> None:
         self.model(
-            _batch_of([job.question for job in jobs]),
+            _batch_of([job.request for job in jobs]),
             mode='predict',
-            max_new_tokens=max(job.question.max_tokens for job in jobs),
+            max_new_tokens=max(job.request.max_tokens for job in jobs),
             listener=lambda row, progress: jobs[row].hear(progress),
         )
 
@@ -223,14 +223,14 @@ class EngineBatcher(Batcher):
     """The batcher for a `RemoteLLM`. Only embedding is batched; each request decodes separately."""
 
     def _run_model(self, jobs: Sequence[Job]) -> None:
-        llm, batch = self.model.llm, _batch_of([job.question for job in jobs])
-        longest = max(job.question.max_tokens for job in jobs)
+        llm, batch = self.model.llm, _batch_of([job.request for job in jobs])
+        longest = max(job.request.max_tokens for job in jobs)
         prompts = llm.embed_prompts(batch, self.model.embed_frames(batch), longest)
         for job, prompt in zip(jobs, prompts, strict=True):
             job.continue_with(partial(self._ask_engine, job, prompt))
 
     async def _ask_engine(self, job: Job, prompt: torch.Tensor) -> None:
-        sample, max_tokens = job.question.sample, job.question.max_tokens
+        sample, max_tokens = job.request.sample, job.request.max_tokens
         await self.model.llm.answer(sample, prompt, max_tokens, lambda _, news: job.hear(news))
 
 
@@ -239,7 +239,7 @@ def _without_a_start_of(strings: Sequence[str], text: str) -> str:
     return text[: len(text) - max(begun, default=0)]
 
 
-def _batch_of(questions: Sequence[Question]) -> Sequence[Sample]:
-    samples = [question.sample for question in questions]
-    prepared = [question.prepared for question in questions if question.prepared]
+def _batch_of(requests: Sequence[ParsedRequest]) -> Sequence[Sample]:
+    samples = [request.sample for request in requests]
+    prepared = [request.prepared for request in requests if request.prepared]
     return PreparedBatch.join(prepared).select(samples) if prepared else samples

@@ -1,3 +1,5 @@
+"""The server's limits. The command line reads them, so this imports nothing heavy."""
+
 from dataclasses import dataclass, field, fields
 from typing import Any
 

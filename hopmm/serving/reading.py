@@ -1,7 +1,7 @@
 """From a client's request to a sample, within the limits."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, groupby
@@ -14,7 +14,7 @@ from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ChatRequest, Message
-from hopmm.serving.uploads import UploadedClip, uploads_in
+from hopmm.serving.uploads import UploadedClip, UploadedFile, uploads_in
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.prompt import Prompt
 from hopmm.utils.limits import MAX_CHARACTERS
@@ -23,7 +23,7 @@ _CHOICE_CHARACTERS = 4000  # choices run in one forward pass, whose attention ma
 
 
 @dataclass(frozen=True)
-class Question:
+class ParsedRequest:
     sample: Sample
     max_tokens: int
     stop: Sequence[str] = ()
@@ -49,7 +49,7 @@ class RequestReader:
             grid = (visual.grids or [(1, 1)])[0]
             self.least_frame_tokens = 1 if model.reducer or visual.details else grid[0] * grid[1]
 
-    def read(self, body: bytes) -> tuple[ChatRequest, Question]:
+    def read(self, body: bytes) -> tuple[ChatRequest, ParsedRequest]:
         request = ChatRequest.parse(body)
         lengths = filter(None, (request.max_completion_tokens, request.max_tokens))
         wanted = min(lengths, default=self.default_tokens)
@@ -67,8 +67,7 @@ class RequestReader:
             raise ApiError(400, str(error), param='messages') from error
         check_fields(request.fields)
         try:
-            labels = as_times(request.times), as_cameras(request.cameras)
-            clip = UploadedClip(uploads_in(request.messages), *labels, self.video, self.limits)
+            clip = self.clip_of(uploads_in(request.messages), request.times, request.cameras)
             choices = request.structured_outputs and request.structured_outputs.choice
             outline = Sample(
                 question,
@@ -90,7 +89,10 @@ class RequestReader:
             prepared = self.prepare([sample])
         except UserError as error:  # a base's processor may refuse a frame's shape
             raise ApiError(400, str(error), 'invalid_image', 'messages') from error
-        return request, Question(sample, wanted, request.stop, prepared, self.may_reason)
+        return request, ParsedRequest(sample, wanted, request.stop, prepared, self.may_reason)
+
+    def clip_of(self, uploads: Iterable[UploadedFile], times: Any, cameras: Any) -> UploadedClip:
+        return UploadedClip(uploads, as_times(times), as_cameras(cameras), self.video, self.limits)
 
     def _check_length(self, outline: Sample, prompt: Prompt, new_tokens: int) -> None:
         """Checks the context length with a lower bound on each frame's tokens.

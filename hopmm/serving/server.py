@@ -1,3 +1,5 @@
+"""Serves a model: as an app for any ASGI server, or on a port."""
+
 import os
 import socket
 import sys
@@ -16,6 +18,7 @@ from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher, EngineBatcher
 from hopmm.serving.limits import Limits
 from hopmm.serving.reading import RequestReader
+from hopmm.utils.extras import import_extra
 
 
 def create_app(
@@ -59,9 +62,11 @@ def create_app(
     checkpoint = Path(folder).name if folder else None  # its path is not for clients
     app = create_api(batcher, reader, name, api_key, checkpoint)
     if ui:
-        from hopmm.serving.page import add_page
+        _require_gradio()
+        from hopmm.serving.page.explainer import Explainer
+        from hopmm.serving.page.mounting import add_page
 
-        add_page(app, inferencer, batcher, reader, name, api_key)
+        add_page(app, Explainer(inferencer, batcher, reader), name, api_key)
     return app
 
 
@@ -114,7 +119,7 @@ def serve(
     api_key = os.environ.get('HOPMM_API_KEY') if api_key is None else api_key
     _check_key(api_key)
     if ui:
-        import hopmm.serving.page  # noqa: F401  (a missing extra shows before the model loads)
+        _require_gradio()  # before the model loads
     with _bind(host, port, may_be_public=bool(api_key) or allow_no_key) as listener:
         name = name or Path(model).resolve().name.removesuffix('.py')
         cache = None if cache_gb is None else MemoryFeatureCache(cache_gb)
@@ -136,6 +141,10 @@ def serve(
         print(f'Serving {name} at {url}/v1{page}', file=sys.stderr, flush=True)
         settings = uvicorn.Config(app, log_level='warning', timeout_graceful_shutdown=30)
         uvicorn.Server(settings).run([listener])
+
+
+def _require_gradio() -> None:
+    import_extra('gradio', 'ui', 'the web page')
 
 
 def _check_key(api_key: str | None) -> None:

@@ -20,7 +20,7 @@ from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError, ImagePart, Message, VideoPart
 from hopmm.structures import Frame
 
-IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
+_IMAGE_FORMATS = ('JPEG', 'PNG', 'WEBP', 'GIF', 'BMP')  # some of Pillow's others run programs
 
 
 class UploadedFile(NamedTuple):
@@ -105,11 +105,20 @@ def check_count(frames: int, limits: Limits) -> None:
         raise ApiError(400, message, 'too_many_images', 'messages')
 
 
+def uploads_in(messages: Sequence[Message]) -> Iterator[UploadedFile]:
+    images, videos = itertools.count(1), itertools.count(1)
+    for part in (part for message in messages for part in message.content):
+        if isinstance(part, ImagePart):
+            yield _from_data_url('image', next(images), part.image_url.url)
+        elif isinstance(part, VideoPart):
+            yield _from_data_url('video', next(videos), part.video_url.url)
+
+
 def _read_image(content: bytes, earlier_pixels: int, limits: Limits) -> Frame:
     try:
-        image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
+        image = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
     except Image.UnidentifiedImageError:
-        raise UserError(f'it is none of {", ".join(IMAGE_FORMATS)}') from None
+        raise UserError(f'it is none of {", ".join(_IMAGE_FORMATS)}') from None
     # From the header, before any decoding.
     if earlier_pixels + image.width * image.height > limits.max_megapixels * 1e6:
         raise UserError(
@@ -127,15 +136,6 @@ def _reading(kind: str, name: int | str) -> Iterator[None]:
     except Exception as error:  # decoders raise whatever they meet
         message = f'cannot read {kind} {name}: {first_line(error)}'
         raise ApiError(400, message, f'invalid_{kind}', 'messages') from error
-
-
-def uploads_in(messages: Sequence[Message]) -> Iterator[UploadedFile]:
-    images, videos = itertools.count(1), itertools.count(1)
-    for part in (part for message in messages for part in message.content):
-        if isinstance(part, ImagePart):
-            yield _from_data_url('image', next(images), part.image_url.url)
-        elif isinstance(part, VideoPart):
-            yield _from_data_url('video', next(videos), part.video_url.url)
 
 
 def _from_data_url(kind: str, number: int, url: str) -> UploadedFile:

@@ -34,7 +34,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
     """Yields a temporary path for a file or a folder, which replaces `target` on success."""
     draft = target.with_name(f'.{target.name}.partial')
     replaced = target.with_name(f'.{target.name}.replaced')
-    with locked(draft.with_name(f'{draft.name}.lock'), target):
+    with _locked(draft.with_name(f'{draft.name}.lock'), target):
         try:
             _remove(draft)
             yield draft
@@ -87,15 +87,15 @@ def check_output(target: Path, inputs: Iterable[str | os.PathLike]) -> None:
 def locked_output(target: Path) -> AbstractContextManager[None]:
     """Locks a file or a folder that is replaced as a whole, with a lock file beside it."""
     real = target.resolve()
-    return locked(real.with_name(f'.{real.name}.lock'), target)
+    return _locked(real.with_name(f'.{real.name}.lock'), target)
 
 
 def locked_folder(folder: Path) -> AbstractContextManager[None]:
-    return locked(folder / '.lock', folder)
+    return _locked(folder / '.lock', folder)
 
 
 @contextmanager
-def locked(lock: Path, target: Path) -> Iterator[None]:
+def _locked(lock: Path, target: Path) -> Iterator[None]:
     """Holds the file `lock` on behalf of `target`, or refuses with the holder's process id.
 
     The kernel frees the lock of a killed process, so a file that is left behind blocks nothing.

@@ -9,17 +9,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-PARENT_PID = 'HOPMM_PARENT_PID'
-"""Names the process that a command must not outlive."""
-
-_ECHO_SECONDS = 0.02
-_beats = ctypes.c_uint32()
 
 # Otherwise a forked dataloader worker would also report each Ctrl-C, and one would count as two.
 if sys.platform != 'win32':
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+_PARENT_PID = 'HOPMM_PARENT_PID'
+"""Names the process that a command must not outlive."""
+_ECHO_SECONDS = 0.02
+_beats = ctypes.c_uint32()
 
 
 def heartbeat() -> None:
@@ -39,7 +38,7 @@ def can_handle_signals() -> bool:
 
 def tied_to_this_process() -> dict[str, str]:
     """Environment variables that make a child command end when this process does."""
-    return {PARENT_PID: str(os.getpid())}
+    return {_PARENT_PID: str(os.getpid())}
 
 
 def end_with_parent() -> None:
@@ -48,7 +47,7 @@ def end_with_parent() -> None:
     They cannot forward `kill -9`, so a thread watches them.
     """
     launcher = os.getppid() if 'TORCHELASTIC_RUN_ID' in os.environ else 0
-    parent = int(os.environ.pop(PARENT_PID, launcher))
+    parent = int(os.environ.pop(_PARENT_PID, launcher))
     is_child = parent == os.getppid()  # else a wrapper stands between, or the parent has just died
 
     def watch() -> None:
@@ -99,25 +98,6 @@ def exiting_at_second_ctrl_c() -> Iterator[None]:
     finally:
         signal.set_wakeup_fd(previous)
         writer.close()
-
-
-@contextmanager
-def noting_stops() -> Iterator[list[int]]:
-    """Collects stop signals in a list instead of exiting, so that child processes can save."""
-    stops: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        stops.append(number)
-
-    names = ('SIGINT', 'SIGTERM', 'SIGHUP') if can_handle_signals() else ()
-    kinds = [kind for kind in signal.Signals if kind.name in names]
-    heeded = [kind for kind in kinds if signal.getsignal(kind) != signal.SIG_IGN]  # as under nohup
-    previous = {kind: signal.signal(kind, note) for kind in heeded}
-    try:
-        yield stops
-    finally:
-        for kind, handler in previous.items():
-            signal.signal(kind, handler)
 
 
 def _exists(pid: int) -> bool:

@@ -14,8 +14,8 @@ from hopmm.structures.view import cells_in
 from hopmm.visualization.pictures import plain
 
 Box = tuple[float, float, float, float]
-WHOLE: Box = (0, 0, 1, 1)
 
+_WHOLE: Box = (0, 0, 1, 1)
 _GREY = 0.5  # of a masked token
 _CONFIDENT = 0.3  # a less confident box is drawn thin and white, and is not named
 _Colour = tuple[float, float, float, float]
@@ -50,17 +50,6 @@ def principal_colours(tokens: np.ndarray, content: Box) -> np.ndarray:
     return np.where(is_real[..., None], colours, _GREY)
 
 
-def owners_of_pixels(regions: Sequence[Region], size: tuple[int, int]) -> np.ndarray:
-    """For each pixel, the index of the most confident mask that covers it, or -1."""
-    owners, best = np.full(size[::-1], -1), np.zeros(size[::-1])
-    for index, region in enumerate(regions):
-        if region.mask is not None:
-            mask = on_frame(region.mask, WHOLE, size, smooth=True)
-            wins = (mask > 0.5) & (mask * region.score > best)
-            owners[wins], best[wins] = index, mask[wins] * region.score
-    return owners
-
-
 def label_colours(regions: Iterable[Region]) -> dict[str, _Colour]:
     """The most confident classes get tab20's ten strong colours, and the next its pale ones."""
     labels = dict.fromkeys(region.label for region in sorted(regions, key=lambda r: -r.score))
@@ -72,7 +61,7 @@ def draw_regions(
 ) -> None:
     axes.imshow(picture)
     axes.set_axis_off()
-    owners = owners_of_pixels(regions, picture.size)
+    owners = _owners_of_pixels(regions, picture.size)
     fills = np.array([colours[region.label] for region in regions])[owners]
     axes.imshow(fills * np.where(owners[..., None] < 0, 0, [1, 1, 1, 0.6]))
 
@@ -97,6 +86,17 @@ def draw_regions(
     if entries:
         below: dict = dict(loc='upper left', bbox_to_anchor=(0, 0), borderaxespad=0.2)
         axes.legend(handles=entries, ncols=2, handlelength=1, frameon=False, **below)
+
+
+def _owners_of_pixels(regions: Sequence[Region], size: tuple[int, int]) -> np.ndarray:
+    """For each pixel, the index of the most confident mask that covers it, or -1."""
+    owners, best = np.full(size[::-1], -1), np.zeros(size[::-1])
+    for index, region in enumerate(regions):
+        if region.mask is not None:
+            mask = on_frame(region.mask, _WHOLE, size, smooth=True)
+            wins = (mask > 0.5) & (mask * region.score > best)
+            owners[wins], best[wins] = index, mask[wins] * region.score
+    return owners
 
 
 def _entry(label: str, scores: Sequence[float]) -> str:

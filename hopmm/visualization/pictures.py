@@ -7,13 +7,16 @@ import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
 from hopmm.utils.files import atomic_path
+
+if TYPE_CHECKING:  # the HTML reports need no matplotlib
+    from matplotlib.figure import Figure
 
 _GAP, _LABEL_HEIGHT = 6, 22
 _FORMATS = ('png', 'jpg', 'jpeg', 'pdf', 'svg')
@@ -60,7 +63,7 @@ def check_format(path: Path) -> str:
     return kind
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: 'Figure', path: Path) -> None:
     with atomic_path(path) as draft:
         figure.savefig(draft, format=check_format(path))
 

@@ -31,14 +31,14 @@ def write_report(
     card: Scorecard,
     sampling: VideoSampling | None = None,
     probes: Mapping[str, Scorecard] | None = None,
-    sources: Mapping[str, object] | None = None,
+    scored: Mapping[str, object] | None = None,
 ) -> None:
     """Writes the page.
 
     Args:
         sampling: Which frames of a video to show. By default five.
         probes: The scores under each probe of `hopmm test --probe`.
-        sources: What was scored, such as `{'Predictions': 'hop.jsonl'}`, for the page's head.
+        scored: What was scored, such as `{'Predictions': 'hop.jsonl'}`, for the page's head.
     """
     rows = defaultdict(list)
     rule, correct, remarks = card.verdicts or Verdicts('exact match', card.correct)
@@ -53,10 +53,10 @@ def write_report(
         rows[record.footage].append(
             dict(record=record, answer=answer, verdict=verdict, remark=remark, tags=tags)
         )
-    write_page(
+    _write_page(
         path,
         'report.html',
-        sources=sources or {},
+        scored=scored or {},
         tags=[
             (tag, len(members), [correct[row] for row in members].count(False))
             for tag, members in card.rows_by_tag.items()
@@ -66,7 +66,7 @@ def write_report(
         wrong=correct.count(False),
         rule=rule,
         clips=(
-            {'rows': members, **thumbnails_of(footage, sampling or VideoSampling())}
+            {'rows': members, **_thumbnails_of(footage, sampling or VideoSampling())}
             for footage, members in rows.items()
         ),
     )
@@ -109,9 +109,9 @@ def write_review(
         names = filter(None, row.get('images') or [row['file']])
         files = [os.path.relpath(os.path.join(out.parent.resolve(), name)) for name in names]
         footage = Footage.of(files, row['start'], row['end'], video=row['end'] is not None)
-        return thumbnails_of(footage, sampling)
+        return _thumbnails_of(footage, sampling)
 
-    write_page(
+    _write_page(
         path,
         'labels.html',
         table=out.name,
@@ -122,15 +122,15 @@ def write_review(
     )
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
+def _write_page(path: Path, template: str, **values: Any) -> None:
     environment = Environment(loader=PackageLoader('hopmm.visualization', '.'), autoescape=True)
     page = environment.get_template(template).stream(**values)
     with atomic_path(path) as draft:
         page.dump(str(draft), encoding='utf-8', errors='replace')
 
 
-def thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
-    """The `clip` that frames.html shows."""
+def _thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
+    """The `clip` that page.html's `frames` shows."""
     try:
         frames = read_footage(footage, sampling)
     except UserError as error:  # the frames may be on another machine

@@ -7,7 +7,7 @@ import pytest
 
 from hopmm import list_models
 from hopmm.cli import _COMMANDS, main
-from hopmm.cli.run_options import read_config
+from hopmm.cli.options import read_config
 from hopmm.errors import UserError
 from tests.helpers import HOP, error_of, read_rows, run_options, run_program
 

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli import run_command
-from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.cli.options import add_config_arguments, read_config
 from hopmm.errors import UserError, require_positive_int
 
 _DEFAULT = 'hop_llava-1.5-7b_lingoqa'

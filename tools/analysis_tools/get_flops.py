@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from hopmm.cli import run_command
-from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.cli.options import add_config_arguments, read_config
 from hopmm.errors import require_positive_int
 
 

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from hopmm.cli import run_command
-from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.cli.options import add_config_arguments, read_config
 
 
 def run(args: Namespace) -> str:

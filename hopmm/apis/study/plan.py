@@ -10,7 +10,7 @@ from hopmm.config.catalog import describe_models, find_config, find_study
 from hopmm.config.checking import check_top_key
 from hopmm.config.components import check_keys
 from hopmm.config.loading import read_python_config
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, naming, require_positive_int
 
 _STUDY_KEYS = ('variants', 'seeds', 'reference', 'common', 'processes', 'apart', 'keep_checkpoints')
 _VARIANT_KEYS = ('config', 'seeds', 'control', 'curve', 'paper', 'after')
@@ -59,10 +59,8 @@ class Plan:
 def read_plan(name_or_path: str | Path) -> Plan:
     file = find_study(name_or_path)
     study = {k: v for k, v in read_python_config(file).to_dict().items() if not k.startswith('_')}
-    try:
+    with naming(file):
         return _plan(file, study)
-    except UserError as error:
-        raise UserError(f'{file}: {error}') from error
 
 
 def merged(base: Mapping, changes: Mapping) -> dict[str, Any]:

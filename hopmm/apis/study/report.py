@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import isnan, nan
+from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,8 +14,10 @@ from matplotlib.figure import Figure
 from hopmm.apis.study.plan import Variant
 from hopmm.apis.study.results import ALL, Result
 from hopmm.evaluation import Estimate
+from hopmm.evaluation.bootstrap import format_estimate
 from hopmm.evaluation.tables import Table
-from hopmm.visualization.pictures import plain
+from hopmm.utils.files import write_text
+from hopmm.visualization.pictures import plain, save_figure
 
 _LATEX = {character: f'\\{character}' for character in '&%$#_{}'} | {
     '\\': r'\textbackslash{}',
@@ -26,35 +29,51 @@ _LATEX = {character: f'\\{character}' for character in '&%$#_{}'} | {
 }
 
 
-def label_of(variant: Variant) -> str:
+def write_results(
+    folder: Path, results: Sequence[Result], reference: str, notes: Sequence[str]
+) -> str:
+    """Writes the tables, and plots the first metric on all the test rows. Returns the Markdown."""
+    markdown = _as_markdown(results, reference, notes)
+    write_text(folder / 'results.md', markdown)
+    write_text(folder / 'results.tex', _as_latex(results, reference, notes))
+    write_text(folder / 'results.csv', _as_csv([r for r in results if r.tag is None]))
+    write_text(folder / 'tags.csv', _as_csv([r for r in results if r.tag]))
+    shown = [r for r in results if r.rows == ALL and r.metric == results[0].metric and r.score]
+    save_figure(_draw_scores(shown, reference), folder / 'scores.png')
+    if points := [each for each in shown if each.variant.curve]:
+        save_figure(_draw_shares(points), folder / 'shares.png')
+    return markdown
+
+
+def _label_of(variant: Variant) -> str:
     return variant.name + ' (control)' * variant.is_control
 
 
-def as_markdown(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
-    def plain(text: str) -> str:
+def _as_markdown(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
+    def escaped(text: str) -> str:
         return re.sub(r'[\\`*<|$&]|(?<!\w)_|\](?=\()', r'\\\g<0>', text)
 
     lines = []
     for title, (head, *rows) in _tables(results, reference):
-        body = [f'| {" | ".join(map(plain, row))} |' for row in (head, *rows)]
-        lines += [f'### {plain(title)}', '', body[0], '|---' * len(head) + '|', *body[1:], '']
-    return '\n'.join([*lines, *(f'- {plain(note)}' for note in notes), ''])
+        body = [f'| {" | ".join(map(escaped, row))} |' for row in (head, *rows)]
+        lines += [f'### {escaped(title)}', '', body[0], '|---' * len(head) + '|', *body[1:], '']
+    return '\n'.join([*lines, *(f'- {escaped(note)}' for note in notes), ''])
 
 
-def as_latex(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
-    def plain(text: str) -> str:
+def _as_latex(results: Sequence[Result], reference: str, notes: Sequence[str]) -> str:
+    def escaped(text: str) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     lines = [r'% Needs \usepackage{booktabs}.', *(f'% {" ".join(note.split())}' for note in notes)]
     for title, table in _tables(results, reference):
-        head, *rows = (' & '.join(map(plain, row)) + r' \\' for row in table)
-        lines += [r'\begin{table}', r'\centering', rf'\caption{{{plain(title)}}}']
+        head, *rows = (' & '.join(map(escaped, row)) + r' \\' for row in table)
+        lines += [r'\begin{table}', r'\centering', rf'\caption{{{escaped(title)}}}']
         lines += [rf'\begin{{tabular}}{{l{"r" * (len(table[0]) - 1)}}}', r'\toprule', head]
         lines += [r'\midrule', *rows, r'\bottomrule', r'\end{tabular}', r'\end{table}', '']
     return '\n'.join(lines)
 
 
-def as_csv(results: Sequence[Result]) -> str:
+def _as_csv(results: Sequence[Result]) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator='\n')
     head = ['variant', 'control', 'share', 'rows', 'metric', 'seeds', 'score', 'low', 'high']
     writer.writerow([*head, 'difference', 'difference_low', 'difference_high', 'paper', 'left_out'])
@@ -66,15 +85,6 @@ def as_csv(results: Sequence[Result]) -> str:
     return text.getvalue()
 
 
-def draw_results(results: Sequence[Result], reference: str) -> dict[str, Figure]:
-    """Returns the figure `scores`, and `shares` too if any variant names a `curve`."""
-    shown = [r for r in results if r.rows == ALL and r.metric == results[0].metric and r.score]
-    figures = {'scores': _draw_scores(shown, reference)}
-    if points := [each for each in shown if each.variant.curve]:
-        figures['shares'] = _draw_shares(points)
-    return figures
-
-
 def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Table]]:
     untagged = (each for each in results if each.tag is None)
     for (rows, metric), members in groupby(untagged, lambda each: (each.rows, each.metric)):
@@ -83,9 +93,9 @@ def _tables(results: Sequence[Result], reference: str) -> Iterator[tuple[str, Ta
             seeds = (each.by_seed.get(seed, nan) for seed in each.variant.seeds)
             table.append(
                 [
-                    label_of(each.variant),
+                    _label_of(each.variant),
                     _format_score(each) or 'not finished',
-                    _format_estimate(each.difference, '+'),
+                    _format_difference(each),
                     ', '.join('-' if isnan(score) else f'{score:.1f}' for score in seeds),
                     str(_paper_of(each) or ''),
                 ]
@@ -101,8 +111,8 @@ def _tables_by_tag(results: Sequence[Result], reference: str) -> Iterator[tuple[
     tables: dict[str, Table] = {each.metric: [] for each in results}
     for each in results:
         if each.tag and each.score and each.score.defined_value is not None:
-            figures = [_format_score(each), _format_estimate(each.difference, '+')]
-            tables[each.metric].append([each.tag, label_of(each.variant), *figures])
+            figures = [_format_score(each), _format_difference(each)]
+            tables[each.metric].append([each.tag, _label_of(each.variant), *figures])
     for metric, rows in tables.items():
         if rows:
             yield f'{metric}, by tag', [['Tag', 'Variant', 'Score', f'Minus {reference}'], *rows]
@@ -118,16 +128,11 @@ def _paper_of(result: Result) -> float | None:
 
 def _format_score(result: Result) -> str:
     left_out = f' ({result.left_out} left out)' if result.left_out else ''
-    return _format_estimate(result.score, '') + left_out
+    return (format_estimate(result.score, 1) if result.score else '') + left_out
 
 
-def _format_estimate(estimate: Estimate | None, sign: str) -> str:
-    if estimate is None:
-        return ''
-    value, low, high = estimate
-    if isnan(value):
-        return '-'
-    return f'{value:{sign}.1f}' + ('' if low is None else f' [{low:.1f}, {high:.1f}]')
+def _format_difference(result: Result) -> str:
+    return format_estimate(result.difference, 1, '+') if result.difference else ''
 
 
 def _draw_scores(results: Sequence[Result], reference: str) -> Figure:
@@ -141,7 +146,7 @@ def _draw_scores(results: Sequence[Result], reference: str) -> Figure:
         scores.plot(seeds, [row] * len(seeds), 'k|', label=None if row else 'one seed')
         if (paper := each.variant.paper.get(each.metric)) is not None:
             scores.plot(paper, row, 'C3x', label="the paper's")
-    scores.set_yticks(range(len(results)), [plain(label_of(each.variant)) for each in results])
+    scores.set_yticks(range(len(results)), [plain(_label_of(each.variant)) for each in results])
     scores.set(xlabel=results[0].metric, ylim=(len(results) - 0.5, -0.5))
     differences.set_xlabel(plain(f'minus {reference}'))
     differences.axvline(0, color='k', linewidth=0.8)

@@ -1,27 +1,26 @@
 """Trains and tests a study's variants and seeds, and writes its tables and plots."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from mmengine.config import Config
 
 from hopmm.apis.commands import Job, is_in_use, share_out, visible_gpus, work_through
-from hopmm.apis.stages import earlier_stages, has_finished
-from hopmm.apis.study import report as tables
+from hopmm.apis.stages import earlier_stages, has_finished, plan_stages
 from hopmm.apis.study.plan import Plan, read_plan
-from hopmm.apis.study.report import draw_results
+from hopmm.apis.study.report import write_results
 from hopmm.apis.study.results import collect, prepare_scorer
 from hopmm.apis.study.runs import Run, plan_runs, with_inputs
-from hopmm.config.loading import load_config
 from hopmm.datasets.building import build_dataset
 from hopmm.engine.leakage import hash_data, leak_in
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer
-from hopmm.utils.files import locked_folder, write_text
-from hopmm.visualization.pictures import save_figure
+from hopmm.utils.files import locked_folder
+
+_STOPPED = 'the study was stopped; the same command goes on with it'
 
 
 class StudyReport(NamedTuple):
@@ -85,7 +84,7 @@ def run_study(
         _check_no_leak(left)
         if scorer.llm_judge:
             scorer.llm_judge.check_access()
-        with _exclusive_use_of(folder):
+        with locked_folder(folder):
             _run_all(plan, left, folder, jobs, processes or plan.processes)
     failed = [str(run) for run in left if not run.has_finished]
     return StudyReport(_report(plan, runs, scorer, folder), failed)
@@ -106,18 +105,22 @@ def _check_no_leak(runs: Sequence[Run]) -> None:
 def _run_all(
     plan: Plan, runs: Sequence[Run], folder: Path, jobs: int | None, processes: int
 ) -> None:
+    if log := next(filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]), None):
+        raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
     gpus = visible_gpus()
     workers = share_out(gpus, processes, jobs)
     for run in runs:
         run.begin()
-    work_through([_train_stages([run.cfg for run in runs if not run.tiny], folder)], workers)
+    work_through(
+        [_train_stages([run.cfg for run in runs if not run.tiny], folder)], workers, _STOPPED
+    )
     everything = share_out(gpus, len(gpus) or len(workers) * processes, jobs=1)
-    work_through([_fill_cache(runs)], everything)
+    work_through([_fill_cache(runs)], everything, _STOPPED)
     starts = {variant.after.name for variant in plan.variants if variant.after}
     for is_continued in (False, True):
         ready = [r for r in runs if bool(r.variant.after) == is_continued and _can_start(r)]
         keeps = (plan.keep_checkpoints or run.variant.name in starts for run in ready)
-        work_through(list(map(_train_and_test, ready, keeps)), workers)
+        work_through(list(map(_train_and_test, ready, keeps)), workers, _STOPPED)
 
 
 def _can_start(run: Run) -> bool:
@@ -132,13 +135,14 @@ def _can_start(run: Run) -> bool:
 
 def _train_stages(cfgs: Sequence[Config], folder: Path) -> Job:
     """Trains the earlier stages. A failure is only reported, since some runs may not need it."""
-    for name in dict.fromkeys(name for cfg in cfgs for _, name in earlier_stages(cfg)):
-        work_dir, log = Path('work_dirs', name), folder / f'{name}.log'
+    names = dict.fromkeys(name for cfg in cfgs for _, name in earlier_stages(cfg))
+    needed = (name for name in names if not has_finished(Path('work_dirs', name)))
+    for work_dir, command in chain.from_iterable(map(plan_stages, needed)):
         if not has_finished(work_dir):
-            yield from _train_stages([load_config(name)], folder)
-            print(f'{name}: training; the log is {log}')
-            if (yield ['train', name, '--resume', '--work-dir', str(work_dir)], log):
-                print(f'{name}: failed. {_last_line(log)}')
+            log = folder / f'{work_dir.name}.log'
+            print(f'{work_dir.name}: training; the log is {log}')
+            if (yield command, log):
+                print(f'{work_dir.name}: failed. {_last_line(log)}')
 
 
 def _fill_cache(runs: Sequence[Run]) -> Job:
@@ -183,23 +187,9 @@ def _report(plan: Plan, runs: Sequence[Run], scorer: Scorer, folder: Path) -> st
     finished = (run for run in runs if run.has_finished)
     if stages := sorted({name for run in finished for _, name in earlier_stages(run.cfg)}):
         remarks.append(f"Trained once, whatever the study's data and seeds: {', '.join(stages)}")
-    markdown = tables.as_markdown(results, plan.reference, remarks + notes)
-    write_text(folder / 'results.md', markdown)
-    write_text(folder / 'results.tex', tables.as_latex(results, plan.reference, remarks + notes))
-    write_text(folder / 'results.csv', tables.as_csv([r for r in results if r.tag is None]))
-    write_text(folder / 'tags.csv', tables.as_csv([r for r in results if r.tag]))
-    for name, figure in draw_results(results, plan.reference).items():
-        save_figure(figure, folder / f'{name}.png')
+    markdown = write_results(folder, results, plan.reference, remarks + notes)
     print(f'The tables and plots are in {folder}')
     return markdown.rstrip()
-
-
-@contextmanager
-def _exclusive_use_of(folder: Path) -> Iterator[None]:
-    with locked_folder(folder):
-        if log := next(filter(is_in_use, [*folder.glob('*.log'), *folder.glob('*/*.log')]), None):
-            raise UserError(f'a run of a killed study still writes {log}; wait for it, or stop it')
-        yield
 
 
 def _last_line(log: Path) -> str:

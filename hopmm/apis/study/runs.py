@@ -18,7 +18,7 @@ from hopmm.config.migrations import keep_defaults_of_format_1
 from hopmm.datasets.building import build_dataset
 from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.datasets.digests import changed_data, describe_data
-from hopmm.errors import UserError
+from hopmm.errors import UserError, naming
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 from hopmm.models.checkpoints.settings import added_parts, changes_between
 from hopmm.utils.files import write_text
@@ -39,8 +39,7 @@ class Run:
     variant: Variant
     seed: int
     folder: Path
-    source: str
-    """The text of the run's config file."""
+    config_text: str
     cfg: Config
     tiny: bool
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -62,24 +61,24 @@ class Run:
 
     @property
     def has_finished(self) -> bool:
-        return self._read_state().get('status') == 'finished'
+        return _read_state(self.folder).get('status') == 'finished'
 
     @property
     def has_failed(self) -> bool:
-        return self._read_state().get('status') == 'failed'
+        return _read_state(self.folder).get('status') == 'failed'
 
     def check_unchanged(self) -> None:
         """Raises if the settings or data have changed, unless the run has saved nothing yet."""
-        state, is_tested = self._read_state(), self.has_finished
+        state, is_tested = _read_state(self.folder), self.has_finished
         has_results = state and (is_tested or (self.folder / LAST_CHECKPOINT).exists())
-        if has_results and (found := list(changed_inputs(state, self.inputs, is_tested))):
+        if has_results and (found := list(_changed_inputs(state, self.inputs, is_tested))):
             raise UserError(
                 f'{self.folder} was run with other settings or data: {"; ".join(found)}; '
                 'rename the variant, or delete that folder'
             )
 
     def begin(self) -> None:
-        write_text(self.config, self.source)
+        write_text(self.config, self.config_text)
         self._write_state('begun')
 
     def fail(self) -> None:
@@ -96,16 +95,13 @@ class Run:
         state = dict(format_version=FORMAT_VERSION, status=status, **self.inputs)
         write_text(self.folder / 'run.json', json.dumps(state, indent=1))
 
-    def _read_state(self) -> dict[str, Any]:
-        return _read_state(self.folder / 'run.json')
-
 
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
     # A study's later runs must be made as its first ones were.
-    stored = (_read_state(path)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
+    stored = (_read_state(path.parent)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
     defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
-    cfg = _load(variant, _source(variant, variant.changes))
+    cfg = _load(variant, _config_text(variant, variant.changes))
     _check_dropped_hints(variant)
     evaluator = cfg.get('test_evaluator')
     is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
@@ -124,21 +120,19 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
         if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
             # Each seed draws its own clips.
             own['train_dataloader'] = {'dataset': {'share_seed': seed}}
-        source = _source(variant, merged(variant.changes, own))
-        runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
+        config_text = _config_text(variant, merged(variant.changes, own))
+        runs.append(Run(variant, seed, folder, config_text, _load(variant, config_text), tiny))
     return runs
 
 
 def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
     known: dict[str, list] = {}
     for run in runs:
-        try:
-            yield replace(run, inputs=describe_inputs(run.cfg, run.tiny, known))
-        except UserError as error:
-            raise UserError(f'{run.variant.name}: {error}') from error
+        with naming(run.variant.name):
+            yield replace(run, inputs=_describe_inputs(run.cfg, run.tiny, known))
 
 
-def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
+def _describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
     """Describes a run's settings and data. `known` caches the datasets' hashes between runs."""
     data = {}
     for stage in ('train', 'test'):
@@ -151,7 +145,7 @@ def describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str
     return {'settings': json.loads(settings), 'data': data}
 
 
-def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
+def _changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
     before, after = then['settings'], now['settings']
     counted = ('pretrained', 'base', 'freeze', 'freeze_embeddings', 'max_new_tokens')
     skipped = _IGNORED_KEYS + _TEST_KEYS * (not is_tested)
@@ -168,7 +162,8 @@ def changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str
             yield change
 
 
-def _read_state(path: Path) -> dict[str, Any]:
+def _read_state(folder: Path) -> dict[str, Any]:
+    path = folder / 'run.json'
     try:
         state = json.loads(path.read_bytes())
         version = state['format_version']
@@ -195,7 +190,7 @@ def _check_dropped_hints(variant: Variant) -> None:
             )
 
 
-def _source(variant: Variant, changes: dict[str, Any]) -> str:
+def _config_text(variant: Variant, changes: dict[str, Any]) -> str:
     lines = ['# Written by `hopmm study`, which overwrites it.']
     for key, value in {'_base_': str(variant.config), **changes}.items():
         text = pformat(value, sort_dicts=False, width=90)  # the order of the hints counts
@@ -207,9 +202,9 @@ def _source(variant: Variant, changes: dict[str, Any]) -> str:
     return '\n'.join([*lines, ''])
 
 
-def _load(variant: Variant, source: str) -> Config:
+def _load(variant: Variant, config_text: str) -> Config:
     with TemporaryDirectory() as folder:
-        write_text(path := Path(folder, 'variant.py'), source)
+        write_text(path := Path(folder, 'variant.py'), config_text)
         try:
             return load_config(path)
         except UserError as error:

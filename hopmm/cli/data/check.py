@@ -3,12 +3,18 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from hopmm.cli.file_options import add_reading_arguments, reading_options
-from hopmm.cli.outcome import Outcome
-from hopmm.cli.run_options import add_model_labels_argument, add_trust_arguments
+from hopmm.cli.options import (
+    add_model_labels_argument,
+    add_reading_arguments,
+    add_trust_arguments,
+    reading_options,
+)
+from hopmm.cli.running import Outcome
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Describe a file of questions and list its problems. Exits with 1 if there are any."""
+    parser.set_defaults(run=run)
     parser.add_argument('file', help='a file of questions, in any supported format')
     add_reading_arguments(parser)
     parser.add_argument(

@@ -9,6 +9,8 @@ from hopmm.utils.files import check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Convert a file of questions in any supported format to a JSON Lines table."""
+    parser.set_defaults(run=run)
     add_rewriting_arguments(parser)
     parser.add_argument('out', metavar='OUT.jsonl', type=Path, help='the table to write')
 

@@ -3,10 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from hopmm.cli.run_options import add_trust_arguments
+from hopmm.cli.options import add_trust_arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Write true and balanced questions from boxes or label maps."""
+    parser.set_defaults(run=run)
     parser.add_argument(
         'source',
         type=Path,

@@ -4,8 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from hopmm.cli.file_options import add_reading_arguments, reading_options
-from hopmm.cli.run_options import add_model_labels_argument
+from hopmm.cli.options import add_model_labels_argument, add_reading_arguments, reading_options
 
 
 def add_rewriting_arguments(parser: ArgumentParser) -> None:

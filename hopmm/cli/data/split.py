@@ -8,6 +8,8 @@ from hopmm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or video whole."""  # noqa: E501
+    parser.set_defaults(run=run)
     add_rewriting_arguments(parser)
     parser.add_argument('out', metavar='OUT_DIR', type=Path, help='the folder for the three files')
     parser.add_argument(

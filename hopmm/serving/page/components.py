@@ -22,10 +22,10 @@ from hopmm.serving.page.explainer import Explainer
 from hopmm.serving.page.state import (
     KEEP_SECONDS,
     SWEEP_SECONDS,
-    Clip,
     Conversation,
     Thumbnail,
     Upload,
+    UploadList,
     UploadStore,
 )
 from hopmm.structures import Frame
@@ -48,19 +48,11 @@ _CLEAR_IF_ANSWERED = '(typed, chat) => typed.trim() == chat.turns.at(-1)?.questi
 _environment = Environment(loader=PackageLoader('hopmm.serving.page', '.'), autoescape=True)
 
 
-class Example(NamedTuple):
+class _Example(NamedTuple):
     png: bytes
     thumbnail: Thumbnail
     question: str
     choices: str
-
-
-def toy_examples() -> list[Example]:
-    return [
-        _example(Scene('red', True, 'left'), 'What colour is the traffic light?', 'Red.; Green.'),
-        _example(Scene('green', False, 'right'), 'Is there a car ahead?', 'Yes.; No.'),
-        _example(Scene('green', True, 'left'), 'On which side is the pedestrian?', ''),
-    ]
 
 
 def build_page(explainer: Explainer, store: UploadStore, name: str) -> gr.Blocks:
@@ -70,7 +62,7 @@ def build_page(explainer: Explainer, store: UploadStore, name: str) -> gr.Blocks
         fill_width=True,
         delete_cache=(SWEEP_SECONDS, KEEP_SECONDS),
     ) as blocks:
-        add_answer_endpoint(explainer)
+        _add_answer_endpoint(explainer)
         _Page(explainer, store, name).listen(blocks)
     return blocks
 
@@ -79,11 +71,11 @@ class _Page:
     """One object serves all visitors. Each handler gets a visit's state from its browser."""
 
     def __init__(self, explainer: Explainer, store: UploadStore, name: str) -> None:
-        self.explainer, self.store, self.examples = explainer, store, toy_examples()
+        self.explainer, self.store, self.examples = explainer, store, _toy_examples()
         reads_fields = any('fields' in hint.reads for hint in explainer.model.hints.values())
-        self.clip = gr.JSON(Clip().model_dump(), visible=False)
+        self.clip = gr.JSON(UploadList().model_dump(), visible=False)
         self.chat = gr.JSON(Conversation().model_dump(), visible=False)
-        _view(render('heading', name))
+        _view(_render('heading', name))
         with gr.Row():
             with gr.Column(scale=1, min_width=340):
                 self.drop_zone = gr.File(
@@ -92,7 +84,7 @@ class _Page:
                     height=150,
                     elem_id='drop-zone',
                 )
-                self.example_list = _view(render('examples', self.examples), _ON_BUTTON_CLICK)
+                self.example_list = _view(_render('examples', self.examples), _ON_BUTTON_CLICK)
                 self.upload_list = _view('', _ON_BUTTON_CLICK)
                 self.chat_view = _view('', _SCROLL_TO_LATEST)
                 self.error_view = _view('', _SCROLL_TO_LATEST)
@@ -106,7 +98,7 @@ class _Page:
                     self.cameras = _box('Cameras', 'CAM_FRONT; CAM_BACK')
                     self.times = _box('Times', 'In seconds, as in: 0; 0.5')
             with gr.Column(scale=2, min_width=340):
-                self.panel_view = _view(render('no_panels'))
+                self.panel_view = _view(_render('no_panels'))
 
     def listen(self, blocks: gr.Blocks) -> None:
         boxes = [self.question, self.fields, self.choices, self.cameras, self.times]
@@ -133,15 +125,17 @@ class _Page:
         blocks.load(None, visit, visit, js=_ON_LOAD).then(self.redraw, visit[:2], **options)
 
     def redraw(self, clip_state: dict, chat_state: dict) -> _Updates:
-        return self._show_clip(Clip(**clip_state)) | self._show_chat(Conversation(**chat_state))
+        return self._show_clip(UploadList(**clip_state)) | self._show_chat(
+            Conversation(**chat_state)
+        )
 
     def forget(self) -> _Updates:
-        blank = {self.panel_view: render('no_panels')}
+        blank = {self.panel_view: _render('no_panels')}
         return blank | self._show_chat(Conversation()) | self._show_errors()
 
     def add_files(self, clip_state: dict, files: list[str]) -> _Updates:
         """Adds the files that can be read, in place of an example, and names the others."""
-        clip, errors = Clip(**clip_state), []
+        clip, errors = UploadList(**clip_state), []
         uploads = [] if clip.is_example else clip.uploads
         for path in map(Path, files):
             try:
@@ -151,30 +145,34 @@ class _Page:
                 errors.append(message if path.name in message else f'{path.name}: {message}')
         updates: _Updates = {self.drop_zone: None}
         if len(errors) < len(files):
-            updates |= self.forget() | self._show_clip(Clip(uploads=uploads))
+            updates |= self.forget() | self._show_clip(UploadList(uploads=uploads))
             updates |= {self.choices: ''} if clip.is_example else {}
         return updates | self._show_errors(errors)
 
     def remove_file(self, clip_state: dict, click: gr.EventData) -> _Updates:
-        kept = [upload for upload in Clip(**clip_state).uploads if upload.token != click.value]
-        return self.forget() | self._show_clip(Clip(uploads=kept))
+        kept = [
+            upload for upload in UploadList(**clip_state).uploads if upload.token != click.value
+        ]
+        return self.forget() | self._show_clip(UploadList(uploads=kept))
 
     def choose_example(self, click: gr.EventData) -> _Updates:
         png, thumbnail, question, choices = self.examples[int(click.value)]
         upload = Upload(token=self.store.add(thumbnail.name, png), thumbnail=thumbnail)
         boxes = {self.question: question, self.choices: choices, self.cameras: '', self.times: ''}
-        return self.forget() | self._show_clip(Clip(uploads=[upload], is_example=True)) | boxes
+        return (
+            self.forget() | self._show_clip(UploadList(uploads=[upload], is_example=True)) | boxes
+        )
 
     def ask(self, clip_state: dict, chat_state: dict, *typed: str | None) -> Iterator[_Updates]:
         question, fields, choices, cameras, times = ((text or '').strip() for text in typed)
-        uploads, earlier = Clip(**clip_state).uploads, Conversation(**chat_state)
+        uploads, earlier = UploadList(**clip_state).uploads, Conversation(**chat_state)
         files = [self.store.find(upload.token) for upload in uploads]
         if None in files:
             yield self._drop_expired(uploads, files)
             return
         subject = [*(upload.token for upload in uploads), cameras, times]
         chat = earlier if earlier.subject == subject else Conversation(subject=subject)
-        pending = {self.chat_view: render('conversation', chat, question)}
+        pending = {self.chat_view: _render('conversation', chat, question)}
         yield pending | self._show_errors() | self._show_button('Answering…')
         try:
             if not question:
@@ -184,8 +182,8 @@ class _Page:
             seen = self.explainer.explain(paths, question, fields, choices, cameras, times, history)
             chat.add(seen, [path.name for path in paths])
             yield self.forget() | self._show_chat(chat) | self._show_button('Drawing…')
-            frames = [drawn_panels(seen, number) for number in range(len(seen.frames))]
-            outcome = {self.panel_view: render('panels', chat, frames, seen.frame_shares())}
+            frames = [_drawn_panels(seen, number) for number in range(len(seen.frames))]
+            outcome = {self.panel_view: _render('panels', chat, frames, seen.frame_shares())}
         except Exception as error:
             outcome = self._show_chat(earlier) | self._show_errors([str(as_api_error(error))])
         yield outcome | self._show_button('Ask')
@@ -200,20 +198,20 @@ class _Page:
         kept = [upload for upload, file in zip(uploads, files, strict=True) if file]
         names = ', '.join(upload.thumbnail.name for upload in uploads if upload not in kept)
         message = f'The upload has expired; drop it in again ({names}).'
-        return self._show_clip(Clip(uploads=kept)) | self._show_errors([message])
+        return self._show_clip(UploadList(uploads=kept)) | self._show_errors([message])
 
-    def _show_clip(self, clip: Clip) -> _Updates:
+    def _show_clip(self, clip: UploadList) -> _Updates:
         return {
             self.clip: clip.model_dump(),
-            self.upload_list: render('uploads', clip),
+            self.upload_list: _render('uploads', clip),
             self.example_list: gr.update(visible=clip.is_example or not clip.uploads),
         }
 
     def _show_chat(self, chat: Conversation) -> _Updates:
-        return {self.chat: chat.model_dump(), self.chat_view: render('conversation', chat)}
+        return {self.chat: chat.model_dump(), self.chat_view: _render('conversation', chat)}
 
     def _show_errors(self, messages: Sequence[str] = ()) -> _Updates:
-        return {self.error_view: render('errors', messages)}
+        return {self.error_view: _render('errors', messages)}
 
     def _show_button(self, text: str) -> _Updates:
         """While Ask is disabled, nothing may change the clip or the conversation."""
@@ -224,7 +222,15 @@ class _Page:
         }
 
 
-def add_answer_endpoint(explainer: Explainer) -> None:
+def _toy_examples() -> list[_Example]:
+    return [
+        _example(Scene('red', True, 'left'), 'What colour is the traffic light?', 'Red.; Green.'),
+        _example(Scene('green', False, 'right'), 'Is there a car ahead?', 'Yes.; No.'),
+        _example(Scene('green', True, 'left'), 'On which side is the pedestrian?', ''),
+    ]
+
+
+def _add_answer_endpoint(explainer: Explainer) -> None:
     """Call it inside `gr.Blocks` before any other event, since clients may give its index, 0."""
 
     def answer(files: list[str] | None, question: str, fields: str | None) -> tuple[str, list]:
@@ -240,11 +246,11 @@ def add_answer_endpoint(explainer: Explainer) -> None:
         gr.Button().click(answer, inputs, [gr.Textbox(label='Answer'), pictures])
 
 
-def render(macro: str, *arguments: Any) -> str:
+def _render(macro: str, *arguments: Any) -> str:
     return str(getattr(_environment.get_template('views.html').module, macro)(*arguments))
 
 
-def drawn_panels(seen: Explanation, frame: int) -> list[dict[str, str]]:
+def _drawn_panels(seen: Explanation, frame: int) -> list[dict[str, str]]:
     """Each has a `title`, a `meaning`, and either its `text` or a base64 `jpeg`."""
     panels = []
     for title, meaning, content in panels_of(seen, frame):
@@ -258,11 +264,11 @@ def drawn_panels(seen: Explanation, frame: int) -> list[dict[str, str]]:
     return panels
 
 
-def _example(scene: Scene, question: str, choices: str) -> Example:
+def _example(scene: Scene, question: str, choices: str) -> _Example:
     picture, png = draw_scene(scene, random.Random(0))[0], io.BytesIO()
     picture.save(png, 'PNG')
     thumbnail = Thumbnail.of(Frame(np.asarray(picture)), 'toy-scene.png')
-    return Example(png.getvalue(), thumbnail, question, choices)
+    return _Example(png.getvalue(), thumbnail, question, choices)
 
 
 def _view(html: str, script: str | None = None) -> gr.HTML:

@@ -10,10 +10,10 @@ from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
 from hopmm.media.footage import is_video
 from hopmm.readers.findings.cells import PlainText
-from hopmm.readers.values import as_cameras, as_fields, as_times
+from hopmm.readers.values import as_fields
 from hopmm.serving.batching import Batcher
 from hopmm.serving.reading import RequestReader, check_fields, read_choices
-from hopmm.serving.uploads import UploadedClip, UploadedFile, check_count
+from hopmm.serving.uploads import UploadedFile, check_count
 from hopmm.structures import Frame
 
 _FIELD = re.compile(r'\S.*?(?=\s+[^\s=]+=|\s*$)')  # a value may hold spaces
@@ -51,8 +51,8 @@ class Explainer:
             UploadedFile('video' if is_video(file.name) else 'image', file.name, file.read_bytes())
             for file in files
         )
-        labels = as_times(_split(times)), as_cameras(_split(cameras.replace(',', ';')))
-        return UploadedClip(uploads, *labels, self.model.video, self.limits).frames()
+        clip = self.reader.clip_of(uploads, _split(times), _split(cameras.replace(',', ';')))
+        return clip.frames()
 
 
 def _split(text: str) -> list[str]:

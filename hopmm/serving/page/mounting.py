@@ -11,13 +11,10 @@ from fastapi.security import OAuth2PasswordRequestForm
 from gradio.utils import get_upload_folder
 from starlette.datastructures import MutableHeaders
 
-from hopmm.apis.inferencer import HoPInferencer
 from hopmm.serving.api import is_the_key
-from hopmm.serving.batching import Batcher
 from hopmm.serving.page.components import build_page
 from hopmm.serving.page.explainer import Explainer
 from hopmm.serving.page.state import UploadStore
-from hopmm.serving.reading import RequestReader
 
 _PATH = '/ui'
 # Gradio has many more, some of which fetch URLs or run programs for a client.
@@ -28,27 +25,20 @@ _ROUTES = re.compile(
 _NOTHING_FROM_OUTSIDE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
 
-def add_page(
-    app: FastAPI,
-    inferencer: HoPInferencer,
-    batcher: Batcher,
-    reader: RequestReader,
-    name: str,
-    api_key: str | None,
-) -> None:
+def add_page(app: FastAPI, explainer: Explainer, name: str, api_key: str | None) -> None:
     store = UploadStore(Path(get_upload_folder(), 'hopmm'))
-    page = build_page(Explainer(inferencer, batcher, reader), store, name)
+    page = build_page(explainer, store, name)
     block: Any
     for block in page.blocks.values():
         block.async_move_resource_to_block_cache = _refusing_urls(block)
 
     gr.mount_gradio_app(
         app,
-        page.queue(max_size=batcher.limits.max_queue, api_open=False),
+        page.queue(max_size=explainer.limits.max_queue, api_open=False),
         _PATH,
         auth=(lambda _, password: is_the_key(password, api_key)) if api_key else None,
         auth_message='The password is the API key. No name is needed.',
-        max_file_size=batcher.limits.max_body_mb * 10**6,
+        max_file_size=explainer.limits.max_body_mb * 10**6,
         theme=gr.themes.Default(font=['system-ui', 'sans-serif'], font_mono=['monospace']),
         css_paths=Path(__file__).with_name('style.css'),
         footer_links=[],

@@ -41,7 +41,7 @@ class Upload(BaseModel):
     thumbnail: Thumbnail
 
 
-class Clip(BaseModel):
+class UploadList(BaseModel):
     uploads: list[Upload] = []
     is_example: bool = False
 
