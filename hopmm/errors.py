@@ -1,3 +1,5 @@
+"""The exceptions that hopmm raises on purpose, and what words their messages."""
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,12 +33,12 @@ class Interrupted(Terminated, KeyboardInterrupt):
 
 
 @contextmanager
-def located(place: object) -> Iterator[None]:
-    """Puts the file, row or key in front of a `UserError`'s message."""
+def naming(where: object) -> Iterator[None]:
+    """Puts a file, a row or a key in front of the message of a `UserError` from inside."""
     try:
         yield
     except UserError as error:
-        raise UserError(f'{place}: {error}') from error
+        raise UserError(f'{where}: {error}') from error
 
 
 def first_line(error: BaseException) -> str:

@@ -21,7 +21,7 @@ from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, rec
 from hopmm.models.llms.memory_saving import make_plain
 from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.utils.extras import import_extra
-from hopmm.utils.locks import locked_output
+from hopmm.utils.files import locked_output
 
 _TOKENS = 512  # calibration tokens for each layer's AWQ search
 

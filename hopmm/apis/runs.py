@@ -15,13 +15,18 @@ from hopmm.engine import HoPRunner
 from hopmm.engine.processes import held_by_main_process, launched
 from hopmm.engine.runner import refuse_earlier_run
 from hopmm.errors import UserError
-from hopmm.evaluation.submission import team_for
+from hopmm.evaluation.benchmarks import team_for
 from hopmm.models.checkpoints.as_trained import model_as_trained, starting_model
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.peft_folder import is_peft_folder
 from hopmm.models.remote.client import EngineClient
-from hopmm.utils.files import check_output, make_folder, reporting_a_full_disk
-from hopmm.utils.locks import locked_folder, locked_output
+from hopmm.utils.files import (
+    check_output,
+    locked_folder,
+    locked_output,
+    make_folder,
+    reporting_a_full_disk,
+)
 
 # mmengine requires all the keys of a group, or none of them.
 _TRAINING = ('train_dataloader', 'train_cfg', 'optim_wrapper')

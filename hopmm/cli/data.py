@@ -1,16 +1,21 @@
-"""Check, split, convert or generate a file of questions."""
+"""The subcommands of `hopmm data`."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from hopmm.cli.file_options import add_reading_arguments, reading_options
-from hopmm.cli.outcome import Outcome
-from hopmm.cli.run_options import add_model_labels_argument, add_trust_arguments
+from hopmm.cli.options import (
+    add_model_labels_argument,
+    add_reading_arguments,
+    add_trust_arguments,
+    reading_options,
+)
+from hopmm.cli.running import Outcome
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def define_data(parser: ArgumentParser) -> None:
+    """Check, split, convert or generate a file of questions."""
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
 
     def command(run: Callable) -> ArgumentParser:

@@ -19,7 +19,7 @@ from mmengine.registry import DefaultScope
 from hopmm.config.components import build, dataset_configs
 from hopmm.datasets.selection import DriveFilter, draw_share, hold_out
 from hopmm.datasets.transforms import LoadFrames
-from hopmm.errors import UserError, located, require_positive_int
+from hopmm.errors import UserError, naming, require_positive_int
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import outline_footage
 from hopmm.readers import Problem, Record, RecordFile
@@ -273,7 +273,7 @@ class ClipDataset(QADataset):
 
 def to_sample(info: dict[str, Any]) -> Sample:
     """Builds a sample from the dict of `get_data_info`, after `frames` has been added."""
-    with located(info.get('origin')):
+    with naming(info.get('origin')):
         choices = choices_in(info.get('fields', {}))
     return Sample(**{key: info[key] for key in _SAMPLE_FIELDS if key in info}, choices=choices)
 
@@ -289,7 +289,7 @@ def iter_records(dataset: Any) -> Iterator[Record]:
 
 def to_outline(info: dict[str, Any]) -> Sample:
     """Builds a sample with blank frames, to measure its length without decoding any."""
-    with located(info['origin']):
+    with naming(info['origin']):
         frames = outline_footage(info['footage'], info['video'])
     return to_sample({**info, 'frames': frames})
 

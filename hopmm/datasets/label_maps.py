@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from hopmm.config.components import build
 from hopmm.datasets.dataset import QADataset, for_training, iter_records, qa_datasets_in
 from hopmm.datasets.selection import DriveFilter
-from hopmm.errors import UserError, located
+from hopmm.errors import UserError, naming
 from hopmm.media import VideoSampling
 from hopmm.media.decoding import read_sizes
 from hopmm.media.frame import Frame
@@ -97,7 +97,7 @@ class LabelMapDataset(Dataset):
     def _read(self, record: Record) -> tuple[list[Frame], list[Found]]:
         """Returns a clip's frames, of which only a video's are decoded, and their findings."""
         cell = select_columns(record.fields, [FINDINGS])[FINDINGS]
-        with located(f'{record.origin}: "{FINDINGS}"'):
+        with naming(f'{record.origin}: "{FINDINGS}"'):
             frames = read_sizes(record.footage, self.sampling)
             return frames, read_cell(cell, frames, ClassNames())
 

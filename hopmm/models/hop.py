@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from hopmm.config.components import build, resolve, settings_of
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, naming, require_positive_int
 from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
@@ -380,10 +380,8 @@ class HoP(BaseModel):
 
     def check_hints(self) -> None:
         for name, hint in self.hints.items():
-            try:
+            with naming(f'model.hints.{name}'):
                 hint.check_encoder(self.encoder)
-            except UserError as error:
-                raise UserError(f'model.hints.{name}: {error}') from error
 
     def check_training(self) -> None:
         """Refuses to train a model that may still answer, such as a head on a tower that trains."""

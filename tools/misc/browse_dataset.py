@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from hopmm.cli import run_command
-from hopmm.cli.run_options import add_config_arguments, read_config
+from hopmm.cli.options import add_config_arguments, read_config
 from hopmm.config.components import build
 from hopmm.datasets.dataset import build_dataset, use_sampling
 from hopmm.errors import UserError
@@ -19,7 +19,7 @@ from hopmm.readers import Problem
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
 from hopmm.utils.files import atomic_path
-from hopmm.visualization.frames import contact_sheet, label_of
+from hopmm.visualization.pictures import contact_sheet, label_of
 
 
 def run(args: Namespace) -> str:

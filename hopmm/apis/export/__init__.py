@@ -16,7 +16,7 @@ from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import read_trained_on
 from hopmm.structures import Frame, Sample
-from hopmm.utils.locks import locked_output
+from hopmm.utils.files import locked_output
 
 _TOLERANCE = {'fp32': 1e-3, 'bf16': 5e-2}  # merging a LoRA changes the order of the roundings
 

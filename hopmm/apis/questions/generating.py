@@ -11,7 +11,7 @@ from random import Random
 
 from hopmm.apis.questions.facts import Fact, Kind, Name, draw_questions
 from hopmm.apis.questions.truth import FrameTruth, is_askable
-from hopmm.errors import UserError, located, some_of
+from hopmm.errors import UserError, naming, some_of
 from hopmm.media import VideoSampling
 from hopmm.media.decoding import read_sizes
 from hopmm.readers import Record, RecordFile, read_records
@@ -169,7 +169,7 @@ def _read_annotated(source: Path, media_root: str | None) -> list[Record]:
                 raise UserError(
                     f'{record.origin}: "{FINDINGS}" is missing; raw footage needs --model'
                 )
-            with located(record.origin):  # it refuses one file of findings for two images
+            with naming(record.origin):  # it refuses one file of findings for two images
                 coverage.covers(fields[FINDINGS], record.footage)
             clips[record.footage] = record._replace(fields=fields, history=(), follows=None)
     return list(clips.values())

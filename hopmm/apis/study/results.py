@@ -11,9 +11,9 @@ from hopmm.config.components import build
 from hopmm.datasets.dataset import build_dataset, records_of
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
+from hopmm.evaluation.bootstrap import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.choices import needs_choices
 from hopmm.evaluation.predictions import read_predictions
-from hopmm.evaluation.seeds import estimate_over_seeds, scores_by_seed
 from hopmm.evaluation.tables import footnotes
 from hopmm.models.checkpoints.settings import changes_between
 from hopmm.readers import Record

@@ -3,8 +3,9 @@
 import ast
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from pprint import pformat
 from tempfile import TemporaryDirectory
@@ -12,16 +13,25 @@ from typing import Any
 
 from mmengine.config import Config
 
-from hopmm.apis.study.changes import changed_inputs, describe_inputs
 from hopmm.apis.study.plan import Variant, merged
 from hopmm.config.loading import load_config
-from hopmm.config.migrations import keep_defaults_of_format_1
-from hopmm.errors import UserError
+from hopmm.config.migrations import keep_defaults_of_format_1, stored_qwen3_vl_parts
+from hopmm.datasets.dataset import build_dataset, qa_datasets_in
+from hopmm.errors import UserError, naming
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
+from hopmm.models.checkpoints.settings import added_parts, changes_between
+from hopmm.readers.digests import changed_data, describe_data
 from hopmm.utils.files import write_text
 
 FORMAT_VERSION = 2
+
 _DEFAULTS = 'defaults_of_format'
+_IGNORED_KEYS = (
+    *('work_dir', 'feature_cache', 'default_hooks', 'log_', 'visualizer', 'env_cfg', 'val_'),
+    *('test_evaluator', 'test_dataloader.batch_size', 'compile', 'custom_imports'),
+    *('train_dataloader.num_workers', 'test_dataloader.num_workers', 'test_cfg.allow_leakage'),
+)
+_TEST_KEYS = ('test_', 'model.max_new_tokens')
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,7 @@ class Run:
     variant: Variant
     seed: int
     folder: Path
-    source: str
-    """The text of the run's config file."""
+    config_text: str
     cfg: Config
     tiny: bool
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -52,24 +61,24 @@ class Run:
 
     @property
     def has_finished(self) -> bool:
-        return self._read_state().get('status') == 'finished'
+        return _read_state(self.folder).get('status') == 'finished'
 
     @property
     def has_failed(self) -> bool:
-        return self._read_state().get('status') == 'failed'
+        return _read_state(self.folder).get('status') == 'failed'
 
     def check_unchanged(self) -> None:
         """Raises if the settings or data have changed, unless the run has saved nothing yet."""
-        state, is_tested = self._read_state(), self.has_finished
+        state, is_tested = _read_state(self.folder), self.has_finished
         has_results = state and (is_tested or (self.folder / LAST_CHECKPOINT).exists())
-        if has_results and (found := list(changed_inputs(state, self.inputs, is_tested))):
+        if has_results and (found := list(_changed_inputs(state, self.inputs, is_tested))):
             raise UserError(
                 f'{self.folder} was run with other settings or data: {"; ".join(found)}; '
                 'rename the variant, or delete that folder'
             )
 
     def begin(self) -> None:
-        write_text(self.config, self.source)
+        write_text(self.config, self.config_text)
         self._write_state('begun')
 
     def fail(self) -> None:
@@ -86,11 +95,78 @@ class Run:
         state = dict(format_version=FORMAT_VERSION, status=status, **self.inputs)
         write_text(self.folder / 'run.json', json.dumps(state, indent=1))
 
-    def _read_state(self) -> dict[str, Any]:
-        return _read_state(self.folder / 'run.json')
+
+def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
+    """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
+    # A study's later runs must be made as its first ones were.
+    stored = (_read_state(path.parent)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
+    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
+    cfg = _load(variant, _config_text(variant, variant.changes))
+    _check_dropped_hints(variant)
+    evaluator = cfg.get('test_evaluator')
+    is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
+    loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
+    if not (is_scored and all(loader.get('dataset') for loader in loaders)):
+        raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
+    for path in islice((work_dir / variant.slug).glob('seed-*/run.json'), 1):
+        if parts := stored_qwen3_vl_parts(cfg.model, _read_state(path.parent)['settings']['model']):
+            defaults['model'] = json.loads(json.dumps(parts))
+    data = cfg.train_dataloader.dataset
+    runs = []
+    for seed in variant.seeds:
+        folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
+        own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}, **defaults}
+        if variant.after:
+            own['load_from'] = str(folder.parents[1] / variant.after.slug / folder.name)
+        if 'folder' not in (cfg.get('feature_cache') or {}):
+            own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
+        if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
+            # Each seed draws its own clips.
+            own['train_dataloader'] = {'dataset': {'share_seed': seed}}
+        config_text = _config_text(variant, merged(variant.changes, own))
+        runs.append(Run(variant, seed, folder, config_text, _load(variant, config_text), tiny))
+    return runs
 
 
-def _read_state(path: Path) -> dict[str, Any]:
+def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
+    known: dict[str, list] = {}
+    for run in runs:
+        with naming(run.variant.name):
+            yield replace(run, inputs=_describe_inputs(run.cfg, run.tiny, known))
+
+
+def _describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
+    """Describes a run's settings and data. `known` caches the datasets' hashes between runs."""
+    data = {}
+    for stage in ('train', 'test'):
+        dataset = cfg[f'{stage}_dataloader'].dataset
+        if repr(dataset) not in known:
+            parts = qa_datasets_in(build_dataset(cfg, stage))
+            known[repr(dataset)] = list(map(describe_data, parts))
+        data[stage] = known[repr(dataset)]
+    settings = json.dumps({**cfg.to_dict(), 'tiny': tiny}, default=lambda value: value.__name__)
+    return {'settings': json.loads(settings), 'data': data}
+
+
+def _changed_inputs(then: Mapping, now: Mapping, is_tested: bool) -> Iterator[str]:
+    before, after = then['settings'], now['settings']
+    counted = ('pretrained', 'base', 'freeze', 'freeze_embeddings', 'max_new_tokens')
+    skipped = _IGNORED_KEYS + _TEST_KEYS * (not is_tested)
+    changes = changes_between(before, after, '', also=counted)
+    if found := [text for key, text in changes.items() if not key.startswith(skipped)]:
+        yield from found
+        return
+    # An empty part, such as `lora=dict()`, has no key that could differ.
+    yield from (f'model.{part} is new' for part in added_parts(before['model'], after['model']))
+    yield from (f'model.{part} is gone' for part in added_parts(after['model'], before['model']))
+    for stage in ('train', 'test') if is_tested else ('train',):
+        scored_anew = 'answers' if stage == 'test' else None
+        for _, change in changed_data(then['data'][stage], now['data'][stage], scored_anew):
+            yield change
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    path = folder / 'run.json'
     try:
         state = json.loads(path.read_bytes())
         version = state['format_version']
@@ -105,44 +181,6 @@ def _read_state(path: Path) -> dict[str, Any]:
     return state
 
 
-def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
-    """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
-    # A study's later runs must be made as its first ones were.
-    stored = (_read_state(path)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
-    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
-    cfg = _load(variant, _source(variant, variant.changes))
-    _check_dropped_hints(variant)
-    evaluator = cfg.get('test_evaluator')
-    is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
-    loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
-    if not (is_scored and all(loader.get('dataset') for loader in loaders)):
-        raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
-    data = cfg.train_dataloader.dataset
-    runs = []
-    for seed in variant.seeds:
-        folder = (work_dir / variant.slug / f'seed-{seed}').absolute()
-        own: dict[str, Any] = {'work_dir': str(folder), 'randomness': {'seed': seed}, **defaults}
-        if variant.after:
-            own['load_from'] = str(folder.parents[1] / variant.after.slug / folder.name)
-        if 'folder' not in (cfg.get('feature_cache') or {}):
-            own['feature_cache'] = {'folder': str(work_dir.absolute() / 'features')}
-        if data.get('share', 1) != 1 and not {'share_seed', 'without_share'} & set(data):
-            # Each seed draws its own clips.
-            own['train_dataloader'] = {'dataset': {'share_seed': seed}}
-        source = _source(variant, merged(variant.changes, own))
-        runs.append(Run(variant, seed, folder, source, _load(variant, source), tiny))
-    return runs
-
-
-def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
-    known: dict[str, list] = {}
-    for run in runs:
-        try:
-            yield replace(run, inputs=describe_inputs(run.cfg, run.tiny, known))
-        except UserError as error:
-            raise UserError(f'{run.variant.name}: {error}') from error
-
-
 def _check_dropped_hints(variant: Variant) -> None:
     """Refuses to drop an unknown hint. After a typo, an ablation would train the whole model."""
     hints = variant.changes.get('model', {}).get('hints') or {}
@@ -155,7 +193,7 @@ def _check_dropped_hints(variant: Variant) -> None:
             )
 
 
-def _source(variant: Variant, changes: dict[str, Any]) -> str:
+def _config_text(variant: Variant, changes: dict[str, Any]) -> str:
     lines = ['# Written by `hopmm study`, which overwrites it.']
     for key, value in {'_base_': str(variant.config), **changes}.items():
         text = pformat(value, sort_dicts=False, width=90)  # the order of the hints counts
@@ -167,9 +205,9 @@ def _source(variant: Variant, changes: dict[str, Any]) -> str:
     return '\n'.join([*lines, ''])
 
 
-def _load(variant: Variant, source: str) -> Config:
+def _load(variant: Variant, config_text: str) -> Config:
     with TemporaryDirectory() as folder:
-        write_text(path := Path(folder, 'variant.py'), source)
+        write_text(path := Path(folder, 'variant.py'), config_text)
         try:
             return load_config(path)
         except UserError as error:

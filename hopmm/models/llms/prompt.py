@@ -5,7 +5,7 @@ from collections.abc import Collection
 from string import Formatter
 from typing import Any
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError, first_line, naming
 from hopmm.models.llms.choices import with_choices_listed
 from hopmm.models.llms.templates import Template
 from hopmm.readers.frame_labels import frame_labels_in
@@ -86,10 +86,8 @@ class TextEncoder:
 
     def labels_of(self, sample: Sample) -> list[str]:
         """Returns the text before each frame: the sample's own label, and then the model's."""
-        try:
+        with naming(sample.origin):
             own = frame_labels_in(sample.fields, len(sample.frames))
-        except UserError as error:
-            raise UserError(f'{sample.origin}: {error}') from error
         if self.labels is None:
             return own
         return [' '.join(filter(None, pair)) for pair in zip(own, self.labels(sample), strict=True)]

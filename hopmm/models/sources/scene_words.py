@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hopmm.config.components import build, resolve
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, naming, require_positive_int
 from hopmm.models.encoders import Encoder
 from hopmm.models.feature_cache import columns_read_by
 from hopmm.models.hints.base import WordHint
@@ -91,10 +91,8 @@ class SceneWords(WordHint):
 
     def check_encoder(self, encoder: Encoder) -> None:
         for name, source in self.sources.items():
-            try:
+            with naming(f'sources.{name}'):
                 source.check_encoder(encoder)
-            except UserError as error:
-                raise UserError(f'sources.{name}: {error}') from error
 
     def findings_by_frame(self, features: Features, context: Context) -> list[list[Finding]]:
         """Returns each frame's findings from all sources, for the arguments of `forward`."""

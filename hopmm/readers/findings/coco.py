@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from hopmm.errors import UserError, first_line, located
+from hopmm.errors import UserError, first_line, naming
 from hopmm.media.checks import check_size
 from hopmm.media.frame import Frame
 from hopmm.readers.findings.finding import (
@@ -113,7 +113,7 @@ class ImageIndex:
         check_count(len(picture.objects))
         if min(width, height) < 1:
             raise UserError(f'{picture.name} has the size {width} x {height}')
-        with located(f'image {picture.name}'):
+        with naming(f'image {picture.name}'):
             return [to_finding(x, self._name_of(x), width, height) for x in picture.objects]
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hopmm.errors import UserError, located
+from hopmm.errors import UserError, naming
 from hopmm.media.archives import cache_key
 from hopmm.readers.findings.finding import Finding, as_box, as_track, check_count
 from hopmm.readers.findings.geometry import without_repeats
@@ -91,7 +91,7 @@ def read_yolo(text: str, name_of: Callable[[int], str], others: Habits) -> list[
     findings = []
     for number, (words, _, scored, plain) in zip(lines.values(), readings, strict=True):
         line = scored if has_scores else plain
-        with located(f'line {number}'):
+        with naming(f'line {number}'):
             if line and _is_speck(line.coordinates, has_scores, habits.polygons > 0):
                 continue
             if line is None or len(line.coordinates) < 4:

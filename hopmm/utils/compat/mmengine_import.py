@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.errors import UserError, first_line
-from hopmm.utils.locations import CONFIG_ROOT
+from hopmm.utils.files import CONFIG_ROOT
 
 _MODULE = 'mmengine.config.config'
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from hopmm.engine.batches import in_shared_memory
 from hopmm.errors import UserError, some_of
-from hopmm.labelling.plan import Pending, Task, divide
-from hopmm.labelling.windows import Windows
+from hopmm.labelling.plan import Pending, Task, Windows, divide
 from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import read_footage
@@ -59,39 +58,15 @@ def load_batches(
     tasks: Sequence[Task], cutting: Windows, model: Any, batch_size: int, workers: int
 ) -> Iterator[Batch]:
     """Yields the batches, in order within each task. With 0 workers, this process loads them."""
-    preparer = model.preparer() if hasattr(model, 'preparer') else None
+    preparer = model.preparer()
     loader = _Loader(cutting, model.video, preparer, batch_size)
     is_on_gpu = next(model.parameters()).is_cuda
     in_this_process = chain.from_iterable(map(loader.load, tasks))
     for batch in _from_workers(loader, tasks, workers) if workers else in_this_process:
-        if preparer and batch.prepared:
+        if batch.prepared:
             prepared = batch.prepared.pin_memory() if is_on_gpu else batch.prepared
             batch.prepared = prepared.with_renderings(preparer.renderings)
         yield batch
-
-
-def _from_workers(loader: '_Loader', tasks: Sequence[Task], workers: int) -> Iterator[Batch]:
-    """Passes over the rest of a task whose worker fails. Several clips are tried again singly."""
-    loaded, suspects = Counter[str](), list[Task]()
-    for result in run_in_workers(loader.load_into_shared_memory, divide(tasks, workers)):
-        if not isinstance(result, Failure):
-            loaded.update(window.origin for window in result.windows)
-            yield result
-            continue
-        left = {each.origin: each.left - loaded[each.origin] for each in result.job}
-        rest = [each for each in result.job if left[each.origin]]
-        clips = [list(group) for _, group in groupby(rest, attrgetter('files'))]
-        if len(clips) > 1:
-            suspects += clips
-            rest = []
-        problems = [
-            Problem(each.origin, f'cannot read {some_of(each.files)}: {result.cause}')
-            for each in rest
-        ]
-        lost = sum(left[each.origin] for each in rest)
-        yield Batch(result.job[0].recording.name, problems=problems, passed_over=lost)
-    if suspects:
-        yield from _from_workers(loader, suspects, workers)
 
 
 class _Wanted(NamedTuple):
@@ -115,17 +90,6 @@ class _Wanted(NamedTuple):
         return Window(self.origin, self.number, self.footage, [q.id for q in queries], samples)
 
 
-def _name_damage(damage: Sequence[Span], wanted: Sequence[_Wanted]) -> Iterator[Problem]:
-    """Yields one problem for each recording with a window that the damage touches."""
-    touched: dict[str, set[Span]] = defaultdict(set)
-    for each, span in product(wanted, damage):
-        if span.start <= (each.footage.end or 0) and (each.footage.start or 0) < span.end:
-            touched[each.origin].add(span)
-    for origin, spans in touched.items():
-        more = f', and in {len(spans) - 1} more places' if len(spans) > 1 else ''
-        yield Problem(origin, f'{wanted[0].footage.video} is damaged {min(spans)}{more}')
-
-
 _Read = Iterator[tuple[Window, list[Frame]]]
 """Each window, with the decoded frames that a later window may need."""
 
@@ -134,7 +98,7 @@ _Read = Iterator[tuple[Window, list[Frame]]]
 class _Loader:
     cutting: Windows
     sampling: VideoSampling
-    preparer: Preparer | None
+    preparer: Preparer
     batch_size: int
 
     def load(self, task: Task) -> Iterator[Batch]:
@@ -192,7 +156,41 @@ class _Loader:
         return len(samples) <= self.batch_size and size <= _BYTES_A_BATCH
 
     def _prepare(self, batch: Batch) -> Batch:
-        if self.preparer is not None:
-            with suppress(UserError):  # the model will raise it again, for the window at fault
-                batch.prepared = self.preparer(batch.samples).with_renderings(())
+        with suppress(UserError):  # the model will raise it again, for the window at fault
+            batch.prepared = self.preparer(batch.samples).with_renderings(())
         return batch
+
+
+def _from_workers(loader: '_Loader', tasks: Sequence[Task], workers: int) -> Iterator[Batch]:
+    """Passes over the rest of a task whose worker fails. Several clips are tried again singly."""
+    loaded, suspects = Counter[str](), list[Task]()
+    for result in run_in_workers(loader.load_into_shared_memory, divide(tasks, workers)):
+        if not isinstance(result, Failure):
+            loaded.update(window.origin for window in result.windows)
+            yield result
+            continue
+        left = {each.origin: each.left - loaded[each.origin] for each in result.job}
+        rest = [each for each in result.job if left[each.origin]]
+        clips = [list(group) for _, group in groupby(rest, attrgetter('files'))]
+        if len(clips) > 1:
+            suspects += clips
+            rest = []
+        problems = [
+            Problem(each.origin, f'cannot read {some_of(each.files)}: {result.cause}')
+            for each in rest
+        ]
+        lost = sum(left[each.origin] for each in rest)
+        yield Batch(result.job[0].recording.name, problems=problems, passed_over=lost)
+    if suspects:
+        yield from _from_workers(loader, suspects, workers)
+
+
+def _name_damage(damage: Sequence[Span], wanted: Sequence[_Wanted]) -> Iterator[Problem]:
+    """Yields one problem for each recording with a window that the damage touches."""
+    touched: dict[str, set[Span]] = defaultdict(set)
+    for each, span in product(wanted, damage):
+        if span.start <= (each.footage.end or 0) and (each.footage.start or 0) < span.end:
+            touched[each.origin].add(span)
+    for origin, spans in touched.items():
+        more = f', and in {len(spans) - 1} more places' if len(spans) > 1 else ''
+        yield Problem(origin, f'{wanted[0].footage.video} is damaged {min(spans)}{more}')

@@ -1,25 +1,63 @@
-"""What is to be labelled: the files under some folders, or the rows of a table."""
+"""What is to be labelled: the questions, and the files under some folders or a table's rows."""
 
 import hashlib
 import json
 import os
+import re
+import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hopmm.errors import UserError, some_of
-from hopmm.labelling.questions import Question
+from hopmm.errors import HopmmWarning, UserError, naming, some_of
 from hopmm.media import Footage
 from hopmm.media.archives import files_under
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
-from hopmm.readers.choices import CHOICES, choices_in
-from hopmm.readers.rows import column_name
+from hopmm.readers.choices import CHOICES, as_choices, choices_in
+from hopmm.readers.rows import Row, column_name, read_rows
+from hopmm.readers.rows.text import lines_of, read_text
 from hopmm.readers.table import relative_path, to_row
+from hopmm.readers.values import as_text, is_blank
+from hopmm.utils.extras import import_extra
 
+_HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
 _REPLACED = {'question', 'start', 'end', CHOICES}
+
+
+class Question(NamedTuple):
+    text: str
+    choices: tuple[str, ...] = ()
+    """Empty for a free answer."""
+
+    def or_with(self, choices: tuple[str, ...]) -> 'Question':
+        """Returns the question with these choices, unless it already has its own."""
+        return self if self.choices else Question(self.text, choices)
+
+
+def as_questions(texts: Iterable[Any]) -> list[Question]:
+    """Validates the questions. Each is a text, or a pair of a text and its choices."""
+    pairs = [each if isinstance(each, list | tuple) else (each, ()) for each in texts]
+    questions = [Question(as_text(t, 'question'), as_choices(own)) for t, own in pairs]
+    for text, count in Counter(question.text for question in questions).items():
+        if os.path.isfile(text):
+            raise UserError(f'{text} is a file; give it as --questions, or in Python as a Path')
+        if count > 1:
+            raise UserError(f'the question {text!r:.70} is given twice')
+    return questions
+
+
+def read_questions(path: Path, encoding: str | None = None) -> list[Question]:
+    """A table with `question` and perhaps `choices`, or a .txt file with a question a line."""
+    notes: Counter[str] = Counter()
+    questions = list(map(_question_in, _rows_of(path, encoding, notes)))
+    for note in notes:
+        warnings.warn(f'{path}: a {note} with --encoding', HopmmWarning, stacklevel=1)
+    if not questions:
+        raise UserError(f'{path}: the file has no questions')
+    return questions
 
 
 class Recording(NamedTuple):
@@ -46,8 +84,27 @@ class Inputs:
     """The path of the input table, relative to the output's folder."""
 
 
-def is_table(path: str) -> bool:
-    return not (os.path.isdir(path) or is_video(path) or is_image(path))
+def find_inputs(
+    paths: Sequence[str],
+    questions: Sequence[Question],
+    choices: tuple[str, ...],
+    out: Path,
+    cuts_all: bool,
+    reading: Mapping[str, Any],
+) -> Inputs:
+    """Lists the recordings in `paths`, which are folders and files of footage, or one table."""
+    for path in paths:
+        if not os.path.exists(path):
+            raise UserError(f'{path}: no such file or folder')
+    folder = os.path.realpath(out.parent)
+    if len(paths) == 1 and _is_table(paths[0]):
+        inputs = _find_rows(paths[0], questions, choices, folder, cuts_all, reading)
+    else:
+        inputs = find_files(paths, [each.or_with(choices) for each in questions], folder)
+    if any(recording.record.footage.video for recording in inputs.recordings):
+        # Fail now, or every video would be reported as a bad file.
+        import_extra('av', 'video', 'reading a video')
+    return inputs
 
 
 def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str) -> Inputs:
@@ -60,7 +117,7 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
         inputs.problems.append(Problem(error.filename, str(error.strerror)))
 
     for path in paths:
-        if is_table(path):
+        if _is_table(path):
             raise UserError(f'{path} is no folder, video or image, and a table must be given alone')
         for file in files_under(path, note) if os.path.isdir(path) else [path]:
             if not is_video(file) and not is_image(file):
@@ -81,7 +138,11 @@ def find_files(paths: Sequence[str], questions: Sequence[Question], folder: str)
     return inputs
 
 
-def find_rows(
+def _is_table(path: str) -> bool:
+    return not (os.path.isdir(path) or is_video(path) or is_image(path))
+
+
+def _find_rows(
     path: str,
     questions: Sequence[Question],
     choices: tuple[str, ...],
@@ -126,6 +187,27 @@ def find_rows(
         raise UserError(f'no row can be labelled. {inputs.problems[0]}{remedy}')
     inputs.notes += [f'{path}: {count} {note}' for note, count in file.notes.items()]
     return inputs
+
+
+def _rows_of(path: Path, encoding: str | None, notes: Counter[str]) -> Iterator[Row]:
+    if path.suffix.lower() == '.txt' and path.is_file():
+        lines = list(lines_of(read_text(path, encoding, notes)))
+        # Excel saves a table as .txt too, with tabs, or with a header alone.
+        if not any('\t' in line.strip() or _HEADER.match(line) for line in lines):
+            numbered = ((n, line) for n, line in enumerate(lines, start=1) if line.strip())
+            return (Row(f'{path}, line {n}', {'question': line}) for n, line in numbered)
+    return read_rows(path, None, encoding, notes, key_columns=['question'])
+
+
+def _question_in(row: Row) -> Question:
+    cells = {column_name(key): value for key, value in row.cells.items()}
+    with naming(row.origin):
+        if row.fault:
+            raise UserError(row.fault)
+        for name in cells.keys() & {'choice', 'options', 'answers'}:
+            if not is_blank(cells[name]) and CHOICES not in cells:
+                raise UserError(f'"{name}" is not read; name the column "{CHOICES}"')
+        return Question(as_text(cells.get('question'), 'question'), as_choices(cells.get(CHOICES)))
 
 
 def _questions_about(
