@@ -22,7 +22,7 @@ quickstart: $(VENV)/.installed
 	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
 
 gpu-report: $(VENV)/.installed
-	@$(VENV)/bin/python tools/gpu_report.py $(if $(filter-out 0,$(TINY)),--tiny) $(if $(MINUTES),--minutes $(MINUTES))
+	@$(VENV)/bin/python tools/analysis_tools/gpu_report.py $(if $(filter-out 0,$(TINY)),--tiny) $(if $(MINUTES),--minutes $(MINUTES))
 
 docs: $(VENV)/.installed
 	rm -rf build/pages && mkdir -p build/pages

@@ -11,9 +11,9 @@ import pytest
 import torch
 from transformers import GenerationMixin
 
-from hopmm.benchmark import answering, labelling, training
-from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.timing import Timings, report
+from benchmarking import answering, labelling, training
+from benchmarking.setting import Setting
+from benchmarking.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.models.llms.generation import PartialAnswer
 from hopmm.models.tiny import shrink
@@ -91,7 +91,7 @@ def test_a_stage_that_calls_itself_counts_once(monkeypatch):
             clock.backward(depth - 1)
 
     clock, timings = SimpleNamespace(seconds=0, backward=backward), Timings(torch.device('cpu'))
-    monkeypatch.setattr('hopmm.benchmark.timing.perf_counter', lambda: clock.seconds)
+    monkeypatch.setattr('benchmarking.timing.perf_counter', lambda: clock.seconds)
     with timings.watching({'backward': [(clock, 'backward')]}):
         timings.begin()
         clock.backward(2)

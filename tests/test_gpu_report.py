@@ -10,13 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarking.gpu_report import card, recipe, running, worker
+from benchmarking.gpu_report.fitting import check_fit, setting_for
+from benchmarking.gpu_report.page import render
+from benchmarking.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, JOBS, Job
+from benchmarking.gpu_report.profiling import FlopCount, busy_seconds, union_length
+from benchmarking.gpu_report.speed import weights_read_per_token
 from hopmm.analysis.hollow import build_hollow
-from hopmm.benchmark.gpu_report import card, recipe, running, worker
-from hopmm.benchmark.gpu_report.fitting import check_fit, setting_for
-from hopmm.benchmark.gpu_report.page import render
-from hopmm.benchmark.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, JOBS, Job
-from hopmm.benchmark.gpu_report.profiling import FlopCount, busy_seconds, union_length
-from hopmm.benchmark.gpu_report.speed import weights_read_per_token
 from hopmm.errors import UserError
 
 CUDA = torch.device('cuda', 0)
@@ -184,7 +184,7 @@ def test_a_refusal_leaves_an_earlier_report(stand_in, tmp_path):
 
 @pytest.mark.slow
 def test_the_command_refuses_a_cpu_in_one_line(tmp_path):
-    command = [sys.executable, running.ROOT / 'tools/gpu_report.py']
+    command = [sys.executable, running.ROOT / 'tools/analysis_tools/gpu_report.py']
     env = {**os.environ, 'CUDA_VISIBLE_DEVICES': '', 'PYTHONPATH': str(running.ROOT)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 2 and not done.stdout and not list(tmp_path.iterdir())

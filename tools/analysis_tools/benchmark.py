@@ -13,9 +13,9 @@ _DEFAULT = 'hop_llava-1.5-7b_lingoqa'
 def run(args: Namespace) -> str:
     import torch
 
-    from hopmm.benchmark import answering, training
-    from hopmm.benchmark.setting import Setting
-    from hopmm.benchmark.timing import matmul_peak, report
+    from benchmarking import answering, training
+    from benchmarking.setting import Setting
+    from benchmarking.timing import matmul_peak, report
     from hopmm.models.runtime.precision import choose_precision
     from hopmm.utils.compat.glibc_malloc import keep_freed_memory
     from hopmm.utils.devices import default_device

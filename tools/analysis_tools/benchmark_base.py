@@ -5,8 +5,8 @@ from random import Random
 
 import numpy as np
 
+from benchmarking.timing import Timings, report
 from hopmm import HoPInferencer
-from hopmm.benchmark.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.utils.devices import default_device

@@ -17,9 +17,9 @@ from unittest.mock import patch
 import torch
 from mmengine.hooks import Hook
 
-from hopmm.benchmark.hd_table import write_hd_table
-from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.training import build_runner
+from benchmarking.hd_table import write_hd_table
+from benchmarking.setting import Setting
+from benchmarking.training import build_runner
 from hopmm.config.loading import load_config
 from hopmm.engine.loading import PreparingLoader
 from hopmm.models.llms.prompt import PromptEncoder

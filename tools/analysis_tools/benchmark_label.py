@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 import psutil
 from mmengine.config import Config
 
-from hopmm.benchmark.labelling import CHOICES, QUESTIONS, against_transformers, write_noise_video
-from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.timing import peak_host_bytes
+from benchmarking.labelling import CHOICES, QUESTIONS, against_transformers, write_noise_video
+from benchmarking.setting import Setting
+from benchmarking.timing import peak_host_bytes
 from hopmm.config.loading import load_config
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.tiny import shrink

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from hopmm.benchmark.timing import peak_host_bytes
+from benchmarking.timing import peak_host_bytes
 
 ENGINES = {'One process': (1, []), 'DDP': (2, []), 'FSDP2': (2, ['model_wrapper_cfg.type=FSDP2'])}
 SHORT = [

@@ -8,8 +8,8 @@ import torch
 import transformers
 from PIL import Image
 
-from hopmm.benchmark.setting import Setting, fill_randomly
-from hopmm.benchmark.timing import Stages
+from benchmarking.setting import Setting, fill_randomly
+from benchmarking.timing import Stages
 from hopmm.errors import UserError
 from hopmm.models import CLIPEncoder, SigLIPEncoder
 from hopmm.models.llms import FRAME

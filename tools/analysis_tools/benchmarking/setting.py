@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from torch import nn
 
-from hopmm.benchmark.timing import Stages
+from benchmarking.timing import Stages
 from hopmm.config.components import build
 from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError

@@ -15,9 +15,9 @@ from mmengine.hooks import Hook
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from hopmm.benchmark.peers import Peer
-from hopmm.benchmark.setting import Setting, fill_randomly, stages_of
-from hopmm.benchmark.timing import Stages, Timings
+from benchmarking.peers import Peer
+from benchmarking.setting import Setting, fill_randomly, stages_of
+from benchmarking.timing import Stages, Timings
 from hopmm.config.components import build
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner

@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from hopmm.benchmark.gpu_report.plan import Note
-from hopmm.benchmark.gpu_report.running import ROOT
+from benchmarking.gpu_report.plan import Note
+from benchmarking.gpu_report.running import ROOT
 from hopmm.errors import UserError
 
 _ONE_GPU = re.compile(r'\bGPU\b')

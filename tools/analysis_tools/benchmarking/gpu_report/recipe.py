@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from mmengine.hooks import Hook
 
+from benchmarking.gpu_report.fitting import check_fit, setting_for, training_bytes
+from benchmarking.gpu_report.plan import Note
+from benchmarking.gpu_report.profiling import FlopCount, busy_seconds, device_profiler
+from benchmarking.hd_table import ANSWER, HEIGHT, QUESTION, WIDTH, write_hd_table
+from benchmarking.setting import Setting
+from benchmarking.timing import now
+from benchmarking.training import build_runner
 from hopmm.analysis.hollow import build_hollow
-from hopmm.benchmark.gpu_report.fitting import check_fit, setting_for, training_bytes
-from hopmm.benchmark.gpu_report.plan import Note
-from hopmm.benchmark.gpu_report.profiling import FlopCount, busy_seconds, device_profiler
-from hopmm.benchmark.hd_table import ANSWER, HEIGHT, QUESTION, WIDTH, write_hd_table
-from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.timing import now
-from hopmm.benchmark.training import build_runner
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.structures import Frame, Sample
 

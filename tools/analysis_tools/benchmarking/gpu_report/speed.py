@@ -3,10 +3,10 @@
 from statistics import median
 from typing import Any
 
+from benchmarking import answering, training
+from benchmarking.gpu_report.fitting import check_fit, setting_for, training_bytes
+from benchmarking.gpu_report.plan import Note
 from hopmm.analysis.hollow import build_hollow
-from hopmm.benchmark import answering, training
-from hopmm.benchmark.gpu_report.fitting import check_fit, setting_for, training_bytes
-from hopmm.benchmark.gpu_report.plan import Note
 
 _TOKENS = 16
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from benchmarking.gpu_report.plan import Note
+from benchmarking.setting import Setting
 from hopmm.analysis.memory import estimate_memory
-from hopmm.benchmark.gpu_report.plan import Note
-from hopmm.benchmark.setting import Setting
 from hopmm.config.loading import load_config
 from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.models.runtime import MemoryFeatureCache

@@ -11,14 +11,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
 
-from hopmm.benchmark.gpu_report.page import render
-from hopmm.benchmark.gpu_report.plan import CARD, JOBS, Figures, Job
+from benchmarking.gpu_report.page import render
+from benchmarking.gpu_report.plan import CARD, JOBS, Figures, Job
 from hopmm.errors import UserError
 from hopmm.utils.files import write_text
 from hopmm.utils.processes import tied_to_this_process
 
-ROOT = Path(__file__).resolve().parents[3]
-_WORKER = [sys.executable, '-m', 'hopmm.benchmark.gpu_report.worker']
+ROOT = Path(__file__).resolve().parents[4]
+_WORKER = [sys.executable, '-m', 'benchmarking.gpu_report.worker']
 _OVERRUN = 2  # how many times its share a job may take, at the cost of the later ones
 _LEAST_SECONDS = 10  # less would go into the imports
 _LOG_LINES = 30
@@ -96,7 +96,11 @@ def _describe_exit(status: int) -> str | None:
 
 
 def _environment() -> dict[str, str]:
-    paths = [str(ROOT), *filter(None, os.environ.get('PYTHONPATH', '').split(os.pathsep))]
+    paths = [
+        str(ROOT),
+        str(ROOT / 'tools/analysis_tools'),
+        *filter(None, os.environ.get('PYTHONPATH', '').split(os.pathsep)),
+    ]
     return {
         **os.environ,
         **tied_to_this_process(),

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from hopmm.benchmark.peers import Peer
-from hopmm.benchmark.setting import Setting, stages_of
-from hopmm.benchmark.timing import Stages, Timings
+from benchmarking.peers import Peer
+from benchmarking.setting import Setting, stages_of
+from benchmarking.timing import Stages, Timings
 from hopmm.config.loading import load_config
 from hopmm.models.llms.awq import quantize_layers
 from hopmm.models.runtime.compiling import compile_options

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hopmm.benchmark.peers import Peer
-from hopmm.benchmark.setting import Setting
-from hopmm.benchmark.timing import Timings
+from benchmarking.peers import Peer
+from benchmarking.setting import Setting
+from benchmarking.timing import Timings
 from hopmm.labelling.job import Settings, open_job
 from hopmm.labelling.questions import Question
 from hopmm.labelling.recordings import find_files

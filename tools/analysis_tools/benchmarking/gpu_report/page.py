@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from hopmm.benchmark.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, Figures, Job
+from benchmarking.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, Figures, Job
 
 BUSY_GOAL = 0.9
 BANDWIDTH_GOAL = 0.7

@@ -1,4 +1,4 @@
-"""One job's process: `python -m hopmm.benchmark.gpu_report.worker KIND ARGUMENTS FILE`."""
+"""One job's process: `python -m benchmarking.gpu_report.worker KIND ARGUMENTS FILE`."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from hopmm.benchmark.gpu_report.plan import Figures
+from benchmarking.gpu_report.plan import Figures
 from hopmm.errors import first_line
 from hopmm.utils.files import write_text
 from hopmm.utils.processes import end_with_parent

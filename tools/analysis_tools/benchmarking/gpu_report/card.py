@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from hopmm.benchmark.gpu_report.plan import Note
-from hopmm.benchmark.timing import matmul_peak, now
+from benchmarking.gpu_report.plan import Note
+from benchmarking.timing import matmul_peak, now
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.utils.devices import choose_attention_backends, default_device
 from hopmm.version import __version__

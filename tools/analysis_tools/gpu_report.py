@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from hopmm.benchmark.gpu_report.running import write_report
+from benchmarking.gpu_report.running import write_report
 from hopmm.cli import run_command
 from hopmm.cli.outcome import Outcome
 from hopmm.errors import UserError
