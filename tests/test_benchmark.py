@@ -8,22 +8,22 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
-import torch
 from transformers import GenerationMixin
 
-from benchmarking import answering, labelling, training
+import benchmark_label
+from benchmarking import answering, training
 from benchmarking.setting import Setting
 from benchmarking.timing import Timings, report
 from hopmm.config.loading import load_config
 from hopmm.models.llms.generation import PartialAnswer
 from hopmm.models.tiny import shrink
-from tests.helpers import needs_qwen3_vl
+from tests.helpers import needs_base
 
 needs_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
 
 
-def tiny_config(name):
-    cfg = load_config(name)
+def tiny_config(name, precision='fp32'):
+    cfg = load_config(name, {'precision': precision})
     cfg.model = shrink(cfg.model)
     return cfg
 
@@ -31,8 +31,7 @@ def tiny_config(name):
 @pytest.fixture
 def setting():
     cfg = tiny_config('hop-a_llava-1.5-7b_lingoqa')
-    work = dict(frames=1, questions=2, tokens=3, batch_size=2, rounds=1)
-    return Setting(cfg, torch.device('cpu'), 'fp32', random=True, **work)
+    return Setting(cfg, random=True, questions=2, tokens=3, batch_size=2, rounds=1)
 
 
 def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting, monkeypatch):
@@ -58,11 +57,10 @@ def test_both_sides_generate_as_many_tokens_on_clips_that_are_new(setting, monke
     assert '1.00x' in report(results).splitlines()[1]
 
 
-def test_labelling_is_timed_by_the_window(setting, tmp_path, monkeypatch):
-    monkeypatch.setattr(Timings, 'end', lambda timings: timings.rounds.append(12))
-    video = labelling.write_noise_video(tmp_path / 'a.mp4', 11, (80, 40), rate=5)
-    results = labelling.against_transformers(setting, video)
-    assert [each.seconds for each in results.values()] == [[12], [12 / 3], [12 / 4]]
+def test_each_way_of_labelling_is_timed_in_each_round(setting, tmp_path):
+    video = benchmark_label.write_video(tmp_path / 'a.mp4', 6, (80, 40), rate=5)
+    seconds = benchmark_label.seconds_a_window(setting, video)
+    assert [len(each) for each in seconds.values()] == [setting.rounds] * 3
 
 
 def test_the_papers_table_holds_one_llm_at_a_time(setting, monkeypatch):
@@ -74,26 +72,25 @@ def test_the_papers_table_holds_one_llm_at_a_time(setting, monkeypatch):
         weights.extend(map(weakref.ref, model.parameters()))
         return model
 
-    monkeypatch.setattr(answering, 'load_config', tiny_config)
+    monkeypatch.setattr(answering, 'load_config', lambda name: tiny_config(name, 'bf16'))
     monkeypatch.setattr(Setting, 'build', build_alone)
     gc.disable()
     try:
-        results = answering.the_papers_table(replace(setting, precision='bf16'))
+        results = answering.the_papers_table(setting)
     finally:
         gc.enable()
     assert [each.stage('decoding') > 0 for each in results.values()] == [True] * 6
 
 
-def test_a_stage_that_calls_itself_counts_once(monkeypatch):
+def test_a_stage_that_calls_itself_counts_once():
     def backward(depth):
         clock.seconds += 1
         if depth:
             clock.backward(depth - 1)
 
-    clock, timings = SimpleNamespace(seconds=0, backward=backward), Timings(torch.device('cpu'))
-    monkeypatch.setattr('benchmarking.timing.perf_counter', lambda: clock.seconds)
+    clock = SimpleNamespace(seconds=0, backward=backward)
+    timings = Timings(clock=lambda: clock.seconds)
     with timings.watching({'backward': [(clock, 'backward')]}):
-        timings.begin()
         clock.backward(2)
         clock.backward(0)
     assert timings.stages == [{'backward': 4}]
@@ -110,8 +107,9 @@ def test_both_sides_make_as_many_steps(setting, peer):
     ] * 2
 
 
-@needs_qwen3_vl
+@needs_base
 def test_a_recipe_without_a_peer_trains_alone(setting):
-    lora = replace(setting, cfg=tiny_config('hop-lora_qwen3-vl-2b_custom'))
-    (timings,) = training.alone(lora).values()
+    lora = replace(setting, cfg=tiny_config('hop_custom'))
+    lora.loader_workers = 0
+    (timings,) = training.against_a_trainer(lora, 'none').values()
     assert len(timings.seconds) == 1 and timings.stage('backward') > 0

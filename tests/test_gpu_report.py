@@ -1,5 +1,6 @@
 """The report's arithmetic, its account of every job, and a rehearsal of it on tiny models."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,14 +11,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarking.gpu_report import card, recipe, running, worker
-from benchmarking.gpu_report.fitting import check_fit, setting_for
-from benchmarking.gpu_report.page import render
-from benchmarking.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, JOBS, Job
-from benchmarking.gpu_report.profiling import FlopCount, busy_seconds, union_length
-from benchmarking.gpu_report.speed import weights_read_per_token
+import gpu_report
+from benchmarking import gpu_jobs
+from benchmarking.gpu_jobs import CARD, COMPILED_DECODING, DECODING, JOBS, Job
+from benchmarking.gpu_measuring import (
+    FlopCount,
+    busy_seconds,
+    check_fit,
+    union_length,
+    weights_read_per_token,
+)
+from benchmarking.gpu_page import render
 from hopmm.analysis.hollow import build_hollow
-from hopmm.errors import UserError
+from hopmm.config.loading import load_config
 
 CUDA = torch.device('cuda', 0)
 RECIPES = [job for job in JOBS if job.kind == 'recipe']
@@ -64,28 +70,17 @@ def test_a_frozen_layer_costs_two_products(four_bit):
 
 
 def test_a_7b_token_reads_all_but_the_input_embeddings():
-    work = dict(frames=1, questions=1, tokens=1, batch_size=1, rounds=1)
-    hollow = build_hollow(setting_for(DECODING.arguments['config'], False, **work).model_cfg())
+    hollow = build_hollow(load_config(DECODING.arguments['config']).model)
     layer = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096
     assert weights_read_per_token(hollow.llm.lm.model) == 32 * layer + 4096 + 32064 * 4096
-
-
-def test_steps_are_timed_between_two_synchronisations(monkeypatch):
-    clock = iter([10, 16])
-    monkeypatch.setattr(recipe, 'now', lambda device: next(clock))
-    steps = recipe._steps(CUDA, 3, 3, 0)
-    assert [next(steps) for _ in range(3)] == [None] * 3
-    with pytest.raises(StopIteration) as end:
-        next(steps)
-    assert end.value.value == (3, 2)
 
 
 def test_jobs_that_all_run_out_of_time_keep_to_the_budget():
     left, weights = 570, [job.weight for job in JOBS]
     for number in range(len(weights)):
-        left -= running.time_limit(left, weights[number:])
+        left -= gpu_report.time_limit(left, weights[number:])
     assert left == 0
-    assert running.time_limit(600, [1, 9]) == 120
+    assert gpu_report.time_limit(600, [1, 9]) == 120
 
 
 def test_shares_are_set_against_the_cards_own_peaks_and_the_goals():
@@ -116,24 +111,6 @@ def test_what_does_not_fit_is_listed_with_its_estimate(monkeypatch):
     assert row[1] == '160.00' and 'does not fit' in row[-1]
 
 
-def test_a_card_is_described_without_nvidia_smi(monkeypatch):
-    monkeypatch.setattr(torch.cuda, 'mem_get_info', lambda device: (23e9, 24e9))
-    monkeypatch.setattr(torch.cuda, 'get_device_name', lambda device: 'A card')
-    monkeypatch.setenv('PATH', '')
-    facts = card._describe_gpu(CUDA)
-    assert facts['Memory'].startswith('24.0 GB') and facts['Driver'].startswith('unknown')
-
-
-def test_figures_outlast_running_out_of_memory(monkeypatch, tmp_path):
-    def measure(note):
-        note(estimate=1)
-        raise torch.OutOfMemoryError('CUDA out of memory')
-
-    monkeypatch.setattr(recipe, 'measure', measure)
-    worker.main('recipe', '{}', str(saved := tmp_path / 'figures.json'))
-    assert saved.read_text() == '{"estimate": 1, "failed": "out of GPU memory"}'
-
-
 STAND_IN = """
 import json, os, sys, time
 arguments = json.loads(sys.argv[2])
@@ -146,7 +123,7 @@ exec(arguments.get('then', ''))
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(running, '_WORKER', [sys.executable, '-c', STAND_IN])
+    monkeypatch.setattr(gpu_report, '_WORKER', [sys.executable, '-c', STAND_IN])
 
 
 def test_a_jobs_failure_is_a_line_and_the_next_job_runs(stand_in, monkeypatch, tmp_path):
@@ -159,7 +136,7 @@ def test_a_jobs_failure_is_a_line_and_the_next_job_runs(stand_in, monkeypatch, t
     }
     jobs = [Job('recipe', f'job {n}', 1, {'then': code}) for n, code in enumerate(ends.values())]
     absent = Job('recipe', 'absent', 1, needs=('no_such_toolbox',))
-    results = running.write_report(out, 600, True, [absent, *jobs])
+    results = gpu_report.write_report(out, 600, True, [absent, *jobs])
     page = out.read_text()
     for job, reason in zip(jobs, ends, strict=True):
         row = row_of(page, 'Memory', job)
@@ -170,35 +147,36 @@ def test_a_jobs_failure_is_a_line_and_the_next_job_runs(stand_in, monkeypatch, t
 
 def test_a_slow_job_is_stopped_and_a_late_one_is_not_started(stand_in, monkeypatch):
     slow = Job('recipe', 'slow', 1, {'then': 'time.sleep(600)'})
-    assert 'no time was left' in running.run_job(slow, 1, True)['failed']
-    monkeypatch.setattr(running, '_LEAST_SECONDS', 0)
-    assert 'stopped at its limit' in running.run_job(slow, 0.2, True)['failed']
-
-
-def test_a_refusal_leaves_an_earlier_report(stand_in, tmp_path):
-    (out := tmp_path / 'report.md').write_text('earlier')
-    with pytest.raises(UserError, match='TINY=1'):
-        running.write_report(out, 600)
-    assert out.read_text() == 'earlier'
+    assert 'no time was left' in gpu_report.run_job(slow, 1, True)['failed']
+    monkeypatch.setattr(gpu_report, '_LEAST_SECONDS', 0)
+    assert 'stopped at its limit' in gpu_report.run_job(slow, 0.2, True)['failed']
 
 
 @pytest.mark.slow
-def test_the_command_refuses_a_cpu_in_one_line(tmp_path):
-    command = [sys.executable, running.ROOT / 'tools/analysis_tools/gpu_report.py']
-    env = {**os.environ, 'CUDA_VISIBLE_DEVICES': '', 'PYTHONPATH': str(running.ROOT)}
+def test_the_command_refuses_a_cpu_in_one_line_and_leaves_an_earlier_report(tmp_path):
+    (out := tmp_path / 'gpu-report.md').write_text('earlier')
+    command, env = [sys.executable, gpu_report.__file__], {**os.environ, 'CUDA_VISIBLE_DEVICES': ''}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 2 and not done.stdout and not list(tmp_path.iterdir())
+    assert (done.returncode, done.stdout, out.read_text()) == (2, '', 'earlier')
     assert done.stderr.splitlines()[-1].startswith('hopmm: error: found no GPU (PyTorch sees none)')
 
 
 @pytest.mark.slow
-def test_the_rehearsal_fills_every_section(tmp_path):
+def test_the_rehearsal_fills_every_section(tmp_path, monkeypatch):
+    def run_job(job, limit, tiny, in_a_process=gpu_report.run_job):
+        """Spares most jobs a process's imports."""
+        if job.kind == 'cuda_tests':
+            return in_a_process(job, limit, tiny)
+        saved = tmp_path / 'figures.json'
+        gpu_jobs.main(job.kind, json.dumps({**job.arguments, 'tiny': tiny}), saved)
+        return json.loads(saved.read_bytes())
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gpu_report, 'run_job', run_job)
     alike = ('lora_qwen3-vl-2b_custom', 'hop_llava-1.5-7b_lingoqa')  # their code runs in others
     jobs = [j for j in JOBS if j.arguments.get('config') not in alike and 'xtuner' not in j.needs]
-    jobs = [
-        job for job in jobs if not job.arguments.get('compile')
-    ]  # a CPU takes minutes to compile
-    results = running.write_report(out := tmp_path / 'report.md', 3600, True, jobs)
+    jobs = [job for job in jobs if not job.arguments.get('compile')]  # even tracing is slow
+    results = gpu_report.write_report(out := tmp_path / 'report.md', 3600, True, jobs)
     page = out.read_text()
     assert '0 failed, 0 skipped' in page and '| - |' not in page, page
     tests = results[jobs[1]]['tests']

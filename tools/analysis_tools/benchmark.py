@@ -16,9 +16,7 @@ def run(args: Namespace) -> str:
     from benchmarking import answering, training
     from benchmarking.setting import Setting
     from benchmarking.timing import matmul_peak, report
-    from hopmm.models.runtime.precision import choose_precision
     from hopmm.utils.compat.glibc_malloc import keep_freed_memory
-    from hopmm.utils.devices import default_device
 
     batch = args.batch_size or args.questions
     work = dict(frames=args.frames, questions=args.questions, tokens=args.tokens)
@@ -34,9 +32,7 @@ def run(args: Namespace) -> str:
         )
     if args.reducer and args.peer != 'generate':
         raise UserError('--reducer needs --peer generate')
-    cfg, device = read_config(args), default_device()
-    precision = choose_precision(cfg.get('precision', 'auto'), device)
-    setting = Setting(cfg, device, precision, args.random, **work)
+    setting = Setting(read_config(args), args.random, **work)
     keep_freed_memory()  # for both sides
     if args.paper:
         results = answering.the_papers_table(setting)
@@ -44,14 +40,13 @@ def run(args: Namespace) -> str:
         results = answering.against_transformers(setting, args.reducer)
     elif args.peer == 'unquantized':
         results = answering.against_unquantized(setting)
-    elif args.peer == 'none':
-        results = training.alone(setting)
     else:
         results = training.against_a_trainer(setting, args.peer)
     threads = f'{torch.get_num_threads()} CPU threads'
-    where = torch.cuda.get_device_name() if device.type == 'cuda' else threads
-    peak = matmul_peak(device, setting.dtype) / 1e12
-    return f'{report(results)}\n{where}, {precision}; a large product reaches {peak:.2f} TFLOP/s'
+    where = torch.cuda.get_device_name() if setting.device.type == 'cuda' else threads
+    peak = matmul_peak(setting.device, setting.dtype) / 1e12
+    machine = f'{where}, {setting.precision}; a large product reaches {peak:.2f} TFLOP/s'
+    return f'{report(results)}\n{machine}'
 
 
 if __name__ == '__main__':
@@ -64,27 +59,13 @@ if __name__ == '__main__':
         default='generate',
         help="what to compare with; none times hopmm's training alone (default: generate)",
     )
-    parser.add_argument(
-        '--paper', action='store_true', help="measure the paper's latency table instead"
-    )
-    parser.add_argument(
-        '--random',
-        action='store_true',
-        help='use random weights of the true size, with no download',
-    )
+    parser.add_argument('--paper', action='store_true', help="time the paper's models instead")
+    parser.add_argument('--random', action='store_true', help='use random weights of the true size')
     parser.add_argument('--reducer', metavar='TYPE', help='also run with this reducer')
-    parser.add_argument('--frames', type=int, default=1, help='the number of frames in a clip')
-    parser.add_argument(
-        '--questions', type=int, default=1, help='the number of questions about each clip'
-    )
-    parser.add_argument(
-        '--tokens', type=int, default=16, help='the number of tokens in each generated answer'
-    )
-    parser.add_argument(
-        '--batch-size', type=int, help='the number of questions in a batch (default: all)'
-    )
-    parser.add_argument(
-        '--rounds', type=int, default=5, help='the number of timed rounds, after one warm-up round'
-    )
+    parser.add_argument('--frames', type=int, default=1, help='frames in a clip')
+    parser.add_argument('--questions', type=int, default=1, help='questions about each clip')
+    parser.add_argument('--tokens', type=int, default=16, help='tokens in each generated answer')
+    parser.add_argument('--batch-size', type=int, help='questions in a batch (default: all)')
+    parser.add_argument('--rounds', type=int, default=5, help='timed rounds, after one warm-up')
     parser.set_defaults(run=run, work_dir=None)
     sys.exit(run_command(parser.parse_args()))

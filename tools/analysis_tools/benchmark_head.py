@@ -1,30 +1,28 @@
 """Times one question about one new frame, with a model's own head and without any hint."""
 
 from argparse import ArgumentParser
+from functools import partial
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import quantiles
 from time import process_time
 
+from benchmarking.timing import spread, take_turns
 from hopmm import HoPInferencer
 from hopmm.media.images import read_frame
 
+QUESTION, TOKENS = 'Is there a pedestrian on the left?', 3  # `Yes`, `.` and the end
+
 
 def main(checkpoint: str, frames: list[Path]) -> None:
-    models = {'Baseline': HoPInferencer('smolvlm-256m_camvid2'), 'Head': HoPInferencer(checkpoint)}
-    for ask in models.values():
+    contestants = {}
+    for name, model in {'Baseline': 'smolvlm-256m_camvid2', 'Head': checkpoint}.items():
+        ask = HoPInferencer(model)
         ask.model.feature_cache = None  # a checkpoint may name a folder with these frames' features
-    seconds: dict[str, list[float]] = {name: [] for name in models}
-    for frame in map(read_frame, frames):
-        for name, ask in models.items():
-            start = process_time()
-            ask(
-                frame, 'Is there a pedestrian on the left?', max_new_tokens=3
-            )  # `Yes`, `.`, the end
-            seconds[name].append(process_time() - start)
-    for name, own in seconds.items():
-        print(f'{name}: {median(own[1:]):.3f} CPU s')  # the first frame warms up
-    ratios = [head / plain for plain, head in zip(*seconds.values(), strict=True)][1:]
-    low, middle, high = quantiles(ratios)
+        contestants[name] = partial(ask, questions=QUESTION, max_new_tokens=TOKENS)
+    results = take_turns(contestants, map(read_frame, frames), process_time)
+    plain, head = (timings.seconds for timings in results.values())
+    print(f'CPU seconds: {spread(plain)} for the baseline, and {spread(head)} with the head')
+    low, middle, high = quantiles(ours / theirs for ours, theirs in zip(head, plain, strict=True))
     print(f'Ratio: {middle:.3f}, with quartiles {low:.3f} and {high:.3f}')
 
 

@@ -4,20 +4,18 @@ It needs 20 GB of memory, and 15 GB of disk in FOLDER, where the checkpoint is k
 """
 
 import json
-import multiprocessing
 from argparse import ArgumentParser
 from pathlib import Path
 from time import perf_counter
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
 
+from benchmarking.processes import host_bytes, in_new_process
 from hopmm import HoPInferencer
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
-from hopmm.engine.host_memory import peak_host_bytes
 from hopmm.models.llms.byte_tokenizer import build_byte_tokenizer
 from hopmm.models.pretrained.hub import LLAVA
 from hopmm.models.true_size import shipped_architectures, without_weights
@@ -55,42 +53,22 @@ def write_checkpoint(folder: Path) -> None:
     (folder / 'model.safetensors.index.json').write_text(json.dumps({'weight_map': files}))
 
 
-def peak_gb() -> float:
-    return peak_host_bytes() / 1e9
-
-
-def measure(folder: Path, frames: int) -> None:
+def measure(folder: Path) -> None:
     cfg = load_config(CONFIG, {'precision': 'bf16'})
     cfg.model = without_weights(cfg.model)
     for part in ('encoder', 'adapter', 'llm'):
         cfg.model[part] = {'type': cfg.model[part].type, 'pretrained': str(folder)}
-    imports, start = peak_gb(), perf_counter()
-    ask = HoPInferencer(cfg)
-    weights = 2 * sum(weight.numel() for weight in ask.model.parameters()) / 1e9
-    print(
-        f'Built in {perf_counter() - start:.0f} s. Weights in bf16: {weights:.2f} GB. '
-        f'Peak: {peak_gb():.2f} GB, {peak_gb() / weights:.3f} times that (imports: {imports:.2f})',
-        flush=True,
-    )
-    if frames:
-        clip = np.random.default_rng(0).integers(0, 256, (frames, 720, 1280, 3), np.uint8)
-        start = perf_counter()
-        (result,) = ask(clip, 'Is it safe to go on?', max_new_tokens=4)
-        print(f'{result}, {frames} frames: {perf_counter() - start:.0f} s; peak {peak_gb():.2f} GB')
+    imports, start = host_bytes() / 1e9, perf_counter()
+    weights = 2 * sum(weight.numel() for weight in HoPInferencer(cfg).model.parameters()) / 1e9
+    peak = host_bytes() / 1e9
+    print(f'Built in {perf_counter() - start:.0f} s. Weights in bf16: {weights:.2f} GB.')
+    print(f'Peak: {peak:.2f} GB, {peak / weights:.3f} times that (imports: {imports:.2f})')
 
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('folder', type=Path)
-    parser.add_argument(
-        '--frames',
-        type=int,
-        default=5,
-        help='the number of frames to ask about; 0 only builds the model',
-    )
-    args = parser.parse_args()
-    if not (args.folder / 'model.safetensors.index.json').is_file():
-        # In a process of its own, so that the peak is the loading's alone.
-        with multiprocessing.get_context('spawn').Pool(1) as pool:
-            pool.apply(write_checkpoint, [args.folder])
-    measure(args.folder, args.frames)
+    folder = parser.parse_args().folder
+    if not (folder / 'model.safetensors.index.json').is_file():
+        in_new_process(write_checkpoint, folder)
+    measure(folder)

@@ -6,16 +6,13 @@ It measures host memory on Linux, so run it on CPUs. It needs hopmm's `dev` extr
 import re
 import subprocess
 import sys
-import time
 from argparse import ArgumentParser
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import psutil
+from benchmarking.processes import HOPMM, peaks_of
 
-from benchmarking.timing import peak_host_bytes
-
+LAUNCH = ['bash', Path(__file__).parents[1] / 'launch.sh']
 ENGINES = {'One process': (1, []), 'DDP': (2, []), 'FSDP2': (2, ['model_wrapper_cfg.type=FSDP2'])}
 SHORT = [
     *('train_cfg.max_iters=3', 'train_dataloader.batch_size=4', 'train_dataloader.num_workers=0'),
@@ -23,17 +20,14 @@ SHORT = [
 ]
 
 
-def peaks_of(processes: int, arguments: list[str]) -> list[float]:
-    launch = ['bash', Path(__file__).parents[1] / 'launch.sh', str(processes), '-m', 'hopmm.cli']
-    job, peaks = psutil.Popen([*launch, *arguments], stdout=subprocess.DEVNULL), {}
-    while job.poll() is None:
-        with suppress(psutil.Error, OSError, IndexError, KeyError):  # it may just have ended
-            for rank in job.children():
-                peaks[rank.environ()['RANK']] = peak_host_bytes(rank.pid)
-        time.sleep(0.2)
-    if job.returncode:
-        sys.exit(job.returncode)
-    return [peaks[rank] / 1e9 for rank in sorted(peaks)]
+def measure(train: list[str], processes: int) -> str:
+    dry_run = [*HOPMM, *train, '--dry-run', f'--processes={processes}']
+    print(plan := subprocess.check_output(dry_run, text=True), file=sys.stderr)
+    estimate = float(re.findall(r'all +([\d.]+)', plan)[0])
+    _, *children = peaks_of([*LAUNCH, str(processes), '-m', 'hopmm.cli', *train])
+    ranks = (peak / 1e9 for peak in sorted(children)[-processes:])
+    measured = ', '.join(f'{peak:.2f} ({peak / estimate - 1:+.0%})' for peak in ranks)
+    return f'estimated {estimate} GB; measured {measured}'
 
 
 if __name__ == '__main__':
@@ -44,18 +38,4 @@ if __name__ == '__main__':
         with TemporaryDirectory() as folder:
             train = ['train', config, '--no-validate', '--work-dir', folder]
             train += ['--cfg-options', *SHORT, *options]
-            dry = [
-                sys.executable,
-                '-m',
-                'hopmm.cli',
-                *train,
-                '--dry-run',
-                f'--processes={processes}',
-            ]
-            plan = subprocess.check_output(dry, text=True)
-            print(plan, file=sys.stderr)
-            estimate = float(re.findall(r'all +([\d.]+)', plan)[0])
-            peaks = [
-                f'{peak:.2f} ({peak / estimate - 1:+.0%})' for peak in peaks_of(processes, train)
-            ]
-            print(f'{name}: estimated {estimate} GB; measured {", ".join(peaks)}', flush=True)
+            print(f'{name}: {measure(train, processes)}', flush=True)

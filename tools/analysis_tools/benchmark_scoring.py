@@ -1,11 +1,11 @@
 """Times `hopmm score` and its intervals on 2,000 made-up answers, each beside a peer."""
 
-import json
 import random
 import subprocess
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,37 +14,38 @@ from timeit import repeat
 import numpy as np
 from scipy.stats import bootstrap
 
+from benchmarking.inputs import sentence, write_rows
+from benchmarking.processes import HOPMM
 from hopmm.evaluation.bootstrap import RESAMPLES
 from hopmm.evaluation.files import score_files
 
 ROWS, QUESTIONS_A_CLIP, TAGS = 2000, 5, 6
 
 
-def compare(
-    name: str, own: Callable[[], object], peer_name: str, peer: Callable[[], object]
-) -> None:
+def compare(name: str, own: Callable, peer_name: str, peer: Callable) -> None:
     ours, theirs = (median(repeat(task, number=1, repeat=3)) for task in (own, peer))
     print(f'{name}: {ours:.2f} s; {peer_name}: {theirs:.2f} s; ratio {ours / theirs:.2f}')
 
 
 def main(folder: Path) -> None:
     rng = random.Random(0)
-    words = ['the', 'car', 'is', 'slowing', 'because', 'a', 'pedestrian', 'crosses', 'left', 'lane']
     references, predictions = folder / 'references.jsonl', folder / 'predictions.jsonl'
     for path in (references, predictions):
-        rows = (
-            dict(id=n, clip=n // QUESTIONS_A_CLIP, tag=n % TAGS, question='Why?', answer=text)
-            for n, text in enumerate(' '.join(rng.choices(words, k=14)) for _ in range(ROWS))
-        )
-        path.write_text(''.join(json.dumps(row) + '\n' for row in rows))
+        rows = (dict(id=n, clip=n // QUESTIONS_A_CLIP, tag=n % TAGS) for n in range(ROWS))
+        write_rows(path, (dict(row, question='Why?', answer=sentence(rng, 14)) for row in rows))
 
-    def python(*arguments: str | Path) -> Callable[[], object]:
-        return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-
-    command = python(
-        '-m', 'hopmm.cli', 'score', predictions, '--references', references, '--metrics', 'accuracy'
-    )
-    compare('hopmm score, accuracy', command, 'import torch', python('-c', 'import torch'))
+    run = partial(subprocess.run, check=True, capture_output=True)
+    score: list = [
+        *HOPMM,
+        'score',
+        predictions,
+        '--references',
+        references,
+        '--metrics',
+        'accuracy',
+    ]
+    torch = [sys.executable, '-c', 'import torch']
+    compare('hopmm score, accuracy', partial(run, score), 'import torch', partial(run, torch))
 
     metrics = ['accuracy', 'bleu_1', 'bleu_2', 'bleu_3', 'bleu_4', 'rouge_l', 'cider']
     compare(

@@ -1,6 +1,6 @@
 """Starts `hopmm serve` on loopback, and measures its memory and its speed-up on a shared clip.
 
-It needs hopmm's `dev` extra.
+It needs hopmm's `serve` and `judge` extras.
 """
 
 import base64
@@ -12,38 +12,36 @@ from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from random import Random
-from statistics import median
 from time import perf_counter
 from typing import Any
 
 import openai
-import psutil
 
-from hopmm.datasets.toy import Scene, draw_scene
+from benchmarking.inputs import SCENE
+from benchmarking.processes import HOPMM, host_bytes
+from benchmarking.timing import spread
+from hopmm.datasets.toy import draw_scene
 
 CLIENTS = 8
-SCENE = Scene('red', True, 'left')
+CACHE_GB = '0.1'  # small, so that it fills early
 QUESTIONS = [f'{q} (client {n})' for n in range(3) for _, q, _ in SCENE.questions()][:CLIENTS]
 
 
-def new_clip(rng: Random, frames: int) -> list[dict]:
-    """Draws a new random clip, so that requests never share one by accident."""
-    parts = []
-    for _ in range(frames):
-        draw_scene(SCENE, rng)[0].save(png := io.BytesIO(), 'PNG')
-        url = f'data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}'
-        parts.append({'type': 'image_url', 'image_url': {'url': url}})
-    return parts
+def new_clip(rng: Random) -> list[dict]:
+    """Draws a new random frame, so that requests never share one by accident."""
+    draw_scene(SCENE, rng)[0].save(png := io.BytesIO(), 'PNG')
+    url = f'data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}'
+    return [{'type': 'image_url', 'image_url': {'url': url}}]
 
 
-def measure(args: Namespace, url: str, server: psutil.Process) -> None:
+def measure(args: Namespace, url: str, pid: int) -> None:
     client, rng = openai.OpenAI(base_url=url, api_key='none', max_retries=0), Random(0)
 
     def ask(clip: list[dict], question: str) -> None:
         message: Any = {'role': 'user', 'content': [*clip, {'type': 'text', 'text': question}]}
         client.chat.completions.create(model='', messages=[message], max_tokens=args.tokens)
 
-    clip_of = partial(new_clip, rng, args.frames)
+    clip_of = partial(new_clip, rng)
     ask(clip_of(), QUESTIONS[0])
     ratios = []
     with ThreadPoolExecutor(CLIENTS) as clients:
@@ -57,40 +55,26 @@ def measure(args: Namespace, url: str, server: psutil.Process) -> None:
             ratios.append(apart / together)
             print(f'One by one: {apart:.1f} s. Together, on one clip: {together:.1f} s', flush=True)
         if ratios:
-            print(
-                f'Throughput: {median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})'
-            )
+            print(f'Throughput: {spread(ratios)} times')
         for done in range(CLIENTS, args.requests + 1, CLIENTS):
             list(clients.map(partial(ask, clip_of()), QUESTIONS))
             if done % (args.requests // 5) < CLIENTS:
-                print(f'{done} requests: {server.memory_info().rss / 1e6:.0f} MB', flush=True)
+                print(f'{done} requests: {host_bytes(pid, "VmRSS") / 1e6:.0f} MB', flush=True)
 
 
 if __name__ == '__main__':
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('--model', default='hop_smolvlm-256m_camvid')
-    parser.add_argument('--frames', type=int, default=1)
-    parser.add_argument(
-        '--tokens', type=int, default=8, help='the maximum length of an answer, in tokens'
-    )
-    parser.add_argument(
-        '--rounds', type=int, default=5, help='the number of rounds that measure throughput'
-    )
-    parser.add_argument(
-        '--requests', type=int, default=1000, help='the number of requests that measure memory'
-    )
-    parser.add_argument(
-        '--cache-gb',
-        default='0.1',
-        help="the feature cache's size; keep it small, so that it fills early",
-    )
+    parser.add_argument('--tokens', type=int, default=8, help='the most tokens in an answer')
+    parser.add_argument('--rounds', type=int, default=5, help='rounds that measure throughput')
+    parser.add_argument('--requests', type=int, default=1000, help='requests that measure memory')
     args = parser.parse_args()
-    command = ['serve', '--model', args.model, '--port', '0', '--cache-gb', args.cache_gb]
-    server = psutil.Popen([sys.executable, '-m', 'hopmm.cli', *command], stderr=subprocess.PIPE)
+    command = [*HOPMM, 'serve', '--model', args.model, '--port', '0', '--cache-gb', CACHE_GB]
+    server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     try:
-        for line in map(bytes.decode, server.stderr):
+        for line in server.stderr or ():
             if address := re.search(r'http://127\.0\.0\.1:\d+/v1', line):
-                measure(args, address[0], server)
+                measure(args, address[0], server.pid)
                 break
             print(line, end='', file=sys.stderr)
     finally:

@@ -1,1 +1,1 @@
-"""Benchmarks of hopmm against other libraries. `tools/analysis_tools/benchmark.py` runs them."""
+"""What the scripts in this folder share. Python finds it beside the script that it runs."""

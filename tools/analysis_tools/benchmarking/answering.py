@@ -4,13 +4,14 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 import transformers
 
 from benchmarking.peers import Peer
-from benchmarking.setting import Setting, stages_of
+from benchmarking.setting import Setting, visual_stages
 from benchmarking.timing import Stages, Timings
 from hopmm.config.loading import load_config
 from hopmm.models.llms.awq import quantize_layers
@@ -19,7 +20,10 @@ from hopmm.structures import Sample
 from hopmm.utils.compat.transformers_hooks import install_output_hooks
 
 _Contestant = tuple[Callable[[Sequence[Sample], Timings], object], Stages, torch.nn.Module]
-"""(answer function, stages, model). The stage `decoding` is all after the first token's logits."""
+"""(answer function, stages, model). The stage `decoding` is all after the first token's logits.
+
+The decoding step has no timer, which would break a compiled graph and sync the GPU at each step.
+"""
 _PAPER = {
     'LLaVA-1.5, Vicuna-7B (the paper: 631 ms)': 'llava-1.5-7b_lingoqa',
     'HoP, Vicuna-7B (956)': 'hop_llava-1.5-7b_lingoqa',
@@ -30,6 +34,7 @@ _PAPER = {
 
 
 def against_transformers(setting: Setting, reducer: str | None = None) -> dict[str, Timings]:
+    setting.check_for_a_peer()
     model = setting.build()
     contestants = {
         'transformers, no hints': _transformers(setting, model),
@@ -66,8 +71,7 @@ def the_papers_table(setting: Setting) -> dict[str, Timings]:
 
 def _transformers(setting: Setting, like: Any) -> _Contestant:
     peer = Peer(setting, like, setting.dtype)
-    peer.model.eval()
-    options: dict[str, Any] = dict(min_new_tokens=setting.tokens, max_new_tokens=setting.tokens)
+    options: dict[str, Any] = dict(min_new_tokens=setting.tokens)
     if (compiling := compile_options(setting.cfg.get('compile'))) is not None:
         install_output_hooks(peer.tower)
         peer.tower.forward = torch.compile(peer.tower.forward, **compiling)
@@ -77,19 +81,17 @@ def _transformers(setting: Setting, like: Any) -> _Contestant:
         options.update(cache_implementation='static', compile_config=config)
 
     def generate(samples: Sequence[Sample], timings: Timings) -> None:
-        inputs = peer.inputs_on_device(samples)
+        steps = count()
 
         def end_the_prefill(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            if ids.shape == inputs['input_ids'].shape:
+            if next(steps) == 0:
                 timings.lap('prefill')
             return logits
 
         watchers = transformers.LogitsProcessorList([end_the_prefill])
-        peer.model.generate(
-            **inputs, **options, do_sample=False, pad_token_id=0, logits_processor=watchers
-        )
+        peer.generate(samples, **options, logits_processor=watchers)
 
-    return generate, _without_llm(peer.stages), peer.model
+    return generate, peer.visual_stages, peer.model
 
 
 def _hopmm(setting: Setting, model: Any) -> _Contestant:
@@ -101,29 +103,19 @@ def _hopmm(setting: Setting, model: Any) -> _Contestant:
         timings.lap('images')
         model(batch, mode='predict', max_new_tokens=setting.tokens)
 
-    return answer, {**_without_llm(stages_of(model)), 'prefill': [(model.llm, 'prefill')]}, model
-
-
-def _without_llm(stages: Stages) -> Stages:
-    """Drops the LLM's timer, which would break a compiled graph and sync the GPU at each step."""
-    return {name: methods for name, methods in stages.items() if name != 'llm'}
+    return answer, {**visual_stages(model), 'prefill': [(model.llm, 'prefill')]}, model
 
 
 @torch.no_grad()
 def _race(setting: Setting, contestants: Mapping[str, _Contestant]) -> dict[str, Timings]:
     results = {
-        name: Timings(
-            setting.device,
-            setting.batch_size,
-            weights=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
-        )
+        name: Timings(weights=sum(x.nbytes for x in (*model.parameters(), *model.buffers())))
         for name, (_, _, model) in contestants.items()
     }
     for number in range(setting.rounds + 1):
         for name, (answer, stages, _) in contestants.items():
             samples = setting.clip(number)
             with results[name].watching(stages):
-                results[name].begin()
                 for start in range(0, len(samples), setting.batch_size):
                     answer(samples[start : start + setting.batch_size], results[name])
                     results[name].lap('decoding')

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 
 from benchmarking.setting import Setting, fill_randomly
 from benchmarking.timing import Stages
@@ -38,19 +39,18 @@ class Peer:
             names = 'vision_tower', 'multi_modal_projector', 'language_model'
         else:
             raise UserError('the peers are SmolVLM with its real weights, and any LLM behind CLIP')
-        self.model.to(setting.device)
+        self.model.to(setting.device).eval()
         parts = {name.rpartition('.')[2]: part for name, part in self.model.named_modules()}
         holder = self.model if hasattr(self.model, names[0]) else self.model.model
         self.tower, self.projector, self.llm = (getattr(holder, n, parts[n]) for n in names)
         self.tower.requires_grad_(False)
 
     @property
-    def stages(self) -> Stages:
+    def visual_stages(self) -> Stages:
         return {
             'images': [(self, 'process')],
             'encoder': [(self.tower, 'forward')],
             'adapter': [(self.projector, 'forward')],
-            'llm': [(self.llm, 'forward')],
         }
 
     def inputs(self, samples: Sequence[Sample], with_answers: bool = False) -> dict[str, Any]:
@@ -58,37 +58,28 @@ class Peer:
             self.prompts.encode(s, with_answers).with_frames([self.frame_tokens] * len(s.frames))
             for s in samples
         ]
-        rows = {
-            'input_ids': [
-                [self.image_id if i == FRAME else i for i in p.ids] + p.answer for p in prompts
-            ],
-            'attention_mask': [[1] * len(p.ids + p.answer) for p in prompts],
-            **(
-                {'labels': [[-100] * len(p.ids) + p.answer for p in prompts]}
-                if with_answers
-                else {}
-            ),
-        }
-        length = max(map(len, rows['input_ids']))
+        ids = [[self.image_id if i == FRAME else i for i in p.ids] + p.answer for p in prompts]
         text = {
-            key: torch.tensor([[-100 * (key == 'labels')] * (length - len(r)) + r for r in values])
-            for key, values in rows.items()
+            'input_ids': _padded(ids, 0),
+            'attention_mask': _padded([[1] * len(row) for row in ids], 0),
         }
+        if with_answers:
+            text['labels'] = _padded([[-100] * len(p.ids) + p.answer for p in prompts], -100)
         clips = [[Image.fromarray(frame.pixels) for frame in s.frames] for s in samples]
         return text | self.process(clips)
 
-    def inputs_on_device(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        """For `generate`."""
+    def generate(self, samples: Sequence[Sample], **options: Any) -> None:
         inputs = {key: x.to(self.setting.device) for key, x in self.inputs(samples).items()}
-        return {**inputs, 'pixel_values': inputs['pixel_values'].to(self.setting.dtype)}
+        inputs['pixel_values'] = inputs['pixel_values'].to(self.setting.dtype)
+        self.model.generate(
+            **inputs, **options, max_new_tokens=self.setting.tokens, do_sample=False, pad_token_id=0
+        )
 
     def _build_llava(self, like: Any, dtype: torch.dtype) -> None:
         """Builds a random LLaVA. To save memory, it shares hopmm's LLM weights of that dtype."""
         lm, view = like.llm.lm.model, like.encoder.view
-        self.image_id, self.frame_tokens = (
-            lm.config.vocab_size - 1,
-            (view.size // view.patch_size) ** 2,
-        )
+        self.image_id = lm.config.vocab_size - 1
+        self.frame_tokens = (view.size // view.patch_size) ** 2
         config = transformers.LlavaConfig(
             vision_config=deepcopy(like.encoder.tower.model.config),
             text_config=deepcopy(lm.config),
@@ -106,10 +97,14 @@ class Peer:
         if lm.dtype == dtype:
             self.model.load_state_dict(shared, strict=False, assign=True)
         fill_randomly(self.model, {'': dtype})
-        size = {'height': view.size, 'width': view.size}
         processor = transformers.CLIPImageProcessor(
-            size={'shortest_edge': view.size}, crop_size=size
+            size={'shortest_edge': view.size}, crop_size=view.size
         )
         self.process = lambda clips: dict(
             processor([frame for clip in clips for frame in clip], return_tensors='pt')
         )
+
+
+def _padded(rows: list[list[int]], value: int) -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side='left')

@@ -4,49 +4,44 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice
-from random import Random
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.config import Config
 from torch import nn
 
+from benchmarking.inputs import SCENE, toy_frames
 from benchmarking.timing import Stages
 from hopmm.config.components import build
-from hopmm.datasets.toy import Scene, draw_scene
 from hopmm.errors import UserError
 from hopmm.models.llms.int4 import without_parameters
 from hopmm.models.runtime import build_model
+from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Frame, Sample
+from hopmm.utils.devices import default_device
 
-_SCENE = Scene('red', True, 'left')
 _LARGE = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setting:
     """The settings of a benchmark. `rounds` follow one warm-up round, and each has a new clip."""
 
     cfg: Config
-    device: torch.device
-    precision: str
-    random: bool
-    frames: int
-    questions: int
-    tokens: int
-    batch_size: int
-    rounds: int
+    random: bool = False
+    frames: int = 1
+    questions: int = 1
+    tokens: int = 16
+    batch_size: int = 1
+    rounds: int = 3
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == 'bf16' else torch.float32
-
-    @property
-    def loader_workers(self) -> int:
-        return (self.cfg.get('train_dataloader') or {}).get('num_workers', 0)
+    def __post_init__(self) -> None:
+        self.device = default_device()
+        self.precision = choose_precision(self.cfg.get('precision', 'auto'), self.device)
+        self.dtype = torch.bfloat16 if self.precision == 'bf16' else torch.float32
+        self.loader_workers = (self.cfg.get('train_dataloader') or {}).get('num_workers', 0)
 
     def model_cfg(self, **changes: Any) -> dict[str, Any]:
         """Returns the model's config.
@@ -54,19 +49,16 @@ class Setting:
         A random LLM has byte tokens, so it gets a short template to keep prompt lengths realistic.
         """
         cfg = {**self.cfg.to_dict()['model'], **changes}
-        if cfg.get('base'):
-            raise UserError('there is no peer for a `base`; see benchmark_base.py')
         if self.random:
             cfg = without_weights(cfg)
-            cfg['llm']['template'] = 'plain'
+            if not cfg.get('base'):
+                cfg['llm']['template'] = 'plain'
         return cfg
 
     def clip(self, number: int) -> list[Sample]:
-        """Toy scenes of 1280 x 720. Questions and answers are of about 15 tokens."""
-        rng = Random(number)
-        pictures = (draw_scene(_SCENE, rng)[0].resize((1280, 720)) for _ in range(self.frames))
-        frames = [Frame(np.asarray(picture)) for picture in pictures]
-        texts = (text for _, text, _ in cycle(_SCENE.questions()))
+        """Questions about a new clip. They and their answers are of about 15 tokens."""
+        frames = [Frame(pixels) for pixels in toy_frames(number, self.frames)]
+        texts = (text for _, text, _ in cycle(SCENE.questions()))
         asked = [f'{n}: {text}' for n, text in enumerate(islice(texts, self.questions))]
         answer = 'Yes, and so the car should slow down and then wait at the line.'
         length = 15 if self.random else None
@@ -83,16 +75,18 @@ class Setting:
         options = {'for_training': False, 'compile': self.cfg.get('compile')}
         return build_model(model, self.device, self.precision, **options).eval()
 
+    def check_for_a_peer(self) -> None:
+        if self.cfg.model.get('base'):
+            raise UserError('there is no peer for a `base`; see benchmark_base.py')
 
-def stages_of(model: Any) -> Stages:
+
+def visual_stages(model: Any) -> Stages:
     hints = [(hint, method) for hint in model.hints.values() for method in ('extract', 'forward')]
-    after = [(part, 'forward') for part in (model.adapter, model.reducer) if part]
     return {
         'encoder': [(model.encoder, 'extract')],
         'hints': hints,
         'fusion': [(model.fusion, 'forward')] if model.fusion else [],
-        'adapter': after,
-        'llm': [(model.llm.lm, 'forward')],
+        'adapter': [(part, 'forward') for part in (model.adapter, model.reducer) if part],
     }
 
 

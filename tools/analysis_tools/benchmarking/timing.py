@@ -1,148 +1,158 @@
 """Seconds, memory and stages of a piece of work, and their report."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from timeit import repeat
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.functional import linear
 
+from benchmarking.processes import host_bytes
 from hopmm.evaluation.tables import as_columns
 from hopmm.utils.compat.glibc_malloc import release_freed_memory
 
 Stages = Mapping[str, list[tuple[Any, str]]]
-"""Maps each stage to the (object, method) pairs to time. `llm` becomes prefill and decoding."""
+"""Maps each stage to the (object, method) pairs to time."""
 
 
-@dataclass
+def now() -> float:
+    """The time, once the GPU has done all that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
 class Timings:
-    """One contestant's measurements. The first round is a warm-up, and is left out."""
+    """One contestant's measurements. The first round is a warm-up, and is left out.
 
-    device: torch.device
-    questions: int = 0
-    rounds: list[float] = field(default_factory=list)
-    stages: list[dict[str, float]] = field(default_factory=list)
-    weights: int = 0
-    """The weights' bytes, if models share the process. The peak adds round one's growth."""
-    peak_bytes: int = 0
-    _held: int = 0
-    _start: float = 0.0
-    _last_stage_end: float = 0.0
+    Args:
+        weights: The weights' bytes, if models share the process. The peak adds round one's growth.
+        clock: Returns the time in seconds.
+    """
+
+    def __init__(self, weights: int = 0, clock: Callable[[], float] = now) -> None:
+        self.weights, self.clock, self.peak_bytes = weights, clock, 0
+        self.rounds: list[float] = []
+        self.stages: list[dict[str, float]] = []
 
     @property
     def seconds(self) -> list[float]:
         return self.rounds[1:]
 
     def stage(self, name: str) -> float:
-        return median(stages[name] for stages in self.stages[1:])
+        return median(stages[name] for stages in self.stages[1 : len(self.rounds)])
 
     def begin(self) -> None:
         if not self.rounds:
-            release_freed_memory()
-            _reset_peak(self.device)
-            self._held = _peak(self.device)
+            _reset_peak()
+            self._held = peak_bytes()
         self.stages.append(defaultdict(float))
-        self._start = self._last_stage_end = now(self.device)
+        self._start = self._last_stage_end = self.clock()
 
     def end(self) -> None:
-        self.rounds.append(now(self.device) - self._start)
+        self.rounds.append(self.clock() - self._start)
         if not self.weights:
-            self.peak_bytes = _peak(self.device)
+            self.peak_bytes = peak_bytes()
         elif len(self.rounds) == 1:
-            self.peak_bytes = self.weights + _peak(self.device) - self._held
+            self.peak_bytes = self.weights + peak_bytes() - self._held
+
+    def next_round(self) -> None:
+        self.end()
+        self.begin()
 
     def lap(self, stage: str) -> None:
         """Adds the time since the previous stage ended to this stage."""
-        since, self._last_stage_end = self._last_stage_end, now(self.device)
+        since, self._last_stage_end = self._last_stage_end, self.clock()
         self.stages[-1][stage] += self._last_stage_end - since
 
     @contextmanager
     def watching(self, stages: Stages) -> Iterator[None]:
-        with ExitStack() as patches:
-            for name, methods in stages.items():
-                for owner, method in methods:
-                    timed = partial(self._timed, name, getattr(owner, method))
-                    timed.__wrapped__ = getattr(owner, method)  # type: ignore[attr-defined]
-                    patches.enter_context(patch.object(owner, method, timed))
+        """Begins a round, and times these stages in it and in the next ones."""
+        with wrapping(stages, self._timed):
+            self.begin()
             yield
 
-    def _timed(self, name: str, run: Callable, *args: Any, **kwargs: Any) -> Any:
-        if name == 'llm':
-            # A decoding step has one token for each question; a prompt's suffix has more.
-            is_step = kwargs['inputs_embeds'].shape[:2].numel() <= self.questions
-            name = 'decoding' if is_step else 'prefill'
-        if not self.stages:
-            return run(*args, **kwargs)
+    def _timed(self, name: str, run: Callable[[], Any]) -> Any:
         # Read first, so that the nested backward calls of activation checkpointing count once.
-        before, start = self.stages[-1][name], now(self.device)
-        result = run(*args, **kwargs)
-        self._last_stage_end = now(self.device)
+        before, start = self.stages[-1][name], self.clock()
+        result = run()
+        self._last_stage_end = self.clock()
         self.stages[-1][name] = before + self._last_stage_end - start
         return result
 
 
-def now(device: torch.device) -> float:
-    if device.type == 'cuda':
-        torch.cuda.synchronize(device)
-    return perf_counter()
+@contextmanager
+def wrapping(stages: Stages, around: Callable[[str, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Hands each call of these methods to `around`, with its stage's name."""
+
+    def wrap(name: str, run: Callable) -> Callable:
+        return wraps(run)(lambda *args, **kwargs: around(name, partial(run, *args, **kwargs)))
+
+    with ExitStack() as patches:
+        for name, methods in stages.items():
+            for owner, method in methods:
+                wrapped = wrap(name, getattr(owner, method))
+                patches.enter_context(patch.object(owner, method, wrapped))
+        yield
+
+
+def take_turns(
+    contestants: Mapping[str, Callable], inputs: Iterable, clock: Callable[[], float] = now
+) -> dict[str, Timings]:
+    """Times all on one input before the next, so that the machine's drift affects all alike."""
+    results = {name: Timings(clock=clock) for name in contestants}
+    for given in inputs:
+        for name, run in contestants.items():
+            results[name].begin()
+            run(given)
+            results[name].end()
+    return results
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s of a large product."""
     side = 8192 if device.type == 'cuda' else 2048
-    matrix, best = torch.randn(side, side, device=device, dtype=dtype), float('inf')
-    for _ in range(6):
-        start = now(device)
-        torch.nn.functional.linear(matrix, matrix)
-        best = min(best, now(device) - start)
-    return 2 * side**3 / best
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    seconds = repeat(lambda: linear(matrix, matrix), timer=now, repeat=6, number=1)
+    return 2 * side**3 / min(seconds)
+
+
+def spread(values: Sequence[float]) -> str:
+    return f'{median(values):.3f} ({min(values):.3f} to {max(values):.3f})'
 
 
 def report(results: Mapping[str, Timings]) -> str:
     """Formats the results as a table. The first is the baseline, and a ratio above 1 is faster."""
-    peer = next(iter(results.values()))
-    rows = [['', 'Median (s)', 'Least to most', 'Speed', 'Peak (GB)', 'Stages (s)']]
+    baseline = median(next(iter(results.values())).seconds)
+    rows = [['', 'Median (s), least to most', 'Speed', 'Peak (GB)', 'Stages (s)']]
     for name, each in results.items():
-        middle = median(each.seconds)
-        stages = {stage: each.stage(stage) for stage in each.stages[-1]}
-        stages['the rest'] = max(middle - sum(stages.values()), 0)
-        rows.append(
-            [
-                name,
-                f'{middle:.3f}',
-                f'{min(each.seconds):.3f} to {max(each.seconds):.3f}',
-                f'{median(peer.seconds) / middle:.2f}x',
-                f'{each.peak_bytes / 1e9:.1f}',
-                ', '.join(f'{stage} {seconds:.3f}' for stage, seconds in stages.items()),
-            ]
-        )
+        stages = {stage: each.stage(stage) for stage in each.stages[1]}
+        stages['the rest'] = max(median(each.seconds) - sum(stages.values()), 0)
+        parts = ', '.join(f'{stage} {seconds:.3f}' for stage, seconds in stages.items())
+        speed, peak = baseline / median(each.seconds), each.peak_bytes / 1e9
+        rows.append([name, spread(each.seconds), f'{speed:.2f}x', f'{peak:.1f}', parts])
     return as_columns(rows)
 
 
-def peak_host_bytes(process: int | str) -> int:
-    """Returns a process's peak resident memory, on Linux."""
-    status = Path(f'/proc/{process}/status').read_text()
-    return 1024 * int(re.findall(r'VmHWM:\s*(\d+)', status)[0])
+def peak_bytes() -> int:
+    """Returns the peak memory. For a CPU it is known only on Linux, and is otherwise 0."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    with suppress(OSError):
+        return host_bytes()
+    return 0
 
 
-def _reset_peak(device: torch.device) -> None:
-    if device.type == 'cuda':
-        torch.cuda.reset_peak_memory_stats(device)
+def _reset_peak() -> None:
+    release_freed_memory()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     with suppress(OSError):
         Path('/proc/self/clear_refs').write_text('5')
-
-
-def _peak(device: torch.device) -> int:
-    """Returns the peak memory in bytes. For a CPU it is known only on Linux, and is otherwise 0."""
-    if device.type == 'cuda':
-        return torch.cuda.max_memory_allocated(device)
-    with suppress(OSError):
-        return peak_host_bytes('self')
-    return 0

@@ -1,9 +1,9 @@
-"""The jobs' figures as Markdown. Every job has a row, whatever became of it."""
+"""The GPU report's figures as Markdown. Every job has a row, whatever became of it."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from benchmarking.gpu_report.plan import CARD, COMPILED_DECODING, DECODING, Figures, Job
+from benchmarking.gpu_jobs import CARD, COMPILED_DECODING, DECODING, Figures, Job
 
 BUSY_GOAL = 0.9
 BANDWIDTH_GOAL = 0.7
@@ -23,6 +23,37 @@ causal attention counted in full."""
 _MEMORY = """Peaks of one process in GB, from loading through those steps, without CUDA's context. \
 The estimate is the dry run's and includes the allocator's gaps, so it is set against the reserved \
 peak."""
+
+_SPEED_COLUMNS: _Columns = {
+    'Peer': lambda f: f'`{f["peer"]}`',
+    'Peer (s)': lambda f: f'{f["peer_seconds"]:.3f}',
+    'hopmm (s)': lambda f: f'{f["seconds"]:.3f}',
+    'Least to most': lambda f: f'{f["least"]:.3f} to {f["most"]:.3f}',
+    'Speed': lambda f: f'{f["peer_seconds"] / f["seconds"]:.2f}x',
+}
+_DECODING_COLUMNS: _Columns = {
+    'Peer (ms a token)': lambda f: f'{1e3 * f["peer_token_seconds"]:.2f}',
+    'hopmm (ms a token)': lambda f: f'{1e3 * f["token_seconds"]:.2f}',
+    'GB/s': lambda f: f'{f["token_bytes"] / f["token_seconds"] / 1e9:,.1f}',
+    'Of the bandwidth': lambda f: f'{_bandwidth_share(f):.1%}',
+    'Goal': lambda f: _verdict(f, _bandwidth_share(f) >= BANDWIDTH_GOAL),
+}
+_TRAINING_COLUMNS: _Columns = {
+    'Samples x frames': lambda f: f'{f["samples"]} x {f["frames"]}',
+    'Step (s)': lambda f: f'{f["step_seconds"]:.3f}',
+    'Profiled (s)': lambda f: f'{f["profiled_seconds"]:.3f}',
+    'Busy': lambda f: f'{_busy_share(f):.1%}',
+    'Goal': lambda f: _verdict(f, _busy_share(f) >= BUSY_GOAL),
+    'TFLOP/s': lambda f: f'{f["flops"] / f["step_seconds"] / 1e12:.3g}',
+    'Of the matmul peak': lambda f: f'{f["flops"] / f["step_seconds"] / f["matmul_peak"]:.1%}',
+}
+_MEMORY_COLUMNS: _Columns = {
+    'Micro-batch x frames': lambda f: f'{f["batch_size"]} x {f["frames"]}',
+    'Estimate': lambda f: f'{f["estimate"] / 1e9:.2f}',
+    'Allocated': lambda f: f'{f["allocated"] / 1e9:.2f}',
+    'Reserved': lambda f: f'{f["reserved"] / 1e9:.2f}',
+    'Against the estimate': lambda f: f'{f["reserved"] / f["estimate"] - 1:+.0%}',
+}
 
 
 def render(jobs: Sequence[Job], results: _Rows, tiny: bool, seconds: float) -> str:
@@ -59,38 +90,6 @@ def render(jobs: Sequence[Job], results: _Rows, tiny: bool, seconds: float) -> s
         *(_failure(job, figures) for job, figures in failed.items()),
     ]
     return '\n\n'.join(parts) + '\n'
-
-
-_SPEED_COLUMNS: _Columns = {
-    'Peer': lambda f: f'`{f["peer"]}`',
-    'Peer (s)': lambda f: f'{f["peer_seconds"]:.3f}',
-    'hopmm (s)': lambda f: f'{f["seconds"]:.3f}',
-    'Least to most': lambda f: f'{f["least"]:.3f} to {f["most"]:.3f}',
-    'Speed': lambda f: f'{f["peer_seconds"] / f["seconds"]:.2f}x',
-}
-_DECODING_COLUMNS: _Columns = {
-    'Peer (ms a token)': lambda f: f'{1e3 * f["peer_token_seconds"]:.2f}',
-    'hopmm (ms a token)': lambda f: f'{1e3 * f["token_seconds"]:.2f}',
-    'GB/s': lambda f: f'{f["token_bytes"] / f["token_seconds"] / 1e9:,.1f}',
-    'Of the bandwidth': lambda f: f'{_bandwidth_share(f):.1%}',
-    'Goal': lambda f: _verdict(f, _bandwidth_share(f) >= BANDWIDTH_GOAL),
-}
-_TRAINING_COLUMNS: _Columns = {
-    'Samples x frames': lambda f: f'{f["samples"]} x {f["frames"]}',
-    'Step (s)': lambda f: f'{f["step_seconds"]:.3f}',
-    'Profiled (s)': lambda f: f'{f["profiled_seconds"]:.3f}',
-    'Busy': lambda f: f'{_busy_share(f):.1%}',
-    'Goal': lambda f: _verdict(f, _busy_share(f) >= BUSY_GOAL),
-    'TFLOP/s': lambda f: f'{f["flops"] / f["step_seconds"] / 1e12:.3g}',
-    'Of the matmul peak': lambda f: f'{f["flops"] / f["step_seconds"] / f["matmul_peak"]:.1%}',
-}
-_MEMORY_COLUMNS: _Columns = {
-    'Micro-batch x frames': lambda f: f'{f["batch_size"]} x {f["frames"]}',
-    'Estimate': lambda f: f'{f["estimate"] / 1e9:.2f}',
-    'Allocated': lambda f: f'{f["allocated"] / 1e9:.2f}',
-    'Reserved': lambda f: f'{f["reserved"] / 1e9:.2f}',
-    'Against the estimate': lambda f: f'{f["reserved"] / f["estimate"] - 1:+.0%}',
-}
 
 
 def _bandwidth_share(f: Figures) -> float:

@@ -1,9 +1,22 @@
-"""The report's measurements, in the order that they run."""
+"""The GPU report's jobs, in the order that they run. As a program, it runs one of them.
 
+Only that program imports torch, so each job has the whole card.
+"""
+
+import json
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+from hopmm.errors import first_line
+from hopmm.utils.files import write_text
+from hopmm.utils.processes import end_with_parent
+
+ROOT = Path(__file__).resolve().parents[3]
 Figures = dict[str, Any]
 """A job's results. `skipped` or `failed` says why some are missing, and `log` has the details."""
 Note = Callable[..., None]
@@ -15,7 +28,7 @@ class Job:
     """One measurement.
 
     Args:
-        kind: The module whose `measure` takes the `arguments`.
+        kind: The function of `gpu_measuring` that takes the `arguments`.
         weight: Its part of the time budget, against the other jobs' weights.
         needs: Packages without which it is skipped.
     """
@@ -55,7 +68,7 @@ JOBS = (
         'speed',
         'Efficient HoP 0.5B without the Question hint, 5 frames x 5 questions',
         35,
-        dict(_EFFICIENT, peer='generate', frames=5, questions=5),
+        dict(_EFFICIENT, peer='generate', frames=5, questions=5, batch_size=5),
         _TOOLBOXES,
     ),
     Job(
@@ -78,6 +91,29 @@ JOBS = (
     _recipe('hop-qlora_llava-1.5-7b_lingoqa', 5, 60, 'peft', 'bitsandbytes'),
     _recipe('hop_llava-1.5-7b_lingoqa', 5, 20),
     # Last, since compiling takes an unknown time: these get all that the others leave.
-    COMPILED_4_BIT,
     COMPILED_DECODING,
+    COMPILED_4_BIT,
 )
+
+
+def main(kind: str, arguments: str, file: str) -> None:
+    """Runs a job, and keeps its figures in `file`."""
+    figures: Figures = {}
+
+    def note(**more: Any) -> None:
+        figures.update(more)
+        write_text(Path(file), json.dumps(figures))
+
+    try:
+        getattr(import_module('benchmarking.gpu_measuring'), kind)(note, **json.loads(arguments))
+    except Exception as error:
+        traceback.print_exc()
+        if type(error).__name__ == 'OutOfMemoryError':  # by name: torch's import may be the fault
+            note(failed='out of GPU memory')
+        else:
+            note(failed=f'{type(error).__name__}: {first_line(error)[:200]}')
+
+
+if __name__ == '__main__':
+    end_with_parent()
+    main(*sys.argv[1:])
