@@ -110,6 +110,9 @@ def test_both_sides_make_as_many_steps(setting, peer):
 @needs_base
 def test_a_recipe_without_a_peer_trains_alone(setting):
     lora = replace(setting, cfg=tiny_config('hop_custom'))
-    lora.loader_workers = 0
+    lora.cfg.model.processor, lora.loader_workers = (
+        dict(size=dict(shortest_edge=1024, longest_edge=16384)),
+        0,
+    )
     (timings,) = training.against_a_trainer(lora, 'none').values()
     assert len(timings.seconds) == 1 and timings.stage('backward') > 0

@@ -175,7 +175,6 @@ def test_the_rehearsal_fills_every_section(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_report, 'run_job', run_job)
     alike = ('lora_qwen3-vl-2b_custom', 'hop_llava-1.5-7b_lingoqa')  # their code runs in others
     jobs = [j for j in JOBS if j.arguments.get('config') not in alike and 'xtuner' not in j.needs]
-    jobs = [job for job in jobs if not job.arguments.get('compile')]  # even tracing is slow
     results = gpu_report.write_report(out := tmp_path / 'report.md', 3600, True, jobs)
     page = out.read_text()
     assert '0 failed, 0 skipped' in page and '| - |' not in page, page

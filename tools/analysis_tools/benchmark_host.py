@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarking.inputs import write_hd_table
+from benchmarking.inputs import FULL_HD, write_noise_table
 from benchmarking.setting import Setting
 from benchmarking.timing import Stages, Timings, spread, wrapping
 from benchmarking.training import build_runner, train
@@ -59,7 +59,7 @@ def measure() -> list[float]:
         timings.next_round()
 
     with TemporaryDirectory() as folder:
-        table = write_hd_table(Path(folder), STEPS + 1, 1, FRAMES)
+        table = write_noise_table(Path(folder), STEPS + 1, 1, FRAMES, FULL_HD)
         runner = build_runner(Setting(cfg), table, 1, batch_size=1, num_workers=1)
         timings.begin()
         with wrapping(STAGES, charge):

@@ -24,7 +24,7 @@ from torch.utils.flop_counter import flop_registry
 
 from benchmarking import answering, training
 from benchmarking.gpu_jobs import ROOT, Note
-from benchmarking.inputs import ANSWER, FULL_HD, QUESTION, write_hd_table
+from benchmarking.inputs import ANSWER, FULL_HD, QUESTION, write_noise_table
 from benchmarking.setting import Setting
 from benchmarking.timing import matmul_peak, now, peak_bytes
 from hopmm.analysis.hollow import build_hollow
@@ -123,12 +123,13 @@ def recipe(note: Note, tiny: bool, config: str, frames: int) -> None:
     samples = min(_PASSES * size, setting.cfg.train_cfg.global_batch_size)
     note(frames=frames, batch_size=size, samples=samples)
 
-    blank = Frame(np.zeros((*reversed(FULL_HD), 3), np.uint8))
+    width, height = (256, 144) if tiny else FULL_HD  # a tiny base still takes every patch
+    blank = Frame(np.zeros((height, width, 3), np.uint8))
     sample = Sample(QUESTION, [blank] * frames, [ANSWER])
     estimate = _training_bytes(setting, build_hollow(setting.model_cfg()), sample, size)
     if not check_fit(note, setting.device, estimate):
         return
-    table = write_hd_table(Path.cwd(), _STEPS, samples, frames)
+    table = write_noise_table(Path.cwd(), _STEPS, samples, frames, (width, height))
     sampler = {'type': 'GlobalBatchSampler', 'shuffle': False}
     runner = training.build_runner(setting, table, samples, batch_size=size, sampler=sampler)
     watch = _watch(note, setting, 0 if tiny else 2)

@@ -38,9 +38,11 @@ def write_rows(path: Path, rows: Iterable[dict]) -> Path:
     return path
 
 
-def write_hd_table(folder: Path, steps: int, samples: int, frames: int) -> Path:
-    """Writes 1080p clips. Each step reuses the files with new times, to miss the feature cache."""
-    pixels = smooth_noise(FULL_HD, grain=8)
+def write_noise_table(
+    folder: Path, steps: int, samples: int, frames: int, size: tuple[int, int]
+) -> Path:
+    """Writes JPEG clips. Each step reuses the files with new times, to miss the feature cache."""
+    pixels = smooth_noise(size, grain=8)
     names = [f'{number}.jpg' for number in range(samples * frames)]
     for shift, name in enumerate(names):
         Image.fromarray(np.roll(pixels, shift, axis=0)).save(folder / name)
