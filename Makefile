@@ -4,7 +4,8 @@ VENV := .venv
 PINNED_VENV := .venv-pinned
 EXTRAS := dev
 # The tests' models are too small to use a second thread, so files run side by side instead.
-PYTEST_OPTIONS := --numprocesses 2 --dist loadfile
+# tests/conftest.py sets their order.
+PYTEST_OPTIONS := --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations=25
 
 # The paths that test-pinned runs. By default all.
 PINNED_TESTS :=
@@ -16,7 +17,7 @@ MINUTES :=
 # Recipes read these from the environment, so that any file name stays one argument.
 export MODEL DATA
 
-.PHONY: quickstart gpu-report docs lint test test-slow test-pinned test-oldest test-all
+.PHONY: quickstart gpu-report docs lint test test-quick test-slow test-pinned test-oldest test-all
 
 quickstart: $(VENV)/.installed
 	@$(VENV)/bin/python tools/quickstart.py --model "$$MODEL" $${DATA:+--data "$$DATA"}
@@ -35,7 +36,9 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-test: lint
+test: lint test-quick
+
+test-quick: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow"
 
 test-slow: $(VENV)/.installed
@@ -44,11 +47,12 @@ test-slow: $(VENV)/.installed
 test-pinned: $(PINNED_VENV)/.installed
 	OMP_NUM_THREADS=1 $(PINNED_VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow or xtuner" $(PINNED_TESTS)
 
-# The parity tests, on the oldest transformers that `base` supports.
+# The parity tests, on the oldest transformers that `base` supports. One file has most of them,
+# so the workers share it.
 test-oldest: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.18.0
 	PYTHONPATH=$(VENV)/oldest OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow" \
-		tests/models/test_bases.py tests/models/test_parity.py tests/models/test_decoding.py
+		--dist worksteal tests/models/test_bases.py tests/models/test_parity.py tests/models/test_decoding.py
 
 test-all: test docs test-slow test-oldest test-pinned
 

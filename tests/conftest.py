@@ -1,4 +1,8 @@
+import gc
+import os
+from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +10,31 @@ from hopmm.apis.data.cityscapes import convert_labels
 from hopmm.datasets.toy import write_toy_table
 from tests.evaluation.stand_in import judge_endpoint
 from tests.layouts import write_camvid, write_cityscapes, write_drivelm
+
+# Files of few but long tests. One that started last would leave the other worker idle.
+LONG_FILES = [
+    *('test_docs', 'test_kills', 'test_distributed', 'test_install', 'test_xtuner'),
+    *('test_stopping', 'test_efficient', 'test_gpu_report', 'test_study', 'test_quickstart'),
+]
+
+
+def pytest_configure():
+    paths = [str(Path(__file__).with_name('startup')), os.environ.get('PYTHONPATH')]
+    os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Starts the long files first, and then those with the most tests."""
+    ranks = {name: rank for rank, name in enumerate(LONG_FILES)}
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (ranks.get(item.path.stem, len(ranks)), -counts[item.path]))
+
+
+def pytest_collection_finish():
+    """From here on the collector skips what was imported, and frees the tests' models promptly."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope='session')

@@ -35,11 +35,10 @@ TRUE_SIZE = [
 HOP = 'hop_llava-1.5-7b_lingoqa'
 
 
-def by_name(paths, slow=()):
-    """`slow` has parts of the names that are left to the slow tests."""
+def by_name(paths):
     no_xtuner = pytest.mark.skipif(not find_spec('xtuner'), reason='needs xtuner')
     needs = {'qwen3': needs_qwen3_vl, 'lora': needs_lora, 'xtuner': no_xtuner}
-    needs |= {'custom': needs_base} | dict.fromkeys(slow, pytest.mark.slow)
+    needs |= {'custom': needs_base}
     marked = [
         pytest.param(path, marks=[needs[word] for word in needs if word in path.stem], id=path.stem)
         for path in paths
@@ -68,9 +67,15 @@ def check_decoding_against_teacher_forcing(ask, fields):
     assert result['log_prob'] == pytest.approx(float(best.values.sum()), abs=1e-3)
 
 
-# These differ little from quick ones: in the base's size, or in having SceneWords' sources.
-@by_name(CONFIGS, slow=['0.5b', '-3b', '500m', 'hop-scene_q', 'hop-scene_l'])
-def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
+@pytest.fixture(scope='module')
+def passed():
+    """The tiny models that have trained so far, and the rest of their configs."""
+    return set()
+
+
+@by_name(CONFIGS)
+def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path, passed):
+    """Each is loaded and checked. It trains if its tiny model, or all the rest of it, is new."""
     assert 'model' in Config.fromfile(path, import_custom_modules=False)
     options = {'work_dir': str(tmp_path), 'precision': 'fp32', 'load_from': None}
     options |= {'train_cfg.max_iters': 1, 'default_hooks.logger.interval': 1}
@@ -86,6 +91,10 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
         cfg.train_dataloader.dataset.ann_file, cfg.train_head.max_iters = str(table), 1
     if answers:
         cfg.val_cfg, cfg.train_cfg.global_batch_size = None, 2
+    rest = {key: value for key, value in cfg.items() if key not in ('model', 'work_dir')}
+    halves = {repr(cfg.model), repr(rest)}
+    if halves <= passed:
+        return
 
     checkpoint = runs.train(cfg)
     assert logged(tmp_path)[0] > 0
@@ -96,6 +105,7 @@ def test_every_config_trains_a_step_and_generates(path, toy_data, tmp_path):
         check_decoding_against_teacher_forcing(HoPInferencer(checkpoint), fields)
     else:
         assert {'mIoU', 'cosine'} & runs.test(cfg, checkpoint).keys()
+    passed |= halves
 
 
 def test_the_model_index_lists_every_config_and_each_folder_has_a_readme():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import venv
 from urllib.request import Request, urlopen
+from zipfile import ZipFile
 
 import pytest
 import transformers
@@ -103,11 +104,10 @@ def on_table(table):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('kind', ['wheel', 'sdist', 'git'])
-def test_configs_work_by_name_outside_the_checkout(sources, kind, toy_table, tmp_path):
-    installed, name = Installation(tmp_path, sources[kind]), HOP
-    if kind == 'wheel':  # which also imports the toolboxes, the noisiest of the packages
-        name = f'efficient-{HOP}'
+def test_configs_work_by_name_outside_the_checkout(sources, toy_table, tmp_path, monkeypatch):
+    monkeypatch.delenv('PYTHONPATH')  # so that these processes start just as a user's do
+    installed = Installation(tmp_path, sources['wheel'])
+    name = f'efficient-{HOP}'  # which also imports the toolboxes, the noisiest of the packages
     checkpoint = installed.hopmm('train', name, *on_table(toy_table)).stdout.strip()
     assert (
         'accuracy'
@@ -117,6 +117,16 @@ def test_configs_work_by_name_outside_the_checkout(sources, kind, toy_table, tmp
     asked = installed.hopmm('ask', frame, '-q', 'Go?', '--model', checkpoint, '--json')
     assert json.loads(asked.stdout)[0]['question'] == 'Go?'
     assert list(tmp_path.glob(f'env/lib/*/site-packages/hopmm/.mim/configs/*/{name}.py'))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', ['sdist', 'git'])
+def test_other_sources_install_what_the_wheel_has(sources, kind, tmp_path):
+    assert HOP in Installation(tmp_path, sources[kind]).hopmm('list').stdout
+    (packages,) = tmp_path.glob('env/lib/*/site-packages')
+    with ZipFile(sources['wheel']) as wheel:
+        names = [name for name in wheel.namelist() if name.startswith('hopmm/')]
+        assert names and all((packages / name).read_bytes() == wheel.read(name) for name in names)
 
 
 @pytest.mark.slow

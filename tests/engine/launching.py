@@ -46,9 +46,8 @@ def write_run(toy_table, folder, options=None):
 @pytest.fixture(autouse=True)
 def on_cpus(request, monkeypatch):
     """So that any number of processes fits, unless the test is a CUDA twin."""
-    monkeypatch.setenv(
-        'PYTHONPATH', str(ROOT)
-    )  # for plugins in tests/, a name that packages take too
+    # For plugins in tests/, a name that packages take too.
+    monkeypatch.setenv('PYTHONPATH', str(ROOT), prepend=os.pathsep)
     if 'cuda' not in request.node.name:
         monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')
 

@@ -22,7 +22,8 @@ def checked_out(commit, tmp_path_factory):
 
 def stored_by(commit, tmp_path_factory, *arguments):
     """A folder with all that store_COMMIT.py writes, run by that commit's hopmm."""
-    environment = {**os.environ, 'PYTHONPATH': str(checked_out(commit, tmp_path_factory))}
+    paths = [checked_out(commit, tmp_path_factory), ROOT / 'tests/startup']
+    environment = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, paths))}
     command = [sys.executable, Path(__file__).with_name(f'store_{commit}.py'), *arguments]
     folder = tmp_path_factory.mktemp('stored')
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
