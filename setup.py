@@ -25,7 +25,7 @@ EXTRAS = {
 }
 TEST = [
     *chain(*EXTRAS.values()),
-    *('hypothesis', 'psutil', 'pytest', 'pytest-xdist'),
+    *('hypothesis', 'psutil', 'pytest', 'pytest-xdist>=3.8'),
 ]
 # xtuner pins old versions, which Gradio refuses, and so has a test environment of its own.
 UI = [*SERVER, *EXTRAS['video'], 'gradio>=6.34,<7']

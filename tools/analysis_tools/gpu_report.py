@@ -1,27 +1,38 @@
-"""Runs each job in a process of its own, within one time budget."""
+"""Measure hopmm on one GPU, with no download and no data, and write one Markdown file."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
 
-from hopmm.benchmark.gpu_report.page import render
-from hopmm.benchmark.gpu_report.plan import CARD, JOBS, Figures, Job
+from benchmarking.gpu_jobs import CARD, JOBS, ROOT, Figures, Job
+from benchmarking.gpu_page import render
+from hopmm.cli import run_command
+from hopmm.cli.running import Outcome
 from hopmm.errors import UserError
-from hopmm.utils.files import write_text
+from hopmm.utils.files import check_output, write_text
 from hopmm.utils.processes import tied_to_this_process
 
-ROOT = Path(__file__).resolve().parents[3]
-_WORKER = [sys.executable, '-m', 'hopmm.benchmark.gpu_report.worker']
+_WORKER = [sys.executable, '-m', 'benchmarking.gpu_jobs']
 _OVERRUN = 2  # how many times its share a job may take, at the cost of the later ones
 _LEAST_SECONDS = 10  # less would go into the imports
 _LOG_LINES = 30
+
+
+def run(args: Namespace) -> Outcome:
+    if not 1 <= args.minutes < math.inf:
+        raise UserError(f'--minutes must be 1 or more, not {args.minutes:g}')
+    check_output(args.out, [])
+    results = write_report(args.out, 60 * args.minutes, args.tiny)
+    return Outcome(str(args.out), int(any('failed' in figures for figures in results.values())))
 
 
 def write_report(
@@ -55,22 +66,18 @@ def time_limit(seconds_left: float, weights: Sequence[float]) -> float:
 
 
 def run_job(job: Job, limit: float, tiny: bool) -> Figures:
+    """Runs a job in a process of its own, for at most `limit` seconds."""
     if limit < _LEAST_SECONDS:
         return {'failed': 'no time was left for it; raise MINUTES'}
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         saved, log = Path(folder, 'figures.json'), Path(folder, 'log.txt')
         command = [*_WORKER, job.kind, json.dumps({**job.arguments, 'tiny': tiny}), str(saved)]
         with log.open('wb') as stream:
+            streams: dict = dict(stdin=subprocess.DEVNULL, stdout=stream, stderr=stream)
             try:
                 # In an empty folder, so that no config finds trained heads in work_dirs/.
                 status = subprocess.call(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=stream,
-                    stderr=stream,
-                    cwd=folder,
-                    env=_environment(),
-                    timeout=limit,
+                    command, cwd=folder, env=_environment(), timeout=limit, **streams
                 )
                 fault = _describe_exit(status)
             except subprocess.TimeoutExpired:
@@ -96,7 +103,11 @@ def _describe_exit(status: int) -> str | None:
 
 
 def _environment() -> dict[str, str]:
-    paths = [str(ROOT), *filter(None, os.environ.get('PYTHONPATH', '').split(os.pathsep))]
+    paths = [
+        str(ROOT),
+        os.path.dirname(__file__),
+        *filter(None, os.environ.get('PYTHONPATH', '').split(os.pathsep)),
+    ]
     return {
         **os.environ,
         **tied_to_this_process(),
@@ -107,3 +118,14 @@ def _environment() -> dict[str, str]:
         'PYTHONPATH': os.pathsep.join(map(os.path.abspath, paths)),
         'PYTHONUNBUFFERED': '1',
     }
+
+
+if __name__ == '__main__':
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument('--out', type=Path, default=Path('gpu-report.md'), metavar='FILE')
+    parser.add_argument('--minutes', type=float, default=9.5, help='the time budget (default: 9.5)')
+    parser.add_argument(
+        '--tiny', action='store_true', help='rehearse with tiny models; needs no GPU'
+    )
+    parser.set_defaults(run=run)
+    sys.exit(run_command(parser.parse_args()))

@@ -1,1 +1,0 @@
-"""Benchmarks of hopmm against other libraries. `tools/analysis_tools/benchmark.py` runs them."""

@@ -1,0 +1,1 @@
+"""What the scripts in this folder share. Python finds it beside the script that it runs."""
