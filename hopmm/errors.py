@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 
 class UserError(Exception):
@@ -56,3 +58,14 @@ def some_of(names: Iterable[str], limit: int = 3) -> str:
 def require_positive_int(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise UserError(f'{name} must be a whole number above 0, not {value!r}')
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports a module that one of setup.py's extras installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs {module.partition('.')[0]}; in hopmm's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from error

@@ -8,7 +8,6 @@ import torch
 from mmengine.config import Config
 
 from hopmm import HoPInferencer
-from hopmm.analysis.costs import count_costs
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
 from hopmm.apis import runs
@@ -24,6 +23,7 @@ from hopmm.structures import Sample
 from hopmm.structures.sample import Prompt
 from tests.helpers import ROOT, frame, logged, needs_base, needs_lora, needs_qwen3_vl
 from tests.layouts import write_toy_coco
+from tools.analysis_tools.get_flops import count_costs
 
 SHIPPED = sorted(ROOT.glob('configs/[!_]*/**/*.py'))
 CONFIGS = [*SHIPPED, *sorted(ROOT.glob('projects/*/configs/*.py'))]

@@ -16,11 +16,10 @@ from hopmm.apis.export.native import write_checked
 from hopmm.apis.model_loading import load_model
 from hopmm.datasets import QADataset
 from hopmm.datasets.dataset import use_sampling
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, import_extra, require_positive_int
 from hopmm.models.llms.awq import group_for, linear_layers, quantize_layers, recording_inputs
 from hopmm.models.llms.memory_saving import make_plain
 from hopmm.models.llms.transformers_lm import TransformersLM
-from hopmm.utils.extras import import_extra
 from hopmm.utils.files import locked_output
 
 _TOKENS = 512  # calibration tokens for each layer's AWQ search

@@ -9,9 +9,8 @@ from typing import Any
 
 from hopmm.cli import options
 from hopmm.cli.running import Outcome, once
-from hopmm.errors import HopmmWarning
+from hopmm.errors import HopmmWarning, import_extra
 from hopmm.serving.limits import Limits
-from hopmm.utils.extras import import_extra
 from hopmm.utils.files import check_output
 
 

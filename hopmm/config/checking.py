@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader
 
 from hopmm import registry
 from hopmm.config.components import arguments_of, check_keys, resolve
-from hopmm.errors import UserError, require_positive_int
-from hopmm.utils.extras import import_extra
+from hopmm.errors import UserError, import_extra, require_positive_int
 
 _TOP_LEVEL = (arguments_of(Runner) or set()) - {'cfg', 'launcher'} | {
     'activation_checkpointing',

@@ -24,7 +24,7 @@ from hopmm.engine.processes import (
 )
 from hopmm.engine.runner import refuse_earlier_run, save_run
 from hopmm.engine.train_loop import QATrainLoop
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.models.checkpoints.folder import (
     Checkpoint,
     collect,
@@ -37,7 +37,6 @@ from hopmm.registry import LOOPS, RUNNERS
 from hopmm.structures import Sample
 from hopmm.utils.compat.xtuner_deepspeed import mend_xtuner
 from hopmm.utils.devices import default_device
-from hopmm.utils.extras import import_extra
 from hopmm.utils.files import locked_folder
 
 deepspeed = import_extra('deepspeed', 'xtuner', 'this config')

@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.evaluation.measure import Measure
-from hopmm.utils.extras import import_extra
 
 _GET_JAVA = 'install one, as with: conda install -c conda-forge openjdk=11'
 # An unclosed SGML tag would swallow the following texts. This line ends any such tag.

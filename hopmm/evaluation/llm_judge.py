@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
-from hopmm.errors import UserError, require_positive_int
+from hopmm.errors import UserError, import_extra, require_positive_int
 from hopmm.readers import Record
-from hopmm.utils.extras import import_extra
 from hopmm.utils.files import make_folder
 from hopmm.utils.urls import checked_url, read_key
 

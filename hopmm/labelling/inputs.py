@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hopmm.errors import HopmmWarning, UserError, naming, some_of
+from hopmm.errors import HopmmWarning, UserError, import_extra, naming, some_of
 from hopmm.media import Footage
 from hopmm.media.archives import files_under
 from hopmm.media.footage import is_image, is_video
@@ -21,7 +21,6 @@ from hopmm.readers.rows import Row, column_name, read_rows
 from hopmm.readers.rows.text import lines_of, read_text
 from hopmm.readers.table import relative_path, to_row
 from hopmm.readers.values import as_text, is_blank
-from hopmm.utils.extras import import_extra
 
 _HEADER = re.compile(r'(?i)\s*"?question"?\s*([,;]|$)')
 _REPLACED = {'question', 'start', 'end', CHOICES}

@@ -21,8 +21,7 @@ from zipfile import BadZipFile, ZipFile
 from zlib import crc32
 from zlib import error as ZlibError
 
-from hopmm.errors import UserError, first_line
-from hopmm.utils.extras import import_extra
+from hopmm.errors import UserError, first_line, import_extra
 from hopmm.utils.limits import MAX_MEMBER_BYTES, MAX_ROW_GROUP_BYTES
 
 _HASHED_BYTES = 2**16

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.media.archives import file_version, open_file
 from hopmm.media.checks import check_clip_size, check_size, decoder_errors, note
 from hopmm.media.display import apply_display_matrix, tone_map
@@ -18,7 +18,6 @@ from hopmm.media.frame import Frame
 from hopmm.media.packets import LONG_PAUSE
 from hopmm.media.player import Player
 from hopmm.media.timeline import SLACK, Span, Timeline
-from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import MAX_PIXELS
 
 _WORTH_SEEKING = 2.0  # seconds; for a smaller gap, decoding forwards is faster than seeking

@@ -16,10 +16,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from hopmm.errors import import_extra
 from hopmm.serving.batching import Batcher, Job
 from hopmm.serving.protocol import ApiError, ChatRequest, Completion
 from hopmm.serving.reading import RequestReader
-from hopmm.utils.extras import import_extra
 
 prometheus = import_extra('prometheus_client', 'serve', 'hopmm serve')
 

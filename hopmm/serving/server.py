@@ -11,14 +11,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from hopmm.apis.inferencer import HoPInferencer
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.models.remote.llm import RemoteLLM
 from hopmm.models.runtime import MemoryFeatureCache
 from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher, EngineBatcher
 from hopmm.serving.limits import Limits
 from hopmm.serving.reading import RequestReader
-from hopmm.utils.extras import import_extra
 
 
 def create_app(

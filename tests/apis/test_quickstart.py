@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from hopmm import UserError
-from hopmm.apis.quickstart import BUDGETS, choose_rows, quickstart
 from hopmm.datasets.toy import write_toy_table
 from hopmm.readers import read_records
 from tests.helpers import run_program
+from tools.quickstart import BUDGETS, choose_rows, quickstart
 
 
 @pytest.mark.slow

@@ -2,8 +2,8 @@ import pytest
 
 from hopmm import UserError
 from hopmm.apis import runs
-from hopmm.visualization.curves import draw_curves, read_curves
 from tests.helpers import logged, tiny_config
+from tools.analysis_tools.analyze_logs import draw_curves, read_curves
 
 
 def test_the_curves_are_what_was_logged_and_a_resumed_run_replaces_its_steps(toy_table, tmp_path):

@@ -3,10 +3,8 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from hopmm.cli.run_options import read_config
-
 from hopmm.cli import run_command
-from hopmm.cli.options import add_config_arguments
+from hopmm.cli.options import add_config_arguments, read_config
 from hopmm.errors import UserError, require_positive_int
 
 _DEFAULT = 'hop_llava-1.5-7b_lingoqa'

@@ -16,6 +16,7 @@ from benchmarking.processes import HOPMM, peaks_of
 from benchmarking.setting import Setting
 from benchmarking.timing import now, spread
 from hopmm.config.loading import load_config
+from hopmm.errors import import_extra
 from hopmm.labelling.inputs import Question, find_files
 from hopmm.labelling.job import Settings, open_job
 from hopmm.labelling.plan import Windows
@@ -24,7 +25,6 @@ from hopmm.media.video import read_video
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
 from hopmm.utils.compat.cpu import keep_freed_memory
-from hopmm.utils.extras import import_extra
 
 QUESTIONS = [
     'Is a cyclist cutting in?',

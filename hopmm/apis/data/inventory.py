@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hopmm.errors import UserError, some_of
+from hopmm.errors import UserError, import_extra, some_of
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.archives import file_exists
 from hopmm.media.checks import collect_notes
@@ -21,7 +21,6 @@ from hopmm.readers.findings.coverage import NO_MATCH, Coverage
 from hopmm.readers.findings.reading import read_cell
 from hopmm.readers.formats import NO_FRAMES, missing_file
 from hopmm.readers.rows import column_name
-from hopmm.utils.extras import import_extra
 
 
 class _FindingsCheck:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
+from hopmm.errors import import_extra
 from hopmm.models.adapters import MLPAdapter, PixelShuffleAdapter
 from hopmm.models.encoders import CLIPEncoder, SigLIPEncoder
 from hopmm.models.llms import HFCausalLM
 from hopmm.models.llms.prompt import PromptEncoder
 from hopmm.models.stored_qwen3_vl import PatchMergerAdapter, Qwen3VLEncoder, Qwen3VLLM
-from hopmm.utils.extras import import_extra
 
 
 class Architecture(NamedTuple):

@@ -11,11 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from hopmm.errors import UserError, first_line, some_of
+from hopmm.errors import UserError, first_line, import_extra, some_of
 from hopmm.models.checkpoints.folder import shard_like
 from hopmm.models.pretrained.hub import LORA_CONFIG
 from hopmm.models.pretrained.modules import shape_mismatches
-from hopmm.utils.extras import import_extra
 
 _WEIGHTS = 'adapter_model.safetensors'
 # A LoRA may have been trained on the whole VLM, where the LLM's layers have a longer prefix.

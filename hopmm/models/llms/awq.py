@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.models.llms.int4 import Int4Linear, pack_int4
-from hopmm.utils.extras import import_extra
 
 _TEXT_TOKENS = 32  # at a sequence's end, where the question and the answer are
 

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hopmm.errors import UserError, first_line
-from hopmm.utils.extras import import_extra
+from hopmm.errors import UserError, first_line, import_extra
 
 
 def lora_config(settings: Mapping) -> Any:

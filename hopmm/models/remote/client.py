@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hopmm.errors import EngineError, UserError, first_line
+from hopmm.errors import EngineError, UserError, first_line, import_extra
 from hopmm.structures import Sampling
-from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import ENGINE_TIMEOUT
 from hopmm.utils.urls import checked_url, read_key
 

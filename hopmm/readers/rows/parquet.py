@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError, first_line, import_extra
 from hopmm.media.footage import is_video
 from hopmm.readers.rows.row import Row, column_name
-from hopmm.utils.extras import import_extra
 
 _MEDIA_COLUMNS = ('image', 'images', 'video', 'videos', 'messages', 'conversations')
 _SUFFIX = re.compile(r'\.\w+$')

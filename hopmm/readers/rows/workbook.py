@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from hopmm.errors import UserError, first_line
+from hopmm.errors import UserError, first_line, import_extra
 from hopmm.readers.rows.row import HEADER_WITHIN, Row, is_header, no_header, under_header
-from hopmm.utils.extras import import_extra
 from hopmm.utils.limits import MAX_CELL_BYTES, MAX_WORKBOOK_BYTES
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'(0+)(?:\.(0+))?(%?)')

@@ -21,12 +21,11 @@ from benchmarking.timing import Stages, Timings, wrapping
 from hopmm.config.components import build
 from hopmm.datasets import QADataset
 from hopmm.engine import HoPRunner, QATrainLoop
-from hopmm.errors import UserError
+from hopmm.errors import UserError, import_extra
 from hopmm.models.llms import FRAME
 from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.runtime import build_model
 from hopmm.registry import MODELS
-from hopmm.utils.extras import import_extra
 
 _SMALL = 2**18  # such weights are initialised as usual: norms, and those that mmcv sets by value
 
