@@ -90,7 +90,6 @@ setup(
     ],
     extras_require={**EXTRAS, **OTHER_EXTRAS},
     package_data={
-        'hopmm.models': ['*.json'],
         'hopmm.apis.export': ['*.jinja'],
         'hopmm.serving.page': ['*.css', '*.html', '*.js'],
         'hopmm.visualization': ['*.html'],

@@ -7,6 +7,7 @@ import pytest
 import torch
 from mmengine.config import Config
 
+from benchmarking.true_size import without_weights
 from hopmm import HoPInferencer
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.analysis.memory import estimate_memory
@@ -17,7 +18,6 @@ from hopmm.config.loading import load_config
 from hopmm.models.feature_cache import MemoryFeatureCache
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
-from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Sample
 from hopmm.structures.sample import Prompt
@@ -119,7 +119,7 @@ def test_the_model_index_lists_every_config_and_each_folder_has_a_readme():
 
 @cache
 def positions_left(model_json, frames):
-    model = build_hollow(json.loads(model_json))
+    model = build_hollow(without_weights(json.loads(model_json)))
     with ProductCounter():
         clip = [replace(frame(0, 1080, 1920), camera='CAM_FRONT_RIGHT')] * frames
         prompt = model.measure(Sample('a' * 20, clip), False, {})
@@ -147,7 +147,7 @@ def test_every_true_size_config_leaves_512_positions_for_text(path):
 @pytest.mark.slow
 def test_by_the_dry_runs_estimate_each_recipe_fits_its_card(name, processes, card_gb):
     cfg = load_config(name)
-    model = build_hollow(cfg.model)
+    model = build_hollow(without_weights(cfg.model))
     model.feature_cache = MemoryFeatureCache()
     sample = Sample('a' * 20, [frame(0, 1080, 1920)] * model.video.fixed_count, ['a' * 50])
     for stage in filter(lambda stage: cfg.get(f'{stage}_dataloader'), ('train', 'val', 'test')):

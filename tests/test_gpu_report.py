@@ -22,6 +22,7 @@ from benchmarking.gpu_measuring import (
     weights_read_per_token,
 )
 from benchmarking.gpu_page import render
+from benchmarking.true_size import without_weights
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
 
@@ -70,7 +71,7 @@ def test_a_frozen_layer_costs_two_products(four_bit):
 
 
 def test_a_7b_token_reads_all_but_the_input_embeddings():
-    hollow = build_hollow(load_config(DECODING.arguments['config']).model)
+    hollow = build_hollow(without_weights(load_config(DECODING.arguments['config']).model))
     layer = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096
     assert weights_read_per_token(hollow.llm.lm.model) == 32 * layer + 4096 + 32064 * 4096
 

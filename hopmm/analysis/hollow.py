@@ -19,7 +19,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from hopmm.config.components import build
 from hopmm.models import HoP
 from hopmm.models.pretrained.modules import pretrained_parts
-from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.utils.compat.transformers_building import building_on
 
@@ -27,13 +26,10 @@ _WITH_WEIGHTS = (linear, conv2d, conv3d, conv_transpose2d, torch.addmm)
 _PRODUCTS = (attend, torch.matmul, torch.Tensor.matmul, torch.bmm, torch.einsum)
 
 
-def build_hollow(model_cfg: Mapping, offline: bool = True) -> Any:
-    """Builds a model whose weights take no memory.
-
-    With `offline`, it uses the architectures that ship with hopmm, and so has no real tokenizer.
-    """
+def build_hollow(model_cfg: Mapping) -> Any:
+    """Builds a model whose weights take no memory."""
     with building_on('meta'):
-        model = build(MODELS, without_weights(model_cfg) if offline else model_cfg, 'model')
+        model = build(MODELS, model_cfg, 'model')
         if isinstance(model, HoP):
             model.llm.prepare()
     for part in pretrained_parts(model).values():

@@ -72,7 +72,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         cfg.model.update(stored_qwen3_vl_parts(cfg.model, starting_model(cfg)))
         head = head_to_train(cfg)
         _check_weights(cfg)
-        model = build_hollow(cfg.model, offline=False)
+        model = build_hollow(cfg.model)
     check_findings(model, datasets['train'])
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
         check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)

@@ -1,18 +1,24 @@
 """Shrinks a model's config to a few random layers of the same classes. No weights are read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from hopmm import models
+from hopmm.config.catalog import list_models
+from hopmm.config.components import resolve
+from hopmm.config.loading import load_config
+from hopmm.errors import UserError
 from hopmm.models import stored_qwen3_vl
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.models.pretrained.hub import read_config
-from hopmm.models.true_size import base_without_weights, rewrite_parts, stage_model
+from hopmm.models.pretrained.hub import QWEN3_VL, read_config
+from hopmm.models.sources.scene_words import finding_sources
 from hopmm.models.vlm.base import Base, model_class_of, require_recent_transformers
-from hopmm.models.vlm.twins import shrink_architecture
+from hopmm.models.vlm.twins import shrink_architecture, stand_in_architecture
+from hopmm.registry import ADAPTERS, HINTS, LLMS, MODELS, SOURCES
 
+_REGISTRIES = {'encoder': MODELS, 'teacher': HINTS, 'adapter': ADAPTERS, 'llm': LLMS}
 _WIDTH = 64  # of every tiny encoder
 _BYTE_VOCABULARY = 320
 _LAYERS = dict(num_hidden_layers=2, num_attention_heads=2)
@@ -150,6 +156,49 @@ def shrink(model_cfg: Mapping) -> dict[str, Any]:
     return _shrink_heads(rewrite_parts(model_cfg, _shrink_part))
 
 
+def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> dict[str, Any]:
+    """Copies a config, with `rewrite(class, config)` applied to each of its parts.
+
+    The parts are the encoder, the hints, their sources, the adapter and the LLM. A `base` stands
+    for its three parts, and is rewritten as `rewrite(Base, dict(pretrained=...))`.
+    """
+    model = deepcopy(dict(model_cfg))
+    if 'encoder' in model.get('backbone', ()):  # a segmentation stage
+        model['backbone'] = rewrite_parts(model['backbone'], rewrite)
+    if model.get('base') is not None:
+        model['base'] = rewrite(Base, {'pretrained': model['base']})['pretrained']
+    for key, registry in _REGISTRIES.items():
+        if model.get(key) is not None and model.get('base') is None:
+            model[key] = rewrite(resolve(registry, model[key], f'model.{key}'), dict(model[key]))
+    for name, hint in (model.get('hints') or {}).items():
+        if hint is None:
+            continue
+        where = f'model.hints.{name}'
+        for key, source in finding_sources(hint).items():
+            source, inner = dict(source), f'{where}.sources.{key}'
+            if encoder := source.get('encoder'):
+                source['encoder'] = rewrite(
+                    resolve(MODELS, encoder, f'{inner}.encoder'), dict(encoder)
+                )
+            hint['sources'][key] = rewrite(resolve(SOURCES, source, inner), source)
+        model['hints'][name] = rewrite(resolve(HINTS, hint, where), dict(hint))
+    return model
+
+
+def base_without_weights(base: str | Mapping) -> str | Mapping:
+    """Replaces the shipped configs' base with its architecture, so that it needs no download."""
+    require_recent_transformers()
+    return {'architecture': stand_in_architecture()} if base == QWEN3_VL else base
+
+
+def stage_model(pretrained: str) -> dict[str, Any]:
+    """Returns the model of the shipped config that is named like the work folder `pretrained`."""
+    name = Path(pretrained).name
+    if name not in list_models(name):
+        raise UserError(f'{pretrained}: no such checkpoint, and no config is named {name}')
+    return load_config(name).model
+
+
 def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
     if issubclass(part, Base | models.VLMEncoder):
         return {**cfg, 'pretrained': _shrink_base(cfg['pretrained'])}
@@ -168,7 +217,6 @@ def _shrink_part(part: type, cfg: dict) -> dict[str, Any]:
 
 def _shrink_base(base: str | Mapping) -> dict[str, Any]:
     """Shrinks a base. If hopmm does not ship it, this reads its config and keeps its processor."""
-    require_recent_transformers()
     twin = base_without_weights(base)
     if not isinstance(twin, Mapping):
         config = read_config(str(twin))

@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
 
 from benchmarking.processes import host_bytes, in_new_process
+from benchmarking.true_size import shipped_architectures, without_weights
 from hopmm import HoPInferencer
 from hopmm.analysis.hollow import build_hollow
 from hopmm.config.loading import load_config
 from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.pretrained.hub import LLAVA
-from hopmm.models.true_size import shipped_architectures, without_weights
 
 CONFIG = 'hop_llava-1.5-7b_lingoqa'
 SHARD_BYTES = 5e9  # as on the hub
@@ -30,7 +30,10 @@ PREFIXES = {
 
 
 def write_checkpoint(folder: Path) -> None:
-    model, noise = build_hollow(load_config(CONFIG).model), (0.02 * torch.randn(2**28)).half()
+    model, noise = (
+        build_hollow(without_weights(load_config(CONFIG).model)),
+        (0.02 * torch.randn(2**28)).half(),
+    )
     shards: list[dict[str, torch.Tensor]] = [{}]
     for path, prefix in PREFIXES.items():
         for name, weight in model.get_submodule(path).state_dict().items():

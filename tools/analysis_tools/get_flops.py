@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarking.true_size import without_weights
 from hopmm.analysis.hollow import ProductCounter, build_hollow
 from hopmm.cli import run_command
 from hopmm.cli.options import add_config_arguments, read_config
@@ -79,7 +80,7 @@ def count_costs(
     Returns:
         The parameters and multiply-adds of each part. `str()` formats them as tables.
     """
-    model = build_hollow(model_cfg)
+    model = build_hollow(without_weights(model_cfg))
     if not isinstance(model, HoP):
         raise UserError('only a HoP is counted; name the config that uses this head')
     keep_freed_memory()

@@ -26,6 +26,24 @@ _AT_MOST = dict(
     hidden_size_per_layer_input=16,
     projector_hidden_size=128,
 )
+_QWEN3_VL_TOWER = dict(
+    hidden_size=1024,
+    depth=24,
+    num_heads=16,
+    intermediate_size=4096,
+    deepstack_visual_indexes=[5, 11, 17],
+)
+_QWEN3_VL_TEXT = dict(
+    hidden_size=2048,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    intermediate_size=6144,
+    num_key_value_heads=8,
+    head_dim=128,
+    vocab_size=151936,
+    max_position_embeddings=262144,
+    tie_word_embeddings=True,
+)
 _CHAT_ML = (
     '{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}'
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
@@ -48,14 +66,14 @@ def stand_in_processor() -> Any:
     return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_CHAT_ML)
 
 
-def stand_in_architecture(vision: Mapping, text: Mapping) -> dict[str, Any]:
-    """A Qwen3-VL of these sizes, for `stand_in_processor`."""
+def stand_in_architecture() -> dict[str, Any]:
+    """The config of Qwen3-VL-2B, for `stand_in_processor`."""
     ids = stand_in_processor().tokenizer.get_added_vocab()
     names = dict(image='image_pad', video='video_pad', vision_start='vision_start')
     config = transformers.Qwen3VLConfig(
-        vision_config=dict(vision),
-        text_config=dict(text),
-        tie_word_embeddings=text.get('tie_word_embeddings', False),
+        vision_config=dict(_QWEN3_VL_TOWER, out_hidden_size=_QWEN3_VL_TEXT['hidden_size']),
+        text_config=dict(_QWEN3_VL_TEXT),
+        tie_word_embeddings=True,
         **{f'{key}_token_id': ids[f'<|{name}|>'] for key, name in names.items()},
     )
     return config.to_dict()

@@ -12,12 +12,12 @@ from torch import nn
 
 from benchmarking.inputs import SCENE, toy_frames
 from benchmarking.timing import Stages
+from benchmarking.true_size import without_weights
 from hopmm.config.components import build
 from hopmm.errors import UserError
 from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.runtime import build_model
 from hopmm.models.runtime.precision import choose_precision
-from hopmm.models.true_size import without_weights
 from hopmm.registry import MODELS
 from hopmm.structures import Frame, Sample
 from hopmm.utils.devices import default_device
