@@ -32,6 +32,7 @@ from tests.helpers import (
     needs_base,
     output_of,
     run_program,
+    said,
 )
 
 pytestmark = needs_base
@@ -176,7 +177,7 @@ def test_the_chat_template_writes_a_conversation_as_hopmm_trains_on_it(baseline)
 
 def test_a_plain_baseline_is_a_base_for_hopmm_again(baseline):
     source, again = (HoPInferencer(model) for model in (baseline.with_name('run'), baseline))
-    assert again(CLIP, 'Why?', 6) == source(CLIP, 'Why?', 6)
+    assert said(again(CLIP, 'Why?', 6)) == said(source(CLIP, 'Why?', 6))
 
 
 def test_messages_list_the_choices_as_the_card_says(baseline):

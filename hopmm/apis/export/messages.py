@@ -9,7 +9,7 @@ from PIL import Image
 from hopmm.errors import UserError
 from hopmm.models.feature_cache import columns_read_by
 from hopmm.models.hop import HoP
-from hopmm.models.llms.choices import with_choices_listed
+from hopmm.models.llms.prompt import with_choices_listed
 from hopmm.models.vlm.llm import VLMLanguageModel
 from hopmm.models.vlm.marker import Marker
 from hopmm.structures import Sample

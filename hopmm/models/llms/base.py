@@ -144,7 +144,7 @@ class LLM(nn.Module):
 
         Args:
             sample: The question, with its frames and earlier turns. To list its choices in a
-                prompt of your own, pass it through `llms.choices.with_choices_listed`.
+                prompt of your own, pass it through `llms.prompt.with_choices_listed`.
             with_answer: Whether to tokenize the first reference too, as the answer to learn.
 
         Returns:

@@ -1,4 +1,4 @@
-"""Lists a question's choices in its prompt, and scores them by their likelihood as its answer."""
+"""Scores a question's choices by their likelihood as its answer."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from hopmm.models.llms.generation import TokenSampler
-from hopmm.readers.choices import standard_form
 from hopmm.structures import Prediction, Progress, Sample, TokenLogProb
 from hopmm.structures.tokens import to_device
 
@@ -42,21 +41,6 @@ class PrefixTree:
             if parent >= 0:
                 is_seen[node] |= is_seen[parent]
         return is_seen
-
-
-def with_choices_listed(sample: Sample) -> Sample:
-    """Returns the sample as the LLM reads it, with its choices moved into its question.
-
-    The list is sorted and in standard form, as is a reference that is one of the choices, so that
-    neither their order nor their spelling can change a result. Trained models depend on this
-    wording and order, which docs/results.md compares with others.
-    """
-    if not sample.choices:
-        return sample
-    listed = sorted(set(map(standard_form, sample.choices)), reverse=True)
-    question = '\n'.join(['Possible answers:', *(f'- {each}' for each in listed), sample.question])
-    answers = [standard_form(a) if standard_form(a) in listed else a for a in sample.references]
-    return replace(sample, question=question, references=answers, choices=())
 
 
 def answered_with(sample: Sample, choice: str) -> Sample:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from string import Formatter
 from typing import Any
 
 from hopmm.errors import UserError, first_line, naming
-from hopmm.models.llms.choices import with_choices_listed
 from hopmm.models.llms.templates import Template
+from hopmm.readers.choices import standard_form
 from hopmm.readers.frame_labels import frame_labels_in
 from hopmm.structures import Sample
 from hopmm.structures.sample import FRAME, Prompt
@@ -194,3 +195,18 @@ class PromptEncoder(TextEncoder):
                 parts[-1] += part
             previous = part
         return parts
+
+
+def with_choices_listed(sample: Sample) -> Sample:
+    """Returns the sample as the LLM reads it, with its choices moved into its question.
+
+    The list is sorted and in standard form, as is a reference that is one of the choices, so that
+    neither their order nor their spelling can change a result. Trained models depend on this
+    wording and order, which docs/results.md compares with others.
+    """
+    if not sample.choices:
+        return sample
+    listed = sorted(set(map(standard_form, sample.choices)), reverse=True)
+    question = '\n'.join(['Possible answers:', *(f'- {each}' for each in listed), sample.question])
+    answers = [standard_form(a) if standard_form(a) in listed else a for a in sample.references]
+    return replace(sample, question=question, references=answers, choices=())

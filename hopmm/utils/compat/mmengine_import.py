@@ -51,6 +51,7 @@ class _PatchingLoader(SourceFileLoader):
     def exec_module(self, module: Any) -> None:
         super().exec_module(module)
         _patch(module.Config)
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Finder)]
 
 
 def _patch(config_class: Any) -> None:
