@@ -1,1 +1,1 @@
-"""Measures a model's parameters, FLOPs, memory and attention."""
+"""Looks inside a model: what it attends to, and how much memory it needs."""

@@ -115,11 +115,11 @@ def _training_bytes(llm: Any, prompt_tokens: int, answer_tokens: int, size: int)
 
 def _answering_bytes(model: Any, length: int, size: int, is_padded: bool) -> float:
     """Estimates one row's KV cache, a layer's activations in the prefill, and the mask."""
-    llm, config = model.llm, model.llm.lm.model.config.get_text_config()
-    heads = config.num_attention_heads
-    head_width = getattr(config, 'head_dim', None) or llm.width // heads
-    kv_width = 2 * head_width * (getattr(config, 'num_key_value_heads', None) or heads)
-    cache = (length + model.max_new_tokens) * len(llm.layers) * kv_width * size
+    llm, layers = model.llm, model.llm.layers.named_modules()
+    widths = [each.out_features for name, each in layers if name.endswith(('.k_proj', '.v_proj'))]
+    cache = (
+        (length + model.max_new_tokens) * size * sum(widths or [2 * llm.width] * len(llm.layers))
+    )
     mask = length**2 * (1 + size) * is_padded  # as booleans, and then as a bias
     return cache + length * _layer_bytes(llm, size) + mask
 

@@ -57,13 +57,13 @@ def run_command(args: Namespace) -> int:
     except UserError as error:
         # A dataloader worker re-raises with its traceback in front of the message.
         message = str(error).rpartition(f'{UserError.__module__}.UserError: ')[2].strip()
-        return _explain(f'error: {message}', 2, mark)
+        return _report_end(f'error: {message}', 2, mark)
     except Interrupted as stop:
-        return _explain(str(stop), _INTERRUPTED, mark)
+        return _report_end(str(stop), _INTERRUPTED, mark)
     except Terminated as stop:
-        return _explain(str(stop), _TERMINATED, mark)
+        return _report_end(str(stop), _TERMINATED, mark)
     except KeyboardInterrupt:
-        return _explain('interrupted', _INTERRUPTED, mark)
+        return _report_end('interrupted', _INTERRUPTED, mark)
     except BrokenPipeError:
         if _has_lost_a_reader():
             _leave_mark(mark, _PIPE_CLOSED)
@@ -144,7 +144,7 @@ def _run_and_print(args: Namespace) -> int:
     return status
 
 
-def _explain(message: str, status: int, mark: str | None) -> int:
+def _report_end(message: str, status: int, mark: str | None) -> int:
     with suppress(OSError):  # The exit status still reports the failure.
         print(f'hopmm: {message}', file=sys.stderr)
     _leave_mark(mark, status)

@@ -5,6 +5,10 @@ from typing import Any
 
 from hopmm.config.components import dataset_configs
 
+TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
+"""The keys of a part that say how it is trained and run, and not what it is."""
+_QWEN3_VL_PIXELS = {'min_pixels': ('shortest_edge', 2**16), 'max_pixels': ('longest_edge', 2**19)}
+
 
 def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     """Writes out the defaults of checkpoints and studies of format 1, where `cfg` sets no other.
@@ -40,8 +44,20 @@ def stored_qwen3_vl_parts(model: Mapping, stored: Mapping) -> dict[str, Any]:
     """
     if not (model.get('base') and str((stored.get('llm') or {}).get('type')).endswith('Qwen3VLLM')):
         return {}
-    parts = {k: {**stored[k], **(model.get(k) or {})} for k in ('encoder', 'adapter', 'llm')}
+    parts = {key: _without_training_keys(stored[key]) for key in ('encoder', 'adapter', 'llm')}
+    if parts['llm'].get('pretrained'):  # a tiny model's weights and sizes are its own
+        for part in parts.values():
+            part['pretrained'] = model['base']
+        size = (model.get('processor') or {}).get('size') or {}
+        for key, (edge, default) in _QWEN3_VL_PIXELS.items():
+            if edge in size and size[edge] != parts['encoder'].get(key, default):
+                parts['encoder'][key] = size[edge]
+    parts = {key: {**part, **(model.get(key) or {})} for key, part in parts.items()}
     return {'base': None, 'processor': None, **parts}
+
+
+def _without_training_keys(part: Mapping) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in TRAINING_KEYS or not value}
 
 
 def _is_scene_words(hint: Mapping | None) -> bool:

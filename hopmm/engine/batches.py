@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from hopmm.models.feature_cache import MemoryFeatureCache
 from hopmm.models.preparing import Preparer
 from hopmm.structures import PreparedBatch, Sample
 
@@ -55,7 +56,7 @@ class PreparingLoader:
     def _start(self, loader: DataLoader, preparer: Preparer) -> Iterator[Any]:
         """Starts the workers with modified settings, then restores those of the dataloader."""
         collate, pins = loader.collate_fn, loader.pin_memory
-        if self.model.feature_cache is not None:
+        if isinstance(self.model.feature_cache, MemoryFeatureCache):
             self.model.feature_cache.share_index()
         loader.collate_fn = partial(_prepare, collate, preparer, self.with_answers)
         loader.pin_memory = pins or next(self.model.parameters()).is_cuda

@@ -36,11 +36,15 @@ def default_device() -> torch.device:
     try:
         torch.ones(1, device=device)  # a build may see a card that it has no kernels for
     except RuntimeError as error:
-        raise _unusable(error) from error
+        if 'no kernel image' in str(error):
+            raise _unusable(error) from error
+        raise UserError(f'cannot use the device {device}: {first_line(error)}') from error
     return device
 
 
 def check_device(device: str | torch.device | None) -> None:
+    if str(device).startswith('cuda'):
+        has_gpu()  # for its remedy
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:

@@ -245,6 +245,10 @@ def test_a_frames_real_size_counts_in_the_dry_run_and_in_ask(base_folder, table,
     assert 'takes no such key' in error_of(capsys, 'ask', *arguments, '--processor', 'patch_size=4')
 
 
+def test_the_dry_run_sizes_a_base_whose_layers_differ(base_folder, table, tmp_path):
+    assert 'Testing peaks' in dry_run(configure('custom', base_folder('gemma4'), table, tmp_path))
+
+
 def test_the_dry_run_sizes_validation_and_testing_by_their_own_frames(base_folder, table, tmp_path):
     Image.new('RGB', (3840, 2160)).save(tmp_path / '4k.png')
     rows = [dict(id=n, images=['4k.png'] * 2, question=f'{n}?', answer='No.') for n in range(4)]

@@ -130,6 +130,8 @@ def test_a_base_is_quantized_and_opens_without_its_source(
 ):
     source = shutil.copytree(base_folder(kind), tmp_path / 'source')
     cfg = Config(dict(model=dict(type='HoP', base=str(source)), precision=precision))
+    with pytest.raises(UserError, match="QLoRA takes 'nf4'"):
+        build(dict(cfg.model, llm=dict(quantize='int4')))
     result = quantize(cfg, toy_table, tmp_path / 'out', samples=2)
     full = HoPInferencer(cfg).model(mixed_batch()).float()
     shutil.rmtree(source)
@@ -138,6 +140,8 @@ def test_a_base_is_quantized_and_opens_without_its_source(
     assert len(layers) == sum(result['layers'].values()) > 0
     assert 0 < (small(mixed_batch()) - full).norm() < 0.7 * full.norm()  # unrelated logits give 1.4
     assert [path.name for path in tmp_path.glob('out/base/*.safetensors')] == ['int4.safetensors']
+    with pytest.raises(UserError, match='train the model that it came from'):
+        build(dict(type='HoP', base=str(tmp_path / 'out/base'), llm=dict(lora={})))
 
 
 def test_what_cannot_be_quantized_is_named(quantized, toy_table, tmp_path, capsys):

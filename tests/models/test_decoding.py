@@ -179,7 +179,7 @@ def test_compiled_steps_are_exact_for_two_states_at_once_and_for_a_copy():
 
 
 @needs_static_cache
-def test_a_few_batch_shapes_keep_their_static_caches():
+def test_a_few_batch_shapes_keep_their_static_caches(monkeypatch):
     model, _ = compiled(BASELINE)
 
     def cache_for(rows):
@@ -190,6 +190,8 @@ def test_a_few_batch_shapes_keep_their_static_caches():
     assert all(cache_for(rows) is first[rows] for rows in (3, 1, 4, 2))
     cache_for(5)
     assert cache_for(1) is first[1] and cache_for(3) is not first[3]
+    monkeypatch.setattr('hopmm.models.llms.kv_cache._IDLE_BYTES', 1)
+    assert cache_for(2) is not cache_for(1) is not first[1]
 
 
 @pytest.mark.parametrize('mode', ['default', 'reduce-overhead', 'max-autotune'])

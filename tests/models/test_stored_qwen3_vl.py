@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.testing import assert_close
 
+from hopmm.config.loading import load_config
+from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.models.llms.templates import build_byte_tokenizer
 from hopmm.models.tiny import shrink
 from hopmm.structures import Frame, NativeView, Sample
@@ -88,3 +90,16 @@ def test_the_deeper_features_pass_the_fusion_by():
     model.fusion = None
     plain = model.embed_frames(mixed_batch())
     assert torch.equal(fused.side, plain.side) and not torch.allclose(fused.values, plain.values)
+
+
+def test_a_run_from_stored_parts_takes_only_the_parts_and_keeps_its_own_settings():
+    stored = {key: dict(QWEN3_VL_PARTS[key], pretrained='old') for key in ('encoder', 'adapter')}
+    stored['llm'] = dict(type='Qwen3VLLM', pretrained='old', freeze=True, quantize='nf4')
+    changes = {'model.base': 'moved', 'model.processor.size.longest_edge': 2**20}
+    assert stored_qwen3_vl_parts(load_config('qwen3-vl-2b_lingoqa', changes).model, stored) == dict(
+        base=None,
+        processor=None,
+        encoder=dict(type='Qwen3VLEncoder', pretrained='moved', max_pixels=2**20),
+        adapter=dict(type='PatchMergerAdapter', pretrained='moved'),
+        llm=dict(type='Qwen3VLLM', pretrained='moved', recompute=True),
+    )

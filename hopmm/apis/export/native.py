@@ -17,6 +17,7 @@ from torch import nn
 from hopmm.apis.export.drafts import check_logits, written_draft
 from hopmm.apis.model_loading import load_model
 from hopmm.config.components import arguments_of
+from hopmm.config.migrations import TRAINING_KEYS
 from hopmm.config.plugins import plugins_of
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.exported import FORMAT_VERSION, INSIDE, MANIFEST
@@ -38,8 +39,6 @@ from hopmm.structures import Sample
 from hopmm.utils.compat.transformers_building import quiet_transformers
 from hopmm.utils.compat.transformers_versions import rewrite_for_both_versions
 from hopmm.version import __version__
-
-_TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
 
 
 def write_checked(
@@ -150,7 +149,7 @@ def _write_base(folder: Path, model: HoP, cfg: Mapping) -> dict[str, Any]:
     save_base(folder / 'base', model.encoder, model.adapter, model.llm)
     Marker.of(model).write(folder / 'base')
     parts = {
-        key: {k: v for k, v in part.items() if k not in _TRAINING_KEYS}
+        key: {k: v for k, v in part.items() if k not in TRAINING_KEYS}
         | {'type': _name_of(part['type'])}
         for key, part in part_configs(cfg).items()
     }

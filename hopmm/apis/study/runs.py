@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from pprint import pformat
 from tempfile import TemporaryDirectory
@@ -99,7 +98,8 @@ class Run:
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
     # A study's later runs must be made as its first ones were.
-    stored = (_read_state(path.parent)['settings'] for path in work_dir.glob('*/seed-*/run.json'))
+    paths = sorted(work_dir.glob('*/seed-*/run.json'), key=lambda p: p.parts[-3] != variant.slug)
+    stored = [_read_state(path.parent)['settings'] for path in paths]
     defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
     cfg = _load(variant, _config_text(variant, variant.changes))
     _check_dropped_hints(variant)
@@ -108,9 +108,11 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
     if not (is_scored and all(loader.get('dataset') for loader in loaders)):
         raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
-    for path in islice((work_dir / variant.slug).glob('seed-*/run.json'), 1):
-        if parts := stored_qwen3_vl_parts(cfg.model, _read_state(path.parent)['settings']['model']):
-            defaults['model'] = json.loads(json.dumps(parts))
+    for model in (each['model'] for each in stored):  # of this variant first
+        if cfg.model.get('base') in (model.get('base'), (model.get('llm') or {}).get('pretrained')):
+            if parts := stored_qwen3_vl_parts(cfg.model, model):
+                defaults['model'] = json.loads(json.dumps(parts))
+            break
     data = cfg.train_dataloader.dataset
     runs = []
     for seed in variant.seeds:

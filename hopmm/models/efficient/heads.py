@@ -42,7 +42,7 @@ class _Head(Pretrained):
         return {'meta.json': {**kept, 'config': {'model': head}}}
 
 
-class Stage:
+class TrainedStage:
     """The checkpoint of an earlier stage, or with `pretrained=None` a head with random weights."""
 
     def __init__(self, pretrained: str | None, architecture: Mapping | None, holds: str) -> None:
@@ -103,7 +103,7 @@ class DistilledAffinity(Hint):
         self, visual_width: int, pretrained: str | None, architecture: Mapping | None = None
     ) -> None:
         super().__init__()
-        self.stage = Stage(pretrained, architecture, holds='decoder')
+        self.stage = TrainedStage(pretrained, architecture, holds='decoder')
         self.out_width = self.stage.architecture.get('out_width')
         if checkpoint := self.stage.checkpoint:
             visual_width = int(checkpoint.meta['encoder']['width'])  # check_encoder compares it
@@ -153,7 +153,7 @@ class HeadSemantic(QueryHint):
         top_k: int = 16,
         label_embedding: bool = True,
     ) -> None:
-        stage = Stage(pretrained, architecture, holds='decode_head')
+        stage = TrainedStage(pretrained, architecture, holds='decode_head')
         head = NeckAndHead.of(stage)
         queries = QueryRecorder(head.model.decode_head)
         super().__init__(queries.count, queries.width, queries.labels, top_k, label_embedding)
@@ -180,7 +180,7 @@ class NeckAndHead(nn.Module):
         self.decode_head = build(MODELS, architecture.decode_head, 'architecture.decode_head')
 
     @classmethod
-    def of(cls, stage: Stage) -> Pretrained:
+    def of(cls, stage: TrainedStage) -> Pretrained:
         head = cls(stage.architecture)
         if stage.checkpoint is None and not next(head.parameters()).is_meta:
             head.decode_head.init_weights()
@@ -214,7 +214,7 @@ class HeadSegmenter(Segmenter):
         super().__init__(**options)
         self.is_untrained = pretrained is None and architecture is None
         if not self.is_untrained:
-            self.stage = Stage(pretrained, architecture, holds='decode_head')
+            self.stage = TrainedStage(pretrained, architecture, holds='decode_head')
             self.head = NeckAndHead.of(self.stage)
         self.encoder: Encoder | None = None
         if encoder:

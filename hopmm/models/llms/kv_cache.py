@@ -1,4 +1,4 @@
-"""Tracks each sample's row, mask and position ids in the KV cache during decoding.
+"""Tracks each sample's row, mask and position ids in the KV cache, and compiles the step on it.
 
 B is the number of unfinished samples, R the number of rows in the cache, and S the number of
 samples that share a row. The mask is built once for the longest answer, and each step slices it.
@@ -19,7 +19,8 @@ from hopmm.structures.tokens import to_device
 from hopmm.utils.compat.transformers_versions import can_select_rows, select_cache_rows
 
 _CAPACITY_STEP = 256  # Prompts of similar length then share a cache and a CUDA graph.
-_KEPT_CACHES = 4  # Each takes GPU memory, and a new one means recording the graph again.
+# A new cache means recording the CUDA graph again, but an idle one takes GPU memory.
+_IDLE_CACHES, _IDLE_BYTES = 3, 2e9
 
 
 class Prefilled(NamedTuple):
@@ -198,7 +199,7 @@ class CompiledStep:
         cache, last_state = self._caches.pop(shape, (None, lambda: None))
         if cache is None or last_state() is not None:
             cache = transformers.StaticCache(self._config, capacity)
-        if len(self._caches) == _KEPT_CACHES:
+        while len(self._caches) > _IDLE_CACHES or self._idle_bytes() > _IDLE_BYTES:
             del self._caches[next(iter(self._caches))]
         cache.reset()
         for index, layer in enumerate(prefilled.cache.layers):
@@ -210,6 +211,9 @@ class CompiledStep:
     def __call__(self, passes: Any, state: FixedRows, tokens: Tensor) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
         return state.by_sample(self._logits(passes, state.cache, *state.advance(tokens)))
+
+    def _idle_bytes(self) -> int:
+        return sum(2 * x.keys.nbytes for cache, _ in self._caches.values() for x in cache.layers)
 
 
 def _logits(passes: Any, cache: Any, *inputs: Any) -> Tensor:

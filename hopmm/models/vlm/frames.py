@@ -148,13 +148,14 @@ class FrameProcessor:
 
     def _call(self, pixels: np.ndarray, copies: int) -> Mapping[str, Any]:
         try:
-            return self.processor(
-                images=[[Image.fromarray(pixels)] * copies],
-                text=[self.processor.image_token * copies],
-                add_special_tokens=False,
-                return_tensors='pt',
-                **self.options,
-            )
+            with torch.device('cpu'):  # also while a model is built on the meta device
+                return self.processor(
+                    images=[[Image.fromarray(pixels)] * copies],
+                    text=[self.processor.image_token * copies],
+                    add_special_tokens=False,
+                    return_tensors='pt',
+                    **self.options,
+                )
         except Exception as error:  # its validators raise huggingface_hub's own errors
             height, width = pixels.shape[:2]
             given = f' with model.processor={self.options}' if self.options else ''

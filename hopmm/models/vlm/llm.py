@@ -57,7 +57,13 @@ class VLMLanguageModel(TransformersLM):
     ) -> None:
         self.base = base = Base.of(pretrained)
         if base.is_int4:
+            if options.get('lora') is not None or options.get('quantize') == 'nf4':
+                raise UserError(f'{base.name} has 4-bit weights; train the model that it came from')
             options['quantize'] = 'int4'
+        elif options.get('quantize') == 'int4':
+            raise UserError(
+                "quantize='int4' is for what `hopmm quantize` writes; QLoRA takes 'nf4'"
+            )
         super().__init__(**options)
         # An MoE router may subclass Linear with another output type, which peft cannot wrap.
         modules = self.lm.model.named_modules()
