@@ -234,7 +234,7 @@ def desk(toy_root, tmp_path, monkeypatch):
 
     monkeypatch.setattr(loading, 'check_config', make_tiny)
     monkeypatch.setattr(stages, 'load_config', lambda name: Config.fromfile(find_config(name)))
-    monkeypatch.setattr(stages, '_run_to_the_end', train_in_this_process)
+    monkeypatch.setattr(stages, 'work_through', train_in_this_process)
     monkeypatch.setattr('uvicorn.Server.run', lambda *_: None)
     monkeypatch.setattr(
         'hopmm.serving.server._bind', lambda *_, **__: socket.create_server(('127.0.0.1', 0))
@@ -253,8 +253,9 @@ def forget_plugins(folder):
             del parts[name]
 
 
-def train_in_this_process(command):
-    assert main(command[command.index('train') :]) == 0
+def train_in_this_process(jobs, *_):
+    for command, _ in (step for job in jobs for step in job):
+        assert main(command) == 0
 
 
 def correct_the_labels():

@@ -31,7 +31,7 @@ _NOISE = (
     r'is an Enum subclass and is now natively supported by torch\.compile',
     r'torch\.meshgrid: in an upcoming release',
     # bitsandbytes, about an optional CPU kernel.
-    r'Failed to load CPU gemm_4bit_forward from kernels-community',
+    r'kernels-community/quantization-bitsandbytes|Failed to load CPU gemm_4bit_forward',
     # torchrun, on every start and stop.
     r'Setting OMP_NUM_THREADS environment variable for each process',
     r'Sending process \d+ closing signal',
