@@ -8,6 +8,7 @@ from itertools import chain, count
 from typing import Any
 
 import numpy as np
+import torch
 from jinja2 import TemplateError
 
 from hopmm.errors import UserError, first_line
@@ -60,7 +61,8 @@ class ChatPromptEncoder(TextEncoder):
             )
         self.keeps_order = order.index(_MARK) < order.index(self.marker)
         if not base.is_known:
-            self._check_against_processor(base)
+            with torch.device('cpu'):  # also while a model is built on the meta device
+                self._check_against_processor(base)
         self.labels = labels  # Set after the check, since the processor's prompt has no labels.
 
     def encode(self, sample: Sample, with_answer: bool, words: Sequence[str] = ()) -> Prompt:
