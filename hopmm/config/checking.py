@@ -67,6 +67,7 @@ for _loader in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
     for _dataset in ('dataset', 'dataset.dataset', 'dataset.datasets'):  # plain, repeated, mixed
         _COMPONENTS[f'{_loader}.{_dataset}'] = (registry.DATASETS, None)
         _COMPONENTS[f'{_loader}.{_dataset}.pipeline'] = (registry.TRANSFORMS, None)
+_PLAIN_KEYS['train_dataloader'] = _LOADER_KEYS | {'max_tokens'}
 
 _LOG_PACKAGES = {'TensorboardVisBackend': 'tensorboard', 'WandbVisBackend': 'wandb'}
 # Keys that mmengine takes out of a dict before it calls the class.
@@ -109,6 +110,8 @@ def check_config(cfg: Config) -> None:
                 raise UserError(f'{where}.persistent_workers needs num_workers above 0')
             if 'batch_size' in section:
                 require_positive_int(f'{where}.batch_size', section['batch_size'])
+            if section.get('max_tokens') is not None:
+                require_positive_int(f'{where}.max_tokens', section['max_tokens'])
     for _, backend in _sections(cfg, ['visualizer', 'vis_backends']):
         if isinstance(backend, Mapping) and backend.get('type') in _LOG_PACKAGES:
             import_extra(

@@ -1,6 +1,6 @@
 from hopmm.datasets.dataset import ClipDataset, QADataset
 from hopmm.datasets.label_maps import CamVidDataset, LabelMapDataset
-from hopmm.datasets.samplers import ClipBatchSampler, GlobalBatchSampler
+from hopmm.datasets.samplers import ClipBatchSampler, GlobalBatchSampler, MixedClipSampler
 from hopmm.datasets.transforms import LoadFrames
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     'GlobalBatchSampler',
     'LabelMapDataset',
     'LoadFrames',
+    'MixedClipSampler',
     'QADataset',
 ]

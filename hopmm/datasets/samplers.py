@@ -6,6 +6,7 @@ import numpy as np
 from mmengine.dist import get_dist_info
 from torch.utils.data import Sampler
 
+from hopmm.errors import require_positive_int
 from hopmm.registry import DATA_SAMPLERS
 
 _Row = TypeVar('_Row')
@@ -135,6 +136,55 @@ class ClipBatchSampler(GlobalBatchSampler):
         # clip avoids favouring the clips that have many rows.
         _, firsts = np.unique(self.clips, return_index=True)
         return rows[np.argsort(np.argsort(rows)[firsts][self.clips[rows]], kind='stable')]
+
+
+@DATA_SAMPLERS.register_module()
+class MixedClipSampler(ClipBatchSampler):
+    """A training sampler whose steps hold several clips, with some questions about each.
+
+    Each epoch deals a clip's questions into even groups, and shuffles the groups. A group shares
+    its clip's features and prefill, and a step still sees several scenes.
+
+    Args:
+        dataset: The dataset, which `QATrainLoop` passes.
+        global_batch_size: The number of samples in one optimizer step, which the loop passes.
+        seed: The seed of the shuffle, which the loop passes. It is the same on every rank.
+        shuffle: Whether to shuffle in each epoch. If not, a clip's questions stay together.
+        questions_per_clip: The most questions in a group. By default 8, or half a smaller step.
+
+    Examples:
+        >>> from hopmm.datasets import MixedClipSampler, QADataset
+        >>> dataset = QADataset('train.jsonl')  # two clips with three questions each
+        >>> sampler = MixedClipSampler(dataset, global_batch_size=6, seed=0)
+        >>> sorted(sampler.global_batch(0)[:3]) in ([0, 1, 2], [3, 4, 5])
+        True
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        global_batch_size: int,
+        seed: int,
+        shuffle: bool = True,
+        questions_per_clip: int | None = None,
+    ) -> None:
+        super().__init__(dataset, global_batch_size, seed, shuffle)
+        if questions_per_clip is None:
+            questions_per_clip = min(8, math.ceil(global_batch_size / 2))
+        require_positive_int('questions_per_clip', questions_per_clip)
+        self.questions_per_clip = questions_per_clip
+
+    def order(self, epoch: int) -> np.ndarray:
+        rows = super().order(epoch)
+        if not self.shuffle:
+            return rows
+        groups = [
+            group
+            for clip in np.split(rows, np.flatnonzero(np.diff(self.clips[rows])) + 1)
+            for group in np.array_split(clip, math.ceil(len(clip) / self.questions_per_clip))
+        ]
+        shuffled = np.random.RandomState([self.seed, epoch, 1]).permutation(len(groups))
+        return np.concatenate([groups[number] for number in shuffled])
 
 
 def by_clip_and_length(

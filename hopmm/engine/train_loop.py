@@ -17,16 +17,15 @@ from torch import Tensor, nn
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
 from hopmm.datasets.dataset import for_training, qa_datasets_in, to_outline
-from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.batches import (
     LoadedRows,
     PreparingLoader,
     with_prepared,
 )
 from hopmm.engine.data_checks import check_findings
+from hopmm.engine.micro_batches import micro_batches
 from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
-from hopmm.models.feature_cache import clip_key
 from hopmm.readers import Problem
 from hopmm.registry import DATA_SAMPLERS, DATASETS, LOOPS
 from hopmm.structures import Sample
@@ -37,10 +36,10 @@ from hopmm.structures.tokens import to_device
 class QATrainLoop(EpochBasedTrainLoop):
     """Trains on the answers, with gradient accumulation. This is the default `train_cfg` type.
 
-    One iteration is one optimizer step on one global batch. `train_dataloader.batch_size` is the
-    micro-batch size per GPU, and gradients are accumulated up to the global batch size. The loss is
-    the mean over the global batch's answer tokens, whatever the world size and the micro-batch
-    size.
+    One iteration is one optimizer step on one global batch, up to which gradients are accumulated.
+    A GPU's micro-batch has at most `train_dataloader.batch_size` samples, and
+    `train_dataloader.max_tokens` tokens. With neither, it has one sample. The loss is the mean over
+    the global batch's answer tokens, whatever the world size and the micro-batches.
 
     Args:
         runner: The runner, which passes itself.
@@ -48,8 +47,8 @@ class QATrainLoop(EpochBasedTrainLoop):
         max_epochs: The number of epochs. Give either this or `max_iters`.
         max_iters: The number of optimizer steps. It overrides `max_epochs`, which a base config may
             have set.
-        global_batch_size: The number of samples in one optimizer step. Defaults to the micro-batch
-            size times the world size.
+        global_batch_size: The number of samples in one optimizer step. Defaults to
+            `batch_size` times the world size.
         val_begin: When validation starts, in steps if `max_iters` is set and otherwise in epochs.
         val_interval: The interval between validations, in the same unit. Defaults to one epoch, or
             to `max_iters`. The last step is always validated.
@@ -77,9 +76,11 @@ class QATrainLoop(EpochBasedTrainLoop):
                 raise UserError(
                     f'train_dataloader.{key}: the sampler makes the batches; leave it out'
                 )
-        self.micro_batch_size = loader_cfg.pop('batch_size', 1)
+        size = loader_cfg.pop('batch_size', None)
+        self.max_tokens = loader_cfg.pop('max_tokens', None)
         if global_batch_size is None:
-            global_batch_size = self.micro_batch_size * runner.world_size
+            global_batch_size = (size or 1) * runner.world_size
+        self.micro_batch_size = size or (global_batch_size if self.max_tokens else 1)
         self.by_epoch = max_iters is None
         length: Any = max_epochs if self.by_epoch else max_iters
         require_positive_int(f'train_cfg.max_{"epochs" if self.by_epoch else "iters"}', length)
@@ -110,7 +111,6 @@ class QATrainLoop(EpochBasedTrainLoop):
         steps = length * len(loader) if self.by_epoch else length
         super().__init__(runner, loader, math.ceil(steps / len(loader)), val_begin, val_interval)
         self._max_iters = steps
-        self.passes_a_step = self._count_passes(global_batch_size)
         self._last_end = perf_counter()
         self.bad_rows = BadRowCount(dataset, runner.logger)
         self._preparing = PreparingLoader(runner.bare_model, with_answers=True)
@@ -178,10 +178,11 @@ class QATrainLoop(EpochBasedTrainLoop):
     def _learn_from(self, share: Sequence[Sample]) -> Tensor:
         """Makes one optimizer step, and returns the global batch's loss."""
         runner, wrapper = self.runner, self.runner.model
+        chunks = self._micro_batches(share)
         # Every rank runs the same number of micro-batches, so that their collectives match.
-        count = self._count_passes(len(self.sampler.global_batch(self._iter)))
+        count = max(1, *all_gather_object(len(chunks)))
         loss = torch.zeros((), device=runner.device)
-        for number, (inputs, weight) in enumerate(self._passes(share, count), start=1):
+        for number, (inputs, weight) in enumerate(self._passes(chunks, count), start=1):
             defer_sync = number < count and hasattr(wrapper, 'no_sync')
             with wrapper.no_sync() if defer_sync else nullcontext():
                 mean = self._total_of(wrapper(**inputs, mode='loss'), weight)
@@ -207,25 +208,23 @@ class QATrainLoop(EpochBasedTrainLoop):
             all_reduce(loss)
         return losses
 
-    def _count_passes(self, samples: int) -> int:
-        return math.ceil(math.ceil(samples / self.runner.world_size) / self.micro_batch_size)
+    def _micro_batches(self, share: Sequence[Sample]) -> list[list[Sample]]:
+        model, share = self.runner.bare_model, self._as_prepared(share)
+        return micro_batches(model, share, self.micro_batch_size, self.max_tokens)
 
-    def _passes(self, share: Sequence[Sample], count: int) -> Iterator[tuple[dict, Tensor]]:
-        """Yields each micro-batch's inputs, and its share of the global batch's answer tokens."""
-        model, size = self.runner.bare_model, self.micro_batch_size
-        clips = by_clip_and_length(
-            share, lambda s: clip_key(s, ()), lambda s: length_of(len(s.frames), s)
-        )
-        share = [sample for clip in clips for sample in clip]
-        chunks = [share[start : start + size] for start in range(0, count * size, size)]
+    def _as_prepared(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         loaded = self._loaded
-        batches = map(loaded.batch.select, chunks) if isinstance(loaded, LoadedRows) else chunks
-        tokens = [model.count_answer_tokens(batch) for batch in batches]
+        return loaded.batch.select(samples) if isinstance(loaded, LoadedRows) else samples
+
+    def _passes(self, chunks: list[list[Sample]], count: int) -> Iterator[tuple[dict, Tensor]]:
+        """Yields `count` passes' inputs, and their shares of the global batch's answer tokens."""
+        model, chunks = self.runner.bare_model, chunks + [[]] * (count - len(chunks))
+        tokens = [model.count_answer_tokens(self._as_prepared(chunk)) for chunk in chunks]
         total = to_device(torch.tensor(sum(tokens)), self.runner.device)
         all_reduce(total)
         for chunk, own in zip(chunks, tokens, strict=True):
             inputs = model.data_preprocessor(chunk or [self._filler()], True)
-            yield with_prepared(inputs, loaded), own / total.clamp(min=1)
+            yield with_prepared(inputs, self._loaded), own / total.clamp(min=1)
 
     def _finite_sum(self, loss: Tensor) -> Tensor:
         all_reduce(loss)

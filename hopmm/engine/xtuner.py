@@ -1,5 +1,6 @@
 """Lets `xtuner train CONFIG --deepspeed ...` train HoP. See configs/xtuner."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,9 +52,14 @@ class DeepSpeedTrainLoop(QATrainLoop):
     dummy samples of zero weight.
     """
 
+    @property
+    def passes_a_step(self) -> int:
+        share = math.ceil(self.sampler.global_batch_size / self.runner.world_size)
+        return math.ceil(share / self.micro_batch_size)
+
     def _learn_from(self, share: Sequence[Sample]) -> Tensor:
         engine, loss = self.runner.model.model, torch.zeros((), device=self.runner.device)
-        for inputs, weight in self._passes(share, self.passes_a_step):
+        for inputs, weight in self._passes(self._micro_batches(share), self.passes_a_step):
             weighted = self._total_of(engine(**inputs, mode='loss'), weight) * weight
             # DeepSpeed averages over micro-batches and ranks. Scaling turns that into a sum.
             engine.backward(weighted * self.passes_a_step * self.runner.world_size)
@@ -78,6 +84,7 @@ class XtunerRunner(FlexibleRunner):
         refuse_earlier_run(cfg.work_dir)
         if cfg.get('compile'):
             raise UserError('this route takes no `compile`; leave it out, or use hopmm train')
+        cfg.train_dataloader.pop('max_tokens', None)  # DeepSpeed's number of passes is fixed
         if 'RANK' not in os.environ:  # DeepSpeed needs a process group even when it is alone
             alone = {'RANK': '0', 'WORLD_SIZE': '1', 'LOCAL_WORLD_SIZE': '1'}
             os.environ.update(

@@ -2,8 +2,10 @@
 # videos, for validation, which selects the best checkpoint.
 _custom = '{{$HOPMM_DATA:data}}/custom'
 
+# A clip's questions share its prefill, and a micro-batch holds as many as fit max_tokens.
 train_dataloader = dict(
-    batch_size=1,
+    max_tokens=6144,
+    sampler=dict(type='MixedClipSampler'),
     num_workers=4,
     dataset=dict(type='QADataset', ann_file=_custom + '/train.csv', without_share=0.05))
 val_dataloader = dict(
