@@ -16,6 +16,7 @@ KNOWN = [
     *('qwen3_5_moe', 'qwen3_vl', 'smolvlm', 'llava'),
 ]
 MAIN = KNOWN[:7]
+VIDEO = ['qwen3_5', 'qwen2_5_vl', 'qwen3_vl', 'internvl', 'llava_onevision', 'smolvlm']
 UNKNOWN = ['mistral3', 'lfm2_vl', 'gemma4', 'glm4v']
 
 _TEXT = dict(
@@ -33,17 +34,19 @@ _EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 _CHAT_ML = ['<|im_start|>', '<|im_end|>']
 
 
-def _template(opening, image, closing, ask, start='', text='part.text'):
+def _template(opening, image, closing, ask, start='', text='part.text', video=''):
+    media = f"({video!r} if part.type == 'video' else {image!r})"
     return (
         f'{start}{{% for turn in messages %}}{opening}{{% for part in turn.content %}}'
-        f"{{{{ {text} if part.type == 'text' else {image!r} }}}}{{% endfor %}}{closing}"
+        f"{{{{ {text} if part.type == 'text' else {media} }}}}{{% endfor %}}{closing}"
         f'{{% endfor %}}{{% if add_generation_prompt %}}{ask}{{% endif %}}'
     )
 
 
 def _chat_ml(image, start='', ask=''):
     opening, closing = '<|im_start|>{{ turn.role }}\n', '<|im_end|>\n'
-    return _template(opening, image, closing, f'<|im_start|>assistant\n{ask}', start)
+    video = image.replace('image_pad', 'video_pad').replace('<IMG_CONTEXT>', '<video>')
+    return _template(opening, image, closing, f'<|im_start|>assistant\n{ask}', start, video=video)
 
 
 def _tokenizer(special, eos, bos=None, **named):
@@ -106,7 +109,10 @@ def _qwen(kind):
         vision_start_token_id=ids['<|vision_start|>'],
         tie_word_embeddings=kind == 'qwen3_5',
     )
-    videos = hf.Qwen2VLVideoProcessor()
+    videos = hf.Qwen2VLVideoProcessor(patch_size=8, min_pixels=32 * 32, max_pixels=64 * 64)
+    if kind != 'qwen2_5_vl':
+        size = dict(shortest_edge=32 * 32, longest_edge=4 * 64 * 64)  # of all frames together
+        videos = hf.Qwen3VLVideoProcessor(patch_size=8, size=size)
     return config, processor_class(images, tokenizer, videos, chat_template=template)
 
 
@@ -120,9 +126,8 @@ def _internvl(kind):
         video_token='<video>',
     )
     images = hf.GotOcr2ImageProcessor(size=dict(height=32, width=32), max_patches=4)
-    processor = hf.InternVLProcessor(
-        images, tokenizer, hf.InternVLVideoProcessor(), 4, _chat_ml('<IMG_CONTEXT>\n')
-    )
+    videos = hf.InternVLVideoProcessor(size=dict(height=32, width=32))
+    processor = hf.InternVLProcessor(images, tokenizer, videos, 4, _chat_ml('<IMG_CONTEXT>\n'))
     config = dict(
         text_config=dict(_TEXT, model_type='qwen2'),
         vision_config=dict(_VISION, image_size=[32, 32], patch_size=[8, 8]),
@@ -191,14 +196,16 @@ def _llava_onevision(kind):
     template = (
         '{% for turn in messages %}<|im_start|>{{ turn.role }} '
         "{% for part in turn.content if part.type == 'image' %}<image>{% endfor %}"
+        "{% for part in turn.content if part.type == 'video' %}<video>{% endfor %}"
         "{% for part in turn.content if part.type == 'text' %}{{ '\\n' + part.text }}{% endfor %}"
         '<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}'
     )
-    videos = hf.LlavaOnevisionVideoProcessor()
+    videos = hf.LlavaOnevisionVideoProcessor(size=dict(height=32, width=32))
     config = dict(
         text_config=dict(_TEXT, model_type='qwen2'),
         vision_config=dict(_SIGLIP, model_type='siglip_vision_model', vision_use_head=False),
         image_token_index=tokenizer.convert_tokens_to_ids('<image>'),
+        video_token_index=tokenizer.convert_tokens_to_ids('<video>'),
         image_grid_pinpoints=canvases,
     )
     return config, hf.LlavaOnevisionProcessor(images, tokenizer, videos, 16, 'full', template)
@@ -225,7 +232,10 @@ def _smolvlm(kind):
     sizes = dict(size=dict(longest_edge=64), max_image_size=dict(longest_edge=32))
     options = dict(tokenizer=tokenizer, image_seq_len=4, chat_template=template)
     if kind == 'smolvlm':
-        images, videos = hf.SmolVLMImageProcessor(**sizes), hf.SmolVLMVideoProcessor()
+        images, videos = (
+            hf.SmolVLMImageProcessor(**sizes),
+            hf.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=64),
+        )
         processor = hf.SmolVLMProcessor(images, video_processor=videos, **options)
     else:
         processor = hf.Idefics3Processor(hf.Idefics3ImageProcessor(**sizes), **options)
@@ -308,7 +318,7 @@ class Peer:
         self.options = options
 
     def inputs(self, sample, content=None):
-        """`content` replaces the first turn: texts, and frames."""
+        """`content` replaces the first turn: texts, frames, and a list of frames for a video."""
         first, *later = *(text for turn in sample.history for text in turn), sample.question
         turns = [content or [*sample.frames, first], *([text] for text in later)]
         messages = [
@@ -351,4 +361,6 @@ class Peer:
 def _as_part(part):
     if isinstance(part, str):
         return dict(type='text', text=part)
+    if isinstance(part, list):
+        return dict(type='video', video=[Image.fromarray(each.pixels) for each in part])
     return dict(type='image', image=Image.fromarray(part.pixels))

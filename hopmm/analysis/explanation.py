@@ -18,6 +18,7 @@ from hopmm.models import Fusion, HoP, SceneWords
 from hopmm.models.fusions.base import CrossAttention
 from hopmm.models.llms import FRAME
 from hopmm.structures import Context, Features, Finding, Frame, Prediction, Sample, Tokens
+from hopmm.structures.batch import BatchLayout
 
 VISUAL = 'visual tokens'
 
@@ -92,6 +93,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
     tokens: dict[str, Tokens] = {}
     regions: dict[str, list[list[Finding]]] = {}
     texts: dict[str, list[str]] = {}
+    shown = list(model.encoder.view.rows_of(sample).values())
+    rows = BatchLayout.of([sample], model.encoder.view).row_of_frame
 
     def keep(name: str, source: Any, inputs: tuple, output: Tokens) -> None:
         tokens[name] = output
@@ -101,8 +104,8 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
             texts[name] = source.describe(*inputs)
         # A per-clip hint has one row, which belongs to the last frame.
         if getattr(source, 'per_clip', False):
-            earlier = len(sample.frames) - 1
-            tokens[name] = output.take([0] * len(sample.frames))
+            earlier = len(shown) - 1
+            tokens[name] = output.take([0] * len(shown))
             regions[name] = [[]] * earlier + regions[name]
             if name in texts:
                 tokens[name] = tokens[name].only_rows([earlier])
@@ -118,16 +121,17 @@ def explain(model: HoP, sample: Sample, max_new_tokens: int) -> Explanation:
         runs['without hints'] = _answer(model, sample, max_new_tokens, list(model.hints))
 
     frames = []
-    for row, frame in enumerate(sample.frames):
-        described = _describe(model, frame, row, tokens, shares)
+    for frame, row in zip(sample.frames, rows, strict=True):  # merged frames share their maps
+        described = _describe(model, shown[row], row, tokens, shares)
+        merged = [number for number, own in enumerate(rows) if own == row]
         found = {name: each[row] for name, each in regions.items() if each and each[row]}
-        looks = {name: maps[row] for name, (_, maps) in runs.items() if maps}
+        looks = {name: maps[merged[-1]] / len(merged) for name, (_, maps) in runs.items() if maps}
         words = {
             name: each[row]
             for name, each in texts.items()
             if each[row] or not model.hints[name].per_clip
         }
-        frames.append(replace(described, regions=found, words=words, llm=looks))
+        frames.append(replace(described, frame=frame, regions=found, words=words, llm=looks))
     answers = {name: prediction.answer for name, (prediction, _) in runs.items()}
     ending, probabilities = first[0].finish_reason, dict(first[0].probabilities or {})
     return Explanation(sample.question, answers, frames, ending, probabilities)

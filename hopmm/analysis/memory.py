@@ -1,5 +1,6 @@
 """Estimates the peak memory of one process, in bytes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,10 +26,12 @@ def estimate_memory(
     precision: str,
     on_gpu: bool = True,
     stage: str = 'train',
+    max_tokens: int | None = None,
 ) -> dict[str, float]:
     """Estimates the bytes by category, for a batch of `rows` samples that are as long as `sample`.
 
-    `model` must be hollow. The stages `train` and `val` hold AdamW's state, and `test` does not.
+    `model` must be hollow. The stages `train` and `val` hold AdamW's state, and `test` does not. With
+    `max_tokens`, the batch has only that many tokens, but all the answers, as if they shared clips.
     """
     size = 2 if precision == 'bf16' else 4
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -54,16 +57,20 @@ def estimate_memory(
     teachers = 4 * size * counter.largest_output * (FRAMES_AT_ONCE if on_gpu else 1)
     fused = {name: hints[name] for name in hints if name in model.fused_hints}
     per_row = _fusion_bytes(visual, fused, model.llm.width, size) if visual else 0
+    length, logits = len(prompt.ids) + len(prompt.answer), 0
+    sequences = min(rows, max((max_tokens or math.inf) / length, 1))
     if stage == 'train':
+        vocabulary = model.llm.lm.model.config.get_text_config().vocab_size
+        logits = min(rows * len(prompt.answer), round(sequences * length)) * vocabulary * 3 * 4
         per_row += _tower_bytes(model.encoder, visual, size) if visual else 0
-        per_row += _training_bytes(model.llm, len(prompt.ids), len(prompt.answer), size)
+        per_row += length * _training_bytes(model.llm, size)
     else:
         per_row += _answering_bytes(model, len(prompt.ids), size, is_padded=rows > 1)
     parts = {
         'frozen weights': _frozen_bytes(model, size),
         'trainable weights, gradients, AdamW': states,
         'working copies of those': copies,
-        'activations': max(rows * per_row, teachers),
+        'activations': max(sequences * per_row + logits, teachers),
     }
     return {**parts, 'gaps that the allocator leaves': _GAPS * sum(parts.values())}
 
@@ -105,12 +112,10 @@ def _tower_bytes(encoder: Any, visual: Any, size: int) -> float:
     return visual.mask.numel() * kept
 
 
-def _training_bytes(llm: Any, prompt_tokens: int, answer_tokens: int, size: int) -> float:
-    """Estimates the activations that a Llama-like LLM saves for backward, and its logits."""
+def _training_bytes(llm: Any, size: int) -> float:
+    """Estimates the activations that a Llama-like LLM saves for backward, for one token."""
     count, layer = len(llm.layers), _layer_bytes(llm, size)
-    kept = count * 4 * llm.width + 2 * layer if llm.recompute else (count + 1) * layer
-    vocabulary = llm.lm.model.config.get_text_config().vocab_size
-    return (prompt_tokens + answer_tokens) * kept + answer_tokens * vocabulary * 3 * 4
+    return count * 4 * llm.width + 2 * layer if llm.recompute else (count + 1) * layer
 
 
 def _answering_bytes(model: Any, length: int, size: int, is_padded: bool) -> float:

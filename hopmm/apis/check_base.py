@@ -17,6 +17,7 @@ from hopmm.evaluation.tables import as_columns
 from hopmm.models.runtime import build_model
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.prompt import ChatPromptEncoder, close_reasoning
+from hopmm.models.vlm.video import as_video_arguments
 from hopmm.structures import Frame, Sample
 from hopmm.utils.compat.transformers_building import quiet_transformers
 from hopmm.utils.devices import check_device, default_device
@@ -40,8 +41,9 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True)
 class BaseReport:
-    title: str
     """The result of `check_base`. `str(report)` formats it as a table."""
+
+    title: str
     differences: dict[str, float]
     """For each test case, the largest norm of the logits' difference, relative to their norm."""
     tolerance: float
@@ -96,20 +98,20 @@ def check_base(
     if precision not in _TOLERANCE:
         raise UserError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
     check_device(device)
-    target, cases = torch.device(device) if device else default_device(), _cases()
-    cfg = {'type': 'HoP', 'base': name, 'processor': processor}
+    target, base = torch.device(device) if device else default_device(), Base(name, processor)
+    cases = _cases(base.clips.has_video)
+    cfg = dict(type='HoP', base=name, processor=processor, video_input=True, max_visual_tokens=0)
 
     def build(**more: Any) -> Any:
         gc.collect()
         return build_model(cfg | more, target, precision, for_training=False).eval()
 
-    base = Base(name, processor)
     # This raises if hopmm cannot use the chat template.
     prompts = ChatPromptEncoder(base, None, thinking=False, labels=None)
     peer = base.load(torch.float32 if precision == 'fp32' else torch.bfloat16).to(target)
     samples = {sample.origin: sample for batch in cases.values() for sample in batch}
     expected = {
-        origin: _reference(base, prompts.chat_template, peer, sample)
+        origin: _reference(peer, _inputs(base, prompts.chat_template, sample))
         for origin, sample in samples.items()
     }
     del peer
@@ -129,7 +131,7 @@ def check_base(
     return BaseReport(title, differences, _TOLERANCE[precision], features)
 
 
-def _cases() -> dict[str, list[Sample]]:
+def _cases(has_video: bool) -> dict[str, list[Sample]]:
     scene = Scene(light='red', has_car=True, pedestrian_side='left')
     wide, tall = (
         Frame(np.asarray(draw_scene(scene, Random(seed))[0].resize(size)))
@@ -140,10 +142,13 @@ def _cases() -> dict[str, list[Sample]]:
     none = Sample('What does a red light mean?')
     history = replace(one, question='Why?', history=[('May I go?', 'No, wait.')])
     other = replace(two, question='How do the two pictures differ from each other?')
-    one, two, none, history, other = (
+    frames = [Frame(np.roll(wide.pixels, 80 * n, axis=1), time=0.5 + n) for n in range(3)]
+    video = Sample('What moves?', frames)
+    one, two, none, history, other, video = (
         replace(sample, origin=f'check {number}')
-        for number, sample in enumerate([one, two, none, history, other], start=1)
+        for number, sample in enumerate([one, two, none, history, other, video], start=1)
     )
+    videos = {'A video': [video], 'A video beside images': [one, video]} if has_video else {}
     return {
         'One frame': [one],
         'Frames of two sizes': [two],
@@ -151,21 +156,36 @@ def _cases() -> dict[str, list[Sample]]:
         'With history': [history],
         'In a batch': [one, two, none],
         'Questions that share a clip': [two, one, other, history],
+        **videos,
     }
 
 
-def _reference(base: Base, template: str, peer: Any, sample: Sample) -> Reference:
+@quiet_transformers()
+def _inputs(base: Base, template: str, sample: Sample) -> Any:
+    """Runs transformers' own chat template and processor."""
     texts = [*(text for turn in sample.history for text in turn), sample.question]
     messages = [
         {'role': ('user', 'assistant')[number % 2], 'content': [{'type': 'text', 'text': text}]}
         for number, text in enumerate(texts)
     ]
-    messages[0]['content'] = [*[{'type': 'image'}] * len(sample.frames), *messages[0]['content']]
+    times = [frame.time for frame in sample.frames if frame.time is not None]
+    media = [{'type': 'video'}] if times else [{'type': 'image'}] * len(sample.frames)
+    messages[0]['content'] = [*media, *messages[0]['content']]
+    # SmolVLM2's processor has a template of its own for videos.
+    chosen = None if times and base.processor.chat_template else template
+    text = base.processor.apply_chat_template(
+        messages, chosen, add_generation_prompt=True, enable_thinking=False
+    )
+    video = {}
+    if times:
+        video = as_video_arguments(times)
+        if base.frames.options:  # they may set its resolution
+            video |= base.clips.video_options(len(times))
+    return base.process(close_reasoning(text, base.reasoning_tokens), sample.frames, video)
+
+
+def _reference(peer: Any, inputs: Any) -> Reference:
     with quiet_transformers():
-        text = base.processor.apply_chat_template(
-            messages, template, add_generation_prompt=True, enable_thinking=False
-        )
-        inputs = base.process(close_reasoning(text, base.reasoning_tokens), sample.frames)
         peer.generation_config = transformers.GenerationConfig(
             max_new_tokens=_TOKENS, output_logits=True, return_dict_in_generate=True
         )
@@ -196,8 +216,12 @@ def _difference(logits: Tensor, expected: Tensor) -> float:
 
 def _features(model: Any) -> Iterator[tuple[str, str]]:
     llm, base = model.llm, model.llm.base
-    layout = base.frames.layout(Frame(np.zeros((900, 1600, 3), np.uint8)))
+    frame = Frame(np.zeros((900, 1600, 3), np.uint8))
+    layout = base.clips.fitted(frame).layout
+    rows = base.clips.rows_of(Sample('', [replace(frame, time=n) for n in range(4)])).values()
     yield 'Tokens for a lone frame of 1600 x 900', str(layout.image_tokens)
+    yield 'Tokens for a video of four such frames', str(sum(r.layout.image_tokens for r in rows))
+    yield 'Video input', 'on' if base.clips.has_video else 'off: untiled frames with their times'
     shares = llm.packs_questions or llm.copies_prefix
     yield 'One prefill for the questions about a clip', 'on' if shares else 'off: a row for each'
     yield 'Packing them in training', 'on' if llm.packs_questions else 'off: a row for each'

@@ -77,21 +77,25 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
         check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)
 
-    size = cfg.train_dataloader.get('batch_size', 1)
-    batch = cfg.train_cfg.get('global_batch_size') or size * processes
+    size, max_tokens = map(cfg.train_dataloader.get, ('batch_size', 'max_tokens'))
+    batch = cfg.train_cfg.get('global_batch_size') or (size or 1) * processes
     if batch < processes:
         raise UserError(f'train_cfg.global_batch_size is {batch}, below the {processes} processes')
     samples, share = len(datasets['train']), math.ceil(batch / processes)
     if (steps := cfg.train_cfg.get('max_iters')) is None:
         require_positive_int('train_cfg.max_epochs', cfg.train_cfg.get('max_epochs'))
         steps = cfg.train_cfg.max_epochs * math.ceil(samples / batch)
+    size = min(size or (share if max_tokens else 1), share)
+    passes = f'{math.ceil(share / size)} pass(es) of up to {size} a step'
+    if max_tokens:
+        passes = f'passes of up to {size} samples and {max_tokens:,} tokens'
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     lines = [
         'The config, its data and its weights are in order.',
         f'Parameters: {sum(w.numel() for w in model.parameters()) / 1e6:,.1f} M, '
         f'of which {trainable / 1e6:,.1f} M train.',
         f'Steps: {steps:,} of {batch} samples, from {samples:,}. Each of {processes} process(es) '
-        f'makes {math.ceil(share / size)} pass(es) of up to {min(size, share)} a step.',
+        f'makes {passes}.',
     ]
     if head:
         lines.append('A head trains first. The estimate below counts neither it nor its words.')
@@ -100,7 +104,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         return '\n'.join(lines)
     model.feature_cache = MemoryFeatureCache()
     batches = {stage: _largest_batch(cfg, model, stage, data) for stage, data in datasets.items()}
-    batches['train'] = batches['train'][:share]
+    batches['train'] = batches['train'][:1] * min(size, samples)
     if cfg.get('test_dataloader'):
         try:
             batches['test'] = _largest_batch(cfg, model, 'test', build_dataset(cfg, 'test'))
@@ -159,8 +163,9 @@ def _describe_memory(
 
     def estimate(stage: str) -> dict[str, float]:
         batch = batches[stage]
+        limit = cfg.train_dataloader.get('max_tokens') if stage == 'train' else None
         parts = estimate_memory(
-            model, batch[0], len(batch), processes, is_sharded, precision, on_gpu, stage
+            model, batch[0], len(batch), processes, is_sharded, precision, on_gpu, stage, limit
         )
         parts['the program itself'] = _CUDA_CONTEXT if on_gpu else program
         return {**parts, 'all': sum(parts.values())}
@@ -171,11 +176,12 @@ def _describe_memory(
     yield as_columns([[f'  {name}', f'{size / 1e9:6.1f}'] for name, size in training.items()])
     for stage in filter(batches.get, _ANSWERING):
         peak, rows = estimate(stage)['all'], len(batches[stage])
-        line = f'{_ANSWERING[stage]} peaks at {peak / 1e9:.1f} GB, in batches of {rows}.'
-        if peak > training['all'] and rows > 1:
-            line += f' That is more than training; if it does not fit, lower {stage}_dataloader.'
-            line += 'batch_size.'
-        yield line
+        key = f'{stage}_dataloader.batch_size'
+        advice = f' That is more than training; if it does not fit, lower {key}.'
+        yield (
+            f'{_ANSWERING[stage]} peaks at {peak / 1e9:.1f} GB, in batches of {rows}.'
+            + advice * (peak > training['all'] and rows > 1)
+        )
     cache = build_cache(model, cfg.get('feature_cache'))
     where = 'GPU' if cache.on_device and on_gpu else 'host'
     size = cache.max_bytes / 1e9

@@ -18,6 +18,7 @@ from hopmm.models import HeadSegmenter
 from hopmm.models.checkpoints.as_trained import starting_model
 from hopmm.models.checkpoints.folder import Checkpoint
 from hopmm.models.sources.scene_words import finding_sources
+from hopmm.models.vlm.clips import MAX_VISUAL_TOKENS
 from hopmm.models.vlm.composing import part_configs
 from hopmm.readers.findings.masks import MASK_SIZE
 from hopmm.readers.leakage import read_hashes
@@ -96,6 +97,8 @@ def _stage_config(
     model = cfg.model
     if encoder is None and model.get('base'):
         own = {'pretrained': model.base, 'processor': model.get('processor')}
+        if budget := model.get('max_visual_tokens', MAX_VISUAL_TOKENS):
+            own['max_visual_tokens'] = budget
         encoder = part_configs(model)['encoder'] | own
     encoder = encoder or model.encoder
     rows = for_training(dataset or cfg.train_dataloader.dataset)

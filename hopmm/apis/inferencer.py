@@ -10,7 +10,7 @@ from mmengine.config import Config
 
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.apis.arguments import build_samples
-from hopmm.apis.export.messages import chat_messages
+from hopmm.apis.export.messages import Messages, chat_messages
 from hopmm.apis.export.plain import check_plain
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import require_positive_int
@@ -39,6 +39,8 @@ class HoPInferencer:
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
         without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
             Their networks are not loaded.
+        video: How frames are sampled from a video. It replaces `model.video`.
+        max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
 
     Examples:
         >>> from hopmm import HoPInferencer
@@ -59,11 +61,22 @@ class HoPInferencer:
         engine_url: str | None = None,
         engine_timeout: float | None = None,
         without_hints: Sequence[str] = (),
+        video: Mapping | None = None,
+        max_visual_tokens: int | None = None,
     ) -> None:
         require_positive_int('batch_size', batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
         self.model, cfg = load_model(
-            model, weights, device, None, compile, processor, engine, without_hints
+            model,
+            weights,
+            device,
+            None,
+            compile,
+            processor,
+            engine,
+            without_hints,
+            video,
+            max_visual_tokens,
         )
         self.checkpoint: str | None = cfg.get('load_from')
         """The folder of the checkpoint that answers, or None for the pretrained weights."""
@@ -94,9 +107,8 @@ class HoPInferencer:
                 results of earlier calls.
             fields: The values of a table's extra columns, for hints that read them. Paths of
                 findings are relative to the current folder.
-            cameras: The camera of each image, or one camera for a video. A model with a
-                `frame_label` uses them, as do hints that read them.
-            times: The time of each image in seconds, which is used as `cameras` is.
+            cameras: The camera of each image, or one camera for a video. The LLM is told them.
+            times: The time of each image in seconds. A base reads such images as a video.
             choices: The possible answers, of which the most likely is returned. Give one list for
                 all questions, or a list for each question, with None for a free answer.
 
@@ -180,7 +192,7 @@ class HoPInferencer:
         cameras: Sequence[str] = (),
         times: Sequence[float] = (),
         choices: Sequence[str] | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> Messages:
         """Builds the chat messages for an export made with `--format transformers`.
 
         Like that export, this needs a model without a fusion.
@@ -195,8 +207,9 @@ class HoPInferencer:
             choices: The possible answers, to list in the question as training did.
 
         Returns:
-            Messages for the processor's `apply_chat_template`. They hold the frames as PIL images,
-                each with its label and with the text of any hints in words.
+            Messages for the processor's `apply_chat_template`. They hold the frames as PIL images
+                or as a video, with their labels and the text of any hints in words. Pass their
+                `processor_kwargs` too, which has a video's times and a clip's resolution.
 
         Examples:
             ```python

@@ -47,6 +47,8 @@ def label(
     reading: Mapping[str, Any] | None = None,
     engine_url: str | None = None,
     engine_timeout: float | None = None,
+    video: Mapping | None = None,
+    max_visual_tokens: int | None = None,
 ) -> Summary:
     """Asks each question about each time window of the footage, as `hopmm label` does.
 
@@ -74,6 +76,8 @@ def label(
             `RecordFile`.
         engine_url: The address of a vLLM server that runs this export's LLM.
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
+        video: How frames are sampled from a video. It replaces `model.video`.
+        max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
 
     Returns:
         A summary with the output's path, its numbers of rows, of new rows and of cut answers, and
@@ -112,7 +116,15 @@ def label(
             with torch.random.fork_rng(devices=[]):
                 # A fixed seed gives untrained parts the same weights in every run.
                 torch.default_generator.manual_seed(0)
-                built, cfg = load_model(model, weights, device, processor=processor, engine=engine)
+                built, cfg = load_model(
+                    model,
+                    weights,
+                    device,
+                    processor=processor,
+                    engine=engine,
+                    video=video,
+                    max_visual_tokens=max_visual_tokens,
+                )
             name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
             if checkpoint := os.fspath(cfg.get('load_from') or ''):
                 name = f'{name} with {checkpoint}' if weights else checkpoint

@@ -32,6 +32,8 @@ def load_model(
     processor: Mapping | None = None,
     engine: EngineClient | None = None,
     without_hints: Collection[str] = (),
+    video: Mapping | None = None,
+    max_visual_tokens: int | None = None,
 ) -> tuple[Any, Mapping]:
     """Builds a model for inference, and loads its weights.
 
@@ -45,6 +47,8 @@ def load_model(
         processor: Options of a base's image processor. They replace `model.processor`.
         engine: The client of a vLLM server that runs this export's LLM.
         without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
+        video: How frames are sampled from a video. It replaces `model.video`.
+        max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
 
     Returns:
         The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
@@ -57,8 +61,8 @@ def load_model(
     """
     check_device(device)
     cfg, checkpoint = _find_model(model, weights)
-    if processor:
-        cfg['model'] = {**cfg['model'], 'processor': processor}
+    given = dict(processor=processor or None, video=video, max_visual_tokens=max_visual_tokens)
+    cfg['model'] = cfg['model'] | {key: value for key, value in given.items() if value is not None}
     if without_hints:
         cfg['model'] = _without(cfg['model'], without_hints)
     print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)

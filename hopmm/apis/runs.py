@@ -10,7 +10,7 @@ from mmengine.config import Config
 
 from hopmm.apis.head_training import head_to_train
 from hopmm.config.loading import as_written, overridden_keys
-from hopmm.config.migrations import keep_defaults_of_format_1, stored_qwen3_vl_parts
+from hopmm.config.migrations import keep_defaults_of_format, stored_qwen3_vl_parts
 from hopmm.engine import HoPRunner
 from hopmm.engine.processes import held_by_main_process, launched
 from hopmm.engine.runner import refuse_earlier_run
@@ -67,8 +67,7 @@ def train(cfg: Config) -> Path:
             refuse_earlier_run(cfg.work_dir)
         if cfg.get('resume') and (cfg.get('load_from') or pointer.exists()):
             stored = Checkpoint.open(cfg.get('load_from') or cfg.work_dir).meta.get('config', {})
-            if stored.get('defaults_of_format') == 1:
-                keep_defaults_of_format_1(cfg)
+            keep_defaults_of_format(stored.get('defaults_of_format'), cfg)
         head = head_to_train(cfg)
         (head.train_first(cfg) if head else HoPRunner.from_cfg(cfg)).train()
     return Path(pointer.read_text(encoding='utf-8')) if pointer.is_file() else Path(cfg.work_dir)

@@ -20,7 +20,7 @@ def define_ask(parser: ArgumentParser) -> None:
     _add_choices_argument(parser)
     options.add_model_arguments(parser)
     options.add_engine_arguments(parser)
-    options.add_processor_argument(parser)
+    options.add_input_arguments(parser)
     options.add_without_hints_argument(parser)
     _add_clip_arguments(parser)
     parser.add_argument(
@@ -57,7 +57,7 @@ def define_explain(parser: ArgumentParser) -> None:
     """Draw the hints and the model's attention for a question, and print the pictures' paths."""
     parser.add_argument('-q', '--question', required=True, metavar='TEXT', help='the question')
     options.add_model_arguments(parser)
-    options.add_processor_argument(parser)
+    options.add_input_arguments(parser)
     _add_clip_arguments(parser)
     parser.add_argument(
         '--out',
@@ -133,7 +133,7 @@ def define_label(parser: ArgumentParser) -> None:
         help='write a page with the most and the least confident windows',
     )
     _add_length_argument(parser)
-    options.add_processor_argument(parser)
+    options.add_input_arguments(parser)
     parser.add_argument(
         '--batch-size',
         type=int,
@@ -162,7 +162,7 @@ def _label(args: Namespace) -> Outcome:
         args.footage,
         args.questions or args.question or (),
         **{name: getattr(args, name) for name in (*names, 'workers', 'weights', 'device')},
-        processor=options.read_processor_argument(args),
+        **options.input_options(args),
         reading=options.reading_options(args),
         **options.engine_options(args),
     )
@@ -175,7 +175,7 @@ def define_serve(parser: ArgumentParser) -> None:
     """Serve a model through an OpenAI-compatible chat API. --ui adds a web page."""
     options.add_model_arguments(parser)
     options.add_engine_arguments(parser)
-    options.add_processor_argument(parser)
+    options.add_input_arguments(parser)
     parser.add_argument(
         '--host',
         default='127.0.0.1',
@@ -230,7 +230,7 @@ def _serve(args: Namespace) -> str:
     serve(
         **{name: getattr(args, name) for name in (*names, 'cache_gb', 'compile')},
         limits=limits,
-        processor=options.read_processor_argument(args),
+        **options.input_options(args),
         **options.engine_options(args),
     )
     return ''
@@ -295,8 +295,8 @@ def _read_clip_arguments(args: Namespace) -> tuple[Any, dict[str, Any]]:
 def _load_inferencer(args: Namespace, **more: Any) -> Any:
     from hopmm.apis.inferencer import HoPInferencer
 
-    processor = options.read_processor_argument(args)
-    inferencer = HoPInferencer(args.model, args.weights, args.device, processor=processor, **more)
+    more |= options.input_options(args)
+    inferencer = HoPInferencer(args.model, args.weights, args.device, **more)
     if args.field and not any('fields' in hint.reads for hint in inferencer.model.hints.values()):
         warnings.warn('no hint of this model reads --field', HopmmWarning, stacklevel=1)
     return inferencer

@@ -1,6 +1,7 @@
 """The flags that several commands share, and how their values are read."""
 
 import ast
+import math
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.utils.limits import ENGINE_TIMEOUT
+from hopmm.utils.limits import ENGINE_TIMEOUT, MAX_FRAMES
 
 
 def add_subcommands(
@@ -134,6 +135,44 @@ def read_processor_argument(args: Namespace) -> dict[str, Any]:
     options = Config()
     options.merge_from_dict(_parse_options(args.processor, '--processor'))
     return options.to_dict()
+
+
+def add_input_arguments(parser: ArgumentParser) -> None:
+    """Adds the flags that say how the model reads a clip."""
+    sampling = parser.add_mutually_exclusive_group()
+    sampling.add_argument(
+        '--frames',
+        type=int,
+        metavar='N',
+        help="the number of frames to take from a video or a window (default: the model's)",
+    )
+    sampling.add_argument(
+        '--fps',
+        type=float,
+        metavar='RATE',
+        help='take this many frames a second instead, up to 32 in all',
+    )
+    parser.add_argument(
+        '--max-visual-tokens',
+        type=int,
+        metavar='N',
+        help="the most tokens that a base may make of a clip, or 0 for any (default: the model's)",
+    )
+    add_processor_argument(parser)
+
+
+def input_options(args: Namespace) -> dict[str, Any]:
+    video: dict[str, Any] | None = None
+    if args.frames is not None:
+        if not 0 < args.frames <= MAX_FRAMES:
+            raise UserError(f'--frames must be from 1 to {MAX_FRAMES}, not {args.frames}')
+        video = {'num_frames': args.frames, 'max_frames': args.frames}
+    if args.fps is not None:
+        if not 0 < args.fps < math.inf:
+            raise UserError(f'--fps must be a number above 0, not {args.fps}')
+        video = {'fps': args.fps}
+    processor = read_processor_argument(args)
+    return {'processor': processor, 'video': video, 'max_visual_tokens': args.max_visual_tokens}
 
 
 def add_engine_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from mmengine.config import Config
 
 from hopmm.config.catalog import find_config
 from hopmm.config.checking import check_config, check_option
-from hopmm.config.migrations import keep_defaults_of_format_1
+from hopmm.config.migrations import keep_defaults_of_format
 from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError, first_line
 from hopmm.utils.compat.mmengine_logs import quiet_config_parsing
@@ -38,8 +38,7 @@ def load_config(
         except (KeyError, TypeError) as error:
             raise UserError(f'--cfg-options {key}: {first_line(error)}') from error
     vars(cfg)['_overridden_keys'] = list(_keys_in(options or {}))
-    if cfg.get('defaults_of_format') == 1:
-        keep_defaults_of_format_1(cfg)
+    keep_defaults_of_format(cfg.get('defaults_of_format'), cfg)
     import_plugins(cfg.get('custom_imports'))
     check_config(cfg)
     return cfg

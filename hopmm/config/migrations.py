@@ -7,15 +7,36 @@ from hopmm.config.components import dataset_configs
 
 TRAINING_KEYS = ('freeze', 'freeze_embeddings', 'lora', 'quantize', 'recompute', 'attention')
 """The keys of a part that say how it is trained and run, and not what it is."""
+SEPARATE_IMAGES = {'video_input': False, 'max_visual_tokens': 0}
+"""How a base read a clip up to format 2."""
 _QWEN3_VL_PIXELS = {'min_pixels': ('shortest_edge', 2**16), 'max_pixels': ('longest_edge', 2**19)}
 
 
-def keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
-    """Writes out the defaults of checkpoints and studies of format 1, where `cfg` sets no other.
+def keep_defaults_of_format(version: int | None, cfg: MutableMapping[str, Any]) -> None:
+    """Writes out the defaults of an earlier format of checkpoints, exports and studies.
 
     It also sets `defaults_of_format`, so that a resumed run's later checkpoints keep them too.
     """
-    cfg['defaults_of_format'] = 1
+    if version in (1, 2):
+        cfg['defaults_of_format'] = version = min(version, cfg.get('defaults_of_format') or version)
+        _keep_defaults_of_format_2(cfg)
+    if version == 1:
+        _keep_defaults_of_format_1(cfg)
+
+
+def _keep_defaults_of_format_2(cfg: MutableMapping[str, Any]) -> None:
+    model, loader = cfg.get('model') or {}, cfg.get('train_dataloader') or {}
+    if 'llm' in model or 'base' in model:
+        model['frame_label'] = model.get('frame_label') or ''
+    if model.get('base'):
+        model.update({key: value for key, value in SEPARATE_IMAGES.items() if key not in model})
+    if loader.pop('max_tokens', None):
+        loader.setdefault('batch_size', 1)
+    if (loader.get('sampler') or {}).get('type') == 'MixedClipSampler':
+        del loader['sampler']
+
+
+def _keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:
     model = cfg.get('model') or {}
     if 'llm' in model or 'base' in model:
         model.setdefault('list_choices', False)

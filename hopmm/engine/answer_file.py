@@ -11,6 +11,7 @@ import torch
 from mmengine.logging import print_log
 from torch import nn
 
+from hopmm.config.migrations import SEPARATE_IMAGES
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version, place_of
 from hopmm.media.archives import file_version
@@ -35,8 +36,8 @@ class AnswerFile:
 
     Each row has the fingerprints `model`, `input` and `files`, so that a stale answer is never
     reused. The file is JSON Lines while answers are added. A `.json` file becomes one JSON list at
-    the end. `list_choices` says whether the prompt lists the choices, and `checkpoint` is the
-    folder that the weights came from.
+    the end. `list_choices` says whether the prompt lists the choices, `clip_settings` is the
+    model's method of that name, and `checkpoint` is the folder that the weights came from.
     """
 
     def __init__(
@@ -48,10 +49,12 @@ class AnswerFile:
         choices: Sequence[Sequence[str]] = (),
         list_choices: bool = True,
         checkpoint: str | Path | None = None,
+        clip_settings: Callable[[bool], list] | None = None,
     ) -> None:
         self.path, self.records, self.model, self.log_prob = path, records, model, log_prob
         self.choices = choices or [()] * len(records)
         self.list_choices, self.checkpoint = list_choices, str(checkpoint or '')
+        self.clip_settings = clip_settings or (lambda has_cameras: [])
         self.former_name: Callable[[], str] | None = None
         """Computes the model's fingerprint with fp32 weights, which older bf16 runs recorded."""
         self._files: list[str] = []
@@ -120,15 +123,16 @@ class AnswerFile:
 
     def _holds(self, row: Mapping[str, Any], index: int) -> bool:
         """Whether a saved answer is about the record as it is today."""
-        record, choices = self.records[index], self._choices_as_asked(index)
+        record, asked = self.records[index], self._as_asked(index)
         if 'files' in row:
-            is_same = row.get('input') == row_digest(record, *choices)
+            is_same = row.get('input') == row_digest(record, *asked)
             return is_same and row['files'] == self._files[index]
-        is_same = row.get('input') == first_row_digest(record, *choices)
+        is_same = row.get('input') == first_row_digest(record, *asked)
         return is_same and not changed_since(record, self.path.stat().st_mtime_ns)
 
-    def _choices_as_asked(self, index: int) -> list:
-        return choices_as_asked(self.choices[index], self.list_choices)
+    def _as_asked(self, index: int) -> list:
+        clip = self.clip_settings(bool(self.records[index].footage.cameras))
+        return [*choices_as_asked(self.choices[index], self.list_choices), *clip]
 
     def _lines(self, answers: Mapping[int, Prediction]) -> str:
         return ''.join(f'{row}\n' for row in self._encode(answers))
@@ -151,7 +155,7 @@ class AnswerFile:
             row.update(format_version=FORMAT_VERSION, model=self.model)
             if self.checkpoint:
                 row['checkpoint'] = self.checkpoint
-            row['input'] = row_digest(record, *self._choices_as_asked(index))
+            row['input'] = row_digest(record, *self._as_asked(index))
             row['files'] = self._files[index]
             yield json.dumps(row, ensure_ascii=ensure_ascii)
 
@@ -189,7 +193,7 @@ def how_to_go_on(earlier: str | None, checkpoint: str) -> str:
 
 def fingerprint_of(model: nn.Module, settings: Any) -> str:
     """Hashes the settings and a strided sample of each tensor. A full 7B hash takes a minute."""
-    text = json.dumps(_without_list_choices(settings), sort_keys=True, default=str)
+    text = json.dumps(_without_row_settings(settings), sort_keys=True, default=str)
     digest = hashlib.sha256(text.encode())
     for tensor in model.state_dict().values():
         values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
@@ -201,12 +205,16 @@ def has_bf16_weights(model: nn.Module) -> bool:
     return any(weight.dtype == torch.bfloat16 for weight in model.parameters())
 
 
-def _without_list_choices(settings: Any) -> Any:
-    """That setting changes only the answers with choices, and each of them records it."""
+def _without_row_settings(settings: Any) -> Any:
+    """Leaves out the settings that each answer records for itself, where they matter to it."""
     if isinstance(settings, list | tuple):
-        return list(map(_without_list_choices, settings))
+        return list(map(_without_row_settings, settings))
     if isinstance(settings, dict):
-        return {key: value for key, value in settings.items() if key != 'list_choices'}
+        return {
+            key: value
+            for key, value in settings.items()
+            if key not in ('list_choices', *SEPARATE_IMAGES) and (key, value) != ('frame_label', '')
+        }
     return settings
 
 

@@ -143,6 +143,7 @@ class QATestLoop(AnswerLoop):
             self.choices,
             getattr(model, 'list_choices', False),
             cfg.get('load_from'),
+            getattr(model, 'clip_settings', None),
         )
         if has_bf16_weights(model):
             file.former_name = cache(lambda: fingerprint_of(self._in_fp32(), settings))

@@ -224,9 +224,11 @@ def _enter(inputs: Inputs, journal: Journal, model: Any) -> Iterator[float | Non
     version_of, written = cache(file_version), journal.note(FIRST_VERSION_UNTIL)
     for place, each in enumerate(inputs.recordings):
         record = each.record._replace(fields=select_columns(each.record.fields, columns))
-        version = digest_of([files_digest(record, version_of), each.is_cut, dict(record.fields)])
+        clip = model.clip_settings(bool(record.footage.cameras))
+        files = files_digest(record, version_of)
+        version = digest_of([files, each.is_cut, dict(record.fields), *clip])
         is_same = (earlier := journal.version_of(each.name)) == version
-        if written and not is_same and earlier == _first_version(record, each.is_cut):
+        if written and not (is_same or clip) and earlier == _first_version(record, each.is_cut):
             # That version has the footage's times, but not those of the files in a folder.
             is_same = not changed_since(record._replace(footage=Footage()), written)
         yield journal.enter(each, version, is_same, model.list_choices, place * bool(inputs.table))

@@ -36,8 +36,12 @@ def outline_footage(footage: Footage, sampling: VideoSampling) -> list[Frame]:
         blanks = [UnreadFrame.blank()] * len(footage.images)
         return with_labels(blanks, footage.times, footage.cameras)
     (camera,) = footage.cameras or (None,)
-    blank = replace(UnreadFrame.blank(), time=footage.start or 0.0, camera=camera)
-    return [blank] * count_frames(footage, sampling)
+    return outline_video(count_frames(footage, sampling), footage.start or 0.0, camera)
+
+
+def outline_video(frames: int, start: float = 0.0, camera: str | None = None) -> list[Frame]:
+    blank = UnreadFrame.blank()
+    return [replace(blank, time=start + second, camera=camera) for second in range(frames)]
 
 
 def with_labels(

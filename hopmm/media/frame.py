@@ -40,6 +40,11 @@ class Frame:
         content = hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()
         return f'{self.pixels.shape}{content}'
 
+    @property
+    def variant(self) -> tuple:
+        """Whatever else its pictures and features depend on, for a frame that a base has fitted."""
+        return ()
+
     @classmethod
     def blank(cls) -> 'Frame':
         """Returns a black frame of 64 x 64 pixels."""

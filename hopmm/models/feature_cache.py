@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hopmm.errors import UserError
 from hopmm.readers.findings.cells import file_cells_in
 from hopmm.readers.findings.reading import version_of_findings
+from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.structures import Context, Features, Frame, Sample
 from hopmm.structures.context import select_columns
 
@@ -114,7 +115,7 @@ class FeatureInputs(NamedTuple):
     def key(self, context: Context, row: int) -> tuple[Hashable, ...]:
         key: list[Hashable] = []
         if 'frames' in self.reads:
-            key.append(frame_key(context.frames[row]))
+            key += [frame_key(context.frames[row]), *context.frames[row].variant]
         if 'clips' in self.reads:
             clip = context.clips[row]
             key.append((clip.position, *map(frame_key, clip.frames)))
@@ -139,7 +140,8 @@ def clip_key(
     """Returns a key that is equal for samples that look the same to parts with these `reads`."""
     question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
     fields = fields_key(sample.fields, columns) if 'fields' in reads else None
-    return question, fields, *map(frame_key, sample.frames)
+    labels = fields_key(sample.fields, [FRAME_LABELS])  # a base reads labelled frames as images
+    return question, fields, labels, *map(frame_key, sample.frames)
 
 
 def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:

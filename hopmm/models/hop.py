@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy
 
 from hopmm.config.components import build, resolve, settings_of
 from hopmm.errors import UserError, naming, require_positive_int
-from hopmm.media import VideoSampling
 from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
 from hopmm.models.feature_cache import FeatureCache, clip_key, columns_read_by
@@ -19,17 +18,17 @@ from hopmm.models.fusions.base import Fusion
 from hopmm.models.hints.base import Hint, WordHint
 from hopmm.models.lengths import measure_prompt, with_stand_in
 from hopmm.models.llms import LLM
-from hopmm.models.llms.choices import choose, progress_of
 from hopmm.models.llms.prompt import TextEncoder
 from hopmm.models.losses import ANSWER_LOSS, LossCollector, mean_losses
+from hopmm.models.predicting import predict
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import Extractor, TokenSource, run_source
+from hopmm.models.token_source import Extractor, TokenSource, run_hint, run_source
 from hopmm.models.vlm.composing import with_base
-from hopmm.models.vlm.marker import check_marker
+from hopmm.models.vlm.marker import check_marker, clips_of, read_clips_as
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
-from hopmm.structures import Context, Frame, Listener, Prediction, PreparedBatch, Sample, Tokens
+from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import BatchLayout, TokenIds
 from hopmm.structures.context import inputs_of
 from hopmm.structures.sample import Prompt
@@ -73,18 +72,23 @@ class HoP(BaseModel):
         data_preprocessor: The config of mmengine's data preprocessor. By default,
             `HoPDataPreprocessor`.
         video: How frames are sampled from a video, in training, testing and inference. It has the
-            fields of `VideoSampling`.
+            fields of `VideoSampling`. By default, a base's own rate, or else five frames.
         reducer: The config of a `Reducer`, which gives the LLM fewer tokens. It cannot be combined
             with `base`.
         base: The hub name or folder of a transformers VLM, which supplies the encoder, the adapter
             and the LLM.
         processor: Options for the base's image processor, such as its resolution and tiling.
         frame_label: A template for text before each frame, such as `'{camera}, {time:.1f} s:'`. Its
-            fields are `camera`, `time`, `elapsed` and `number`.
+            fields are `camera`, `time`, `elapsed` and `number`. By default frames are labelled with
+            their cameras, and a base's with their times. An empty template gives no labels.
         list_choices: Whether the prompt lists a question's choices, in training and in answering.
             By default it does, unless the LLM is from a plain export of a model that did not.
         hint_dropout: The probability that training hides a hint from a clip, for each hint apart.
             Above 0, the trained model also answers without its hints.
+        video_input: Whether a base reads one camera's frames with times as a video, as it does by
+            default. Other frames with times are then untiled. False keeps all as separate images.
+        max_visual_tokens: The most tokens that a base may make of a clip's frames: by default 4096,
+            and with 0 any number. A larger clip gets a lower resolution.
 
     Examples:
         >>> from hopmm.config.loading import load_config
@@ -120,6 +124,8 @@ class HoP(BaseModel):
         frame_label: str | None = None,
         list_choices: bool | None = None,
         hint_dropout: float = 0.0,
+        video_input: bool | None = None,
+        max_visual_tokens: int | None = None,
     ) -> None:
         preprocessor = data_preprocessor or {'type': HoPDataPreprocessor}
         super().__init__(build(MODELS, preprocessor, 'model.data_preprocessor'))
@@ -139,7 +145,9 @@ class HoP(BaseModel):
         self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
         marker = check_marker(self.llm, [kinds[name] for name in self.word_hints], frame_label)
         self.list_choices = marker.list_choices if list_choices is None else list_choices
-        self.video = VideoSampling.from_config(video or marker.video)
+        self.video = read_clips_as(
+            self.llm, marker, frame_label, video, video_input, max_visual_tokens
+        )
         injected: dict[str, Any] = {'text_width': self.llm.width}
         self.encoder: Encoder = build(
             MODELS, parts['encoder'], 'model.encoder', Encoder, **injected, **base_arguments
@@ -203,7 +211,7 @@ class HoP(BaseModel):
         batch = self.as_batch(samples)
         if mode == 'predict':
             length = max_new_tokens or self.max_new_tokens
-            return self._predict(batch, length, without_hints, **decoding)
+            return predict(self, batch, length, without_hints, **decoding)
         if mode == 'loss' and torch.is_grad_enabled():
             self.check_training()
         visual = self.embed_frames(batch, without_hints)  # (F, T, LLM width)
@@ -218,33 +226,6 @@ class HoP(BaseModel):
         if not visual.losses:
             return {'loss': loss}
         return {ANSWER_LOSS: loss, **mean_losses(visual.losses, batch, self._answer_lengths(batch))}
-
-    def _predict(
-        self,
-        batch: PreparedBatch,
-        length: int,
-        without_hints: Collection[str],
-        **decoding: Listener,
-    ) -> list[Prediction]:
-        open_rows = [index for index, sample in enumerate(batch) if not sample.choices]
-        choice_rows = [index for index, sample in enumerate(batch) if sample.choices]
-        generated: Sequence[Prediction] = ()
-        chosen: Sequence[Prediction] = ()
-        listener = decoding.get('listener')
-        if asked := batch.select(batch[index] for index in open_rows):
-            if listener:
-                decoding['listener'] = lambda row, progress: listener(open_rows[row], progress)
-            visual = self.embed_frames(asked, without_hints)
-            generated = self.llm.generate(asked, visual, length, **decoding)
-        if asked := batch.select(batch[index] for index in choice_rows):
-            visual = self.embed_frames(asked, without_hints)
-            chosen = list(map(choose, asked, self.llm.score_choices(asked, visual)))
-            if listener:
-                prompts = self.llm.full_prompts(asked, visual, with_answer=False)
-                for index, choice, prompt in zip(choice_rows, chosen, prompts, strict=True):
-                    listener(index, progress_of(self.llm, batch[index], choice, len(prompt.ids)))
-        next_generated, next_chosen = iter(generated), iter(chosen)
-        return [next(next_chosen if sample.choices else next_generated) for sample in batch]
 
     def embed_frames(
         self, samples: Sequence[Sample], without_hints: Collection[str] = ()
@@ -272,13 +253,13 @@ class HoP(BaseModel):
         return replace(visual.take(rows), originals=list(map(rows.index, rows)))
 
     def _embed_distinct(self, batch: PreparedBatch, without_hints: Collection[str]) -> Tokens:
-        losses = LossCollector(self.named_parts())
+        losses, layout = LossCollector(self.named_parts()), BatchLayout.of(batch, self.encoder.view)
         visual, hints = self.compute_tokens(batch)  # (F, patches, D), and (F, T, each hint's width)
         visual = losses.take('encoder', visual)
         hints = {name: losses.take(f'hints.{name}', tokens) for name, tokens in hints.items()}
         hints.update({name: hints[name].masked_out() for name in without_hints})
         if self.training and self.hint_dropout:
-            hints = {name: self._dropped_out(own, batch.layout) for name, own in hints.items()}
+            hints = {name: self._dropped_out(own, layout) for name, own in hints.items()}
         words = [hints.pop(name) for name in self.word_hints_in_order]
         if self.fusion is not None:  # (F, patches, D), or longer if it appends tokens
             fused = losses.take('fusion', self.fusion(visual, hints))
@@ -287,7 +268,8 @@ class HoP(BaseModel):
         if self.reducer is not None:  # the same shape, with fewer real tokens
             frames = [frame for sample in batch for frame in sample.frames]
             visual = losses.take('reducer', self.reducer(visual, hints, frames, self.encoder.view))
-        return replace(self.llm.add_words(visual, words) if words else visual, losses=losses.taken)
+        visual = self.llm.add_words(visual, words) if words else visual
+        return layout.by_frame(replace(visual, losses=losses.taken))
 
     def _dropped_out(self, hint: Tokens, layout: BatchLayout) -> Tokens:
         is_kept = (torch.rand(max(layout.clip_of_frame) + 1) >= self.hint_dropout).tolist()
@@ -300,23 +282,23 @@ class HoP(BaseModel):
             samples: A `PreparedBatch` or plain samples.
 
         Returns:
-            The encoder's tokens, `(F, patches, D)`, for the batch's F frames.
+            The encoder's tokens, `(F, patches, D)`, for the batch's F frames. Frames that a base
+                merges have one row.
             Each hint's tokens by name, `(F, T, out_width)`.
         """
         batch = self.as_batch(samples)
-        context = self._build_context(batch)
+        layout = BatchLayout.of(batch, self.encoder.view)
+        context = self._build_context(batch, layout)
         with self.autocast():
             visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
             context = context.adding(visual=replace(visual, losses={}))
-            return visual, {
-                name: self._run_hint(name, context, batch.layout) for name in self.hints
-            }
+            return visual, {name: self._run_hint(name, context, layout) for name in self.hints}
 
     def _run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
         hint, cache = self.hints[name], self.feature_cache
         if not self._is_per_clip(name):
-            return run_source(hint, context, self.encoder, cache)
-        clips = run_source(hint, context.take(layout.last_frames), self.encoder, cache)  # (C, T, D)
+            return run_hint(hint, context, self.encoder, cache)
+        clips = run_hint(hint, context.take(layout.last_frames), self.encoder, cache)  # (C, T, D)
         frames = clips.take(layout.clip_of_frame)  # (F, T, D)
         # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
         return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
@@ -360,6 +342,16 @@ class HoP(BaseModel):
         if isinstance(prompts := getattr(self.llm, 'prompts', None), TextEncoder):
             prompts.lists_choices = value
 
+    def clip_settings(self, has_cameras: bool) -> list:
+        """Returns what a saved answer records of how its clip was read.
+
+        That is nothing for unlabelled, separate images of any size, as the first models read them.
+        """
+        clips, prompts = clips_of(self.llm), getattr(self.llm, 'prompts', None)
+        settings = [clips.video_input, clips.max_visual_tokens] if clips else []
+        settings.append(has_cameras and getattr(prompts, 'has_default_labels', False))
+        return [settings] if any(settings) else []
+
     @property
     def word_hints_in_order(self) -> list[str]:
         """The names of the `WordHint`s in prompt order: per-frame ones, then per-clip ones."""
@@ -387,11 +379,8 @@ class HoP(BaseModel):
         """Refuses to train a model that may still answer, such as a head on a tower that trains."""
         for name, hint in self.hints.items():
             for source, part in hint.cached_parts.items():
-                try:
+                with naming(f'model.hints.{name}' + (source and f': sources.{source}')):
                     part.check_training(self.encoder)
-                except UserError as error:
-                    where = f'{name}: sources.{source}' if source else name
-                    raise UserError(f'model.hints.{where}: {error}') from error
 
     def train(self, mode: bool = True) -> 'HoP':
         super().train(mode)
@@ -441,11 +430,11 @@ class HoP(BaseModel):
         """
         return measure_prompt(self, sample, with_answer, frame_lengths)
 
-    def _build_context(self, samples: Sequence[Sample]) -> Context:
-        batch, inputs = self.as_batch(samples), inputs_of(samples)
+    def _build_context(self, batch: PreparedBatch, layout: BatchLayout) -> Context:
+        inputs = inputs_of(batch, self.encoder.view)
         if any('question_embeddings' in source.reads for source in self._token_sources()):
             questions = self.llm.embed_questions(batch)
-            inputs['question_embeddings'] = questions.take(batch.layout.sample_of_frame)
+            inputs['question_embeddings'] = questions.take(layout.sample_of_frame)
         return Context(
             self.encoder.view,
             next(self.parameters()).device,
@@ -497,7 +486,7 @@ class HoP(BaseModel):
 
 
 def _build_llm(cfg: Mapping | None, frame_label: str | None, **injected: Any) -> LLM:
-    labelled = {} if frame_label is None else {'frame_label': frame_label}
+    labelled = {'frame_label': frame_label} if frame_label else {}
     llm = build(LLMS, cfg, 'model.llm', LLM, **injected, **labelled)
     if labelled.keys() - settings_of(llm).keys():
         raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')

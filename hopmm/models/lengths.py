@@ -35,7 +35,7 @@ def _with_appended(
 ) -> list[int]:
     """Counts each frame's tokens for a `base`, including any that the fusion appends."""
     lengths = [span.count(FRAME) for span in prompt.spans]
-    for row, frame in enumerate(sample.frames if model.appends_tokens else ()):
+    for row, frame in model.encoder.view.rows_of(sample).items() if model.appends_tokens else ():
         kind = len(model.llm.tokenize(sample.question)), model.encoder.view.grid(frame)
         if kind not in known:
             _, hints = model.compute_tokens([with_stand_in(model, sample, frame)])

@@ -51,8 +51,7 @@ def mean_losses(
     micro-batch size or the world size.
     """
     total = sum(answer_lengths)
-    shares = [
-        answer_lengths[i] / total / len(batch[i].frames) for i in batch.layout.sample_of_frame
-    ]
+    pairs = zip(batch, answer_lengths, strict=True)
+    shares = [length / total / len(each.frames) for each, length in pairs for _ in each.frames]
     weights = torch.tensor(shares or [0.0])  # a batch without frames has run a blank one
     return {name: (loss * to_device(weights, loss.device)).sum() for name, loss in losses.items()}

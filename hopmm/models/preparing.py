@@ -77,8 +77,8 @@ class Preparer:
         list(map(attrgetter('digest'), frames))  # each frame caches its digest
         token_ids = [self._tokenize(sample, with_answers) for sample in samples]
         batch = PreparedBatch(list(samples), token_ids, self.clip_key)
-        wanted = {(frame.digest, index): frame for frame, index in self._wanted(batch)}
-        made = map(lambda key: self.renderings[key[1]](wanted[key]), wanted)
+        wanted = {Pictures.key_of(*pair): pair for pair in self._wanted(batch)}
+        made = map(lambda pair: self.renderings[pair[1]](pair[0]), wanted.values())
         return replace(
             batch, pictures=Pictures(self.renderings, dict(zip(wanted, made, strict=True)))
         )
@@ -91,8 +91,9 @@ class Preparer:
 
     def _wanted(self, batch: PreparedBatch) -> Iterator[tuple[Frame, int]]:
         clips, _ = batch.distinct()
-        context = Context(self.view, torch.device('cpu'), inputs_of(clips))
+        context = Context(self.view, torch.device('cpu'), inputs_of(clips, self.view))
+        lasts = [rows[-1] for rows in context.rows_by_clip()]
         for need in self.needs:
-            for row in clips.layout.last_frames if need.per_clip else range(len(context.frames)):
+            for row in lasts if need.per_clip else range(len(context.frames)):
                 if need.is_cached is None or not need.is_cached(need.inputs.key(context, row)):
                     yield from ((context.frames[row], each) for each in need.renderings)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -187,6 +188,18 @@ def run_source(
     return tokens
 
 
+def run_hint(
+    hint: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
+) -> Tokens:
+    """Runs a hint on the clips of each size apart, so that `context.images()` can stack them."""
+    shapes = list(map(context.view.shape, context.frames))
+    runs = groupby(context.rows_by_clip(), lambda rows: {shapes[row] for row in rows})
+    groups = [[row for rows in clips for row in rows] for _, clips in runs]
+    if len(groups) == 1:
+        return run_source(hint, context, encoder, cache)
+    return Tokens.stack([run_source(hint, context.take(rows), encoder, cache) for rows in groups])
+
+
 def frames_at_once(device: torch.device) -> int:
     # The batch size changes rounding, and a resumed run batches its cache misses differently.
     # Extracting one frame at a time keeps such a run reproducible.
@@ -208,7 +221,8 @@ def _frozen_features(
         if cache is not None and (hit := cache.get(key)) is not None:
             found[key] = hit
         else:
-            wanted[context.frames[row].pixels.shape].append(row)
+            frame = context.frames[row]
+            wanted[frame.pixels.shape, context.view.shape(frame)].append(row)
 
     size = frames_at_once(context.device)
     for rows in (

@@ -23,7 +23,8 @@ def read_lingoqa(file: RowFile) -> Entries:
     @lru_cache(maxsize=2**15)
     def locate(paths: tuple[str, ...]) -> Footage:
         inner = (as_text(path, 'images').removeprefix('images/') for path in paths)
-        return Footage.of([f'{images}/{path}' for path in inner])
+        times = list(map(float, range(len(paths))))  # a clip is sampled at 1 Hz
+        return Footage.of([f'{images}/{path}' for path in inner], times=times)
 
     def to_record(row: Row, position: int) -> list[Record]:
         fields = from_spreadsheet(row.cells) if spreadsheet else row.cells  # read keys are popped

@@ -85,6 +85,8 @@ def serve(
     engine_url: str | None = None,
     engine_timeout: float | None = None,
     allow_no_key: bool = False,
+    video: dict | None = None,
+    max_visual_tokens: int | None = None,
 ) -> None:
     """Loads a model and serves it until the process is interrupted, as `hopmm serve` does.
 
@@ -106,6 +108,8 @@ def serve(
         engine_url: The URL of a vLLM server that runs this export's LLM, which is then not loaded.
         engine_timeout: How many seconds to wait for each token from that server. By default 60.
         allow_no_key: Whether to listen on any `host` without a key, open to all who can reach it.
+        video: How frames are sampled from a video. It replaces `model.video`.
+        max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
 
     Examples:
         ```python
@@ -130,6 +134,8 @@ def serve(
             processor=processor,
             engine_url=engine_url,
             engine_timeout=engine_timeout,
+            video=video,
+            max_visual_tokens=max_visual_tokens,
         )
         if cache is not None:
             cache.on_device = inferencer.model.feature_cache.on_device

@@ -12,6 +12,7 @@ from PIL import Image
 
 from hopmm.errors import UserError, first_line
 from hopmm.media import VideoSampling
+from hopmm.media.decoding import outline_video
 from hopmm.media.footage import check_label_counts
 from hopmm.media.frame import UnreadFrame
 from hopmm.media.images import read_frame
@@ -62,7 +63,7 @@ class UploadedClip:
     def outline(self) -> list[Frame]:
         """Returns blank placeholder frames, so that the prompt can be measured before decoding."""
         return self._labelled(
-            [replace(UnreadFrame.blank(), time=0.0 if upload.kind == 'video' else None)] * count
+            outline_video(count) if upload.kind == 'video' else [UnreadFrame.blank()]
             for upload, count in zip(self._uploads, self._counts, strict=True)
         )
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from hopmm.structures.sample import Prompt, Sample
-from hopmm.structures.view import Pictures, Rendering
+from hopmm.structures.tokens import Tokens
+from hopmm.structures.view import Pictures, Rendering, View
 
 
 class TokenIds(NamedTuple):
@@ -26,20 +26,32 @@ class BatchLayout(NamedTuple):
     """`(F,)`: the index of each frame's clip. A sample without frames has no clip."""
     last_frames: list[int]
     """`(C,)`: the row of each clip's last frame."""
+    row_of_frame: list[int]
+    """For each of the samples' own frames, its row. Frames that a base merges have the same."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample]) -> 'BatchLayout':
-        counts = [len(sample.frames) for sample in samples if sample.frames]
+    def of(cls, samples: Sequence[Sample], view: View) -> 'BatchLayout':
+        positions = [list(view.rows_of(sample)) for sample in samples]
+        counts = [len(own) for own in positions if own]
+        merged = [b - a for own in positions for a, b in pairwise([-1, *own])]
         return cls(
-            [index for index, sample in enumerate(samples) for _ in sample.frames],
+            [index for index, own in enumerate(positions) for _ in own],
             [clip for clip, count in enumerate(counts) for _ in range(count)],
             [end - 1 for end in accumulate(counts)],
+            [row for row, count in enumerate(merged) for _ in range(count)],
         )
+
+    def by_frame(self, tokens: Tokens) -> Tokens:
+        """Gives each frame a row again. The tokens of merged frames go to the last of them."""
+        if len(self.row_of_frame) == len(self.sample_of_frame):
+            return tokens
+        lasts = {row: frame for frame, row in enumerate(self.row_of_frame)}
+        return tokens.take(self.row_of_frame).only_rows(list(lasts.values()))
 
 
 @dataclass(frozen=True, eq=False)
 class PreparedBatch(Sequence[Sample]):
-    """A sequence of samples, with their token ids, resized frames and layout.
+    """A sequence of samples, with their token ids and resized frames.
 
     `HoP.preparer` makes these, usually in a dataloader worker. The forward pass computes whatever a
     batch lacks, so preparing one changes the speed and never the result.
@@ -61,10 +73,6 @@ class PreparedBatch(Sequence[Sample]):
 
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
-
-    @cached_property
-    def layout(self) -> BatchLayout:
-        return BatchLayout.of(self.samples)
 
     def distinct(self) -> tuple['PreparedBatch', list[int]]:
         """Removes the samples whose frames would get the same tokens as another sample's.

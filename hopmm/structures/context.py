@@ -29,13 +29,14 @@ def select_columns(fields: Mapping[str, Any], columns: Collection[str] | None) -
     return {name: fields[key] for name, key in keys.items() if key is not None}
 
 
-def inputs_of(samples: Sequence[Sample]) -> dict[str, Any]:
+def inputs_of(samples: Sequence[Sample], view: View) -> dict[str, Any]:
     """Collects the inputs of a `Context` that need no model."""
+    rows = [(sample, *row) for sample in samples for row in view.rows_of(sample).items()]
     return {
-        'frames': [frame for sample in samples for frame in sample.frames],
-        'clips': [Clip(s.frames, i, s.origin) for s in samples for i in range(len(s.frames))],
-        'questions': [sample.question for sample in samples for _ in sample.frames],
-        'fields': [sample.fields for sample in samples for _ in sample.frames],
+        'frames': [frame for _, _, frame in rows],
+        'clips': [Clip(sample.frames, position, sample.origin) for sample, position, _ in rows],
+        'questions': [sample.question for sample, _, _ in rows],
+        'fields': [sample.fields for sample, _, _ in rows],
     }
 
 
@@ -77,7 +78,7 @@ class Context:
 
     @property
     def frames(self) -> Sequence[Frame]:
-        """The frames of all samples, in order."""
+        """The frames of all samples, in order. Of two that a base merges, only the later."""
         return self._read('frames')
 
     @property
@@ -135,6 +136,11 @@ class Context:
         """
         pictures = [self.pictures.of(frame, rendering) for frame in self.frames]
         return tree_map_only(Tensor, lambda tensor: to_device(tensor, self.device), pictures)
+
+    def rows_by_clip(self) -> list[range]:
+        """Returns the rows of each clip. It reads `clips`."""
+        ends = [row + 1 for row, clip in enumerate(self.clips) if clip.is_last]
+        return list(map(range, [0, *ends], ends))
 
     def adding(self, **inputs: Any) -> 'Context':
         """Returns a copy with further inputs."""

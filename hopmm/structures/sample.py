@@ -38,6 +38,11 @@ class Clip:
     origin: str = 'the sample'
     """Where the sample came from, for error messages."""
 
+    @property
+    def is_last(self) -> bool:
+        """Whether this frame ends the clip."""
+        return self.position == len(self.frames) - 1
+
 
 @dataclass(frozen=True)
 class Sample:

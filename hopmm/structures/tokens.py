@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from hopmm.errors import UserError
 
@@ -107,6 +108,25 @@ class Tokens:
         values = torch.cat([part.values for part in parts], dim=1)
         mask = derive(lambda *masks: torch.cat(masks, dim=1), *(part.mask for part in parts))
         return replace(parts[0], values=values, mask=mask)
+
+    @classmethod
+    def stack(cls, parts: Sequence['Tokens']) -> 'Tokens':
+        """Concatenates the rows of one part's tokens, and pads them on the right."""
+
+        def padded(*tensors: Tensor) -> Tensor:
+            return pad_sequence([row for tensor in tensors for row in tensor], batch_first=True)
+
+        def listed(name: str) -> list | None:
+            lists = [getattr(part, name) for part in parts]
+            return None if None in lists else [item for own in lists for item in own]
+
+        return cls(
+            padded(*(part.values for part in parts)),
+            derive(padded, *(part.mask for part in parts)),
+            listed('grids'),
+            losses={name: torch.cat([p.losses[name] for p in parts]) for name in parts[0].losses},
+            details=listed('details'),
+        )
 
     @property
     def is_known_dense(self) -> bool:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from hopmm.errors import UserError
 from hopmm.media.frame import Frame
+from hopmm.structures.sample import Sample
 from hopmm.structures.tokens import to_device
 
 _PAD_COLOUR = (122, 116, 104)  # CLIP's mean colour, as LLaVA pads
@@ -52,6 +53,14 @@ class View:
     def __post_init__(self) -> None:
         if self.mode not in ('pad', 'stretch'):
             raise UserError(f"view must be 'pad' or 'stretch', not {self.mode!r}")
+
+    def rows_of(self, sample: Sample) -> Mapping[int, Frame]:
+        """The frames that get a row of tokens, by their position in the clip.
+
+        That is all of them, unless a base merges a video's frames. The later one then stands for
+        its pair.
+        """
+        return dict(enumerate(sample.frames))
 
     def shape(self, frame: Frame) -> tuple[int, int]:
         """The (height, width) of the encoder's input for this frame."""
@@ -137,13 +146,17 @@ class Pictures:
     """The pictures that a worker or a thread has rendered before the forward pass."""
 
     renderings: Sequence[Rendering] = ()
-    made: Mapping[tuple[str, int], Any] = field(default_factory=dict)
-    """The pictures, keyed by the frame's digest and the rendering's index."""
+    made: Mapping[tuple, Any] = field(default_factory=dict)
+    """The pictures, by `key_of`."""
+
+    @staticmethod
+    def key_of(frame: Frame, rendering: int) -> tuple:
+        return frame.digest, rendering, *frame.variant
 
     def of(self, frame: Frame, rendering: Rendering) -> Any:
         """Returns the picture as CPU tensors, and renders it now if it is missing."""
-        is_known = rendering in self.renderings
-        made = self.made.get((frame.digest, self.renderings.index(rendering))) if is_known else None
+        index = self.renderings.index(rendering) if rendering in self.renderings else -1
+        made = self.made.get(self.key_of(frame, index))
         return _as_tensors(rendering(frame) if made is None else made)
 
     def pin_memory(self) -> 'Pictures':

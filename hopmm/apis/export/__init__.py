@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from hopmm.apis.export.plain import write_plain_checked
 from hopmm.apis.model_loading import load_model
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.folder import read_trained_on
+from hopmm.models.vlm.marker import clips_of
 from hopmm.structures import Frame, Sample
 from hopmm.utils.files import locked_output
 
@@ -65,10 +67,9 @@ def export(
         *held, config = load_model(model, weights, device, dtype, without_hints=without_hints)
         fields = {**held[0].example_fields, **(fields or {})}
         if format == 'transformers':
-            # One frame is large, so that the check notices a limit on the resolution.
-            sample, source = _synthetic_sample((20, 80), fields), _as_arguments(model, weights)
+            samples, source = _plain_samples(held[0], fields), _as_arguments(model, weights)
             trained_on = read_trained_on(held[0], config.get('load_from'))
-            return write_plain_checked(held, Path(out), sample, device, dtype, source, trained_on)
+            return write_plain_checked(held, Path(out), samples, device, dtype, source, trained_on)
         sample = _synthetic_sample((20, 20), fields)
         return write_checked(held, config, Path(out), sample, device, _TOLERANCE[dtype], dtype)
 
@@ -78,6 +79,19 @@ def _as_arguments(model: Any, weights: str | os.PathLike | None) -> str:
     if isinstance(model, Config):
         model, weights = model.filename or 'CONFIG', weights or model.get('load_from')
     return ', '.join(repr(os.fspath(each)) for each in (model, weights) if each)
+
+
+def _plain_samples(model: Any, fields: Mapping[str, Any]) -> list[Sample]:
+    """Builds two images, one so large that a limit on the resolution shows, and a video."""
+    prompts = getattr(model.llm, 'prompts', None)
+    images, video = _synthetic_sample((20, 80), fields), _synthetic_sample((20, 20), fields)
+    if getattr(prompts, 'labels', None):
+        return [images]
+    images = replace(images, frames=[Frame(frame.pixels) for frame in images.frames])
+    if not getattr(prompts, 'keeps_order', True):  # its chat template has no place for labels
+        video = replace(video, frames=[replace(frame, camera=None) for frame in video.frames])
+    clips = clips_of(model.llm)
+    return [images, video] if clips and clips.is_video(video) else [images]
 
 
 def _synthetic_sample(scales: Sequence[int], fields: Mapping[str, Any]) -> Sample:

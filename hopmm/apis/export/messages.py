@@ -1,5 +1,6 @@
 """The chat messages that a plain export was trained on, and the model card that explains them."""
 
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from hopmm.errors import UserError
 from hopmm.models.feature_cache import columns_read_by
 from hopmm.models.hop import HoP
 from hopmm.models.llms.prompt import with_choices_listed
+from hopmm.models.vlm.clips import ClipProcessor
 from hopmm.models.vlm.llm import VLMLanguageModel
-from hopmm.models.vlm.marker import Marker
+from hopmm.models.vlm.marker import Marker, clips_of
 from hopmm.structures import Sample
 
 _QUESTION = 'Is there a car ahead?'
@@ -33,14 +35,17 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 model = AutoModelForImageTextToText.from_pretrained({folder!r})
 processor = AutoProcessor.from_pretrained({folder!r})
 inputs = processor.apply_chat_template(
-    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors='pt')
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True,
+    return_tensors='pt'{kwargs})
 ids = model.generate(**inputs, max_new_tokens=32)[0, inputs['input_ids'].shape[1]:]
 print(processor.decode(ids, skip_special_tokens=True))
 ```
 
 ## Videos
 
-It was trained on a video's frames as separate images, sampled with `{video}`.
+It was trained on {video}, sampled with `{sampling}`.{cameras}
+For exactly that input, build a clip's messages with `HoPInferencer.messages`, and give
+`apply_chat_template` their `processor_kwargs`.
 
 ## Choices
 
@@ -49,6 +54,7 @@ It was trained on a video's frames as separate images, sampled with `{video}`.
 _PLAIN_MESSAGES = f"""
 content = [dict(type='image', path='frame.jpg'), dict(type='text', text={_QUESTION!r})]
 messages = [dict(role='user', content=content)]"""
+_CAMERAS = "\nA camera's name stood before its image or video, as in `CAM_FRONT:`."
 _LISTED = """\
 hopmm lists a question's choices before it, from Z to A. Each is in lower case but for its first
 letter, and ends in a full stop. The model answers in the same spelling. `HoPInferencer.messages`
@@ -59,7 +65,14 @@ does this for its `choices`.
 ```"""
 
 
-def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
+class Messages(list):
+    """Chat messages, with the `processor_kwargs` to give `apply_chat_template` beside them."""
+
+    processor_kwargs: dict[str, Any]
+    """A video's times, and the resolution of a clip. For a single small image there are none."""
+
+
+def chat_messages(model: HoP, sample: Sample) -> Messages:
     """Converts a sample to chat messages for a plain export.
 
     Args:
@@ -71,7 +84,10 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
     """
     llm: Any = model.llm
     prompts, words = llm.prompts, _words_by_frame(model, sample)
+    has_base = isinstance(llm, VLMLanguageModel)
     labels = prompts.labels_of(sample)
+    if has_base:
+        labels, words = prompts.texts_beside_media(sample, words)
     if any(labels) and not getattr(prompts, 'keeps_order', True):
         raise UserError(f"{sample.origin}: the chat template moves a frame's label away from it")
     question, *turns = *chain(*sample.history), prompts.as_asked(sample).question
@@ -81,9 +97,13 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
                 f'{sample.origin}: a chat template would take {name} in {text!r:.70} for a control '
                 'token; leave it out'
             )
-    images = [{'type': 'image', 'image': Image.fromarray(each.pixels)} for each in sample.frames]
+    images = (
+        _media(prompts.clips, sample)
+        if has_base
+        else [_image(Image.fromarray(f.pixels)) for f in sample.frames]
+    )
     content: list[dict[str, Any]] = []
-    if isinstance(llm, VLMLanguageModel):
+    if has_base:
         *before, last = prompts.texts_around_frames(labels, words, question)
         for text, image in zip(before, images, strict=True):
             content += [_text(text), image] if text else [image]
@@ -94,10 +114,12 @@ def chat_messages(model: HoP, sample: Sample) -> list[dict[str, Any]]:
             # Even empty words are added, since the template finds them by their position.
             content += [_text(said)] if model.word_hints else []
     contents = [[*content, _text(last)], *([_text(text)] for text in turns)]
-    return [
+    messages = Messages(
         {'role': ('user', 'assistant')[number % 2], 'content': parts}
         for number, parts in enumerate(contents)
-    ]
+    )
+    messages.processor_kwargs = prompts.clips.processor_arguments(sample) if has_base else {}
+    return messages
 
 
 def write_card(folder: Path, model: Any, out: Path, source: str) -> None:
@@ -120,22 +142,46 @@ def write_card(folder: Path, model: Any, out: Path, source: str) -> None:
     if marker.list_choices:
         asked = with_choices_listed(Sample(_QUESTION, choices=['yes', 'no']))
         choices = _LISTED.format(question=asked.question)
+    clips, video = clips_of(model.llm), "a video's frames as separate images"
+    if clips and clips.video_input:
+        is_video = clips.has_video and not clips.has_template
+        video = 'its own video input' if is_video else f'{video}, untiled and with their times'
     card = _CARD.format(
-        needs=needs, messages=messages, folder=str(out), choices=choices, video=model.video
+        needs=needs,
+        messages=messages,
+        kwargs=', processor_kwargs=messages.processor_kwargs' if texts else '',
+        folder=str(out),
+        choices=choices,
+        video=video,
+        sampling=model.video,
+        cameras=_CAMERAS if marker.frame_label is None else '',
     )
     (folder / 'README.md').write_text(card, encoding='utf-8')
 
 
-def _words_by_frame(model: HoP, sample: Sample) -> list[str]:
+def _media(clips: ClipProcessor, sample: Sample) -> list[dict[str, Any]]:
+    rows = clips.rows_of(sample).values()
+    pictures = [clips.frames.picture(frame, row.fit) for row in rows for frame in row.merged]
+    if clips.is_video(sample):
+        return [{'type': 'video', 'video': pictures}]
+    return list(map(_image, pictures))
+
+
+def _image(picture: Image.Image) -> dict[str, Any]:
+    return {'type': 'image', 'image': picture}
+
+
+def _words_by_frame(model: HoP, sample: Sample) -> Sequence[str]:
     words = [''] * len(sample.frames)
     if not words or not model.word_hints:
         return words
     _, hints = model.compute_tokens([sample])
+    positions = list(model.encoder.view.rows_of(sample))
     for name in model.word_hints_in_order:
         if (texts := hints[name].details) is None:
             raise UserError(f'model.hints.{name} gives embeddings, and a chat message needs text')
         for row, is_said in enumerate(hints[name].mask.any(dim=1).tolist()):
-            words[row] += texts[row] if is_said else ''
+            words[positions[row]] += texts[row] if is_said else ''
     return words
 
 

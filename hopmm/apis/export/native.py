@@ -75,6 +75,8 @@ def write_export(folder: Path, model: HoP, config: Mapping) -> None:
     cfg['type'] = _name_of(cfg['type'])
     if not model.list_choices:  # it may follow from the LLM's source
         cfg['list_choices'] = False
+    if not getattr(getattr(model.llm, 'prompts', None), 'has_default_labels', True):  # as may this
+        cfg.setdefault('frame_label', '')
     base_parts = PARTS.keys() if 'base' in cfg else set()
     for key in {'encoder', 'fusion', 'adapter', 'reducer'} & cfg.keys() - base_parts:
         cfg[key] = _write_part(folder, key, getattr(model, key), cfg[key])

@@ -1,18 +1,22 @@
 """Writes a plain VLM that `AutoModelForImageTextToText` opens, and checks it with that alone."""
 
+import json
+from collections.abc import Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from hopmm.apis.export.architectures import as_chat_template, describer_of
 from hopmm.apis.export.drafts import check_logits, written_draft
-from hopmm.apis.export.messages import chat_messages, write_card
+from hopmm.apis.export.messages import Messages, chat_messages, write_card
 from hopmm.apis.export.native import save_base
 from hopmm.errors import UserError
+from hopmm.media import VideoSampling
 from hopmm.models.hop import HoP
 from hopmm.models.llms import FRAME, Prompt
 from hopmm.models.llms.memory_saving import make_plain
@@ -22,24 +26,25 @@ from hopmm.models.runtime.precision import Bf16Autocast
 from hopmm.models.vlm.llm import VLMLanguageModel
 from hopmm.models.vlm.marker import Marker
 from hopmm.readers.leakage import write_hashes
-from hopmm.structures import Sample
+from hopmm.structures import Frame, Sample
 from hopmm.utils.compat.transformers_building import quiet_transformers
 from hopmm.utils.compat.transformers_versions import IS_VERSION_4, UPGRADE
 
 _TOLERANCE = {'fp32': 1e-2, 'bf16': 5e-2}  # a processor's resizing may round a pixel differently
+_LARGE_FRAME = (2160, 3840, 3)
 _REMEDY = 'export it without --format (see docs/deploy.md)'
 
 
 def write_plain_checked(
     held: list,
     out: Path,
-    sample: Sample,
+    samples: Sequence[Sample],
     device: str,
     dtype: str,
     source: str,
     trained_on: set[int],
 ) -> float:
-    """Writes a plain VLM, and returns the relative difference of its logits.
+    """Writes a plain VLM, and returns the largest relative difference of its logits.
 
     The model is popped from the one-item list `held`, so that it is freed before its copy loads.
     `source` is for the model card. See `write_card`.
@@ -51,18 +56,24 @@ def write_plain_checked(
         write_card(folder, held.pop(), out, source)
 
     check_plain(held[0])
-    messages, (prompt, expected) = chat_messages(held[0], sample), _run(held[0], sample)
+    cases = [(chat_messages(held[0], each), *_run(held[0], each)) for each in samples]
     with written_draft(out, write) as draft:
         with quiet_transformers():
-            inputs = _process(draft, messages)
+            processor = transformers.AutoProcessor.from_pretrained(draft)
+            model = transformers.AutoModelForImageTextToText.from_pretrained(draft).to(device)
+        if dtype == 'bf16':
+            Bf16Autocast(model, torch.device(device))
+        differences = []
+        for messages, prompt, expected in cases:
+            inputs = _process(processor, messages)
             if not _is_the_prompt(inputs['input_ids'][0].tolist(), prompt):
                 raise UserError(
                     f"{out} was not written: transformers' processor gives other tokens than "
                     f'hopmm; {_REMEDY}'
                 )
-            logits = _answer_logits(draft, inputs, prompt.answer, torch.device(device), dtype)
-        logits = logits[:, : expected.shape[1]]
-        return check_logits(out, logits, expected, _TOLERANCE[dtype], _REMEDY)
+            logits = _answer_logits(model, inputs, prompt.answer)[:, : expected.shape[1]]
+            differences.append(check_logits(out, logits, expected, _TOLERANCE[dtype], _REMEDY))
+        return max(differences)
 
 
 def check_plain(model: HoP) -> None:
@@ -85,7 +96,7 @@ def write_plain(folder: Path, model: HoP) -> None:
     with quiet_transformers():
         if isinstance(llm, VLMLanguageModel):
             save_base(folder, model.encoder, model.adapter, llm)
-            processor = _processor_of_base(llm)
+            processor = _processor_of_base(llm, model.video)
         else:
             processor = _write_parts(folder, model)
         processor.save_pretrained(folder)
@@ -109,10 +120,12 @@ def _run(model: Any, sample: Sample) -> tuple[Prompt, Tensor]:
     return Prompt(asking.ids, answer), torch.cat([first, *rest]).float()
 
 
-def _process(folder: Path, messages: list[dict]) -> Any:
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+@quiet_transformers()
+def _process(processor: Any, messages: Messages) -> Any:
     options = dict(tokenize=True, return_dict=True, return_tensors='pt')
-    return processor.apply_chat_template(messages, add_generation_prompt=True, **options)
+    return processor.apply_chat_template(
+        messages, add_generation_prompt=True, processor_kwargs=messages.processor_kwargs, **options
+    )
 
 
 def _is_the_prompt(ids: list[int], prompt: Prompt) -> bool:
@@ -125,17 +138,13 @@ def _is_the_prompt(ids: list[int], prompt: Prompt) -> bool:
     return len(ids) == len(prompt.ids) and all(own in (FRAME, other) for own, other in pairs)
 
 
-def _answer_logits(
-    folder: Path, inputs: Any, answer: list[int], device: torch.device, dtype: str
-) -> Tensor:
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder).to(device)
-    if dtype == 'bf16':
-        Bf16Autocast(model, device)
+@quiet_transformers()
+def _answer_logits(model: Any, inputs: Any, answer: list[int]) -> Tensor:
     ids = torch.tensor([answer[:-1]])
     tails = {name: torch.zeros_like(ids) for name in inputs if name.endswith('token_type_ids')}
     tails |= {'input_ids': ids, 'attention_mask': torch.ones_like(ids)}
     inputs.update({name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items()})
-    return model(**inputs.to(device=device, dtype=model.dtype)).logits[0, -len(answer) :].float()
+    return model(**inputs.to(model.device, dtype=model.dtype)).logits[0, -len(answer) :].float()
 
 
 def _obstacle(model: HoP) -> str | None:
@@ -154,11 +163,15 @@ def _obstacle(model: HoP) -> str | None:
     return None
 
 
-def _processor_of_base(llm: Any) -> Any:
-    """Copies the base's processor, with `model.processor` and the LLM's template as defaults."""
-    processor, images = copy(llm.base.processor), llm.base.processor.image_processor
-    options = llm.base.frames.options
-    processor.image_processor = type(images)(**images.to_dict() | options)
+def _processor_of_base(llm: Any, sampling: VideoSampling) -> Any:
+    """Copies the base's processor, with hopmm's resolution and the LLM's template as defaults."""
+    processor, clips = copy(llm.base.processor), llm.base.clips
+    within_budget = json.loads(clips.fitted(Frame(np.zeros(_LARGE_FRAME, np.uint8))).fit.options)
+    processor.image_processor = clips.frames.image_processor(**within_budget)
+    options = clips.frames.options | within_budget
+    if clips.video_input and clips.has_video:
+        own, frames = processor.video_processor, sampling.fixed_count or sampling.max_frames
+        processor.video_processor = type(own)(**own.to_dict() | clips.video_options(frames))
     # Some processors overrule their image processor, and only the tokenizer's settings rank higher.
     overruled = options.keys() & getattr(processor, 'images_kwargs', {}).keys()
     processor.tokenizer.init_kwargs.update({key: options[key] for key in overruled})

@@ -14,7 +14,7 @@ from mmengine.config import Config
 
 from hopmm.apis.study.plan import Variant, merged
 from hopmm.config.loading import load_config
-from hopmm.config.migrations import keep_defaults_of_format_1, stored_qwen3_vl_parts
+from hopmm.config.migrations import keep_defaults_of_format, stored_qwen3_vl_parts
 from hopmm.datasets.dataset import build_dataset, qa_datasets_in
 from hopmm.errors import UserError, naming
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
@@ -22,7 +22,7 @@ from hopmm.models.checkpoints.settings import added_parts, changes_between
 from hopmm.readers.digests import changed_data, describe_data
 from hopmm.utils.files import write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _DEFAULTS = 'defaults_of_format'
 _IGNORED_KEYS = (
@@ -176,10 +176,9 @@ def _read_state(folder: Path) -> dict[str, Any]:
         return {}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f'{path} is damaged; delete its folder to run it again') from error
-    if version not in (1, FORMAT_VERSION):
+    if version not in (1, 2, FORMAT_VERSION):
         raise UserError(f'{path} has format version {version}; upgrade hopmm')
-    if version == 1:
-        keep_defaults_of_format_1(state['settings'])
+    keep_defaults_of_format(version, state['settings'])
     return state
 
 

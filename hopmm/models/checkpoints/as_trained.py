@@ -21,6 +21,8 @@ _UNSET: Any = object()
 _RUNTIME_KEYS = ('attention', 'recompute', 'max_length', 'allow_mismatch')
 _EXPORT_SETTINGS = (
     'video',
+    'video_input',
+    'max_visual_tokens',
     'processor',
     'frame_label',
     'list_choices',

@@ -10,7 +10,7 @@ from typing import Any
 from hopmm.errors import UserError, first_line
 from hopmm.utils.compat.transformers_versions import check_export
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = 'hopmm.json'
 INSIDE = './'
 """The prefix of a path that is relative to the export's folder."""
@@ -28,7 +28,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """Reads hopmm.json into the form of a checkpoint's meta.json."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest['format_version']) not in (1, FORMAT_VERSION):
+        if (version := manifest['format_version']) not in (1, 2, FORMAT_VERSION):
             raise UserError(
                 f'{folder} has export format {version}, and this hopmm reads {FORMAT_VERSION}; '
                 'upgrade hopmm'

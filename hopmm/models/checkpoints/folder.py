@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
-from hopmm.config.migrations import keep_defaults_of_format_1
+from hopmm.config.migrations import keep_defaults_of_format
 from hopmm.config.plugins import plugins_of
 from hopmm.config.trust import import_stored_code, remember_own_code
 from hopmm.errors import UserError, first_line, some_of
@@ -35,7 +35,7 @@ from hopmm.utils.compat.transformers_versions import renaming_remedy
 from hopmm.utils.files import atomic_path
 from hopmm.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LAST_CHECKPOINT, BEST = 'last_checkpoint', 'best'
 _META, _WEIGHTS, _TRAINING = 'meta.json', 'model.safetensors', 'training.pt'
 
@@ -68,8 +68,7 @@ class Checkpoint:
         """
         folder = _find_folder(Path(path), best)
         meta = read_manifest(folder) if is_export(folder) else _read_meta(folder)
-        if meta['format_version'] == 1 and 'config' in meta:
-            keep_defaults_of_format_1(meta['config'])
+        keep_defaults_of_format(meta['format_version'], meta.get('config', {}))
         return cls(folder, meta)
 
     def trusted_config(self) -> dict[str, Any]:
@@ -259,7 +258,7 @@ def _read_meta(folder: Path) -> dict[str, Any]:
         version = meta['format_version']
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f'{folder / _META} is damaged: {first_line(error)}') from error
-    if version not in (1, FORMAT_VERSION):
+    if version not in (1, 2, FORMAT_VERSION):
         raise UserError(
             f'{folder} has format version {version}, and this hopmm reads {FORMAT_VERSION}; '
             'upgrade hopmm'

@@ -67,6 +67,8 @@ class TextEncoder:
     lists_choices = True
     """Whether a prompt lists its sample's choices. `HoP` sets it."""
     labels: FrameLabels | None = None
+    has_default_labels = False
+    """Whether frames get `default_labels`, as they do unless `model.frame_label` is set."""
 
     def __init__(self, tokenizer: Any, controls: Collection[str]) -> None:
         self.tokenizer = tokenizer
@@ -89,9 +91,12 @@ class TextEncoder:
         """Returns the text before each frame: the sample's own label, and then the model's."""
         with naming(sample.origin):
             own = frame_labels_in(sample.fields, len(sample.frames))
-        if self.labels is None:
+        if not (label := self.labels or (self.has_default_labels and self.default_labels)):
             return own
-        return [' '.join(filter(None, pair)) for pair in zip(own, self.labels(sample), strict=True)]
+        return [' '.join(filter(None, pair)) for pair in zip(own, label(sample), strict=True)]
+
+    def default_labels(self, sample: Sample) -> list[str]:
+        return [f'{frame.camera}:' if frame.camera else '' for frame in sample.frames]
 
     def control_token_in(self, text: str) -> str | None:
         """Returns the first control token whose name occurs in the text, or None."""

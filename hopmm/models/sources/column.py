@@ -49,12 +49,11 @@ class ColumnFindings(FindingSource):
         return {self.column: []}
 
     def find(self, features: Features, context: Context) -> list[Found]:
-        return [
-            findings
-            for clip, fields in zip(context.clips, context.fields, strict=True)
-            if clip.position == 0
-            for findings in self._read(fields, clip)
-        ]
+        found = []
+        for rows in context.rows_by_clip():
+            of_clip = self._read(context.fields[rows[0]], context.clips[rows[0]])
+            found += [of_clip[context.clips[row].position] for row in rows]
+        return found
 
     def check_table(
         self,

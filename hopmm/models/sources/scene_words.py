@@ -1,6 +1,6 @@
 """The hint that describes any perception model's findings in words. It is not in the paper."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -103,17 +103,17 @@ class SceneWords(WordHint):
             return context.count_tokens(text) <= self.max_tokens
 
         scenes = list(map(Observation, context.frames, self._merged(features, context)))
-        texts = [''] * len(scenes)
-        for row, clip in enumerate(context.clips):
-            if scenes[row].findings is None:
-                continue
-            own = scenes[row - clip.position :][: len(clip.frames)]
-            texts[row] = self.narrator(own, clip.position, self.horizon).describe(fits)
-            if not texts[row]:
-                raise UserError(
-                    f'max_tokens={self.max_tokens} leaves SceneWords no room for a sentence'
-                )
-        return texts
+        clips = [scenes[rows.start : rows.stop] for rows in context.rows_by_clip()]
+        return [self._text(clip, n, fits) for clip in clips for n in range(len(clip))]
+
+    def _text(self, clip: list[Observation], position: int, fits: Callable[[str], bool]) -> str:
+        if clip[position].findings is None:
+            return ''
+        if not (text := self.narrator(clip, position, self.horizon).describe(fits)):
+            raise UserError(
+                f'max_tokens={self.max_tokens} leaves SceneWords no room for a sentence'
+            )
+        return text
 
     def _merged(self, features: Features, context: Context) -> list[Found]:
         by_source = [

@@ -32,7 +32,8 @@ from hopmm.models.pretrained.modules import (
     without_parameters,
 )
 from hopmm.models.pretrained.weights import stream_tensors
-from hopmm.models.vlm.frames import FrameProcessor
+from hopmm.models.vlm.clips import ClipProcessor
+from hopmm.models.vlm.frames import Fit, FrameProcessor
 from hopmm.models.vlm.tower import Unreachable, check_split
 from hopmm.models.vlm.twins import shrink_architecture, stand_in_processor
 from hopmm.utils.compat.transformers_building import quiet_transformers
@@ -71,6 +72,7 @@ class Base:
         self.is_known = type(self.family) is not Family
         self.processor = _read_processor(home) if home else stand_in_processor()
         self.frames = FrameProcessor(self.processor, self.config, self.family, processor or {})
+        self.clips = ClipProcessor(self.frames)
         obstacle = None if self.is_known else self._why_unsplit()
         if obstacle and is_fused:
             raise UserError(f'{obstacle}; leave model.fusion out, and use hints in words')
@@ -88,15 +90,20 @@ class Base:
         added = self.processor.tokenizer.get_added_vocab().keys()
         return next((pair for pair in self.family.reasoning_tokens if set(pair) <= added), ())
 
-    def process(self, text: str, frames: Sequence[Frame]) -> Any:
-        """Runs transformers' own processor on a rendered prompt, as a reference for hopmm's."""
+    def process(self, text: str, frames: Sequence[Frame], video: Mapping | None = None) -> Any:
+        """Runs transformers' own processor on a rendered prompt, as a reference for hopmm's.
+
+        With `video`, which has the video processor's arguments, the frames are one video.
+        """
         bos = self.processor.tokenizer.bos_token
+        pictures = [[Image.fromarray(frame.pixels) for frame in frames]] if frames else None
         return self.processor(
-            images=[[Image.fromarray(frame.pixels) for frame in frames]] if frames else None,
+            **{'videos': pictures, **video}
+            if video
+            else {'images': pictures, **self.frames.options},
             text=[text],
             add_special_tokens=not (bos and text.startswith(bos)),
             return_tensors='pt',
-            **self.frames.options,
         )
 
     @property
@@ -156,8 +163,8 @@ class Base:
             with quiet_transformers(), torch.random.fork_rng(devices=[]), torch.device('cpu'):
                 config = _config_from(shrink_architecture(self.config.to_dict()))
                 twin = self.model_class._from_config(config, dtype=torch.float32).eval()
-                inputs = self.frames.image_inputs(frame, in_clip=False)
-                check_split(twin, inputs, self.frames.layout(frame).image_inputs)
+                inputs = self.frames.image_inputs([frame], Fit())
+                check_split(twin, inputs, self.frames.layout(frame, Fit()).image_inputs)
         except Unreachable as error:
             return str(error)
         except Exception as error:  # an unknown model's own code may raise anything

@@ -1,4 +1,4 @@
-"""Runs a base's own processor on one frame at a time, and says what travels with its tokens.
+"""Runs a base's own processor on one frame at a time, or on the frames that it merges.
 
 The processor never runs on users' text.
 """
@@ -9,33 +9,46 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from hopmm.errors import UserError, first_line
 from hopmm.media.frame import Frame, UnreadFrame
 from hopmm.models.families import Family
-from hopmm.structures import View
+from hopmm.models.vlm.video import as_video_arguments
 from hopmm.structures.sample import FRAME
 from hopmm.structures.tokens import to_device
 
 TOKEN_TYPES = ('token_type_ids', 'mm_token_type_ids')
 _TEXT_INPUTS = ('input_ids', 'attention_mask', 'labels', *TOKEN_TYPES)
+VIDEO_PIXELS = 'pixel_values_videos'
 _SIZES_KEPT = 1024
+_SHORTEST_SIDE = 32  # pixels; processors refuse less
 # A square gets more tokens from a processor that tiles, and fewer from one that goes by pixels.
-_UNREAD_SIZES = ((64, 64), (36, 64))
+_UNREAD_SIZES = ((64, 64), (64, 36))
 _NOT_OPTIONS = {
     *('return_tensors', 'data_format', 'input_data_format', 'device'),  # set by hopmm
     *('patch_size', 'temporal_patch_size', 'merge_size', 'image_seq_length'),  # fixed by the model
 }
 
 
+class Fit(NamedTuple):
+    """How the processor is run on a frame. The default is for a lone image."""
+
+    options: str = '{}'
+    """JSON. For an image they go on top of `model.processor`, and None removes one of those."""
+    scale: float = 1.0
+    """The frame is scaled down by this first."""
+    in_clip: bool = False
+    """Whether it is one of several images, for a processor that treats those differently."""
+    video: str = ''
+    """For a frame of a video, the digest of the video processor's settings."""
+
+
 @dataclass(frozen=True, eq=False)
 class FrameLayout:
-    """The part of the processor's output that depends only on a frame's size."""
+    """The part of the processor's output that does not depend on a frame's pixels."""
 
     before: str
     """The text that the processor puts before the first image token."""
@@ -46,10 +59,20 @@ class FrameLayout:
     """The processor's outputs for the tower, with NaN for the pixels."""
     patch_grid: Tensor | None
     """See `Family.patch_grid`."""
+    video_inputs: Mapping[str, Tensor] | None = None
+    """None for an image. A video's first frame has what the whole video's positions follow from."""
 
     @property
     def image_tokens(self) -> int:
         return self.span.count(FRAME)
+
+    @property
+    def is_in_video(self) -> bool:
+        return self.video_inputs is not None
+
+    @property
+    def position_inputs(self) -> Mapping[str, Tensor]:
+        return self.image_inputs if self.video_inputs is None else self.video_inputs
 
     def inputs_on(self, device: torch.device) -> dict[str, Tensor]:
         return {
@@ -58,6 +81,24 @@ class FrameLayout:
             else to_device(tensor[(0,) * tensor.ndim], device).expand(tensor.shape)
             for name, tensor in self.image_inputs.items()
         }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedFrame(Frame):
+    """A frame as a base reads it within its clip. It stands for one row of tokens."""
+
+    merged: Sequence[Frame]
+    """The frames that share its patches. It has the pixels, time and camera of the last."""
+    fit: Fit
+    layout: FrameLayout
+
+    @property
+    def digest(self) -> str:
+        return self.merged[-1].digest
+
+    @property
+    def variant(self) -> tuple:
+        return () if self.fit == Fit() else (self.fit, *(f.digest for f in self.merged[:-1]))
 
 
 class FrameProcessor:
@@ -75,44 +116,59 @@ class FrameProcessor:
                 f'model.processor.{unknown[0]}: {type(processor.image_processor).__name__} takes '
                 f'no such key, only {", ".join(sorted(taken))}'
             )
-        self._layouts: dict[tuple[int, int, bool], FrameLayout] = {}
+        self._layouts: dict[tuple[int, int, Fit], FrameLayout] = {}
 
     def __repr__(self) -> str:
         """Identifies the settings, in cache keys and in the view that a head was trained on."""
-        settings = self.processor.image_processor.to_dict() | self.options
-        settings.pop('processor_class', None)
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-        return f'processor {digest.hexdigest()[:16]} with the options {self.options}'
+        digest = digest_of_settings(self.processor.image_processor.to_dict() | self.options)
+        return f'processor {digest} with the options {self.options}'
 
-    def is_in_clip(self, clip_length: int) -> bool:
-        """Whether a frame is processed as one of several."""
-        return clip_length > 1 and self.family.tiles_lone_frames_only
+    def image_processor(self, **options: Any) -> Any:
+        """Returns a copy of the image processor with `model.processor` and `options` built in."""
+        own = self.processor.image_processor
+        return type(own)(**own.to_dict() | self.options | options)
 
-    def image_inputs(self, frame: Frame, in_clip: bool) -> dict[str, Tensor]:
-        return self._process(self._pixels_of(frame, in_clip), in_clip)[1]
+    @property
+    def frames_merged(self) -> int:
+        """How many consecutive frames of a video become one set of patches."""
+        return getattr(self.processor.video_processor, 'temporal_patch_size', 1)
 
-    def layout(self, frame: Frame, clip_length: int = 1) -> FrameLayout:
-        in_clip = self.is_in_clip(clip_length)
-        height, width, _ = self._pixels_of(frame, in_clip).shape
-        return self._layout(height, width, in_clip)
+    def options_of(self, fit: Fit) -> dict[str, Any]:
+        options = ({} if fit.video else self.options) | json.loads(fit.options)
+        return {name: value for name, value in options.items() if value is not None}
 
-    def _pixels_of(self, frame: Frame, in_clip: bool) -> np.ndarray:
-        """Returns the frame's pixels, or a blank for a frame that has not been decoded.
+    def image_inputs(self, frames: Sequence[Frame], fit: Fit) -> dict[str, Tensor]:
+        return self._process([self.picture(frame, fit) for frame in frames], fit)[1]
 
-        The blank has the size with the fewer tokens, so that no sample is wrongly found too long.
+    def layout(self, frame: Frame, fit: Fit) -> FrameLayout:
+        return self._layout(*self._size_of(frame, fit), fit)
+
+    def picture(self, frame: Frame, fit: Fit) -> Image.Image:
+        """Returns what the processor is given. That is a blank, if the frame is not decoded."""
+        if isinstance(frame, UnreadFrame):
+            return Image.new('RGB', self._size_of(frame, fit))
+        return Image.fromarray(frame.pixels).resize(self._size_of(frame, fit))
+
+    def _size_of(self, frame: Frame, fit: Fit) -> tuple[int, int]:
+        """Returns (width, height).
+
+        An unread frame gets the size with the fewer tokens, so that no sample is wrongly found too
+        long.
         """
-        if not isinstance(frame, UnreadFrame):
-            return frame.pixels
-        size = min(
-            _UNREAD_SIZES, key=lambda size: len(self._layout(size[0], size[1], in_clip).span)
-        )
-        return np.zeros((*size, 3), np.uint8)
+        if isinstance(frame, UnreadFrame):
+            return min(_UNREAD_SIZES, key=lambda size: len(self._layout(*size, fit).span))
+        height, width, _ = frame.pixels.shape
+        scale = min(max(fit.scale, _SHORTEST_SIDE / min(height, width)), 1)
+        return round(width * scale), round(height * scale)
 
-    def _layout(self, height: int, width: int, in_clip: bool) -> FrameLayout:
-        if (layout := self._layouts.get((height, width, in_clip))) is not None:
+    def _layout(self, width: int, height: int, fit: Fit) -> FrameLayout:
+        if (layout := self._layouts.get((width, height, fit))) is not None:
             return layout
-        ids, inputs = self._process(np.zeros((height, width, 3), np.uint8), in_clip)
-        ids = [FRAME if token == self.config.image_token_id else token for token in ids]
+        ids, inputs = self._process([Image.new('RGB', (width, height))], fit)
+        placeholders = {self.config.image_token_id}
+        if fit.video:
+            placeholders.add(getattr(self.processor, 'video_token_id', None))
+        ids = [FRAME if token in placeholders else token for token in ids]
         if FRAME not in ids:
             raise UserError(
                 f"the base's processor gives a frame no token {self.config.image_token_id}, which "
@@ -128,36 +184,44 @@ class FrameProcessor:
         layout = FrameLayout(before, ids[first:end], after, stand_ins, grid)
         if len(self._layouts) >= _SIZES_KEPT:
             self._layouts.clear()
-        self._layouts[height, width, in_clip] = layout
+        self._layouts[width, height, fit] = layout
         return layout
 
-    def _process(self, pixels: np.ndarray, in_clip: bool) -> tuple[list[int], dict[str, Tensor]]:
-        """Returns a frame's token ids and image inputs.
+    def _process(
+        self, pictures: list[Image.Image], fit: Fit
+    ) -> tuple[list[int], dict[str, Tensor]]:
+        """Returns the token ids and the tower's inputs.
 
-        A frame of a clip is processed with a copy, so that the processor sees several frames.
+        An image in a clip is processed with a copy, so that the processor sees several.
         """
-        copies = 2 if in_clip else 1
-        outputs = self._call(pixels, copies)
+        copies = 2 if fit.in_clip else 1
+        outputs = self._call(pictures, copies, fit)
         (ids,) = outputs['input_ids'].tolist()
         inputs = {
-            name: (value[:1] if in_clip else value).to(_plain_dtype(value))
+            name: (value[:1] if fit.in_clip else value).to(_plain_dtype(value))
             for name, value in outputs.items()
             if isinstance(value, Tensor) and name not in _TEXT_INPUTS
         }
+        if 'video_grid_thw' in inputs:  # such a tower runs merged frames just as it runs an image
+            inputs = {
+                'pixel_values': inputs[VIDEO_PIXELS],
+                'image_grid_thw': inputs['video_grid_thw'],
+            }
         return ids[: len(ids) // copies], inputs
 
-    def _call(self, pixels: np.ndarray, copies: int) -> Mapping[str, Any]:
+    def _call(self, pictures: list[Image.Image], copies: int, fit: Fit) -> Mapping[str, Any]:
+        media = {'images': [pictures * copies], 'text': [self.processor.image_token * copies]}
+        if fit.video:
+            padded = pictures + pictures[-1:] * (self.frames_merged - len(pictures))
+            media = {'videos': [padded], 'text': [self.processor.video_token]}
+            media |= as_video_arguments(range(len(padded)))
         try:
             with torch.device('cpu'):  # also while a model is built on the meta device
                 return self.processor(
-                    images=[[Image.fromarray(pixels)] * copies],
-                    text=[self.processor.image_token * copies],
-                    add_special_tokens=False,
-                    return_tensors='pt',
-                    **self.options,
+                    **media, add_special_tokens=False, return_tensors='pt', **self.options_of(fit)
                 )
         except Exception as error:  # its validators raise huggingface_hub's own errors
-            height, width = pixels.shape[:2]
+            width, height = pictures[0].size
             given = f' with model.processor={self.options}' if self.options else ''
             raise UserError(
                 f"the base's processor refuses a frame of {width} x {height} pixels{given}: "
@@ -165,84 +229,9 @@ class FrameProcessor:
             ) from error
 
 
-@dataclass(frozen=True)
-class Processed:
-    """The rendering of a frame by the base's processor."""
-
-    frames: FrameProcessor
-    in_clip: bool
-
-    def __call__(self, frame: Frame) -> dict[str, np.ndarray]:
-        inputs = self.frames.image_inputs(frame, self.in_clip)
-        return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
-
-
-@dataclass(frozen=True)
-class ProcessorView(View):
-    """A view of the whole frame at its patch grid's size, or without a grid a `size` square."""
-
-    frames: FrameProcessor
-    follows_frame_size = True
-
-    def shape(self, frame: Frame) -> tuple[int, int]:
-        if (grid := self.frames.layout(frame).patch_grid) is None:
-            return super().shape(frame)
-        return grid.shape[0] * self.patch_size, grid.shape[1] * self.patch_size
-
-
-class Form(NamedTuple):
-    """The shape in which a model returns its image features, and its `forward` expects them."""
-
-    is_list: bool
-    """Whether there is a tensor for each image, or one for all."""
-    tile_length: int
-    """T if the features are `(tiles, T, D)`, and 0 if they are `(N, D)`."""
-
-
-@dataclass(frozen=True)
-class FrameDetails:
-    """One row of `Tokens.details`."""
-
-    layout: FrameLayout
-    order: Tensor | None = None
-    """`(N,)` on the host: for each of the encoder's tokens, its index in the tower's own order."""
-    scale: Tensor | None = None
-    """`(N, D)`: what the encoder has divided the patches by."""
-    form: Form | None = None
-    """The form of the image features, which is known once the projector has run."""
-    words: str = ''
-    """What hints in words say about the frame."""
-
-
-def flatten_features(output: Any) -> tuple[Tensor, Tensor | None, Form]:
-    """Flattens the output of `get_image_features`.
-
-    Returns the `(N, D)` tokens, any `(N, L, D)` DeepStack features, and their original form.
-    """
-    pooled = output.pooler_output
-    first = pooled if isinstance(pooled, Tensor) else pooled[0]
-    form = Form(first is not pooled, first.shape[1] if first.ndim == 3 else 0)
-    layers = [_flatten(layer) for layer in getattr(output, 'deepstack_features', None) or ()]
-    return _flatten(pooled), torch.stack(layers, dim=1) if layers else None, form
-
-
-def as_encoder_output(
-    tokens: Sequence[Tensor], deepstack: Sequence[Tensor] | None, forms: Sequence[Form]
-) -> Any:
-    """The reverse of `flatten_features`, for several frames."""
-
-    def shaped(frames: Sequence[Tensor]) -> Any:
-        pieces = [
-            frame.unflatten(0, (-1, form.tile_length)) if form.tile_length else frame
-            for frame, form in zip(frames, forms, strict=True)
-        ]
-        return pieces if forms[0].is_list else torch.cat(pieces)
-
-    output = BaseModelOutputWithPooling(pooler_output=shaped(tokens))
-    if deepstack is not None:
-        by_layer = zip(*(frame.unbind(1) for frame in deepstack), strict=True)
-        output.deepstack_features = list(map(shaped, by_layer))
-    return output
+def digest_of_settings(settings: Mapping[str, Any]) -> str:
+    own = {name: value for name, value in settings.items() if name != 'processor_class'}
+    return hashlib.sha256(json.dumps(own, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def _plain_dtype(tensor: Tensor) -> torch.dtype:
@@ -253,11 +242,6 @@ def _plain_dtype(tensor: Tensor) -> torch.dtype:
 def _stand_in(name: str, tensor: Tensor) -> Tensor:
     """Replaces pixels with NaN. Constant tensors are expanded from one value, to save memory."""
     first = tensor[(0,) * tensor.ndim].clone()
-    if name.endswith('pixel_values'):
+    if 'pixel_values' in name:
         return torch.full_like(first, torch.nan).expand(tensor.shape)
     return first.expand(tensor.shape) if tensor.eq(first).all() else tensor
-
-
-def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:
-    pieces = [features] if isinstance(features, Tensor) else features
-    return torch.cat([piece.flatten(0, -2) for piece in pieces])

@@ -22,7 +22,8 @@ from hopmm.models.llms.packing import PADDING
 from hopmm.models.llms.passes import Passes, Spliced
 from hopmm.models.llms.transformers_lm import TransformersLM
 from hopmm.models.vlm.base import Base, BasePart, keep_only, language_modules
-from hopmm.models.vlm.frames import TOKEN_TYPES, FrameDetails, as_encoder_output
+from hopmm.models.vlm.features import FrameDetails, as_encoder_output
+from hopmm.models.vlm.frames import TOKEN_TYPES, VIDEO_PIXELS
 from hopmm.models.vlm.prompt import ChatPromptEncoder
 from hopmm.models.vlm.tower import feature_method
 from hopmm.registry import LLMS
@@ -165,8 +166,9 @@ class VLMPasses(Passes):
                 deepstack = [visual.side[row, :n] for row, n in zip(rows, counts, strict=True)]
             forms = [frame.form for frame in frames if frame.form]
             inputs['mm_encoder_outputs'] = {'image': as_encoder_output(tokens, deepstack, forms)}
-            unread = taken - _arguments(feature_method(model).__func__)
-            inputs |= {k: self._to_device(v) for k, v in _image_inputs(frames, unread).items()}
+            unread = taken - _arguments(feature_method(model).__func__) - {VIDEO_PIXELS}
+            given = _joined([frame.layout.image_inputs for frame in frames], unread)
+            inputs |= {name: self._to_device(tensor) for name, tensor in given.items()}
         # Keep this even if it is empty: a batch without frames must give each part a gradient.
         appended = select_masked(visual.values, is_real & ~from_projector)
         if visual.side is not None and not frames:
@@ -174,23 +176,39 @@ class VLMPasses(Passes):
         if len(appended) or appended.requires_grad:
             indices = self._to_device((is_frame & ~is_image).nonzero()).unbind(1)
             inputs[APPENDED] = indices, appended
-        positions = self._positions(ids, mask, is_image, frames)
+        of_video = torch.zeros_like(is_real)
+        of_video[[r for r, f in zip(rows, frames, strict=True) if f.layout.is_in_video]] = True
+        in_video = is_frame.masked_scatter(is_frame, of_video[is_real])
+        positions = self._positions(ids, mask, is_image, in_video, frames)
         return Spliced(inputs, mirrored(mask, model.device), self._to_device(positions))
 
     def text_inputs(self, ids: Tensor) -> dict[str, Any]:
         return {'input_ids': ids}
 
     def _positions(
-        self, ids: Tensor, mask: Tensor, is_image: Tensor, frames: Sequence[FrameDetails]
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        is_image: Tensor,
+        in_video: Tensor,
+        frames: Sequence[FrameDetails],
     ) -> Tensor:
         """Returns `(B, T)` position ids, or `(3, B, T)` for a model with multimodal RoPE."""
         rope_index = getattr(self.lm.model.base_model, 'get_rope_index', None)
         if rope_index is None:
             return (mask.cumsum(1) - 1).clamp(min=0)
         taken = _arguments(rope_index.__func__)
-        inputs = _image_inputs(frames, taken)
-        inputs |= {name: is_image.long() for name in TOKEN_TYPES if name in taken}
-        return rope_index(input_ids=ids, attention_mask=mask.long(), **inputs)[0]
+        layouts = [frame.layout for frame in frames]
+        inputs = _joined([each.position_inputs for each in layouts], taken)
+        kinds = is_image * (1 + in_video.long())  # 0 for text, 1 for an image, 2 for a video
+        inputs |= {name: kinds for name in TOKEN_TYPES if name in taken}
+        # Tokens that a fusion appends would cut a video in two, so they repeat the last position.
+        is_skipped = in_video & ~is_image
+        positions = rope_index(input_ids=ids, attention_mask=(mask & ~is_skipped).long(), **inputs)[
+            0
+        ]
+        columns = torch.arange(ids.shape[1]).masked_fill(is_skipped, 0).cummax(dim=1).values
+        return positions.gather(-1, columns.expand_as(positions))
 
     def _call(self, inputs: dict[str, Any], mask: Tensor | None, positions: Tensor) -> Any:
         inputs = dict(inputs)
@@ -209,7 +227,7 @@ def _arguments(function: Callable) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-def _image_inputs(frames: Sequence[FrameDetails], names: frozenset[str]) -> dict[str, Tensor]:
+def _joined(rows: Sequence[Mapping[str, Tensor]], names: frozenset[str]) -> dict[str, Tensor]:
     """Concatenates the processor's outputs over the frames, for the keys in `names`."""
-    rows = [frame.layout.image_inputs for frame in frames]
-    return {n: torch.cat([row[n] for row in rows]) for n in rows[0] if n in names} if rows else {}
+    given = names & {name for row in rows for name in row}
+    return {name: torch.cat([row[name] for row in rows if name in row]) for name in given}

@@ -7,10 +7,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hopmm.errors import UserError
+from hopmm.config.migrations import SEPARATE_IMAGES
+from hopmm.errors import UserError, require_positive_int
+from hopmm.media import VideoSampling
+from hopmm.models.llms.prompt import TextEncoder
+from hopmm.models.vlm.clips import MAX_VISUAL_TOKENS, ClipProcessor
 from hopmm.models.vlm.llm import VLMLanguageModel
 
-_KEY, _VERSION = 'hopmm', 1
+_KEY, _VERSION = 'hopmm', 2
 
 
 @dataclass(frozen=True)
@@ -20,16 +24,27 @@ class Marker:
     word_hints: Sequence[str] = ()
     """The types of the hints in words that it cannot answer without."""
     frame_label: str | None = None
+    """Its template. None stands for the default labels, and an empty one for no labels."""
     list_choices: bool = True
     video: Mapping | None = None
     """How frames were sampled from a video."""
+    video_input: bool = True
+    max_visual_tokens: int = MAX_VISUAL_TOKENS
 
     @classmethod
     def of(cls, model: Any) -> 'Marker':
-        labels = model.llm.prompts.labels
+        prompts, clips = model.llm.prompts, clips_of(model.llm)
         needed = [] if model.hint_dropout else model.word_hints
         kinds = [type(model.hints[name]).__name__ for name in needed]
-        return cls(kinds, labels and labels.template, model.list_choices, asdict(model.video))
+        label = (
+            prompts.labels.template
+            if prompts.labels
+            else None
+            if prompts.has_default_labels
+            else ''
+        )
+        reading = (clips.video_input, clips.max_visual_tokens) if clips else (False, 0)
+        return cls(kinds, label, model.list_choices, asdict(model.video), *reading)
 
     def write(self, folder: Path) -> None:
         """Adds itself to the config, which transformers keeps through further tuning."""
@@ -41,12 +56,14 @@ class Marker:
 def check_marker(llm: Any, word_hints: Sequence[type], frame_label: str | None) -> Marker:
     """Returns the marker of the LLM's source. Refuses a model that lacks its words or labels."""
     source, noted = _noted_beside(llm)
-    if noted.pop('version', _VERSION) != _VERSION:
+    if (version := noted.pop('version', _VERSION)) not in (1, _VERSION):
         raise UserError(f'{source} was exported by a newer hopmm; upgrade hopmm')
+    if version == 1:
+        noted |= SEPARATE_IMAGES | {'frame_label': noted.get('frame_label') or ''}
     marker = Marker(**noted)
     lacking = Counter(marker.word_hints) - Counter(kind.__name__ for kind in word_hints)
     needs = [f'a {kind} in model.hints' for kind in lacking.elements()]
-    if marker.frame_label and frame_label is None:
+    if marker.frame_label and not frame_label:
         needs.append(f'model.frame_label={marker.frame_label!r}')
     if needs:
         raise UserError(
@@ -56,9 +73,40 @@ def check_marker(llm: Any, word_hints: Sequence[type], frame_label: str | None) 
     return marker
 
 
+def read_clips_as(
+    llm: Any,
+    marker: Marker,
+    frame_label: str | None,
+    video: Mapping | None,
+    video_input: bool | None,
+    max_visual_tokens: int | None,
+) -> VideoSampling:
+    """Applies those of `HoP`'s arguments, for which the marker has the defaults."""
+    if isinstance(prompts := getattr(llm, 'prompts', None), TextEncoder):
+        prompts.has_default_labels = frame_label is None and marker.frame_label is None
+    if not isinstance(video_input, bool | None):
+        raise UserError(f'model.video_input must be True or False, not {video_input!r}')
+    if max_visual_tokens not in (None, 0):
+        require_positive_int('model.max_visual_tokens', max_visual_tokens)
+    if (clips := clips_of(llm)) is None:
+        if video_input or max_visual_tokens:
+            raise UserError('model.video_input and model.max_visual_tokens go with a model.base')
+        return VideoSampling.from_config(video or marker.video)
+    clips.has_template = bool(frame_label)
+    clips.video_input = marker.video_input if video_input is None else video_input
+    budget = marker.max_visual_tokens if max_visual_tokens is None else max_visual_tokens
+    clips.max_visual_tokens = budget
+    return clips.sampling(video or marker.video)
+
+
+def clips_of(llm: Any) -> ClipProcessor | None:
+    return getattr(getattr(llm, 'prompts', None), 'clips', None)
+
+
 def _noted_beside(llm: Any) -> tuple[Any, dict]:
     if isinstance(llm, VLMLanguageModel):
-        default = {'list_choices': not _is_unmarked_export(Path(llm.base.name))}
+        is_export = _is_unmarked_export(Path(llm.base.name))
+        default = {'version': 1, 'list_choices': False} if is_export else {}
         return llm.base.name, dict(getattr(llm.base.config, _KEY, default))
     source = getattr(getattr(llm, 'lm', None), 'source', None)
     if source and (path := Path(source, 'config.json')).is_file():

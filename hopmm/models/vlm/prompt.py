@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
 from typing import Any
@@ -20,6 +21,8 @@ from hopmm.structures.sample import FRAME, Prompt
 
 _PRIVATE_USE = 0xF0000
 _MARK = chr(_PRIVATE_USE)
+_IMAGE, _VIDEO = {'type': 'image'}, {'type': 'video'}
+_Part = str | dict[str, str]
 
 
 class ChatPromptEncoder(TextEncoder):
@@ -37,7 +40,7 @@ class ChatPromptEncoder(TextEncoder):
             raise UserError(f'{base.name} has no chat template; give one as `chat_template`')
         if not isinstance(self.chat_template, str) or not isinstance(thinking, bool):
             raise UserError('`chat_template` must be Jinja text, and `thinking` True or False')
-        self.name, self.frames, self.thinking = base.name, base.frames, thinking
+        self.name, self.clips, self.thinking = base.name, base.clips, thinking
         self.marker, self.image_id = processor.image_token, base.config.image_token_id
         self.image_token = tokenizer.convert_ids_to_tokens(self.image_id)
         vocabulary = tokenizer.get_added_vocab()
@@ -47,6 +50,8 @@ class ChatPromptEncoder(TextEncoder):
         tags = [token for token in vocabulary if token[1:] and token[0] in '<[']
         markup = [tag for tag in tags if tag.startswith('<|') or tag in self.chat_template]
         controls = {self.marker, self.image_token, *self.reasoning, *markup}
+        if self.clips.has_video:
+            controls.add(processor.video_token)
         super().__init__(tokenizer, controls)
 
         self.before_answer, stop = self._around_an_answer()
@@ -54,12 +59,15 @@ class ChatPromptEncoder(TextEncoder):
         self.stop_ids = {self.stop_id, tokenizer.eos_token_id, *base.end_tokens} - {None}
         asking = self._render([_turn('user', '?')], thinking)
         self._opens_reasoning = close_reasoning(asking, self.reasoning) != asking
-        order = self._render([_turn('user', _MARK, None)], thinking=False)
+        order = self._render([_turn('user', _MARK, _IMAGE)], thinking=False)
         if order.count(self.marker) != 1:
             raise UserError(
                 f"{base.name}'s chat template does not write {self.marker} for an image"
             )
         self.keeps_order = order.index(_MARK) < order.index(self.marker)
+        self._video_part: _Part = _VIDEO
+        if self.clips.has_video and not self._writes(_VIDEO, processor.video_token):
+            self._video_part = processor.video_token  # as SmolVLM2's processor makes up for it
         if not base.is_known:
             with torch.device('cpu'):  # also while a model is built on the meta device
                 self._check_against_processor(base)
@@ -70,8 +78,8 @@ class ChatPromptEncoder(TextEncoder):
         if with_answer and sample.references and not sample.choices:
             self._refuse_reasoning(sample.references[0], sample.origin)
         sample = self.as_asked(sample)
-        layouts = [self.frames.layout(frame, len(sample.frames)) for frame in sample.frames]
-        labels = self.labels_of(sample)
+        rows, is_video = list(self.clips.rows_of(sample).values()), self.clips.is_video(sample)
+        labels, words = self.texts_beside_media(sample, words)
         question, *turns = *chain(*sample.history), sample.question
         # To keep users' text from becoming control tokens, put an unused character into each such
         # name before rendering, and force a token boundary there afterwards.
@@ -83,26 +91,53 @@ class ChatPromptEncoder(TextEncoder):
         last = question if self.keeps_order else ''
         around = list(map(escape, self.texts_around_frames(labels, words, last)))
         if self.keeps_order:
-            in_message, beside_frames = around, [''] * len(around)
+            in_message, beside_media = around, [''] * len(around)
         else:  # the template would move all the texts behind all the frames
-            in_message, beside_frames = [*[''] * len(layouts), escape(question)], around
-        messages = [_turn('user', *_with_none_between(in_message))]
+            in_message, beside_media = [*[''] * len(labels), escape(question)], around
+        messages = [_turn('user', *_between(in_message, self._video_part if is_video else _IMAGE))]
         messages += [_turn(('assistant', 'user')[n % 2], escape(t)) for n, t in enumerate(turns)]
-        text, *suffixes = self._render(messages, self.thinking and not with_answer).split(
-            self.marker
-        )
-        if len(suffixes) != len(layouts):
+        text = self._render(messages, self.thinking and not with_answer)
+        if is_video:
+            (text,), _ = self.clips.processor.get_text_with_replacements([text], [], [self.marker])
+        text, *suffixes = text.split(self.marker)
+        if len(suffixes) != len(labels):
             raise UserError(f"{sample.origin}: {self.name}'s chat template leaves frames out")
-        text += beside_frames[0]
-        for layout, beside, following in zip(layouts, beside_frames[1:], suffixes, strict=True):
-            text += layout.before + self.image_token + layout.after + beside + following
+        # Each frame has a placeholder, and all but the last of merged frames stay empty.
+        media = [r.layout.before + self.image_token * len(r.merged) + r.layout.after for r in rows]
+        spans = [span for row in rows for span in (*[[]] * (len(row.merged) - 1), row.layout.span)]
+        following = zip(
+            [''.join(media)] if is_video else media, beside_media[1:], suffixes, strict=True
+        )
+        text += beside_media[0] + ''.join(chain(*following))
 
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         pieces: Pieces = [*([] if has_bos else self.tokenizer.encode(''))]
-        pieces += _with_none_between(text.split(mark))
+        pieces += _between(text.split(mark), None)
         prompt = self._prompt(pieces, self.before_answer, sample, with_answer)
         ids = [FRAME if token == self.image_id else token for token in prompt.ids]
-        return replace(prompt, ids=ids, spans=[layout.span for layout in layouts])
+        return replace(prompt, ids=ids, spans=spans)
+
+    def default_labels(self, sample: Sample) -> list[str]:
+        """Names the cameras, and the times of frames that the base does not read as a video."""
+        times = [] if self.clips.is_video(sample) else self.clips.times_of(sample)
+        if not times:
+            return super().default_labels(sample)
+        cameras = (f'{frame.camera}, ' if frame.camera else '' for frame in sample.frames)
+        return [f'{camera}{time:.1f} s:' for camera, time in zip(cameras, times, strict=True)]
+
+    def texts_beside_media(
+        self, sample: Sample, words: Sequence[str]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        """Returns the label and the words of each image, or of the one video.
+
+        No text fits inside a video, so its frames' words follow it, each line with its time.
+        """
+        labels = self.labels_of(sample)
+        if not self.clips.is_video(sample):
+            return labels, words
+        times, said = self.clips.times_of(sample), [text.strip() for text in words]
+        rows = self.clips.rows_of(sample) if said else ()
+        return labels[:1], ['\n'.join(f'At {times[n]:.1f} s: {said[n]}' for n in rows if said[n])]
 
     @staticmethod
     def texts_around_frames(
@@ -154,7 +189,7 @@ class ChatPromptEncoder(TextEncoder):
         for number in (1, 2):
             frames = [Frame(np.zeros((360, 640, 3), np.uint8))] * number
             ids = self.encode(Sample('Go?', frames), False).with_frames([0] * number).ids
-            text = self._render([_turn('user', *[None] * number, 'Go?')], self.thinking)
+            text = self._render([_turn('user', *[_IMAGE] * number, 'Go?')], self.thinking)
             own, is_image = base.process(text, frames), [int(token == FRAME) for token in ids]
             taken = inspect.signature(base.model_class.forward).parameters
             expected = {name: is_image for name in TOKEN_TYPES if name in own and name in taken}
@@ -165,6 +200,11 @@ class ChatPromptEncoder(TextEncoder):
                         f'{self.name} cannot be a base: for a prompt with {number} frame(s), its '
                         f'processor gives other {name} than follow from each frame on its own'
                     )
+
+    def _writes(self, part: _Part, token: str) -> bool:
+        with suppress(UserError):  # a template may raise for a part that it does not know
+            return self._render([_turn('user', part, '?')], thinking=False).count(token) == 1
+        return False
 
     def _render(self, messages: list[dict], thinking: bool, asks: bool = True) -> str:
         try:
@@ -197,18 +237,17 @@ def close_reasoning(prompt: str, reasoning_tokens: Sequence[str]) -> str:
     return f'{prompt}\n{reasoning_tokens[1]}\n\n' if is_open else prompt
 
 
-def _turn(role: str, *parts: str | None) -> dict[str, Any]:
-    """A chat message, in which None stands for an image."""
+def _turn(role: str, *parts: _Part) -> dict[str, Any]:
     content = [
-        {'type': 'image'} if part is None else {'type': 'text', 'text': part}
+        {'type': 'text', 'text': part} if isinstance(part, str) else part
         for part in parts
         if part != '' or len(parts) == 1
     ]
     return {'role': role, 'content': content}
 
 
-def _with_none_between(parts: Sequence[str]) -> list[str | None]:
-    return [each for part in parts for each in (part, None)][:-1]
+def _between(texts: Sequence[str], separator: Any) -> list[Any]:
+    return [each for text in texts for each in (text, separator)][:-1]
 
 
 def _absent_character(texts: Sequence[str]) -> str:

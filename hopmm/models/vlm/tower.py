@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from hopmm.errors import UserError
-from hopmm.models.vlm.frames import flatten_features
+from hopmm.models.vlm.features import flatten_features
+from hopmm.models.vlm.frames import VIDEO_PIXELS
 
 _MERGER = 'merger'  # Part of the names of projector modules that lie inside the tower.
 READS_MORE = "its projector reads more than the tower's last blocks"
@@ -69,6 +70,10 @@ class Tower:
 
 def image_features(model: Any, image_inputs: Mapping[str, Tensor]) -> Any:
     """Calls the model's own `get_image_features` with those inputs that it accepts."""
+    if VIDEO_PIXELS in image_inputs:
+        output = model.base_model.get_video_features(image_inputs[VIDEO_PIXELS], return_dict=True)
+        output.pooler_output = list(output.pooler_output)  # the LLM takes them as an image's
+        return output
     run = feature_method(model)
     taken = inspect.signature(run).parameters
     return run(**{k: v for k, v in image_inputs.items() if k in taken}, return_dict=True)

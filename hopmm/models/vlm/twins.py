@@ -46,7 +46,8 @@ _QWEN3_VL_TEXT = dict(
 )
 _CHAT_ML = (
     '{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}'
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{{ part.text if part.type == 'text' else "
+    "'<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}"
     '{% endfor %}<|im_end|>\n{% endfor %}'
     '{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}'
 )
@@ -62,7 +63,9 @@ def stand_in_processor() -> Any:
         image_std=[0.5] * 3,
         size=dict(shortest_edge=256**2, longest_edge=4096**2),
     )
-    videos = transformers.Qwen3VLVideoProcessor()
+    videos = transformers.Qwen3VLVideoProcessor(
+        size=dict(shortest_edge=64**2, longest_edge=24 * 1024**2)
+    )
     return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_CHAT_ML)
 
 

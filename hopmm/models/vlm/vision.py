@@ -15,14 +15,9 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.families import patch_size_of
 from hopmm.models.llms.memory_saving import add_lora, lora_config, recompute_activations
 from hopmm.models.vlm.base import Base, BasePart, graph_anchor, keep_image_side, keep_only
-from hopmm.models.vlm.frames import (
-    Form,
-    FrameDetails,
-    FrameLayout,
-    Processed,
-    ProcessorView,
-    flatten_features,
-)
+from hopmm.models.vlm.clips import Processed, ProcessorView
+from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
+from hopmm.models.vlm.frames import VIDEO_PIXELS, FrameLayout
 from hopmm.models.vlm.tower import (
     READS_MORE,
     Replay,
@@ -58,6 +53,7 @@ class VLMEncoder(Encoder):
         lora: Arguments of peft's `LoraConfig`, to train the tower's blocks with LoRA.
         recompute: Whether to use activation checkpointing, for a tower that trains.
         processor: Only for a stage of Efficient HoP: the options that `model.processor` will have.
+        max_visual_tokens: Only for such a stage: the model's budget, if a lone frame exceeds it.
     """
 
     def __init__(
@@ -67,42 +63,42 @@ class VLMEncoder(Encoder):
         lora: Mapping | None = None,
         recompute: bool = False,
         processor: Mapping | None = None,
+        max_visual_tokens: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(lora, Mapping | None):
             raise UserError(f'lora must be a dict, such as dict(r=8), not {lora!r}')
-        if isinstance(pretrained, Base) and processor is not None:
-            raise UserError("give the processor's options as model.processor")
+        if isinstance(pretrained, Base) and (processor, max_visual_tokens) != (None, None):
+            raise UserError('give those options as model.processor and model.max_visual_tokens')
         base = self.base = Base.of(pretrained, processor)
+        if max_visual_tokens:
+            base.clips.max_visual_tokens = max_visual_tokens
         self.trains_whole, self.lora = not freeze and lora is None, lora
         self.recompute, self.out_width = recompute, base.config.get_text_config().hidden_size
         self.tower = BasePart(base, self._cut)
         patch = patch_size_of(getattr(base.config, 'vision_config', None)) or 16
-        self.view = ProcessorView('stretch', _VIEW_PATCHES * patch, patch, base.frames)
-        if base.family.tiles_lone_frames_only:
-            self.reads = ('frames', 'clips')
+        self.view = ProcessorView('stretch', _VIEW_PATCHES * patch, patch, base.clips)
 
     @property
     def has_frozen_half(self) -> bool:
         return not self.trains_whole and self.lora is None
 
     def renderings(self, view: View) -> Sequence[Rendering]:
-        return [Processed(self.base.frames, self.base.family.tiles_lone_frames_only)]
+        return [Processed(self.base.clips)]
 
     def extract(self, context: Context) -> Features:
         self.tower.require_loaded()
-        rows = []
-        for row, length in enumerate(self._clip_lengths(context)):
-            rendering = Processed(self.base.frames, self.base.frames.is_in_clip(length))
-            rows.append(self._encode(*context.take([row]).render(rendering)))
+        rows = [
+            self._encode(*context.take([row]).render(Processed(self.base.clips)))
+            for row in range(len(context.frames))
+        ]
         return {name: pad_sequence([row[name] for row in rows], True) for name in rows[0]}
 
     def forward(self, features: Features, context: Context) -> Tokens:
         if not self.has_frozen_half:
             features = self.extract(context)
             features['tokens'] = features['tokens'] + graph_anchor(self)
-        clips = zip(context.frames, self._clip_lengths(context), strict=True)
-        layouts = [self.base.frames.layout(frame, length) for frame, length in clips]
+        layouts = [self.base.clips.fitted(frame).layout for frame in context.frames]
         counts, *forms = features['shape'].cpu().unbind(1)
         values, deepstack = features['tokens'], features.get('side')  # (F, N, D), (F, N, L, D)
         mask = length_mask(counts, values)
@@ -134,11 +130,6 @@ class VLMEncoder(Encoder):
             tokens, deepstack, form = flatten_features(image_features(model, image_inputs))
         features = {'tokens': tokens, 'shape': to_device([len(tokens), *form], tokens.device)}
         return features if deepstack is None else {**features, 'side': deepstack}
-
-    def _clip_lengths(self, context: Context) -> list[int]:
-        if 'clips' not in self.reads:
-            return [1] * len(context.frames)
-        return [len(clip.frames) for clip in context.clips]
 
     def _cut(self, model: Any) -> None:
         keep_image_side(model.requires_grad_(False))
@@ -230,6 +221,8 @@ class VLMAdapter(Adapter):
         taps = [tap[as_in_tower] for tap in (*tapped, visual.values[row, :count] * frame.scale)]
         output = self._replay.image_features(model, frame.layout.inputs_on(device), taps)
         tokens, deepstack, form = flatten_features(output)
+        if VIDEO_PIXELS in frame.layout.image_inputs:  # only a video's last frame keeps its newline
+            tokens = tokens[: frame.layout.image_tokens]
         if len(tokens) != frame.layout.image_tokens:
             raise UserError(
                 f'the base makes {len(tokens)} tokens of a frame, and its processor leaves room '

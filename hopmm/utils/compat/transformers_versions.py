@@ -167,3 +167,9 @@ def _plain_tokenizer(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _is_model(value: Any) -> bool:
     return isinstance(value, Mapping) and 'model_type' in value
+
+
+def settle_video_processor(videos: Any) -> None:
+    """Keeps the resolution of Qwen's videos as it is, where transformers warns of a new default."""
+    if getattr(videos, 'cap_pixels_per_frame', False) is None:
+        videos.cap_pixels_per_frame = False
