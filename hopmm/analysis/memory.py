@@ -30,8 +30,8 @@ def estimate_memory(
 ) -> dict[str, float]:
     """Estimates the bytes by category, for a batch of `rows` samples that are as long as `sample`.
 
-    `model` must be hollow. The stages `train` and `val` hold AdamW's state, and `test` does not. With
-    `max_tokens`, the batch has only that many tokens, but all the answers, as if they shared clips.
+    `model` must be hollow. The stages `train` and `val` hold AdamW's state, and `test` does not.
+    With `max_tokens`, the batch has only that many tokens, but still all its answers' logits.
     """
     size = 2 if precision == 'bf16' else 4
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

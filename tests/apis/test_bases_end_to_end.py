@@ -254,6 +254,7 @@ def test_the_dry_run_sizes_validation_and_testing_by_their_own_frames(base_folde
     rows = [dict(id=n, images=['4k.png'] * 2, question=f'{n}?', answer='No.') for n in range(4)]
     large = str(write_rows(tmp_path / '4k.jsonl', rows))
     options = {'model.processor': dict(size=dict(shortest_edge=1024, longest_edge=2**24))}
+    options['model.max_visual_tokens'] = 0
     options |= {'model.llm.max_length': 10**6, 'test_dataloader.dataset.ann_file': large}
     cfg = configure('custom', base_folder('qwen3_vl'), table, tmp_path, options)
     cfg.val_cfg, cfg.val_dataloader = {}, dict(cfg.test_dataloader)

@@ -234,8 +234,9 @@ def test_an_export_without_a_marker_opens_and_a_later_marker_does_not(baseline, 
     config = json.loads(path.read_text())
     marker = config.pop('hopmm')
     path.write_text(json.dumps(config))
-    assert not HoPInferencer(path.parent).model.list_choices
-    path.write_text(json.dumps(config | {'hopmm': marker | {'version': 2}}))
+    model = HoPInferencer(path.parent).model
+    assert not model.list_choices and not model.clip_settings(has_cameras=True)
+    path.write_text(json.dumps(config | {'hopmm': marker | {'version': 3}}))
     with pytest.raises(UserError, match='upgrade hopmm'):
         HoPInferencer(path.parent)
 

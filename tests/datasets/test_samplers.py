@@ -3,7 +3,7 @@ from itertools import groupby
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopmm.datasets import ClipBatchSampler, GlobalBatchSampler
+from hopmm.datasets import ClipBatchSampler, GlobalBatchSampler, MixedClipSampler
 from hopmm.media import Footage
 
 small = st.integers(1, 12)
@@ -62,3 +62,22 @@ def test_whole_clips_move_a_batchs_end_by_less_than_half_a_batch(sizes, batch, s
     assert all(0 < len(rows) < 2 * batch for rows in batches)
     if batch > 2 * max(sizes):
         assert sum(len({clips[row] for row in rows}) for rows in batches) == len(sizes)
+
+
+@given(sizes=st.lists(st.integers(1, 20), min_size=1), batch=small, world=small, seed=small)
+def test_mixed_clips_use_each_row_once_in_few_groups_on_any_world(sizes, batch, world, seed):
+    clips = [clip for clip, size in enumerate(sizes) for _ in range(size)]
+    sampler, rows = MixedClipSampler(Clips(clips), batch, seed, questions_per_clip=4), []
+    alone = [row for step in sampler for row in step]
+    sampler.world_size = world
+    for step in range(len(sampler)):
+        for sampler.rank in range(world):
+            rows += sampler.share(step)
+    assert rows == alone and sorted(rows) == list(range(len(clips)))
+    assert len(list(groupby(clips[row] for row in rows))) <= sum(-(-size // 4) for size in sizes)
+
+
+def test_a_step_holds_several_clips_though_each_could_fill_it():
+    clips = [clip for clip in range(50) for _ in range(64)]
+    scenes = [len({clips[row] for row in rows}) for rows in MixedClipSampler(Clips(clips), 16, 0)]
+    assert max(scenes) == 2 and scenes.count(2) > 0.9 * len(scenes)

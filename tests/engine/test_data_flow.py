@@ -34,8 +34,8 @@ def seen(monkeypatch):
     """The frames of each batch, as the hints get them."""
     batches, build = [], HoP._build_context
 
-    def spy(model, samples):
-        context = build(model, samples)
+    def spy(*arguments):
+        context = build(*arguments)
         batches.append([(number_of(f.pixels), f.time, f.camera) for f in context.frames])
         return context
 

@@ -16,7 +16,7 @@ from tests.engine.launching import (
     running,
     write_run,
 )
-from tests.helpers import build, logged, read_rows, run_program, write_rows
+from tests.helpers import build, logged, needs_base, read_rows, run_program, tiny_config, write_rows
 
 RECORDED = {
     'custom_imports': {'imports': ['tests.engine.collectives']},
@@ -58,6 +58,26 @@ def test_two_processes_train_as_one_does_whatever_their_batches_hold(
 
     first, second = ((two / f'collectives{rank}').read_text() for rank in (0, 1))
     assert first == second and ('reduce_scatter' in first) == bool(engine)
+
+
+@pytest.mark.slow
+@needs_base
+def test_shared_clips_train_alike_in_two_processes_with_uneven_passes(toy_table, tmp_path):
+    options = {
+        'model.llm.lora.lora_dropout': 0,
+        'val_cfg': None,
+        'optim_wrapper.optimizer.lr': 1e-3,
+    }
+    options['train_cfg'] = dict(max_epochs=2, global_batch_size=9)
+    cfg = tiny_config(toy_table, tmp_path / 'one', options, 'custom')
+    cfg.train_dataloader.dataset.without_share = 0
+    runs.train(cfg)
+    cfg.merge_from_dict({'train_dataloader.max_tokens': 300, **RECORDED})
+    cfg.dump(str(path := tmp_path / 'config.py'))
+    done = run_program('bash', 'tools/dist_train.sh', path, 2, '--work-dir', two := tmp_path / '2')
+    assert done.returncode == 0, done.stderr
+    assert_same_training(two, tmp_path / 'one')
+    assert (two / 'collectives0').read_text() == (two / 'collectives1').read_text()
 
 
 @pytest.mark.slow

@@ -117,7 +117,8 @@ def test_a_clip_is_encoded_once_and_prefilled_once_where_that_is_exact(
 @every_family
 def test_words_and_labels_are_what_a_chat_message_would_hold(base_folder, kind):
     hints = dict(light=dict(type=Brightness))
-    model = on(base_folder(kind), hints=hints, frame_label='{camera}, {time:.1f} s:')
+    label = '{camera}, {time:.1f} s:'
+    model = on(base_folder(kind), hints=hints, frame_label=label, video_input=False)
     front, back = (
         replace(frame(0), camera='front', time=2),
         replace(frame(1), camera='back', time=2.54),

@@ -127,8 +127,8 @@ def test_a_newer_format_or_a_cut_file_is_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(UserError, match=r'model\.safetensors is damaged'):
         Checkpoint.open(tmp_path / 'c').load_into(model)
-    meta.write_text(json.dumps({'format_version': 3}))
-    with pytest.raises(UserError, match='format version 3'):
+    meta.write_text(json.dumps({'format_version': 4}))
+    with pytest.raises(UserError, match='format version 4'):
         Checkpoint.open(tmp_path / 'c')
 
 

@@ -92,7 +92,8 @@ def compare(args: Namespace, folder: Path) -> str:
     base, rows = copy_without_tiles(folder / 'base'), []
     for shape in args.tables:
         frames, questions = map(int, shape.split('x'))
-        table, seconds = write_table(folder, frames, questions), ([], [])
+        table = write_table(folder, frames, questions)
+        seconds: list[list[float]] = [[], []]
         for _ in range(args.rounds):
             for own, command in zip(seconds, (swift_command, hopmm_command), strict=True):
                 with TemporaryDirectory() as out:

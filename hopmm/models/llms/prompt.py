@@ -91,9 +91,10 @@ class TextEncoder:
         """Returns the text before each frame: the sample's own label, and then the model's."""
         with naming(sample.origin):
             own = frame_labels_in(sample.fields, len(sample.frames))
-        if not (label := self.labels or (self.has_default_labels and self.default_labels)):
+        if self.labels is None and not self.has_default_labels:
             return own
-        return [' '.join(filter(None, pair)) for pair in zip(own, label(sample), strict=True)]
+        added = self.labels(sample) if self.labels else self.default_labels(sample)
+        return [' '.join(filter(None, pair)) for pair in zip(own, added, strict=True)]
 
     def default_labels(self, sample: Sample) -> list[str]:
         return [f'{frame.camera}:' if frame.camera else '' for frame in sample.frames]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from hopmm.errors import UserError, naming
 from hopmm.media import VideoSampling
@@ -60,7 +61,8 @@ class ClipProcessor:
         if not (sampling.fps and self.max_visual_tokens):
             return sampling
         counts = range(sampling.max_frames, 1, -1)
-        return replace(sampling, max_frames=next(filter(self._has_room_for, counts), 1))
+        with torch.device('cpu'):  # also while a model is built on the meta device
+            return replace(sampling, max_frames=next(filter(self._has_room_for, counts), 1))
 
     def times_of(self, sample: Sample) -> list[float]:
         """Returns the frames' times within their clip, if the LLM is to know them."""

@@ -116,7 +116,7 @@ class FrameProcessor:
                 f'model.processor.{unknown[0]}: {type(processor.image_processor).__name__} takes '
                 f'no such key, only {", ".join(sorted(taken))}'
             )
-        self._layouts: dict[tuple[int, int, Fit], FrameLayout] = {}
+        self._layouts: dict[tuple, FrameLayout] = {}
 
     def __repr__(self) -> str:
         """Identifies the settings, in cache keys and in the view that a head was trained on."""
@@ -126,7 +126,10 @@ class FrameProcessor:
     def image_processor(self, **options: Any) -> Any:
         """Returns a copy of the image processor with `model.processor` and `options` built in."""
         own = self.processor.image_processor
-        return type(own)(**own.to_dict() | self.options | options)
+        try:
+            return type(own)(**own.to_dict() | self.options | options)
+        except (TypeError, ValueError) as error:
+            raise UserError(f'model.processor={self.options}: {first_line(error)}') from error
 
     @property
     def frames_merged(self) -> int:
@@ -141,7 +144,7 @@ class FrameProcessor:
         return self._process([self.picture(frame, fit) for frame in frames], fit)[1]
 
     def layout(self, frame: Frame, fit: Fit) -> FrameLayout:
-        return self._layout(*self._size_of(frame, fit), fit)
+        return self._layout(self._size_of(frame, fit), fit)
 
     def picture(self, frame: Frame, fit: Fit) -> Image.Image:
         """Returns what the processor is given. That is a blank, if the frame is not decoded."""
@@ -156,15 +159,15 @@ class FrameProcessor:
         long.
         """
         if isinstance(frame, UnreadFrame):
-            return min(_UNREAD_SIZES, key=lambda size: len(self._layout(*size, fit).span))
+            return min(_UNREAD_SIZES, key=lambda size: len(self._layout(size, fit).span))
         height, width, _ = frame.pixels.shape
         scale = min(max(fit.scale, _SHORTEST_SIDE / min(height, width)), 1)
         return round(width * scale), round(height * scale)
 
-    def _layout(self, width: int, height: int, fit: Fit) -> FrameLayout:
-        if (layout := self._layouts.get((width, height, fit))) is not None:
+    def _layout(self, size: tuple[int, int], fit: Fit) -> FrameLayout:
+        if (layout := self._layouts.get((size, fit))) is not None:
             return layout
-        ids, inputs = self._process([Image.new('RGB', (width, height))], fit)
+        ids, inputs = self._process([Image.new('RGB', size)], fit)
         placeholders = {self.config.image_token_id}
         if fit.video:
             placeholders.add(getattr(self.processor, 'video_token_id', None))
@@ -184,7 +187,7 @@ class FrameProcessor:
         layout = FrameLayout(before, ids[first:end], after, stand_ins, grid)
         if len(self._layouts) >= _SIZES_KEPT:
             self._layouts.clear()
-        self._layouts[width, height, fit] = layout
+        self._layouts[size, fit] = layout
         return layout
 
     def _process(
@@ -216,10 +219,9 @@ class FrameProcessor:
             media = {'videos': [padded], 'text': [self.processor.video_token]}
             media |= as_video_arguments(range(len(padded)))
         try:
-            with torch.device('cpu'):  # also while a model is built on the meta device
-                return self.processor(
-                    **media, add_special_tokens=False, return_tensors='pt', **self.options_of(fit)
-                )
+            return self.processor(
+                **media, add_special_tokens=False, return_tensors='pt', **self.options_of(fit)
+            )
         except Exception as error:  # its validators raise huggingface_hub's own errors
             width, height = pictures[0].size
             given = f' with model.processor={self.options}' if self.options else ''

@@ -119,13 +119,13 @@ def speed(
 def recipe(note: Note, tiny: bool, config: str, frames: int) -> None:
     """Trains a recipe for a few steps: its memory, the device's busy time, and its FLOPs."""
     setting, frames = _setting_for(config, tiny), min(frames, 2) if tiny else frames
-    size = 1 if tiny else setting.cfg.train_dataloader.batch_size
+    size = 1 if tiny else setting.cfg.train_dataloader.get('batch_size', 1)
     samples = min(_PASSES * size, setting.cfg.train_cfg.global_batch_size)
     note(frames=frames, batch_size=size, samples=samples)
 
     width, height = (256, 144) if tiny else FULL_HD  # a tiny base still takes every patch
-    blank = Frame(np.zeros((height, width, 3), np.uint8))
-    sample = Sample(QUESTION, [blank] * frames, [ANSWER])
+    blank = np.zeros((height, width, 3), np.uint8)
+    sample = Sample(QUESTION, [Frame(blank, time) for time in range(frames)], [ANSWER])
     estimate = _training_bytes(setting, build_hollow(setting.model_cfg()), sample, size)
     if not check_fit(note, setting.device, estimate):
         return
