@@ -112,9 +112,11 @@ if __name__ == '__main__':
     parser.add_argument('config', nargs='?', default='smolvlm-256m_camvid')
     parser.add_argument('--memory', action='store_true', help='measure memory instead of speed')
     parser.add_argument('--rounds', type=int, default=3)
+    parser.add_argument('--precision', default='auto', choices=['auto', 'bf16', 'fp32'])
     args = parser.parse_args()
+    cfg = load_config(args.config, {'precision': args.precision})
     with TemporaryDirectory() as scratch:
         if args.memory:
-            measure_memory(load_config(args.config), Path(scratch))
+            measure_memory(cfg, Path(scratch))
         else:
-            measure_speed(load_config(args.config), Path(scratch), args.rounds)
+            measure_speed(cfg, Path(scratch), args.rounds)

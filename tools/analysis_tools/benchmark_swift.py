@@ -25,6 +25,16 @@ from hopmm.evaluation.tables import as_columns
 BASE = 'HuggingFaceTB/SmolVLM-256M-Instruct'
 THINGS = ['car', 'cyclist', 'pedestrian', 'traffic sign']
 QUESTIONS = [f'Is there a {thing} on the {side}?' for thing in THINGS for side in ('left', 'right')]
+# ms-swift's idefics3 template has Idefics3-8B's special tokens. With SmolVLM, the LLM would get one
+# of an image's 64 tokens, and learn without seeing it.
+SMOLVLM_TOKENS = """
+from swift.template import TEMPLATE_MAPPING
+from swift.template.templates import idefics3
+
+align = idefics3.align_image_inputs
+idefics3.align_image_inputs = lambda *given: align(*given[:3], 49190)
+TEMPLATE_MAPPING['idefics3'].prefix = ['<|im_start|>']
+"""
 DTYPES = {'fp32': 'float32', 'bf16': 'bfloat16'}
 
 
@@ -75,6 +85,9 @@ def swift_command(args: Namespace, base: Path, table: Path, out: str) -> list:
     options |= dict(num_train_epochs=1, gradient_accumulation_steps=16, output_dir=out)
     options |= dict(torch_dtype=DTYPES[args.precision], bf16=args.precision == 'bf16', fp16=False)
     options |= dict(use_cpu=True, use_hf=True, check_model=False, report_to='none')
+    if not args.one_image_token:
+        options['external_plugins'] = plugin = base.with_name('smolvlm_tokens.py')
+        plugin.write_text(SMOLVLM_TOKENS)
     return [args.swift, 'sft', *(f'{w}' for k, v in options.items() for w in (f'--{k}', v))]
 
 
@@ -109,9 +122,12 @@ if __name__ == '__main__':
     parser.add_argument(
         '--tables',
         nargs='+',
-        default=['1x1', '80x1', '48x8'],
+        default=['1x1', '64x1', '40x8'],
         metavar='FRAMESxQUESTIONS',
         help='the sizes of the tables; 1x1 measures the start-up',
+    )
+    parser.add_argument(
+        '--one-image-token', action='store_true', help="leave ms-swift's template as it is shipped"
     )
     parser.add_argument('--precision', choices=DTYPES, default='fp32')
     parser.add_argument('--rounds', type=int, default=1)
