@@ -149,11 +149,19 @@ def test_by_the_dry_runs_estimate_each_recipe_fits_its_card(name, processes, car
     cfg = load_config(name)
     model = build_hollow(without_weights(cfg.model))
     model.feature_cache = MemoryFeatureCache()
-    sample = Sample('a' * 20, [frame(0, 1080, 1920)] * model.video.fixed_count, ['a' * 50])
+    still = frame(0, 2160, 3840)
+    video = [replace(still, time=time) for time in range(model.video.fixed_count)]
+    sample = Sample('a' * 20, video, ['a' * 50])
     for stage in filter(lambda stage: cfg.get(f'{stage}_dataloader'), ('train', 'val', 'test')):
-        rows = cfg[f'{stage}_dataloader'].batch_size
-        parts = estimate_memory(model, sample, rows, processes, processes > 1, 'bf16', stage=stage)
-        print(stage, {part: round(size / 1e9, 1) for part, size in parts.items()})
+        loader = cfg[f'{stage}_dataloader']
+        rows = loader.get('batch_size', cfg.train_cfg.global_batch_size)
+        options = dict(stage=stage, max_tokens=loader.get('max_tokens'))
+        parts = estimate_memory(model, sample, rows, processes, processes > 1, 'bf16', **options)
+        print(
+            stage,
+            round(sum(parts.values()) / 1e9, 1),
+            {part: round(size / 1e9, 1) for part, size in parts.items()},
+        )
         assert sum(parts.values()) / 1e9 < 0.8 * card_gb
 
 
