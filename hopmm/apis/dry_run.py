@@ -136,12 +136,14 @@ def _check_weights(cfg: Config) -> None:
 @torch.no_grad()
 def _largest_batch(cfg: Config, model: HoP, stage: str, dataset: Any) -> list[Sample]:
     """Checks every prompt's length, and returns a batch of the longest sample, with real frames."""
-    known, training = dict[Any, int](), stage == 'train'
+    known, lengths, training = dict[Any, int](), list[int](), stage == 'train'
     use_sampling(dataset, model.video)
     with ProductCounter():
-        model.check_lengths(outlines_of(dataset), training)
-        prompts = (model.measure(sample, training, known) for sample in outlines_of(dataset))
-        lengths = [len(prompt.ids) + len(prompt.answer) for prompt in prompts]
+        for sample in outlines_of(dataset):
+            prompt = model.measure(sample, training, known)
+            if model.reducer is None:  # or else the length depends on the real frames
+                model.llm.check_length(sample, prompt, 0 if training else model.max_new_tokens)
+            lengths.append(len(prompt.ids) + len(prompt.answer))
     by_length = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     longest = list(islice((row for i in by_length if isinstance(row := dataset[i], Sample)), 1))
     with ProductCounter():  # The frames' real sizes may make the prompt longer.

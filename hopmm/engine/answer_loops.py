@@ -19,7 +19,7 @@ from hopmm.engine.batches import (
 from hopmm.engine.metrics import QAMetric
 from hopmm.engine.probes import Probe
 from hopmm.engine.processes import on_main_process
-from hopmm.errors import UserError
+from hopmm.errors import UserError, naming
 from hopmm.evaluation.accuracy import share_of_sentences
 from hopmm.evaluation.choices import needs_choices
 from hopmm.models.losses import ANSWER_LOSS
@@ -265,15 +265,13 @@ def _choices_of(
 ) -> list[Sequence[str]]:
     if not setting:
         return [()] * len(records)
-    where, found = key, []
-    try:
+    with naming(key):
         default = () if setting is True else as_choices(setting)
-        for record in records:
-            where = record.origin
+    found: list[Sequence[str]] = []
+    for record in records:
+        with naming(record.origin):
             found.append(choices_in(record.fields) or default)
-    except UserError as error:
-        raise UserError(f'{where}: {error}') from error
-    return list(found)
+    return found
 
 
 def _conversations(records: Sequence[Record]) -> list[list[int]]:

@@ -195,13 +195,12 @@ def as_bbox(corners: Any, name: str) -> list[float]:
 @contextmanager
 def errors_at(place: str) -> Iterator[None]:
     try:
-        yield
+        with naming(place):
+            yield
     except KeyError as error:
         raise UserError(f'{place}: {error} is missing') from error
     except (TypeError, AttributeError, IndexError, ValueError) as error:
         raise UserError(f'{place}: a value has the wrong form ({first_line(error)})') from error
-    except UserError as error:
-        raise UserError(f'{place}: {error}') from error
 
 
 def decode_mask(segmentation: Any, width: int, height: int) -> np.ndarray | None:
