@@ -66,17 +66,17 @@ class HoPInferencer:
     ) -> None:
         require_positive_int('batch_size', batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
+        reading: dict[str, Any] = dict(
+            processor=processor, video=video, max_visual_tokens=max_visual_tokens
+        )
         self.model, cfg = load_model(
             model,
             weights,
             device,
-            None,
-            compile,
-            processor,
-            engine,
-            without_hints,
-            video,
-            max_visual_tokens,
+            compile=compile,
+            engine=engine,
+            without_hints=without_hints,
+            **reading,
         )
         self.checkpoint: str | None = cfg.get('load_from')
         """The folder of the checkpoint that answers, or None for the pretrained weights."""

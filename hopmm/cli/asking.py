@@ -9,7 +9,7 @@ from typing import Any
 
 from hopmm.cli import options
 from hopmm.cli.running import Outcome, once
-from hopmm.errors import HopmmWarning, import_extra
+from hopmm.errors import HopmmWarning, UserError, import_extra
 from hopmm.serving.limits import Limits
 from hopmm.utils.files import check_output
 
@@ -224,13 +224,18 @@ def _serve(args: Namespace) -> str:
     limits = Limits(**{limit.name: getattr(args, limit.name) for limit in fields(Limits)})
     for module in ('fastapi', 'uvicorn'):
         import_extra(module, 'ui' if args.ui else 'serve', 'hopmm serve')
+    reading = options.input_options(args)
+    if (args.frames or 0) > limits.max_frames:
+        raise UserError(f'--frames {args.frames} is over --max-frames {limits.max_frames}')
+    if args.fps:
+        reading['video']['max_frames'] = limits.max_frames
     from hopmm.serving.server import serve
 
     names = 'model', 'weights', 'device', 'host', 'port', 'name', 'api_key', 'allow_no_key', 'ui'
     serve(
         **{name: getattr(args, name) for name in (*names, 'cache_gb', 'compile')},
         limits=limits,
-        **options.input_options(args),
+        **reading,
         **options.engine_options(args),
     )
     return ''

@@ -150,7 +150,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
         '--fps',
         type=float,
         metavar='RATE',
-        help='take this many frames a second instead, up to 32 in all',
+        help="take this many frames a second instead, up to 32 in all or a server's --max-frames",
     )
     parser.add_argument(
         '--max-visual-tokens',

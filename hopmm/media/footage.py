@@ -108,6 +108,7 @@ class VideoSampling:
         fps: The number of parts per second. Give either this or `num_frames`.
         max_frames: The upper limit on the number of parts. With `fps`, a clip that would exceed it
             is sampled at a lower rate.
+        min_frames: With `fps`, a clip that would have fewer parts is sampled at a higher rate.
 
     Examples:
         >>> from hopmm.media import VideoSampling
@@ -120,6 +121,7 @@ class VideoSampling:
     num_frames: int | None = None
     fps: float | None = None
     max_frames: int = 32
+    min_frames: int = 1
 
     def __post_init__(self) -> None:
         if self.num_frames is not None and self.fps is not None:
@@ -132,6 +134,7 @@ class VideoSampling:
             require_positive_int(f'model.video.{name}', getattr(self, name))
             if getattr(self, name) > MAX_FRAMES:
                 raise UserError(f'model.video.{name} is over the limit of {MAX_FRAMES}')
+        require_positive_int('model.video.min_frames', self.min_frames)
         if (self.num_frames or 0) > self.max_frames:
             raise UserError(f'model.video.num_frames is over its max_frames of {self.max_frames}')
 
@@ -140,7 +143,7 @@ class VideoSampling:
         """Builds the sampling from a config's `model.video`.
 
         Args:
-            cfg: A dict with any of `num_frames`, `fps` and `max_frames`, or None for the defaults.
+            cfg: A dict with any of the constructor's arguments, or None for the defaults.
 
         Returns:
             The sampling.
@@ -165,7 +168,7 @@ class VideoSampling:
         Returns:
             The middle of each part, in seconds. There is always at least one.
         """
-        by_rate = max(1, round((end - start) * (self.fps or 0)))
+        by_rate = max(self.min_frames, round((end - start) * (self.fps or 0)))
         count = self.fixed_count or min(by_rate, self.max_frames)
         return [start + (end - start) * (part + 0.5) / count for part in range(count)]
 

@@ -131,7 +131,9 @@ class Qwen3VL(FullAttention):
         self, videos: Any, size: Any, tokens: int, rows: int, at_once: int
     ) -> dict[str, Any]:
         own, frames = size or videos.size, 1 if size else self.frames_in_size(videos, rows)
-        edges = _pixel_range(videos, own.shortest_edge / frames, own.longest_edge / frames, tokens)
+        edges = _pixel_range(
+            videos, own['shortest_edge'] / frames, own['longest_edge'] / frames, tokens
+        )
         return {'size': {k: v * self.frames_in_size(videos, at_once) for k, v in edges.items()}}
 
     def frames_in_size(self, videos: Any, rows: int) -> int:

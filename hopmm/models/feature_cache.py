@@ -140,8 +140,8 @@ def clip_key(
     """Returns a key that is equal for samples that look the same to parts with these `reads`."""
     question = sample.question if {'questions', 'question_embeddings'} & set(reads) else None
     fields = fields_key(sample.fields, columns) if 'fields' in reads else None
-    labels = fields_key(sample.fields, [FRAME_LABELS])  # a base reads labelled frames as images
-    return question, fields, labels, *map(frame_key, sample.frames)
+    kind = fields_key(sample.fields, [FRAME_LABELS, 'benchmark'])  # is it a video, for a base?
+    return question, fields, kind, *map(frame_key, sample.frames)
 
 
 def fields_key(fields: Mapping, columns: Collection[str] | None) -> str:

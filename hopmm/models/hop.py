@@ -348,9 +348,13 @@ class HoP(BaseModel):
         That is nothing for unlabelled, separate images of any size, as the first models read them.
         """
         clips, prompts = clips_of(self.llm), getattr(self.llm, 'prompts', None)
-        settings = [clips.video_input, clips.max_visual_tokens] if clips else []
-        settings.append(has_cameras and getattr(prompts, 'has_default_labels', False))
-        return [settings] if any(settings) else []
+        has_times = bool(clips and clips.video_input)
+        settings = {
+            'video_input': has_times,
+            'max_visual_tokens': clips.max_visual_tokens if clips else 0,
+            'labels': (has_cameras or has_times) and getattr(prompts, 'has_default_labels', False),
+        }
+        return [settings] if any(settings.values()) else []
 
     @property
     def word_hints_in_order(self) -> list[str]:

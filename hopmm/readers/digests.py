@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hopmm.media import Footage
 from hopmm.readers.findings.cells import FileCell, file_cells_in
 from hopmm.readers.findings.reading import files_read_for, version_of_findings
 from hopmm.readers.record import Record
@@ -22,8 +21,9 @@ def row_digest(record: Record, *more: Any) -> str:
     """Hashes what a row gives the model. Its files count only by their paths."""
     files = list(map(os.path.realpath, record.footage.files))
     history = record.follows or record.history
-    placing = _placing(record.footage, record.fields)
-    return digest_of([record.question, history, dict(record.fields), files, placing, *more])
+    return digest_of(
+        [record.question, history, dict(record.fields), files, record.footage[2:], *more]
+    )
 
 
 def choices_as_asked(choices: Sequence[str], listed: bool) -> list:
@@ -73,8 +73,7 @@ def describe_data(dataset: Any) -> dict[str, Any]:
     for index in range(len(dataset)):
         row = dataset.get_data_info(index)
         names = [folders.sub('', file) for file in row['footage'].files]
-        frames = names, _placing(row['footage'], row['fields'])
-        values = (row['question'], row['history']), row['references'], frames
+        values = (row['question'], row['history']), row['references'], (names, row['footage'][2:])
         for digest, value in zip(digests.values(), (*values, row['fields']), strict=True):
             digest.update(repr(value).encode('utf-8', 'backslashreplace'))
     return {
@@ -91,14 +90,6 @@ def changed_data(
         for what, digest in after['digests'].items():
             if what != ignored and before['digests'][what] != digest:
                 yield before['files'], f'{after["files"]} now has other {what}'
-
-
-def _placing(footage: Footage, fields: Mapping[str, Any]) -> tuple:
-    """Returns the bounds, times and cameras. LingoQA's times, which no file has, are left out."""
-    is_implied = fields.get('benchmark') == 'lingoqa' and footage.times == tuple(
-        range(len(footage.images))
-    )
-    return footage._replace(times=() if is_implied else footage.times)[2:]
 
 
 def _file_cells(record: Record) -> Iterator[FileCell]:

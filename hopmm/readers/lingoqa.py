@@ -1,6 +1,7 @@
 """LingoQA's parquet files or spreadsheets made of them, beside `images/` or `images.zip`."""
 
 import os
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -17,14 +18,18 @@ def lingoqa_id(question_id: str, segment_id: str) -> str:
     return f'{question_id}_{segment_id}'
 
 
+def implied_times(fields: Mapping[str, Any], frames: int) -> list[float]:
+    """Returns the times of a LingoQA row's frames, which its files leave out: one a second."""
+    return list(range(frames)) if fields.get('benchmark') == 'lingoqa' else []
+
+
 def read_lingoqa(file: RowFile) -> Entries:
     images, spreadsheet = _image_folder(file.media_root), is_spreadsheet(file.path)
 
     @lru_cache(maxsize=2**15)
     def locate(paths: tuple[str, ...]) -> Footage:
         inner = (as_text(path, 'images').removeprefix('images/') for path in paths)
-        times = list(map(float, range(len(paths))))  # a clip is sampled at 1 Hz
-        return Footage.of([f'{images}/{path}' for path in inner], times=times)
+        return Footage.of([f'{images}/{path}' for path in inner])
 
     def to_record(row: Row, position: int) -> list[Record]:
         fields = from_spreadsheet(row.cells) if spreadsheet else row.cells  # read keys are popped

@@ -83,8 +83,10 @@ def test_a_videos_camera_goes_before_it_and_its_words_after(base_folder, kind):
     said = sample.frames[1::2] if kind.startswith('qwen') else sample.frames
     words = ''.join(f'At {f.time:.1f} s: Brightness {f.pixels.mean():.0f}.\n' for f in said)
     text = text_of(model, sample)
-    assert text.index('rear:') < text.index('#') < text.rindex('#') < text.index(words)
-    if kind != 'llava_onevision':  # its template would put the camera behind the video
+    assert text.rindex('#') < text.index(words)
+    if kind == 'llava_onevision':  # its template has no place before the video
+        assert 'Shown: rear.\nGo?' in text
+    else:
         content = ['rear:', sample.frames, f'{words}Go?']
         answer = prompt_of(model, sample).answer
         expected = video_peer(base_folder(kind), 4).logits(sample, answer, content)
@@ -170,6 +172,27 @@ def test_what_is_no_video_stays_images(base_folder):
     assert_close(on(folder, video_input=False)([video(2)]), model([untimed]))
 
 
+def test_lingoqas_frames_are_a_video_at_one_a_second(base_folder):
+    model, frames = on(base_folder('smolvlm')), [frame(n) for n in range(5)]
+    images = Sample('Go?', frames, ['No.'])
+    lingoqa = replace(images, fields={'benchmark': 'lingoqa'})
+    timed = replace(images, frames=[replace(each, time=n) for n, each in enumerate(frames)])
+    assert 'Frame from 00:04' in text_of(model, lingoqa)
+    assert_close(model([images, lingoqa]), torch.cat([model([images]), model([timed])]), **CLOSE)
+
+
+def test_another_bases_tower_fits_a_frame_in_its_own_way(base_folder):
+    qwen, other = (on(base_folder(kind)).encoder.view for kind in ('qwen2_5_vl', 'idefics3'))
+    pair = qwen.rows_of(video(2))[1]
+    assert other.grid(pair) == other.grid(video(2).frames[1]) != qwen.grid(pair)
+
+
+def test_saved_answers_know_whether_the_frames_had_their_times(base_folder):
+    models = on(base_folder('idefics3')), on(base_folder('idefics3'), frame_label='')
+    assert text_of(models[0], video(2)) != text_of(models[1], video(2))
+    assert models[0].clip_settings(has_cameras=False) != models[1].clip_settings(has_cameras=False)
+
+
 @pytest.mark.parametrize('config', ['custom', 'llava-1.5-7b_lingoqa'])
 def test_the_llm_is_told_the_cameras(config):
     cfg = shrink(load_config(config).model)
@@ -225,7 +248,7 @@ def test_4k_footage_takes_the_default_budget():
 
 
 def test_a_base_samples_at_its_own_rate_and_within_the_budget(base_folder):
-    assert on(base_folder('smolvlm')).video == VideoSampling(fps=1, max_frames=16)
+    assert on(base_folder('smolvlm')).video == VideoSampling(None, 1, 16, min_frames=2)
     assert on(base_folder('smolvlm'), max_visual_tokens=41).video.max_frames == 10
     assert on(base_folder('internvl')).video == VideoSampling()
     assert on(base_folder('smolvlm'), video_input=False).video == VideoSampling()
@@ -257,10 +280,11 @@ def test_both_frames_of_a_pair_are_explained_by_its_maps(base_folder, tmp_path):
     assert seen.frame_shares()[0] == seen.frame_shares()[1] > 0
 
 
-@pytest.mark.parametrize('kind', ['qwen3_vl', 'qwen2_5_vl', 'smolvlm', 'internvl', 'idefics3'])
+@pytest.mark.parametrize('kind', [*VIDEO[1:], 'idefics3'])
 def test_a_plain_export_reads_a_clip_as_it_was_trained_to(base_folder, kind, tmp_path):
     cfg = load_config('custom', {'model.base': base_folder(kind), 'precision': 'fp32'})
-    cfg.model.update(max_visual_tokens=17, llm=dict(lora=None))
+    budget = 34 if kind == 'llava_onevision' else 17
+    cfg.model.update(max_visual_tokens=budget, llm=dict(lora=None))
     export(cfg, tmp_path / 'plain', format='transformers')
     clip = Footage.of([str(write_video(tmp_path / 'a.mp4', frames=60))], 2, 6, cameras=['rear'])
     inferencer, peer = HoPInferencer(cfg), Peer(tmp_path / 'plain')
@@ -273,7 +297,12 @@ def test_a_plain_export_reads_a_clip_as_it_was_trained_to(base_folder, kind, tmp
     expected = peer.model(**inputs).logits[0, -1].log_softmax(-1).max().item()
     assert result['log_prob'] == pytest.approx(expected, abs=1e-3)
 
-    again = HoPInferencer(tmp_path / 'plain').model
-    assert (again.video, again.clip_settings(True)) == (VideoSampling(4), [[True, 17, True]])
-    lone = peer.inputs(Sample('Go?', [frame(0, 180, 320)])).input_ids
-    assert (lone == peer.model.config.image_token_id).sum() <= 17
+    again = on(str(tmp_path / 'plain'))
+    assert (again.video, again.clip_settings(True)) == (
+        VideoSampling(4),
+        inferencer.model.clip_settings(True),
+    )
+    assert_close(again([video(2)]), inferencer.model([video(2)]), **CLOSE)  # at another length
+    if kind != 'llava_onevision':  # no setting of its processor limits an image
+        lone = peer.inputs(Sample('Go?', [frame(0, 180, 320)])).input_ids
+        assert (lone == peer.model.config.image_token_id).sum() <= budget

@@ -11,8 +11,6 @@ from hopmm import HoPInferencer
 from hopmm.apis import runs
 from hopmm.config.loading import load_config
 from hopmm.media import Footage
-from hopmm.readers import Record
-from hopmm.readers.digests import digest_of, row_digest
 from tests.helpers import needs_base, read_rows, run_options, write_rows
 from tests.layouts import write_video
 
@@ -60,10 +58,3 @@ def test_a_pretrained_models_saved_answers_are_made_again_for_its_new_input(conf
     for path in (out, fresh):
         runs.test(configure(), out=path, log_prob=True, pretrained=True)
     assert before != read_rows(out) == read_rows(fresh)
-
-
-def test_lingoqas_times_change_no_digest():
-    fields = {'benchmark': 'lingoqa'}
-    record = Record('1', 'row 1', Footage(('/a', '/b'), times=(0.0, 1.0)), 'Go?', [], fields=fields)
-    without_times = ['Go?', record.follows or record.history, fields, ['/a', '/b']]
-    assert row_digest(record) == digest_of([*without_times, [None, None, [], []]])

@@ -88,8 +88,6 @@ def _plain_samples(model: Any, fields: Mapping[str, Any]) -> list[Sample]:
     if getattr(prompts, 'labels', None):
         return [images]
     images = replace(images, frames=[Frame(frame.pixels) for frame in images.frames])
-    if not getattr(prompts, 'keeps_order', True):  # its chat template has no place for labels
-        video = replace(video, frames=[replace(frame, camera=None) for frame in video.frames])
     clips = clips_of(model.llm)
     return [images, video] if clips and clips.is_video(video) else [images]
 

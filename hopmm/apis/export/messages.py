@@ -54,7 +54,7 @@ For exactly that input, build a clip's messages with `HoPInferencer.messages`, a
 _PLAIN_MESSAGES = f"""
 content = [dict(type='image', path='frame.jpg'), dict(type='text', text={_QUESTION!r})]
 messages = [dict(role='user', content=content)]"""
-_CAMERAS = "\nA camera's name stood before its image or video, as in `CAM_FRONT:`."
+_CAMERAS = '\nIf a clip had cameras, the prompt named them.'
 _LISTED = """\
 hopmm lists a question's choices before it, from Z to A. Each is in lower case but for its first
 letter, and ends in a full stop. The model answers in the same spelling. `HoPInferencer.messages`
@@ -90,7 +90,8 @@ def chat_messages(model: HoP, sample: Sample) -> Messages:
         labels, words = prompts.texts_beside_media(sample, words)
     if any(labels) and not getattr(prompts, 'keeps_order', True):
         raise UserError(f"{sample.origin}: the chat template moves a frame's label away from it")
-    question, *turns = *chain(*sample.history), prompts.as_asked(sample).question
+    asked = prompts.as_asked(sample)
+    question, *turns = *chain(*asked.history), asked.question
     for text in (*labels, *words, question, *turns):
         if name := prompts.control_token_in(text):
             raise UserError(

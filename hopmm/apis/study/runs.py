@@ -103,6 +103,8 @@ def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
     cfg = _load(variant, _config_text(variant, variant.changes))
     _check_dropped_hints(variant)
+    if defaults and 'MixedClipSampler' in repr(variant.changes):
+        raise UserError(f'{variant.name}: {work_dir} is older than its sampler; use another folder')
     evaluator = cfg.get('test_evaluator')
     is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
     loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]

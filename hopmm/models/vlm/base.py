@@ -97,10 +97,11 @@ class Base:
         """
         bos = self.processor.tokenizer.bos_token
         pictures = [[Image.fromarray(frame.pixels) for frame in frames]] if frames else None
+        media = (
+            {'videos': pictures, **video} if video else {'images': pictures, **self.frames.options}
+        )
         return self.processor(
-            **{'videos': pictures, **video}
-            if video
-            else {'images': pictures, **self.frames.options},
+            **media,
             text=[text],
             add_special_tokens=not (bos and text.startswith(bos)),
             return_tensors='pt',

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from hopmm.models.vlm.frames import (
 )
 from hopmm.models.vlm.video import as_video_arguments, clip_times, describe_video
 from hopmm.readers.frame_labels import frame_labels_in
+from hopmm.readers.lingoqa import implied_times
 from hopmm.structures import Sample, View
 from hopmm.structures.sample import FRAME
 from hopmm.utils.compat.transformers_versions import settle_video_processor
@@ -45,6 +46,7 @@ class ClipProcessor:
 
     def __init__(self, frames: FrameProcessor) -> None:
         self.frames, self.processor, self.family = frames, frames.processor, frames.family
+        self._exported_size: Mapping[str, int] | None = None
         self.has_video = self.family.reads_video and hasattr(self.processor, 'video_processor')
         if self.has_video:
             settle_video_processor(self.processor.video_processor)
@@ -56,7 +58,7 @@ class ClipProcessor:
         """Builds `model.video`: by default the base's own rate, and at no rate past the budget."""
         if not given and self.video_input and self.has_video:
             rate = getattr(self.processor.video_processor, 'fps', None)
-            given = rate and {'fps': rate, 'max_frames': _MOST_FRAMES}
+            given = rate and {'fps': rate, 'min_frames': 2, 'max_frames': _MOST_FRAMES}
         sampling = VideoSampling.from_config(given)
         if not (sampling.fps and self.max_visual_tokens):
             return sampling
@@ -67,6 +69,7 @@ class ClipProcessor:
     def times_of(self, sample: Sample) -> list[float]:
         """Returns the frames' times within their clip, if the LLM is to know them."""
         times = [frame.time for frame in sample.frames if frame.time is not None]
+        times = times or implied_times(sample.fields, len(sample.frames))
         is_timed = self.video_input and len(times) == len(sample.frames) and len(set(times)) > 1
         return clip_times(times) if is_timed else []
 
@@ -82,24 +85,20 @@ class ClipProcessor:
     def rows_of(self, sample: Sample) -> dict[int, FittedFrame]:
         """See `View.rows_of`."""
         frames = sample.frames
-        if len(frames) == 1 and isinstance(frames[0], FittedFrame):
-            return {0: frames[0]}
+        if len(frames) == 1 and isinstance(lone := frames[0], FittedFrame):
+            return {0: lone if lone.processor is self.frames else self.fitted(lone.merged[-1])}
         size = self.frames.frames_merged if self.is_video(sample) else 1
         groups = [frames[start : start + size] for start in range(0, len(frames), size)]
         fit, layouts = self._within_budget(sample, [group[-1] for group in groups])
         if fit.video:
             layouts = self._in_a_video(layouts, sample)
-        return {
-            row * size + len(group) - 1: FittedFrame(
-                group[-1].pixels,
-                group[-1].time,
-                group[-1].camera,
-                merged=group,
-                fit=fit,
-                layout=own,
+        rows = {}
+        for end, group, layout in zip(accumulate(map(len, groups)), groups, layouts, strict=True):
+            shown = group[-1].pixels, group[-1].time, group[-1].camera
+            rows[end - 1] = FittedFrame(
+                *shown, merged=group, fit=fit, layout=layout, processor=self.frames
             )
-            for row, (group, own) in enumerate(zip(groups, layouts, strict=True))
-        }
+        return rows
 
     def fitted(self, frame: Frame) -> FittedFrame:
         """Fits a frame as a lone image, unless it is fitted already."""
@@ -117,10 +116,28 @@ class ClipProcessor:
         """Returns the video processor's options for a whole video, or for one row of it."""
         merged = self.frames.frames_merged
         rows = -(-frames // merged)
-        size = self._images.size if _RESOLUTION_KEYS & self.frames.options.keys() else None
         tokens = self.max_visual_tokens and max(self.max_visual_tokens // rows, 1)
         videos = self.processor.video_processor
-        return self.family.video_options(videos, size, tokens, rows, rows if whole else 1)
+        return self.family.video_options(
+            videos, self.frame_size, tokens, rows, rows if whole else 1
+        )
+
+    @property
+    def frame_size(self) -> Mapping[str, int] | None:
+        """The `size` that `model.processor` gives a frame, which may hold in a video too."""
+        is_given = _RESOLUTION_KEYS & self.frames.options.keys()
+        return dict(self._images.size) if is_given else self._exported_size
+
+    @property
+    def video_sizes(self) -> list | None:
+        """What `video_options` follow from. A plain export's own settings suit only one length."""
+        is_sized = self.has_video and self.video_options(2)
+        return [dict(self.processor.video_processor.size), self.frame_size] if is_sized else None
+
+    def restore_video_sizes(self, sizes: Sequence) -> None:
+        own, self._exported_size = sizes
+        videos = self.processor.video_processor
+        videos.size = type(videos.size)(**own)
 
     def _within_budget(self, sample: Sample, shown: list[Frame]) -> tuple[Fit, list[FrameLayout]]:
         for fit in self._fits(sample):
@@ -199,6 +216,7 @@ class ProcessorView(View):
     """A view of the whole frame at its patch grid's size, or without a grid a `size` square."""
 
     frames: ClipProcessor
+    """Its `repr` is in stored heads, under this name."""
     follows_frame_size = True
 
     def rows_of(self, sample: Sample) -> Mapping[int, Frame]:

@@ -91,6 +91,8 @@ class FittedFrame(Frame):
     """The frames that share its patches. It has the pixels, time and camera of the last."""
     fit: Fit
     layout: FrameLayout
+    processor: 'FrameProcessor'
+    """Whose fit it is. A hint may hold the tower of another base."""
 
     @property
     def digest(self) -> str:

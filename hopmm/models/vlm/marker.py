@@ -30,20 +30,18 @@ class Marker:
     """How frames were sampled from a video."""
     video_input: bool = True
     max_visual_tokens: int = MAX_VISUAL_TOKENS
+    video_sizes: Sequence | None = None
+    """See `ClipProcessor.video_sizes`."""
 
     @classmethod
     def of(cls, model: Any) -> 'Marker':
         prompts, clips = model.llm.prompts, clips_of(model.llm)
         needed = [] if model.hint_dropout else model.word_hints
         kinds = [type(model.hints[name]).__name__ for name in needed]
-        label = (
-            prompts.labels.template
-            if prompts.labels
-            else None
-            if prompts.has_default_labels
-            else ''
-        )
-        reading = (clips.video_input, clips.max_visual_tokens) if clips else (False, 0)
+        label = None if prompts.has_default_labels else getattr(prompts.labels, 'template', '')
+        reading: tuple = False, 0
+        if clips:
+            reading = clips.video_input, clips.max_visual_tokens, clips.video_sizes
         return cls(kinds, label, model.list_choices, asdict(model.video), *reading)
 
     def write(self, folder: Path) -> None:
@@ -92,6 +90,8 @@ def read_clips_as(
         if video_input or max_visual_tokens:
             raise UserError('model.video_input and model.max_visual_tokens go with a model.base')
         return VideoSampling.from_config(video or marker.video)
+    if marker.video_sizes:
+        clips.restore_video_sizes(marker.video_sizes)
     clips.has_template = bool(frame_label)
     clips.video_input = marker.video_input if video_input is None else video_input
     budget = marker.max_visual_tokens if max_visual_tokens is None else max_visual_tokens

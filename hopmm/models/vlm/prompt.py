@@ -117,7 +117,23 @@ class ChatPromptEncoder(TextEncoder):
         ids = [FRAME if token == self.image_id else token for token in prompt.ids]
         return replace(prompt, ids=ids, spans=spans)
 
+    def as_asked(self, sample: Sample) -> Sample:
+        """Also lists the default labels in the first turn, if none fits before its frame."""
+        sample = super().as_asked(sample)
+        is_listed = self.has_default_labels and not self.keeps_order
+        if not is_listed or not any(labels := self._cameras_and_times(sample)):
+            return sample
+        labels = labels[:1] if self.clips.is_video(sample) else labels
+        line = f'Shown: {"; ".join(label.removesuffix(":") for label in labels)}.\n'
+        if not sample.history:
+            return replace(sample, question=line + sample.question)
+        (question, answer), *later = sample.history
+        return replace(sample, history=[(line + question, answer), *later])
+
     def default_labels(self, sample: Sample) -> list[str]:
+        return self._cameras_and_times(sample) if self.keeps_order else [''] * len(sample.frames)
+
+    def _cameras_and_times(self, sample: Sample) -> list[str]:
         """Names the cameras, and the times of frames that the base does not read as a video."""
         times = [] if self.clips.is_video(sample) else self.clips.times_of(sample)
         if not times:

@@ -14,10 +14,10 @@ def clip_times(times: Sequence[float]) -> list[float]:
     """Counts times from the start of their clip, which is half a step before its first frame.
 
     A base has learnt on videos that start at 0, so a window of a long drive reads as if it were
-    cut out. A clip that starts near 0 keeps its times.
+    cut out. A clip that starts at 0, give or take a frame's rounding, keeps its times.
     """
     first, step = min(times), _step(times)
-    start = 0 if 0 <= first < step else first - step / 2
+    start = 0 if 0 <= first < 0.6 * step else first - step / 2
     return [time - start for time in times]
 
 
