@@ -47,8 +47,10 @@ def adopt_settings(
         if not journal.is_empty and not was_removed:
             name = changed[0]
             way_on = how_to_go_on(journal.note(_CHECKPOINT), checkpoint) if name == 'model' else ''
+            or_frames = ', or other --frames or --fps' * (name == 'model' and not way_on)
             raise UserError(
-                f'{out} was begun with another {name} ({earlier[name]}, not {settings[name]}); '
+                f'{out} was begun with another {name} ({earlier[name]}, not {settings[name]})'
+                f'{or_frames}; '
                 f'{way_on}name another file, or delete {out if out.exists() else journal_path(out)}'
             )
         journal.clear()

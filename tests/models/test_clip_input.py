@@ -1,5 +1,6 @@
 """How a clip reaches a `base`: as a video, with its cameras, and within the budget."""
 
+import json
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -19,7 +20,16 @@ from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample, Tokens
 from tests.bases import MAIN, UNKNOWN, VIDEO, Peer
-from tests.helpers import build, frame, mixed_batch, needs_base, output_of, wake_fusion
+from tests.helpers import (
+    build,
+    error_of,
+    frame,
+    mixed_batch,
+    needs_base,
+    output_of,
+    read_rows,
+    wake_fusion,
+)
 from tests.layouts import write_video
 from tests.models.test_bases import CLOSE, FUSED, QUESTION_HINT, Brightness, on
 
@@ -283,7 +293,7 @@ def test_both_frames_of_a_pair_are_explained_by_its_maps(base_folder, tmp_path):
 @pytest.mark.parametrize('kind', [*VIDEO[1:], 'idefics3'])
 def test_a_plain_export_reads_a_clip_as_it_was_trained_to(base_folder, kind, tmp_path):
     cfg = load_config('custom', {'model.base': base_folder(kind), 'precision': 'fp32'})
-    budget = 34 if kind == 'llava_onevision' else 17
+    budget = 66 if kind == 'llava_onevision' else 17
     cfg.model.update(max_visual_tokens=budget, llm=dict(lora=None))
     export(cfg, tmp_path / 'plain', format='transformers')
     clip = Footage.of([str(write_video(tmp_path / 'a.mp4', frames=60))], 2, 6, cameras=['rear'])
@@ -306,3 +316,21 @@ def test_a_plain_export_reads_a_clip_as_it_was_trained_to(base_folder, kind, tmp
     if kind != 'llava_onevision':  # no setting of its processor limits an image
         lone = peer.inputs(Sample('Go?', [frame(0, 180, 320)])).input_ids
         assert (lone == peer.model.config.image_token_id).sum() <= budget
+
+
+def test_label_answers_each_window_as_ask_does(base_folder, tmp_path, capsys):
+    path, out = write_video(tmp_path / 'drive.mp4', frames=60), tmp_path / 'labels.jsonl'
+    asking = ['-q', 'Go?', '--choices', 'Yes.', 'No.', '--model', base_folder('qwen2_5_vl')]
+    asking += ['--frames', '4', '--max-visual-tokens', '12']
+    with patch('torch.cpu._is_avx512_bf16_supported', lambda: False):
+        output_of(capsys, 'label', path, *asking, '--out', out, '--stride', '2', '--workers', '1')
+        assert len(rows := read_rows(out)) == 2
+        for row in rows:
+            window = ['--start', row['start'], '--end', row['end'], '--json']
+            (result,) = json.loads(output_of(capsys, 'ask', path, *asking, *window))
+            assert row['p_Yes.'] == pytest.approx(
+                result['probabilities']['Yes.'], rel=1e-3, abs=1e-4
+            )
+        assert 'other --frames' in error_of(
+            capsys, 'label', path, *asking, '--frames', '2', '--out', out
+        )
