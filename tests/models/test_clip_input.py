@@ -324,7 +324,8 @@ def test_label_answers_each_window_as_ask_does(base_folder, tmp_path, capsys):
     asking += ['--frames', '4', '--max-visual-tokens', '12']
     with patch('torch.cpu._is_avx512_bf16_supported', lambda: False):
         output_of(capsys, 'label', path, *asking, '--out', out, '--stride', '2', '--workers', '1')
-        assert len(rows := read_rows(out)) == 2
+        rows = read_rows(out)
+        assert len(rows) == 2
         for row in rows:
             window = ['--start', row['start'], '--end', row['end'], '--json']
             (result,) = json.loads(output_of(capsys, 'ask', path, *asking, *window))
