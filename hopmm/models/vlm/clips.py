@@ -7,7 +7,6 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
 from hopmm.errors import UserError, naming
@@ -197,18 +196,6 @@ class ClipProcessor:
     @cached_property
     def _video_digest(self) -> str:
         return digest_of_settings(self.processor.video_processor.to_dict())
-
-
-@dataclass(frozen=True)
-class Processed:
-    """The rendering of a frame by the base's processor."""
-
-    clips: ClipProcessor
-
-    def __call__(self, frame: Frame) -> dict[str, np.ndarray]:
-        fitted = self.clips.fitted(frame)
-        inputs = self.clips.frames.image_inputs(fitted.merged, fitted.fit)
-        return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
 
 @dataclass(frozen=True)

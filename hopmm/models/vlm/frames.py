@@ -5,10 +5,11 @@ The processor never runs on users' text.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -231,6 +232,18 @@ class FrameProcessor:
                 f"the base's processor refuses a frame of {width} x {height} pixels{given}: "
                 f'{" ".join(str(error).split()) or first_line(error)}'
             ) from error
+
+
+@dataclass(frozen=True)
+class Processed:
+    """The rendering of a frame by the base's processor."""
+
+    fitted: Callable[[Frame], FittedFrame]
+
+    def __call__(self, frame: Frame) -> dict[str, np.ndarray]:
+        own = self.fitted(frame)
+        inputs = own.processor.image_inputs(own.merged, own.fit)
+        return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
 
 def digest_of_settings(settings: Mapping[str, Any]) -> str:

@@ -15,9 +15,9 @@ from hopmm.models.encoders import Encoder
 from hopmm.models.families import patch_size_of
 from hopmm.models.llms.memory_saving import add_lora, lora_config, recompute_activations
 from hopmm.models.vlm.base import Base, BasePart, graph_anchor, keep_image_side, keep_only
-from hopmm.models.vlm.clips import Processed, ProcessorView
+from hopmm.models.vlm.clips import ProcessorView
 from hopmm.models.vlm.features import Form, FrameDetails, flatten_features
-from hopmm.models.vlm.frames import VIDEO_PIXELS, FrameLayout
+from hopmm.models.vlm.frames import VIDEO_PIXELS, FrameLayout, Processed
 from hopmm.models.vlm.tower import (
     READS_MORE,
     Replay,
@@ -84,12 +84,12 @@ class VLMEncoder(Encoder):
         return not self.trains_whole and self.lora is None
 
     def renderings(self, view: View) -> Sequence[Rendering]:
-        return [Processed(self.base.clips)]
+        return [Processed(self.base.clips.fitted)]
 
     def extract(self, context: Context) -> Features:
         self.tower.require_loaded()
         rows = [
-            self._encode(*context.take([row]).render(Processed(self.base.clips)))
+            self._encode(*context.take([row]).render(Processed(self.base.clips.fitted)))
             for row in range(len(context.frames))
         ]
         return {name: pad_sequence([row[name] for row in rows], True) for name in rows[0]}
