@@ -151,7 +151,7 @@ def test_an_export_is_scored_as_its_source_is(exported, toy_table, tmp_path, cap
 @pytest.mark.parametrize(
     ('change', 'message'),
     [
-        (dict(format_version=3), 'export format 3'),
+        (dict(format_version=4), 'export format 4'),
         (dict(plugins={'absent.hints': 'hopmm-absent'}), 'needs the plugin hopmm-absent'),
         (dict(model=dict(data_preprocessor=dict(type='json.dumps'))), 'outside the export'),
         (dict(model=dict(encoder=dict(pretrained='some/model'))), 'outside the export'),

@@ -14,6 +14,8 @@ from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
+from transformers import AutoProcessor, Qwen3VLVideoProcessor
+
 from hopmm import HoPInferencer
 from hopmm.cli import main
 from hopmm.datasets.toy import write_toy_table
@@ -60,6 +62,7 @@ TINY_RUNS = {
     'qwen': ('hop/hop-lora_qwen3-vl-2b_custom', ON_THE_TABLE + EVERY_STEP),
     'scene': ('hop_scene/hop-scene_custom', ON_THE_TABLE + SCENE),
 }
+VIDEO_PIXELS = dict(shortest_edge=32**2, longest_edge=128**2)
 HEADS = ['affinity', 'semantic']
 MODELS = ['base', 'llava', 'qwen', 'scene', 'efficient', 'custom/iter_6', 'custom/best']
 MODELS += ['export', 'export_of_scene', 'export_of_qwen', 'plain']
@@ -177,6 +180,9 @@ if __name__ == '__main__':
     write_video(Path('videos/b.mp4'), frames=30)
     for kind in ('qwen3_vl', 'smolvlm'):
         save_base(kind, kind)
+    processor = AutoProcessor.from_pretrained('qwen3_vl')  # that commit's could read no video
+    processor.video_processor = Qwen3VLVideoProcessor(patch_size=8, size=VIDEO_PIXELS)
+    processor.save_pretrained('qwen3_vl')
     train()
     run('export', '--model', 'base', '--out', 'export')
     run('export', '--model', 'scene', '--out', 'export_of_scene')
