@@ -26,4 +26,7 @@ variants = {
         config='custom', train_dataloader=dict(sampler=dict(type='GlobalBatchSampler'))
     ),
     'Shared clips': 'custom',
+    'Four at a time': dict(
+        config='custom', train_dataloader=dict(sampler=dict(questions_per_clip=4))
+    ),
 }
