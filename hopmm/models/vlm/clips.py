@@ -38,7 +38,7 @@ class ClipProcessor:
     """Fits each clip's frames to a base. As built, it leaves them separate images of any size."""
 
     video_input = False
-    """See `HoP`, which sets these three."""
+    """See `HoP`, which sets this and the next two."""
     max_visual_tokens = 0
     has_template = False
     """Whether `model.frame_label` puts text before each frame, for which a video has no room."""
