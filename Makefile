@@ -50,7 +50,7 @@ test-pinned: $(PINNED_VENV)/.installed
 test-oldest: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.18.0
 	PYTHONPATH=$(VENV)/oldest OMP_NUM_THREADS=1 $(VENV)/bin/pytest $(PYTEST_OPTIONS) -m "not slow" \
-		--dist worksteal tests/models/test_bases.py tests/models/test_parity.py tests/models/test_decoding.py
+		--dist worksteal $(addprefix tests/models/test_,bases.py clip_input.py parity.py decoding.py)
 
 test-all: test docs test-slow test-oldest test-pinned
 

@@ -57,7 +57,8 @@ def describe_video(
         seconds = processor.video_processor.temporal_patch_size / metadata.sampled_fps
         inputs['video_grid_thw'] = grid * torch.tensor([rows, 1, 1])
         inputs['second_per_grid_ts'] = torch.tensor([seconds])
-    outline = {'video_metadata': [metadata], 'pixel_values_videos': [torch.empty(len(times), 0)]}
+    pixels = torch.empty(1, len(times), 0)  # processors count the frames, under either name
+    outline = {'video_metadata': [metadata], 'pixel_values': pixels, 'pixel_values_videos': pixels}
     placeholder = '|'.join(map(re.escape, (processor.image_token, processor.video_token)))
     *texts, after = re.split(placeholder, processor.replace_video_token(inputs | outline, 0))
     each, extra = divmod(len(texts), rows)  # LLaVA-OneVision ends a video with one more token
