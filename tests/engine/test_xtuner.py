@@ -14,7 +14,7 @@ from hopmm import HoPInferencer
 from hopmm.apis import runs
 from hopmm.config.loading import load_config
 from hopmm.models.checkpoints.folder import Checkpoint
-from hopmm.structures import Sample
+from hopmm.structures import Context, Sample
 from tests.engine.launching import (
     DEVICES,
     on_cpus,  # noqa: F401
@@ -84,7 +84,7 @@ def test_a_checkpoint_of_xtuners_llava_gives_its_logits(saved, tmp_path):  # noq
     sample = Sample('Why?', [frame(0)], ['A bus.'])
     prompt = model.llm.encode(sample, with_answer=True)
     ids = torch.tensor([prompt.ids + prompt.answer[:-1]])  # in which both mark a frame with -200
-    pixels = model._build_context([sample]).images()
+    pixels = Context(model.encoder.view, torch.device('cpu'), {'frames': sample.frames}).images()
     data = {'input_ids': ids, 'pixel_values': normalize(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)}
     logits = peer(data, mode='tensor').logits[0, -len(prompt.answer) :]
     assert_close(model([sample]), logits, atol=1e-4, rtol=1e-4)
