@@ -47,7 +47,8 @@ class RequestReader:
         with suppress(UserError):  # raised by a hint that needs its fields
             visual = model.embed_frames([Sample('?', [Frame.blank()], fields=model.example_fields)])
             grid = (visual.grids or [(1, 1)])[0]
-            self.least_frame_tokens = 0 if model.reducer or visual.details else grid[0] * grid[1]
+            patches = 1 if model.reducer else grid[0] * grid[1]
+            self.least_frame_tokens = 0 if visual.details else patches  # a base counts its own
 
     def read(self, body: bytes) -> tuple[ChatRequest, ParsedRequest]:
         request = ChatRequest.parse(body)

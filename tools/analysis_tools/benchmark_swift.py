@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from benchmarking.inputs import smooth_noise
+from benchmarking.inputs import smooth_noise, write_rows
 from benchmarking.processes import HOPMM
 from hopmm.evaluation.tables import as_columns
 
@@ -48,18 +48,17 @@ def copy_without_tiles(folder: Path) -> Path:
 
 def write_table(folder: Path, frames: int, questions: int) -> Path:
     """Writes a table in ms-swift's `messages` layout, which hopmm reads too."""
-    table = folder / f'{frames}x{questions}.jsonl'
-    with table.open('w') as file:
-        for number in range(frames):
-            image = folder / f'{number}.jpg'
-            Image.fromarray(smooth_noise((480, 360), 20, number)).save(image)
-            for turn in range(number, number + questions):
-                messages = [
-                    {'role': 'user', 'content': f'<image>{QUESTIONS[turn % len(QUESTIONS)]}'},
-                    {'role': 'assistant', 'content': 'Yes.' if turn % 3 else 'No.'},
-                ]
-                file.write(json.dumps({'messages': messages, 'images': [str(image)]}) + '\n')
-    return table
+    rows = []
+    for number in range(frames):
+        image = folder / f'{number}.jpg'
+        Image.fromarray(smooth_noise((480, 360), 20, number)).save(image)
+        for turn in range(number, number + questions):
+            messages = [
+                {'role': 'user', 'content': f'<image>{QUESTIONS[turn % len(QUESTIONS)]}'},
+                {'role': 'assistant', 'content': 'Yes.' if turn % 3 else 'No.'},
+            ]
+            rows.append({'messages': messages, 'images': [str(image)]})
+    return write_rows(folder / f'{frames}x{questions}.jsonl', rows)
 
 
 def hopmm_command(args: Namespace, base: Path, table: Path, out: str) -> list:

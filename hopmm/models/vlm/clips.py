@@ -159,8 +159,8 @@ class ClipProcessor:
         taken = self._images.valid_kwargs.__annotations__
         untiled = {name: value for name, value in _UNTILED.items() if name in taken}
         in_clip = count > 1 and self.family.tiles_lone_frames_only
-        own = {name: False for name in untiled if name not in self.frames.options}
-        own = own if self.times_of(sample) else {}
+        unset = {name: value for name, value in untiled.items() if name not in self.frames.options}
+        own = unset if self.times_of(sample) else {}
         yield Fit(json.dumps(own), in_clip=in_clip)
         tokens = max(self.max_visual_tokens // count, 1)
         smaller = own | (self.family.image_options(self.processor, self._images, tokens) or untiled)

@@ -198,15 +198,13 @@ class VLMPasses(Passes):
         if rope_index is None:
             return (mask.cumsum(1) - 1).clamp(min=0)
         taken = _arguments(rope_index.__func__)
-        layouts = [frame.layout for frame in frames]
-        inputs = _joined([each.position_inputs for each in layouts], taken)
+        inputs = _joined([frame.layout.position_inputs for frame in frames], taken)
         kinds = is_image * (1 + in_video.long())  # 0 for text, 1 for an image, 2 for a video
         inputs |= {name: kinds for name in TOKEN_TYPES if name in taken}
         # Tokens that a fusion appends would cut a video in two, so they repeat the last position.
         is_skipped = in_video & ~is_image
-        positions = rope_index(input_ids=ids, attention_mask=(mask & ~is_skipped).long(), **inputs)[
-            0
-        ]
+        is_counted = (mask & ~is_skipped).long()
+        positions = rope_index(input_ids=ids, attention_mask=is_counted, **inputs)[0]
         columns = torch.arange(ids.shape[1]).masked_fill(is_skipped, 0).cummax(dim=1).values
         return positions.gather(-1, columns.expand_as(positions))
 
