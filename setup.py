@@ -13,6 +13,7 @@ TRANSFORMERS = 'transformers>=4.48.0,<5.28' + ''.join(f',!={each}.*' for each in
 SERVER = ['fastapi>=0.115', 'prometheus-client>=0.20', 'pydantic>=2.8', 'uvicorn>=0.30']
 EXTRAS = {
     'captions': ['pycocoevalcap==1.2'],
+    'endpoint': ['openai>=1.55.3'],
     'engine': ['aiohttp>=3.10', 'anyio>=4', 'pybase64'],
     'judge': ['openai>=1.55.3'],
     'lora': ['bitsandbytes>=0.45', 'peft>=0.14'],
@@ -92,7 +93,7 @@ setup(
     package_data={
         'hopmm.apis.export': ['*.jinja'],
         'hopmm.serving.page': ['*.css', '*.html', '*.js'],
-        'hopmm.visualization': ['*.html'],
+        'hopmm.visualization': ['*.html', '*.js'],
     },
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
     cmdclass={'build_py': BuildWithConfigs},

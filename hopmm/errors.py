@@ -10,8 +10,12 @@ class UserError(Exception):
     """An error that the user can fix. The message is one line that says where, what and how."""
 
 
-class EngineError(UserError):
-    """A failure of the remote LLM engine, not caused by the question. `fault` omits the URL."""
+class ServerError(UserError):
+    """A failure of another server, which is no fault of the question that was sent to it."""
+
+
+class EngineError(ServerError):
+    """A failure of the remote LLM engine. `fault` omits the URL."""
 
     def __init__(self, url: str, fault: str, detail: str = '') -> None:
         super().__init__(url, fault, ' '.join(detail.split())[:500])

@@ -10,11 +10,13 @@ from mmengine.config import Config
 
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.apis.arguments import build_samples
-from hopmm.apis.export.messages import Messages, chat_messages
 from hopmm.apis.export.plain import check_plain
 from hopmm.apis.model_loading import load_model
-from hopmm.errors import require_positive_int
+from hopmm.errors import UserError, require_positive_int
+from hopmm.models.messages import Messages, chat_messages
 from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.endpoint import Endpoint
+from hopmm.models.remote.served import ServedModel
 from hopmm.structures import Prediction, Sample
 
 
@@ -26,7 +28,8 @@ class HoPInferencer:
     Args:
         model: A name from `list_models()`, a config or its path, a checkpoint or work folder, an
             export, or the hub name or folder of any transformers VLM. A work folder stands for its
-            best checkpoint, or else its last.
+            best checkpoint, or else its last. With an `endpoint` it is optional, and only writes
+            the prompts.
         weights: A checkpoint to load, if `model` is a config. It keeps the settings that it was
             trained with. Defaults to the config's `load_from`, or else to the pretrained weights.
         device: The device to run on. Defaults to a GPU, if there is one.
@@ -41,6 +44,9 @@ class HoPInferencer:
             Their networks are not loaded.
         video: How frames are sampled from a video. It replaces `model.video`.
         max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
+        endpoint: The base URL of an OpenAI-compatible API that answers in place of a local model.
+        endpoint_model: The model's name at that API, if it lists several.
+        endpoint_workers: The number of concurrent requests to it. Defaults to 16.
 
     Examples:
         >>> from hopmm import HoPInferencer
@@ -52,7 +58,7 @@ class HoPInferencer:
 
     def __init__(
         self,
-        model: str | os.PathLike | Config,
+        model: str | os.PathLike | Config | None = None,
         weights: str | os.PathLike | None = None,
         device: str | torch.device | None = None,
         batch_size: int = 8,
@@ -63,9 +69,13 @@ class HoPInferencer:
         without_hints: Sequence[str] = (),
         video: Mapping | None = None,
         max_visual_tokens: int | None = None,
+        endpoint: str | None = None,
+        endpoint_model: str | None = None,
+        endpoint_workers: int | None = None,
     ) -> None:
         require_positive_int('batch_size', batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
+        served = Endpoint.at(endpoint, endpoint_model, endpoint_workers)
         reading: dict[str, Any] = dict(
             processor=processor, video=video, max_visual_tokens=max_visual_tokens
         )
@@ -75,12 +85,13 @@ class HoPInferencer:
             device,
             compile=compile,
             engine=engine,
+            endpoint=served,
             without_hints=without_hints,
             **reading,
         )
         self.checkpoint: str | None = cfg.get('load_from')
         """The folder of the checkpoint that answers, or None for the pretrained weights."""
-        self.batch_size = batch_size
+        self.batch_size = served.batch_size if served else batch_size
 
     @torch.no_grad()
     def __call__(
@@ -218,7 +229,7 @@ class HoPInferencer:
             messages = HoPInferencer('smolvlm-256m_camvid').messages('frame.png', 'Is it safe?')
             ```
         """
-        check_plain(self.model)
+        check_plain(self._local_model())
         (sample,) = build_samples(
             images, [question], self.model.video, history, fields, cameras, times, choices
         )
@@ -264,12 +275,19 @@ class HoPInferencer:
         (sample,) = build_samples(
             images, [question], self.model.video, history, fields, cameras, times, choices
         )
-        return explain(self.model, sample, max_new_tokens)
+        return explain(self._local_model(), sample, max_new_tokens)
 
     def _batches(self, samples: Sequence[Sample], size: int) -> list[Sequence[Sample]]:
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        if (preparer := self.model.preparer()) is None:
+            return batches
         with ThreadPoolExecutor(thread_name_prefix='frames') as threads:
-            return list(map(self.model.preparer()(samples, map=threads.map).select, batches))
+            return list(map(preparer(samples, map=threads.map).select, batches))
+
+    def _local_model(self) -> Any:
+        if isinstance(self.model, ServedModel):
+            raise UserError('a model at an endpoint can only answer questions')
+        return self.model
 
     def _length_limit(self, max_new_tokens: int | None) -> int:
         limit = self.model.max_new_tokens if max_new_tokens is None else max_new_tokens

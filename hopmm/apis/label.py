@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import is_main_process
 
 from hopmm.apis.model_loading import load_model
-from hopmm.engine.answer_file import fingerprint_of
+from hopmm.apis.search import Search
 from hopmm.engine.processes import launched, on_main_process
 from hopmm.errors import UserError, require_positive_int
 from hopmm.labelling.inputs import (
@@ -18,9 +17,10 @@ from hopmm.labelling.inputs import (
     find_inputs,
     read_questions,
 )
-from hopmm.labelling.job import Settings, Summary, open_job
+from hopmm.labelling.job import Author, Settings, Summary, open_job
 from hopmm.labelling.plan import Windows
 from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.endpoint import Endpoint
 from hopmm.readers.choices import as_choices
 from hopmm.readers.rows.writing import writer_for
 from hopmm.utils.files import check_output
@@ -32,7 +32,7 @@ def label(
     footage: FilePath | Sequence[FilePath],
     questions: str | Sequence[str | tuple[str, Sequence[str]]] | Path = (),
     *,
-    model: FilePath | Config,
+    model: FilePath | Config | None = None,
     out: FilePath,
     choices: Sequence[str] | None = None,
     window: float | None = None,
@@ -49,6 +49,13 @@ def label(
     engine_timeout: float | None = None,
     video: Mapping | None = None,
     max_visual_tokens: int | None = None,
+    events: FilePath | None = None,
+    corrections: FilePath | Sequence[FilePath] = (),
+    threshold: float | None = None,
+    gap: float = 0.0,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    endpoint_workers: int | None = None,
 ) -> Summary:
     """Asks each question about each time window of the footage, as `hopmm label` does.
 
@@ -64,7 +71,7 @@ def label(
         choices: The possible answers, for the questions that have none of their own.
         window: The length of a window in seconds. Defaults to 4.
         stride: The seconds from one window's start to the next. Defaults to `window`.
-        report: An HTML file to write, which shows the most and the least confident windows.
+        report: An HTML file to write, in which a person reviews windows and sees the events.
         max_new_tokens: The maximum length of an answer, in tokens. Defaults to the config's.
         batch_size: How many questions run in one batch.
         workers: How many worker processes decode footage for each rank. With 0, this process
@@ -78,6 +85,13 @@ def label(
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
         video: How frames are sampled from a video. It replaces `model.video`.
         max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
+        events: A table of events to write. See `hopmm.apis.search.search`, also for the next three.
+        corrections: Tables of checked rows, which count in the events and the report.
+        threshold: The least confidence of a window in an event.
+        gap: The longest stretch of other windows that an event may bridge, in seconds.
+        endpoint: The base URL of an OpenAI-compatible API that answers in place of a local model.
+        endpoint_model: The model's name at that API, if it lists several.
+        endpoint_workers: The number of concurrent requests to it. Defaults to 16.
 
     Returns:
         A summary with the output's path, its numbers of rows, of new rows and of cut answers, and
@@ -91,7 +105,8 @@ def label(
         rain.csv: 1 rows, 1 of them new
     """
     paths = [os.fspath(p) for p in ([footage] if isinstance(footage, FilePath) else footage)]
-    out, report, reading = Path(out), Path(report) if report else None, dict(reading or {})
+    out, reading = Path(out), dict(reading or {})
+    search = Search.of(events, report, corrections, threshold, gap)
     cutting, default_choices = Windows.of(window, stride), as_choices(choices)
     require_positive_int('--batch-size', batch_size)
     if not isinstance(workers, int) or workers < 0:
@@ -101,10 +116,7 @@ def label(
     writer_for(out)
     given = [*paths, str(questions)] if isinstance(questions, Path) else paths
     check_output(out, given)
-    if report:
-        if report.suffix.lower() not in ('.html', '.htm'):
-            raise UserError(f'--report {report}: name a file that ends in .html')
-        check_output(report, given)
+    search.check(inputs=[*given, out])
     texts: Any = [questions] if isinstance(questions, str) else questions
     if isinstance(questions, Path):
         texts = read_questions(questions, reading.get('encoding'))
@@ -112,7 +124,9 @@ def label(
 
     with launched():
         inputs = on_main_process(find_inputs, paths, asked, default_choices, out, cuts_all, reading)
-        with open_job(inputs, Settings(out, report, cutting, batch_size, workers)) as job:
+        served = Endpoint.at(endpoint, endpoint_model, endpoint_workers)
+        batch_size = served.batch_size if served else batch_size
+        with open_job(inputs, Settings(out, cutting, batch_size, workers)) as job:
             with torch.random.fork_rng(devices=[]):
                 # A fixed seed gives untrained parts the same weights in every run.
                 torch.default_generator.manual_seed(0)
@@ -122,12 +136,29 @@ def label(
                     device,
                     processor=processor,
                     engine=engine,
+                    endpoint=served,
                     video=video,
                     max_visual_tokens=max_visual_tokens,
                 )
-            name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
-            if checkpoint := os.fspath(cfg.get('load_from') or ''):
-                name = f'{name} with {checkpoint}' if weights else checkpoint
-            fingerprint = fingerprint_of(built, cfg['model']) if is_main_process() else ''
-            length = max_new_tokens or built.max_new_tokens
-            return job.run(built, name, fingerprint, length, checkpoint)
+            checkpoint = os.fspath(cfg.get('load_from') or '')
+            author = Author(_name_of(model, weights, checkpoint, served), checkpoint, cfg['model'])
+            summary = job.run(built, author, max_new_tokens or built.max_new_tokens)
+            if (events or report) and summary.rows:
+                on_main_process(_write_only, search, out)
+            return summary
+
+
+def _name_of(model: Any, weights: Any, checkpoint: str, served: Endpoint | None) -> str:
+    """A checkpoint comes last, where `hopmm score` looks for it to check for leakage."""
+    if served:
+        name = f'{served.name} at {served.api.url}'
+    else:
+        name = model.filename or 'a config' if isinstance(model, Config) else os.fspath(model)
+    if not checkpoint:
+        return name
+    return f'{name} with {checkpoint}' if weights or served else checkpoint
+
+
+def _write_only(search: Search, out: Path) -> None:
+    """Drops the events, which would otherwise be sent to every rank."""
+    search.run(out)

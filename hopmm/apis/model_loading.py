@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
+from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import import_plugins
 from hopmm.errors import UserError
 from hopmm.models.checkpoints.as_trained import model_as_trained
 from hopmm.models.checkpoints.folder import BEST, LAST_CHECKPOINT, Checkpoint
 from hopmm.models.remote.client import EngineClient
-from hopmm.models.runtime import build_model
+from hopmm.models.remote.endpoint import Endpoint
+from hopmm.models.runtime.building import build_model, build_served_model
 from hopmm.utils.devices import check_device
 
 # A mistyped path in one of these folders must not be sent to the hub as a model's name.
@@ -24,7 +26,7 @@ _OWN_FOLDERS = ('work_dirs', 'configs')
 
 
 def load_model(
-    model: str | os.PathLike | Config,
+    model: str | os.PathLike | Config | None,
     weights: str | os.PathLike | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
@@ -34,6 +36,7 @@ def load_model(
     without_hints: Collection[str] = (),
     video: Mapping | None = None,
     max_visual_tokens: int | None = None,
+    endpoint: Endpoint | None = None,
 ) -> tuple[Any, Mapping]:
     """Builds a model for inference, and loads its weights.
 
@@ -49,6 +52,7 @@ def load_model(
         without_hints: The names of hints to leave out, of a model trained with `hint_dropout`.
         video: How frames are sampled from a video. It replaces `model.video`.
         max_visual_tokens: The most tokens that a base may make of a clip. It replaces the model's.
+        endpoint: A server that answers in place of the LLM. `model` may then be None.
 
     Returns:
         The model in eval mode, and its config, whose `load_from` is the checkpoint's folder.
@@ -60,27 +64,43 @@ def load_model(
         ['affinity', 'semantic', 'question']
     """
     check_device(device)
-    cfg, checkpoint = _find_model(model, weights)
+    if endpoint and engine:
+        raise UserError('give either --endpoint or --engine-url')
+    if endpoint and isinstance(model, str) and _is_served_name(model, endpoint):
+        endpoint.given_name, model = model, None
+    if model is None and (weights or not endpoint):
+        raise UserError('name the model with --model, or a served one with --endpoint')
+    cfg, checkpoint = ({'model': {}}, None) if model is None else _find_model(model, weights)
     given = dict(processor=processor or None, video=video, max_visual_tokens=max_visual_tokens)
     cfg['model'] = cfg['model'] | {key: value for key, value in given.items() if value is not None}
     if without_hints:
         cfg['model'] = _without(cfg['model'], without_hints)
-    print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)
-    built = build_model(
-        cfg['model'],
-        device,
-        precision or cfg.get('precision', 'auto'),
-        cfg.get('feature_cache'),
-        for_training=False,
-        for_checkpoint=checkpoint is not None,
-        compile=cfg.get('compile') if compile is None else compile,
-        engine=engine,
-    )
-    if not hasattr(built, 'llm'):
-        raise UserError(f'{type(built).__name__} answers no questions; name the model that uses it')
+    if endpoint:
+        print(f'Endpoint: {endpoint.name} at {endpoint.api.url}', file=sys.stderr)
+        built: Any = build_served_model(endpoint, cfg['model'], device)
+    else:
+        print(f'Checkpoint: {cfg.get("load_from") or "pretrained"}', file=sys.stderr)
+        built = build_model(
+            cfg['model'],
+            device,
+            precision or cfg.get('precision', 'auto'),
+            cfg.get('feature_cache'),
+            for_training=False,
+            for_checkpoint=checkpoint is not None,
+            compile=cfg.get('compile') if compile is None else compile,
+            engine=engine,
+        )
+        if not hasattr(built, 'llm'):
+            kind = type(built).__name__
+            raise UserError(f'{kind} answers no questions; name the model that uses it')
     if checkpoint is not None:
         checkpoint.load_into(built, cfg['model'])
     return built.eval(), cfg
+
+
+def _is_served_name(model: str, endpoint: Endpoint) -> bool:
+    is_listed = model in endpoint.cards and endpoint.given_name in (None, model)
+    return is_listed and not os.path.exists(model) and model not in list_models()
 
 
 def _without(model: Mapping, names: Collection[str]) -> dict[str, Any]:

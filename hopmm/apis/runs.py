@@ -20,6 +20,7 @@ from hopmm.models.checkpoints.as_trained import model_as_trained, starting_model
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT, Checkpoint
 from hopmm.models.checkpoints.peft_folder import is_peft_folder
 from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.endpoint import Endpoint
 from hopmm.utils.files import (
     check_output,
     locked_folder,
@@ -86,6 +87,9 @@ def test(
     engine_timeout: float | None = None,
     pretrained: bool = False,
     allow_leakage: bool = False,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    endpoint_workers: int | None = None,
 ) -> dict[str, float]:
     """Answers and scores a config's test set, as `hopmm test` does.
 
@@ -107,6 +111,9 @@ def test(
         engine_timeout: How many seconds to wait for each token from that server. Defaults to 60.
         pretrained: Whether to test the weights that training starts from, without a checkpoint.
         allow_leakage: Whether to score rows whose frames, video or drive the model was trained on.
+        endpoint: The base URL of an OpenAI-compatible API that answers in place of a local model.
+        endpoint_model: The model's name at that API, if it lists several.
+        endpoint_workers: The number of concurrent requests to it. Defaults to 16.
 
     Returns:
         The scores by name, such as `accuracy`; see `QAMetric`. The dict is empty if `out` is given
@@ -125,7 +132,11 @@ def test(
     cfg = deepcopy(cfg)
     if EngineClient.at(engine_url, engine_timeout):  # checked before the config is logged
         cfg.engine_url, cfg.engine_timeout = engine_url, engine_timeout
-    cfg.load_from = checkpoint_to_test(cfg, checkpoint, pretrained)
+    if served := Endpoint.at(endpoint, endpoint_model, endpoint_workers):
+        _use_endpoint(cfg, served, has_source=bool(checkpoint or pretrained))
+    cfg.load_from = checkpoint_to_test(
+        cfg, checkpoint, pretrained or bool(served and not checkpoint)
+    )
     if cfg.load_from and not is_peft_folder(cfg.load_from):
         cfg.model = model_as_trained(Checkpoint.open(cfg.load_from), cfg)
     cfg.resume, cfg.train_cfg = False, None
@@ -190,6 +201,19 @@ def checkpoint_to_test(
         )
     is_stored = start and not is_peft_folder(start)
     return str(Checkpoint.open(start, best=True).folder) if is_stored else start
+
+
+def _use_endpoint(cfg: Config, endpoint: Endpoint, has_source: bool) -> None:
+    """Without a checkpoint, the config's model writes the prompts only if it has hints in words."""
+    if cfg.get('engine_url'):
+        raise UserError('give either --endpoint or --engine-url')
+    cfg.endpoint = dict(url=endpoint.api.url, model=endpoint.name, workers=endpoint.workers)
+    cfg.merge_from_dict({'test_dataloader.batch_size': endpoint.batch_size})
+    has_words = any((cfg.model.get('hints') or {}).values()) and not cfg.model.get('fusion')
+    if not has_source:
+        cfg.load_from = None
+    if not (has_source or has_words):
+        cfg.model = {key: cfg.model.get(key) for key in ('video', 'max_new_tokens')}
 
 
 def _require_one_whole_table(dataset: Mapping, tables: int) -> None:

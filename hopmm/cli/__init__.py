@@ -3,14 +3,14 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from hopmm.cli import asking, data, models, scoring, training
+from hopmm.cli import asking, data, labelling, models, scoring, training
 from hopmm.cli.options import add_subcommands
 from hopmm.cli.running import flush_or_discard, run_command
 from hopmm.version import __version__
 
 _COMMANDS = {
     'ask': asking.define_ask,
-    'label': asking.define_label,
+    'label': labelling.define_label,
     'train': training.define_train,
     'test': training.define_test,
     'score': scoring.define_score,

@@ -1,4 +1,4 @@
-"""The commands that ask a model questions: `ask`, `explain`, `label` and `serve`."""
+"""The commands that ask a model questions: `ask`, `explain` and `serve`."""
 
 import json
 import warnings
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.cli import options
-from hopmm.cli.running import Outcome, once
 from hopmm.errors import HopmmWarning, UserError, import_extra
 from hopmm.serving.limits import Limits
 from hopmm.utils.files import check_output
@@ -16,10 +15,11 @@ from hopmm.utils.files import check_output
 
 def define_ask(parser: ArgumentParser) -> None:
     """Answer questions about one clip."""
-    _add_question_argument(parser, required=True)
-    _add_choices_argument(parser)
-    options.add_model_arguments(parser)
+    options.add_question_argument(parser, required=True)
+    options.add_choices_argument(parser)
+    options.add_model_arguments(parser, required=False)
     options.add_engine_arguments(parser)
+    options.add_endpoint_arguments(parser)
     options.add_input_arguments(parser)
     options.add_without_hints_argument(parser)
     _add_clip_arguments(parser)
@@ -37,17 +37,17 @@ def _ask(args: Namespace) -> str:
 
     clip, fields = _read_clip_arguments(args)
     choices = as_choices(args.choices)
-    inferencer = _load_inferencer(
-        args, without_hints=args.without_hints, **options.engine_options(args)
-    )
+    remote = options.engine_options(args) | options.endpoint_options(args)
+    inferencer = _load_inferencer(args, without_hints=args.without_hints, **remote)
     results = inferencer(clip, args.question, args.max_new_tokens, fields=fields, choices=choices)
     for result in results:
         _warn_if_cut(result['question'], result['finish_reason'])
     if args.json:
         named = {'checkpoint': inferencer.checkpoint or 'pretrained'}
+        named = {'endpoint': args.endpoint} if args.endpoint else named
         return json.dumps([each | named for each in results], indent=2, ensure_ascii=False)
     # These prints go to stderr, so that each line of stdout is one answer.
-    for result in results if choices else ():
+    for result in (each for each in results if 'probabilities' in each):
         shares = (f'{choice} {share:.1%}' for choice, share in result['probabilities'].items())
         print(result['question'], *shares, sep='  ')
     return '\n'.join(result['answer'] for result in results)
@@ -89,86 +89,6 @@ def _explain(args: Namespace) -> str:
     print(f'Answer: {explanation.answer}')
     _warn_if_cut(args.question, explanation.finish_reason)
     return '\n'.join(map(str, paths))
-
-
-def define_label(parser: ArgumentParser) -> None:
-    """Ask questions about each time window of many videos, and write a table of the answers."""
-    parser.add_argument(
-        'footage',
-        nargs='+',
-        metavar='PATH',
-        help='folders, videos and images, or one table that lists them',
-    )
-    asked = parser.add_mutually_exclusive_group()
-    _add_question_argument(asked, required=False)
-    asked.add_argument(
-        '--questions',
-        type=Path,
-        metavar='FILE',
-        help='a table with the columns question and choices, or a .txt file with one question '
-        'per line',
-    )
-    _add_choices_argument(parser)
-    options.add_model_arguments(parser)
-    options.add_engine_arguments(parser)
-    parser.add_argument(
-        '--out',
-        required=True,
-        metavar='FILE',
-        help='the table to write, as .csv, .xlsx, .parquet or .jsonl; a rerun computes only the '
-        'missing answers',
-    )
-    parser.add_argument(
-        '--window', type=float, metavar='SECONDS', help='the length of a window (default: 4)'
-    )
-    parser.add_argument(
-        '--stride',
-        type=float,
-        metavar='SECONDS',
-        help="the time from one window's start to the next (default: the window's length)",
-    )
-    parser.add_argument(
-        '--report',
-        metavar='FILE.html',
-        help='write a page with the most and the least confident windows',
-    )
-    _add_length_argument(parser)
-    options.add_input_arguments(parser)
-    parser.add_argument(
-        '--batch-size',
-        type=int,
-        default=16,
-        metavar='N',
-        help='the number of questions in a batch (default: 16)',
-    )
-    parser.add_argument(
-        '--workers',
-        type=int,
-        default=2,
-        metavar='N',
-        help='the number of processes that decode footage, per GPU (default: 2)',
-    )
-    options.add_reading_arguments(parser.add_argument_group('for a table'))
-    parser.set_defaults(run=_label)
-
-
-def _label(args: Namespace) -> Outcome:
-    from hopmm.apis.label import label
-    from hopmm.utils.compat.cpu import keep_freed_memory
-
-    keep_freed_memory()
-    names = 'model', 'out', 'choices', 'window', 'stride', 'report', 'max_new_tokens', 'batch_size'
-    summary = label(
-        args.footage,
-        args.questions or args.question or (),
-        **{name: getattr(args, name) for name in (*names, 'workers', 'weights', 'device')},
-        **options.input_options(args),
-        reading=options.reading_options(args),
-        **options.engine_options(args),
-    )
-    text = once(str(summary))
-    # Only rank 0 exits with an error. Otherwise the launcher could kill it before it prints.
-    return Outcome(text, int(bool(text and summary.problems)))
 
 
 def define_serve(parser: ArgumentParser) -> None:
@@ -241,25 +161,6 @@ def _serve(args: Namespace) -> str:
     return ''
 
 
-def _add_choices_argument(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        '--choices',
-        nargs='+',
-        action='extend',
-        metavar='ANSWER',
-        help="the possible answers; the most likely is chosen, and each one's probability is given",
-    )
-
-
-def _add_length_argument(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        '--max-new-tokens',
-        type=int,
-        metavar='N',
-        help="the maximum length of an answer, in tokens (default: the config's)",
-    )
-
-
 def _add_clip_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         'files', nargs='+', metavar='FILE', help="a video, or the clip's frames in order"
@@ -281,7 +182,7 @@ def _add_clip_arguments(parser: ArgumentParser) -> None:
         metavar='SECONDS',
         help='the time of each image',
     )
-    _add_length_argument(parser)
+    options.add_length_argument(parser)
     options.add_field_argument(parser)
 
 
@@ -302,7 +203,11 @@ def _load_inferencer(args: Namespace, **more: Any) -> Any:
 
     more |= options.input_options(args)
     inferencer = HoPInferencer(args.model, args.weights, args.device, **more)
-    if args.field and not any('fields' in hint.reads for hint in inferencer.model.hints.values()):
+    if (
+        args.field
+        and inferencer.model.columns_read is not None
+        and not inferencer.model.columns_read
+    ):
         warnings.warn('no hint of this model reads --field', HopmmWarning, stacklevel=1)
     return inferencer
 
@@ -311,14 +216,3 @@ def _warn_if_cut(question: str, finish_reason: str | None) -> None:
     if finish_reason == 'length':
         message = f'the answer to {question!r} was cut short; raise --max-new-tokens'
         warnings.warn(message, HopmmWarning, stacklevel=1)
-
-
-def _add_question_argument(parser: Any, required: bool) -> None:
-    parser.add_argument(
-        '-q',
-        '--question',
-        action='append',
-        required=required,
-        metavar='TEXT',
-        help='a question; repeat the flag to ask several',
-    )

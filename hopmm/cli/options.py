@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hopmm.errors import UserError
-from hopmm.utils.limits import ENGINE_TIMEOUT, MAX_FRAMES
+from hopmm.utils.limits import ENDPOINT_WORKERS, ENGINE_TIMEOUT, MAX_FRAMES
 
 
 def add_subcommands(
@@ -95,16 +95,48 @@ def read_config(args: Namespace) -> Any:
     return cfg
 
 
-def add_model_arguments(parser: ArgumentParser, device: str = 'a GPU, if there is one') -> None:
+def add_model_arguments(
+    parser: ArgumentParser, device: str = 'a GPU, if there is one', required: bool = True
+) -> None:
     parser.add_argument(
         '--model',
-        required=True,
+        required=required,
         help='a name from `hopmm list`, a config, a checkpoint, an export, or the hub name or '
         'folder of a transformers VLM',
     )
     parser.add_argument('--weights', help='a checkpoint to load, if --model is a config')
     parser.add_argument('--device', help=f'the device, such as cpu or cuda:1 (default: {device})')
     add_trust_arguments(parser)
+
+
+def add_choices_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--choices',
+        nargs='+',
+        action='extend',
+        metavar='ANSWER',
+        help="the possible answers; the most likely is chosen, and each one's probability is given",
+    )
+
+
+def add_length_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--max-new-tokens',
+        type=int,
+        metavar='N',
+        help="the maximum length of an answer, in tokens (default: the config's)",
+    )
+
+
+def add_question_argument(parser: Any, required: bool) -> None:
+    parser.add_argument(
+        '-q',
+        '--question',
+        action='append',
+        required=required,
+        metavar='TEXT',
+        help='a question; repeat the flag to ask several',
+    )
 
 
 def add_without_hints_argument(parser: ArgumentParser) -> None:
@@ -193,6 +225,33 @@ def engine_options(args: Namespace) -> dict[str, Any]:
     return {'engine_url': args.engine_url, 'engine_timeout': args.engine_timeout}
 
 
+def add_endpoint_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        'a served model',
+        'The key is $OPENAI_API_KEY for https://api.openai.com, and $HOPMM_ENDPOINT_API_KEY for '
+        'any other address. For a plain export, also name the model that it is of, which writes '
+        'its prompts and its hints in words.',
+    )
+    group.add_argument(
+        '--endpoint',
+        metavar='URL',
+        help='an OpenAI-compatible API, such as http://127.0.0.1:8000/v1, which gets the frames',
+    )
+    group.add_argument(
+        '--endpoint-model', metavar='NAME', help="the model's name there, if it lists several"
+    )
+    group.add_argument(
+        '--endpoint-workers',
+        type=int,
+        metavar='N',
+        help=f'the number of parallel requests (default: {ENDPOINT_WORKERS})',
+    )
+
+
+def endpoint_options(args: Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in ('endpoint', 'endpoint_model', 'endpoint_workers')}
+
+
 def add_field_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--field',
@@ -259,12 +318,12 @@ def add_judge_arguments(parser: ArgumentParser) -> None:
 
 def judge_options(args: Namespace) -> dict[str, Any]:
     """Returns the judge's flags that were given, as arguments of `QAMetric`."""
-    from hopmm.evaluation.llm_judge import API_KEY
+    from hopmm.utils.chat_api import key_variable_of
     from hopmm.utils.urls import checked_url
 
     if args.judge_url is not None:
         # Check the URL before a test run saves it with its config.
-        checked_url(args.judge_url, 'judge', API_KEY)
+        checked_url(args.judge_url, 'judge', key_variable_of('judge'))
     keys = ('judge_url', 'judge_model', 'judge_workers', 'judge_cache')
     return {key: value for key in keys if (value := getattr(args, key)) is not None}
 

@@ -98,6 +98,7 @@ def define_test(parser: ArgumentParser) -> None:
         'and country',
     )
     options.add_engine_arguments(parser)
+    options.add_endpoint_arguments(parser)
     options.add_judge_arguments(parser)
     parser.set_defaults(run=_test)
 
@@ -110,8 +111,12 @@ def _test(args: Namespace) -> str:
         if not isinstance(cfg.get('test_evaluator'), dict):
             raise UserError('the --judge flags need a test_evaluator that is one QAMetric')
         cfg.test_evaluator.update(judge)
-    checkpoint = checkpoint_to_test(cfg, args.checkpoint, args.pretrained) or 'pretrained'
-    print(f'Checkpoint: {checkpoint}')
+    tested = {'endpoint': args.endpoint} if args.endpoint else {}
+    if args.checkpoint or not args.endpoint:
+        tested['checkpoint'] = (
+            checkpoint_to_test(cfg, args.checkpoint, args.pretrained) or 'pretrained'
+        )
+        print(f'Checkpoint: {tested["checkpoint"]}')
     scores: dict[str, Any] = test(
         cfg,
         args.checkpoint,
@@ -122,12 +127,13 @@ def _test(args: Namespace) -> str:
         args.submission,
         args.team,
         **options.engine_options(args),
+        **options.endpoint_options(args),
         pretrained=args.pretrained,
         allow_leakage=args.allow_leakage,
     )
     if scores and isinstance(cfg.test_evaluator, dict) and cfg.test_evaluator.get('judge_model'):
         scores = {**scores, 'judge_model': cfg.test_evaluator['judge_model']}
-    scores = {**scores, 'checkpoint': checkpoint} if scores else {}
+    scores = {**scores, **tested} if scores else {}
     return once(json.dumps(scores, indent=2, ensure_ascii=False, default=float))
 
 

@@ -34,6 +34,9 @@ def _keep_defaults_of_format_2(cfg: MutableMapping[str, Any]) -> None:
         loader.setdefault('batch_size', 1)
     if (loader.get('sampler') or {}).get('type') == 'MixedClipSampler':
         del loader['sampler']
+    for dataset in dataset_configs(loader.get('dataset')):
+        if dataset.get('type') == 'QADataset':
+            dataset.setdefault('balance', False)
 
 
 def _keep_defaults_of_format_1(cfg: MutableMapping[str, Any]) -> None:

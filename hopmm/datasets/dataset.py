@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import fields
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from mmengine.logging import print_log
 from mmengine.registry import DefaultScope
 
 from hopmm.config.components import build, dataset_configs
+from hopmm.datasets.balancing import balance_corrections
 from hopmm.datasets.selection import DriveFilter, draw_share, hold_out
 from hopmm.datasets.transforms import LoadFrames
-from hopmm.errors import UserError, naming, require_positive_int
+from hopmm.errors import UserError, naming, require_positive_int, some_of
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import outline_footage
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import choices_in
+from hopmm.readers.labels import is_model_labelled
 from hopmm.registry import DATASETS
 from hopmm.structures import Sample
 
@@ -63,6 +66,9 @@ class QADataset(BaseDataset):
             draws a block of time, and `without_share` also leaves out a gap beside it. `clip` draws
             single clips, and is the default for the `share` of a config's training data.
         model_labels: Whether to keep the answers of `hopmm label` that nobody has checked.
+        balance: Whether to repeat the rarer answers among the corrections of `hopmm label`, and to
+            leave out a question whose corrections all have one answer. It is the default for a
+            config's training data, unless that has `model_labels`.
 
     Examples:
         >>> from hopmm.datasets import QADataset
@@ -101,10 +107,11 @@ class QADataset(BaseDataset):
         encoding: str | None = None,
         share_by: str = 'group',
         model_labels: bool = False,
+        balance: bool = False,
     ) -> None:
         if share_by not in ('group', 'clip'):
             raise UserError(f"share_by must be 'group' or 'clip', not {share_by!r}")
-        self.share_by = share_by
+        self.share_by, self.balance = share_by, balance
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise UserError(f'share must be a number above 0 and up to 1, not {share!r}')
         if not isinstance(without_share, int | float) or not 0 <= without_share < share:
@@ -146,7 +153,9 @@ class QADataset(BaseDataset):
             return
         records, clips = _Packer(), _Packer()
         clip_indices: dict[Footage, int] = {}
+        self._has_corrections = False
         for record in self._read():
+            self._has_corrections |= bool(record.fields) and is_model_labelled(record)
             if (clip_index := clip_indices.get(record.footage)) is None:
                 clip_index = clip_indices[record.footage] = clips.add(tuple(record.footage))
             records.add((*record[:2], clip_index, *record[3:]))
@@ -157,6 +166,8 @@ class QADataset(BaseDataset):
             self.get_subset_(self._drawn_rows())
         if self._indices is not None:
             self.get_subset_(self._checked_indices())
+        if self.balance and self._has_corrections:
+            self.get_subset_(self._balanced_rows())
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         """Returns a row without reading its frames.
@@ -236,6 +247,21 @@ class QADataset(BaseDataset):
         note = f'{len(held)} rows are held out, and {len(gap)} more as a gap beside them'
         print_log(f'{", ".join(self.files)}: {note}', 'current')
         return sorted(set(draw_share(clips, self.share, seed)) - held - gap)
+
+    def _balanced_rows(self) -> list[int]:
+        rows, one_sided, left_out = balance_corrections(iter_records(self))
+        files, repeats = ', '.join(self.files), len(rows) + left_out - len(self)
+        questions = some_of(f'{question!r} ({answer})' for question, answer in one_sided.items())
+        fault = (
+            f'a model would learn to give one answer to everything from {questions}; check some '
+            'windows that have another answer'
+        )
+        if not rows:
+            raise UserError(f'{files}: {fault}')
+        if left_out:
+            print_log(f'{files}: {left_out} rows are left out, as {fault}', 'current', WARNING)
+        print_log(f'{files}: {repeats} repeats of rarer answers balance the corrections', 'current')
+        return rows
 
     def _is_labelled(self, path: str) -> bool:
         entries = RecordFile(path, **self.reading).entries(needs_files=False, needs_answers=False)
@@ -322,11 +348,13 @@ def build_dataset(cfg: Config, stage: str) -> Any:
 
 
 def for_training(dataset: Mapping) -> Mapping:
-    """Makes a `share` draw single clips, so that less training data is still as varied."""
+    """Balances corrections, and makes a `share` draw single clips, which are more varied."""
     dataset = deepcopy(dataset)
     for each in dataset_configs(dataset):
         if 'share' in each and not each.get('without_share'):
             each.setdefault('share_by', 'clip')
+        if each.get('type') in ('QADataset', QADataset) and not each.get('model_labels'):
+            each.setdefault('balance', True)
     return dataset
 
 

@@ -1,17 +1,13 @@
 """The predictions file of a test run, which is written batch by batch and can be resumed."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.logging import print_log
-from torch import nn
 
-from hopmm.config.migrations import SEPARATE_IMAGES
 from hopmm.errors import UserError, some_of
 from hopmm.evaluation.predictions import FORMAT_VERSION, check_version, place_of
 from hopmm.media.archives import file_version
@@ -26,9 +22,6 @@ from hopmm.readers.digests import (
 )
 from hopmm.structures import Prediction
 from hopmm.utils.files import write_text
-
-_VALUES_A_TENSOR = 4096
-_DIGITS = 12
 
 
 class AnswerFile:
@@ -55,8 +48,8 @@ class AnswerFile:
         self.choices = choices or [()] * len(records)
         self.list_choices, self.checkpoint = list_choices, str(checkpoint or '')
         self.clip_settings = clip_settings or (lambda has_cameras: [])
-        self.former_name: Callable[[], str] | None = None
-        """Computes the model's fingerprint with fp32 weights, which older bf16 runs recorded."""
+        self.is_former_name: Callable[[str], bool] = lambda name: False
+        """Whether an earlier release gave this model that fingerprint."""
         self._files: list[str] = []
         self._indices: dict[str, int] = {}
         for index, record in enumerate(records):
@@ -163,7 +156,7 @@ class AnswerFile:
         try:
             rows = _decode(self.path.read_bytes())
             for row in rows:
-                if row['model'] != self.model and not self._is_former(row['model']):
+                if row['model'] != self.model and not self.is_former_name(row['model']):
                     way_on = how_to_go_on(row.get('checkpoint'), self.checkpoint)
                     raise self._refusal("another model's answers", way_on)
                 check_version(row)
@@ -172,9 +165,6 @@ class AnswerFile:
         except (ValueError, KeyError, TypeError) as error:
             raise self._refusal('something other than the answers of a test run') from error
         return rows
-
-    def _is_former(self, name: str) -> bool:
-        return bool(self.former_name and len(name) == _DIGITS and name == self.former_name())
 
     def _refusal(self, content: str, way_on: str = '') -> UserError:
         return UserError(f'{self.path} holds {content}; {way_on}delete it, or name another file')
@@ -189,33 +179,6 @@ def how_to_go_on(earlier: str | None, checkpoint: str) -> str:
     if earlier is None and Path(checkpoint).name == BEST and last.exists():
         return f'if the last checkpoint began it, go on with {last} in place of {last.parent}; or '
     return f'go on with the checkpoint {earlier}; or ' if earlier and earlier != checkpoint else ''
-
-
-def fingerprint_of(model: nn.Module, settings: Any) -> str:
-    """Hashes the settings and a strided sample of each tensor. A full 7B hash takes a minute."""
-    text = json.dumps(_without_row_settings(settings), sort_keys=True, default=str)
-    digest = hashlib.sha256(text.encode())
-    for tensor in model.state_dict().values():
-        values = tensor.flatten()[:: tensor.numel() // _VALUES_A_TENSOR | 1]
-        digest.update(values.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[: _DIGITS + 4 * has_bf16_weights(model)]
-
-
-def has_bf16_weights(model: nn.Module) -> bool:
-    return any(weight.dtype == torch.bfloat16 for weight in model.parameters())
-
-
-def _without_row_settings(settings: Any) -> Any:
-    """Leaves out the settings that each answer records for itself, where they matter to it."""
-    if isinstance(settings, list | tuple):
-        return list(map(_without_row_settings, settings))
-    if isinstance(settings, dict):
-        return {
-            key: value
-            for key, value in settings.items()
-            if key not in ('list_choices', *SEPARATE_IMAGES) and (key, value) != ('frame_label', '')
-        }
-    return settings
 
 
 def _decode(content: bytes) -> list[Any]:

@@ -47,7 +47,9 @@ class PreparingLoader:
         # Persistent workers keep the first preparer.
         if self._preparer is None or not loader.persistent_workers:
             self._preparer = self.model.preparer()
-        preparer = self._preparer
+        if (preparer := self._preparer) is None:  # a model at an endpoint
+            yield from loader
+            return
         for loaded in self._start(loader, preparer):
             if isinstance(loaded, LoadedRows):
                 loaded.batch = loaded.batch.with_renderings(preparer.renderings)

@@ -27,7 +27,8 @@ from hopmm.models.checkpoints.folder import (
 )
 from hopmm.models.checkpoints.peft_folder import is_peft_folder, load_peft_folder
 from hopmm.models.remote.client import EngineClient
-from hopmm.models.runtime.building import build_model, wants_sharding
+from hopmm.models.remote.endpoint import Endpoint
+from hopmm.models.runtime.building import build_model, build_served_model, wants_sharding
 from hopmm.models.runtime.precision import choose_precision
 from hopmm.models.runtime.sharding import is_sharded, reporting_the_whole_norm
 from hopmm.registry import METRICS, MODEL_WRAPPERS
@@ -96,6 +97,8 @@ class HoPRunner(Runner):
     def build_model(self, model: nn.Module | Mapping) -> nn.Module:
         if isinstance(model, nn.Module):
             return model
+        if endpoint := self.cfg.get('endpoint'):
+            return build_served_model(Endpoint(**endpoint), model, self.device)
         precision = choose_precision(self.cfg.get('precision', 'auto'), self.device)
         self.logger.info(
             f'{self.world_size} process(es) on {self.device.type} in {precision}; '

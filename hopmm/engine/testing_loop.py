@@ -9,9 +9,10 @@ import torch
 from mmengine.hooks import IterTimerHook
 
 from hopmm.datasets.dataset import qa_datasets_in
-from hopmm.engine.answer_file import AnswerFile, fingerprint_of, has_bf16_weights
+from hopmm.engine.answer_file import AnswerFile
 from hopmm.engine.answer_loops import AnswerLoop
 from hopmm.engine.data_checks import check_findings, check_unseen
+from hopmm.engine.fingerprints import FP32_DIGITS, fingerprint_of, has_bf16_weights
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.engine.processes import on_main_process
 from hopmm.errors import UserError
@@ -120,9 +121,11 @@ class QATestLoop(AnswerLoop):
 
     def _sources(self) -> dict[str, object]:
         cfg, datasets = self.runner.cfg, qa_datasets_in(self.dataloader.dataset)
+        served = cfg.get('endpoint') and '{model} at {url}'.format(**cfg.endpoint)
         sources = {
+            'Endpoint': served,
             'Config': cfg.filename,
-            'Checkpoint': cfg.get('load_from') or 'none: the pretrained weights',
+            'Checkpoint': cfg.get('load_from') or (not served and 'none: the pretrained weights'),
             'Predictions': self.out_file,
             'References': ', '.join(file for dataset in datasets for file in dataset.files),
         }
@@ -145,8 +148,13 @@ class QATestLoop(AnswerLoop):
             cfg.get('load_from'),
             getattr(model, 'clip_settings', None),
         )
-        if has_bf16_weights(model):
-            file.former_name = cache(lambda: fingerprint_of(self._in_fp32(), settings))
+
+        @cache
+        def is_former_name(name: str) -> bool:
+            was_fp32 = len(name) == FP32_DIGITS and has_bf16_weights(model)  # as bf16 runs were
+            return name == fingerprint_of(self._in_fp32() if was_fp32 else model, settings, True)
+
+        file.is_former_name = is_former_name
         return file
 
     def _in_fp32(self) -> Any:

@@ -23,6 +23,7 @@ from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.utils.processes import heartbeat
 
 _BYTES_A_BATCH = 128_000_000  # of frames; 20 in 1080p
+_BYTES_TO_SEND = 512_000_000  # a batch's requests run side by side, so a small one idles a server
 
 
 class Window(NamedTuple):
@@ -60,10 +61,10 @@ def load_batches(
     """Yields the batches, in order within each task. With 0 workers, this process loads them."""
     preparer = model.preparer()
     loader = _Loader(cutting, model.video, preparer, batch_size)
-    is_on_gpu = next(model.parameters()).is_cuda
     in_this_process = chain.from_iterable(map(loader.load, tasks))
     for batch in _from_workers(loader, tasks, workers) if workers else in_this_process:
         if batch.prepared:
+            is_on_gpu = next(model.parameters()).is_cuda
             prepared = batch.prepared.pin_memory() if is_on_gpu else batch.prepared
             batch.prepared = prepared.with_renderings(preparer.renderings)
         yield batch
@@ -98,7 +99,8 @@ _Read = Iterator[tuple[Window, list[Frame]]]
 class _Loader:
     cutting: Windows
     sampling: VideoSampling
-    preparer: Preparer
+    preparer: Preparer | None
+    """None for a model at an endpoint."""
     batch_size: int
 
     def load(self, task: Task) -> Iterator[Batch]:
@@ -153,11 +155,13 @@ class _Loader:
     def _fits(self, samples: Sequence[Sample]) -> bool:
         frames = {frame for sample in samples for frame in sample.frames}
         size = sum(frame.pixels.nbytes for frame in frames)
-        return len(samples) <= self.batch_size and size <= _BYTES_A_BATCH
+        limit = _BYTES_A_BATCH if self.preparer else _BYTES_TO_SEND
+        return len(samples) <= self.batch_size and size <= limit
 
     def _prepare(self, batch: Batch) -> Batch:
         with suppress(UserError):  # the model will raise it again, for the window at fault
-            batch.prepared = self.preparer(batch.samples).with_renderings(())
+            if self.preparer:
+                batch.prepared = self.preparer(batch.samples).with_renderings(())
         return batch
 
 

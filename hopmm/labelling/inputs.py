@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from hopmm.errors import HopmmWarning, UserError, import_extra, naming, some_of
 from hopmm.media import Footage
-from hopmm.media.archives import files_under
+from hopmm.media.archives import content_digests, files_under
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import CHOICES, as_choices, choices_in
@@ -63,7 +63,7 @@ class Recording(NamedTuple):
     """A video, an image, or a table's row."""
 
     name: str
-    """An identifier that stays the same from run to run."""
+    """An identifier that stays the same from run to run, until its files move."""
     record: Record
     questions: Sequence[Question]
     is_cut: bool
@@ -81,6 +81,7 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
     table: str | None = None
     """The path of the input table, relative to the output's folder."""
+    table_digest: str | None = None
 
 
 def find_inputs(
@@ -152,7 +153,7 @@ def _find_rows(
     """Reads a table. A row with a question or a start stays one clip, unless `cuts_all`."""
     file = RecordFile(path, **{**reading, 'needs_questions': False, 'model_labels': True})
     inputs, repeats = Inputs(table=relative_path(path, folder)), Counter[str]()
-    has_questions = bool(questions)
+    inputs.table_digest, has_questions = content_digests([path])[path], bool(questions)
     for record in file.entries(needs_answers=False):
         if isinstance(record, Problem):
             inputs.problems.append(record)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import isfinite
@@ -14,11 +14,13 @@ import torch
 from mmengine.dist import all_gather_object, get_dist_info, is_distributed, is_main_process
 from tqdm import tqdm
 
+from hopmm.engine.fingerprints import fingerprint_of
 from hopmm.engine.processes import on_main_process
-from hopmm.errors import EngineError, Interrupted, UserError, some_of
+from hopmm.errors import Interrupted, ServerError, UserError, some_of
 from hopmm.labelling.batches import Batch, Window, load_batches
+from hopmm.labelling.identity import enter_recordings
 from hopmm.labelling.inputs import Inputs
-from hopmm.labelling.journal import Journal, WindowAnswer, open_journal
+from hopmm.labelling.journal import Journal, OutputRow, WindowAnswer, open_journal
 from hopmm.labelling.output import adopt_settings, as_table, refuse_if_edited, write_output
 from hopmm.labelling.plan import Task, Windows, count_answers, divide, plan_tasks, size_of
 from hopmm.models.runtime.building import attach_cache
@@ -27,9 +29,9 @@ from hopmm.readers.labels import MODEL_LABELLED
 from hopmm.readers.rows.writing import check_row_count
 from hopmm.structures import Features
 from hopmm.utils.files import locked_output
-from hopmm.visualization.reports import write_review
 
 _EXCHANGE_SECONDS = 5.0  # each exchange waits for the slowest process's batch
+_TABLE, _OFF_CHOICES = 'digest of the input table', 'off choices'
 
 
 class _BatchResult(NamedTuple):
@@ -85,7 +87,7 @@ class _Labeller:
         windows = [window for window in windows if window.origin not in self._given_up]
         try:
             return list(self._answer(windows, batch))
-        except EngineError:  # it is no fault of these recordings
+        except ServerError:  # it is no fault of these recordings
             raise
         except UserError as error:
             if len(windows) > 1:
@@ -118,11 +120,15 @@ class Summary(NamedTuple):
     """The rows whose free answer was cut at `max_new_tokens`."""
     problems: list[Problem]
     """The files or table rows that were skipped, wholly or in part."""
+    off_choices: int = 0
+    """The rows whose answer, from an endpoint, is none of their choices."""
 
     def __str__(self) -> str:
         lines = [f'{self.out}: {self.rows} rows, {self.new_rows} of them new']
         if self.cut_answers:
             lines.append(f'{self.cut_answers} answers were cut short; raise --max-new-tokens')
+        if self.off_choices:
+            lines.append(f'{self.off_choices} answers are none of their choices; correct them')
         if self.problems:
             names = some_of((problem.origin for problem in self.problems), 10)
             lines.append(f'{len(self.problems)} bad, and passed over: {names}')
@@ -134,10 +140,17 @@ class Settings:
     """See `hopmm.apis.label.label`."""
 
     out: Path
-    report: Path | None
     cutting: Windows
     batch_size: int
     workers: int
+
+
+class Author(NamedTuple):
+    """The model that answers, as the output and the journal name it."""
+
+    name: str
+    checkpoint: str
+    settings: Mapping
 
 
 class Job:
@@ -150,12 +163,11 @@ class Job:
         self._problems: dict[str, Problem] = {}
         self._new_rows = 0
 
-    def run(
-        self, model: Any, name: str, fingerprint: str, max_new_tokens: int, checkpoint: str = ''
-    ) -> Summary:
-        """Answers the rest and writes the output. `name` and `fingerprint` identify the model."""
+    def run(self, model: Any, author: Author, max_new_tokens: int) -> Summary:
+        """Answers the rest and writes the output."""
         settings, (rank, processes) = self.settings, get_dist_info()
-        tasks = on_main_process(self._plan, model, fingerprint, checkpoint, max_new_tokens)
+        fingerprint = on_main_process(fingerprint_of, model, author.settings)
+        tasks = on_main_process(self._plan, model, author, fingerprint, max_new_tokens)
         labeller = _Labeller(model, settings.batch_size, max_new_tokens)
         own = divide(tasks, processes)[rank]
         batches = load_batches(own, settings.cutting, model, settings.batch_size, settings.workers)
@@ -166,7 +178,7 @@ class Job:
                     bar.update(sum(result.windows for result in results))
         except KeyboardInterrupt:
             raise Interrupted('stopped; the same command goes on where this was') from None
-        return on_main_process(self._write, f'{MODEL_LABELLED} by {name} ({fingerprint})', model)
+        return on_main_process(self._write, f'{MODEL_LABELLED} by {author.name} ({fingerprint})')
 
     def _open(self, held: ExitStack) -> None:
         out = self.settings.out
@@ -175,16 +187,25 @@ class Job:
         refuse_if_edited(out, self._journal)
 
     def _plan(
-        self, model: Any, fingerprint: str, checkpoint: str, max_new_tokens: int
+        self, model: Any, author: Author, fingerprint: str, max_new_tokens: int
     ) -> list[Task]:
-        inputs, journal, cutting = self.inputs, self._journal, self.settings.cutting
+        inputs, journal, settings = self.inputs, self._journal, self.settings
+        out, cutting = settings.out, settings.cutting
         fixed = {'model': fingerprint, 'window': cutting.length, 'stride': cutting.stride}
         fixed['input'] = inputs.table or 'files'
-        adopt_settings(self.settings.out, journal, fixed, checkpoint)
-        if inputs.table:
-            journal.list_only(recording.name for recording in inputs.recordings)
-        workers = self.settings.workers
-        tasks, problems = plan_tasks(inputs, journal, cutting, model, max_new_tokens, workers)
+
+        def is_alias(name: str, earlier: Any) -> bool:
+            if name == 'model':
+                return earlier == fingerprint_of(model, author.settings, by_path=True)
+            is_same_table = inputs.table_digest and inputs.table_digest == journal.note(_TABLE)
+            return name == 'input' and bool(is_same_table)
+
+        adopt_settings(out, journal, fixed, author.checkpoint, is_alias)
+        journal.set_note(_TABLE, inputs.table_digest)
+        entered = enter_recordings(inputs, journal, model, out.parent)
+        tasks, problems = plan_tasks(
+            entered, journal, cutting, model, max_new_tokens, settings.workers
+        )
         check_row_count(self.settings.out, sum(journal.rows_by_recording()) + count_answers(tasks))
         journal.commit()
         for note in inputs.notes:
@@ -205,14 +226,14 @@ class Job:
             text = problem.cause if problem.origin in problem.cause else problem
             tqdm.write(f'passed over: {text}', file=sys.stderr)
 
-    def _write(self, labelled_by: str, model: Any) -> Summary:
-        out, table = self.settings.out, as_table(self._journal, labelled_by)
-        write_output(out, table, self._journal)
-        if self.settings.report:
-            write_review(self.settings.report, table, out, labelled_by, model.video)
-        endings = Counter(label.prediction.finish_reason for label in self._journal.labels())
+    def _write(self, labelled_by: str) -> Summary:
+        out = self.settings.out
+        write_output(out, as_table(self._journal, labelled_by), self._journal)
+        endings = Counter(map(_ending_of, self._journal.rows()))
         problems = list(self._problems.values())
-        return Summary(out, endings.total(), self._new_rows, endings['length'], problems)
+        return Summary(
+            out, endings.total(), self._new_rows, endings['length'], problems, endings[_OFF_CHOICES]
+        )
 
 
 @contextmanager
@@ -222,6 +243,11 @@ def open_job(inputs: Inputs, settings: Settings) -> Iterator[Job]:
     with ExitStack() as held:
         on_main_process(job._open, held)
         yield job
+
+
+def _ending_of(row: OutputRow) -> str | None:
+    is_off = row.question.choices and row.prediction.answer not in row.question.choices
+    return _OFF_CHOICES if is_off else row.prediction.finish_reason
 
 
 def _from_all_processes(results: Iterable[_BatchResult]) -> Iterator[list[_BatchResult]]:

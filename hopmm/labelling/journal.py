@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hopmm.errors import UserError
-from hopmm.labelling.inputs import Question, Recording
+from hopmm.labelling.inputs import Question
 from hopmm.structures import Prediction
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIRST_VERSION_UNTIL = 'when version 1 was last written'
 
 # A query is one question about one recording. It is `written` if the last output had it, and
@@ -31,13 +31,32 @@ CREATE TABLE answers (
 PRAGMA user_version = 1;
 COMMIT;
 """
-# Version 2 also has digests as `recordings.version`. `plan.py` replaces those of version 1.
-_TO_VERSION_2 = """
-BEGIN;
-ALTER TABLE recordings ADD COLUMN lists_choices INTEGER DEFAULT 0;
-PRAGMA user_version = 2;
-"""
+# Each upgrades the version before it. `identity.py` replaces version 1's `recordings.version`.
+_UPGRADES = {
+    2: 'ALTER TABLE recordings ADD COLUMN lists_choices INTEGER DEFAULT 0;',
+    3: """
+    ALTER TABLE recordings ADD COLUMN alias TEXT;
+    ALTER TABLE recordings ADD COLUMN content TEXT;
+    ALTER TABLE recordings ADD COLUMN context TEXT;
+    UPDATE recordings SET alias = name;
+    """,
+}
 _OWN = 'SELECT id FROM queries WHERE recording = ?'
+
+
+class Entry(NamedTuple):
+    """How the journal knows a recording."""
+
+    name: str
+    alias: str
+    """Its latest `Recording.name`, which changes as it moves."""
+    file: str | None
+    version: str
+    """A digest of its files' sizes and times, and of all that is in `context`."""
+    content: str | None
+    """A digest of its footage's bytes, and of what a table's row asks about them."""
+    context: str | None
+    """A digest of what else the model reads: columns, findings and the settings for clips."""
 
 
 class Query(NamedTuple):
@@ -56,13 +75,11 @@ class WindowAnswer(NamedTuple):
     prediction: Prediction
 
 
-class Label(NamedTuple):
-    """One row of the output."""
-
+class OutputRow(NamedTuple):
     recording: str
     file: str | None
     columns: dict[str, Any]
-    question: str
+    question: Question
     start: float | None
     end: float | None
     prediction: Prediction
@@ -110,29 +127,29 @@ class Journal:
         others = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(names)
         self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(others))
 
-    def version_of(self, name: str) -> str | None:
-        found = self._run('SELECT version FROM recordings WHERE name = ?', [name]).fetchone()
-        return found and found[0]
+    def entries(self) -> list[Entry]:
+        found = self._run(f'SELECT {", ".join(Entry._fields)} FROM recordings ORDER BY place, file')
+        return list(map(Entry._make, found))
 
     def enter(
-        self, recording: Recording, version: str, is_same: bool, lists_choices: bool, place: int
+        self, entry: Entry, columns: Mapping, is_same: bool, lists_choices: bool, place: int
     ) -> float | None:
         """Registers a recording, and returns its video's length if that is known.
 
         Its answers are deleted unless it `is_same`, and so are those to another prompt for choices.
         """
-        name, columns = recording.name, json.dumps(recording.columns, default=str)
-        known = self._run('SELECT lists_choices, seconds FROM recordings WHERE name = ?', [name])
-        listed_choices, seconds = known.fetchone() or (None, None)
+        name = entry.name
+        query = 'SELECT lists_choices, seconds, version FROM recordings WHERE name = ?'
+        listed_choices, seconds, version = self._run(query, [name]).fetchone() or (None, None, '')
         if not is_same:
             seconds = None
             self._run(f'DELETE FROM answers WHERE query IN ({_OWN})', [name])
         elif listed_choices != lists_choices:
             self._run(f"DELETE FROM answers WHERE query IN ({_OWN} AND choices != '[]')", [name])
-        is_trusted = version == self.version_of(name)  # version 1 took lengths from headers
-        values = [name, version, seconds, place, recording.file, columns, lists_choices]
-        self._run('REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?)', values)
-        return seconds if is_trusted else None
+        row = entry._asdict() | dict(seconds=seconds, place=place, lists_choices=lists_choices)
+        row['columns'] = json.dumps(columns, default=str)
+        self._run(f'REPLACE INTO recordings ({", ".join(row)}) VALUES (:{", :".join(row)})', row)
+        return seconds if version == entry.version else None  # version 1 trusted headers
 
     def set_length(self, name: str, seconds: float, is_whole: bool) -> None:
         """Records a video's length, and deletes the answers that were based on another.
@@ -192,16 +209,17 @@ class Journal:
         )
         return [count for (count,) in found]
 
-    def labels(self) -> Iterator[Label]:
+    def rows(self) -> Iterator[OutputRow]:
         """Yields the output rows, sorted by table row or file name, then by time and question."""
         found = self._run(
-            'SELECT name, file, columns, question, start, stop, prediction FROM recordings '
-            'JOIN queries ON recording = name JOIN answers ON query = id WHERE listed '
-            'ORDER BY place, name, number, id'
+            'SELECT name, file, columns, question, choices, start, stop, prediction '
+            'FROM recordings JOIN queries ON recording = name JOIN answers ON query = id '
+            'WHERE listed ORDER BY place, alias, number, id'
         )
-        for name, file, columns, question, start, end, saved in found:
+        for name, file, columns, text, choices, start, end, saved in found:
+            question = Question(text, tuple(json.loads(choices)))
             prediction = Prediction(**json.loads(saved))
-            yield Label(name, file, json.loads(columns), question, start, end, prediction)
+            yield OutputRow(name, file, json.loads(columns), question, start, end, prediction)
 
 
 def journal_path(out: Path) -> Path:
@@ -222,9 +240,11 @@ def open_journal(out: Path) -> Iterator[Journal]:
             if not version:
                 database.executescript(_SCHEMA)
             journal = Journal(database)
-            if version < 2:
-                database.executescript(_TO_VERSION_2)
-                if not journal.is_unused:
+            if upgrades := [script for n, script in _UPGRADES.items() if n > version]:
+                database.executescript(
+                    f'BEGIN; {"".join(upgrades)} PRAGMA user_version = {FORMAT_VERSION};'
+                )
+                if version < 2 and not journal.is_unused:
                     journal.set_note(FIRST_VERSION_UNTIL, path.stat().st_mtime_ns)
                 journal.commit()
             try:

@@ -3,14 +3,14 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
-from hopmm.labelling.journal import Journal, Label, journal_path
+from hopmm.labelling.journal import Journal, OutputRow, journal_path
 from hopmm.readers.choices import CHOICES, probability_column
 from hopmm.readers.labels import CHECKED, FILE, FORMAT_VERSION, LABELLED_BY, MODEL_ANSWER
 from hopmm.readers.rows import column_name
@@ -33,16 +33,25 @@ def refuse_if_edited(out: Path, journal: Journal) -> None:
         raise UserError(f'{out} exists, and this job has not written it; name another file')
     raise UserError(
         f'{out} has been edited, and a rerun would replace it; rename that file and run the same '
-        'command again, which repeats no work'
+        'command again, which repeats no work. For its events or report, run: hopmm label '
+        f'{out} --events FILE'
     )
 
 
 def adopt_settings(
-    out: Path, journal: Journal, settings: Mapping[str, Any], checkpoint: str
+    out: Path,
+    journal: Journal,
+    settings: Mapping[str, Any],
+    checkpoint: str,
+    is_alias: Callable[[str, Any], bool],
 ) -> None:
-    """Records the settings. One output holds the answers of only one model, window and stride."""
+    """Records the settings. One output holds the answers of only one model, window and stride.
+
+    `is_alias` says whether a setting's earlier value is another name for its present one.
+    """
     earlier = journal.note(_SETTINGS) or settings
-    if changed := [name for name in settings if earlier[name] != settings[name]]:
+    others = (name for name in settings if earlier[name] != settings[name])
+    if changed := [name for name in others if not is_alias(name, earlier[name])]:
         was_removed = journal.note(_DIGESTS) and not out.exists()
         if not journal.is_empty and not was_removed:
             name = changed[0]
@@ -84,7 +93,7 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
     )
 
     def rows() -> Iterator[dict[str, Any]]:
-        for label in journal.labels():
+        for label in journal.rows():
             row = _answer_cells(label, headers)
             row.update({renamed[k]: v for k, v in label.columns.items() if k in renamed})
             row['id'] = label.columns['id'] if keeps_ids else _id_of(label)
@@ -125,22 +134,25 @@ def _kept_apart(own: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
     return renamed
 
 
-def _answer_cells(label: Label, headers: dict[str, str]) -> dict[str, Any]:
+def _answer_cells(label: OutputRow, headers: dict[str, str]) -> dict[str, Any]:
     prediction = label.prediction
     shares = {c: round(p, _DECIMALS) for c, p in (prediction.probabilities or {}).items()}
     confidence = shares.get(prediction.answer)
     if not shares and prediction.log_prob is not None:
         confidence = float(f'{math.exp(prediction.log_prob):.{_DECIMALS}g}')  # may be tiny
-    cells = label.file, label.start, label.end, label.question, prediction.answer, confidence, ''
+    asked = label.file, label.start, label.end, label.question.text
+    cells = *asked, prediction.answer, confidence, ''
     row: dict[str, Any] = dict(zip(_FIRST, cells, strict=True))
     row[MODEL_ANSWER] = prediction.answer.strip() or '(empty)'  # a blank cell would mean unknown
-    row.update({CHOICES: list(shares) or None, 'finish_reason': prediction.finish_reason})
+    row.update(
+        {CHOICES: list(label.question.choices) or None, 'finish_reason': prediction.finish_reason}
+    )
     if 'probabilities' in headers:
         return {**row, 'probabilities': json.dumps(shares, ensure_ascii=False) if shares else None}
     return row | {headers[column_name(probability_column(c))]: p for c, p in shares.items()}
 
 
-def _id_of(label: Label) -> str:
+def _id_of(label: OutputRow) -> str:
     """Returns an id that is the same for any model, so that `hopmm score` can match two outputs."""
-    key = json.dumps([label.recording, label.start, label.end, label.question])
+    key = json.dumps([label.recording, label.start, label.end, label.question.text])
     return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # the letter keeps it text in Excel

@@ -1,36 +1,23 @@
 """The windows that are left to answer, as tasks for the processes and their workers."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from hopmm.errors import UserError
-from hopmm.labelling.inputs import Inputs, Recording
-from hopmm.labelling.journal import FIRST_VERSION_UNTIL, Journal, Query
+from hopmm.labelling.inputs import Recording
+from hopmm.labelling.journal import Journal, Query
 from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage
-from hopmm.media.archives import file_version
 from hopmm.media.timeline import Timeline
 from hopmm.media.video import bounds_of, open_video
-from hopmm.models.feature_cache import columns_read_by
 from hopmm.models.sources.column import column_sources
-from hopmm.readers import Problem, Record
-from hopmm.readers.digests import (
-    changed_since,
-    digest_of,
-    files_digest,
-    first_row_digest,
-    stamp_of,
-)
-from hopmm.readers.frame_labels import FRAME_LABELS
-from hopmm.structures.context import select_columns
+from hopmm.readers import Problem
 from hopmm.utils.limits import MAX_OVERLAP
 
 _DEFAULT_SECONDS = 4.0
@@ -106,15 +93,14 @@ Task = Sequence[Pending]
 
 
 def plan_tasks(
-    inputs: Inputs,
+    pairs: Sequence[tuple[Recording, float | None]],
     journal: Journal,
     cutting: Windows,
     model: Any,
     max_new_tokens: int,
     workers: int,
 ) -> tuple[list[Task], list[Problem]]:
-    """Registers the recordings and plans the remaining work. Only new videos are opened."""
-    pairs = list(zip(inputs.recordings, _enter(inputs, journal, model), strict=True))
+    """Plans the remaining work, from `enter_recordings`. Only new videos are opened."""
     new = [each.record.footage.video for each, seconds in pairs if seconds is None]
     timelines = _measure(new, workers)
     scanned: dict[str | None, Timeline] = {
@@ -124,7 +110,7 @@ def plan_tasks(
     lengths = {each.record.footage.video: seconds for each, seconds in pairs if seconds}
     lengths |= {path: own.length for path, own in scanned.items()}
     for source in column_sources(model):
-        source.check_table((each.record for each in inputs.recordings), lengths=lengths)
+        source.check_table((each.record for each, _ in pairs), lengths=lengths)
     pending, problems = [], []
     for recording, seconds in pairs:
         origin, footage = recording.record.origin, recording.record.footage
@@ -215,26 +201,3 @@ def _length_of(footage: Footage, timelines: dict[str, Timeline | str]) -> tuple[
         raise UserError(timeline)
     fault = timeline.fault_before(footage.end)
     return timeline.length, fault and f'cannot read all of {footage.video}: {fault}'
-
-
-def _enter(inputs: Inputs, journal: Journal, model: Any) -> Iterator[float | None]:
-    """Enters each recording with a version of its files and of the columns that the model reads."""
-    columns = columns_read_by([model.encoder, *model.hints.values()])
-    columns = None if columns is None else {*columns, FRAME_LABELS}
-    version_of, written = cache(file_version), journal.note(FIRST_VERSION_UNTIL)
-    for place, each in enumerate(inputs.recordings):
-        record = each.record._replace(fields=select_columns(each.record.fields, columns))
-        clip = model.clip_settings(bool(record.footage.cameras))
-        files = files_digest(record, version_of)
-        version = digest_of([files, each.is_cut, dict(record.fields), *clip])
-        is_same = (earlier := journal.version_of(each.name)) == version
-        if written and not (is_same or clip) and earlier == _first_version(record, each.is_cut):
-            # That version has the footage's times, but not those of the files in a folder.
-            is_same = not changed_since(record._replace(footage=Footage()), written)
-        yield journal.enter(each, version, is_same, model.list_choices, place * bool(inputs.table))
-
-
-def _first_version(record: Record, is_cut: bool) -> str:
-    """Returns a recording's version as version 1 of the journal stored it."""
-    read = first_row_digest(record) if record.fields else None
-    return json.dumps([list(map(stamp_of, record.footage.files)), is_cut, read])

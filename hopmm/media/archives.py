@@ -25,6 +25,7 @@ from hopmm.errors import UserError, first_line, import_extra
 from hopmm.utils.limits import MAX_MEMBER_BYTES, MAX_ROW_GROUP_BYTES
 
 _HASHED_BYTES = 2**16
+_SAMPLED_BLOCKS = 256  # so a file of up to 16 MiB is read whole
 _IN_PARQUET = re.compile(r'(?i)(.+\.parquet)/(\d+)/([^.]+)(?:\.\w+)?')
 _LOCK = Lock()  # threads that check clips would each load the same row group
 
@@ -60,16 +61,13 @@ def file_version(path: str) -> tuple[int, int] | None:
 
 def hash_files(paths: Iterable[str]) -> dict[str, int]:
     """Hashes each file's size and middle, which finds copies cheaply. Skips bad and empty files."""
+    hashes = _for_each(paths, lambda path: _hash_file(os.path.abspath(path), file_version(path)))
+    return {path: number for path, number in hashes.items() if number}
 
-    def hash_of(path: str) -> int | None:
-        with suppress(OSError, UserError):
-            return _hash_file(os.path.abspath(path), file_version(path))
-        return None
 
-    distinct = dict.fromkeys(paths)
-    with ThreadPoolExecutor(8) as threads:  # on a network disk, the time goes to waiting
-        hashes = zip(distinct, threads.map(hash_of, distinct), strict=True)
-        return {path: number for path, number in hashes if number}
+def content_digests(paths: Iterable[str]) -> dict[str, str | None]:
+    """Hashes each file, or blocks from all over a large one. An unreadable file gets None."""
+    return _for_each(paths, _content_digest)
 
 
 def open_file(path: str, streamed: bool = False) -> IO[bytes]:
@@ -125,6 +123,27 @@ def _read_embedded(match: re.Match[str]) -> bytes:
         raise OSError(first_line(error)) from error
     except (LookupError, TypeError, ValueError) as error:
         raise OSError('the parquet file holds no bytes there') from error
+
+
+def _for_each(paths: Iterable[str], read: Callable[[str], Any]) -> dict[str, Any]:
+    def or_none(path: str) -> Any:
+        with suppress(OSError, UserError):
+            return read(path)
+        return None
+
+    distinct = dict.fromkeys(paths)
+    with ThreadPoolExecutor(8) as threads:  # on a network disk, the time goes to waiting
+        return dict(zip(distinct, threads.map(or_none, distinct), strict=True))
+
+
+def _content_digest(path: str) -> str:
+    with open_file(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        digest, step = sha256(b'%d' % size), max(size // _SAMPLED_BLOCKS, _HASHED_BYTES)
+        for start in (*range(0, size, step), max(size - _HASHED_BYTES, 0)):
+            file.seek(start)
+            digest.update(file.read(_HASHED_BYTES))
+    return digest.hexdigest()
 
 
 @cache

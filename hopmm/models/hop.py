@@ -24,7 +24,7 @@ from hopmm.models.predicting import predict
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import Extractor, TokenSource, run_hint, run_source
+from hopmm.models.token_source import Extractor, TokenSource, run_hint_by_frame, run_source
 from hopmm.models.vlm.composing import with_base
 from hopmm.models.vlm.marker import check_marker, clips_of, read_clips_as
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
@@ -295,13 +295,8 @@ class HoP(BaseModel):
             return visual, {name: self._run_hint(name, context, layout) for name in self.hints}
 
     def _run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
-        hint, cache = self.hints[name], self.feature_cache
-        if not self._is_per_clip(name):
-            return run_hint(hint, context, self.encoder, cache)
-        clips = run_hint(hint, context.take(layout.last_frames), self.encoder, cache)  # (C, T, D)
-        frames = clips.take(layout.clip_of_frame)  # (F, T, D)
-        # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
-        return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
+        hint, is_text = self.hints[name], name in self.word_hints
+        return run_hint_by_frame(hint, context, layout, self.encoder, self.feature_cache, is_text)
 
     def as_batch(self, samples: Iterable[Sample]) -> PreparedBatch:
         """Wraps plain samples in a `PreparedBatch`, without preprocessing them."""
@@ -359,7 +354,7 @@ class HoP(BaseModel):
     @property
     def word_hints_in_order(self) -> list[str]:
         """The names of the `WordHint`s in prompt order: per-frame ones, then per-clip ones."""
-        return sorted(self.word_hints, key=self._is_per_clip)
+        return sorted(self.word_hints, key=lambda name: self.hints[name].per_clip)
 
     @property
     def loss_names(self) -> list[str]:
@@ -444,25 +439,26 @@ class HoP(BaseModel):
             next(self.parameters()).device,
             inputs,
             embed_texts=self._embed_words,
-            count_tokens=self._count_tokens,
+            count_tokens=self.count_tokens,
             pictures=batch.pictures,
         )
 
     def _clip_key(self) -> Callable[[Sample], Hashable]:
-        sources = self._token_sources()
-        reads = {name for source in sources for name in source.reads}
-        return partial(clip_key, reads=reads, columns=columns_read_by(sources))
+        reads = {name for source in self._token_sources() for name in source.reads}
+        return partial(clip_key, reads=reads, columns=self.columns_read)
 
-    def _is_per_clip(self, hint: str) -> bool:
-        return self.hints[hint].per_clip
+    @property
+    def columns_read(self) -> Collection[str] | None:
+        """The table's columns that the parts read, or None if they may read any."""
+        return columns_read_by(self._token_sources())
 
-    def _count_tokens(self, text: str) -> int:
+    def count_tokens(self, text: str) -> int:
         return len(self.llm.tokenize(text))
 
     def _embed_words(self, texts: Sequence[str]) -> Tokens:
         """Embeds hints' texts. One that is too long is rejected before it takes any memory."""
         for text in texts:
-            length = self._count_tokens(text)
+            length = self.count_tokens(text)
             if self.llm.max_length and length > self.llm.max_length:
                 raise UserError(
                     f'a hint says {length} tokens about one frame, from {text[:40]!r} on, '

@@ -10,7 +10,7 @@ from hopmm.readers.rows import column_name
 from hopmm.readers.values import as_items, as_mapping, as_text, is_blank, spelt_list
 from hopmm.utils.limits import MAX_CHOICES
 
-CHOICES = 'choices'
+CHOICES, YES, NO = 'choices', 'Yes.', 'No.'
 # Only what ends a sentence: "50%" is not "50".
 FINAL_PUNCTUATION = ' .,;:!?\u2026\u3002\uff01\uff1f'
 
@@ -19,6 +19,12 @@ def standard_form(choice: str) -> str:
     """Spells a choice as the model reads and says it: `yes`, `YES` and `Yes!` are all `Yes.`."""
     words = ' '.join(choice.split()).rstrip(FINAL_PUNCTUATION)
     return f'{words.capitalize()}.' if words else choice
+
+
+def yes_or_no(answer: str) -> str | None:
+    """Returns `YES` or `NO` for an answer such as "No, it is dry.", but None for "No cars."."""
+    word = re.match(r'(?i)\s*(yes|no)\s*([.,;:!]|$)', answer)
+    return standard_form(word[1]) if word else None
 
 
 def as_choices(value: Any) -> tuple[str, ...]:

@@ -13,8 +13,9 @@ from hopmm.readers.findings.reading import files_read_for, version_of_findings
 from hopmm.readers.record import Record
 
 
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+def digest_of(value: Any, digits: int = 12) -> str:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
 
 
 def row_digest(record: Record, *more: Any) -> str:

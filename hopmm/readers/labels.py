@@ -1,7 +1,7 @@
 """Reads the output of `hopmm label`, and tells the rows that a person has checked from guesses."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -72,9 +72,9 @@ def with_file_as_frames(
 
 def is_unchecked(record: Record) -> bool:
     """Whether a model gave the record's answer, and nobody has changed it or ticked its row."""
-    cells = {column_name(str(k)): v for k, v in record.fields.items() if not is_blank(v)}
-    if not _is_model_labelled(cells, record.fields):
+    if not is_model_labelled(record):
         return False
+    cells = _cells_of(record)
     if CHECKED in cells and _is_tick(cells[CHECKED]):
         return False
     guesses = _guesses_in(cells)
@@ -83,14 +83,19 @@ def is_unchecked(record: Record) -> bool:
     return _wording(list(record.references)) in map(_wording, guesses)
 
 
-def _is_model_labelled(cells: Mapping[str, Any], headers: Iterable[str]) -> bool:
-    """Any of three signs is enough, since people delete the columns that they do not need."""
+def is_model_labelled(record: Record) -> bool:
+    """Whether a row is from `hopmm label`. People delete columns, so any of three signs will do."""
+    cells = _cells_of(record)
     has_shares = CHOICES in cells and any(key.startswith('p_') for key in cells)
     return (
         str(cells.get(LABELLED_BY)).startswith(MODEL_LABELLED)
-        or (MODEL_ANSWER in cells and CHECKED in map(column_name, headers))
+        or (MODEL_ANSWER in cells and CHECKED in map(column_name, record.fields))
         or ('confidence' in cells and (has_shares or 'finish_reason' in cells))
     )
+
+
+def _cells_of(record: Record) -> dict[str, Any]:
+    return {column_name(str(k)): v for k, v in record.fields.items() if not is_blank(v)}
 
 
 def _is_tick(cell: Any) -> bool:

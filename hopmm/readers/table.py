@@ -120,8 +120,8 @@ def write_table(path: Path, records: Iterable[Record]) -> int:
     return count
 
 
-def to_row(record: Record, folder: str) -> dict[str, Any]:
-    """Converts a record to a row with paths relative to `folder`, which must have no symlinks."""
+def to_row(record: Record, folder: str | None) -> dict[str, Any]:
+    """Converts a record to a row, with its paths as `relative_path` gives them."""
     footage, references = record.footage, record.references
     files = [relative_path(file, folder) for file in footage.files]
     optional = {
@@ -148,10 +148,12 @@ def to_row(record: Record, folder: str) -> dict[str, Any]:
     }
 
 
-def relative_path(file: str, folder: str) -> str:
+def relative_path(file: str, folder: str | None) -> str:
+    """Returns a path from `folder`, which must have no symlinks. With None, it is absolute."""
     # Symlinks are resolved first, because `..` from a linked folder leads to the target's parent.
     parent, name = os.path.split(file)
-    return Path(os.path.relpath(os.path.realpath(parent), folder), name).as_posix()
+    real = os.path.realpath(parent)
+    return Path(real if folder is None else os.path.relpath(real, folder), name).as_posix()
 
 
 def _is_own_column(header: str) -> bool:
@@ -233,7 +235,7 @@ def _footage_arguments(cells: dict[str, Any], fields: dict[str, Any]) -> tuple:
     return files, start, end, times, cameras, bool(video)
 
 
-def _moved(value: Any, folder: str) -> Any:
+def _moved(value: Any, folder: str | None) -> Any:
     """Rewrites the paths of findings files so that they are relative to the new table's folder."""
     paths = [path for cell in file_cells_in(value) for path in cell.paths]
     is_list = isinstance(value, list)

@@ -29,11 +29,16 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 
 
 def create_api(
-    batcher: Batcher, reader: RequestReader, name: str, api_key: str | None, checkpoint: str | None
+    batcher: Batcher,
+    reader: RequestReader,
+    name: str,
+    api_key: str | None,
+    checkpoint: str | None,
+    about: dict,
 ) -> FastAPI:
     app = FastAPI(title='hopmm', openapi_url=None)  # its pages would load scripts from the internet
     card = {'id': name, 'object': 'model', 'created': int(time.time()), 'owned_by': 'hopmm'}
-    card['checkpoint'] = checkpoint
+    card |= {'checkpoint': checkpoint, **about}
     metrics = _Metrics(batcher)
 
     async def check_key(request: Request) -> None:

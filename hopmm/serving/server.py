@@ -3,14 +3,17 @@
 import os
 import socket
 import sys
+from dataclasses import asdict
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI
 
 from hopmm.apis.inferencer import HoPInferencer
+from hopmm.engine.fingerprints import fingerprint_of
 from hopmm.errors import UserError, import_extra
 from hopmm.models.remote.llm import RemoteLLM
 from hopmm.models.runtime import MemoryFeatureCache
@@ -59,7 +62,7 @@ def create_app(
     batcher = (EngineBatcher if is_remote else Batcher)(inferencer.model, limits)
     folder = inferencer.checkpoint
     checkpoint = Path(folder).name if folder else None  # its path is not for clients
-    app = create_api(batcher, reader, name, api_key, checkpoint)
+    app = create_api(batcher, reader, name, api_key, checkpoint, _about(inferencer.model, limits))
     if ui:
         _require_gradio()
         from hopmm.serving.page.explainer import Explainer
@@ -67,6 +70,18 @@ def create_app(
 
         add_page(app, Explainer(inferencer, batcher, reader), name, api_key)
     return app
+
+
+def _about(model: Any, limits: Limits) -> dict[str, Any]:
+    """What the model's card tells `--endpoint`, so that it asks as a local run would."""
+    columns = model.columns_read
+    own = {
+        'video': asdict(model.video),
+        'max_new_tokens': min(model.max_new_tokens, limits.max_tokens),
+        'columns': None if columns is None else sorted(columns),
+    }
+    settings = [own, model.list_choices, model.clip_settings(True)]
+    return {'root': fingerprint_of(model, settings), 'hopmm': own}
 
 
 def serve(

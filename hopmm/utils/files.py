@@ -32,6 +32,7 @@ CONFIG_ROOT = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / 'configs'
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yields a temporary path for a file or a folder, which replaces `target` on success."""
+    target = Path(os.path.realpath(target)) if target.is_symlink() else target  # keeps the link
     draft = target.with_name(f'.{target.name}.partial')
     replaced = target.with_name(f'.{target.name}.replaced')
     with _locked(draft.with_name(f'{draft.name}.lock'), target):

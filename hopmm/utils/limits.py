@@ -23,3 +23,5 @@ MAX_OVERLAP = 50
 """How many windows may cover one moment of a video. Their frames wait in memory."""
 ENGINE_TIMEOUT = 60
 """Seconds that a remote engine may take for a token, by default."""
+ENDPOINT_WORKERS = 16
+"""Concurrent requests to an endpoint, by default."""

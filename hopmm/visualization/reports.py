@@ -1,13 +1,9 @@
-"""The HTML reports of scores and of labels. Each is one file with no script, and loads nothing."""
+"""The HTML report of scores, which has no script."""
 
-import heapq
-import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from jinja2 import Environment, PackageLoader
 
 from hopmm.errors import UserError
 from hopmm.evaluation import Scorecard
@@ -15,14 +11,10 @@ from hopmm.evaluation.measure import Verdicts
 from hopmm.evaluation.tables import footnotes, probe_table, score_table
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import read_footage
-from hopmm.readers.rows.writing import Table
-from hopmm.utils.files import atomic_path
+from hopmm.visualization.pages import write_page
 from hopmm.visualization.pictures import base64_jpeg, captions_of
 
 _VERDICTS = {True: 'right', False: 'wrong', None: ''}
-_MOST_QUESTIONS, _SUREST, _LEAST_SURE = 30, 4, 8
-_Row = Mapping[str, Any]
-_Heap = list[tuple[float, int, _Row]]
 _ENLARGED = (640, 480)  # each frame is embedded once, and a click shows it at this size
 
 
@@ -53,7 +45,7 @@ def write_report(
         rows[record.footage].append(
             dict(record=record, answer=answer, verdict=verdict, remark=remark, tags=tags)
         )
-    _write_page(
+    write_page(
         path,
         'report.html',
         scored=scored or {},
@@ -72,63 +64,6 @@ def write_report(
     )
 
 
-class _Review:
-    """The report's section for one question. It keeps only the rows that it will show."""
-
-    def __init__(self, question: str) -> None:
-        self.question = question
-        self._counts: Counter[str | None] = Counter()
-        self._surest: dict[str | None, _Heap] = defaultdict(list)
-        self._least_sure: _Heap = []
-
-    def add(self, number: int, row: _Row) -> None:
-        answer = row['answer'] if row['choices'] else None  # free answers are ranked together
-        self._counts[answer] += 1
-        _keep_largest(self._surest[answer], (row['confidence'], -number, row), _SUREST)
-        _keep_largest(self._least_sure, (-row['confidence'], -number, row), _LEAST_SURE)
-
-    def selections(self) -> Iterator[tuple[str, list[tuple[int, _Row]]]]:
-        """Yields the groups of rows to show. The rarest answer is first, as users search for it."""
-        for answer, count in reversed(self._counts.most_common()):
-            share = f'{count} of {self._counts.total()} rows'
-            title = 'Most confident' if answer is None else f'Most confident: {answer} ({share})'
-            yield title, _in_order(self._surest[answer])
-        yield 'Least sure: correct these first', _in_order(self._least_sure)
-
-
-def write_review(
-    path: Path, table: Table, out: Path, labelled_by: str, sampling: VideoSampling
-) -> None:
-    questions = Counter(row['question'] for row in table.rows())
-    reviews = {text: _Review(text) for text, _ in questions.most_common(_MOST_QUESTIONS)}
-    for number, row in enumerate(table.rows(), start=2):
-        if row['question'] in reviews and row['confidence'] is not None:
-            reviews[row['question']].add(number, row)
-
-    def frames_of(row: _Row) -> dict[str, Any]:
-        names = filter(None, row.get('images') or [row['file']])
-        files = [os.path.relpath(os.path.join(out.parent.resolve(), name)) for name in names]
-        footage = Footage.of(files, row['start'], row['end'], video=row['end'] is not None)
-        return _thumbnails_of(footage, sampling)
-
-    _write_page(
-        path,
-        'labels.html',
-        table=out.name,
-        labelled_by=labelled_by,
-        reviews=list(reviews.values()),
-        left_out=len(questions) - len(reviews),
-        frames_of=frames_of,
-    )
-
-
-def _write_page(path: Path, template: str, **values: Any) -> None:
-    environment = Environment(loader=PackageLoader('hopmm.visualization', '.'), autoescape=True)
-    page = environment.get_template(template).stream(**values)
-    with atomic_path(path) as draft:
-        page.dump(str(draft), encoding='utf-8', errors='replace')
-
-
 def _thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
     """The `clip` that page.html's `frames` shows."""
     try:
@@ -138,11 +73,3 @@ def _thumbnails_of(footage: Footage, sampling: VideoSampling) -> dict[str, Any]:
     captions = captions_of(frames, [Path(file).name for file in footage.files])
     jpegs = (base64_jpeg(frame, _ENLARGED) for frame in frames)
     return {'thumbnails': list(zip(jpegs, captions, strict=True))}
-
-
-def _keep_largest(heap: _Heap, entry: tuple[float, int, _Row], count: int) -> None:
-    (heapq.heappush if len(heap) < count else heapq.heappushpop)(heap, entry)
-
-
-def _in_order(heap: _Heap) -> list[tuple[int, _Row]]:
-    return [(-negated, row) for _, negated, row in sorted(heap, reverse=True)]

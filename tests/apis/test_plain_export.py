@@ -15,8 +15,8 @@ from PIL import Image
 from hopmm import HoPInferencer, UserError
 from hopmm.apis.export import export
 from hopmm.apis.export import plain as plain_export
-from hopmm.apis.export.messages import chat_messages
 from hopmm.config.loading import load_config
+from hopmm.models.messages import chat_messages
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample
 from tests import pretrained

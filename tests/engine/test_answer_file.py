@@ -13,7 +13,8 @@ import pytest
 from torch import nn
 
 from hopmm import UserError
-from hopmm.engine.answer_file import AnswerFile, fingerprint_of
+from hopmm.engine.answer_file import AnswerFile
+from hopmm.engine.fingerprints import fingerprint_of
 from hopmm.readers import read_records
 from hopmm.structures import Prediction
 from tests.helpers import read_rows, write_rows

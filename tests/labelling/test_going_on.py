@@ -30,7 +30,7 @@ def test_a_rerun_does_only_what_is_new(model, fleet, asked, capsys):
     assert run(model).new_rows == 3 and len(asked) == 10
     assert_same_rows('l.jsonl', 'whole.jsonl')
     with patch('hopmm.media.video.open_file', side_effect=AssertionError):
-        assert run(model)[1:] == (5, 0, 0, [])
+        assert run(model)[1:] == (5, 0, 0, [], 0)
 
     write_video(fleet / 'b.mkv', frames=20)
     (fleet / 'c.JPG').unlink()
@@ -57,7 +57,8 @@ def variant(model, **settings):
 
 def as_first_version(path, versions=()):
     with closing(sqlite3.connect(path)) as journal:
-        journal.execute('ALTER TABLE recordings DROP COLUMN lists_choices')
+        for column in ('lists_choices', 'alias', 'content', 'context'):
+            journal.execute(f'ALTER TABLE recordings DROP COLUMN {column}')
         journal.execute("DELETE FROM notes WHERE key = 'checkpoint'")
         journal.executemany('UPDATE recordings SET version = ? WHERE file = ?', versions)
         journal.execute('PRAGMA user_version = 1')

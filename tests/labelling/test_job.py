@@ -109,8 +109,8 @@ def test_nobodys_file_is_overwritten(model, fleet, capsys):
     assert run('other.py').new_rows == 5
 
     with closing(sqlite3.connect('l.jsonl.progress')) as journal:
-        journal.execute('PRAGMA user_version = 3')
-    assert 'format version 3' in error_of(capsys, *command(model))
+        journal.execute('PRAGMA user_version = 4')
+    assert 'format version 4' in error_of(capsys, *command(model))
     Path('l.jsonl.progress').write_text('not a database, but long enough to be taken for one')
     assert 'cannot use l.jsonl.progress' in error_of(capsys, *command(model))
 

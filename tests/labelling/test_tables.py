@@ -164,18 +164,6 @@ def test_choices_in_a_file_of_questions(tmp_path):
         read_questions(path)
 
 
-def test_the_report_ranks_windows_and_keeps_text_as_text(model, fleet):
-    run(model, 'fleet', '<b>Go?', choices=['<i>', 'No.'], window=1, report='l.html')
-    page, sure = Path('l.html').read_text(), [row['confidence'] for row in read_rows('l.jsonl')]
-    assert '&lt;b&gt;Go?' in page and '<b>Go' not in page and '<i>' not in page
-    surest, least_sure = (
-        [sure[int(number) - 2] for number in re.findall(r'row (\d+)<', part)]
-        for part in page.split('Least sure')
-    )
-    assert max(surest) == max(sure) and least_sure == sorted(sure)[:8]
-    assert page.count('data:image/jpeg') >= 5 * (len(surest + least_sure) - 2)
-
-
 @given(st.text("'=+-@ \t1.e0/a(?", max_size=6), st.booleans())
 def test_escaping_is_undone_and_leaves_no_formula(text, keeps_spelling):
     escaped = escape(text, keeps_spelling)

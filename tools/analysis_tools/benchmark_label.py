@@ -18,7 +18,7 @@ from benchmarking.timing import now, spread
 from hopmm.config.loading import load_config
 from hopmm.errors import import_extra
 from hopmm.labelling.inputs import Question, find_files
-from hopmm.labelling.job import Settings, open_job
+from hopmm.labelling.job import Author, Settings, open_job
 from hopmm.labelling.plan import Windows
 from hopmm.media import Footage
 from hopmm.media.video import read_video
@@ -71,8 +71,10 @@ def seconds_a_window(setting: Setting, video: Path) -> dict[str, list[float]]:
         out, start = video.with_name(f'{next(numbers)}.csv'), now()
         asked = [Question(text, CHOICES) for text in QUESTIONS]
         inputs = find_files([str(video)], asked, str(out.parent.resolve()))
-        with open_job(inputs, Settings(out, None, cutting, batch_size=16, workers=2)) as job:
-            windows = job.run(model, 'the model', '', setting.tokens).rows / len(QUESTIONS)
+        with open_job(inputs, Settings(out, cutting, batch_size=16, workers=2)) as job:
+            windows = job.run(model, Author('the model', '', {}), setting.tokens).rows / len(
+                QUESTIONS
+            )
         return (now() - start) / windows
 
     time_the_peer(QUESTIONS[:1])  # to warm up

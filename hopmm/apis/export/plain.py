@@ -12,14 +12,15 @@ import transformers
 from torch import Tensor
 
 from hopmm.apis.export.architectures import as_chat_template, describer_of
+from hopmm.apis.export.card import write_card
 from hopmm.apis.export.drafts import check_logits, written_draft
-from hopmm.apis.export.messages import Messages, chat_messages, write_card
 from hopmm.apis.export.native import save_base
 from hopmm.errors import UserError
 from hopmm.media import VideoSampling
 from hopmm.models.hop import HoP
 from hopmm.models.llms import FRAME, Prompt
 from hopmm.models.llms.memory_saving import make_plain
+from hopmm.models.messages import Messages, chat_messages
 from hopmm.models.pretrained.modules import without_parameters
 from hopmm.models.remote.llm import RemoteLLM, why_not_remote
 from hopmm.models.runtime.precision import Bf16Autocast

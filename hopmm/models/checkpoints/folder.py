@@ -97,7 +97,7 @@ class Checkpoint:
         new = self.check_fit(model, model_cfg, allow_new_hints)
         stored, own = load_file(self.weights_file), _unique_tensors(model)
         with torch.no_grad():
-            for name in stored.keys() & own.keys():  # the others are of removed hints
+            for name in stored.keys() & own.keys():  # the others are of absent parts
                 own[name].copy_(shard_like(stored[name], own[name]))
         for prefix, part in pretrained_parts(model).items():
             part.overwritten |= {n for n in _unique_tensors(part) if f'{prefix}.{n}' in stored}
@@ -127,7 +127,8 @@ class Checkpoint:
             raise UserError(f'{self.weights_file} is damaged: {first_line(error)}') from error
         own = _unique_tensors(model)
         parts = pretrained_parts(model)
-        removed = tuple(f'{name}.' for name in modules_of(gone))
+        absent = *modules_of(gone), *getattr(model, 'remote_parts', ())
+        removed = tuple(f'{name}.' for name in absent)
         stored = {name: each for name, each in stored.items() if not name.startswith(removed)}
         frozen = {n: each for n, each in self.meta['frozen'].items() if not n.startswith(removed)}
         left_out = tuple(f'{name}.' for name in [*frozen, *modules_of(new)])

@@ -1,7 +1,7 @@
 """Converts a sample to token ids. Users' text is never parsed as special tokens."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from string import Formatter
 from typing import Any
@@ -97,7 +97,7 @@ class TextEncoder:
         return [' '.join(filter(None, pair)) for pair in zip(own, added, strict=True)]
 
     def default_labels(self, sample: Sample) -> list[str]:
-        return [f'{frame.camera}:' if frame.camera else '' for frame in sample.frames]
+        return camera_and_time_labels(sample, times=())
 
     def control_token_in(self, text: str) -> str | None:
         """Returns the first control token whose name occurs in the text, or None."""
@@ -201,6 +201,13 @@ class PromptEncoder(TextEncoder):
                 parts[-1] += part
             previous = part
         return parts
+
+
+def camera_and_time_labels(sample: Sample, times: Sequence[float]) -> list[str]:
+    """Returns a label such as `front, 1.5 s:` for each frame. `times` may be empty."""
+    seconds = [f'{time:.1f} s' for time in times] or [''] * len(sample.frames)
+    pairs = zip((frame.camera for frame in sample.frames), seconds, strict=True)
+    return [f'{", ".join(filter(None, pair))}:' if any(pair) else '' for pair in pairs]
 
 
 def with_choices_listed(sample: Sample) -> Sample:

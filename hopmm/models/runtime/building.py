@@ -11,7 +11,9 @@ from hopmm.models.feature_cache import FeatureCache, MemoryFeatureCache
 from hopmm.models.llms.int4 import pack_int4
 from hopmm.models.pretrained.modules import load_pretrained
 from hopmm.models.remote.client import EngineClient
+from hopmm.models.remote.endpoint import Endpoint
 from hopmm.models.remote.llm import RemoteLLM
+from hopmm.models.remote.served import ServedModel
 from hopmm.models.runtime.compiling import compile_model, compile_options
 from hopmm.models.runtime.disk_cache import DiskFeatureCache
 from hopmm.models.runtime.precision import Bf16Autocast, choose_precision, narrow_frozen_towers
@@ -116,3 +118,22 @@ def build_model(
     if compiling is not None and isinstance(model, HoP):
         compile_model(model, device, compiling)
     return model
+
+
+def build_served_model(
+    endpoint: Endpoint, model_cfg: Mapping, device: torch.device | str | None
+) -> ServedModel:
+    """Builds the stand-in for a model at an endpoint. A config with a `type` writes its prompts."""
+    is_source = 'type' in model_cfg and endpoint.server != 'hopmm'
+    source = build(MODELS, model_cfg, 'model', HoP) if is_source else None
+    if source is None and 'type' not in model_cfg:
+        if model_cfg.get('max_visual_tokens') is not None:
+            raise UserError('with --endpoint, --max-visual-tokens needs the served --model')
+        if model_cfg.get('processor') and endpoint.server != 'vllm':
+            raise UserError('with --endpoint, --processor is only for vLLM')
+    model = ServedModel(endpoint, model_cfg, source)
+    load_pretrained(model)
+    if source is not None:
+        source.check_hints()
+    attach_cache(model, MemoryFeatureCache())
+    return model.to(default_device() if device is None else device).requires_grad_(False).eval()

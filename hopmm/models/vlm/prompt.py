@@ -13,7 +13,7 @@ import torch
 from jinja2 import TemplateError
 
 from hopmm.errors import UserError, first_line
-from hopmm.models.llms.prompt import FrameLabels, Pieces, TextEncoder
+from hopmm.models.llms.prompt import FrameLabels, Pieces, TextEncoder, camera_and_time_labels
 from hopmm.models.vlm.base import Base
 from hopmm.models.vlm.frames import TOKEN_TYPES
 from hopmm.structures import Frame, Sample
@@ -136,10 +136,7 @@ class ChatPromptEncoder(TextEncoder):
     def _cameras_and_times(self, sample: Sample) -> list[str]:
         """Names the cameras, and the times of frames that the base does not read as a video."""
         times = [] if self.clips.is_video(sample) else self.clips.times_of(sample)
-        if not times:
-            return super().default_labels(sample)
-        cameras = (f'{frame.camera}, ' if frame.camera else '' for frame in sample.frames)
-        return [f'{camera}{time:.1f} s:' for camera, time in zip(cameras, times, strict=True)]
+        return camera_and_time_labels(sample, times)
 
     def texts_beside_media(
         self, sample: Sample, words: Sequence[str]

@@ -1,0 +1,195 @@
+// The review: one window at a time, the answers so far, and the timelines. See labelling/review.py.
+
+const $ = selector => document.querySelector(selector);
+const data = JSON.parse($('#data').textContent);
+const player = new Player($('#stage'), $('#remark'));
+const percent = share => `${Math.round(100 * share)}%`;
+const span = ({ start, end }) => (end === null ? '' : `, ${clock(start)} to ${clock(end)}`);
+
+// Every answer in the order given, so that undo outlasts a reload. Other tabs share it.
+const STORAGE_KEY = `hopmm review 1 ${data.table}`;
+let log = [];
+let isUnsaved = false; // the browser has refused to keep an answer
+let queue = data.windows;
+let position = 0; // past the queue's end, no window is shown
+let event = null; // one that was clicked in a timeline, and is shown instead
+
+function readLog() {
+  try {
+    if (!isUnsaved) log = JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? [];
+  } catch { /* the first answer will warn of it */ }
+}
+
+function changeLog(change) {
+  readLog();
+  const result = change();
+  try {
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(log));
+  } catch {
+    isUnsaved = true;
+    $('#warning').textContent = 'This browser does not keep your answers. Save them before you leave.';
+    $('#warning').hidden = false;
+  }
+  return result;
+}
+
+// By id. A table may reuse an id for another question, to which the old answer does not belong.
+function checkedRows() {
+  const current = new Map(data.windows.map(each => [each.id, each]));
+  const rows = new Map(data.checked.map(row => [row.id, row]));
+  for (const row of log) {
+    const now = current.get(row.id);
+    if (now ? now.about === row.about : !data.checked.some(each => each.id === row.id)) {
+      rows.set(row.id, { ...row, line: (now ?? row).line });
+    }
+  }
+  return rows;
+}
+
+function goTo(place) {
+  [position, event] = [Math.max(0, Math.min(place, queue.length)), null];
+  render();
+}
+
+function goToNextUnchecked(from) {
+  const rows = checkedRows();
+  const unchecked = [...queue.keys()].filter(place => !rows.has(queue[place].id));
+  goTo(unchecked.find(place => place >= from) ?? unchecked[0] ?? queue.length);
+}
+
+function answer(text) {
+  const { id, question, about, line } = queue[position];
+  changeLog(() => log.push({ id, question, about, line, answer: text }));
+  goToNextUnchecked(position + 1);
+}
+
+function undo() {
+  const undone = changeLog(() => log.pop());
+  const placeOfIt = () => queue.findIndex(each => each.id === undone?.id);
+  if (undone && placeOfIt() < 0) filter('');
+  goTo(placeOfIt() < 0 ? position : placeOfIt());
+}
+
+function filter(question) {
+  $('#filter').value = question;
+  queue = data.windows.filter(each => !question || each.question === question);
+  for (const lane of document.querySelectorAll('[data-question]')) {
+    lane.hidden = Boolean(question) && lane.dataset.question !== question;
+  }
+  goToNextUnchecked(0);
+}
+
+function save() {
+  readLog();
+  // Spliced as text, since JavaScript would round a row's long numbers.
+  const lines = [...checkedRows().values()].map(row =>
+    `{"answer": ${JSON.stringify(row.answer)}, "checked": "x", ${row.line.slice(1)}\n`);
+  const href = URL.createObjectURL(new Blob(lines, { type: 'application/jsonl' }));
+  element('a', { href, download: data.download }).click();
+}
+
+// A choice's first letter if no other has it, and else its number.
+function keysOf(choices) {
+  const letters = choices.map(choice => choice[0].toUpperCase());
+  const areDistinct = new Set(letters).size === letters.length && /^[A-Y]+$/.test(letters.join(''));
+  return areDistinct ? letters : choices.map((_, place) => (place < 9 ? `${place + 1}` : ''));
+}
+
+function render() {
+  const rows = checkedRows(), shown = event ? null : queue[position];
+  const done = queue.filter(each => rows.has(each.id)).length;
+  Object.assign($('progress'), { max: queue.length || 1, value: done });
+  $('#count').textContent = `${done} of ${queue.length} checked`;
+  $('#save').disabled = !rows.size;
+  $('#undo').disabled = !log.length;
+  $('#back').disabled = !position && !event;
+  $('#skip').disabled = !shown;
+
+  const clip = event ?? data.clips[shown?.clip] ?? { stills: [] };
+  player.play(clip);
+  $('#place').textContent = clip.name ? clip.name + span(clip) + (shown ? ` · id ${shown.id}` : '') : '';
+  const ending = done < queue.length ? 'This is the end of the queue.' : 'All are checked.';
+  $('#question').textContent = (event ?? shown)?.question ?? ending;
+  const guess = event ?? shown, sureness = guess?.confidence ? ` (${percent(guess.confidence)})` : '';
+  $('#guess').textContent = guess ? `${event ? 'Event' : 'The model'}: ${guess.answer}${sureness}` : '';
+  renderAnswers(shown, rows);
+}
+
+function renderAnswers(shown, rows) {
+  const choices = shown?.choices ?? [], keys = keysOf(choices), given = rows.get(shown?.id)?.answer;
+  $('#choices').replaceChildren(...choices.map((choice, place) => {
+    const key = keys[place] && element('kbd', {}, keys[place]);
+    const properties = { onclick: () => answer(choice), ariaPressed: String(choice === given) };
+    return element('button', properties, key, choice);
+  }));
+  $('#free').hidden = !shown || choices.length > 0;
+  if (!$('#free').hidden) $('#free input').value = given ?? shown.answer;
+
+  const answers = [...rows.values()].filter(row => row.question === shown?.question);
+  const counts = choices.map(choice => `${choice} ${answers.filter(row => row.answer === choice).length}`);
+  const isOneSided = choices.length && new Set(answers.map(row => row.answer)).size === 1;
+  $('#tally').textContent = counts.length ? `Checked for this question: ${counts.join(' · ')}` : '';
+  if (isOneSided) $('#tally').append(element('br'), 'Training needs two different answers to it.');
+}
+
+function renderTimeline(video) {
+  const lanes = video.lanes.map(([[question, said], events]) => {
+    const bars = events.map(([start, end, confidence]) => {
+      const shown = { ...video, question, answer: said, confidence, start, end, stills: [] };
+      const title = `${said}${span(shown)}`;
+      const bar = element('button', { title, ariaLabel: title });
+      const [left, width] = [start, end - start].map(time => `${100 * time / video.end}%`);
+      Object.assign(bar.style, { left, width, opacity: .2 + .8 * (confidence ?? 1) });
+      bar.onclick = () => {
+        event = shown;
+        render();
+        $('#review').scrollIntoView({ block: 'nearest' });
+      };
+      return bar;
+    });
+    const name = element('small', {}, `${question} ${said}`);
+    const lane = element('div', {}, name, element('div', { className: 'lane' }, ...bars));
+    lane.dataset.question = question;
+    return lane;
+  });
+  const times = [0, video.end].map(time => element('span', {}, clock(time)));
+  const axis = element('small', { className: 'axis' }, ...(lanes.length ? times : ['No events']));
+  return element('article', {}, element('h3', {}, video.name), ...lanes, axis);
+}
+
+function onKey(press) {
+  const isTyping = press.target.matches('input, select');
+  if (isTyping || press.repeat || press.altKey) return;
+  const key = press.key.toUpperCase(), hasModifier = press.ctrlKey || press.metaKey;
+  const choices = event || hasModifier ? [] : queue[position]?.choices ?? [];
+  const place = /^[1-9]$/.test(key) ? key - 1 : keysOf(choices).indexOf(key);
+  const moves = { ARROWLEFT: '#back', ARROWRIGHT: '#skip', Z: '#undo' };
+  if (choices[place]) answer(choices[place]);
+  else if (moves[key]) $(moves[key]).click();
+  else if (key === 'ENTER' && !$('#free').hidden && press.target === document.body) $('#free').requestSubmit();
+  else return;
+  press.preventDefault();
+}
+
+for (const question of new Set(data.windows.map(each => each.question))) {
+  $('#filter').append(new Option(question, question));
+}
+for (const video of data.videos) $('#timelines').append(renderTimeline(video));
+$('#timelines').hidden = !data.videos.length;
+$('#filter').onchange = ({ target }) => {
+  filter(target.value);
+  target.blur(); // or the next answer's key would choose another question
+};
+$('#free').onsubmit = submission => {
+  submission.preventDefault();
+  document.activeElement.blur();
+  answer($('#free input').value.trim());
+};
+$('#undo').onclick = undo;
+$('#back').onclick = () => goTo(event ? position : position - 1);
+$('#skip').onclick = () => goTo(position + 1);
+$('#save').onclick = save;
+addEventListener('keydown', onKey);
+addEventListener('beforeunload', leaving => isUnsaved && leaving.preventDefault());
+readLog();
+filter('');
