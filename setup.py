@@ -34,7 +34,7 @@ DOCS = ['mkdocs>=1.6,<2', 'mkdocs-material>=9.5', 'mkdocstrings[python]>=0.26']
 OTHER_EXTRAS = {
     'dev': [
         *(*TEST, *UI, *DOCS),
-        *('build', 'import-linter', 'mypy', 'playwright', 'pre-commit', 'ruff'),
+        *('build', 'import-linter', 'mypy', 'playwright', 'pre-commit', 'ruff', 'selenium>=4.32'),
     ],
     'test': TEST,
     'ui': UI,

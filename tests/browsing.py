@@ -1,4 +1,4 @@
-"""Real Chromium, for pages and servers that the tests make themselves."""
+"""Real browsers, for pages and servers that the tests make themselves."""
 
 import os
 import shutil
@@ -10,12 +10,38 @@ OFFLINE = ['--disable-background-networking', '--disable-component-update', '--d
 DESKTOP, PHONE = {'width': 1500, 'height': 900}, {'width': 390, 'height': 800}
 
 
+def program(*names):
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        (pytest.fail if os.environ.get('CI') else pytest.skip)(f'{names[0]} is not on the PATH')
+    return path
+
+
+def webdriver_for(browser, downloads):
+    """Selenium, since Playwright drives only its own build of Firefox."""
+    from selenium import webdriver
+
+    if browser == 'firefox':
+        kind, options = webdriver.Firefox, webdriver.FirefoxOptions()
+        service = webdriver.FirefoxService(program('geckodriver'))
+        options.binary_location = program('firefox-esr', 'firefox')
+        options.set_preference('browser.download.folderList', 2)
+        options.set_preference('browser.download.dir', str(downloads))
+    else:
+        kind, options = webdriver.Chrome, webdriver.ChromeOptions()
+        service = webdriver.ChromeService(program('chromedriver'))
+        options.binary_location = program('chromium', 'chromium-browser')
+        options.add_experimental_option('prefs', {'download.default_directory': str(downloads)})
+        options.arguments.extend([*OFFLINE, '--no-sandbox'])  # which refuses to run as root
+    options.add_argument('--headless')
+    options.enable_bidi = True
+    return kind(options=options, service=service)
+
+
 @contextmanager
 def chromium():
     from playwright.sync_api import expect, sync_playwright
 
-    if not (path := shutil.which('chromium') or shutil.which('chromium-browser')):
-        (pytest.fail if os.environ.get('CI') else pytest.skip)('Chromium is not on the PATH')
+    path = program('chromium', 'chromium-browser')
     expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=OFFLINE)

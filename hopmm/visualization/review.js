@@ -12,7 +12,7 @@ let log = [];
 let isUnsaved = false; // the browser has refused to keep an answer
 let queue = data.windows;
 let position = 0; // past the queue's end, no window is shown
-let event = null; // one that was clicked in a timeline, and is shown instead
+let shownEvent = null; // one that was clicked in a timeline, and is shown instead
 
 function readLog() {
   try {
@@ -47,7 +47,7 @@ function checkedRows() {
 }
 
 function goTo(place) {
-  [position, event] = [Math.max(0, Math.min(place, queue.length)), null];
+  [position, shownEvent] = [Math.max(0, Math.min(place, queue.length)), null];
   render();
 }
 
@@ -96,22 +96,22 @@ function keysOf(choices) {
 }
 
 function render() {
-  const rows = checkedRows(), shown = event ? null : queue[position];
+  const rows = checkedRows(), shown = shownEvent ? null : queue[position];
   const done = queue.filter(each => rows.has(each.id)).length;
   Object.assign($('progress'), { max: queue.length || 1, value: done });
   $('#count').textContent = `${done} of ${queue.length} checked`;
   $('#save').disabled = !rows.size;
   $('#undo').disabled = !log.length;
-  $('#back').disabled = !position && !event;
+  $('#back').disabled = !position && !shownEvent;
   $('#skip').disabled = !shown;
 
-  const clip = event ?? data.clips[shown?.clip] ?? { stills: [] };
+  const clip = shownEvent ?? data.clips[shown?.clip] ?? { stills: [] };
   player.play(clip);
   $('#place').textContent = clip.name ? clip.name + span(clip) + (shown ? ` · id ${shown.id}` : '') : '';
   const ending = done < queue.length ? 'This is the end of the queue.' : 'All are checked.';
-  $('#question').textContent = (event ?? shown)?.question ?? ending;
-  const guess = event ?? shown, sureness = guess?.confidence ? ` (${percent(guess.confidence)})` : '';
-  $('#guess').textContent = guess ? `${event ? 'Event' : 'The model'}: ${guess.answer}${sureness}` : '';
+  $('#question').textContent = (shownEvent ?? shown)?.question ?? ending;
+  const guess = shownEvent ?? shown, sureness = guess?.confidence ? ` (${percent(guess.confidence)})` : '';
+  $('#guess').textContent = guess ? `${shownEvent ? 'Event' : 'The model'}: ${guess.answer}${sureness}` : '';
   renderAnswers(shown, rows);
 }
 
@@ -141,7 +141,7 @@ function renderTimeline(video) {
       const [left, width] = [start, end - start].map(time => `${100 * time / video.end}%`);
       Object.assign(bar.style, { left, width, opacity: .2 + .8 * (confidence ?? 1) });
       bar.onclick = () => {
-        event = shown;
+        shownEvent = shown;
         render();
         $('#review').scrollIntoView({ block: 'nearest' });
       };
@@ -161,7 +161,7 @@ function onKey(press) {
   const isTyping = press.target.matches('input, select');
   if (isTyping || press.repeat || press.altKey) return;
   const key = press.key.toUpperCase(), hasModifier = press.ctrlKey || press.metaKey;
-  const choices = event || hasModifier ? [] : queue[position]?.choices ?? [];
+  const choices = shownEvent || hasModifier ? [] : queue[position]?.choices ?? [];
   const place = /^[1-9]$/.test(key) ? key - 1 : keysOf(choices).indexOf(key);
   const moves = { ARROWLEFT: '#back', ARROWRIGHT: '#skip', Z: '#undo' };
   if (choices[place]) answer(choices[place]);
@@ -186,7 +186,7 @@ $('#free').onsubmit = submission => {
   answer($('#free input').value.trim());
 };
 $('#undo').onclick = undo;
-$('#back').onclick = () => goTo(event ? position : position - 1);
+$('#back').onclick = () => goTo(shownEvent ? position : position - 1);
 $('#skip').onclick = () => goTo(position + 1);
 $('#save').onclick = save;
 addEventListener('keydown', onKey);
