@@ -3,12 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import islice, zip_longest
+from itertools import cycle, islice, zip_longest
 
 from hopmm.labelling.corrections import Label
 
 QUEUE_LENGTH = 300
-_CONFIDENT_EVERY = 5  # a model's confident mistakes would never come up otherwise
+# Confident windows show confident mistakes. They also keep training from unlearning the clear cases.
+_TURNS = ('unsure', 'sure', 'unsure')
 
 
 def review_queue(labels: Iterable[Label], length: int = QUEUE_LENGTH) -> list[Label]:
@@ -26,12 +27,13 @@ def review_queue(labels: Iterable[Label], length: int = QUEUE_LENGTH) -> list[La
 
 def _order_for_one_answer(labels: list[Label]) -> Iterator[Label]:
     videos = [sorted(own, key=_confidence) for own in _grouped(labels, _video_of)]
-    unsure = _in_turns(videos)
-    sure = _in_turns(map(reversed, videos), surest_first=True)
+    sources = {
+        'unsure': _in_turns(videos),
+        'sure': _in_turns(map(reversed, videos), surest_first=True),
+    }
     taken: set[str] = set()
-    for number in range(1, len(labels) + 1):
-        source = unsure if number % _CONFIDENT_EVERY else sure
-        label = next(each for each in source if each.id not in taken)
+    for turn in islice(cycle(_TURNS), len(labels)):
+        label = next(each for each in sources[turn] if each.id not in taken)
         taken.add(label.id)
         yield label
 
