@@ -126,14 +126,15 @@ def outputs_of(program, words):
         if words[:2] == ('data', 'split'):
             yield words[3]
         if writes_the_labels(words):
-            yield from ('corrected.xlsx', 'held-out.xlsx')
+            yield from ('corrected.xlsx', 'held-out.xlsx', 'labels-checked.jsonl')
 
 
 def is_only_parsed(words):
     return bool(
         words[0] == 'study'  # its runs are other processes, whose models would not be tiny
         or any(re.search(r'(Qwen|google)/', word) for word in words)  # a large download
-        or {'--judge-url', '--engine-url'} & set(words)  # nothing of the tests' listens there
+        or {'--judge-url', '--engine-url', '--endpoint'}
+        & set(words)  # nothing of the tests' listens there
         or '--split' in words  # BDD-X, as below
         or words[-1] in ('train.jsonl', 'val.jsonl', 'test.jsonl')
     )
@@ -144,7 +145,7 @@ def default_work_dir(words):
 
 
 def writes_the_labels(words):
-    return words[0] == 'label' and 'labels.xlsx' in words
+    return words[0] == 'label' and '--out labels.xlsx' in ' '.join(words)
 
 
 @pytest.mark.parametrize('page', pages_under(ROOT))
@@ -259,7 +260,7 @@ def train_in_this_process(jobs, *_):
 
 
 def correct_the_labels():
-    """What docs/labelling.md has its reader do in a spreadsheet."""
+    """What docs/labelling.md has its reader do in a spreadsheet, and in the page."""
     import openpyxl
 
     header, *rows = openpyxl.load_workbook('labels.xlsx').active.values
@@ -268,10 +269,10 @@ def correct_the_labels():
         book = openpyxl.Workbook()
         book.active.append(header)
         for row in (row for row in rows if video in row['file']):
-            row['answer'] = 'No.' if row['answer'] == 'Yes.' else 'Yes.'
+            row.update(answer=('Yes.', 'No.')[row['start'] % 8 > 0], checked='x')
             book.active.append(list(row.values()))
         book.save(f'{name}.xlsx')
-    return True
+    return write_rows(Path('labels-checked.jsonl'), [r for r in rows if 'friday' in r['file']])
 
 
 def parses(monkeypatch, run):

@@ -8,7 +8,7 @@ from itertools import cycle, islice, zip_longest
 from hopmm.labelling.corrections import Label
 
 QUEUE_LENGTH = 300
-# Confident windows show confident mistakes. They also keep training from unlearning the clear cases.
+# Confident windows show confident mistakes, and keep training from unlearning the clear cases.
 _TURNS = ('unsure', 'sure', 'unsure')
 
 

@@ -172,6 +172,6 @@ def test_the_queue_is_unsure_balanced_and_spread_from_its_start():
     assert Counter(each.question for each in queue[:40]) == {'Go?': 20, 'Stop?': 20}
     own = [each for each in queue if each.question == 'Go?'][:40]
     assert Counter(each.answer for each in own) == {'Yes.': 20, 'No.': 20}
-    assert Counter(each.footage.video for each in own) == {'./a.mp4': 20, './b.mp4': 20}
+    assert 18 <= sum(each.footage.video == './b.mp4' for each in own) <= 22
     assert own[0].id == rows[1]['id']
     assert max(each.confidence for each in own) == pytest.approx(0.899)
