@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hopmm.errors import UserError
 from hopmm.labelling.corrections import Labels, read_corrections
-from hopmm.labelling.events import Event, find_events, write_events
+from hopmm.labelling.events import Event, find_events, refuse_other_table, write_events
 from hopmm.labelling.review import write_review
 from hopmm.readers.rows.writing import writer_for
 from hopmm.utils.files import check_output
@@ -33,7 +33,7 @@ def search(
         labels: An output of `hopmm label`, or a corrected copy of one.
         events: A table of the events to write, as a .csv, .xlsx, .parquet or .jsonl file.
         report: An HTML file to write, in which a person reviews windows and sees the events.
-        corrections: Tables of checked rows, such as the report saves. They are matched by id.
+        corrections: Tables of checked rows, such as the report saves.
         threshold: The least confidence of a window in an event. For a yes/no question it is the
             least probability of "Yes.". By default, the model's answer decides.
         gap: The longest stretch of other windows that an event may bridge, in seconds.
@@ -88,6 +88,8 @@ class Search:
             raise UserError(f'--report {self.report}: name a file that ends in .html')
         for path in filter(None, (self.events, self.report)):
             check_output(path, [*inputs, *self.corrections])
+        if self.events:
+            refuse_other_table(self.events)
         read_corrections(self.corrections)
 
     def run(self, path: FilePath) -> list[Event]:

@@ -109,7 +109,7 @@ def _run(args: Namespace) -> Outcome | str:
     from hopmm.apis.search import search
 
     events = search(args.footage[0], **{name: getattr(args, name) for name in _SEARCH_FLAGS})
-    return f'{args.events or args.report}: {len(events)} events'
+    return f'{" and ".join(filter(None, (args.events, args.report)))}: {len(events)} events'
 
 
 def _label(args: Namespace) -> Outcome:

@@ -5,14 +5,23 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from hopmm.errors import HopmmWarning, UserError, naming, some_of
 from hopmm.media import Footage
 from hopmm.readers import Record, RecordFile
 from hopmm.readers.choices import YES, choices_in, probabilities_in, require_a_choice, standard_form
-from hopmm.readers.labels import LABELLED_BY, is_unchecked
+from hopmm.readers.digests import digest_of
+from hopmm.readers.labels import (
+    FOOTAGE_DIGEST,
+    LABELLED_BY,
+    MODEL_LABELLED,
+    is_model_labelled,
+    is_unchecked,
+)
 from hopmm.readers.rows import column_name
+from hopmm.readers.table import relative_path
 
 
 class Label(NamedTuple):
@@ -28,37 +37,56 @@ class Label(NamedTuple):
     """1 for a checked row. None if the model's server gave no log-probabilities."""
     yes_probability: float | None
     is_checked: bool
+    footage_digest: str | None = None
 
 
 class Labels:
-    """An output, and the tables of checked rows that override it by id. A later one wins."""
+    """An output, and the tables of checked rows that override it. A later one wins."""
 
     def __init__(
         self, path: str | os.PathLike, corrections: Sequence[str | os.PathLike] = ()
     ) -> None:
-        self.path, self.labelled_by = path, ''
-        self._corrections = read_corrections(corrections)
-        self.rows = [self._as_label(record) for record in self.records()]
-        if unmatched := self._corrections.keys() - {row.id for row in self.rows}:
-            origins = some_of(self._corrections[id].origin for id in unmatched)
-            if len(unmatched) == len(self._corrections):
-                raise UserError(f'no correction has the id of a row in {path}: {origins}')
-            message = f'corrections that are not used, as {path} has no row of their id: {origins}'
-            warnings.warn(message, HopmmWarning, stacklevel=1)
+        self.path, self.labelled_by, self._added = path, '', list[Record]()
+        self._absolute = cache(partial(relative_path, folder=None))  # one spelling for all tables
+        checked = read_corrections(corrections)
+        self._places = {key: place for place, each in enumerate(checked) for key in _keys(each)}
+        self._checked, self._unused = checked, {*map(_window_of, checked)}
+        self.rows = [
+            self._as_label(record, self._correction_of(record)) for record in self.records()
+        ]
+        if not self.labelled_by:
+            raise UserError(f'{path} is no output of `hopmm label`; to label it, give --model')
+        self._add_the_rest([each for each in checked if _window_of(each) in self._unused])
 
     def records(self) -> Iterator[Record]:
-        """Reads the output's whole rows, as they are in its file."""
+        """Reads the output's whole rows as its file has them, and then a person's own."""
         file = RecordFile(self.path, needs_questions=False, model_labels=True)
-        return file.records(needs_files=False, needs_answers=False)
+        yield from file.records(needs_files=False, needs_answers=False)
+        yield from self._added
 
-    def _as_label(self, record: Record) -> Label:
+    def _correction_of(self, record: Record) -> Record | None:
+        """An id alone will not do, since it may have passed to another video."""
+        places = {self._places[key] for key in _keys(record) if key in self._places}
+        own, found = _digest_in(record), [self._checked[place] for place in sorted(places)]
+        fitting = [each for each in found if not own or _digest_in(each) in (own, None)]
+        self._unused -= {*map(_window_of, fitting)}
+        return fitting[-1] if fitting else None
+
+    def _add_the_rest(self, unused: Sequence[Record]) -> None:
+        """Adds a person's own rows, and names the corrections that fit no row."""
+        for record in (each for each in unused if not is_model_labelled(each)):
+            self._added.append(record._replace(id=f'own{digest_of(_window_of(record))}'))
+            self.rows.append(self._as_label(self._added[-1], None))
+        if strays := [each.origin for each in unused if is_model_labelled(each)]:
+            fault = f'no row of {self.path} is the same question about the same footage as '
+            if len(strays) == len(self._checked):
+                raise UserError(fault + some_of(strays))
+            warnings.warn(f'not used: {fault}{some_of(strays)}', HopmmWarning, stacklevel=1)
+
+    def _as_label(self, record: Record, correction: Record | None) -> Label:
         cells = {column_name(key): value for key, value in record.fields.items()}
-        if 'confidence' not in cells or not record.question:
-            raise UserError(f'{self.path} is no output of `hopmm label`; to label it, give --model')
-        self.labelled_by = self.labelled_by or str(cells.get(LABELLED_BY) or '')
-        correction = self._corrections.get(record.id)
-        if correction and correction.question != record.question:
-            raise UserError(f'{correction.origin}: its id is another question in {record.origin}')
+        if not self.labelled_by and is_model_labelled(record):
+            self.labelled_by = str(cells.get(LABELLED_BY) or MODEL_LABELLED)
         source = correction or record
         with naming(source.origin):
             answer, choices = next(iter(source.references), ''), choices_in(cells)
@@ -67,23 +95,40 @@ class Labels:
                 shares = {standard_form(answer): 1.0}
             else:
                 shares = {standard_form(c): p for c, p in (probabilities_in(cells) or {}).items()}
+        images, video = tuple(map(self._absolute, record.footage.images)), record.footage.video
         spelt = (each for each in choices if standard_form(each) == standard_form(answer))
         return Label(
             record.id,
-            record.footage,
+            record.footage._replace(images=images, video=video and self._absolute(video)),
             record.drive,
             record.question,
             next(spelt, answer),
             choices,
-            shares.get(standard_form(answer), _as_number(cells['confidence'])),
+            shares.get(standard_form(answer), _as_number(cells.get('confidence'))),
             shares.get(YES, 0.0) if shares else None,
             is_checked,
+            _digest_in(record),
         )
 
 
-def read_corrections(paths: Sequence[str | os.PathLike]) -> dict[str, Record]:
-    files = map(RecordFile, paths)
-    return {record.id: record for file in files for record in file.records(needs_files=False)}
+def read_corrections(paths: Sequence[str | os.PathLike]) -> list[Record]:
+    return [record for path in paths for record in RecordFile(path).records(needs_files=False)]
+
+
+def _keys(record: Record) -> list[tuple]:
+    """A window is known by its id, and by its footage's content, which outlasts a move."""
+    names = filter(None, (record.id, _digest_in(record)))
+    return [
+        (name, record.question, record.footage.start or 0, record.footage.end) for name in names
+    ]
+
+
+def _window_of(record: Record) -> tuple:
+    return _digest_in(record) or record.footage.files, *_keys(record)[0]
+
+
+def _digest_in(record: Record) -> str | None:
+    return record.fields.get(FOOTAGE_DIGEST) or None
 
 
 def _as_number(cell: Any) -> float | None:

@@ -11,13 +11,15 @@ from typing import Any
 from hopmm.errors import UserError
 from hopmm.labelling.corrections import Label
 from hopmm.readers.choices import NO, YES, standard_form, yes_or_no
-from hopmm.readers.labels import FILE, FORMAT_VERSION, LABELLED_BY, MODEL_LABELLED
+from hopmm.readers.labels import FILE, FORMAT_VERSION, LABELLED_BY
+from hopmm.readers.rows import read_rows
 from hopmm.readers.rows.writing import Table, check_row_count, writer_for
 from hopmm.readers.table import relative_path
 from hopmm.utils.files import atomic_path
 
+_PEAK = 'peak_confidence'
 _COLUMNS = (
-    *(FILE, 'start', 'end', 'question', 'answer', 'peak_confidence', 'mean_confidence'),
+    *(FILE, 'start', 'end', 'question', 'answer', _PEAK, 'mean_confidence'),
     *('windows', 'checked_windows', LABELLED_BY, 'format_version'),
 )
 
@@ -49,6 +51,13 @@ def find_events(labels: Iterable[Label], threshold: float | None, gap: float) ->
     return sorted(events, key=lambda event: (event.file, event.start or 0))
 
 
+def refuse_other_table(path: Path) -> None:
+    """Keeps a mistyped command from replacing a person's corrections."""
+    first = next(read_rows(path), None) if path.exists() else None
+    if first and _PEAK not in first.cells:
+        raise UserError(f'{path} exists, and is no table of events; name another file')
+
+
 def write_events(path: Path, events: list[Event], labelled_by: str) -> None:
     folder = os.path.realpath(path.parent)
 
@@ -58,7 +67,7 @@ def write_events(path: Path, events: list[Event], labelled_by: str) -> None:
             file = e.file and relative_path(e.file, folder)
             cells = file, e.start, e.end, e.question, e.answer, e.peak, mean, e.windows
             # Marked as a model's, so that training does not take an event for a checked answer.
-            marks = e.checked_windows, labelled_by or MODEL_LABELLED, FORMAT_VERSION
+            marks = e.checked_windows, labelled_by, FORMAT_VERSION
             yield dict(zip(_COLUMNS, (*cells, *marks), strict=True))
 
     check_row_count(path, len(events))
@@ -66,31 +75,40 @@ def write_events(path: Path, events: list[Event], labelled_by: str) -> None:
         writer_for(path)(draft, Table(_COLUMNS, rows, text_columns=('question', 'answer')))
 
 
-def _merge(track: list[Label], threshold: float | None, gap: float) -> Iterator[Event]:
+def _merge(track: list[Label], threshold: float | None, gap: float) -> list[Event]:
+    """No event of another answer bridges or overlaps a window that a person has checked."""
+    events: list[Event] = []
     latest: dict[str, Event] = {}  # by answer
-    for label in sorted(track, key=lambda label: label.footage.start or 0):
+    checked_answer, checked_until = '', 0.0
+    for label in sorted(track, key=lambda label: (label.footage.start or 0, not label.is_checked)):
         answer, confidence = _finding_in(label, threshold)
-        key, (start, end) = standard_form(answer), (label.footage.start, label.footage.end)
-        if label.is_checked:  # no gap is bridged across a window that a person has ruled out
-            latest = {key: latest[key]} if key in latest else {}
+        key, start, end = standard_form(answer), label.footage.start, label.footage.end
+        if start is not None and end is not None:
+            if label.is_checked:
+                for other in [latest.pop(each) for each in list(latest) if each != key]:
+                    other.end = min(other.end or start, start)
+                checked_answer, checked_until = key, end
+            elif key != checked_answer and (start := max(start, checked_until)) >= end:
+                continue
         if not answer:
             continue
         event = latest.get(key)
         if event is None or round((start or 0) - (event.end or 0), 3) > gap:
             file = next(iter(label.footage.files), '')
-            yield (event := Event(file, start, end, label.question, answer))
+            events.append(event := Event(file, start, end, label.question, answer))
         latest[key] = event
         event.end = end and max(event.end or 0, end)
         event.windows += 1
         event.checked_windows += label.is_checked
         event.confidences += [] if confidence is None else [confidence]
+    return [event for event in events if event.end is None or (event.start or 0) < event.end]
 
 
 def _finding_in(label: Label, threshold: float | None) -> tuple[str, float | None]:
     """Returns the answer with which a window is in an event, or an empty one."""
     answer, confidence = label.answer, label.confidence
     spellings = {standard_form(choice): choice for choice in label.choices}
-    if spellings.keys() >= {YES, NO}:
+    if spellings.keys() == {YES, NO}:
         is_yes = threshold is not None or answer == spellings[YES]
         answer, confidence = spellings[YES] if is_yes else '', label.yes_probability
     elif spellings and answer not in label.choices:

@@ -1,11 +1,9 @@
 """Finds each input among the journal's recordings, by its name or, once it has moved, its bytes."""
 
 import json
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from hopmm.labelling.inputs import Inputs, Recording
@@ -19,25 +17,21 @@ from hopmm.structures.context import select_columns
 
 
 def enter_recordings(
-    inputs: Inputs, journal: Journal, model: Any, folder: Path
+    inputs: Inputs, journal: Journal, model: Any
 ) -> list[tuple[Recording, float | None]]:
     """Returns each recording under the journal's name for it, with its video's length if known.
 
-    A recording keeps its first name, from which its rows' ids are made. `folder` is the output's.
+    A recording keeps its first name, from which its rows' ids are made.
     """
     known, version_of = journal.entries(), cache(file_version)
     versions = [_Versions(each, model, version_of) for each in inputs.recordings]
-    earlier = {entry.alias: entry for entry in known}
-    entries = [earlier.get(each.name) for each in inputs.recordings]
-    _add_contents(versions, entries)
-    named = {each.name for each in inputs.recordings}
-    absent = [entry for entry in known if entry.alias not in named]
-    # A table's output has only its rows. Other files stay in it, so a copy gets rows of its own.
-    gone = [e for e in absent if inputs.table or not os.path.exists(folder / str(e.file))]
-    found = list(_with_moved(entries, versions, gone))
-    if moved := sum(
-        own is None and now is not None for own, now in zip(entries, found, strict=True)
-    ):
+    by_alias = {entry.alias: entry for entry in known}
+    namesakes = [by_alias.get(each.name) for each in inputs.recordings]
+    _add_contents(versions, namesakes)
+    found = _match(known, namesakes, versions)
+    for replaced in {*filter(None, namesakes)}.difference(found):
+        journal.forget(replaced.name)  # another recording has moved into its place
+    if moved := sum(now not in (None, own) for own, now in zip(namesakes, found, strict=True)):
         inputs.notes.append(f'{moved} file(s) or row(s) have moved, and keep their answers')
 
     taken, written, entered = {e.name for e in known}, journal.note(FIRST_VERSION_UNTIL), []
@@ -99,17 +93,28 @@ def _add_contents(versions: Sequence[_Versions], entries: Sequence[Entry | None]
 
 def _content_of(record: Record, digests: dict[str, str | None]) -> str | None:
     files = [digests[file] for file in record.footage.files]
-    asks = record.footage[2:], record.question, record.history
+    _, _, *stretch_and_labels = record.footage
+    asks = stretch_and_labels, record.question, record.history
     return digest_of([files, *asks], digits=32) if all(files) else None
 
 
-def _with_moved(
-    entries: Sequence[Entry | None], versions: Sequence[_Versions], gone: Sequence[Entry]
-) -> Iterator[Entry | None]:
-    """Pairs the inputs that have no entry with the entries whose files are gone."""
-    by_content = defaultdict(list)
-    for each in reversed(gone):
-        by_content[each.content].append(each)
-    for entry, own in zip(entries, versions, strict=True):
-        twins = by_content[own.content] if own.content else []
-        yield entry or (twins.pop() if twins else None)
+def _match(
+    known: Sequence[Entry], namesakes: Sequence[Entry | None], versions: Sequence[_Versions]
+) -> list[Entry | None]:
+    """Gives each input the entry with its name and content, else its content, else its name."""
+    found = [
+        entry if entry and entry.content in (None, own.content) else None
+        for entry, own in zip(namesakes, versions, strict=True)
+    ]
+    free, in_place = defaultdict(list), set(found)
+    for each in reversed(known):
+        if each.content and each not in in_place:
+            free[each.content].append(each)
+    for number, own in enumerate(versions):
+        if found[number] is None and (twins := free.get(own.content or '')):
+            found[number] = twins.pop()
+    claimed = set(found)
+    return [
+        entry or (None if namesake in claimed else namesake)
+        for entry, namesake in zip(found, namesakes, strict=True)
+    ]

@@ -202,7 +202,7 @@ class Job:
 
         adopt_settings(out, journal, fixed, author.checkpoint, is_alias)
         journal.set_note(_TABLE, inputs.table_digest)
-        entered = enter_recordings(inputs, journal, model, out.parent)
+        entered = enter_recordings(inputs, journal, model)
         tasks, problems = plan_tasks(
             entered, journal, cutting, model, max_new_tokens, settings.workers
         )

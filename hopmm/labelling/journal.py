@@ -77,6 +77,7 @@ class WindowAnswer(NamedTuple):
 
 class OutputRow(NamedTuple):
     recording: str
+    content: str | None
     file: str | None
     columns: dict[str, Any]
     question: Question
@@ -126,6 +127,11 @@ class Journal:
     def list_only(self, names: Iterable[str]) -> None:
         others = {name for (name,) in self._run('SELECT name FROM recordings')}.difference(names)
         self._run_many('UPDATE queries SET listed = 0 WHERE recording = ?', zip(others))
+
+    def forget(self, name: str) -> None:
+        self._run(f'DELETE FROM answers WHERE query IN ({_OWN})', [name])
+        self._run('DELETE FROM queries WHERE recording = ?', [name])
+        self._run('DELETE FROM recordings WHERE name = ?', [name])
 
     def entries(self) -> list[Entry]:
         found = self._run(f'SELECT {", ".join(Entry._fields)} FROM recordings ORDER BY place, file')
@@ -212,14 +218,14 @@ class Journal:
     def rows(self) -> Iterator[OutputRow]:
         """Yields the output rows, sorted by table row or file name, then by time and question."""
         found = self._run(
-            'SELECT name, file, columns, question, choices, start, stop, prediction '
+            'SELECT name, content, file, columns, question, choices, start, stop, prediction '
             'FROM recordings JOIN queries ON recording = name JOIN answers ON query = id '
             'WHERE listed ORDER BY place, alias, number, id'
         )
-        for name, file, columns, text, choices, start, end, saved in found:
+        for *place, columns, text, choices, start, end, saved in found:
             question = Question(text, tuple(json.loads(choices)))
             prediction = Prediction(**json.loads(saved))
-            yield OutputRow(name, file, json.loads(columns), question, start, end, prediction)
+            yield OutputRow._make([*place, json.loads(columns), question, start, end, prediction])
 
 
 def journal_path(out: Path) -> Path:

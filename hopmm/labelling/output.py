@@ -12,7 +12,14 @@ from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
 from hopmm.labelling.journal import Journal, OutputRow, journal_path
 from hopmm.readers.choices import CHOICES, probability_column
-from hopmm.readers.labels import CHECKED, FILE, FORMAT_VERSION, LABELLED_BY, MODEL_ANSWER
+from hopmm.readers.labels import (
+    CHECKED,
+    FILE,
+    FOOTAGE_DIGEST,
+    FORMAT_VERSION,
+    LABELLED_BY,
+    MODEL_ANSWER,
+)
 from hopmm.readers.rows import column_name
 from hopmm.readers.rows.writing import Table, writer_for
 from hopmm.readers.stretches import STRETCH_KEYS
@@ -21,7 +28,7 @@ from hopmm.utils.limits import MAX_CHOICES
 
 _DIGESTS, _SETTINGS, _CHECKPOINT = 'digests of the output', 'settings', 'checkpoint'
 _FIRST = (FILE, 'start', 'end', 'question', 'answer', 'confidence', CHECKED)
-_LAST = (MODEL_ANSWER, 'id', LABELLED_BY, 'format_version')
+_LAST = (MODEL_ANSWER, 'id', FOOTAGE_DIGEST, LABELLED_BY, 'format_version')
 _DECIMALS = 6
 
 
@@ -97,6 +104,7 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
             row = _answer_cells(label, headers)
             row.update({renamed[k]: v for k, v in label.columns.items() if k in renamed})
             row['id'] = label.columns['id'] if keeps_ids else _id_of(label)
+            row[FOOTAGE_DIGEST] = label.content and f'f{label.content[:16]}'
             yield {**row, LABELLED_BY: labelled_by, 'format_version': FORMAT_VERSION}
 
     texts = 'question', 'answer', MODEL_ANSWER

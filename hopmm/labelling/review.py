@@ -49,6 +49,7 @@ def write_review(path: Path, labels: Labels, events: Sequence[Event]) -> None:
             for row in queue
         ],
         'checked': [_answer_of(row, lines) for row in checked],
+        'known': sorted({part for row in labels.rows for part in _about(row)}),
         'clips': stills,
         'videos': _timelines(labels.rows, events, folder),
     }
@@ -74,10 +75,13 @@ def _answer_of(row: Label, lines: dict[str, str]) -> dict[str, Any]:
 
 
 def _guess_of(row: Label) -> dict[str, Any]:
-    """`about` tells a stored answer's window from another that has since got its id."""
-    names = [os.path.basename(file) for file in row.footage.files]
-    about = digest_of([row.question, row.choices, names, row.footage.start, row.footage.end])
-    return {'choices': row.choices, 'confidence': row.confidence, 'about': about}
+    return {'choices': row.choices, 'confidence': row.confidence, 'about': _about(row)}
+
+
+def _about(row: Label) -> list[str]:
+    """Hashes the footage and the question. A stored answer holds while the table has both."""
+    footage = row.footage_digest or list(map(os.path.basename, row.footage.files))
+    return [digest_of(footage, 8), digest_of([row.question, sorted(row.choices)], 8)]
 
 
 def _clip(footage: Footage, folder: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hopmm.readers.values import as_list, is_blank, require_format_version, spel
 FORMAT_VERSION = 2
 """Version 1 had neither `checked` nor `model_answer`."""
 FILE, CHECKED, MODEL_ANSWER, LABELLED_BY = 'file', 'checked', 'model_answer', 'labelled_by'
-MODEL_LABELLED = 'model-labelled'
+MODEL_LABELLED, FOOTAGE_DIGEST = 'model-labelled', 'footage_digest'
 FRAME_COLUMNS = ('video', 'images', 'image')
 
 # A spreadsheet saves TRUE and FALSE in its own language.

@@ -49,9 +49,10 @@ class Player {
       video.currentTime = clip.start;
       video.play().catch(() => {}); // the next window may replace it first
     };
+    const end = Math.max(clip.end - 0.04, (clip.start + clip.end) / 2); // before the next frame
     const keepWithinClip = () => {
       if (video !== this.#video) return;
-      if (!video.seeking && (video.ended || video.currentTime >= clip.end)) rewind();
+      if (!video.seeking && (video.ended || video.currentTime >= end)) rewind();
       requestAnimationFrame(keepWithinClip);
     };
     video.onerror = giveUp;

@@ -3,6 +3,10 @@
 const $ = selector => document.querySelector(selector);
 const data = JSON.parse($('#data').textContent);
 const player = new Player($('#stage'), $('#remark'));
+const windowsById = new Map(data.windows.map(each => [each.id, each]));
+const checkedBefore = new Map(data.checked.map(row => [row.id, row]));
+const known = new Set(data.known);
+const placeOf = ({ clip }) => [data.clips[clip].start, data.clips[clip].end];
 const percent = share => `${Math.round(100 * share)}%`;
 const span = ({ start, end }) => (end === null ? '' : `, ${clock(start)} to ${clock(end)}`);
 
@@ -20,6 +24,13 @@ function readLog() {
   } catch { /* the first answer will warn of it */ }
 }
 
+// The table's name, or a row's id, may since have been used for other footage or questions.
+function stillHolds(row) {
+  const now = windowsById.get(row.id);
+  if (now) return String([now.about, placeOf(now)]) === String([row.about, row.place]);
+  return !checkedBefore.has(row.id) && row.about.every(part => known.has(part));
+}
+
 function changeLog(change) {
   readLog();
   const result = change();
@@ -33,15 +44,10 @@ function changeLog(change) {
   return result;
 }
 
-// By id. A table may reuse an id for another question, to which the old answer does not belong.
 function checkedRows() {
-  const current = new Map(data.windows.map(each => [each.id, each]));
-  const rows = new Map(data.checked.map(row => [row.id, row]));
-  for (const row of log) {
-    const now = current.get(row.id);
-    if (now ? now.about === row.about : !data.checked.some(each => each.id === row.id)) {
-      rows.set(row.id, { ...row, line: (now ?? row).line });
-    }
+  const rows = new Map(checkedBefore);
+  for (const row of log.filter(stillHolds)) {
+    rows.set(row.id, { ...row, line: (windowsById.get(row.id) ?? row).line });
   }
   return rows;
 }
@@ -58,13 +64,13 @@ function goToNextUnchecked(from) {
 }
 
 function answer(text) {
-  const { id, question, about, line } = queue[position];
-  changeLog(() => log.push({ id, question, about, line, answer: text }));
+  const { id, question, about, line } = queue[position], place = placeOf(queue[position]);
+  changeLog(() => log.push({ id, question, about, line, place, answer: text }));
   goToNextUnchecked(position + 1);
 }
 
 function undo() {
-  const undone = changeLog(() => log.pop());
+  const undone = changeLog(() => log.splice(log.findLastIndex(stillHolds), 1)[0]);
   const placeOfIt = () => queue.findIndex(each => each.id === undone?.id);
   if (undone && placeOfIt() < 0) filter('');
   goTo(placeOfIt() < 0 ? position : placeOfIt());
@@ -88,11 +94,12 @@ function save() {
   element('a', { href, download: data.download }).click();
 }
 
-// A choice's first letter if no other has it, and else its number.
+// The choices' first characters if they differ. Otherwise their places, as letters among numbers.
 function keysOf(choices) {
-  const letters = choices.map(choice => choice[0].toUpperCase());
-  const areDistinct = new Set(letters).size === letters.length && /^[A-Y]+$/.test(letters.join(''));
-  return areDistinct ? letters : choices.map((_, place) => (place < 9 ? `${place + 1}` : ''));
+  const firsts = choices.map(choice => choice[0].toUpperCase());
+  if (new Set(firsts).size === firsts.length && /^[0-9A-Y]+$/.test(firsts.join(''))) return firsts;
+  const keys = /[0-9]/.test(firsts.join('')) ? 'ABCDEFGHIJKLMNOPQRSTUVWXY' : '123456789';
+  return choices.map((_, place) => keys[place] ?? '');
 }
 
 function render() {
@@ -100,8 +107,8 @@ function render() {
   const done = queue.filter(each => rows.has(each.id)).length;
   Object.assign($('progress'), { max: queue.length || 1, value: done });
   $('#count').textContent = `${done} of ${queue.length} checked`;
-  $('#save').disabled = !rows.size;
-  $('#undo').disabled = !log.length;
+  Object.assign($('#save'), { disabled: !rows.size, textContent: `Save checked rows (${rows.size})` });
+  $('#undo').disabled = !log.some(stillHolds);
   $('#back').disabled = !position && !shownEvent;
   $('#skip').disabled = !shown;
 
@@ -162,7 +169,7 @@ function onKey(press) {
   if (isTyping || press.repeat || press.altKey) return;
   const key = press.key.toUpperCase(), hasModifier = press.ctrlKey || press.metaKey;
   const choices = shownEvent || hasModifier ? [] : queue[position]?.choices ?? [];
-  const place = /^[1-9]$/.test(key) ? key - 1 : keysOf(choices).indexOf(key);
+  const place = keysOf(choices).indexOf(key);
   const moves = { ARROWLEFT: '#back', ARROWRIGHT: '#skip', Z: '#undo' };
   if (choices[place]) answer(choices[place]);
   else if (moves[key]) $(moves[key]).click();

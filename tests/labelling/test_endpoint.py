@@ -142,6 +142,12 @@ def test_a_server_without_log_probabilities_gives_answers_alone(server, fleet):
     ]
 
 
+def test_a_reply_that_names_no_choice_is_kept(server, fleet):
+    server.reply = lambda request: reply('There is none.', token('There', There=0.99, Yes=0.01))
+    (result,) = HoPInferencer(endpoint=server.url)('fleet/c.JPG', 'Go?', choices=YES_NO)
+    assert result['answer'] == 'There is none.' and 'probabilities' not in result
+
+
 @pytest.mark.parametrize(
     ('bad', 'cause'),
     [
@@ -206,7 +212,7 @@ def test_a_source_writes_the_words_and_the_video_without_its_weights(server, fle
     served('fleet/c.JPG', 'Go?', fields=CAR, choices=['yes', 'no'])
     image, text = server.requests[0]['messages'][0]['content']
     assert text == messages[0]['content'][1] and 'car' in text['text']
-    assert server.requests[0]['structured_outputs'] == {'choice': YES_NO}
+    assert server.requests[0]['structured_outputs'] == {'choice': [*YES_NO, ' Yes.', ' No.']}
     sent = Image.open(io.BytesIO(base64.b64decode(image['image_url']['url'].split(',')[1])))
     assert np.abs(np.int16(sent) - messages[0]['content'][0]['image']).max() <= 3
 

@@ -106,13 +106,29 @@ def test_corrections_count_and_no_gap_is_bridged_across_one():
     assert spans(rows, corrections=['c.jsonl', 'd.jsonl']) == [(0, 16, 'Yes.')]
 
 
+def test_a_checked_window_is_cut_out_of_overlapping_ones_and_an_own_row_is_added():
+    rows = [row | dict(start=n, end=n + 4) for n, row in enumerate(output_rows([0.9] * 9))]
+    rows[4]['answer'] = 'No.'
+    assert spans(rows) == [(0, 4, 'Yes.'), (8, 12, 'Yes.')]
+    own = dict(file='a.mp4', start=12, end=20, question='Go?', answer='Yes.')
+    own_table = write_rows(Path('sub.jsonl'), [own | {'file': os.path.abspath('a.mp4')}])
+    assert spans([*rows, own])[1] == spans(rows, corrections=own_table)[1] == (8, 20, 'Yes.')
+
+
+@pytest.mark.parametrize('suffix', ['csv', 'xlsx', 'parquet'])
+def test_a_table_of_no_events_is_replaced(suffix):
+    for share in (0.1, 0.1, 0.9, 0.1):
+        assert len(spans(output_rows([share]), events=f'e.{suffix}')) == round(share)
+
+
 def test_corrections_that_do_not_fit_are_named(capsys):
     rows = output_rows([0.9, 0.9])
     write_rows(Path('l.jsonl'), rows)
     words = 'label', 'l.jsonl', '--events', 'e.csv', '--corrections', 'c.jsonl'
     for change, message in [
-        (dict(id='other'), 'no correction has the id of a row in l.jsonl: c.jsonl, line 1'),
-        (dict(question='Stop?'), 'c.jsonl, line 1: its id is another question'),
+        (dict(id='other'), 'same footage as c.jsonl, line 1'),
+        (dict(question='Stop?'), 'same footage as c.jsonl, line 1'),
+        (dict(start=1), 'same footage as c.jsonl, line 1'),
         (dict(answer='Yse'), "c.jsonl, line 1: the answer 'Yse' is none of its choices"),
     ]:
         write_rows(Path('c.jsonl'), [rows[0] | {'checked': 'x'} | change])
@@ -128,6 +144,7 @@ def test_corrections_that_do_not_fit_are_named(capsys):
         (['l.jsonl'], 'name the model'),
         (['.', '--events', 'e.csv'], 'name the model'),
         (['l.jsonl', '--events', 'l.jsonl'], 'one of the inputs'),
+        (['l.jsonl', '--events', 't.jsonl'], 'is no table of events'),
         (['l.jsonl', '--events', 'e.txt'], 'ends in one of'),
         (['l.jsonl', '--events', 'e.csv', '--threshold', 80], '--threshold must be'),
         (['l.jsonl', '--events', 'e.csv', '--gap', -1], '--gap must be'),
@@ -172,6 +189,6 @@ def test_the_queue_is_unsure_balanced_and_spread_from_its_start():
     assert Counter(each.question for each in queue[:40]) == {'Go?': 20, 'Stop?': 20}
     own = [each for each in queue if each.question == 'Go?'][:40]
     assert Counter(each.answer for each in own) == {'Yes.': 20, 'No.': 20}
-    assert 18 <= sum(each.footage.video == './b.mp4' for each in own) <= 22
+    assert 18 <= sum(each.footage.video.endswith('b.mp4') for each in own) <= 22
     assert own[0].id == rows[1]['id']
     assert max(each.confidence for each in own) == pytest.approx(0.899)

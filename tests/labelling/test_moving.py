@@ -9,8 +9,9 @@ import pytest
 from hopmm import UserError
 from hopmm.apis.model_loading import load_model
 from hopmm.engine.fingerprints import fingerprint_of
+from hopmm.labelling.corrections import Labels
 from hopmm.media.archives import content_digests
-from tests.helpers import needs_base, read_rows
+from tests.helpers import needs_base, read_rows, write_rows
 from tests.labelling.running import places, run
 from tests.layouts import write_picture, write_video
 
@@ -35,6 +36,35 @@ def test_moved_footage_keeps_its_answers_and_ids(model, fleet, asked, capsys):
     assert read_rows('l.jsonl')[:5] == moved
     assert len({row['id'] for row in read_rows('l.jsonl')}) == 7
     assert run(model)[1:3] == (7, 0)
+
+
+def test_content_counts_before_names(model, fleet):
+    def ids():
+        return {row['file'][6:]: row['id'] for row in read_rows('l.jsonl')}
+
+    shutil.rmtree(fleet)
+    for number in (1, 2, 3):
+        write_picture(fleet / f'{number}.png', number)
+    run(model)
+    first = ids()
+    os.replace('fleet/2.png', 'fleet/3.png')
+    os.replace('fleet/1.png', 'fleet/2.png')
+    assert run(model)[1:3] == (2, 0)
+    assert ids() == {'2.png': first['1.png'], '3.png': first['2.png']}
+    shutil.copytree('fleet', 'spare')
+    assert run(model, footage='spare')[1:3] == (2, 0)
+
+
+def test_corrections_follow_their_footage_and_no_other(model, fleet):
+    run(model, footage='fleet/a.mp4')
+    checked = [row | {'answer': 'Yes.', 'checked': 'x'} for row in read_rows('l.jsonl')]
+    write_rows(Path('c.jsonl'), checked)
+    os.rename('fleet/a.mp4', 'fleet/old.mp4')
+    write_video(fleet / 'a.mp4', frames=101)
+    for out in ('l.jsonl', 'new.jsonl'):
+        run(model, out=out)
+        rows = Labels(out, ['c.jsonl']).rows
+        assert [Path(row.footage.video).name for row in rows if row.is_checked] == ['old.mp4'] * 3
 
 
 def test_a_file_that_moved_and_changed_is_new(model, fleet):

@@ -83,13 +83,15 @@ def test_a_person_reviews_with_keys_and_saves_a_training_table(report, tmp_path_
         wait_until(lambda: 4 <= page.video_time() < 6)  # it has looped
         assert page.run('return [clock(1155), clock(3725.5)]') == ['19:15', '1:02:05.5']
 
+        keys = "return [['0', '1'], ['1', '10'], ['Go', 'Gap']].map(c => keysOf(c).join(''))"
+        assert page.run(keys) == ['01', 'AB', '12']
         page.press('n')
         page.shows('#question', MARKUP)
         page.shows('#remark', 'cannot play this video, so these are stills')
         still = "return document.querySelector('#stage img').title"
         first = page.run(still)
         wait_until(lambda: page.run(still) != first)
-        page.press('2', 'z', 'y')
+        page.press('n', 'z', 'y')
         page.shows('#question', 'What?')
         page.find('#free input').send_keys(Keys.BACKSPACE, ' and a "van".', Keys.ENTER)
         page.shows('#count', '3 of 4')
@@ -107,6 +109,13 @@ def test_a_person_reviews_with_keys_and_saves_a_training_table(report, tmp_path_
         saved = downloads / 'l-checked.jsonl'
         wait_until(lambda: saved.exists() and saved.stat().st_size)
         assert driver.title != '1'
+
+        table = report.parents[1] / 'l.jsonl'
+        rows = table.read_bytes()
+        search(write_rows(table, output_rows([0.5], LONG, 'Another job?')), report=report)
+        driver.refresh()
+        page.shows('#save', '(0)')
+        table.write_bytes(rows)
 
     records = read_records(saved)
     assert [(Path(r.footage.files[0]).name, r.footage.start, *r.references) for r in records] == [

@@ -74,7 +74,7 @@ def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
     cfg = tiny_config(tmp_path / 'corrected.xlsx', tmp_path / 'run', {'val_cfg': None})
     assert run(runs.train(cfg), 'fleet', 'Go?', 'better.csv', choices=YES_NO).rows == 5
 
-    book.active['N2'] = 3
+    book.active['O2'] = 3
     book.save('corrected.xlsx')
     with pytest.raises(UserError, match='row 2: format version 3'):
         read_records('corrected.xlsx')

@@ -72,8 +72,10 @@ class Endpoint:
     ) -> Prediction:
         """Asks one question. `messages` are in transformers' layout, with PIL images."""
         if choices and self.server:
-            only = {'choice': list(map(standard_form, choices))}
-            extra_body = {**extra_body, 'structured_outputs': only}
+            # Some models begin with a space. Without it they would spell a word from odd tokens.
+            openings = ('', ' ') if self.server == 'vllm' else ('',)
+            allowed = [opening + standard_form(each) for opening in openings for each in choices]
+            extra_body = {**extra_body, 'structured_outputs': {'choice': allowed}}
         log_probs = {'logprobs': True} | ({'top_logprobs': _TOP_LOGPROBS} if choices else {})
         length_key = 'max_completion_tokens' if self.api.is_openai else 'max_tokens'
         response = self.api.complete(
@@ -93,12 +95,14 @@ class Endpoint:
         if not choices:
             log_prob = sum(token.log_prob for token in tokens) if tokens else None
             return Prediction(text, log_prob, ending)
-        if shares := choice_probabilities(tokens, choices):
-            best = max(shares, key=shares.__getitem__)
-            return Prediction(best, math.log(shares[best]), 'stop', shares)
-        if not (chosen := choice_in(text, choices)) and ending == 'length':
-            raise UserError('the answer was cut before it named a choice; raise --max-new-tokens')
-        return Prediction(chosen or text, None, 'stop')
+        if not (chosen := choice_in(text, choices)):
+            if ending == 'length':
+                raise UserError('the answer was cut before any choice; raise --max-new-tokens')
+            return Prediction(text, None, 'stop')
+        if not (shares := choice_probabilities(tokens, choices)):
+            return Prediction(chosen, None, 'stop')
+        best = max(shares, key=shares.__getitem__)
+        return Prediction(best, math.log(shares[best]), 'stop', shares)
 
 
 def _read_reply(reply: Any) -> tuple[str, str, list[TokenLogProb]]:
