@@ -260,7 +260,8 @@ class QADataset(BaseDataset):
             raise UserError(f'{files}: {fault}')
         if left_out:
             print_log(f'{files}: {left_out} rows are left out, as {fault}', 'current', WARNING)
-        print_log(f'{files}: {repeats} repeats of rarer answers balance the corrections', 'current')
+        if repeats:
+            print_log(f'{files}: {repeats} repeats balance the rarer answers', 'current')
         return rows
 
     def _is_labelled(self, path: str) -> bool:

@@ -136,7 +136,7 @@ function renderAnswers(shown, rows) {
   const counts = choices.map(choice => `${choice} ${answers.filter(row => row.answer === choice).length}`);
   const isOneSided = choices.length && new Set(answers.map(row => row.answer)).size === 1;
   $('#tally').textContent = counts.length ? `Checked for this question: ${counts.join(' · ')}` : '';
-  if (isOneSided) $('#tally').append(element('br'), 'Training needs two different answers to it.');
+  if (isOneSided) $('#tally').append(element('br'), 'Training needs another answer too.');
 }
 
 function renderTimeline(video) {
