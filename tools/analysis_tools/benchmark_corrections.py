@@ -19,18 +19,19 @@ from hopmm.labelling.queue import review_queue
 from hopmm.readers import Record
 from hopmm.readers.table import write_table
 
-CHOICES, HELD_OUT = ['Yes.', 'No.'], 'Seq05VD'
+CHOICES, TEST_DRIVE = ['Yes.', 'No.'], 'Seq05VD'
 SCORES = 'accuracy', 'auroc'
 
 
-def reviewed(labels: Labels) -> list[Record]:
+def reviewed(labels: Labels, held_out: str) -> list[Record]:
     """Returns the whole queue, as the page would save it."""
+    rows = [row for row in labels.rows if row.drive != held_out]
     records = {record.id: record for record in labels.records()}
     return [
         row._replace(
             references=[row.fields['source_answer']], fields={**row.fields, 'checked': 'x'}
         )
-        for row in (records[each.id] for each in review_queue(labels.rows))
+        for row in (records[each.id] for each in review_queue(rows))
     ]
 
 
@@ -48,11 +49,13 @@ def scores_of(options: dict, folder: Path, corrections: list[Record]) -> dict[st
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument('--base', default='HuggingFaceTB/SmolVLM-256M-Instruct')
+    parser.add_argument('--held-out', default=TEST_DRIVE, help='or one of the training drives')
     parser.add_argument('--seeds', type=int, nargs='+', default=[0, 1, 2])
     parser.add_argument('--features', help='a folder that `hopmm cache` has filled, to save time')
     parser.add_argument('--work-dir', type=Path, default=Path('work_dirs/corrections'))
     args = parser.parse_args()
     camvid = Path(os.environ.get('HOPMM_DATA', 'data'), 'camvid')
+    scored = camvid / ('qa_test.jsonl' if args.held_out == TEST_DRIVE else 'qa_train.jsonl')
     options = {
         'model.base': args.base,
         'model.processor.do_image_splitting': False,
@@ -61,20 +64,20 @@ def main() -> None:
         'feature_cache.folder': args.features,
         'test_cfg.choices': CHOICES,
         'test_dataloader.batch_size': 16,
-        'test_dataloader.dataset.ann_file': str(camvid / 'qa_test.jsonl'),
-        'test_dataloader.dataset.drives': [HELD_OUT],
+        'test_dataloader.dataset.ann_file': str(scored),
+        'test_dataloader.dataset.drives': [args.held_out],
         **{f'{key}_dataloader.num_workers': 0 for key in ('train', 'val', 'test')},
     }
     out, model = args.work_dir / 'labels.jsonl', load_config('custom', options)
     label(camvid / 'qa_train.jsonl', model=model, out=out, choices=CHOICES, workers=0)
-    queue = reviewed(Labels(out))
+    queue = reviewed(Labels(out), args.held_out)
 
     rows = [['Corrections', *(f'{name}, and by seed' for name in SCORES)]]
     for count in (0, 50, 200):
         runs = [
             scores_of(
                 {**options, 'randomness.seed': seed},
-                args.work_dir / f'{count}-seed{seed}',
+                args.work_dir / f'{args.held_out}-{count}-seed{seed}',
                 queue[:count],
             )
             for seed in args.seeds[: None if count else 1]
