@@ -66,7 +66,7 @@ def test_corrected_in_a_spreadsheet_it_trains(model, fleet, tmp_path):
     book = openpyxl.load_workbook('l.xlsx')
     assert [book.active[cell].value for cell in ('G1', 'G2')] == ['checked', None]
     other = 'no' if book.active['E2'].value == 'Yes.' else 'yes'
-    book.active['E2'], book.active['O1'], book.active['O2'] = other, 'Remark', 'a bus'
+    book.active['E2'], book.active['P1'], book.active['P2'] = other, 'Remark', 'a bus'
     book.active['G5'], said = True, book.active['E5'].value
     book.active.delete_rows(3)
     book.save('corrected.xlsx')
