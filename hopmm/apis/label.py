@@ -9,7 +9,7 @@ import torch
 from mmengine.config import Config
 
 from hopmm.apis.model_loading import load_model
-from hopmm.apis.search import Search
+from hopmm.apis.search import FilePath, Search
 from hopmm.engine.processes import launched, on_main_process
 from hopmm.errors import UserError, require_positive_int
 from hopmm.labelling.inputs import (
@@ -24,8 +24,6 @@ from hopmm.models.remote.endpoint import Endpoint
 from hopmm.readers.choices import as_choices
 from hopmm.readers.rows.writing import writer_for
 from hopmm.utils.files import check_output
-
-FilePath = str | os.PathLike
 
 
 def label(

@@ -153,9 +153,10 @@ class QADataset(BaseDataset):
             return
         records, clips = _Packer(), _Packer()
         clip_indices: dict[Footage, int] = {}
-        self._has_corrections = False
+        needs_balancing = False
         for record in self._read():
-            self._has_corrections |= bool(record.fields) and is_model_labelled(record)
+            if self.balance and record.fields and not needs_balancing:
+                needs_balancing = is_model_labelled(record)
             if (clip_index := clip_indices.get(record.footage)) is None:
                 clip_index = clip_indices[record.footage] = clips.add(tuple(record.footage))
             records.add((*record[:2], clip_index, *record[3:]))
@@ -166,7 +167,7 @@ class QADataset(BaseDataset):
             self.get_subset_(self._drawn_rows())
         if self._indices is not None:
             self.get_subset_(self._checked_indices())
-        if self.balance and self._has_corrections:
+        if needs_balancing:
             self.get_subset_(self._balanced_rows())
 
     def get_data_info(self, idx: int) -> dict[str, Any]:

@@ -24,7 +24,8 @@ def enter_recordings(
     A recording keeps its first name, from which its rows' ids are made.
     """
     known, version_of = journal.entries(), cache(file_version)
-    versions = [_Versions(each, model, version_of) for each in inputs.recordings]
+    columns = None if model.columns_read is None else {*model.columns_read, FRAME_LABELS}
+    versions = [_Versions(each, model, columns, version_of) for each in inputs.recordings]
     by_alias = {entry.alias: entry for entry in known}
     namesakes = [by_alias.get(each.name) for each in inputs.recordings]
     _add_contents(versions, namesakes)
@@ -57,8 +58,9 @@ class _Versions:
 
     content: str | None = None
 
-    def __init__(self, recording: Recording, model: Any, version_of: Any) -> None:
-        columns = None if model.columns_read is None else {*model.columns_read, FRAME_LABELS}
+    def __init__(
+        self, recording: Recording, model: Any, columns: set[str] | None, version_of: Any
+    ) -> None:
         fields = select_columns(recording.record.fields, columns)
         self.record, self._is_cut = recording.record._replace(fields=fields), recording.is_cut
         self._clip = model.clip_settings(bool(self.record.footage.cameras))

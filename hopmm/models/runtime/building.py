@@ -126,7 +126,7 @@ def build_served_model(
     """Builds the stand-in for a model at an endpoint. A config with a `type` writes its prompts."""
     is_source = 'type' in model_cfg and endpoint.server != 'hopmm'
     source = build(MODELS, model_cfg, 'model', HoP) if is_source else None
-    if source is None and 'type' not in model_cfg:
+    if 'type' not in model_cfg:
         if model_cfg.get('max_visual_tokens') is not None:
             raise UserError('with --endpoint, --max-visual-tokens needs the served --model')
         if model_cfg.get('processor') and endpoint.server != 'vllm':
