@@ -14,6 +14,7 @@ from hopmm.evaluation.benchmarks import is_benchmark
 from hopmm.media.archives import hash_files
 from hopmm.models.checkpoints.folder import Checkpoint, read_trained_on
 from hopmm.models.checkpoints.peft_folder import is_peft_folder
+from hopmm.models.hints.columns import ColumnWords
 from hopmm.models.sources.column import column_sources
 from hopmm.readers.digests import describe_data
 from hopmm.readers.leakage import find_leak, hash_records, refusal_of
@@ -75,10 +76,12 @@ def check_held_out(training: Any, validation: Any, trained: Collection[int], cfg
 
 
 def check_findings(model: Any, dataset: Any) -> None:
-    """Refuses, before any work, the columns of findings that cannot serve their tables."""
-    for source in column_sources(model):
-        for part in qa_datasets_in(dataset):
+    """Refuses, before any work, the columns that cannot serve the hints that read them."""
+    for part in qa_datasets_in(dataset):
+        for source in column_sources(model):
             source.check_table(iter_records(part), model.video)
+        for hint in (each for each in model.modules() if isinstance(each, ColumnWords)):
+            hint.check_table(iter_records(part))
 
 
 def _is_among(part: QADataset, tables: Sequence[Mapping]) -> bool:

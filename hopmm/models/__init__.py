@@ -23,6 +23,7 @@ from hopmm.models.fusions.paper import (
 )
 from hopmm.models.hints.affinity import DINOv2Affinity, MMPretrainAffinity
 from hopmm.models.hints.base import Hint, WordHint
+from hopmm.models.hints.columns import ColumnWords
 from hopmm.models.hints.openmmlab import OpenMMLabSemantic
 from hopmm.models.hints.queries import QueryHint
 from hopmm.models.hints.question import CLIPQuestion, LLMQuestion
@@ -54,6 +55,7 @@ __all__ = [
     'CLIPEncoder',
     'CLIPQuestion',
     'ColumnFindings',
+    'ColumnWords',
     'Concatenation',
     'DETRSemantic',
     'DETRWords',
