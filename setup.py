@@ -1,7 +1,7 @@
 from itertools import chain
 from pathlib import Path
 from runpy import run_path
-from shutil import copytree, ignore_patterns
+from shutil import copy, copytree, ignore_patterns
 
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
@@ -43,13 +43,16 @@ OTHER_EXTRAS = {
 }
 
 
-class BuildWithConfigs(build_py):
-    """Ships configs/ where OpenMMLab packages keep theirs, so that configs work by name."""
+class BuildForMim(build_py):
+    """Ships the configs, the tools and the model index where OpenMMLab packages keep theirs."""
 
     def run(self) -> None:
         super().run()
-        target = Path(self.build_lib, 'hopmm', '.mim', 'configs')
-        copytree('configs', target, ignore=ignore_patterns('__pycache__'), dirs_exist_ok=True)
+        target = Path(self.build_lib, 'hopmm', '.mim')
+        left_out = ignore_patterns('__pycache__', 'analysis_tools', 'quickstart.py')  # need a clone
+        for folder in ('configs', 'tools'):
+            copytree(folder, target / folder, ignore=left_out, dirs_exist_ok=True)
+        copy('model-index.yml', target)
 
 
 setup(
@@ -96,5 +99,5 @@ setup(
         'hopmm.visualization': ['*.html', '*.js'],
     },
     entry_points={'console_scripts': ['hopmm = hopmm.cli:main']},
-    cmdclass={'build_py': BuildWithConfigs},
+    cmdclass={'build_py': BuildForMim},
 )

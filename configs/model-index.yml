@@ -1,4 +1,12 @@
-# Every config that works by name. `Paper` is the score that the paper reports, not one of hopmm.
+# What `hopmm list` shows.
+StartingPoints:
+  Fine-tune on a table of questions: [hop-scene_custom, hop_custom, custom]
+  Start from annotated frames, with no questions: [efficient-hop-scene_custom]
+  Train a current VLM on a benchmark: [hop-scene_qwen3-vl-2b_lingoqa, hop-scene_qwen3-vl-2b_drivelm]
+  Follow the paper: [hop_llava-1.5-7b_lingoqa, hop_llava-1.5-7b_drama, hop_llava-1.5-7b_bddx, efficient-hop_llava-1.5-7b_lingoqa]
+  Train a small model on a CPU: [hop_smolvlm-256m_camvid, smolvlm-256m_camvid]
+
+# Every config that works by name. `PaperScores` are those that the paper reports, not hopmm's.
 Models:
   - Name: smolvlm-256m_camvid
     Config: baselines/smolvlm-256m_camvid.py
@@ -6,15 +14,15 @@ Models:
   - Name: llava-1.5-7b_lingoqa
     Config: baselines/llava-1.5-7b_lingoqa.py
     Description: LLaVA-1.5-7B without hints, on LingoQA
-    Paper: {Lingo-Judge: 63.2}
+    PaperScores: {Lingo-Judge: 63.2}
   - Name: llava-1.5-7b_drama
     Config: baselines/llava-1.5-7b_drama.py
     Description: LLaVA-1.5-7B without hints, on DRAMA
-    Paper: {BLEU-4: 56.1}
+    PaperScores: {BLEU-4: 56.1}
   - Name: llava-1.5-7b_bddx
     Config: baselines/llava-1.5-7b_bddx.py
     Description: LLaVA-1.5-7B without hints, on BDD-X
-    Paper: {CIDEr: 96.51}
+    PaperScores: {CIDEr: 96.51}
   - Name: qwen3-vl-2b_lingoqa
     Config: baselines/qwen3-vl-2b_lingoqa.py
     Description: Qwen3-VL-2B without hints, on LingoQA
@@ -39,7 +47,7 @@ Models:
   - Name: dinov2_llava-1.5-7b_lingoqa
     Config: baselines/dinov2_llava-1.5-7b_lingoqa.py
     Description: LLaVA-1.5-7B with DINOv2 in place of CLIP, on LingoQA
-    Paper: {Lingo-Judge: 62.8}
+    PaperScores: {Lingo-Judge: 62.8}
   - Name: custom
     Config: baselines/custom.py
     Description: Any VLM with LoRA and without hints, on your own table
@@ -52,15 +60,15 @@ Models:
   - Name: hop_llava-1.5-7b_lingoqa
     Config: hop/hop_llava-1.5-7b_lingoqa.py
     Description: HoP on LLaVA-1.5-7B, on LingoQA
-    Paper: {Lingo-Judge: 67.8}
+    PaperScores: {Lingo-Judge: 67.8}
   - Name: hop_llava-1.5-7b_drama
     Config: hop/hop_llava-1.5-7b_drama.py
     Description: HoP on LLaVA-1.5-7B, on DRAMA
-    Paper: {BLEU-4: 56.3}
+    PaperScores: {BLEU-4: 56.3}
   - Name: hop_llava-1.5-7b_bddx
     Config: hop/hop_llava-1.5-7b_bddx.py
     Description: HoP on LLaVA-1.5-7B, on BDD-X
-    Paper: {CIDEr: 102.2}
+    PaperScores: {CIDEr: 102.2}
   - Name: hop_qwen3-vl-2b_lingoqa
     Config: hop/hop_qwen3-vl-2b_lingoqa.py
     Description: HoP on Qwen3-VL-2B, on LingoQA
@@ -85,23 +93,23 @@ Models:
   - Name: efficient-hop_llava-1.5-7b_lingoqa
     Config: efficient_hop/efficient-hop_llava-1.5-7b_lingoqa.py
     Description: Efficient HoP on LLaVA-1.5-7B, on LingoQA
-    Paper: {Lingo-Judge: 66.8}
+    PaperScores: {Lingo-Judge: 66.8}
   - Name: efficient-hop_llava-1.5-7b_drama
     Config: efficient_hop/efficient-hop_llava-1.5-7b_drama.py
     Description: Efficient HoP on LLaVA-1.5-7B, on DRAMA
-    Paper: {BLEU-4: 56.2}
+    PaperScores: {BLEU-4: 56.2}
   - Name: efficient-hop_llava-1.5-7b_bddx
     Config: efficient_hop/efficient-hop_llava-1.5-7b_bddx.py
     Description: Efficient HoP on LLaVA-1.5-7B, on BDD-X
-    Paper: {CIDEr: 99.8}
+    PaperScores: {CIDEr: 99.8}
   - Name: efficient-hop_qwen2.5-3b_lingoqa
     Config: efficient_hop/efficient-hop_qwen2.5-3b_lingoqa.py
     Description: Efficient HoP on Qwen2.5-3B, on LingoQA
-    Paper: {Lingo-Judge: 64.6}
+    PaperScores: {Lingo-Judge: 64.6}
   - Name: efficient-hop_qwen2-0.5b_lingoqa
     Config: efficient_hop/efficient-hop_qwen2-0.5b_lingoqa.py
     Description: Efficient HoP on Qwen2-0.5B, on LingoQA
-    Paper: {Lingo-Judge: 57.6}
+    PaperScores: {Lingo-Judge: 57.6}
   - Name: affinity_smolvlm-256m_camvid
     Config: efficient_hop/affinity_smolvlm-256m_camvid.py
     Description: "Stage 1: DINOv2-small distilled onto SmolVLM's encoder, on CamVid"
@@ -122,16 +130,16 @@ Models:
     Description: SmolVLM-256M, told in words what a detector finds; the recommended config for CamVid-QA
   - Name: hop-plus_smolvlm-500m_lingoqa
     Config: hop/hop-plus_smolvlm-500m_lingoqa.py
-    Description: SmolVLM-500M, told in words what a detector finds; untried
+    Description: SmolVLM-500M, told in words what a detector finds, on LingoQA
   - Name: hop-plus_smolvlm2-2.2b_lingoqa
     Config: hop/hop-plus_smolvlm2-2.2b_lingoqa.py
-    Description: SmolVLM2-2.2B, told in words what a detector finds; untried
+    Description: SmolVLM2-2.2B, told in words what a detector finds, on LingoQA
   - Name: hop-plus_qwen3-vl-2b_lingoqa
     Config: hop/hop-plus_qwen3-vl-2b_lingoqa.py
-    Description: Qwen3-VL-2B, told in words what a detector finds; untried
+    Description: Qwen3-VL-2B, told in words what a detector finds, on LingoQA
   - Name: hop-plus_llava-1.5-7b_lingoqa
     Config: hop/hop-plus_llava-1.5-7b_lingoqa.py
-    Description: LLaVA-1.5-7B, told in words what a detector finds; untried
+    Description: LLaVA-1.5-7B, told in words what a detector finds, on LingoQA
   - Name: affinity_llava-1.5-7b_lingoqa
     Config: efficient_hop/affinity_llava-1.5-7b_lingoqa.py
     Description: "Stage 1: DINOv2-large distilled onto LLaVA's encoder, on LingoQA's frames"
@@ -147,7 +155,7 @@ Models:
   - Name: hop-a_llava-1.5-7b_lingoqa
     Config: ablations/hop-a_llava-1.5-7b_lingoqa.py
     Description: The Affinity hint alone
-    Paper: {Lingo-Judge: 64.6}
+    PaperScores: {Lingo-Judge: 64.6}
   - Name: hop-s_llava-1.5-7b_lingoqa
     Config: ablations/hop-s_llava-1.5-7b_lingoqa.py
     Description: The Semantic hint alone, without the label embedding
@@ -169,15 +177,15 @@ Models:
   - Name: hop-a-similarity_llava-1.5-7b_lingoqa
     Config: ablations/hop-a-similarity_llava-1.5-7b_lingoqa.py
     Description: The Affinity hint alone, as a similarity matrix
-    Paper: {Lingo-Judge: 64.2}
+    PaperScores: {Lingo-Judge: 64.2}
   - Name: hop-groundingdino_llava-1.5-7b_lingoqa
     Config: ablations/hop-groundingdino_llava-1.5-7b_lingoqa.py
     Description: The Semantic hint from GroundingDINO
-    Paper: {Lingo-Judge: 66.4}
+    PaperScores: {Lingo-Judge: 66.4}
   - Name: hop-clip-text_llava-1.5-7b_lingoqa
     Config: ablations/hop-clip-text_llava-1.5-7b_lingoqa.py
     Description: The Question hint from CLIP's text encoder
-    Paper: {Lingo-Judge: 65.2}
+    PaperScores: {Lingo-Judge: 65.2}
   - Name: hop-k8_llava-1.5-7b_lingoqa
     Config: ablations/hop-k8_llava-1.5-7b_lingoqa.py
     Description: 8 Semantic queries in place of 16
@@ -190,31 +198,31 @@ Models:
   - Name: hop-concat_llava-1.5-7b_lingoqa
     Config: ablations/hop-concat_llava-1.5-7b_lingoqa.py
     Description: Fusion by concatenation
-    Paper: {Lingo-Judge: 58.8}
+    PaperScores: {Lingo-Judge: 58.8}
   - Name: hop-self-cross_llava-1.5-7b_lingoqa
     Config: ablations/hop-self-cross_llava-1.5-7b_lingoqa.py
     Description: Self-cross fusion
-    Paper: {Lingo-Judge: 65.2}
+    PaperScores: {Lingo-Judge: 65.2}
   - Name: hop-parallel_llava-1.5-7b_lingoqa
     Config: ablations/hop-parallel_llava-1.5-7b_lingoqa.py
     Description: Parallel fusion, as the paper prints it
-    Paper: {Lingo-Judge: 66.6}
+    PaperScores: {Lingo-Judge: 66.6}
   - Name: hop-parallel-p_llava-1.5-7b_lingoqa
     Config: ablations/hop-parallel-p_llava-1.5-7b_lingoqa.py
     Description: Parallel fusion that attends to [P, hint], as the paper's GFLOPs imply
-    Paper: {Lingo-Judge: 66.6}
+    PaperScores: {Lingo-Judge: 66.6}
   - Name: hop-sequential_llava-1.5-7b_lingoqa
     Config: ablations/hop-sequential_llava-1.5-7b_lingoqa.py
     Description: Sequential fusion, as the paper prints it
-    Paper: {Lingo-Judge: 67.0}
+    PaperScores: {Lingo-Judge: 67.0}
   - Name: hop-sequential-p_llava-1.5-7b_lingoqa
     Config: ablations/hop-sequential-p_llava-1.5-7b_lingoqa.py
     Description: Sequential fusion that attends to [P, hint], as the paper's GFLOPs imply
-    Paper: {Lingo-Judge: 67.0}
+    PaperScores: {Lingo-Judge: 67.0}
   - Name: hop_llava-1.5-7b_lingoqa-25pct
     Config: ablations/hop_llava-1.5-7b_lingoqa-25pct.py
     Description: HoP on 25% of LingoQA's training clips
-    Paper: {Lingo-Judge: 64.0}
+    PaperScores: {Lingo-Judge: 64.0}
   - Name: llava-1.5-7b_lingoqa-25pct
     Config: ablations/llava-1.5-7b_lingoqa-25pct.py
     Description: The baseline on 25% of LingoQA's training clips
@@ -259,10 +267,10 @@ Models:
     Description: Any VLM with LoRA, told in words what DETR finds, on your own table
   - Name: efficient-hop-scene_custom
     Config: hop_scene/efficient-hop-scene_custom.py
-    Description: Any VLM with LoRA, told in words what a head on its own tower finds, on generated questions
+    Description: Any VLM with LoRA, told in words what a head on its own tower finds
   - Name: efficient-hop-scene_smolvlm-256m_camvid2
     Config: hop_scene/efficient-hop-scene_smolvlm-256m_camvid2.py
-    Description: The same for SmolVLM-256M, on questions generated from CamVid's label maps
+    Description: SmolVLM-256M, told what a head on its own tower finds, on questions generated from CamVid's label maps
   - Name: hop-scene_smolvlm-256m_camvid2
     Config: hop_scene/hop-scene_smolvlm-256m_camvid2.py
     Description: SmolVLM-256M, told in words what DETR and a small segmenter find, on both CamVid sets

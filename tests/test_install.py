@@ -13,10 +13,11 @@ from zipfile import ZipFile
 import pytest
 import transformers
 
+from hopmm import __version__
 from hopmm.apis.environment import describe_environment
 from hopmm.cli import main
 from hopmm.media.images import read_frame
-from tests.helpers import HOP, ROOT, run_program
+from tests.helpers import HOP, ROOT, free_port, run_program
 from tests.serving.running import user
 
 PLUGIN = {
@@ -64,9 +65,9 @@ model = dict(hints=dict(teacher=dict(type='TeacherHint', pretrained='teacher')))
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp('sources')
     tree = folder / 'tree'
-    for name in ('hopmm', 'configs'):
+    for name in ('hopmm', 'configs', 'tools'):
         shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns('__pycache__'))
-    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'README.md', 'LICENSE'):
+    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'model-index.yml', 'README.md'):
         shutil.copy(ROOT / name, tree)
     git = ['git', '-c', 'user.name=test', '-c', 'user.email=test@example.com']
     for command in (['init'], ['add', '.'], ['commit', '-m', 'All']):
@@ -117,6 +118,30 @@ def test_configs_work_by_name_outside_the_checkout(sources, toy_table, tmp_path,
     asked = installed.hopmm('ask', frame, '-q', 'Go?', '--model', checkpoint, '--json')
     assert json.loads(asked.stdout)[0]['question'] == 'Go?'
     assert list(tmp_path.glob(f'env/lib/*/site-packages/hopmm/.mim/configs/*/{name}.py'))
+
+
+@pytest.mark.slow
+def test_mim_lists_trains_and_tests(sources, toy_table, tmp_path, monkeypatch):
+    monkeypatch.delenv('PYTHONPATH')
+    monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')
+    installed = Installation(tmp_path, sources['wheel'])
+    # Without opendatalab, which only `mim download` needs. mim imports pkg_resources.
+    needed = 'openmim', 'model-index', 'ordered-set', 'tabulate', 'colorama', 'setuptools<81'
+    installed.pip('install', '--no-deps', '--ignore-installed', *needed)
+
+    def mim(*words):
+        done = run_program(installed.bin / 'mim', *words, cwd=tmp_path)
+        assert done.returncode == 0 and 'Traceback' not in done.stderr, done.stderr
+        return done.stdout
+
+    assert re.search(rf'^hopmm +{__version__}', mim('list'), re.M)
+    assert HOP in mim('search', 'hopmm', '--local')
+    assert "type='HoP'" in mim('run', 'hopmm', 'print_config', HOP)
+    in_two = '--launcher', 'pytorch', '--gpus', 2, '--port', free_port()
+    mim('train', 'hopmm', f'{HOP}.py', *in_two, '--amp', '--work-dir', 'run', *on_table(toy_table))
+    assert '2 process(es)' in next(tmp_path.glob('run/*/*.log')).read_text()
+    tested = '--checkpoint', 'run', '--allow-leakage', *on_table(toy_table)
+    assert '"accuracy"' in mim('test', 'hopmm', f'{HOP}.py', *tested)
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """The commands that write, check and list models, and `env`, which says what can run here."""
 
 from argparse import ArgumentParser, Namespace
+from itertools import chain
 from pathlib import Path
 
 from hopmm.cli import options
 from hopmm.cli.running import Outcome
-from hopmm.config.catalog import describe_models
+from hopmm.config.catalog import describe_models, starting_points
 
 
 def define_export(parser: ArgumentParser) -> None:
@@ -114,29 +115,40 @@ def _check_base(args: Namespace) -> Outcome:
 
 
 def define_list(parser: ArgumentParser) -> None:
-    """List the configs that can be given by name."""
-    parser.add_argument(
-        'pattern', nargs='?', default='*', help='list only the names that contain this'
-    )
+    """List the configs to start from, by purpose. Each can be given by its name."""
+    parser.add_argument('pattern', nargs='?', help='list all the names that contain this')
+    parser.add_argument('-a', '--all', action='store_true', help='list every name')
     parser.add_argument(
         '-l',
         '--long',
         action='store_true',
-        help="add each config's description, and the paper's score",
+        help="list every name with its description, and the paper's score",
     )
     parser.set_defaults(run=_list)
 
 
 def _list(args: Namespace) -> str:
-    entries = describe_models(args.pattern)
-    if not args.long:
+    entries = describe_models(args.pattern or '*')
+    if args.long:
+        return '\n'.join(_described(entries, with_scores=True).values())
+    if args.all or args.pattern:
         return '\n'.join(entries)
-    width = max(map(len, entries), default=0)
-    return '\n'.join(
-        f'{name:{width}}  {entry.get("Description", "")}'
-        + ''.join(f" (the paper's {key}: {value})" for key, value in entry.get('Paper', {}).items())
-        for name, entry in entries.items()
+    purposes = starting_points()
+    lines = _described({name: entries[name] for name in chain(*purposes.values())})
+    groups = (
+        '\n  '.join([purpose, *(lines[n] for n in names)]) for purpose, names in purposes.items()
     )
+    ending = f'`hopmm list --all` has all {len(entries)}, and `hopmm list WORD` searches them.'
+    return '\n\n'.join([*groups, ending])
+
+
+def _described(entries: dict[str, dict], with_scores: bool = False) -> dict[str, str]:
+    width, lines = max(map(len, entries), default=0), {}
+    for name, entry in entries.items():
+        scores = entry.get('PaperScores', {}) if with_scores else {}
+        said = (f" (the paper's {metric}: {score})" for metric, score in scores.items())
+        lines[name] = f'{name:{width}}  {entry.get("Description", "")}{"".join(said)}'
+    return lines
 
 
 def define_env(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from hopmm.cli.launchers import add_launcher_arguments, adopt_launcher
 from hopmm.errors import UserError
 from hopmm.utils.limits import ENDPOINT_WORKERS, ENGINE_TIMEOUT, MAX_FRAMES
 
@@ -29,6 +30,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     )
     add_model_labels_argument(parser)
     add_trust_arguments(parser)
+    add_launcher_arguments(parser)
 
 
 def add_model_labels_argument(parser: ArgumentParser) -> None:
@@ -81,6 +83,8 @@ def read_config(args: Namespace) -> Any:
 
     options = _parse_options(args.cfg_options, '--cfg-options')
     cfg = load_config(args.config, options)
+    port = cfg.get('env_cfg', {}).get('dist_cfg', {}).get('port')
+    adopt_launcher(getattr(args, 'launcher', 'none'), port)
     for stage in ('train', 'val', 'test') if getattr(args, 'model_labels', False) else ():
         for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
             dataset['model_labels'] = True
@@ -342,7 +346,7 @@ def _parse_value(where: str, text: str) -> Any:
     """Parses a value as mmengine does, but keeps the spaces in a path or a phrase."""
     from mmengine.config import DictAction
 
-    if where.endswith('frame_label') and '{' in text and text[0] not in '\'"':
+    if where.endswith(('frame_label', 'template')) and '{' in text and text[0] not in '\'"':
         return text  # a template, whose commas do not separate list items
     if re.search(r'[^\s,(\[] +[^\s,)\]]', text):
         if ',' not in text and text[0] not in '([\'"':

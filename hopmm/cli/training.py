@@ -18,9 +18,14 @@ def define_train(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--resume',
         nargs='?',
-        const=True,
+        const='auto',
         metavar='PATH',
         help='resume from this checkpoint, or from the last one in the work folder',
+    )
+    parser.add_argument(
+        '--amp',
+        action='store_true',
+        help='train in bf16 where the hardware has it, as the shipped configs do anyway',
     )
     parser.add_argument('--no-validate', action='store_true', help='skip validation')
     parser.add_argument(
@@ -38,7 +43,9 @@ def _train(args: Namespace) -> str:
     from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 
     cfg = options.read_config(args)
-    if isinstance(args.resume, str):
+    if args.amp and cfg.get('precision') == 'fp32':
+        cfg.precision = 'auto'
+    if args.resume not in (None, 'auto'):
         cfg.resume, cfg.load_from = True, args.resume
     elif args.resume and Path(cfg.work_dir, LAST_CHECKPOINT).is_file():
         cfg.resume, cfg.load_from = True, None  # with none yet, the run starts as configured

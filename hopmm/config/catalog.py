@@ -28,12 +28,14 @@ def list_models(pattern: str = '*') -> list[str]:
 
 def describe_models(pattern: str = '*') -> dict[str, dict[str, Any]]:
     """Maps each matching name to its entry in the model index, or to `{}` if it has none."""
-    import yaml
-
-    index = yaml.safe_load((CONFIG_ROOT / 'model-index.yml').read_bytes())['Models']
     entries: dict[str, dict] = {name: {} for name in _shipped()}
-    entries.update((entry['Name'], entry) for entry in index)
+    entries.update((entry['Name'], entry) for entry in _read_index()['Models'])
     return {name: entries[name] for name in sorted(entries) if fnmatch(name, f'*{pattern}*')}
+
+
+def starting_points() -> dict[str, list[str]]:
+    """Maps each purpose to the few configs that a user starts from."""
+    return _read_index()['StartingPoints']
 
 
 def find_config(name_or_path: str | PathLike) -> Path:
@@ -42,7 +44,7 @@ def find_config(name_or_path: str | PathLike) -> Path:
         return path
     if shipped := _shipped().get(str(name_or_path).removesuffix('.py')):
         return shipped
-    raise UserError(f'{path}: no such config file or model name; `hopmm list` shows the names')
+    raise UserError(f'{path}: no such config file or model name; `hopmm list --all` shows them')
 
 
 def find_study(name_or_path: str | PathLike) -> Path:
@@ -51,6 +53,12 @@ def find_study(name_or_path: str | PathLike) -> Path:
     if not path.is_file() and str(path) not in shipped:
         raise UserError(f'{path}: no such study file; those that ship are {", ".join(shipped)}')
     return path if path.is_file() else shipped[str(path)]
+
+
+def _read_index() -> dict[str, Any]:
+    import yaml
+
+    return yaml.safe_load((CONFIG_ROOT / 'model-index.yml').read_bytes())
 
 
 def _shipped() -> dict[str, Path]:

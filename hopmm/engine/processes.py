@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any, TypeVar
@@ -40,13 +40,14 @@ def join_process_group(backend: str | None = None, timeout: float = 7200, **_: A
     The timeout is long because the other ranks wait while rank 0 scores or saves.
     """
     if has_gpu():
-        processes, gpus = int(os.environ['LOCAL_WORLD_SIZE']), torch.cuda.device_count()
+        local_rank, gpus = int(os.environ['LOCAL_RANK']), torch.cuda.device_count()
+        processes = int(os.environ.get('LOCAL_WORLD_SIZE', local_rank + 1))  # only torchrun sets it
         if processes > gpus:
             raise UserError(
                 f'{processes} processes for {gpus} GPU(s); start fewer, '
                 'or set CUDA_VISIBLE_DEVICES= to run on CPUs'
             )
-        torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
+        torch.cuda.set_device(local_rank)
         backend = backend or 'nccl'
     elif backend == 'nccl' and not is_cpu_requested():
         raise UserError(
@@ -120,7 +121,8 @@ def _heartbeat(patience: float) -> Iterator[None]:
     thread.start()
     try:
         yield
-        store.add(f'heartbeat/{rank}', _FINISHED)
+        with suppress(RuntimeError):  # under srun, the store ends with rank 0
+            store.add(f'heartbeat/{rank}', _FINISHED)
     finally:
         ended.set()
         thread.join()

@@ -313,7 +313,7 @@ def test_each_shipped_study_has_valid_configs(file, tmp_path):
     if file.stem.startswith('lingoqa'):
         # The main table's study and the model index each have their own copy of the scores.
         index = yaml.safe_load((ROOT / 'configs/model-index.yml').read_text())['Models']
-        scores = {entry['Name']: entry.get('Paper', {}).get('Lingo-Judge') for entry in index}
+        scores = {entry['Name']: entry.get('PaperScores', {}).get('Lingo-Judge') for entry in index}
         listed = [variant for variant in variants.values() if scores.get(variant.config.stem)]
         assert len(listed) > 1
         for variant in listed:

@@ -54,6 +54,13 @@ def test_resume_goes_on_from_the_work_folder_or_else_starts_as_configured(
 
 def test_list(capsys):
     assert main(['list']) == 0
+    short = capsys.readouterr().out
+    shown = [line.split()[0] for line in short.splitlines() if line.startswith('  ')]
+    assert short.startswith('Fine-tune') and HOP in shown and len(shown) < 15
+    assert f'has all {len(list_models())}' in short
+    assert main(['list', 'hop-k']) == 0
+    assert capsys.readouterr().out.split() == list_models('hop-k') != []
+    assert main(['list', '--all']) == 0
     assert capsys.readouterr().out.split() == list_models()
     assert {HOP, 'smolvlm-256m_camvid'} <= set(list_models())
     assert list_models('hop_smol*camvid') == [f'efficient-{HOP}', HOP, f'{HOP}2']

@@ -121,7 +121,9 @@ def _variant(
     if not isinstance(entry.get('curve') or '', str):
         raise UserError(f"{where}.curve must be a line's name, not {entry['curve']!r}")
     is_as_shipped = changes.keys() <= _RUNTIME_KEYS
-    indexed = describe_models().get(entry['config'], {}).get('Paper', {}) if is_as_shipped else {}
+    indexed = (
+        describe_models().get(entry['config'], {}).get('PaperScores', {}) if is_as_shipped else {}
+    )
     paper = _as_dict(entry.get('paper', indexed), f'{where}.paper')
     if not all(isinstance(score, int | float) for score in paper.values()):
         raise UserError(f'{where}.paper must hold numbers, as in dict(lingo_judge=67.8)')

@@ -1,0 +1,3 @@
+# mim looks for the index here.
+Import:
+  - configs/model-index.yml
