@@ -59,8 +59,7 @@ def _from_mpi() -> dict[str, str]:
 
 def _first_node(nodes: str) -> str:
     try:
-        return subprocess.check_output(['scontrol', 'show', 'hostnames', nodes], text=True).split()[
-            0
-        ]
+        names = subprocess.check_output(['scontrol', 'show', 'hostnames', nodes], text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise UserError(f'scontrol cannot name the first of {nodes}; set MASTER_ADDR') from error
+    return names.split()[0]

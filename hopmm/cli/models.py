@@ -135,9 +135,7 @@ def _list(args: Namespace) -> str:
         return '\n'.join(entries)
     purposes = starting_points()
     lines = _described({name: entries[name] for name in chain(*purposes.values())})
-    groups = (
-        '\n  '.join([purpose, *(lines[n] for n in names)]) for purpose, names in purposes.items()
-    )
+    groups = ('\n  '.join([title, *(lines[n] for n in names)]) for title, names in purposes.items())
     ending = f'`hopmm list --all` has all {len(entries)}, and `hopmm list WORD` searches them.'
     return '\n\n'.join([*groups, ending])
 

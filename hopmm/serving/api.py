@@ -71,7 +71,7 @@ def create_api(
             visit = held.enter_context(metrics.counting())
             await check_key(request)
             held.enter_context(batcher.slot())
-            body = await _read_body(request, batcher.limits.max_body_mb)
+            body = await read_body(request, batcher.limits.max_body_mb)
             chat, parsed = await run_in_threadpool(reader.read, body)
             del body
             job = visit.job = held.enter_context(batcher.submitted(parsed))
@@ -192,10 +192,10 @@ async def _chunks(
         yield completion.usage_chunk(job.usage)
 
 
-async def _read_body(request: Request, max_mb: int) -> bytes:
-    # Browsers let any web page post other content types here without a CORS preflight.
-    if request.headers.get('content-type', '').partition(';')[0].strip() != 'application/json':
-        raise ApiError(415, 'send the header Content-Type: application/json')
+async def read_body(request: Request, max_mb: int, kind: str = 'application/json') -> bytes:
+    # Browsers let any web page post a form or plain text here without a CORS preflight.
+    if request.headers.get('content-type', '').partition(';')[0].strip() != kind:
+        raise ApiError(415, f'send the header Content-Type: {kind}')
 
     def check_size(size: int) -> None:
         if size > max_mb * 1e6:

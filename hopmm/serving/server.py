@@ -1,5 +1,7 @@
 """Serves a model: as an app for any ASGI server, or on a port."""
 
+import asyncio
+import logging
 import os
 import socket
 import sys
@@ -21,6 +23,8 @@ from hopmm.serving.api import create_api
 from hopmm.serving.batching import Batcher, EngineBatcher
 from hopmm.serving.limits import Limits
 from hopmm.serving.reading import RequestReader
+
+_STOP_SECONDS = 30  # for running requests to finish, after SIGTERM or Ctrl-C
 
 
 def create_app(
@@ -159,8 +163,14 @@ def serve(
         url = f'http://{f"[{host}]" if ":" in host else host}:{listener.getsockname()[1]}'
         page = f', and its page at {url}/ui/' if ui else ''
         print(f'Serving {name} at {url}/v1{page}', file=sys.stderr, flush=True)
-        settings = uvicorn.Config(app, log_level='warning', timeout_graceful_shutdown=30)
+        settings = uvicorn.Config(app, log_level='warning', timeout_graceful_shutdown=_STOP_SECONDS)
+        logging.getLogger('uvicorn.error').addFilter(_is_no_cancellation)
         uvicorn.Server(settings).run([listener])
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says when it cancels requests to stop, and would add a traceback for each."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _require_gradio() -> None:

@@ -179,7 +179,7 @@ def test_the_page_has_the_apis_formats_and_limits(ask, tmp_path):
     limits = Limits(max_video_frames=50)
     page = Explainer(ask, Batcher(ask.model, limits), RequestReader(ask.model, limits))
     good = write_video(tmp_path / 'good.mp4', 50)
-    assert page.explain([good], 'Why?').answer == ask(good, 'Why?')[0]['answer']
+    assert page.explain([(good.name, good)], 'Why?').answer == ask(good, 'Why?')[0]['answer']
     (tmp_path / 'list.mp4').write_text("ffconcat version 1.0\nfile 'good.mp4'\n")
     for path, fields, message in [
         (write_video(tmp_path / 'long.mp4', 51), '', 'video long.mp4: it holds over 50 frames'),
@@ -188,7 +188,7 @@ def test_the_page_has_the_apis_formats_and_limits(ask, tmp_path):
         (good, 'a=' + 'b' * 100_000, '"fields" is too long'),
     ]:
         with pytest.raises(ApiError, match=message):
-            page.explain([path], 'Why?', fields)
+            page.explain([(path.name, path)], 'Why?', fields)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import socket
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -14,6 +16,7 @@ import pytest
 from PIL import Image
 
 from tests.browsing import PHONE, chromium, fits_the_width, opened
+from tests.engine.launching import running
 from tests.helpers import frame
 from tests.serving.running import serving, tiny_inferencer, wait_until
 
@@ -24,7 +27,6 @@ DROP = """async (zone, files) => {
         const dataTransfer = new DataTransfer();
         dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
         zone.dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
-        await new Promise(done => setTimeout(done, 150));
     }
 }"""
 
@@ -63,6 +65,13 @@ def files(tmp_path):
     return paths
 
 
+@pytest.fixture
+def video(files, tmp_path):
+    first, *rest = map(Image.open, files)
+    first.save(tmp_path / 'clip.gif', save_all=True, append_images=rest, duration=500)
+    return tmp_path / 'clip.gif'
+
+
 def answer_of(ask, *arguments, **options):
     return ask(*arguments, **options)[0]['answer']
 
@@ -72,23 +81,35 @@ def upload(page, files):
 
 
 def expect_uploads(page, files):
-    expect(page.locator('.uploads li')).to_contain_text([file.name for file in files])
-    expect(page.locator('.uploads li:visible')).to_have_count(len(files))
+    names = [f'{number}. {file.name}' for number, file in enumerate(files, start=1)]
+    expect(page.locator('#uploads [aria-busy=false] .name')).to_have_text(names)
+    expect(page.locator('#uploads li')).to_have_count(len(files))
 
 
 def type_and_enter(page, question):
-    page.get_by_label('Question').fill(question)
-    page.get_by_label('Question').press('Enter')
+    page.get_by_label('Question', exact=True).fill(question)
+    page.get_by_label('Question', exact=True).press('Enter')
 
 
 def expect_answers(page, answers):
     expect(page.locator('.answer')).to_have_text(answers)
-    expect(page.get_by_role('button', name='Ask')).to_be_enabled()
+    expect(page.locator('.reply.note')).to_have_count(0)
 
 
-def test_frames_or_a_video_give_the_answer_and_its_pictures(browser, ask, files, tmp_path):
-    first, *rest = map(Image.open, files)
-    first.save(video := tmp_path / 'clip.gif', save_all=True, append_images=rest, duration=500)
+def click(page, name):
+    page.get_by_role('button', name=name).click()
+
+
+def gate(monkeypatch, method):
+    """Holds the page's calls of an `Explainer` method until the event is set."""
+    from hopmm.serving.page.explainer import Explainer
+
+    is_open, call = threading.Event(), getattr(Explainer, method)
+    monkeypatch.setattr(Explainer, method, lambda *given: is_open.wait(90) and call(*given))
+    return is_open
+
+
+def test_frames_or_a_video_give_the_answer_and_its_pictures(browser, ask, files, video):
     cases = [(files[:2], 2, 'Frame 2 of 2 left.png'), ([video], 3, 'Frame 3 of 3 clip.gif, 1.00 s')]
     expected = [answer_of(ask, clip, MARKUP) for clip, _, _ in cases]
     with serving(ask, ui=True) as url:
@@ -107,40 +128,89 @@ def test_frames_or_a_video_give_the_answer_and_its_pictures(browser, ask, files,
         assert json.load(urlopen(f'{url}/ui/config'))['analytics_enabled'] is False
 
 
-def test_ask_waits_for_its_answer_and_the_next_question_follows_up(browser, ask, files):
+def test_questions_queue_and_a_drop_leaves_their_answers_in_view(browser, ask, files, monkeypatch):
     first = answer_of(ask, files[0], 'Go?')
     second = answer_of(ask, files[0], 'Why?', history=[('Go?', first)])
-    alone, may_answer, histories = answer_of(ask, files[:2], 'Stop?'), threading.Event(), []
+    alone, histories = answer_of(ask, files[:2], 'Stop?'), []
+    may_answer = gate(monkeypatch, 'explain')
     with serving(ask, ui=True) as url, opened(browser, url) as page:
-        ask.model.register_forward_pre_hook(
-            lambda _, args: (may_answer.wait(90), histories.append(args[0][0].history))[1]
-        )
+        ask.model.register_forward_pre_hook(lambda _, args: histories.append(args[0][0].history))
         upload(page, files[:1])
-        expect_uploads(page, files[:1])
         type_and_enter(page, 'Go?')
-        expect(page.get_by_role('button', name='Answering')).to_be_disabled()
         type_and_enter(page, 'Why?')
+        expect(page.locator('.reply')).to_have_text(['Answering…', 'Queued'])
+        upload(page, files[1:2])
+        expect_uploads(page, files[:2])
         may_answer.set()
-        expect_answers(page, [first])
-        expect(page.locator('.question')).to_have_text(['Go?'])
-        expect(page.get_by_label('Question')).to_have_value('Why?')
-
-        page.get_by_role('button', name='Ask').click()
+        expect(page.locator('#panels')).to_contain_text('Why?')
         expect_answers(page, [first, second])
-        expect(page.get_by_label('Question')).to_have_value('')
+        expect(page.locator('.frames img')).to_have_count(1)
+        expect(page.get_by_role('log')).to_contain_text('The files have changed')
         assert histories[-1] == [('Go?', first)]
 
-        may_answer.clear()
-        type_and_enter(page, 'And then?')
-        expect(page.get_by_role('button', name='Answering')).to_be_disabled()
-        upload(page, files[1:2])
-        expect(page.get_by_role('button', name='New chat')).to_be_disabled()
-        may_answer.set()
-        expect_uploads(page, files[:2])
-        expect(page.locator('.question, .answer, .panels')).to_have_count(0)
         type_and_enter(page, 'Stop?')
         expect_answers(page, [alone])
         assert not histories[-1]
+        click(page, 'New chat')
+        expect(page.locator('.question, .answer, .panels')).to_have_count(0)
+        expect_uploads(page, files[:2])
+
+        may_answer.clear()
+        type_and_enter(page, 'Never mind?')
+        click(page, 'Start again')
+        may_answer.set()
+        expect(page.locator('#uploads li, .question')).to_have_count(0)
+        upload(page, files[:1])
+        type_and_enter(page, 'Go?')
+        expect_answers(page, [first])
+
+
+def test_ask_waits_for_the_upload(browser, ask, files, video, monkeypatch):
+    expected, may_upload = answer_of(ask, video, 'Go?'), gate(monkeypatch, 'first_frame')
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        may_upload.set()
+        click(page, 'Is there a car ahead?')
+        expect(page.locator('.panels')).to_be_visible()
+        may_upload.clear()
+        upload(page, [video])
+        type_and_enter(page, 'Go?')
+        expect(page.locator('.reply').last).to_have_text('Waiting for the upload…')
+        may_upload.set()
+        expect_answers(page, [expected])
+
+        # A file that is refused leaves the question unasked, not asked about the others.
+        click(page, 'Start again')
+        may_upload.clear()
+        upload(page, [files[0], video])
+        type_and_enter(page, 'Why?')
+        may_upload.set()
+        expect(page.get_by_role('alert')).to_contain_text('“Why?”: clip.gif was not added')
+        expect(page.get_by_label('Question', exact=True)).to_have_value('Why?')
+        expect_answers(page, [])
+
+
+def test_a_drop_and_a_removal_both_hold_and_a_camera_stays_with_its_file(
+    browser, ask, files, monkeypatch
+):
+    may_upload = gate(monkeypatch, 'first_frame')
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        may_upload.set()
+        upload(page, files[:1])
+        page.get_by_label('The camera of front.png').fill('FRONT')
+        expect_uploads(page, files[:1])
+        may_upload.clear()
+        upload(page, files[1:])
+        page.get_by_label('Remove front.png').click()
+        page.get_by_label('The camera of left.png').fill('LEFT')
+        may_upload.set()
+        expect_uploads(page, files[1:])
+        upload(page, files[:1])
+        type_and_enter(page, 'Go?')
+        expect(page.get_by_role('alert')).to_contain_text('back.png has no camera')
+        page.get_by_label('The camera of back.png').fill('BACK')
+        click(page, 'Ask')
+        captions = ['left.png, LEFT', 'back.png, BACK', 'front.png, FRONT']
+        expect(page.locator('summary')).to_contain_text(captions)
 
 
 def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask, files):
@@ -152,10 +222,10 @@ def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask
         expect(page.get_by_text('Attempting reconnection')).to_be_visible()
 
     def ask_again(question):
-        expect(page.get_by_text('Attempting reconnection')).to_have_count(0)
+        expect(page.get_by_text('Attempting reconnection')).to_be_hidden()
         expect_uploads(page, files)
-        expect(page.get_by_label('Question')).to_have_value(question)
-        page.get_by_role('button', name='Ask').click()
+        expect(page.get_by_label('Question', exact=True)).to_have_value(question)
+        click(page, 'Ask')
 
     with ExitStack() as server:
         url = server.enter_context(serving(ask, ui=True))
@@ -175,6 +245,38 @@ def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask
             expect_answers(page, [first, second])
 
 
+SLOW_SERVER = """
+import sys, time
+from hopmm.serving import server
+from hopmm.serving.page.explainer import Explainer
+from tests.serving.running import tiny_inferencer
+
+Explainer.explain = lambda *_: (print('answering', file=sys.stderr, flush=True), time.sleep(600))
+server.HoPInferencer = lambda *_, **__: tiny_inferencer()
+server._STOP_SECONDS = 1
+server.serve('tiny', port=0, ui=True)
+"""
+
+
+def test_sigterm_in_mid_answer_gives_the_notice_and_then_recovers(browser, ask, files):
+    expected = answer_of(ask, files[0], 'Go?')
+    with running(sys.executable, '-c', SLOW_SERVER) as server:
+        url = next(filter(None, (re.search(r'http://[\d.:]+', x) for x in server.stderr)))[0]
+        with opened(browser, url) as page:
+            upload(page, files[:1])
+            type_and_enter(page, 'Go?')
+            expect(page.locator('.reply')).to_have_text('Answering…')
+            assert 'answering\n' in server.stderr
+            server.terminate()
+            expect(page.get_by_text('Attempting reconnection')).to_be_visible()
+            expect(page.locator('.reply')).to_have_count(0)
+            assert 'Traceback' not in server.communicate(timeout=60)[1]
+            with serving(ask, ui=True, port=urlsplit(url).port):
+                expect(page.get_by_text('Attempting reconnection')).to_be_hidden()
+                click(page, 'Ask')
+                expect_answers(page, [expected])
+
+
 def test_drops_replace_an_example_add_up_and_can_be_removed(browser, ask, files):
     expected = answer_of(ask, files[::2], 'Go?')
     with serving(ask, ui=True) as url, opened(browser, url) as page:
@@ -187,19 +289,19 @@ def test_drops_replace_an_example_add_up_and_can_be_removed(browser, ask, files)
         type_and_enter(page, 'Go?')
         expect_answers(page, [expected])
 
-        page.get_by_label('Question').press('Enter')
+        page.get_by_label('Question', exact=True).press('Enter')
         expect(page.get_by_role('alert')).to_contain_text('type a question first')
         expect_answers(page, [expected])
         expect(page.locator('.panels')).to_have_count(2)
 
 
 def test_an_expired_upload_is_asked_for_again(browser, ask, files, kept_files, monkeypatch, capfd):
-    monkeypatch.setattr('hopmm.serving.page.state.SWEEP_SECONDS', 0.1)
+    monkeypatch.setattr('hopmm.serving.page.store.SWEEP_SECONDS', 0.1)
     expected = answer_of(ask, files[:2], 'Go?')
     with serving(ask, ui=True) as url, opened(browser, url) as page:
         upload(page, files[:2])
         expect_uploads(page, files[:2])
-        (old,) = kept_files.glob('*/left.png')
+        (old,) = (f for f in kept_files.glob('*/*') if f.read_bytes() == files[1].read_bytes())
         os.utime(old.parent, (time.time() - 3700,) * 2)
         wait_until(lambda: not old.exists())
         type_and_enter(page, 'Go?')
@@ -207,33 +309,44 @@ def test_an_expired_upload_is_asked_for_again(browser, ask, files, kept_files, m
         expect(page.get_by_role('alert')).to_contain_text(message)
         upload(page, files[1:2])
         expect_uploads(page, files[:2])
-        page.get_by_role('button', name='Ask').click()
+        click(page, 'Ask')
         expect_answers(page, [expected])
     assert 'Traceback' not in capfd.readouterr().err
 
 
 def test_an_error_is_in_sight_and_names_its_file(browser, ask, files, tmp_path):
-    with serving(ask, ui=True) as url, opened(browser, url, PHONE) as page:
+    with serving(ask, ui=True, max_body_mb=1) as url, opened(browser, url, PHONE) as page:
         for name in ('notes.png', 'notes.mp4'):
             (tmp_path / name).write_text('no picture')
-        upload(page, [tmp_path / 'notes.png', files[0], tmp_path / 'notes.mp4'])
+        upload(page, [tmp_path / 'notes.png', tmp_path / 'notes.mp4', files[0]])
         lines = page.get_by_role('alert').locator('p')
         expect(lines).to_contain_text(['read image notes.png: it', 'read video notes.mp4: it'])
         expect_uploads(page, files[:1])
         upload(page, files[:1] * 19)
-        expect(page.locator('.uploads li')).to_have_count(20)
-        type_and_enter(page, 'Go?')
-        expect(lines).to_have_text(['Error: 20 images, and the limit is 16'])
+        expect(lines).to_have_text(['Error: 20 frames, and the limit is 16; none was added'])
         expect(lines).to_be_in_viewport(ratio=1)
-        expect(page.locator('.reply')).to_have_count(0)
+        (tmp_path / 'big.png').write_bytes(bytes(1_000_001))
+        upload(page, [tmp_path / 'big.png'])
+        expect(lines).to_have_text(['Error: big.png: it is over the limit of 1 MB'])
+        expect_uploads(page, files[:1])
 
 
-def test_an_example_is_answered_with_a_bar_for_each_choice(browser, ask, kept_files):
+def test_an_examples_choices_have_bars_and_belong_to_its_question(browser, ask, kept_files):
     with serving(ask, ui=True) as url, opened(browser, url) as page:
-        page.get_by_role('button', name='Is there a car ahead?').click()
-        expect(page.locator('.panels')).to_be_visible()
-        bars = page.locator('.choice progress').evaluate_all('all => all.map(bar => bar.value)')
-    (result,) = ask(list(kept_files.glob('*/*')), 'Is there a car ahead?', choices=['Yes.', 'No.'])
+        expect(page.get_by_text('A hint is extra input')).to_contain_text('affinity, semantic')
+        click(page, 'Is there a car ahead?')
+        type_and_enter(page, 'Why?')
+        page.get_by_label('Choices').fill('A.; B.; C.')
+        type_and_enter(page, 'Which?')
+        type_and_enter(page, 'And then?')
+        expect(page.locator('.answer')).to_have_count(4)
+        bars, *later = (
+            reply.locator('progress').evaluate_all('all => all.map(bar => bar.value)')
+            for reply in page.locator('.reply').all()
+        )
+    assert list(map(len, later)) == [0, 3, 0]
+    picture = Image.open(next(kept_files.glob('*/*')))
+    (result,) = ask(picture, 'Is there a car ahead?', choices=['Yes.', 'No.'])
     assert bars == pytest.approx(list(result['probabilities'].values()), abs=1e-5)
 
 
@@ -246,6 +359,9 @@ def test_the_key_alone_signs_in_and_is_asked_for_after_a_restart(browser, ask, f
         url = server.enter_context(serving(ask, api_key='secret', ui=True))
         with pytest.raises(HTTPError, match='401'):
             urlopen(f'{url}/ui/config')
+        for route in ('upload?name=a.png', 'ask'):
+            with pytest.raises(HTTPError, match='401'):
+                urlopen(f'{url}/ui/page/{route}', b'{}')
         with opened(browser, url, PHONE) as page:
             page.get_by_role('button', name='Login').click()
             expect(page.get_by_text('Incorrect')).to_be_visible()

@@ -121,10 +121,8 @@ def _variant(
     if not isinstance(entry.get('curve') or '', str):
         raise UserError(f"{where}.curve must be a line's name, not {entry['curve']!r}")
     is_as_shipped = changes.keys() <= _RUNTIME_KEYS
-    indexed = (
-        describe_models().get(entry['config'], {}).get('PaperScores', {}) if is_as_shipped else {}
-    )
-    paper = _as_dict(entry.get('paper', indexed), f'{where}.paper')
+    indexed = describe_models().get(entry['config'], {}) if is_as_shipped else {}
+    paper = _as_dict(entry.get('paper', indexed.get('PaperScores', {})), f'{where}.paper')
     if not all(isinstance(score, int | float) for score in paper.values()):
         raise UserError(f'{where}.paper must hold numbers, as in dict(lingo_judge=67.8)')
     paper = {str(metric).lower().replace('-', '_'): score for metric, score in paper.items()}

@@ -28,35 +28,33 @@ class Explainer:
 
     def explain(
         self,
-        files: Sequence[Path],
+        files: Sequence[tuple[str, Path]],
         question: str,
         fields: str = '',
         choices: str = '',
-        cameras: str = '',
-        times: str = '',
+        cameras: Sequence[str] = (),
+        times: Sequence[str] = (),
         history: Sequence[tuple[str, str]] = (),
     ) -> Explanation:
+        """Answers about the files, each given by its name and where it is stored."""
+        if not files:
+            raise UserError('drop in frames or a video first')
+        check_count(len(files), self.limits)  # before any is read into memory
         options: dict[str, Any] = dict(fields=_read_fields(fields), choices=read_choices(choices))
         with self.batcher.slot():
-            frames, max_tokens = self.read_frames(files, cameras, times), self.reader.default_tokens
+            uploads = (_as_upload(name, path.read_bytes()) for name, path in files)
+            frames = self.reader.clip_of(uploads, times, cameras).frames()
+            max_tokens = self.reader.default_tokens
             return self.batcher.run_alone(
                 lambda: self.inferencer.explain(frames, question, max_tokens, history, **options)
             )
 
-    def read_frames(self, files: Sequence[Path], cameras: str = '', times: str = '') -> list[Frame]:
-        if not files:
-            raise UserError('drop in frames or a video first')
-        check_count(len(files), self.limits)  # before any is read into memory
-        uploads = (
-            UploadedFile('video' if is_video(file.name) else 'image', file.name, file.read_bytes())
-            for file in files
-        )
-        clip = self.reader.clip_of(uploads, _split(times), _split(cameras.replace(',', ';')))
-        return clip.frames()
+    def first_frame(self, name: str, content: bytes) -> Frame:
+        return self.reader.clip_of([_as_upload(name, content)], (), ()).frames()[0]
 
 
-def _split(text: str) -> list[str]:
-    return [item.strip() for item in text.split(';') if item.strip()]
+def _as_upload(name: str, content: bytes) -> UploadedFile:
+    return UploadedFile('video' if is_video(name) else 'image', name, content)
 
 
 def _read_fields(text: str) -> dict[str, Any]:

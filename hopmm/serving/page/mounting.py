@@ -1,37 +1,59 @@
 """Puts the page on the server, with only the routes that it needs."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from fastapi import FastAPI, Form
+from fastapi import Depends, FastAPI, Form, Request
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.security import OAuth2PasswordRequestForm
 from gradio.utils import get_upload_folder
+from matplotlib.figure import Figure
+from PIL import Image
 from starlette.datastructures import MutableHeaders
 
 from hopmm.serving.api import is_the_key
-from hopmm.serving.page.components import build_page
+from hopmm.serving.batching import as_api_error
 from hopmm.serving.page.explainer import Explainer
-from hopmm.serving.page.state import UploadStore
+from hopmm.serving.page.routes import page_routes
+from hopmm.serving.page.store import KEEP_SECONDS, SWEEP_SECONDS, UploadStore
+from hopmm.serving.page.views import blank_page
+from hopmm.serving.protocol import ApiError
+from hopmm.visualization.panels import draw_explanation
 
 _PATH = '/ui'
 # Gradio has many more, some of which fetch URLs or run programs for a client.
 _ROUTES = re.compile(
-    rf'{_PATH}/?(|config|login|theme\.css|favicon\.ico|(assets|static|svelte)/.*|gradio_api/'
-    r'(app_id|info|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|file=(?!https?:).*))'
+    rf'{_PATH}/?(|config|login|theme\.css|favicon\.ico|(assets|static|svelte|page)/.*|gradio_api/'
+    r'(info|upload|queue/join|queue/data|heartbeat/\w+|file=(?!https?:).*))'
 )
 _NOTHING_FROM_OUTSIDE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
 
 def add_page(app: FastAPI, explainer: Explainer, name: str, api_key: str | None) -> None:
     store = UploadStore(Path(get_upload_folder(), 'hopmm'))
-    page = build_page(explainer, store, name)
+    with gr.Blocks(
+        title='hopmm',
+        analytics_enabled=False,
+        fill_width=True,
+        delete_cache=(SWEEP_SECONDS, KEEP_SECONDS),
+    ) as page:
+        _add_answer_endpoint(explainer)
+        html = blank_page(name, explainer.model, explainer.limits)
+        script = Path(__file__).with_name('page.js').read_text('utf-8')
+        gr.HTML(html, js_on_load=script, apply_default_css=False, elem_classes='view')
     block: Any
     for block in page.blocks.values():
         block.async_move_resource_to_block_cache = _refusing_urls(block)
 
+    async def require_login(request: Request) -> None:
+        if not await mount.app.is_authenticated(request):
+            raise ApiError(401, 'sign in again')
+
+    routes = page_routes(explainer, store)
+    app.include_router(routes, prefix=f'{_PATH}/page', dependencies=[Depends(require_login)])
     gr.mount_gradio_app(
         app,
         page.queue(max_size=explainer.limits.max_queue, api_open=False),
@@ -52,6 +74,29 @@ def add_page(app: FastAPI, explainer: Explainer, name: str, api_key: str | None)
     mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _login_without_name
     app.add_middleware(_Fence)
     app.get('/')(lambda: RedirectResponse(f'{_PATH}/'))
+
+
+def _add_answer_endpoint(explainer: Explainer) -> None:
+    """Adds `/answer`, for `gradio_client`. Call it inside `gr.Blocks`."""
+
+    def answer(files: list[str] | None, question: str, fields: str | None) -> tuple[str, list]:
+        named = [(path.name, path) for path in map(Path, files or [])]
+        try:
+            seen = explainer.explain(named, question, fields or '')
+        except Exception as error:
+            return f'No answer: {as_api_error(error)}', []
+        return seen.answer, [_rendered(draw_explanation(seen, n)) for n in range(len(seen.frames))]
+
+    with gr.Group(visible=False):
+        inputs = [gr.File(file_count='multiple'), gr.Textbox(), gr.Textbox()]
+        pictures = gr.Gallery(label='Hints and attention', format='png')
+        gr.Button().click(answer, inputs, [gr.Textbox(label='Answer'), pictures])
+
+
+def _rendered(figure: Figure) -> Image.Image:
+    png = io.BytesIO()
+    figure.savefig(png, format='png')
+    return Image.open(png)
 
 
 def _login_without_name(password: str = Form('')) -> OAuth2PasswordRequestForm:
