@@ -2,12 +2,12 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from hopmm.cli.options import (
     add_model_labels_argument,
     add_reading_arguments,
+    add_subcommands,
     add_trust_arguments,
     reading_options,
 )
@@ -16,70 +16,14 @@ from hopmm.cli.running import Outcome
 
 def define_data(parser: ArgumentParser) -> None:
     """Check, split, convert or generate a file of questions."""
-    commands = parser.add_subparsers(required=True, metavar='COMMAND')
-
-    def command(run: Callable) -> ArgumentParser:
-        own = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        own.set_defaults(run=run)
-        return own
-
-    _add_check_arguments(command(check))
-    _add_split_arguments(command(split))
-    _add_rewriting_arguments(own := command(convert))
-    own.add_argument('out', metavar='OUT.jsonl', type=Path, help='the table to write')
-    _add_generate_arguments(command(generate))
+    commands = dict(
+        check=_define_check, split=_define_split, convert=_define_convert, generate=_define_generate
+    )
+    add_subcommands(parser, commands)
 
 
-def check(args: Namespace) -> Outcome:
+def _define_check(parser: ArgumentParser) -> None:
     """Describe a file of questions and list its problems. Exits with 1 if there are any."""
-    from hopmm.apis.data.checking import check_data, describe
-    from hopmm.readers import RecordFile
-
-    file = RecordFile(args.file, **reading_options(args))
-    against, model = None, None
-    if args.against:
-        against = RecordFile(args.against, **reading_options(args, 'against_'))
-    if args.model:
-        from hopmm.apis.inferencer import HoPInferencer
-
-        model = HoPInferencer(args.model, device='cpu').model
-    report = check_data(file, against, model, decode=not args.quick)
-    text = json.dumps(report, indent=2, ensure_ascii=False) if args.json else describe(report)
-    return Outcome(text, 1 if report['problems'] else 0)
-
-
-def split(args: Namespace) -> str:
-    """Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or video
-    whole.
-    """
-    from hopmm.apis.data.rewriting import split_file
-    from hopmm.readers import RecordFile
-
-    file = RecordFile(args.file, **reading_options(args))
-    return split_file(file, args.out, args.shares, args.by, args.seed, args.max_bad_rows)
-
-
-def convert(args: Namespace) -> str:
-    """Convert a file of questions in any supported format to a JSON Lines table."""
-    from hopmm.apis.data.rewriting import convert_file
-    from hopmm.readers import RecordFile
-
-    return convert_file(RecordFile(args.file, **reading_options(args)), args.out, args.max_bad_rows)
-
-
-def generate(args: Namespace) -> str:
-    """Write true and balanced questions from boxes or label maps."""
-    from hopmm.apis.questions import generate_questions
-
-    kinds = (args.kinds or '').replace(',', ' ').split()
-    names = ('per_clip', 'seed', 'media_root', 'avoid', 'max_bad_clips', 'field_of_view', 'model')
-    options = {name: getattr(args, name) for name in names}
-    summary = generate_questions(args.source, args.out, kinds=kinds, **options)
-    warning = '\nThe answers are model-labelled, so training on them needs --model-labels'
-    return f'{args.out}: {summary}{warning if args.model else ""}'
-
-
-def _add_check_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('file', help='a file of questions, in any supported format')
     add_reading_arguments(parser)
     parser.add_argument(
@@ -101,22 +45,30 @@ def _add_check_arguments(parser: ArgumentParser) -> None:
         help='only check that images and videos exist, without decoding them',
     )
     parser.add_argument('--json', action='store_true', help='print one JSON object')
+    parser.set_defaults(run=_check)
 
 
-def _add_rewriting_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument('file', help='a file of questions, in any supported format')
-    add_reading_arguments(parser)
-    add_model_labels_argument(parser)
-    parser.add_argument(
-        '--max-bad-rows',
-        type=int,
-        default=0,
-        metavar='N',
-        help='skip up to N bad rows, and list them (default: 0)',
-    )
+def _check(args: Namespace) -> Outcome:
+    from hopmm.apis.data.checking import check_data, describe
+    from hopmm.readers import RecordFile
+
+    file = RecordFile(args.file, **reading_options(args))
+    against, model = None, None
+    if args.against:
+        against = RecordFile(args.against, **reading_options(args, 'against_'))
+    if args.model:
+        from hopmm.apis.inferencer import HoPInferencer
+
+        model = HoPInferencer(args.model, device='cpu').model
+    report = check_data(file, against, model, decode=not args.quick)
+    text = json.dumps(report, indent=2, ensure_ascii=False) if args.json else describe(report)
+    return Outcome(text, 1 if report['problems'] else 0)
 
 
-def _add_split_arguments(parser: ArgumentParser) -> None:
+def _define_split(parser: ArgumentParser) -> None:
+    """Split a file into train.jsonl, val.jsonl and test.jsonl, keeping each drive or video
+    whole.
+    """
     _add_rewriting_arguments(parser)
     parser.add_argument('out', metavar='OUT_DIR', type=Path, help='the folder for the three files')
     parser.add_argument(
@@ -133,9 +85,33 @@ def _add_split_arguments(parser: ArgumentParser) -> None:
         help="each part's share of the questions; 0 omits a part (default: 80 10 10)",
     )
     parser.add_argument('--seed', type=int, default=0, help='the seed of the shuffle (default: 0)')
+    parser.set_defaults(run=_split)
 
 
-def _add_generate_arguments(parser: ArgumentParser) -> None:
+def _split(args: Namespace) -> str:
+    from hopmm.apis.data.rewriting import split_file
+    from hopmm.readers import RecordFile
+
+    file = RecordFile(args.file, **reading_options(args))
+    return split_file(file, args.out, args.shares, args.by, args.seed, args.max_bad_rows)
+
+
+def _define_convert(parser: ArgumentParser) -> None:
+    """Convert a file of questions in any supported format to a JSON Lines table."""
+    _add_rewriting_arguments(parser)
+    parser.add_argument('out', metavar='OUT.jsonl', type=Path, help='the table to write')
+    parser.set_defaults(run=_convert)
+
+
+def _convert(args: Namespace) -> str:
+    from hopmm.apis.data.rewriting import convert_file
+    from hopmm.readers import RecordFile
+
+    return convert_file(RecordFile(args.file, **reading_options(args)), args.out, args.max_bad_rows)
+
+
+def _define_generate(parser: ArgumentParser) -> None:
+    """Write true and balanced questions from boxes or label maps."""
     parser.add_argument(
         'source',
         type=Path,
@@ -185,3 +161,28 @@ def _add_generate_arguments(parser: ArgumentParser) -> None:
         help='a config, checkpoint or export whose SceneWords sources annotate raw footage',
     )
     add_trust_arguments(parser)
+    parser.set_defaults(run=_generate)
+
+
+def _generate(args: Namespace) -> str:
+    from hopmm.apis.questions import generate_questions
+
+    kinds = (args.kinds or '').replace(',', ' ').split()
+    names = ('per_clip', 'seed', 'media_root', 'avoid', 'max_bad_clips', 'field_of_view', 'model')
+    options = {name: getattr(args, name) for name in names}
+    summary = generate_questions(args.source, args.out, kinds=kinds, **options)
+    warning = '\nThe answers are model-labelled, so training on them needs --model-labels'
+    return f'{args.out}: {summary}{warning if args.model else ""}'
+
+
+def _add_rewriting_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('file', help='a file of questions, in any supported format')
+    add_reading_arguments(parser)
+    add_model_labels_argument(parser)
+    parser.add_argument(
+        '--max-bad-rows',
+        type=int,
+        default=0,
+        metavar='N',
+        help='skip up to N bad rows, and list them (default: 0)',
+    )
