@@ -64,8 +64,7 @@ def load_model(
         ['affinity', 'semantic', 'question']
     """
     check_device(device)
-    if endpoint and engine:
-        raise UserError('give either --endpoint or --engine-url')
+    require_one_server(endpoint, engine)
     if endpoint and isinstance(model, str) and _is_served_name(model, endpoint):
         endpoint.given_name, model = model, None
     if model is None and (weights or not endpoint):
@@ -96,6 +95,11 @@ def load_model(
     if checkpoint is not None:
         checkpoint.load_into(built, cfg['model'])
     return built.eval(), cfg
+
+
+def require_one_server(endpoint: Endpoint | None, engine: EngineClient | str | None) -> None:
+    if endpoint and engine:
+        raise UserError('give either --endpoint or --engine-url')
 
 
 def _is_served_name(model: str, endpoint: Endpoint) -> bool:

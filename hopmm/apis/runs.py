@@ -9,6 +9,7 @@ from pathlib import Path
 from mmengine.config import Config
 
 from hopmm.apis.head_training import head_to_train
+from hopmm.apis.model_loading import require_one_server
 from hopmm.config.loading import as_written, overridden_keys
 from hopmm.config.migrations import keep_defaults_of_format, stored_qwen3_vl_parts
 from hopmm.engine import HoPRunner
@@ -205,8 +206,7 @@ def checkpoint_to_test(
 
 def _use_endpoint(cfg: Config, endpoint: Endpoint, has_source: bool) -> None:
     """Without a checkpoint, the config's model writes the prompts only if it has hints in words."""
-    if cfg.get('engine_url'):
-        raise UserError('give either --endpoint or --engine-url')
+    require_one_server(endpoint, cfg.get('engine_url'))
     cfg.endpoint = dict(url=endpoint.api.url, model=endpoint.name, workers=endpoint.workers)
     cfg.merge_from_dict({'test_dataloader.batch_size': endpoint.batch_size})
     has_words = any((cfg.model.get('hints') or {}).values()) and not cfg.model.get('fusion')

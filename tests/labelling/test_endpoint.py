@@ -182,6 +182,12 @@ def test_only_the_endpoints_own_key_is_sent_and_text_stays_text(server, fleet, m
     assert 'no chat completion' in error_of(capsys, *words, '--endpoint', server.url)
 
 
+@pytest.mark.parametrize('words', [('ask', 'fleet/c.JPG', '-q', 'Go?'), ('test', 'custom')])
+def test_an_endpoint_and_an_engine_exclude_each_other(server, fleet, capsys, words):
+    both = '--endpoint', server.url, '--engine-url', server.url.removesuffix('/v1')
+    assert 'either --endpoint or --engine-url' in error_of(capsys, *words, *both)
+
+
 def test_hopmm_serve_gives_what_its_model_gives_locally(fleet):
     parts = dict(video=dict(num_frames=2), max_new_tokens=3)
     parts['hints'] = dict(affinity=dict(type='DINOv2Affinity'), scene=WORDS)
