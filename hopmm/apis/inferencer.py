@@ -11,7 +11,7 @@ from mmengine.config import Config
 from hopmm.analysis.explanation import Explanation, explain
 from hopmm.apis.arguments import build_samples
 from hopmm.apis.export.plain import check_plain
-from hopmm.apis.model_loading import load_model
+from hopmm.apis.model_loading import choose_batch_size, load_model
 from hopmm.errors import UserError, require_positive_int
 from hopmm.models.messages import Messages, chat_messages
 from hopmm.models.remote.client import EngineClient
@@ -33,7 +33,7 @@ class HoPInferencer:
         weights: A checkpoint to load, if `model` is a config. It keeps the settings that it was
             trained with. Defaults to the config's `load_from`, or else to the pretrained weights.
         device: The device to run on. Defaults to a GPU, if there is one.
-        batch_size: How many questions run in one batch.
+        batch_size: How many questions run in one batch. Defaults to 8. Not for an `endpoint`.
         compile: Whether to compile the vision towers and the decoding step, or a dict of arguments
             for `torch.compile`. Defaults to the config's `compile`.
         processor: Options of a base's image processor. They replace `model.processor`.
@@ -61,7 +61,7 @@ class HoPInferencer:
         model: str | os.PathLike | Config | None = None,
         weights: str | os.PathLike | None = None,
         device: str | torch.device | None = None,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         compile: bool | Mapping | None = None,
         processor: Mapping | None = None,
         engine_url: str | None = None,
@@ -73,12 +73,10 @@ class HoPInferencer:
         endpoint_model: str | None = None,
         endpoint_workers: int | None = None,
     ) -> None:
-        require_positive_int('batch_size', batch_size)
+        require_positive_int('batch_size', 1 if batch_size is None else batch_size)
         engine = EngineClient.at(engine_url, engine_timeout)
         served = Endpoint.at(endpoint, endpoint_model, endpoint_workers)
-        reading: dict[str, Any] = dict(
-            processor=processor, video=video, max_visual_tokens=max_visual_tokens
-        )
+        self.batch_size = choose_batch_size(batch_size, 8, served)
         self.model, cfg = load_model(
             model,
             weights,
@@ -87,11 +85,12 @@ class HoPInferencer:
             engine=engine,
             endpoint=served,
             without_hints=without_hints,
-            **reading,
+            processor=processor,
+            video=video,
+            max_visual_tokens=max_visual_tokens,
         )
         self.checkpoint: str | None = cfg.get('load_from')
         """The folder of the checkpoint that answers, or None for the pretrained weights."""
-        self.batch_size = served.batch_size if served else batch_size
 
     @torch.no_grad()
     def __call__(

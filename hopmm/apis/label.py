@@ -8,15 +8,11 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from hopmm.apis.model_loading import load_model
+from hopmm.apis.model_loading import choose_batch_size, load_model
 from hopmm.apis.search import FilePath, Search
 from hopmm.engine.processes import launched, on_main_process
 from hopmm.errors import UserError, require_positive_int
-from hopmm.labelling.inputs import (
-    as_questions,
-    find_inputs,
-    read_questions,
-)
+from hopmm.labelling.inputs import as_questions, find_inputs, read_questions
 from hopmm.labelling.job import Author, Settings, Summary, open_job
 from hopmm.labelling.plan import Windows
 from hopmm.models.remote.client import EngineClient
@@ -37,7 +33,7 @@ def label(
     stride: float | None = None,
     report: FilePath | None = None,
     max_new_tokens: int | None = None,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     workers: int = 2,
     weights: FilePath | None = None,
     device: str | torch.device | None = None,
@@ -71,7 +67,7 @@ def label(
         stride: The seconds from one window's start to the next. Defaults to `window`.
         report: An HTML file to write, in which a person reviews windows and sees the events.
         max_new_tokens: The maximum length of an answer, in tokens. Defaults to the config's.
-        batch_size: How many questions run in one batch.
+        batch_size: How many questions run in one batch. Defaults to 16. Not for an `endpoint`.
         workers: How many worker processes decode footage for each rank. With 0, this process
             does, and a decoder's crash ends it.
         weights: A checkpoint to load, if `model` is a config.
@@ -106,7 +102,7 @@ def label(
     out, reading = Path(out), dict(reading or {})
     search = Search.of(events, report, corrections, threshold, gap)
     cutting, default_choices = Windows.of(window, stride), as_choices(choices)
-    require_positive_int('--batch-size', batch_size)
+    require_positive_int('--batch-size', 1 if batch_size is None else batch_size)
     if not isinstance(workers, int) or workers < 0:
         raise UserError(f'--workers must be a whole number from 0 up, not {workers!r}')
     require_positive_int('--max-new-tokens', 1 if max_new_tokens is None else max_new_tokens)
@@ -123,7 +119,7 @@ def label(
     with launched():
         inputs = on_main_process(find_inputs, paths, asked, default_choices, out, cuts_all, reading)
         served = Endpoint.at(endpoint, endpoint_model, endpoint_workers)
-        batch_size = served.batch_size if served else batch_size
+        batch_size = choose_batch_size(batch_size, 16, served)
         with open_job(inputs, Settings(out, cutting, batch_size, workers)) as job:
             with torch.random.fork_rng(devices=[]):
                 # A fixed seed gives untrained parts the same weights in every run.

@@ -69,6 +69,8 @@ def load_model(
         endpoint.given_name, model = model, None
     if model is None and (weights or not endpoint):
         raise UserError('name the model with --model, or a served one with --endpoint')
+    if endpoint and endpoint.server == 'hopmm':
+        _refuse_prompt_options(processor, max_visual_tokens, without_hints)
     cfg, checkpoint = ({'model': {}}, None) if model is None else _find_model(model, weights)
     given = dict(processor=processor or None, video=video, max_visual_tokens=max_visual_tokens)
     cfg['model'] = cfg['model'] | {key: value for key, value in given.items() if value is not None}
@@ -100,6 +102,23 @@ def load_model(
 def require_one_server(endpoint: Endpoint | None, engine: EngineClient | str | None) -> None:
     if endpoint and engine:
         raise UserError('give either --endpoint or --engine-url')
+
+
+def choose_batch_size(given: int | None, default: int, endpoint: Endpoint | None) -> int:
+    if endpoint and given is not None:
+        raise UserError('with --endpoint, --batch-size has no effect; set --endpoint-workers')
+    return endpoint.batch_size if endpoint else given or default
+
+
+def _refuse_prompt_options(
+    processor: Mapping | None, max_visual_tokens: int | None, without_hints: Collection[str]
+) -> None:
+    fault = 'has no effect here, since `hopmm serve` writes its own prompts'
+    if processor or max_visual_tokens is not None:
+        flag = '--processor' if processor else '--max-visual-tokens'
+        raise UserError(f'{flag} {fault}; give it to that command')
+    if without_hints:
+        raise UserError(f'--without-hint {fault}; serve an export that was made with that flag')
 
 
 def _is_served_name(model: str, endpoint: Endpoint) -> bool:

@@ -53,9 +53,8 @@ def define_label(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--batch-size',
         type=int,
-        default=16,
         metavar='N',
-        help='the number of questions in a batch (default: 16)',
+        help='the number of questions in a batch, without --endpoint (default: 16)',
     )
     parser.add_argument(
         '--workers',

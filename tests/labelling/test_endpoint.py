@@ -21,7 +21,7 @@ from hopmm.models.remote.log_probs import choice_probabilities
 from hopmm.structures import TokenLogProb
 from tests.evaluation.stand_in import chat_endpoint
 from tests.helpers import error_of, needs_base, output_of, read_rows, tiny_config
-from tests.labelling.running import YES_NO, run
+from tests.labelling.running import YES_NO, command, run
 from tests.serving.running import serving, tiny_inferencer
 
 WORDS = dict(type='SceneWords', sources=dict(own=dict(type='ColumnFindings')))
@@ -186,6 +186,30 @@ def test_only_the_endpoints_own_key_is_sent_and_text_stays_text(server, fleet, m
 def test_an_endpoint_and_an_engine_exclude_each_other(server, fleet, capsys, words):
     both = '--endpoint', server.url, '--engine-url', server.url.removesuffix('/v1')
     assert 'either --endpoint or --engine-url' in error_of(capsys, *words, *both)
+
+
+def test_a_batch_size_is_refused_with_an_endpoint(server, fleet, capsys):
+    words = command('big', '--endpoint', server.url, '--batch-size', 16)
+    assert '--batch-size has no effect; set --endpoint-workers' in error_of(capsys, *words)
+    with pytest.raises(UserError, match='--batch-size has no effect'):
+        HoPInferencer(endpoint=server.url, batch_size=8)
+    assert not server.requests and not Path('l.jsonl').exists()
+
+
+@pytest.mark.parametrize('model', [(), ('--model', 'hop_smolvlm-256m_camvid')])
+@pytest.mark.parametrize(
+    'flag',
+    [
+        ('--processor', 'do_image_splitting=False'),
+        ('--max-visual-tokens', 0),
+        ('--without-hint', 'semantic'),
+    ],
+)
+def test_flags_that_hopmm_serve_would_not_get_are_refused(server, fleet, capsys, model, flag):
+    server.listing = [{'id': 'big', 'owned_by': 'hopmm'}]
+    words = 'ask', 'fleet/c.JPG', '-q', 'Go?', '--endpoint', server.url
+    assert f'{flag[0]} has no effect' in error_of(capsys, *words, *model, *flag)
+    assert not server.requests
 
 
 def test_hopmm_serve_gives_what_its_model_gives_locally(fleet):
