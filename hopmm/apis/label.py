@@ -100,7 +100,7 @@ def label(
     """
     paths = [os.fspath(p) for p in ([footage] if isinstance(footage, FilePath) else footage)]
     out, reading = Path(out), dict(reading or {})
-    search = Search.of(events, report, corrections, threshold, gap)
+    search = Search(events, report, corrections, threshold, gap)
     cutting, default_choices = Windows.of(window, stride), as_choices(choices)
     require_positive_int('--batch-size', 1 if batch_size is None else batch_size)
     if not isinstance(workers, int) or workers < 0:

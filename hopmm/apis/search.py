@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hopmm.errors import UserError
@@ -49,37 +48,30 @@ def search(
         search('labels.xlsx', corrections='labels-checked.jsonl', events='events.csv', gap=4)
         ```
     """
-    job = Search.of(events, report, corrections, threshold, gap)
+    job = Search(events, report, corrections, threshold, gap)
     job.check(inputs=[labels])
     return job.run(labels)
 
 
-@dataclass(frozen=True)
 class Search:
     """The arguments of `search`, which `label` checks before it loads a model."""
 
-    events: Path | None
-    report: Path | None
-    corrections: Sequence[FilePath]
-    threshold: float | None
-    gap: float
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         events: FilePath | None,
         report: FilePath | None,
         corrections: FilePath | Sequence[FilePath],
         threshold: float | None,
         gap: float,
-    ) -> 'Search':
+    ) -> None:
         if not (threshold is None or (isinstance(threshold, int | float) and 0 < threshold <= 1)):
             raise UserError(f'--threshold must be above 0 and up to 1, not {threshold!r}')
         if not (isinstance(gap, int | float) and 0 <= gap < math.inf):
             raise UserError(f'--gap must be seconds from 0 up, not {gap!r}')
-        tables = [corrections] if isinstance(corrections, FilePath) else corrections
-        paths = Path(events) if events else None, Path(report) if report else None
-        return cls(*paths, tables, threshold, gap)
+        self.events = Path(events) if events else None
+        self.report = Path(report) if report else None
+        self.corrections = [corrections] if isinstance(corrections, FilePath) else corrections
+        self.threshold, self.gap = threshold, gap
 
     def check(self, inputs: Iterable[FilePath]) -> None:
         if self.events:
