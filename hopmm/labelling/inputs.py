@@ -1,7 +1,5 @@
 """What is to be labelled: the questions, and the files under some folders or a table's rows."""
 
-import hashlib
-import json
 import os
 import re
 import warnings
@@ -17,6 +15,7 @@ from hopmm.media.archives import content_digests, files_under
 from hopmm.media.footage import is_image, is_video
 from hopmm.readers import Problem, Record, RecordFile
 from hopmm.readers.choices import CHOICES, as_choices, choices_in
+from hopmm.readers.digests import digest_of
 from hopmm.readers.rows import Row, column_name, read_rows
 from hopmm.readers.rows.text import lines_of, read_text
 from hopmm.readers.table import relative_path, to_row
@@ -169,8 +168,7 @@ def _find_rows(
         footage, row = record.footage, to_row(record, folder)
         files = [relative_path(each, folder) for each in footage.files]
         # The name ignores the row's id and position, so that rows can be added and reordered.
-        asks = json.dumps([files, footage[2:], record.question, record.history])
-        name = hashlib.sha256(asks.encode()).hexdigest()[:24]
+        name = digest_of([files, footage[2:], record.question, record.history], 24)
         repeats[name] += 1
         is_clip = record.question or footage.start is not None
         recording = Recording(

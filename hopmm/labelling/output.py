@@ -12,6 +12,7 @@ from hopmm.engine.answer_file import how_to_go_on
 from hopmm.errors import UserError
 from hopmm.labelling.journal import Journal, OutputRow, journal_path
 from hopmm.readers.choices import CHOICES, probability_column
+from hopmm.readers.digests import digest_of
 from hopmm.readers.labels import (
     CHECKED,
     FILE,
@@ -34,7 +35,7 @@ _DECIMALS = 6
 
 def refuse_if_edited(out: Path, journal: Journal) -> None:
     digests = journal.note(_DIGESTS)
-    if not out.exists() or _digest_of(out) in (digests or ()):
+    if not out.exists() or _file_digest(out) in (digests or ()):
         return
     if not digests:
         raise UserError(f'{out} exists, and this job has not written it; name another file')
@@ -82,7 +83,7 @@ def write_output(out: Path, table: Table, journal: Journal) -> None:
         writer_for(out)(draft, table)
         refuse_if_edited(out, journal)
         # Both digests are saved, since the process may be killed before or after the rename.
-        journal.set_note(_DIGESTS, [_digest_of(path) for path in (draft, out) if path.exists()])
+        journal.set_note(_DIGESTS, [_file_digest(path) for path in (draft, out) if path.exists()])
         journal.mark_written()
         journal.commit()
 
@@ -111,7 +112,7 @@ def as_table(journal: Journal, labelled_by: str) -> Table:
     return Table([*made, *renamed.values(), *_LAST], rows, text_columns=texts)
 
 
-def _digest_of(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open('rb') as file:
         for block in iter(partial(file.read, 2**20), b''):
@@ -162,5 +163,5 @@ def _answer_cells(label: OutputRow, headers: dict[str, str]) -> dict[str, Any]:
 
 def _id_of(label: OutputRow) -> str:
     """Returns an id that is the same for any model, so that `hopmm score` can match two outputs."""
-    key = json.dumps([label.recording, label.start, label.end, label.question.text])
-    return f'w{hashlib.sha256(key.encode()).hexdigest()[:16]}'  # the letter keeps it text in Excel
+    key = [label.recording, label.start, label.end, label.question.text]
+    return f'w{digest_of(key, 16)}'  # the letter keeps it text in Excel

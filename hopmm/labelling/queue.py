@@ -12,7 +12,7 @@ QUEUE_LENGTH = 300
 _TURNS = ('unsure', 'sure', 'unsure')
 
 
-def review_queue(labels: Iterable[Label], length: int = QUEUE_LENGTH) -> list[Label]:
+def review_queue(labels: Iterable[Label]) -> list[Label]:
     """Takes turns over the questions, over each one's answers, and over their videos.
 
     The start of the queue is therefore as balanced as the whole, wherever a person stops.
@@ -22,7 +22,7 @@ def review_queue(labels: Iterable[Label], length: int = QUEUE_LENGTH) -> list[La
         _in_turns(map(_order_for_one_answer, _grouped(own, lambda x: x.choices and x.answer)))
         for own in questions
     ]
-    return list(islice(_in_turns(turns), length))
+    return list(islice(_in_turns(turns), QUEUE_LENGTH))
 
 
 def _order_for_one_answer(labels: list[Label]) -> Iterator[Label]:
