@@ -142,7 +142,7 @@ def to_row(record: Record, folder: str | None) -> dict[str, Any]:
         'question': record.question,
         **{key: value for key, value in optional.items() if value is not None},
         **{
-            f'source_{key}' if _is_own_column(key) else key: _moved(value, folder)
+            f'source_{key}' if column_name(key) in _NAMES else key: _moved(value, folder)
             for key, value in record.fields.items()
         },
     }
@@ -154,10 +154,6 @@ def relative_path(file: str, folder: str | None) -> str:
     parent, name = os.path.split(file)
     real = os.path.realpath(parent)
     return Path(real if folder is None else os.path.relpath(real, folder), name).as_posix()
-
-
-def _is_own_column(header: str) -> bool:
-    return column_name(header) in _NAMES
 
 
 def _has_any_frames(file: RowFile) -> bool:

@@ -47,18 +47,15 @@ def as_text(value: Any, name: str) -> str:
         raise UserError(f'"{name}" has {len(value)} characters, and the limit is {MAX_CHARACTERS}')
     if not (text := value.strip()):
         raise UserError(f'"{name}" is empty')
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f'"{name}" has a broken character at position {error.start}') from error
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f'"{name}" has a broken character at position {error.start}') from error
     return text
 
 
 def as_label(value: Any, name: str) -> str | None:
-    if isinstance(value, str):
-        return as_text(value, name) if value.strip() else None
-    if value is None or is_blank(value):
+    if is_blank(value):
         return None
     is_whole = isinstance(value, float) and value.is_integer()  # pandas casts integers with gaps
     return as_text(int(value) if is_whole else value, name)

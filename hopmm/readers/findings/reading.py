@@ -88,7 +88,8 @@ def files_read_for(cell: FileCell) -> Iterator[tuple[str, Sequence[str]]]:
             yield path, own
             if not os.path.isfile(path):
                 continue
-            if _is_json(path) and (listing := Path(path).with_name(BESIDE_RESULTS)).is_file():
+            listing = Path(path).with_name(BESIDE_RESULTS)
+            if path.lower().endswith('.json') and listing.is_file():
                 yield str(listing), own
             if names := cell.names_file or names_file_for(path):
                 yield str(names), own
@@ -118,10 +119,6 @@ def is_document(path: str) -> bool:
         with suppress(UserError, OSError):  # reading the findings reports it
             return _is_sequence(path, cache_key(path))
     return path.lower().endswith(('.json', '.pkl'))
-
-
-def _is_json(path: str) -> bool:
-    return path.lower().endswith('.json')
 
 
 @lru_cache(maxsize=256)
