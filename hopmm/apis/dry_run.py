@@ -62,11 +62,8 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
     device = default_device()
     with DefaultScope.overwrite_default_scope('hopmm'):
         program = peak_host_bytes()
-        stages = (
-            ['train', 'val']
-            if cfg.get('val_dataloader') and cfg.get('val_cfg') is not None
-            else ['train']
-        )
+        validates = cfg.get('val_dataloader') and cfg.get('val_cfg') is not None
+        stages = ['train', 'val'] if validates else ['train']
         datasets = {stage: build_dataset(cfg, stage) for stage in stages}
         cfg = deepcopy(cfg)
         cfg.model.update(stored_qwen3_vl_parts(cfg.model, starting_model(cfg)))

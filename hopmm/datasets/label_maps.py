@@ -140,9 +140,8 @@ class CamVidDataset(BaseDataset):
             raise UserError(f'{self.folder} has no .jpg or .png frames; set HOPMM_DATA')
         if self.frames_of is not None:
             cfg = for_training({'type': QADataset, **self.frames_of})
-            questions = build(DATASETS, cfg, 'frames_of')
-            clips = (questions.get_data_info(row)['footage'] for row in range(len(questions)))
-            shown = {Path(image).resolve() for clip in clips for image in clip.images}
+            records = iter_records(build(DATASETS, cfg, 'frames_of'))
+            shown = {Path(image).resolve() for each in records for image in each.footage.images}
             if not (images := [image for image in images if image.resolve() in shown]):
                 raise UserError(f'frames_of shows none of the frames in {self.folder}')
         rows = [self._row(p) for p in images if self.drives.keeps(p.stem.partition('_')[0])]

@@ -97,24 +97,14 @@ class Run:
 
 def plan_runs(variant: Variant, work_dir: Path, tiny: bool) -> list[Run]:
     """Returns one run for each of the variant's seeds. Checks their configs, and writes nothing."""
-    # A study's later runs must be made as its first ones were.
-    paths = sorted(work_dir.glob('*/seed-*/run.json'), key=lambda p: p.parts[-3] != variant.slug)
-    stored = [_read_state(path.parent)['settings'] for path in paths]
-    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
     cfg = _load(variant, _config_text(variant, variant.changes))
     _check_dropped_hints(variant)
-    if defaults and 'MixedClipSampler' in repr(variant.changes):
-        raise UserError(f'{variant.name}: {work_dir} is older than its sampler; use another folder')
     evaluator = cfg.get('test_evaluator')
     is_scored = isinstance(evaluator, dict) and evaluator.get('type') == 'QAMetric'
     loaders = [cfg.get(f'{stage}_dataloader') or {} for stage in ('train', 'test')]
     if not (is_scored and all(loader.get('dataset') for loader in loaders)):
         raise UserError(f'{variant.name}: its config must train, and test with one QAMetric')
-    for model in (each['model'] for each in stored):  # of this variant first
-        if cfg.model.get('base') in (model.get('base'), (model.get('llm') or {}).get('pretrained')):
-            if parts := stored_qwen3_vl_parts(cfg.model, model):
-                defaults['model'] = json.loads(json.dumps(parts))
-            break
+    defaults = _as_first_runs(variant, cfg, work_dir)
     data = cfg.train_dataloader.dataset
     runs = []
     for seed in variant.seeds:
@@ -137,6 +127,21 @@ def with_inputs(runs: Iterable[Run]) -> Iterator[Run]:
     for run in runs:
         with naming(run.variant.name):
             yield replace(run, inputs=_describe_inputs(run.cfg, run.tiny, known))
+
+
+def _as_first_runs(variant: Variant, cfg: Config, work_dir: Path) -> dict[str, Any]:
+    """Returns the overrides with which a study's later runs are made as its first ones were."""
+    paths = sorted(work_dir.glob('*/seed-*/run.json'), key=lambda p: p.parts[-3] != variant.slug)
+    stored = [_read_state(path.parent)['settings'] for path in paths]
+    defaults = next(({_DEFAULTS: each[_DEFAULTS]} for each in stored if _DEFAULTS in each), {})
+    if defaults and 'MixedClipSampler' in repr(variant.changes):
+        raise UserError(f'{variant.name}: {work_dir} is older than its sampler; use another folder')
+    for model in (each['model'] for each in stored):  # of this variant first
+        if cfg.model.get('base') in (model.get('base'), (model.get('llm') or {}).get('pretrained')):
+            if parts := stored_qwen3_vl_parts(cfg.model, model):
+                defaults['model'] = json.loads(json.dumps(parts))
+            break
+    return defaults
 
 
 def _describe_inputs(cfg: Config, tiny: bool, known: dict[str, list]) -> dict[str, Any]:
