@@ -24,7 +24,7 @@ from hopmm.models.predicting import predict
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import Extractor, TokenSource, run_hint_by_frame, run_source
+from hopmm.models.token_source import Extractor, TokenSource, run_by_size, run_source
 from hopmm.models.vlm.composing import with_base
 from hopmm.models.vlm.marker import check_marker, clips_of, read_clips_as
 from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
@@ -288,15 +288,20 @@ class HoP(BaseModel):
         """
         batch = self.as_batch(samples)
         layout = BatchLayout.of(batch, self.encoder.view)
-        context = self._build_context(batch, layout)
+        context = self.build_context(batch, layout)
         with self.autocast():
             visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
             context = context.adding(visual=replace(visual, losses={}))
-            return visual, {name: self._run_hint(name, context, layout) for name in self.hints}
+            return visual, {name: self.run_hint(name, context, layout) for name in self.hints}
 
-    def _run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
-        hint, is_text = self.hints[name], name in self.word_hints
-        return run_hint_by_frame(hint, context, layout, self.encoder, self.feature_cache, is_text)
+    def run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
+        hint, cache = self.hints[name], self.feature_cache
+        if not hint.per_clip:
+            return run_by_size(hint, context, self.encoder, cache)
+        clips = run_by_size(hint, context.take(layout.last_frames), self.encoder, cache)
+        frames = clips.take(layout.clip_of_frame)  # from (C, T, D) to (F, T, D)
+        # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
+        return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
 
     def as_batch(self, samples: Iterable[Sample]) -> PreparedBatch:
         """Wraps plain samples in a `PreparedBatch`, without preprocessing them."""
@@ -429,7 +434,7 @@ class HoP(BaseModel):
         """
         return measure_prompt(self, sample, with_answer, frame_lengths)
 
-    def _build_context(self, batch: PreparedBatch, layout: BatchLayout) -> Context:
+    def build_context(self, batch: PreparedBatch, layout: BatchLayout) -> Context:
         inputs = inputs_of(batch, self.encoder.view)
         if any('question_embeddings' in source.reads for source in self._token_sources()):
             questions = self.llm.embed_questions(batch)

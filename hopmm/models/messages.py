@@ -9,12 +9,11 @@ import torch
 from PIL import Image
 
 from hopmm.errors import UserError
-from hopmm.models.token_source import run_hint_by_frame, run_source
+from hopmm.models.token_source import run_source
 from hopmm.models.vlm.clips import ClipProcessor
 from hopmm.models.vlm.llm import VLMLanguageModel
-from hopmm.structures import Context, Sample, Tokens
+from hopmm.structures import Sample, Tokens
 from hopmm.structures.batch import BatchLayout
-from hopmm.structures.context import inputs_of
 
 
 class Messages(list):
@@ -84,22 +83,16 @@ def words_by_frame(
     def stand_in_tokens(texts: Sequence[str]) -> Tokens:
         return Tokens.dense(torch.zeros(len(texts), 1, model.llm.width, device=device))
 
-    encoder, cache, batch = model.encoder, model.feature_cache, model.as_batch([sample])
-    layout, inputs = BatchLayout.of(batch, encoder.view), inputs_of(batch, encoder.view)
-    reads = {each for name in names for each in model.hints[name].reads}
-    if 'question_embeddings' in reads:
-        questions = model.llm.embed_questions(batch)
-        inputs['question_embeddings'] = questions.take(layout.sample_of_frame)
-    context = Context(
-        encoder.view, device, inputs, embed_texts=stand_in_tokens, count_tokens=model.count_tokens
-    )
-    positions = list(encoder.view.rows_of(sample))
+    encoder, batch = model.encoder, model.as_batch([sample])
+    layout, positions = BatchLayout.of(batch, encoder.view), list(encoder.view.rows_of(sample))
+    context = model.build_context(batch, layout)
+    context = replace(context, device=device, embed_texts=stand_in_tokens)  # the LLM may be absent
     with model.autocast():
-        if 'visual' in reads:
-            visual = run_source(encoder, context, encoder, cache)
+        if any('visual' in model.hints[name].reads for name in names):
+            visual = run_source(encoder, context, encoder, model.feature_cache)
             context = context.adding(visual=replace(visual, losses={}))
         for name in names:
-            said = run_hint_by_frame(model.hints[name], context, layout, encoder, cache, True)
+            said = model.run_hint(name, context, layout)
             if said.details is None:
                 raise UserError(f'model.hints.{name} gives embeddings, and a message needs text')
             for row, is_said in enumerate(said.mask.any(dim=1).tolist()):

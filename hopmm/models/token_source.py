@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from hopmm.errors import UserError
 from hopmm.models.feature_cache import FeatureCache, FeatureInputs, cache_for
 from hopmm.structures import Context, Features, Rendering, Tokens, View
-from hopmm.structures.batch import BatchLayout
 from hopmm.structures.context import READABLE
 from hopmm.structures.tokens import to_device
 
@@ -189,7 +188,7 @@ def run_source(
     return tokens
 
 
-def run_hint(
+def run_by_size(
     hint: TokenSource, context: Context, encoder: TokenSource, cache: FeatureCache | None
 ) -> Tokens:
     """Runs a hint on the clips of each size apart, so that `context.images()` can stack them."""
@@ -199,23 +198,6 @@ def run_hint(
     if len(groups) == 1:
         return run_source(hint, context, encoder, cache)
     return Tokens.stack([run_source(hint, context.take(rows), encoder, cache) for rows in groups])
-
-
-def run_hint_by_frame(
-    hint: Any,
-    context: Context,
-    layout: BatchLayout,
-    encoder: TokenSource,
-    cache: FeatureCache | None,
-    is_text: bool,
-) -> Tokens:
-    """Returns a row for each frame, also of a hint that runs once for each clip."""
-    if not hint.per_clip:
-        return run_hint(hint, context, encoder, cache)
-    clips = run_hint(hint, context.take(layout.last_frames), encoder, cache)  # (C, T, D)
-    frames = clips.take(layout.clip_of_frame)  # (F, T, D)
-    # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
-    return frames.only_rows(layout.last_frames) if is_text else frames
 
 
 def frames_at_once(device: torch.device) -> int:

@@ -32,14 +32,14 @@ ROW = {'images': ['a.png'], 'question': 'Go?', 'answer': 'Yes.'}
 @pytest.fixture
 def seen(monkeypatch):
     """The frames of each batch, as the hints get them."""
-    batches, build = [], HoP._build_context
+    batches, build = [], HoP.build_context
 
     def spy(*arguments):
         context = build(*arguments)
         batches.append([(number_of(f.pixels), f.time, f.camera) for f in context.frames])
         return context
 
-    monkeypatch.setattr(HoP, '_build_context', spy)
+    monkeypatch.setattr(HoP, 'build_context', spy)
     return batches
 
 
