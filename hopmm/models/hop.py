@@ -9,7 +9,7 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from hopmm.config.components import build, resolve, settings_of
+from hopmm.config.components import build, resolve
 from hopmm.errors import UserError, naming, require_positive_int
 from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
@@ -25,9 +25,9 @@ from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
 from hopmm.models.token_source import Extractor, TokenSource, run_by_size, run_source
-from hopmm.models.vlm.composing import with_base
-from hopmm.models.vlm.marker import check_marker, clips_of, read_clips_as
-from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
+from hopmm.models.vlm.composing import build_llm, read_clips_as, with_base
+from hopmm.models.vlm.marker import check_marker, clips_of
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import BatchLayout, TokenIds
 from hopmm.structures.context import inputs_of
@@ -142,7 +142,7 @@ class HoP(BaseModel):
 
         parts = {'encoder': encoder, 'adapter': adapter, 'llm': llm}
         parts, base_arguments = with_base(parts, base, processor, fusion, reducer)
-        self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
+        self.llm: LLM = build_llm(parts['llm'], frame_label, **base_arguments)
         marker = check_marker(self.llm, [kinds[name] for name in self.word_hints], frame_label)
         self.list_choices = marker.list_choices if list_choices is None else list_choices
         self.video = read_clips_as(
@@ -488,11 +488,3 @@ class HoP(BaseModel):
         hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
         after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
         return {'encoder': self.encoder, **hints, **after}
-
-
-def _build_llm(cfg: Mapping | None, frame_label: str | None, **injected: Any) -> LLM:
-    labelled = {'frame_label': frame_label} if frame_label else {}
-    llm = build(LLMS, cfg, 'model.llm', LLM, **injected, **labelled)
-    if labelled.keys() - settings_of(llm).keys():
-        raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')
-    return llm

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmm.config.migrations import SEPARATE_IMAGES
-from hopmm.errors import UserError, require_positive_int
-from hopmm.media import VideoSampling
-from hopmm.models.llms.prompt import TextEncoder
+from hopmm.errors import UserError
 from hopmm.models.vlm.clips import MAX_VISUAL_TOKENS, ClipProcessor
 from hopmm.models.vlm.llm import VLMLanguageModel
 
@@ -69,34 +67,6 @@ def check_marker(llm: Any, word_hints: Sequence[type], frame_label: str | None) 
             f'use the model that it was exported from, or a config with {" and ".join(needs)}'
         )
     return marker
-
-
-def read_clips_as(
-    llm: Any,
-    marker: Marker,
-    frame_label: str | None,
-    video: Mapping | None,
-    video_input: bool | None,
-    max_visual_tokens: int | None,
-) -> VideoSampling:
-    """Applies those of `HoP`'s arguments, for which the marker has the defaults."""
-    if isinstance(prompts := getattr(llm, 'prompts', None), TextEncoder):
-        prompts.has_default_labels = frame_label is None and marker.frame_label is None
-    if not isinstance(video_input, bool | None):
-        raise UserError(f'model.video_input must be True or False, not {video_input!r}')
-    if max_visual_tokens not in (None, 0):
-        require_positive_int('model.max_visual_tokens', max_visual_tokens)
-    if (clips := clips_of(llm)) is None:
-        if video_input or max_visual_tokens:
-            raise UserError('model.video_input and model.max_visual_tokens go with a model.base')
-        return VideoSampling.from_config(video or marker.video)
-    if marker.video_sizes:
-        clips.restore_video_sizes(marker.video_sizes)
-    clips.has_template = bool(frame_label)
-    clips.video_input = marker.video_input if video_input is None else video_input
-    budget = marker.max_visual_tokens if max_visual_tokens is None else max_visual_tokens
-    clips.max_visual_tokens = budget
-    return clips.sampling(video or marker.video)
 
 
 def clips_of(llm: Any) -> ClipProcessor | None:
