@@ -33,6 +33,8 @@ from hopmm.structures.batch import BatchLayout, TokenIds
 from hopmm.structures.context import inputs_of
 from hopmm.structures.sample import Prompt
 
+MAX_NEW_TOKENS = 128
+
 
 @MODELS.register_module()
 class HoPDataPreprocessor(BaseDataPreprocessor):
@@ -115,7 +117,7 @@ class HoP(BaseModel):
         llm: Mapping | None = None,
         hints: Mapping[str, Mapping | None] | None = None,
         fusion: Mapping | None = None,
-        max_new_tokens: int = 128,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         data_preprocessor: Mapping | None = None,
         video: Mapping | None = None,
         reducer: Mapping | None = None,

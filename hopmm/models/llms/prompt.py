@@ -89,12 +89,8 @@ class TextEncoder:
 
     def labels_of(self, sample: Sample) -> list[str]:
         """Returns the text before each frame: the sample's own label, and then the model's."""
-        with naming(sample.origin):
-            own = frame_labels_in(sample.fields, len(sample.frames))
-        if self.labels is None and not self.has_default_labels:
-            return own
-        added = self.labels(sample) if self.labels else self.default_labels(sample)
-        return [' '.join(filter(None, pair)) for pair in zip(own, added, strict=True)]
+        label = self.labels or (self.has_default_labels and self.default_labels)
+        return after_own_labels(sample, label(sample) if label else [''] * len(sample.frames))
 
     def default_labels(self, sample: Sample) -> list[str]:
         return camera_and_time_labels(sample, times=())
@@ -201,6 +197,13 @@ class PromptEncoder(TextEncoder):
                 parts[-1] += part
             previous = part
         return parts
+
+
+def after_own_labels(sample: Sample, labels: Sequence[str]) -> list[str]:
+    """Puts each frame's label after any that the sample itself gives that frame."""
+    with naming(sample.origin):
+        own = frame_labels_in(sample.fields, len(sample.frames))
+    return [' '.join(filter(None, pair)) for pair in zip(own, labels, strict=True)]
 
 
 def camera_and_time_labels(sample: Sample, times: Sequence[float]) -> list[str]:

@@ -14,18 +14,17 @@ from torch import nn
 from hopmm.errors import ServerError, UserError
 from hopmm.media import VideoSampling
 from hopmm.models.feature_cache import FeatureCache
-from hopmm.models.hop import HoP, HoPDataPreprocessor
-from hopmm.models.llms.prompt import camera_and_time_labels, with_choices_listed
+from hopmm.models.hop import MAX_NEW_TOKENS, HoP, HoPDataPreprocessor
+from hopmm.models.llms.prompt import after_own_labels, camera_and_time_labels, with_choices_listed
 from hopmm.models.messages import as_messages, chat_messages, image_part, text_part, words_by_frame
 from hopmm.models.remote.endpoint import Endpoint
 from hopmm.models.vlm.video import clip_times
-from hopmm.readers.frame_labels import FRAME_LABELS, frame_labels_in
+from hopmm.readers.frame_labels import FRAME_LABELS
 from hopmm.structures import Prediction, Sample
 from hopmm.structures.context import select_columns
 from hopmm.utils.chat_api import SPECIAL_TOKEN_START
 
 _PARTS = ('encoder', 'hints', 'fusion', 'adapter', 'reducer', 'llm')
-_MAX_NEW_TOKENS = 128
 _ONLY_A_CHOICE = '\nReply with one of the possible answers, and nothing else.'
 
 
@@ -56,7 +55,7 @@ class ServedModel(nn.Module):
         self.__dict__['source'] = source  # not as a submodule, whose weights would be loaded
         own = endpoint.card.get('hopmm', {})
         self.max_new_tokens = settings.get('max_new_tokens') or own.get('max_new_tokens')
-        self.max_new_tokens = self.max_new_tokens or _MAX_NEW_TOKENS
+        self.max_new_tokens = self.max_new_tokens or MAX_NEW_TOKENS
         self._processor = dict(settings.get('processor') or {})
         if source is None:
             self.video = VideoSampling.from_config(settings.get('video') or own.get('video'))
@@ -142,13 +141,10 @@ class ServedModel(nn.Module):
         if sample.choices and not is_vllm:  # which holds a model to the choices
             asked = replace(asked, question=asked.question + _ONLY_A_CHOICE)
         times = [frame.time for frame in sample.frames if frame.time is not None]
-        is_timed = len(times) == len(sample.frames) and len(set(times)) > 1
-        added = camera_and_time_labels(sample, clip_times(times) if is_timed else [])
-        own = frame_labels_in(sample.fields, len(sample.frames))
+        added = camera_and_time_labels(sample, clip_times(times, len(sample.frames)))
         content = []
-        for frame, *labels in zip(sample.frames, own, added, strict=True):
-            label = _as_plain_text(' '.join(filter(None, labels)))
-            content += [text_part(label)] if label else []
+        for frame, label in zip(sample.frames, after_own_labels(sample, added), strict=True):
+            content += [text_part(_as_plain_text(label))] if label else []
             content += [image_part(Image.fromarray(frame.pixels))]
         question, *turns = map(_as_plain_text, (*chain(*asked.history), asked.question))
         extra_body = {'chat_template_kwargs': {'enable_thinking': False}} if is_vllm else {}

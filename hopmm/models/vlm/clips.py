@@ -69,8 +69,7 @@ class ClipProcessor:
         """Returns the frames' times within their clip, if the LLM is to know them."""
         times = [frame.time for frame in sample.frames if frame.time is not None]
         times = times or implied_times(sample.fields, len(sample.frames))
-        is_timed = self.video_input and len(times) == len(sample.frames) and len(set(times)) > 1
-        return clip_times(times) if is_timed else []
+        return clip_times(times, len(sample.frames)) if self.video_input else []
 
     def is_video(self, sample: Sample) -> bool:
         """Whether the base reads the clip as a video: one camera's frames, in the order of time."""

@@ -10,25 +10,28 @@ from torch import Tensor
 _TICKS = 1000  # a second; transformers takes times as frame numbers and a frame rate
 
 
-def clip_times(times: Sequence[float]) -> list[float]:
+def clip_times(times: Sequence[float], frames: int) -> list[float]:
     """Counts times from the start of their clip, which is half a step before its first frame.
 
     A base has learnt on videos that start at 0, so a window of a long drive reads as if it were
-    cut out. A clip that starts at 0, give or take a frame's rounding, keeps its times.
+    cut out. A clip that starts at 0, give or take a frame's rounding, keeps its times. There
+    are none unless each of the clip's `frames` has one, and they differ.
     """
+    if len(times) != frames or len(set(times)) < 2:
+        return []
     first, step = min(times), _step(times)
     start = 0 if 0 <= first < 0.6 * step else first - step / 2
     return [time - start for time in times]
 
 
 def as_video_arguments(times: Sequence[float]) -> dict[str, Any]:
-    """Returns the processor's arguments for a video that is already sampled at these times."""
+    """Returns the processor's arguments for a video that is sampled at these `clip_times`."""
     seconds = len(times) * _step(times)
     metadata = dict(
         fps=_TICKS,
         duration=seconds,
         total_num_frames=max(round(seconds * _TICKS), 1),
-        frames_indices=[round(time * _TICKS) for time in clip_times(times)],
+        frames_indices=[round(time * _TICKS) for time in times],
     )
     return {'do_sample_frames': False, 'video_metadata': [metadata]}
 
