@@ -15,7 +15,7 @@ def measure_prompt(
     if prompt.spans:  # a base's processor has counted its frames' tokens
         return prompt.with_frames(_with_appended(model, sample, prompt, known))
     # A frame's token count depends on the question only if the fusion appends the hints' tokens.
-    question = len(model.llm.tokenize(sample.question)) if model.appends_tokens else 0
+    question = model.count_tokens(sample.question) if model.appends_tokens else 0
     view = model.encoder.view
     kinds = [(question, view.grid(f), model.reducer and view.content(f)) for f in sample.frames]
     for kind, frame in zip(kinds, sample.frames, strict=True):
@@ -36,7 +36,7 @@ def _with_appended(
     """Counts each frame's tokens for a `base`, including any that the fusion appends."""
     lengths = [span.count(FRAME) for span in prompt.spans]
     for row, frame in model.encoder.view.rows_of(sample).items() if model.appends_tokens else ():
-        kind = len(model.llm.tokenize(sample.question)), model.encoder.view.grid(frame)
+        kind = model.count_tokens(sample.question), model.encoder.view.grid(frame)
         if kind not in known:
             _, hints = model.compute_tokens([with_stand_in(model, sample, frame)])
             known[kind] = sum(int(hints[name].mask.sum()) for name in model.fused_hints)

@@ -28,18 +28,15 @@ class LossCollector:
 
     def take(self, part: str, tokens: Tokens) -> Tokens:
         """Records a part's losses, and strips them so that the next part does not pass them on."""
-        self._check(part, tokens)
-        for name, weight in self._weights[part].items():
-            self.taken[f'{part}.loss_{name}'] = weight * tokens.losses[name].float()
-        return replace(tokens, losses={}) if tokens.losses else tokens
-
-    def _check(self, part: str, tokens: Tokens) -> None:
-        """Requires the same loss names in every call, because all ranks must log the same keys."""
+        # Every call must have the same names, because all ranks must log the same keys.
         if set(tokens.losses) != set(self._weights[part]):
             raise UserError(
                 f'model.{part} gave the losses {sorted(tokens.losses)}, and its `aux_loss_weights` '
                 f'name {sorted(self._weights[part])}; return exactly those in every call'
             )
+        for name, weight in self._weights[part].items():
+            self.taken[f'{part}.loss_{name}'] = weight * tokens.losses[name].float()
+        return replace(tokens, losses={}) if tokens.losses else tokens
 
 
 def mean_losses(

@@ -1,6 +1,6 @@
 """A batch of samples whose CPU preprocessing is already done."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -70,9 +70,6 @@ class PreparedBatch(Sequence[Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         return self.samples[index]
-
-    def __iter__(self) -> Iterator[Sample]:
-        return iter(self.samples)
 
     def distinct(self) -> tuple['PreparedBatch', list[int]]:
         """Removes the samples whose frames would get the same tokens as another sample's.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hopmm.errors import HopmmWarning, UserError
+from hopmm.errors import HopmmWarning, UserError, naming
 from hopmm.media import Footage, VideoSampling
 from hopmm.media.decoding import read_footage
 from hopmm.models.sources.base import FindingSource
@@ -79,7 +79,7 @@ class ColumnFindings(FindingSource):
                     self._try(cell, record.footage, sampling)
             except UserError as error:
                 if sampling or isinstance(error, MismatchError):
-                    raise self._located(error, record.origin) from error
+                    raise UserError(f'{record.origin}: "{self.column}": {error}') from error
         if coverage.matches_nothing:
             raise UserError(f'{record.origin}: "{self.column}", in all rows, {NO_MATCH}')
 
@@ -103,17 +103,12 @@ class ColumnFindings(FindingSource):
                 f'{clip.origin}: this model needs "{self.column}", as a column of the table or '
                 'a field of the call; for no findings, give []'
             )
-        try:
+        with naming(f'{clip.origin}: "{self.column}"'):
             found = read_cell(fields[self.column], clip.frames, self.class_names, self.gap)
-        except UserError as error:
-            raise self._located(error, clip.origin) from error
         if all(own is None for own in found):
             text = f'"{self.column}" has no file or time for some clip, so it is not described'
             warnings.warn(text, HopmmWarning, stacklevel=1)
         return found
-
-    def _located(self, error: UserError, origin: str | None) -> UserError:
-        return UserError(f'{origin}: "{self.column}": {error}')
 
 
 def column_sources(model: nn.Module) -> list[ColumnFindings]:

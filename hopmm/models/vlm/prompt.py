@@ -238,8 +238,7 @@ class ChatPromptEncoder(TextEncoder):
         prompt = self._render([question], thinking=False)
         whole = self._render([question, _turn('assistant', _MARK)], thinking=False, asks=False)
         before, _, after = whole.partition(_MARK)
-        found = self._special.search(after)
-        if not (stop := found[0] if found else self.tokenizer.eos_token):
+        if not (stop := self.control_token_in(after) or self.tokenizer.eos_token):
             raise UserError(f"{self.name}'s chat template ends an answer with no token")
         return before[len(prompt) :] if before.startswith(prompt) else '', stop
 
