@@ -177,9 +177,8 @@ def rewrite_parts(model_cfg: Mapping, rewrite: Callable[[type, dict], dict]) -> 
         for key, source in finding_sources(hint).items():
             source, inner = dict(source), f'{where}.sources.{key}'
             if encoder := source.get('encoder'):
-                source['encoder'] = rewrite(
-                    resolve(MODELS, encoder, f'{inner}.encoder'), dict(encoder)
-                )
+                kind = resolve(MODELS, encoder, f'{inner}.encoder')
+                source['encoder'] = rewrite(kind, dict(encoder))
             hint['sources'][key] = rewrite(resolve(SOURCES, source, inner), source)
         model['hints'][name] = rewrite(resolve(HINTS, hint, where), dict(hint))
     return model

@@ -110,13 +110,8 @@ class DistilledAffinity(Hint):
             with safe_open(checkpoint.weights_file, 'pt') as tensors:
                 (self.out_width,) = tensors.get_slice('decoder.output.bias').get_shape()
         injected = {'visual_width': visual_width, 'out_width': self.out_width}
-        decoder = build(
-            MODELS,
-            self.stage.architecture.decoder,
-            'architecture.decoder',
-            AffinityDecoder,
-            **injected,
-        )
+        cfg = self.stage.architecture.decoder
+        decoder = build(MODELS, cfg, 'architecture.decoder', AffinityDecoder, **injected)
         self.head = self.stage.hold(decoder, {'decoder.': ''})
 
     def check_encoder(self, encoder: Encoder) -> None:

@@ -99,9 +99,8 @@ class OwnRows(CacheState):
     def _lay_out(self, tokens: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         self.length += 1
         if self._busy_rows is not None:
-            tokens = tokens.new_zeros(self.positions.shape[-1]).index_put(
-                (self._busy_rows,), tokens
-            )
+            idle = tokens.new_zeros(self.positions.shape[-1])
+            tokens = idle.index_put((self._busy_rows,), tokens)
         mask = None if self.mask is None else self.mask[:, : self.length]
         return tokens[:, None], mask, self.positions[..., None]
 

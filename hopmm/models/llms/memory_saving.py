@@ -44,10 +44,8 @@ def make_plain(lm: Any) -> None:
                 # peft's own merge would quantize the sum again.
                 bnb = import_extra('bitsandbytes', 'lora', 'quantize')
                 weight = bnb.functional.dequantize_4bit(base.weight.data, state)
-                bias, base = (
-                    base.bias,
-                    nn.Linear(base.in_features, base.out_features, device='meta'),
-                )
+                bias = base.bias
+                base = nn.Linear(base.in_features, base.out_features, device='meta')
                 delta = layer.get_delta_weight('default') if hasattr(layer, 'lora_A') else 0
                 base.weight, base.bias = nn.Parameter((weight + delta).to(weight.dtype)), bias
             elif base is not layer:

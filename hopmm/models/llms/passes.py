@@ -190,10 +190,8 @@ class Passes:
         """Embeds `(B, T)` ids on the host, and puts `visual`'s tokens where `FRAME` stands."""
         text, is_frame, device = self.embed(ids), ids == FRAME, self.lm.model.device
         frames = select_masked(visual.values, on_host(visual.mask)).to(text.dtype)
-        slots, mask = (
-            self._to_device(is_frame.nonzero()).unbind(1),
-            mirrored(ids != PADDING, device),
-        )
+        slots = self._to_device(is_frame.nonzero()).unbind(1)
+        mask = mirrored(ids != PADDING, device)
         positions, extras = self.compute_position_ids(mask, mirrored(is_frame, device), visual)
         return Spliced({'inputs_embeds': text.index_put(slots, frames), **extras}, mask, positions)
 

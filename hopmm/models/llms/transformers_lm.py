@@ -198,9 +198,8 @@ class TransformersLM(LLM):
     def forward(self, samples: Sequence[Sample], visual: Tokens) -> tuple[Tensor, Tensor]:
         prompts = self._prompts(samples, visual, new_tokens=0)
         targets = to_device([token for p in prompts for token in p.answer], self.lm.model.device)
-        if self.packs_questions and (
-            packs := find_packs(samples, [p.ids for p in prompts], visual)
-        ):
+        rows = [prompt.ids for prompt in prompts]
+        if self.packs_questions and (packs := find_packs(samples, rows, visual)):
             return self.lm_passes.learn_packs(packs, prompts, visual), targets
         return self.lm_passes.learn_rows(prompts, visual), targets
 

@@ -68,9 +68,8 @@ def read_tokenizer(source: str, loader: Any = AutoTokenizer) -> Any:
             loaded = loader.from_pretrained(source, trust_remote_code=False)
         # Without the files, transformers 5 may build a tokenizer of special tokens alone.
         tokenizer = getattr(loaded, 'tokenizer', loaded)
-        if not hasattr(tokenizer, 'get_vocab') or tokenizer.vocab_size > len(
-            tokenizer.all_special_ids
-        ):
+        is_tokenizer = hasattr(tokenizer, 'get_vocab')
+        if not is_tokenizer or tokenizer.vocab_size > len(tokenizer.all_special_ids):
             return loaded
     raise UserError(
         f"{source}: the tokenizer's files, such as tokenizer.json, are missing; copy them from "

@@ -158,10 +158,8 @@ class RemoteLLM(LLM):
                 following[tuple(ids[:position])].add(token)
         log_probs = {}
         for prefix, tokens in following.items():
-            longer = torch.cat(
-                [prompt, self._embed_ids(torch.tensor(prefix, dtype=torch.long)).cpu()]
-            )
-            found = await self.engine.next_log_probs(longer, sorted(tokens))
+            begun = self._embed_ids(torch.tensor(prefix, dtype=torch.long)).cpu()
+            found = await self.engine.next_log_probs(torch.cat([prompt, begun]), sorted(tokens))
             log_probs[prefix] = dict(zip(sorted(tokens), found, strict=True))
         return [sum(log_probs[tuple(ids[:n])][t] for n, t in enumerate(ids)) for ids in choices]
 

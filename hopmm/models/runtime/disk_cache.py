@@ -125,9 +125,8 @@ class DiskFeatureCache(MemoryFeatureCache):
             dependencies += [
                 _source_of_rendering(each) for part in parts for each in part.renderings(view)
             ]
-            self._folders[source] = (
-                self.root / f'{type(source).__name__}-{_hash(dependencies)[:16]}'
-            )
+            name = f'{type(source).__name__}-{_hash(dependencies)[:16]}'
+            self._folders[source] = self.root / name
         return self._folders[source]
 
 

@@ -248,15 +248,12 @@ def unpack_boxes(features: Features, source: FindingSource) -> list[list[Finding
 
 def pack_map(segmentation: Tensor) -> Features:
     """Packs what `Segmenter.segment` returns for the cache. A negative class means no class."""
+    batch = segmentation[None].float()
     if segmentation.ndim == 2:
-        labels = interpolate(segmentation[None, None].float(), MASK_SIZE, mode='nearest-exact')[
-            0, 0
-        ]
+        labels = interpolate(batch[None], MASK_SIZE, mode='nearest-exact')[0, 0]
         scores = torch.ones_like(labels)
     else:
-        scores, labels = interpolate(segmentation[None].float(), MASK_SIZE, mode='bilinear')[0].max(
-            0
-        )
+        scores, labels = interpolate(batch, MASK_SIZE, mode='bilinear')[0].max(0)
     return {'label_map': labels.short(), 'score_map': (255 * scores).round().byte()}
 
 

@@ -116,13 +116,10 @@ class SceneWords(WordHint):
         return text
 
     def _merged(self, features: Features, context: Context) -> list[Found]:
-        by_source = [
-            map(
-                self.narrator.reword,
-                each(features_of(name, features), each.declared_inputs(context)),
-            )
-            for name, each in self.sources.items()
-        ]
+        by_source = []
+        for name, source in self.sources.items():
+            found = source(features_of(name, features), source.declared_inputs(context))
+            by_source.append(map(self.narrator.reword, found))
         return list(map(merge_sources, zip(*by_source, strict=True)))
 
 
