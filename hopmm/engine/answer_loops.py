@@ -12,10 +12,7 @@ from mmengine.runner import BaseLoop
 from hopmm.datasets.dataset import qa_datasets_in, records_of, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile
-from hopmm.engine.batches import (
-    PreparingLoader,
-    with_prepared,
-)
+from hopmm.engine.batches import PreparingLoader, with_prepared
 from hopmm.engine.metrics import QAMetric
 from hopmm.engine.probes import Probe
 from hopmm.engine.processes import on_main_process
@@ -161,16 +158,13 @@ class AnswerLoop(BaseLoop):
     ) -> Answers:
         """Answers one batch. Pops its rows' histories, and stores those of their next turns."""
         self._refuse_bad_rows(loaded)
-        samples = [
-            replace(sample, history=histories.pop(index)) if index in histories else sample
-            for index, sample in zip(rows, probe.apply(loaded), strict=True)
-        ]
-        samples = [
-            sample
-            if sample.choices == self.choices[index]
-            else replace(sample, choices=self.choices[index])
-            for index, sample in zip(rows, samples, strict=True)
-        ]
+        samples = []
+        for index, sample in zip(rows, probe.apply(loaded), strict=True):
+            if index in histories:
+                sample = replace(sample, history=histories.pop(index))
+            if sample.choices != self.choices[index]:
+                sample = replace(sample, choices=self.choices[index])
+            samples.append(sample)
         call_hook, model = self.runner.call_hook, self.runner.bare_model
         call_hook(f'before_{self.stage}_iter', batch_idx=step, data_batch=samples)
         options = {'without_hints': probe.without_hints} if probe.without_hints else {}

@@ -26,11 +26,7 @@ from hopmm.engine.processes import (
 from hopmm.engine.runner import refuse_earlier_run, save_run
 from hopmm.engine.train_loop import QATrainLoop
 from hopmm.errors import UserError, import_extra
-from hopmm.models.checkpoints.folder import (
-    Checkpoint,
-    collect,
-    read_trained_on,
-)
+from hopmm.models.checkpoints.folder import Checkpoint, collect, read_trained_on
 from hopmm.models.pretrained.modules import pretrained_parts
 from hopmm.models.runtime.building import build_model
 from hopmm.models.runtime.precision import choose_precision
