@@ -89,8 +89,11 @@ class TextEncoder:
 
     def labels_of(self, sample: Sample) -> list[str]:
         """Returns the text before each frame: the sample's own label, and then the model's."""
-        label = self.labels or (self.has_default_labels and self.default_labels)
-        return after_own_labels(sample, label(sample) if label else [''] * len(sample.frames))
+        if self.labels is not None:
+            return after_own_labels(sample, self.labels(sample))
+        if self.has_default_labels:
+            return after_own_labels(sample, self.default_labels(sample))
+        return after_own_labels(sample, [''] * len(sample.frames))
 
     def default_labels(self, sample: Sample) -> list[str]:
         return camera_and_time_labels(sample, times=())
