@@ -9,7 +9,7 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from hopmm.config.components import build, resolve, settings_of
+from hopmm.config.components import build, resolve
 from hopmm.errors import UserError, naming, require_positive_int
 from hopmm.models.adapters import Adapter
 from hopmm.models.encoders import Encoder
@@ -24,14 +24,16 @@ from hopmm.models.predicting import predict
 from hopmm.models.preparing import Preparer, picture_needs
 from hopmm.models.pretrained.modules import keep_frozen_in_eval, load_pretrained
 from hopmm.models.reducers import Reducer
-from hopmm.models.token_source import Extractor, TokenSource, run_hint_by_frame, run_source
-from hopmm.models.vlm.composing import with_base
-from hopmm.models.vlm.marker import check_marker, clips_of, read_clips_as
-from hopmm.registry import ADAPTERS, FUSIONS, HINTS, LLMS, MODELS, REDUCERS
+from hopmm.models.token_source import Extractor, TokenSource, run_by_size, run_source
+from hopmm.models.vlm.composing import build_llm, read_clips_as, with_base
+from hopmm.models.vlm.marker import check_marker, clips_of
+from hopmm.registry import ADAPTERS, FUSIONS, HINTS, MODELS, REDUCERS
 from hopmm.structures import Context, Frame, Listener, PreparedBatch, Sample, Tokens
 from hopmm.structures.batch import BatchLayout, TokenIds
 from hopmm.structures.context import inputs_of
 from hopmm.structures.sample import Prompt
+
+MAX_NEW_TOKENS = 128
 
 
 @MODELS.register_module()
@@ -115,7 +117,7 @@ class HoP(BaseModel):
         llm: Mapping | None = None,
         hints: Mapping[str, Mapping | None] | None = None,
         fusion: Mapping | None = None,
-        max_new_tokens: int = 128,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         data_preprocessor: Mapping | None = None,
         video: Mapping | None = None,
         reducer: Mapping | None = None,
@@ -142,7 +144,7 @@ class HoP(BaseModel):
 
         parts = {'encoder': encoder, 'adapter': adapter, 'llm': llm}
         parts, base_arguments = with_base(parts, base, processor, fusion, reducer)
-        self.llm: LLM = _build_llm(parts['llm'], frame_label, **base_arguments)
+        self.llm: LLM = build_llm(parts['llm'], frame_label, **base_arguments)
         marker = check_marker(self.llm, [kinds[name] for name in self.word_hints], frame_label)
         self.list_choices = marker.list_choices if list_choices is None else list_choices
         self.video = read_clips_as(
@@ -288,15 +290,20 @@ class HoP(BaseModel):
         """
         batch = self.as_batch(samples)
         layout = BatchLayout.of(batch, self.encoder.view)
-        context = self._build_context(batch, layout)
+        context = self.build_context(batch, layout)
         with self.autocast():
             visual = run_source(self.encoder, context, self.encoder, self.feature_cache)
             context = context.adding(visual=replace(visual, losses={}))
-            return visual, {name: self._run_hint(name, context, layout) for name in self.hints}
+            return visual, {name: self.run_hint(name, context, layout) for name in self.hints}
 
-    def _run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
-        hint, is_text = self.hints[name], name in self.word_hints
-        return run_hint_by_frame(hint, context, layout, self.encoder, self.feature_cache, is_text)
+    def run_hint(self, name: str, context: Context, layout: BatchLayout) -> Tokens:
+        hint, cache = self.hints[name], self.feature_cache
+        if not hint.per_clip:
+            return run_by_size(hint, context, self.encoder, cache)
+        clips = run_by_size(hint, context.take(layout.last_frames), self.encoder, cache)
+        frames = clips.take(layout.clip_of_frame)  # from (C, T, D) to (F, T, D)
+        # Every frame is fused with its clip's tokens, but text follows only the clip's last frame.
+        return frames.only_rows(layout.last_frames) if name in self.word_hints else frames
 
     def as_batch(self, samples: Iterable[Sample]) -> PreparedBatch:
         """Wraps plain samples in a `PreparedBatch`, without preprocessing them."""
@@ -429,7 +436,7 @@ class HoP(BaseModel):
         """
         return measure_prompt(self, sample, with_answer, frame_lengths)
 
-    def _build_context(self, batch: PreparedBatch, layout: BatchLayout) -> Context:
+    def build_context(self, batch: PreparedBatch, layout: BatchLayout) -> Context:
         inputs = inputs_of(batch, self.encoder.view)
         if any('question_embeddings' in source.reads for source in self._token_sources()):
             questions = self.llm.embed_questions(batch)
@@ -483,11 +490,3 @@ class HoP(BaseModel):
         hints = {f'hints.{name}': hint for name, hint in self.hints.items()}
         after = {'fusion': self.fusion, 'adapter': self.adapter, 'reducer': self.reducer}
         return {'encoder': self.encoder, **hints, **after}
-
-
-def _build_llm(cfg: Mapping | None, frame_label: str | None, **injected: Any) -> LLM:
-    labelled = {'frame_label': frame_label} if frame_label else {}
-    llm = build(LLMS, cfg, 'model.llm', LLM, **injected, **labelled)
-    if labelled.keys() - settings_of(llm).keys():
-        raise UserError(f'model.frame_label: {type(llm).__name__} takes no frame_label')
-    return llm
