@@ -15,6 +15,9 @@ theme:
   font: false  # or each page would load fonts from Google
   features: [content.code.copy, navigation.sections]
 
+extra_css: [docs/site/style.css]
+extra_javascript: [docs/site/search.js]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -68,6 +71,7 @@ nav:
   - Reference:
       - docs/components.md
       - docs/results.md
+      - docs/tested.md
       - CHANGELOG.md
       - Python API:
           - docs/api/inference.md
