@@ -16,7 +16,7 @@ from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
 from hopmm.config.migrations import stored_qwen3_vl_parts
 from hopmm.datasets.dataset import build_dataset, outlines_of, use_sampling
-from hopmm.engine.data_checks import check_findings, check_held_out, hash_data
+from hopmm.engine.data_checks import check_columns, check_held_out, hash_data
 from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation.tables import as_columns
@@ -70,7 +70,7 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         head = head_to_train(cfg)
         _check_weights(cfg)
         model = build_hollow(cfg.model)
-    check_findings(model, datasets['train'])
+    check_columns(model, datasets['train'])
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
         check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)
 

@@ -1,4 +1,4 @@
-"""Refuses data that a model was trained on, or whose findings cannot serve it."""
+"""Refuses data that a model was trained on, or whose columns cannot serve its hints."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -75,7 +75,7 @@ def check_held_out(training: Any, validation: Any, trained: Collection[int], cfg
             raise UserError(f'save_best: {leak}; {_REMEDY}')
 
 
-def check_findings(model: Any, dataset: Any) -> None:
+def check_columns(model: Any, dataset: Any) -> None:
     """Refuses, before any work, the columns that cannot serve the hints that read them."""
     for part in qa_datasets_in(dataset):
         for source in column_sources(model):

@@ -11,7 +11,7 @@ from mmengine.hooks import IterTimerHook
 from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.engine.answer_file import AnswerFile
 from hopmm.engine.answer_loops import AnswerLoop
-from hopmm.engine.data_checks import check_findings, check_unseen
+from hopmm.engine.data_checks import check_columns, check_unseen
 from hopmm.engine.fingerprints import FP32_DIGITS, fingerprint_of, has_bf16_weights
 from hopmm.engine.probes import Probe, standard_probes
 from hopmm.engine.processes import on_main_process
@@ -69,7 +69,7 @@ class QATestLoop(AnswerLoop):
         allow_leakage: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
-        check_findings(runner.bare_model, self.dataloader.dataset)
+        check_columns(runner.bare_model, self.dataloader.dataset)
         self.out_file, self.log_prob, self.report = out_file, log_prob, report
         if log_prob and not out_file:
             raise UserError('--log-prob adds to the predictions; name their file with --out')

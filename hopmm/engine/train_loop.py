@@ -18,7 +18,7 @@ from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
 from hopmm.datasets.dataset import for_training, qa_datasets_in, to_outline
 from hopmm.engine.batches import LoadedRows, PreparingLoader, with_prepared
-from hopmm.engine.data_checks import check_findings
+from hopmm.engine.data_checks import check_columns
 from hopmm.engine.micro_batches import micro_batches
 from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int
@@ -91,7 +91,7 @@ class QATrainLoop(EpochBasedTrainLoop):
             )
 
         dataset = build(DATASETS, for_training(loader_cfg['dataset']), 'train_dataloader.dataset')
-        check_findings(runner.bare_model, dataset)
+        check_columns(runner.bare_model, dataset)
         self.sampler: GlobalBatchSampler = build(
             DATA_SAMPLERS,
             loader_cfg.get('sampler') or {'type': GlobalBatchSampler},

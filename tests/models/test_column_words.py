@@ -36,8 +36,16 @@ def test_the_text_is_pythons_format_of_the_numbers():
     for _ in range(200):
         a, b = draw.uniform(-1, 1) * 10 ** draw.randint(-6, 6), draw.randint(-999, 999)
         template = f'{{{{A}}}} {{a:{draw.choice([".2f", "+.0f", "g", ".1%"])}}}, {{b}}, {{a:.1e}}'
+        a = abs(a) if abs(a) < 1 else a  # a zero has no sign, as tested below
         expected = [f' {template.format(a=a, b=b)}']
         assert told(template, a=str(a), b=str(b)) == told(template, a=a, b=float(b)) == expected
+
+
+@pytest.mark.parametrize(
+    ('cell', 'word'), [(-0.2, '0'), ('\N{MINUS SIGN}3', '-3'), ('NaN', 'unknown')]
+)
+def test_signs_and_missing_numbers(cell, word):
+    assert told(SPEED, speed=cell) == [f' Speed: {word} km/h.']
 
 
 def test_lists_follow_each_frame_and_empty_cells_are_unknown():

@@ -114,6 +114,10 @@ def _spell(value: Any, column: str, spec: str) -> str:
         is_whole = isinstance(value, float) and value.is_integer()  # as pandas stores integers
         return str(as_label(value if is_whole else str(value), column))
     with suppress(ValueError):
-        if math.isfinite(number := float(_DECIMAL_COMMA.sub('.', str(value).strip()))):
-            return format(number, spec)
+        number = float(_DECIMAL_COMMA.sub('.', str(value).strip()).replace('\N{MINUS SIGN}', '-'))
+        if math.isnan(number):  # as numpy and MATLAB write a missing value
+            return _UNKNOWN
+        if math.isfinite(number):
+            text = format(number, spec)
+            return text if re.search('[1-9]', text) else format(0.0, spec)  # never "-0"
     raise UserError(f'"{column}" must be a number such as 12.5, or empty, not {value!r:.60}')
