@@ -77,12 +77,13 @@ def create_api(
             job = visit.job = held.enter_context(batcher.submitted(parsed))
             pieces, completion = job.pieces(), Completion(name, checkpoint)
             if not chat.stream:
-                await _unless_the_client_leaves(request, _joined(pieces))
+                await unless_the_client_leaves(request, _joined(pieces))
                 ending = str(job.finish_reason), job.usage, job.take_log_probs()
                 return JSONResponse(completion.whole(job.text, *ending))
             # The status goes out with the first piece, so that a refusal still gets its 4xx.
-            first = await _unless_the_client_leaves(request, anext(pieces, ''))
-            return _EventStream(_chunks(chat, job, first, pieces, completion), held.pop_all())
+            first = await unless_the_client_leaves(request, anext(pieces, ''))
+            events = _events(_chunks(chat, job, first, pieces, completion))
+            return HoldingStream(events, 'text/event-stream', held.pop_all())
 
     @app.exception_handler(ApiError)
     async def report(_: Request, error: ApiError) -> Response:
@@ -104,25 +105,25 @@ def is_the_key(given: str, api_key: str) -> bool:
     return secrets.compare_digest(*(key.encode('utf-8', 'replace') for key in (given, api_key)))
 
 
-class _EventStream(StreamingResponse):
+class HoldingStream(StreamingResponse):
     """A stream that releases the request's resources when it ends or the client disconnects."""
 
-    def __init__(self, chunks: AsyncIterator[dict], held: ExitStack) -> None:
-        super().__init__(self._events(chunks), media_type='text/event-stream')
+    def __init__(self, content: Any, media_type: str, held: ExitStack) -> None:
+        super().__init__(content, media_type=media_type)
         self.held = held
 
     async def __call__(self, *args: Any) -> None:
         with self.held:
             await super().__call__(*args)
 
-    @staticmethod
-    async def _events(chunks: AsyncIterator[dict]) -> AsyncIterator[str]:
-        try:
-            async for chunk in chunks:
-                yield f'data: {json.dumps(chunk)}\n\n'
-        except ApiError as error:
-            yield f'data: {json.dumps(error.body)}\n\n'
-        yield 'data: [DONE]\n\n'
+
+async def _events(chunks: AsyncIterator[dict]) -> AsyncIterator[str]:
+    try:
+        async for chunk in chunks:
+            yield f'data: {json.dumps(chunk)}\n\n'
+    except ApiError as error:
+        yield f'data: {json.dumps(error.body)}\n\n'
+    yield 'data: [DONE]\n\n'
 
 
 @dataclass
@@ -219,7 +220,7 @@ async def _joined(pieces: AsyncIterator[str]) -> str:
     return ''.join([piece async for piece in pieces])
 
 
-async def _unless_the_client_leaves(request: Request, answer: Any) -> str:
+async def unless_the_client_leaves(request: Request, answer: Any) -> Any:
     # Once the body is read, the only message left to receive is that the client has gone.
     answered, left = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
     try:

@@ -172,9 +172,9 @@ class Batcher:
             with self._changed:
                 self._waiting = [other for other in self._waiting if other is not job]
 
-    def run_alone(self, work: Callable[[], _Result]) -> _Result:
-        """Runs `work` on the model's thread, between two batches."""
-        return self._thread.submit(work).result()
+    async def run_alone(self, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` on the model's thread, between two batches, unless cancelled before."""
+        return await asyncio.wrap_future(self._thread.submit(work))
 
     def _start_if_idle(self) -> None:
         if self._waiting and not self._is_running:

@@ -194,12 +194,7 @@ class ChatRequest(_Form):
 
     @classmethod
     def parse(cls, body: bytes) -> 'ChatRequest':
-        if sum(map(body.count, b',[{')) > MAX_JSON_VALUES:  # base64 has none of these
-            message = (
-                f'the body is over the limit of {MAX_JSON_VALUES:,} JSON values; for the text and '
-                f'for "fields", the limit is {MAX_CHARACTERS} characters'
-            )
-            raise ApiError(400, message, 'too_many_values')
+        check_json_size(body)
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
@@ -212,6 +207,15 @@ class ChatRequest(_Form):
                     cause += ', and send it as an image_url or video_url part of a message'
             message = f'{where or "the body"}: {cause:.300}'
             raise ApiError(400, message, param=where or None) from None
+
+
+def check_json_size(body: bytes) -> None:
+    if sum(map(body.count, b',[{')) > MAX_JSON_VALUES:  # base64 has none of these
+        message = (
+            f'the body is over the limit of {MAX_JSON_VALUES:,} JSON values; for the text and '
+            f'for "fields", the limit is {MAX_CHARACTERS} characters'
+        )
+        raise ApiError(400, message, 'too_many_values')
 
 
 class Completion:

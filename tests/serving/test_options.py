@@ -1,5 +1,6 @@
 """Sampling, log-probabilities, choices, videos and metrics, through the real openai client."""
 
+import asyncio
 import base64
 import math
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from hopmm import UserError
 from hopmm.serving.batching import Batcher
 from hopmm.serving.limits import Limits
 from hopmm.serving.protocol import ApiError
@@ -179,7 +181,13 @@ def test_the_page_has_the_apis_formats_and_limits(ask, tmp_path):
     limits = Limits(max_video_frames=50)
     page = Explainer(ask, Batcher(ask.model, limits), RequestReader(ask.model, limits))
     good = write_video(tmp_path / 'good.mp4', 50)
-    assert page.explain([(good.name, good)], 'Why?').answer == ask(good, 'Why?')[0]['answer']
+
+    def explain(path, *typed, **more):
+        return asyncio.run(page.explain([(path.name, path)], 'Why?', *typed, **more))
+
+    assert explain(good).answer == ask(good, 'Why?')[0]['answer']
+    with pytest.raises(UserError, match='the limit is 100000'):
+        explain(good, history=[('a' * 60_000, 'b')] * 2)
     (tmp_path / 'list.mp4').write_text("ffconcat version 1.0\nfile 'good.mp4'\n")
     for path, fields, message in [
         (write_video(tmp_path / 'long.mp4', 51), '', 'video long.mp4: it holds over 50 frames'),
@@ -188,7 +196,7 @@ def test_the_page_has_the_apis_formats_and_limits(ask, tmp_path):
         (good, 'a=' + 'b' * 100_000, '"fields" is too long'),
     ]:
         with pytest.raises(ApiError, match=message):
-            page.explain([(path.name, path)], 'Why?', fields)
+            explain(path, fields)
 
 
 @pytest.mark.parametrize(

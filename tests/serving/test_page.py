@@ -15,6 +15,7 @@ from urllib.request import Request, urlopen
 import pytest
 from PIL import Image
 
+from hopmm import HoPInferencer
 from tests.browsing import PHONE, chromium, fits_the_width, opened
 from tests.engine.launching import running
 from tests.helpers import frame
@@ -101,11 +102,12 @@ def click(page, name):
 
 
 def gate(monkeypatch, method):
-    """Holds the page's calls of an `Explainer` method until the event is set."""
+    """Holds the page's calls of `explain` or `first_frame` until the event is set."""
     from hopmm.serving.page.explainer import Explainer
 
-    is_open, call = threading.Event(), getattr(Explainer, method)
-    monkeypatch.setattr(Explainer, method, lambda *given: is_open.wait(90) and call(*given))
+    owner = HoPInferencer if method == 'explain' else Explainer
+    is_open, call = threading.Event(), getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *a, **k: is_open.wait(90) and call(*a, **k))
     return is_open
 
 
@@ -139,6 +141,7 @@ def test_questions_queue_and_a_drop_leaves_their_answers_in_view(browser, ask, f
         type_and_enter(page, 'Go?')
         type_and_enter(page, 'Why?')
         expect(page.locator('.reply')).to_have_text(['Answering…', 'Queued'])
+        page.get_by_label('The camera of front.png').fill('Too late')
         upload(page, files[1:2])
         expect_uploads(page, files[:2])
         may_answer.set()
@@ -147,6 +150,7 @@ def test_questions_queue_and_a_drop_leaves_their_answers_in_view(browser, ask, f
         expect(page.locator('.frames img')).to_have_count(1)
         expect(page.get_by_role('log')).to_contain_text('The files have changed')
         assert histories[-1] == [('Go?', first)]
+        page.get_by_label('The camera of front.png').clear()
 
         type_and_enter(page, 'Stop?')
         expect_answers(page, [alone])
@@ -163,6 +167,47 @@ def test_questions_queue_and_a_drop_leaves_their_answers_in_view(browser, ask, f
         upload(page, files[:1])
         type_and_enter(page, 'Go?')
         expect_answers(page, [first])
+
+
+def test_abandoned_requests_leave_the_queue_and_do_not_run(browser, ask, files, monkeypatch):
+    may_answer, asked = gate(monkeypatch, 'explain'), set()
+    with serving(ask, ui=True) as url, opened(browser, url) as page:
+        ask.model.register_forward_pre_hook(lambda _, args: asked.add(args[0][0].question))
+
+        def wait_for_requests(count):
+            wait_until(lambda: page.request.get(f'{url}/health').json()['requests'] == count)
+
+        upload(page, files[:1])
+        expect_uploads(page, files[:1])
+        for question in ('Started?', 'Abandoned?'):
+            type_and_enter(page, question)
+            wait_for_requests(1)
+            click(page, 'New chat')
+            wait_for_requests(0)
+        may_answer.set()
+        type_and_enter(page, 'Go?')
+        expect(page.locator('.answer')).to_have_count(1)
+        assert 'Go?' in asked and 'Abandoned?' not in asked
+
+        may_upload = gate(monkeypatch, 'first_frame')
+        with page.expect_request('**/upload?*'):
+            upload(page, files[1:2])
+        with page.expect_event('requestfailed', lambda request: 'upload' in request.url):
+            click(page, 'Start again')
+        may_upload.set()
+
+
+def test_fields_reach_the_hint_and_the_form_stays_in_view(browser):
+    hint = dict(type='ColumnWords', template='At {speed:.0f} on {road}.')
+    ask = tiny_inferencer(hints=dict(ego=hint), fusion=None, max_new_tokens=2)
+    with serving(ask, ui=True) as url, opened(browser, url, dict(width=1366, height=768)) as page:
+        click(page, 'Is there a car ahead?')
+        expect(page.get_by_role('alert')).to_contain_text('the field speed=VALUE')
+        page.get_by_label('Fields').fill(' road=a wet lane  speed=41.7')
+        click(page, 'Ask')
+        expect(page.locator('.words')).to_have_text('At 42 on a wet lane.')
+        for shown in (page.locator('.answer'), page.get_by_label('Question', exact=True)):
+            expect(shown).to_be_in_viewport(ratio=1)
 
 
 def test_ask_waits_for_the_upload(browser, ask, files, video, monkeypatch):
@@ -248,10 +293,10 @@ def test_it_keeps_its_files_through_a_lost_connection_and_a_restart(browser, ask
 SLOW_SERVER = """
 import sys, time
 from hopmm.serving import server
-from hopmm.serving.page.explainer import Explainer
 from tests.serving.running import tiny_inferencer
 
-Explainer.explain = lambda *_: (print('answering', file=sys.stderr, flush=True), time.sleep(600))
+stall = lambda *_, **__: (print('answering', file=sys.stderr, flush=True), time.sleep(600))
+server.HoPInferencer.explain = stall
 server.HoPInferencer = lambda *_, **__: tiny_inferencer()
 server._STOP_SECONDS = 1
 server.serve('tiny', port=0, ui=True)

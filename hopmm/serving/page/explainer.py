@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from starlette.concurrency import run_in_threadpool
 
 from hopmm.analysis.explanation import Explanation
 from hopmm.apis.inferencer import HoPInferencer
 from hopmm.errors import UserError
 from hopmm.media.footage import is_video
 from hopmm.readers.findings.cells import PlainText
-from hopmm.readers.values import as_fields
+from hopmm.readers.values import as_fields, as_text
 from hopmm.serving.batching import Batcher
 from hopmm.serving.reading import RequestReader, check_fields, read_choices
 from hopmm.serving.uploads import UploadedFile, check_count
 from hopmm.structures import Frame
 
-_FIELD = re.compile(r'\S.*?(?=\s+[^\s=]+=|\s*$)')  # a value may hold spaces
+_BETWEEN_FIELDS = re.compile(r'\s(?=[^\s=]+=)')  # a value may hold spaces
 
 
 class Explainer:
@@ -26,7 +29,7 @@ class Explainer:
         self.inferencer, self.batcher, self.reader = inferencer, batcher, reader
         self.model, self.limits = inferencer.model, batcher.limits
 
-    def explain(
+    async def explain(
         self,
         files: Sequence[tuple[str, Path]],
         question: str,
@@ -36,18 +39,23 @@ class Explainer:
         times: Sequence[str] = (),
         history: Sequence[tuple[str, str]] = (),
     ) -> Explanation:
-        """Answers about the files, each given by its name and where it is stored."""
+        """Answers about the files, each given by its name and where it is stored.
+
+        The caller holds a place in the queue.
+        """
         if not files:
             raise UserError('drop in frames or a video first')
         check_count(len(files), self.limits)  # before any is read into memory
+        as_text(''.join([question, *chain(*history)]), 'question')  # bounds the time to tokenize
         options: dict[str, Any] = dict(fields=_read_fields(fields), choices=read_choices(choices))
-        with self.batcher.slot():
-            uploads = (_as_upload(name, path.read_bytes()) for name, path in files)
-            frames = self.reader.clip_of(uploads, times, cameras).frames()
-            max_tokens = self.reader.default_tokens
-            return self.batcher.run_alone(
-                lambda: self.inferencer.explain(frames, question, max_tokens, history, **options)
-            )
+        uploads = (_as_upload(name, path.read_bytes()) for name, path in files)
+        frames = await run_in_threadpool(
+            lambda: self.reader.clip_of(uploads, times, cameras).frames()
+        )
+        max_tokens = self.reader.default_tokens
+        return await self.batcher.run_alone(
+            lambda: self.inferencer.explain(frames, question, max_tokens, history, **options)
+        )
 
     def first_frame(self, name: str, content: bytes) -> Frame:
         return self.reader.clip_of([_as_upload(name, content)], (), ()).frames()[0]
@@ -60,5 +68,5 @@ def _as_upload(name: str, content: bytes) -> UploadedFile:
 def _read_fields(text: str) -> dict[str, Any]:
     """A visitor's text names no file of the server's."""
     check_fields(text)
-    fields = as_fields(_FIELD.findall(text))
+    fields = as_fields([pair.strip() for pair in _BETWEEN_FIELDS.split(text) if pair.strip()])
     return {key: PlainText(v) if isinstance(v, str) else v for key, v in fields.items()}

@@ -10,10 +10,11 @@ from fastapi import Depends, FastAPI, Form, Request
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.security import OAuth2PasswordRequestForm
 from gradio.utils import get_upload_folder
-from matplotlib.figure import Figure
 from PIL import Image
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 
+from hopmm.analysis.explanation import Explanation
 from hopmm.serving.api import is_the_key
 from hopmm.serving.batching import as_api_error
 from hopmm.serving.page.explainer import Explainer
@@ -79,13 +80,16 @@ def add_page(app: FastAPI, explainer: Explainer, name: str, api_key: str | None)
 def _add_answer_endpoint(explainer: Explainer) -> None:
     """Adds `/answer`, for `gradio_client`. Call it inside `gr.Blocks`."""
 
-    def answer(files: list[str] | None, question: str, fields: str | None) -> tuple[str, list]:
+    async def answer(
+        files: list[str] | None, question: str, fields: str | None
+    ) -> tuple[str, list]:
         named = [(path.name, path) for path in map(Path, files or [])]
         try:
-            seen = explainer.explain(named, question, fields or '')
+            with explainer.batcher.slot():
+                seen = await explainer.explain(named, question or '', fields or '')
+                return seen.answer, await run_in_threadpool(_pictures_of, seen)
         except Exception as error:
             return f'No answer: {as_api_error(error)}', []
-        return seen.answer, [_rendered(draw_explanation(seen, n)) for n in range(len(seen.frames))]
 
     with gr.Group(visible=False):
         inputs = [gr.File(file_count='multiple'), gr.Textbox(), gr.Textbox()]
@@ -93,10 +97,11 @@ def _add_answer_endpoint(explainer: Explainer) -> None:
         gr.Button().click(answer, inputs, [gr.Textbox(label='Answer'), pictures])
 
 
-def _rendered(figure: Figure) -> Image.Image:
-    png = io.BytesIO()
-    figure.savefig(png, format='png')
-    return Image.open(png)
+def _pictures_of(seen: Explanation) -> list[Image.Image]:
+    files = [io.BytesIO() for _ in seen.frames]
+    for number, png in enumerate(files):
+        draw_explanation(seen, number).savefig(png, format='png')
+    return list(map(Image.open, files))
 
 
 def _login_without_name(password: str = Form('')) -> OAuth2PasswordRequestForm:

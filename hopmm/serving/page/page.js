@@ -17,6 +17,7 @@ const blankVisit = () => ({
 });
 let visit = blankVisit();
 let uploading = Promise.resolve(); // one at a time, so that files keep their order
+let sending; // the upload under way, which `draw` ends once its file is not wanted
 let answering = Promise.resolve();
 
 // A question follows up the turns that have its subject.
@@ -44,8 +45,10 @@ async function upload(file, content) {
   try {
     if (!isWanted()) return;
     if (content.size > zone.dataset.maxMb * 1e6) throw Error(`it is over the limit of ${zone.dataset.maxMb} MB`);
+    sending = { isWanted, stop: new AbortController() };
     const bytes = await content.arrayBuffer();
-    Object.assign(file, await post(`page/upload?${query}`, 'application/octet-stream', bytes).then((r) => r.json()));
+    const reply = await post(`page/upload?${query}`, 'application/octet-stream', bytes, sending.stop.signal);
+    Object.assign(file, await reply.json());
     const earlier = visit.removed.findLast(({ name, thumbnail }) => name == file.name && thumbnail == file.thumbnail);
     for (const label of ['camera', 'time']) file[label] ||= earlier?.[label] ?? '';
   } catch (error) {
@@ -69,13 +72,14 @@ function ask(question, choices) {
     const typed = { question: question.trim(), choices, fields: form.fields.value };
     const asked = { typed, files: [...visit.files], inView: [...visit.turns], stop: visit.stop };
     visit.waiting.push(asked);
-    answering = Promise.all([answering, uploading]).then(() => answer(asked));
+    const asTheyWere = uploading.then(() => asked.files.map((file) => ({ ...file })));
+    answering = Promise.all([asTheyWere, answering]).then(([files]) => answer(asked, files));
   }
   draw();
 }
 
-async function answer(asked) {
-  const { typed, files, inView, stop } = asked;
+async function answer(asked, files) {
+  const { typed, inView, stop } = asked;
   const subject = subjectOf(files);
   const history = visit.turns.filter((turn) => turn.subject == subject).map((turn) => [turn.question, turn.answer]);
   let isAnswered = false;
@@ -158,17 +162,20 @@ function redraw(selector, html) {
 }
 
 function draw() {
+  if (sending && !sending.isWanted()) sending.stop.abort();
   drawFiles();
   redraw('#panels', visit.panels);
   const errors = visit.errors.map((message) => paragraph('', `Error: ${message}`));
-  for (const [selector, parts] of [['#conversation', [...conversation()]], ['#errors', errors]]) {
-    if (redraw(selector, parts.join(''))) $(selector).lastElementChild?.scrollIntoView({ block: 'nearest' });
-  }
+  const isNew = [redraw('#conversation', [...conversation()].join('')), redraw('#errors', errors.join(''))];
+  // The latest answer or error is just above the form.
+  const hasText = errors.length || $('#conversation').firstChild;
+  const isLabelling = document.activeElement.matches('#uploads input');
+  if (isNew.includes(true) && hasText && !isLabelling) form.scrollIntoView({ block: 'nearest' });
   $('#examples').hidden = visit.files.length > 0 && !visit.isExample;
   save();
 }
 
-// Each file keeps its node, so that typing in it is not interrupted.
+// Each file keeps its node, so that typing in it is not interrupted. New files only come last.
 function drawFiles() {
   const list = $('#uploads');
   for (const item of [...list.children]) if (!visit.files.includes(item.file)) item.remove();

@@ -2,21 +2,26 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from fastapi import APIRouter, Query, Request
-from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ValidationError
+from fastapi.responses import Response
+from pydantic import BaseModel, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
-from hopmm.errors import UserError, first_line
+from hopmm.analysis.explanation import Explanation
+from hopmm.errors import UserError
 from hopmm.media import Footage
-from hopmm.serving.api import read_body
+from hopmm.serving.api import HoldingStream, read_body, unless_the_client_leaves
 from hopmm.serving.batching import as_api_error
 from hopmm.serving.page import views
 from hopmm.serving.page.explainer import Explainer
 from hopmm.serving.page.store import UploadStore
-from hopmm.serving.protocol import ApiError
+from hopmm.serving.protocol import ApiError, check_json_size
+from hopmm.utils.limits import MAX_FRAMES
+
+_LINES = 'application/x-ndjson'
 
 
 class _File(BaseModel):
@@ -27,11 +32,11 @@ class _File(BaseModel):
 
 
 class _Question(BaseModel):
-    files: list[_File]
+    files: list[_File] = Field(max_length=MAX_FRAMES)
     question: str
     choices: str
     fields: str
-    history: list[tuple[str, str]]
+    history: list[tuple[str, str]] = Field(max_length=500)
 
 
 def page_routes(explainer: Explainer, store: UploadStore) -> APIRouter:
@@ -51,30 +56,46 @@ def page_routes(explainer: Explainer, store: UploadStore) -> APIRouter:
         return {'token': token, 'thumbnail': views.thumbnail(frame)}
 
     @router.post('/ask')
-    async def ask(request: Request) -> StreamingResponse:
-        try:
-            asked = _Question.model_validate_json(await read_body(request, max_mb))
-        except ValidationError as error:
-            raise ApiError(400, first_line(error)) from error
-        lines = (f'{json.dumps(part)}\n' for part in _reply(asked, explainer, store))
-        return StreamingResponse(lines, media_type='application/x-ndjson')
+    async def ask(request: Request) -> Response:
+        with ExitStack() as held:
+            held.enter_context(explainer.batcher.slot())
+            asked = _parse(await read_body(request, max_mb))
+            found = [(file, store.find(file.token)) for file in asked.files]
+            if gone := [file for file, path in found if not path]:
+                names = ', '.join(file.name for file in gone)
+                message = f'The upload has expired; drop it in again ({names}).'
+                expired = {'error': message, 'expired': [file.token for file in gone]}
+                return Response(_line(expired), media_type=_LINES)
+            files = [(file.name, path) for file, path in found if path]
+            seen = await unless_the_client_leaves(request, _explain(explainer, files, asked))
+            parts = _reply(seen, [name for name, _ in files])
+            return HoldingStream(map(_line, parts), _LINES, held.pop_all())
 
     return router
 
 
-def _reply(asked: _Question, explainer: Explainer, store: UploadStore) -> Iterator[dict[str, Any]]:
-    """Yields the answer, and then its pictures, which are slow to draw. An error ends it early."""
-    files = [(file.name, path) for file in asked.files if (path := store.find(file.token))]
-    if len(files) < len(asked.files):
-        gone = [file for file in asked.files if not store.find(file.token)]
-        message = f'The upload has expired; drop it in again ({", ".join(f.name for f in gone)}).'
-        yield {'error': message, 'expired': [file.token for file in gone]}
-        return
+def _parse(body: bytes) -> _Question:
+    check_json_size(body)
+    try:
+        return _Question.model_validate_json(body)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        raise ApiError(400, f'{".".join(map(str, fault["loc"]))}: {fault["msg"]}') from error
+
+
+async def _explain(explainer: Explainer, files: Sequence, asked: _Question) -> Explanation:
     try:
         labels = _labels(asked.files, 'camera'), _labels(asked.files, 'time')
         typed = asked.question, asked.fields, asked.choices
-        seen = explainer.explain(files, *typed, *labels, asked.history)
-        frames = views.captioned_frames(seen, [file.name for file in asked.files])
+        return await explainer.explain(files, *typed, *labels, asked.history)
+    except Exception as error:
+        raise as_api_error(error) from None
+
+
+def _reply(seen: Explanation, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yields the answer, and then its pictures, which are slow to draw. An error ends it early."""
+    try:
+        frames = views.captioned_frames(seen, names)
         yield {
             'answer': seen.answer,
             'frames': views.render('strip', frames),
@@ -83,6 +104,10 @@ def _reply(asked: _Question, explainer: Explainer, store: UploadStore) -> Iterat
         yield {'panels': views.panels(seen, frames)}
     except Exception as error:
         yield {'error': str(as_api_error(error))}
+
+
+def _line(part: dict[str, Any]) -> str:
+    return f'{json.dumps(part)}\n'
 
 
 def _labels(files: Sequence[_File], kind: str) -> list[str]:

@@ -30,9 +30,10 @@ class UploadStore:
         """Returns the file and renews its lifetime, or returns None if it has expired."""
         if not re.fullmatch('[0-9a-f]{32}', token):  # it comes from the browser
             return None
-        path = next((self.folder / token).glob('*'), None)
-        if path:
-            path.parent.touch()
+        path = self.folder / token / 'upload'
+        if not path.is_file():
+            return None
+        path.parent.touch()
         return path
 
     def sweep(self) -> None:
