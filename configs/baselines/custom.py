@@ -1,6 +1,6 @@
 # Any VLM with LoRA and without hints, on your own table. Set model.base to choose the VLM.
 _base_ = [
-    '../_base_/datasets/custom.py',
+    '../_base_/datasets/custom_table.py',
     '../_base_/schedules/paper_1e.py',
     '../_base_/default_runtime.py',
 ]

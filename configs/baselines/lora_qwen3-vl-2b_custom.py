@@ -1,7 +1,7 @@
 # Qwen3-VL-2B with LoRA and without hints, on your own table, for one 24 GB GPU.
 _base_ = [
     '../_base_/models/qwen3-vl-2b.py',
-    '../_base_/datasets/custom.py',
+    '../_base_/datasets/custom_table.py',
     '../_base_/schedules/paper_1e.py',
     '../_base_/default_runtime.py',
 ]

@@ -70,7 +70,8 @@ def dry_run(cfg: Config, processes: int = 1) -> str:
         head = head_to_train(cfg)
         _check_weights(cfg)
         model = build_hollow(cfg.model)
-    check_columns(model, datasets['train'])
+    for stage, dataset in datasets.items():
+        check_columns(model, dataset, is_holdout=stage == 'val')
     if 'val' in datasets and cfg.get('default_hooks', {}).get('checkpoint', {}).get('save_best'):
         check_held_out(datasets['train'], datasets['val'], hash_data(datasets['train']), cfg)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from hopmm.cli import options
 from hopmm.cli.running import Outcome
 from hopmm.config.catalog import describe_models, starting_points
+from hopmm.errors import UserError
 
 
 def define_export(parser: ArgumentParser) -> None:
@@ -129,6 +130,8 @@ def define_list(parser: ArgumentParser) -> None:
 
 def _list(args: Namespace) -> str:
     entries = describe_models(args.pattern or '*')
+    if not entries:
+        raise UserError(f'no name contains {args.pattern!r}; `hopmm list --all` shows them')
     if args.long:
         return '\n'.join(_described(entries, with_scores=True).values())
     if args.all or args.pattern:

@@ -29,8 +29,9 @@ def list_models(pattern: str = '*') -> list[str]:
 def describe_models(pattern: str = '*') -> dict[str, dict[str, Any]]:
     """Maps each matching name to its entry in the model index, or to `{}` if it has none."""
     entries: dict[str, dict] = {name: {} for name in _shipped()}
+    wanted = f'*{pattern.lower()}*'
     entries.update((entry['Name'], entry) for entry in _read_index()['Models'])
-    return {name: entries[name] for name in sorted(entries) if fnmatch(name, f'*{pattern}*')}
+    return {name: entries[name] for name in sorted(entries) if fnmatch(name, wanted)}
 
 
 def starting_points() -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ from hopmm.datasets.dataset import qa_datasets_in, records_of, to_sample
 from hopmm.datasets.samplers import by_clip_and_length, length_of
 from hopmm.engine.answer_file import AnswerFile
 from hopmm.engine.batches import PreparingLoader, with_prepared
+from hopmm.engine.data_checks import check_columns
 from hopmm.engine.metrics import QAMetric
 from hopmm.engine.probes import Probe
 from hopmm.engine.processes import on_main_process
@@ -205,6 +206,7 @@ class QAValLoop(AnswerLoop):
         self, runner: Any, dataloader: dict, evaluator: Any, choices: bool | Sequence[str] = True
     ) -> None:
         super().__init__(runner, dataloader, evaluator, choices)
+        check_columns(runner.bare_model, self.dataloader.dataset, is_holdout=True)
         self.with_loss = False
         """Whether the scores include `loss`, which takes a second pass through the LLM."""
         self._losses: list[tuple[float, int]] = []

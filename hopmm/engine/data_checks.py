@@ -8,13 +8,20 @@ from typing import Any
 
 from mmengine.dataset import BaseDataset
 
-from hopmm.datasets.dataset import QADataset, iter_records, qa_datasets_in, records_of
+from hopmm.datasets.dataset import (
+    QADataset,
+    iter_records,
+    outlines_of,
+    qa_datasets_in,
+    records_of,
+    use_sampling,
+)
 from hopmm.errors import UserError
 from hopmm.evaluation.benchmarks import is_benchmark
 from hopmm.media.archives import hash_files
 from hopmm.models.checkpoints.folder import Checkpoint, read_trained_on
 from hopmm.models.checkpoints.peft_folder import is_peft_folder
-from hopmm.models.hints.columns import ColumnWords
+from hopmm.models.hints.columns import check_cells, column_words
 from hopmm.models.sources.column import column_sources
 from hopmm.readers.digests import describe_data
 from hopmm.readers.leakage import find_leak, hash_records, refusal_of
@@ -75,13 +82,14 @@ def check_held_out(training: Any, validation: Any, trained: Collection[int], cfg
             raise UserError(f'save_best: {leak}; {_REMEDY}')
 
 
-def check_columns(model: Any, dataset: Any) -> None:
+def check_columns(model: Any, dataset: Any, is_holdout: bool = False) -> None:
     """Refuses, before any work, the columns that cannot serve the hints that read them."""
     for part in qa_datasets_in(dataset):
-        for source in column_sources(model):
+        for source in () if is_holdout else column_sources(model):  # a few rows may match nothing
             source.check_table(iter_records(part), model.video)
-        for hint in (each for each in model.modules() if isinstance(each, ColumnWords)):
-            hint.check_table(iter_records(part))
+        if column_words(model) and len(part.pipeline.transforms) == 1:  # others may edit columns
+            use_sampling(part, model.video)
+            check_cells(model, outlines_of(part))
 
 
 def _is_among(part: QADataset, tables: Sequence[Mapping]) -> bool:

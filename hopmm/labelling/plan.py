@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from hopmm.labelling.workers import Failure, run_in_workers
 from hopmm.media import Footage
 from hopmm.media.timeline import Timeline
 from hopmm.media.video import bounds_of, open_video
+from hopmm.models.hints.columns import column_words
 from hopmm.models.sources.column import column_sources
 from hopmm.readers import Problem
 from hopmm.utils.limits import MAX_OVERLAP
@@ -111,7 +112,7 @@ def plan_tasks(
     lengths |= {path: own.length for path, own in scanned.items()}
     for source in column_sources(model):
         source.check_table((each.record for each, _ in pairs), lengths=lengths)
-    pending, problems = [], []
+    hints, pending, problems = column_words(model), [], []
     for recording, seconds in pairs:
         origin, footage = recording.record.origin, recording.record.footage
         try:
@@ -119,6 +120,8 @@ def plan_tasks(
             if fault and not recording.is_cut:
                 raise UserError(fault)
             count = len(_windows_of(recording, length, cutting))
+            if count > 1:
+                _refuse_lists(hints, recording.record.fields)
         except UserError as error:
             problems.append(Problem(origin, str(error)))
             continue
@@ -151,6 +154,16 @@ def divide(tasks: Sequence[Task], parts: int) -> list[list[Task]]:
         shares[part].append(task)
         sizes[part] += size_of([task])
     return shares
+
+
+def _refuse_lists(hints: Sequence[Any], fields: Mapping[str, Any]) -> None:
+    """Every window gets its row's cells, so a value for each frame would repeat in all of them."""
+    for column, values in chain.from_iterable(hint.cells(fields).items() for hint in hints):
+        if len(values) > 1:
+            raise UserError(
+                f'"{column}" lists a value for each frame, and the video is cut into windows; '
+                'give each window its own row, with "start" and "end"'
+            )
 
 
 def _windows_of(recording: Recording, seconds: float, cutting: Windows) -> list[Footage]:

@@ -37,8 +37,8 @@ from hopmm.utils.files import atomic_path, check_output
 _VIDEO_AND_TIMING = {'video', 'start', 'end', 'times', 'cameras'}
 _COLUMNS = {'id', 'images', 'question', 'answer', 'history', 'follows', 'clip', 'drive', 'tag'}
 _COLUMNS |= _VIDEO_AND_TIMING
-_NAMES = {name: name for name in _COLUMNS}
-_NAMES |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
+OWN_COLUMNS = {name: name for name in _COLUMNS}
+OWN_COLUMNS |= {'image': 'images', 'answers': 'answer', 'questions': 'question'}
 
 
 def read_table(file: RowFile) -> Entries:
@@ -142,7 +142,7 @@ def to_row(record: Record, folder: str | None) -> dict[str, Any]:
         'question': record.question,
         **{key: value for key, value in optional.items() if value is not None},
         **{
-            f'source_{key}' if column_name(key) in _NAMES else key: _moved(value, folder)
+            f'source_{key}' if column_name(key) in OWN_COLUMNS else key: _moved(value, folder)
             for key, value in record.fields.items()
         },
     }
@@ -174,7 +174,7 @@ def _sort_cells(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     cells: dict[str, Any] = {}
     fields = {}
     for key, value in row.items():
-        name = _NAMES.get(column_name(key))
+        name = OWN_COLUMNS.get(column_name(key))
         if name is None:
             fields[key] = value
         elif name not in cells or is_blank(cells[name]):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
@@ -9,9 +10,10 @@ from mmengine.config import Config
 
 from hopmm.apis import runs
 from hopmm.cli.launchers import adopt_launcher
+from hopmm.config.catalog import list_models
 from hopmm.config.loading import load_config
 from tests.engine.launching import on_cpus, running, write_run  # noqa: F401
-from tests.helpers import HOP, error_of, free_port, logged, output_of, run_program
+from tests.helpers import HOP, ROOT, error_of, free_port, logged, output_of, run_program
 
 TORCHRUN = ('RANK', 'WORLD_SIZE', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT')
 SLURM = dict(SLURM_PROCID='9', SLURM_NTASKS='16', SLURM_LOCALID='1', SLURM_STEP_NODELIST='n[3-4]')
@@ -85,3 +87,14 @@ def test_the_printed_config_is_the_merged_one(tmp_path):
     (tmp_path / 'printed.py').write_text(done.stdout)
     expected = load_config(HOP, {'model.hints.semantic.top_k': 3, 'work_dir': f'work_dirs/{HOP}'})
     assert Config.fromfile(tmp_path / 'printed.py').to_dict() == expected.to_dict()
+
+
+def test_mim_finds_each_config_once():
+    """It searches every folder for a file's name."""
+    names = Counter(path.stem for path in (ROOT / 'configs').rglob('*.py'))
+    assert {names[name] for name in list_models()} == {1}
+
+
+def test_list_ignores_case_and_says_when_nothing_matches(capsys):
+    assert 'drama' in output_of(capsys, 'list', 'DRAMA')
+    assert "no name contains 'carla'" in error_of(capsys, 'list', 'carla')

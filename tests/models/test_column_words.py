@@ -6,15 +6,21 @@ import random
 import numpy as np
 import pytest
 import torch
+from mmengine.config import Config
 from torch.testing import assert_close
 
 from hopmm import HoPInferencer, UserError
+from hopmm.apis.data.checking import check_data
+from hopmm.apis.label import label
 from hopmm.datasets.toy import write_toy_table
 from hopmm.models import ColumnWords
-from hopmm.structures import Context, Sample, View
+from hopmm.models.tiny import shrink
+from hopmm.readers import RecordFile
+from hopmm.structures import Clip, Context, Sample, View
 from hopmm.structures.context import inputs_of
 from hopmm.testing import check_hint
-from tests.helpers import error_of, frame, mixed_batch, output_of, tiny_model
+from tests.helpers import SMALL_PARTS, error_of, frame, mixed_batch, output_of, tiny_model
+from tests.layouts import write_video
 
 SPEED = 'Speed: {speed:.0f} km/h.'
 
@@ -48,6 +54,42 @@ def test_signs_and_missing_numbers(cell, word):
     assert told(SPEED, speed=cell) == [f' Speed: {word} km/h.']
 
 
+@pytest.mark.parametrize(
+    'cell', ['[42, nan]', '[42.0, null]', '[42. nan]', '[42; ]', '42,0;', (42, None)]
+)
+@pytest.mark.parametrize('template', ['{x}', '{x:.0f}', '{x:d}'])
+def test_a_list_is_read_however_it_was_saved(template, cell):
+    assert told(template, 2, x=cell) == [' 42', ' unknown']
+
+
+@pytest.mark.parametrize(
+    ('cells', 'word'),
+    [
+        ([1, 1.0, '1.0', '1,0'], '1'),
+        ([True, 'TRUE', 'true'], 'True'),
+        ([np.float32(12.3), '12,3', '12.30'], '12.3'),
+        ([0.125, '0,125'], '0.125'),
+        ([48.123456789], '48.123456789'),
+        (['007'], '007'),
+        (['wet; dark'], 'wet; dark'),
+    ],
+)
+def test_a_value_without_a_format_has_one_spelling(cells, word):
+    assert {told('{x}', x=cell)[0] for cell in cells} == {f' {word}'}
+
+
+def test_a_cell_that_is_no_text_is_refused():
+    with pytest.raises(UserError, match='"x" must be text'):
+        told('{x}', x=dict(gear=1))
+
+
+def test_two_merged_frames_tell_both_values():
+    frames = [frame(0)] * 4
+    inputs = dict(clips=[Clip(frames, 1), Clip(frames, 3)], fields=[dict(x=[1, 2, 3, 4])] * 2)
+    context = Context(View('pad', 64, 8), torch.device('cpu'), inputs)
+    assert ColumnWords(8, '{x}.').describe({}, context) == [' 1. 2.', ' 3. 4.']
+
+
 def test_lists_follow_each_frame_and_empty_cells_are_unknown():
     template = '{speed:.1f} in {ego.gear}, {Road type}.'
     fields = {'speed': '[3, None]', 'ego.gear': '{D}', 'road_type': float('nan')}
@@ -67,7 +109,9 @@ def test_a_bad_cell_is_refused_with_its_row(fields, message):
         told(SPEED, 2, **fields)
 
 
-@pytest.mark.parametrize('template', ['Fast.', '{}', '{a', '{a:d}', '{a!r}', '{a:{b}}', None])
+@pytest.mark.parametrize(
+    'template', ['Fast.', '{}', '{a', '{a:s}', '{Tag}', '{a!r}', '{a:{b}}', None]
+)
 def test_a_bad_template_is_refused(template):
     with pytest.raises(UserError, match=r'template .*; write it as'):
         ColumnWords(8, template)
@@ -91,7 +135,9 @@ def test_it_trains_answers_and_exports_with_no_code(tmp_path, capsys):
     options = ['--cfg-options', f'train_dataloader.dataset.ann_file={table}']
     options += ['model.hints.ego.type=ColumnWords', 'model.hints.ego.template=At {speed:.0f}, say.']
     assert 'line 3: "speed" must be a number' in error_of(capsys, *train, *options, '--dry-run')
-    table.write_text(table.read_text().replace('fast', '50'))
+    table.write_text(table.read_text().replace('fast', '50;60'))
+    assert 'line 3: "speed" has 2 values' in error_of(capsys, *train, *options, '--dry-run')
+    table.write_text(table.read_text().replace('50;60', '50'))
     output_of(capsys, *train, *options, 'train_dataloader.num_workers=0')
     output_of(capsys, 'export', '--model', run, '--out', tmp_path / 'export')
 
@@ -100,3 +146,18 @@ def test_it_trains_answers_and_exports_with_no_code(tmp_path, capsys):
     assert json.loads(output_of(capsys, *ask, '--field', 'speed=8.5', '--json'))
     seen = HoPInferencer(run).explain(picture, 'Go?', 1, fields=dict(speed=12.2))
     assert seen.frames[0].words['ego'].strip() == 'At 12, say.'
+
+    table.write_text(table.read_text().replace(',50', ',fast'))
+    (problem,) = check_data(RecordFile(table), model=HoPInferencer(run).model)['problems']
+    assert 'line 3: "speed" must be a number' in problem
+
+
+def test_a_list_is_not_replayed_in_every_window(tmp_path):
+    video, table = write_video(tmp_path / 'v.mp4', 50), tmp_path / 't.csv'
+    table.write_text(f'video,speed\n{video},1;2;3;4;5')
+    hints = dict(ego=dict(type='ColumnWords', template=SPEED))
+    model = Config(dict(model=shrink(SMALL_PARTS | dict(hints=hints, fusion=None))))
+    options = dict(model=model, choices=['Yes.', 'No.'], workers=0)
+    assert label(table, 'Go?', out=tmp_path / 'whole.csv', window=5, **options).rows == 1
+    cut = label(table, 'Go?', out=tmp_path / 'cut.csv', window=2, **options)
+    assert cut.rows == 0 and '"speed" lists a value for each frame' in str(cut.problems[0])

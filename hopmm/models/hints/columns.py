@@ -4,19 +4,24 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from string import Formatter
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from hopmm.errors import UserError, naming
 from hopmm.models.hints.base import WordHint
-from hopmm.readers import Record
-from hopmm.readers.values import as_items, as_label, is_blank, spelt_list
+from hopmm.readers.rows import column_name
+from hopmm.readers.table import OWN_COLUMNS
+from hopmm.readers.values import as_items, as_text, is_blank, spelt_list
 from hopmm.registry import HINTS
-from hopmm.structures import Clip, Context, Features
+from hopmm.structures import Context, Features, Sample
 from hopmm.structures.context import select_columns
 
 _UNKNOWN = 'unknown'
-_DECIMAL_COMMA = re.compile(r',(?!\d{3}$)')  # before three digits, it may separate thousands
+_THOUSANDS = re.compile(r'[-+]?[1-9]\d{0,2},\d{3}')  # or three decimals, so it is not guessed
 
 
 @HINTS.register_module()
@@ -33,7 +38,7 @@ class ColumnWords(WordHint):
     Args:
         text_width: The width of the LLM's embeddings. Injected.
         template: The text, with each column's name in braces. A column with a format, such as
-            `.1f`, must hold numbers. Any other is told as it is written.
+            `.1f`, must hold numbers. Any other may hold text too.
     """
 
     reads = ('clips', 'fields')
@@ -45,9 +50,11 @@ class ColumnWords(WordHint):
             self.pieces = list(Formatter().parse(template))
             self.formats = [(name, spec or '') for _, name, spec, _ in self.pieces if name]
             for _, name, spec, conversion in self.pieces:
-                format(0.5, spec or '')
+                format(0.5, (spec or '').removesuffix('d'))
                 if name == '' or conversion:
                     raise ValueError('braces hold a column and its format')
+                if name and column_name(name) in OWN_COLUMNS:
+                    raise ValueError(f'"{name}" is no extra column, so hints cannot read it')
             if not self.formats:
                 raise ValueError('it names no column')
         except (ValueError, TypeError) as error:
@@ -60,64 +67,102 @@ class ColumnWords(WordHint):
     def example_fields(self) -> dict[str, Any]:
         return {column: 0 for column, _ in self.formats}
 
-    def check_table(self, records: Iterable[Record]) -> None:
-        """Refuses a bad cell before any work. A pipeline may still add a column that is absent."""
-        for record in records:
-            cells = select_columns(record.fields, self.reads_columns)
-            with naming(record.origin):
-                for column, spec in self.formats:
-                    for value in _values_in(cells.get(column)):
-                        _spell(value, column, spec)
-
     def describe(self, features: Features, context: Context) -> list[str]:
-        return list(map(self._text, context.fields, context.clips))
+        told = []
+        for rows in context.rows_by_clip():
+            clip = context.clips[rows[0]]
+            with naming(clip.origin):
+                texts = self.texts(context.fields[rows[0]], len(clip.frames))
+            # Where a base merges two frames into one row, that row tells both.
+            ends = [context.clips[row].position + 1 for row in rows]
+            told += [''.join(texts[start:end]) for start, end in pairwise([0, *ends])]
+        return told
 
-    def _text(self, fields: Mapping[str, Any], clip: Clip) -> str:
-        with naming(clip.origin):
-            cells = {column: _cell_of(fields, column, clip) for column, _ in self.formats}
-            if not clip.is_last and all(len(values) == 1 for values in cells.values()):
-                return ''
-            text = ' '
-            for literal, column, spec, _ in self.pieces:
-                text += literal
-                if column:
-                    value = cells[column][clip.position if len(cells[column]) > 1 else 0]
-                    text += _spell(value, column, spec or '')
-        return text
+    def texts(self, fields: Mapping[str, Any], frames: int) -> list[str]:
+        """Returns the text after each of a clip's frames."""
+        cells = self.cells(fields)
+        for column, values in cells.items():
+            if len(values) not in (1, frames):
+                raise UserError(
+                    f'"{column}" has {len(values)} values for {frames} frame(s); give one value, '
+                    'or one for each'
+                )
+        texts = [self._fill(cells, frame) for frame in range(max(map(len, cells.values())))]
+        return [''] * (frames - len(texts)) + texts
 
-
-def _cell_of(fields: Mapping[str, Any], column: str, clip: Clip) -> list:
-    """Returns a column's one value for the clip, or its value for each frame."""
-    if column not in fields:
-        raise UserError(
-            f'this model needs "{column}", as a column of the table or a field of the call; '
-            'leave it empty where it is not known'
+    def _fill(self, cells: Mapping[str, list], frame: int) -> str:
+        values = {column: own[frame if len(own) > 1 else 0] for column, own in cells.items()}
+        return ' ' + ''.join(
+            literal + (_spell(values[column], column, spec) if column else '')
+            for literal, column, spec, _ in self.pieces
         )
-    values = _values_in(fields[column])
-    if len(values) not in (1, len(clip.frames)):
-        raise UserError(
-            f'"{column}" has {len(values)} values for {len(clip.frames)} frame(s); give one '
-            'value, or one for each'
-        )
-    return values
+
+    def cells(self, fields: Mapping[str, Any]) -> dict[str, list]:
+        """Returns each column's one value for the clip, or its value for each frame."""
+        cells = select_columns(fields, self.reads_columns)
+        if missing := next((column for column, _ in self.formats if column not in cells), None):
+            raise UserError(
+                f'this model needs "{missing}", as a column of the table or as the field '
+                f'{missing}=VALUE; the value may be empty'
+            )
+        return {column: _values_in(cell) for column, cell in cells.items()}
+
+
+def column_words(model: nn.Module) -> list[ColumnWords]:
+    return [module for module in model.modules() if isinstance(module, ColumnWords)]
+
+
+def check_cells(model: nn.Module, samples: Iterable[Sample]) -> None:
+    """Refuses a cell that a `ColumnWords` cannot tell. The frames may be placeholders."""
+    hints = column_words(model)
+    for sample in samples:
+        with naming(sample.origin):
+            for hint in hints if sample.frames else ():
+                hint.texts(sample.fields, len(sample.frames))
 
 
 def _values_in(cell: Any) -> list:
-    listed = spelt_list(cell)
-    return as_items(cell if listed is None else listed) or [None]
+    if not isinstance(cell, str):
+        return as_items(cell) or [None]
+    if (listed := spelt_list(cell)) is not None:
+        return listed or [None]
+    if cell.lstrip().startswith('['):  # with a bare nan or null, or as NumPy prints an array
+        items = cell.strip('[] \n').split(next((mark for mark in ';,' if mark in cell), None))
+        return [item.strip(' \'"') for item in items]
+    items = cell.split(';')  # as for `times`, though a sentence may hold one too
+    return items if all(_number_in(item) is not None for item in items) else [cell]
 
 
-def _spell(value: Any, column: str, spec: str) -> str:
-    if is_blank(value):
-        return _UNKNOWN
-    if not spec:
-        is_whole = isinstance(value, float) and value.is_integer()  # as pandas stores integers
-        return str(as_label(value if is_whole else str(value), column))
+def _number_in(value: Any) -> float | None:
+    """An empty or missing value is NaN."""
+    text = str(value).strip().replace('\N{MINUS SIGN}', '-')
+    if is_blank(value) or text == 'null':
+        return math.nan
     with suppress(ValueError):
-        number = float(_DECIMAL_COMMA.sub('.', str(value).strip()).replace('\N{MINUS SIGN}', '-'))
-        if math.isnan(number):  # as numpy and MATLAB write a missing value
-            return _UNKNOWN
-        if math.isfinite(number):
-            text = format(number, spec)
-            return text if re.search('[1-9]', text) else format(0.0, spec)  # never "-0"
-    raise UserError(f'"{column}" must be a number such as 12.5, or empty, not {value!r:.60}')
+        return None if _THOUSANDS.fullmatch(text) else float(text.replace(',', '.'))
+    return None
+
+
+def _spell(value: Any, column: str, spec: str | None) -> str:
+    """Spells a value in one way, whichever format its table was saved in."""
+    if not spec and str(value).strip().isdigit():  # such as an id, with all its digits
+        return str(value).strip()
+    number = _number_in(value)
+    if number is not None and math.isnan(number):
+        return _UNKNOWN
+    if number is not None and math.isfinite(number):
+        with suppress(ValueError):  # such as a fraction for `d`
+            return _format(number, spec or '')
+    if spec:
+        raise UserError(f'"{column}" must be a number for {{:{spec}}}, or empty, not {value!r:.60}')
+    text = as_text(str(value) if isinstance(value, bool) else value, column)
+    return text.capitalize() if text.lower() in ('true', 'false') else text
+
+
+def _format(number: float, spec: str) -> str:
+    if number.is_integer() and '.' not in spec:  # pandas stores integers with gaps as floats
+        return format(int(number), spec)
+    if not spec:  # a float32's 12.3 arrives as 12.300000190734863
+        return str(np.float32(number) if float(np.float32(number)) == number else number)
+    text = format(number, spec)
+    return text if re.search('[1-9]', text) else format(0.0, spec)  # never "-0"
