@@ -14,7 +14,7 @@ from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
-from transformers import AutoProcessor, Qwen3VLVideoProcessor
+import transformers
 
 from hopmm import HoPInferencer
 from hopmm.cli import main
@@ -180,8 +180,8 @@ if __name__ == '__main__':
     write_video(Path('videos/b.mp4'), frames=30)
     for kind in ('qwen3_vl', 'smolvlm'):
         save_base(kind, kind)
-    processor = AutoProcessor.from_pretrained('qwen3_vl')  # that commit's could read no video
-    processor.video_processor = Qwen3VLVideoProcessor(patch_size=8, size=VIDEO_PIXELS)
+    processor = transformers.AutoProcessor.from_pretrained('qwen3_vl')  # which could read no video
+    processor.video_processor = transformers.Qwen3VLVideoProcessor(patch_size=8, size=VIDEO_PIXELS)
     processor.save_pretrained('qwen3_vl')
     train()
     run('export', '--model', 'base', '--out', 'export')
