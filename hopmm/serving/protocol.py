@@ -4,7 +4,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -16,6 +16,7 @@ from hopmm.utils.limits import MAX_CHARACTERS, MAX_CHOICES
 MAX_JSON_VALUES = 250_000
 """The limit for one body. Parsing holds the GIL, so millions of values would stall all requests."""
 
+_Parsed = TypeVar('_Parsed', bound=BaseModel)
 _LogProbs = Sequence[TokenLogProb] | None
 _EMPTY: tuple[object, ...] = (None, '', [], {})
 _OFF = (*_EMPTY, False)
@@ -192,30 +193,26 @@ class ChatRequest(_Form):
         top_k = max(self.top_k or 0, 0)
         return Sampling(temperature, self.top_p or 1, top_k, self.min_p or 0, seed)
 
-    @classmethod
-    def parse(cls, body: bytes) -> 'ChatRequest':
-        check_json_size(body)
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            fault = error.errors(include_input=False)[0]
-            where = '.'.join(map(str, fault['loc']))[:200]
-            cause = fault['msg']
-            if fault['type'] == 'extra_forbidden':
-                cause = _UNSUPPORTED
-                if 'image' in str(fault['loc'][-1]) or 'video' in str(fault['loc'][-1]):
-                    cause += ', and send it as an image_url or video_url part of a message'
-            message = f'{where or "the body"}: {cause:.300}'
-            raise ApiError(400, message, param=where or None) from None
 
-
-def check_json_size(body: bytes) -> None:
+def parse_body(form: type[_Parsed], body: bytes) -> _Parsed:
     if sum(map(body.count, b',[{')) > MAX_JSON_VALUES:  # base64 has none of these
         message = (
             f'the body is over the limit of {MAX_JSON_VALUES:,} JSON values; for the text and '
             f'for "fields", the limit is {MAX_CHARACTERS} characters'
         )
         raise ApiError(400, message, 'too_many_values')
+    try:
+        return form.model_validate_json(body)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        where = '.'.join(map(str, fault['loc']))[:200]
+        cause = fault['msg']
+        if fault['type'] == 'extra_forbidden':
+            cause = _UNSUPPORTED
+            if 'image' in str(fault['loc'][-1]) or 'video' in str(fault['loc'][-1]):
+                cause += ', and send it as an image_url or video_url part of a message'
+        message = f'{where or "the body"}: {cause:.300}'
+        raise ApiError(400, message, param=where or None) from None
 
 
 class Completion:

@@ -13,7 +13,7 @@ from hopmm.readers.choices import as_choices
 from hopmm.readers.frame_labels import with_frame_labels
 from hopmm.readers.values import as_cameras, as_history, as_text, as_times
 from hopmm.serving.limits import Limits
-from hopmm.serving.protocol import ApiError, ChatRequest, Message
+from hopmm.serving.protocol import ApiError, ChatRequest, Message, parse_body
 from hopmm.serving.uploads import UploadedClip, UploadedFile, uploads_in
 from hopmm.structures import Frame, PreparedBatch, Sample
 from hopmm.structures.sample import Prompt
@@ -51,7 +51,7 @@ class RequestReader:
             self.least_frame_tokens = 0 if visual.details else patches  # a base counts its own
 
     def read(self, body: bytes) -> tuple[ChatRequest, ParsedRequest]:
-        request = ChatRequest.parse(body)
+        request = parse_body(ChatRequest, body)
         lengths = filter(None, (request.max_completion_tokens, request.max_tokens))
         wanted = min(lengths, default=self.default_tokens)
         if wanted > self.limits.max_tokens:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import Response
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from hopmm.analysis.explanation import Explanation
@@ -18,7 +18,7 @@ from hopmm.serving.batching import as_api_error
 from hopmm.serving.page import views
 from hopmm.serving.page.explainer import Explainer
 from hopmm.serving.page.store import UploadStore
-from hopmm.serving.protocol import ApiError, check_json_size
+from hopmm.serving.protocol import parse_body
 from hopmm.utils.limits import MAX_FRAMES
 
 _LINES = 'application/x-ndjson'
@@ -59,7 +59,7 @@ def page_routes(explainer: Explainer, store: UploadStore) -> APIRouter:
     async def ask(request: Request) -> Response:
         with ExitStack() as held:
             held.enter_context(explainer.batcher.slot())
-            asked = _parse(await read_body(request, max_mb))
+            asked = parse_body(_Question, await read_body(request, max_mb))
             found = [(file, store.find(file.token)) for file in asked.files]
             if gone := [file for file, path in found if not path]:
                 names = ', '.join(file.name for file in gone)
@@ -72,15 +72,6 @@ def page_routes(explainer: Explainer, store: UploadStore) -> APIRouter:
             return HoldingStream(map(_line, parts), _LINES, held.pop_all())
 
     return router
-
-
-def _parse(body: bytes) -> _Question:
-    check_json_size(body)
-    try:
-        return _Question.model_validate_json(body)
-    except ValidationError as error:
-        fault = error.errors(include_input=False)[0]
-        raise ApiError(400, f'{".".join(map(str, fault["loc"]))}: {fault["msg"]}') from error
 
 
 async def _explain(explainer: Explainer, files: Sequence, asked: _Question) -> Explanation:
