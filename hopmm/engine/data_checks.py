@@ -84,12 +84,13 @@ def check_held_out(training: Any, validation: Any, trained: Collection[int], cfg
 
 def check_columns(model: Any, dataset: Any, is_holdout: bool = False) -> None:
     """Refuses, before any work, the columns that cannot serve the hints that read them."""
+    hints = column_words(model)
     for part in qa_datasets_in(dataset):
         for source in () if is_holdout else column_sources(model):  # a few rows may match nothing
             source.check_table(iter_records(part), model.video)
-        if column_words(model) and len(part.pipeline.transforms) == 1:  # others may edit columns
+        if hints and len(part.pipeline.transforms) == 1:  # others may edit columns
             use_sampling(part, model.video)
-            check_cells(model, outlines_of(part))
+            check_cells(hints, outlines_of(part))
 
 
 def _is_among(part: QADataset, tables: Sequence[Mapping]) -> bool:

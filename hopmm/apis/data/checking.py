@@ -156,14 +156,15 @@ def _token_lengths(records: Sequence[Record], model: Any) -> dict[str, Any]:
 def _sample_lengths(records: Sequence[Record], model: Any) -> tuple[dict | None, list[str]]:
     """Returns statistics of the samples' token counts, and a message for each that is refused."""
     from hopmm.datasets.dataset import to_sample
-    from hopmm.models.hints.columns import check_cells
+    from hopmm.models.hints.columns import check_cells, column_words
 
+    hints = column_words(model)
     lengths, too_long, frame_lengths = [], [], dict[Hashable, int]()
     for record in records:
         frames = outline_footage(record.footage, model.video)
         sample = to_sample({**record._asdict(), 'frames': frames})
         try:
-            check_cells(model, [sample])
+            check_cells(hints, [sample])
             prompt = model.measure(sample, bool(record.references), frame_lengths)
             lengths.append(len(prompt.ids) + len(prompt.answer))
             model.llm.check_length(sample, prompt, 0 if prompt.answer else model.max_new_tokens)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from string import Formatter
@@ -42,30 +42,30 @@ class ColumnWords(WordHint):
     """
 
     reads = ('clips', 'fields')
+    reads_columns: tuple[str, ...]
 
     def __init__(self, text_width: int, template: str) -> None:
         super().__init__()
         self.out_width = text_width
         try:
             self.pieces = list(Formatter().parse(template))
-            self.formats = [(name, spec or '') for _, name, spec, _ in self.pieces if name]
+            self.reads_columns = tuple(dict.fromkeys(name for _, name, _, _ in self.pieces if name))
             for _, name, spec, conversion in self.pieces:
                 format(0.5, (spec or '').removesuffix('d'))
                 if name == '' or conversion:
                     raise ValueError('braces hold a column and its format')
                 if name and column_name(name) in OWN_COLUMNS:
                     raise ValueError(f'"{name}" is no extra column, so hints cannot read it')
-            if not self.formats:
+            if not self.reads_columns:
                 raise ValueError('it names no column')
         except (ValueError, TypeError) as error:
             raise UserError(
                 f"template {template!r}: {error}; write it as 'Speed: {{speed:.0f}} km/h.'"
             ) from error
-        self.reads_columns = tuple(dict(self.formats))
 
     @property
     def example_fields(self) -> dict[str, Any]:
-        return {column: 0 for column, _ in self.formats}
+        return dict.fromkeys(self.reads_columns, 0)
 
     def describe(self, features: Features, context: Context) -> list[str]:
         told = []
@@ -100,7 +100,7 @@ class ColumnWords(WordHint):
     def cells(self, fields: Mapping[str, Any]) -> dict[str, list]:
         """Returns each column's one value for the clip, or its value for each frame."""
         cells = select_columns(fields, self.reads_columns)
-        if missing := next((column for column, _ in self.formats if column not in cells), None):
+        if missing := next((column for column in self.reads_columns if column not in cells), None):
             raise UserError(
                 f'this model needs "{missing}", as a column of the table or as the field '
                 f'{missing}=VALUE; the value may be empty'
@@ -112,9 +112,8 @@ def column_words(model: nn.Module) -> list[ColumnWords]:
     return [module for module in model.modules() if isinstance(module, ColumnWords)]
 
 
-def check_cells(model: nn.Module, samples: Iterable[Sample]) -> None:
+def check_cells(hints: Sequence[ColumnWords], samples: Iterable[Sample]) -> None:
     """Refuses a cell that a `ColumnWords` cannot tell. The frames may be placeholders."""
-    hints = column_words(model)
     for sample in samples:
         with naming(sample.origin):
             for hint in hints if sample.frames else ():
