@@ -20,8 +20,8 @@ def add_launcher_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--local-rank', '--local_rank', help=SUPPRESS)
 
 
-def adopt_launcher(launcher: str, port: int | None) -> None:
-    """Sets torchrun's variables from the launcher's. `port` is that of `env_cfg.dist_cfg`."""
+def adopt_launcher(launcher: str) -> None:
+    """Sets torchrun's variables from the launcher's."""
     if launcher == 'none' or 'LOCAL_RANK' in os.environ:
         return
     try:
@@ -33,7 +33,7 @@ def adopt_launcher(launcher: str, port: int | None) -> None:
             f'--launcher {launcher} needs ${error.args[0]}, which is not set; start the processes '
             f'with {_PROGRAMS[launcher]}, or use tools/dist_train.sh'
         ) from error
-    os.environ['MASTER_PORT'] = str(port or os.environ.get('MASTER_PORT', 29500))
+    os.environ.setdefault('MASTER_PORT', '29500')
 
 
 def _from_slurm() -> dict[str, str]:

@@ -83,8 +83,7 @@ def read_config(args: Namespace) -> Any:
 
     options = _parse_options(args.cfg_options, '--cfg-options')
     cfg = load_config(args.config, options)
-    port = cfg.get('env_cfg', {}).get('dist_cfg', {}).get('port')
-    adopt_launcher(getattr(args, 'launcher', 'none'), port)
+    adopt_launcher(getattr(args, 'launcher', 'none'))
     for stage in ('train', 'val', 'test') if getattr(args, 'model_labels', False) else ():
         for dataset in dataset_configs(cfg.get(f'{stage}_dataloader')):
             dataset['model_labels'] = True

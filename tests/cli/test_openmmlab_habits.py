@@ -32,19 +32,19 @@ def scontrol(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ('launcher', 'variables', 'port', 'expected'),
+    ('launcher', 'variables', 'expected'),
     [
-        ('slurm', SLURM, None, '9 16 1 n3 29500'),
-        ('slurm', SLURM | dict(MASTER_ADDR='head', MASTER_PORT='7'), None, '9 16 1 head 7'),
-        ('slurm', SLURM | dict(MASTER_PORT='7'), 8, '9 16 1 n3 8'),
-        ('slurm', SLURM | dict(zip(TORCHRUN, '012ab', strict=True)), 8, '0 1 2 a b'),
-        ('mpi', MPI | dict(MASTER_ADDR='head'), None, '9 16 1 head 29500'),
-        ('mpi', MPI | dict(OMPI_COMM_WORLD_LOCAL_SIZE='16'), None, '9 16 1 127.0.0.1 29500'),
+        ('slurm', SLURM, '9 16 1 n3 29500'),
+        ('slurm', SLURM | dict(MASTER_ADDR='head', MASTER_PORT='7'), '9 16 1 head 7'),
+        ('slurm', SLURM | dict(MASTER_PORT='7'), '9 16 1 n3 7'),
+        ('slurm', SLURM | dict(zip(TORCHRUN, '012ab', strict=True)), '0 1 2 a b'),
+        ('mpi', MPI | dict(MASTER_ADDR='head'), '9 16 1 head 29500'),
+        ('mpi', MPI | dict(OMPI_COMM_WORLD_LOCAL_SIZE='16'), '9 16 1 127.0.0.1 29500'),
     ],
 )
-def test_a_launchers_variables_become_torchruns(scontrol, launcher, variables, port, expected):
+def test_a_launchers_variables_become_torchruns(scontrol, launcher, variables, expected):
     with patch.dict(os.environ, variables):
-        adopt_launcher(launcher, port)
+        adopt_launcher(launcher)
         assert [os.environ[name] for name in TORCHRUN] == expected.split()
 
 
