@@ -67,7 +67,8 @@ def sources(tmp_path_factory):
     tree = folder / 'tree'
     for name in ('hopmm', 'configs', 'tools'):
         shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns('__pycache__'))
-    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'model-index.yml', 'README.md'):
+    packaging = 'setup.py', 'pyproject.toml', 'MANIFEST.in', 'model-index.yml'
+    for name in (*packaging, 'README.md', 'LICENSE'):
         shutil.copy(ROOT / name, tree)
     git = ['git', '-c', 'user.name=test', '-c', 'user.email=test@example.com']
     for command in (['init'], ['add', '.'], ['commit', '-m', 'All']):
