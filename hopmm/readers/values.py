@@ -31,8 +31,10 @@ _BETWEEN_IMAGES = re.compile(r'(?i)(\.(?:jpe?g|png|webp|bmp|tiff?))(?:\s*[;|,\n]
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a value is None, blank text or NaN, which pandas writes for a missing value."""
-    return not value.strip() if isinstance(value, str) else value is None or value != value
+    """Whether a value is None, blank text, or the NaN or NA that pandas has for a missing value."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or type(value).__name__ == 'NAType' or value != value
 
 
 def as_text(value: Any, name: str) -> str:

@@ -41,9 +41,10 @@ def test_the_text_is_pythons_format_of_the_numbers():
     draw = random.Random(0)
     for _ in range(200):
         a, b = draw.uniform(-1, 1) * 10 ** draw.randint(-6, 6), draw.randint(-999, 999)
-        template = f'{{{{A}}}} {{a:{draw.choice([".2f", "+.0f", "g", ".1%"])}}}, {{b}}, {{a:.1e}}'
-        a = abs(a) if abs(a) < 1 else a  # a zero has no sign, as tested below
-        expected = [f' {template.format(a=a, b=b)}']
+        spec = draw.choice(['.2f', '+.0f', 'g', '.1%'])
+        template = f'{{{{A}}}} {{a:{spec}}}, {{b}}, {{a:.1e}}'
+        is_zero = float(format(a, spec).rstrip('%')) == 0  # which is told without a minus
+        expected = [f' {{A}} {abs(a) if is_zero else a:{spec}}, {b}, {a:.1e}']
         assert told(template, a=str(a), b=str(b)) == told(template, a=a, b=float(b)) == expected
 
 
@@ -52,6 +53,12 @@ def test_the_text_is_pythons_format_of_the_numbers():
 )
 def test_signs_and_missing_numbers(cell, word):
     assert told(SPEED, speed=cell) == [f' Speed: {word} km/h.']
+
+
+def test_the_missing_value_of_a_nullable_pandas_column_is_unknown():
+    speeds = pytest.importorskip('pandas').array([42, None], dtype='Int64')
+    assert told(SPEED, speed=speeds[1]) == [' Speed: unknown km/h.']
+    assert told('{x}', 2, x=speeds) == [' 42', ' unknown']
 
 
 @pytest.mark.parametrize(
