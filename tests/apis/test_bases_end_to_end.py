@@ -23,7 +23,7 @@ from hopmm.config.loading import load_config
 from hopmm.models import VLMEncoder
 from hopmm.models.tiny import shrink
 from hopmm.models.vlm.llm import VLMLanguageModel
-from tests.bases import MAIN, Peer, save_base
+from tests.bases import MAIN, save_base
 from tests.engine.launching import FSDP2, on_cpus  # noqa: F401
 from tests.helpers import (
     error_of,
@@ -38,6 +38,7 @@ from tests.helpers import (
     said,
     write_rows,
 )
+from tests.peer import Peer
 from tests.serving.running import serving, user
 from tests.serving.test_api import chat, text_of
 

@@ -25,8 +25,9 @@ from hopmm.models.vlm.tower import Tower
 from hopmm.models.vlm.twins import shrink_architecture
 from hopmm.registry import FAMILIES
 from hopmm.structures import Frame, Sample
-from tests.bases import KNOWN, MAIN, UNKNOWN, Peer, save_base
+from tests.bases import KNOWN, MAIN, UNKNOWN, save_base
 from tests.helpers import HAS_QWEN3_VL, build, frame, mixed_batch, needs_base, wake_fusion
+from tests.peer import Peer
 from tests.pretrained import SMOLVLM, downloaded
 
 QUESTION_HINT = dict(question=dict(type='LLMQuestion'))

@@ -14,7 +14,7 @@ from hopmm.models.llms.choices import PrefixTree
 from hopmm.readers.choices import as_choices, probabilities_in
 from hopmm.structures import Sample
 from tests.apis.test_export import QWEN3_VL_PARTS
-from tests.bases import KNOWN, UNKNOWN, Peer
+from tests.bases import KNOWN, UNKNOWN
 from tests.helpers import (
     HAS_QWEN3_VL,
     SMALL_PARTS,
@@ -24,6 +24,7 @@ from tests.helpers import (
     needs_base,
     tiny_model,
 )
+from tests.peer import Peer
 from tests.pretrained import SMOLVLM, downloaded, real_data
 
 CHOICES = [['Yes.', 'No.'], ['A car.', 'A cart.', 'A car ahead.'], ['1.', '2.', '<image>.']]

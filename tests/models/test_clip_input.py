@@ -19,7 +19,7 @@ from hopmm.models import Hint
 from hopmm.models.llms import FRAME
 from hopmm.models.tiny import shrink
 from hopmm.structures import Sample, Tokens
-from tests.bases import MAIN, UNKNOWN, VIDEO, Peer
+from tests.bases import MAIN, UNKNOWN, VIDEO
 from tests.helpers import (
     build,
     error_of,
@@ -32,6 +32,7 @@ from tests.helpers import (
 )
 from tests.layouts import write_video
 from tests.models.test_bases import CLOSE, FUSED, QUESTION_HINT, Brightness, on
+from tests.peer import Peer
 
 pytestmark = needs_base
 every_video_family = pytest.mark.parametrize('kind', VIDEO)
