@@ -14,7 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader
 from tqdm import tqdm
 
 from hopmm.apis.runs import running_without_loops
-from hopmm.datasets.dataset import build_dataset, use_sampling
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import use_sampling
 from hopmm.engine.batches import LoadedRows, PreparingLoader
 from hopmm.engine.processes import on_main_process, start_patient_worker
 from hopmm.errors import UserError

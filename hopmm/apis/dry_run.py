@@ -15,7 +15,8 @@ from hopmm.analysis.memory import estimate_memory
 from hopmm.apis.head_training import head_to_train
 from hopmm.config.components import build
 from hopmm.config.migrations import stored_qwen3_vl_parts
-from hopmm.datasets.dataset import build_dataset, outlines_of, use_sampling
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import outlines_of, use_sampling
 from hopmm.engine.data_checks import check_columns, check_held_out, hash_data
 from hopmm.engine.processes import peak_host_bytes
 from hopmm.errors import UserError, require_positive_int

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from hopmm.config.components import build, resolve
 from hopmm.datasets import LabelMapDataset
-from hopmm.datasets.dataset import for_training
+from hopmm.datasets.building import for_training
 from hopmm.engine import HoPRunner
 from hopmm.errors import UserError
 from hopmm.models import HeadSegmenter

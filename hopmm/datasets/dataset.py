@@ -1,23 +1,19 @@
-"""The datasets of questions, and the functions that build them and go through their rows."""
+"""The datasets of questions, and the functions that go through their rows."""
 
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import fields
 from logging import WARNING
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
-from mmengine.registry import DefaultScope
 
-from hopmm.config.components import build, dataset_configs
 from hopmm.datasets.balancing import balance_corrections
 from hopmm.datasets.selection import DriveFilter, draw_share, hold_out
 from hopmm.datasets.transforms import LoadFrames
@@ -339,25 +335,6 @@ def use_sampling(dataset: Any, video: VideoSampling) -> None:
     """Sets how the dataset samples frames from videos, to match a model."""
     for part in qa_datasets_in(dataset):
         part.video = video
-
-
-def build_dataset(cfg: Config, stage: str) -> Any:
-    """Builds a stage's dataset in hopmm's scope, which its transforms and wrappers need."""
-    dataset = cfg[f'{stage}_dataloader']['dataset']
-    dataset = for_training(dataset) if stage == 'train' else dataset
-    with DefaultScope.overwrite_default_scope('hopmm'):
-        return build(DATASETS, dataset, f'{stage}_dataloader.dataset')
-
-
-def for_training(dataset: Mapping) -> Mapping:
-    """Balances corrections, and makes a `share` draw single clips, which are more varied."""
-    dataset = deepcopy(dataset)
-    for each in dataset_configs(dataset):
-        if 'share' in each and not each.get('without_share'):
-            each.setdefault('share_by', 'clip')
-        if each.get('type') in ('QADataset', QADataset) and not each.get('model_labels'):
-            each.setdefault('balance', True)
-    return dataset
 
 
 class _Packer:

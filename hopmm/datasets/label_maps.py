@@ -12,7 +12,8 @@ from mmengine.structures import PixelData
 from torch.utils.data import Dataset
 
 from hopmm.config.components import build
-from hopmm.datasets.dataset import QADataset, for_training, iter_records, qa_datasets_in
+from hopmm.datasets.building import for_training
+from hopmm.datasets.dataset import QADataset, iter_records, qa_datasets_in
 from hopmm.datasets.selection import DriveFilter
 from hopmm.errors import UserError, naming
 from hopmm.media import VideoSampling

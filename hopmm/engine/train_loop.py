@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from hopmm.config.components import build
 from hopmm.datasets import GlobalBatchSampler
-from hopmm.datasets.dataset import for_training, qa_datasets_in, to_outline
+from hopmm.datasets.building import for_training
+from hopmm.datasets.dataset import qa_datasets_in, to_outline
 from hopmm.engine.batches import LoadedRows, PreparingLoader, with_prepared
 from hopmm.engine.data_checks import check_columns
 from hopmm.engine.micro_batches import micro_batches

@@ -8,7 +8,8 @@ from hopmm import UserError
 from hopmm.config.loading import load_config
 from hopmm.config.migrations import keep_defaults_of_format
 from hopmm.datasets.balancing import balance_corrections
-from hopmm.datasets.dataset import build_dataset, records_of
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import records_of
 from tests.helpers import record, write_rows
 from tests.labelling.running import YES_NO, output_rows
 from tests.layouts import write_video

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hopmm.config.loading import load_config
-from hopmm.datasets.dataset import build_dataset, records_of
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import records_of
 from hopmm.datasets.selection import hold_out
 from hopmm.media import Footage
 from tests.helpers import record, write_rows

@@ -14,7 +14,7 @@ from hopmm.apis.export import export
 from hopmm.apis.stages import earlier_stages
 from hopmm.config.loading import load_config
 from hopmm.config.plugins import plugins_of
-from hopmm.datasets.dataset import build_dataset
+from hopmm.datasets.building import build_dataset
 from hopmm.engine.probes import Probe
 from hopmm.errors import HopmmWarning, UserError
 from hopmm.media import VideoSampling

@@ -12,7 +12,8 @@ import torch
 from hopmm.cli import run_command
 from hopmm.cli.options import add_config_arguments, read_config
 from hopmm.config.components import build
-from hopmm.datasets.dataset import build_dataset, use_sampling
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import use_sampling
 from hopmm.errors import UserError
 from hopmm.models import HoP
 from hopmm.readers import Problem

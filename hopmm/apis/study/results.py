@@ -8,7 +8,8 @@ from typing import Any
 from hopmm.apis.study.plan import Plan, Variant
 from hopmm.apis.study.runs import Run
 from hopmm.config.components import build
-from hopmm.datasets.dataset import build_dataset, records_of
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import records_of
 from hopmm.errors import UserError
 from hopmm.evaluation import Estimate, Scorecard, Scorer
 from hopmm.evaluation.bootstrap import estimate_over_seeds, scores_by_seed

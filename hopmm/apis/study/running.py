@@ -14,7 +14,7 @@ from hopmm.apis.study.plan import Plan, read_plan
 from hopmm.apis.study.report import write_results
 from hopmm.apis.study.results import collect, prepare_scorer
 from hopmm.apis.study.runs import Run, plan_runs, with_inputs
-from hopmm.datasets.dataset import build_dataset
+from hopmm.datasets.building import build_dataset
 from hopmm.engine.data_checks import hash_data, leak_in
 from hopmm.errors import UserError, require_positive_int
 from hopmm.evaluation import Scorer

@@ -15,7 +15,8 @@ from mmengine.config import Config
 from hopmm.apis.study.plan import Variant, merged
 from hopmm.config.loading import load_config
 from hopmm.config.migrations import keep_defaults_of_format, stored_qwen3_vl_parts
-from hopmm.datasets.dataset import build_dataset, qa_datasets_in
+from hopmm.datasets.building import build_dataset
+from hopmm.datasets.dataset import qa_datasets_in
 from hopmm.errors import UserError, naming
 from hopmm.models.checkpoints.folder import LAST_CHECKPOINT
 from hopmm.models.checkpoints.settings import added_parts, changes_between
